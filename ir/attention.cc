@@ -1,0 +1,83 @@
+#include "graft/ir/attention.h"
+
+#include <cmath>
+
+#include "graft/ir/support/status.h"
+
+namespace graft {
+namespace {
+
+absl::Status CheckInput(AttentionInput input, const Type& type,
+                        const Shape& scores) {
+  const auto require = [&](bool holds, const std::string& wanted) {
+    return holds ? absl::OkStatus()
+                 : InvalidArgument("{} is {}, not {}", Name(input),
+                                   type.ToString(), wanted);
+  };
+  const absl::StatusOr<Shape> joint = BroadcastShapes(type.shape, scores);
+  const bool fits = type.rank() == 4 && joint.ok() && *joint == scores;
+  const std::string fitting =
+      " of rank 4 that broadcasts to " + ToString(scores);
+  const Type per_head{DType::kF32, {scores[1]}};
+  switch (input) {
+    case AttentionInput::kBias:
+      return require(fits && IsFloat(type.dtype), "a float" + fitting);
+    case AttentionInput::kMask:
+      return require(fits && type.dtype == DType::kBool, "a bool" + fitting);
+    case AttentionInput::kKeyLength:
+      return require((type.dtype == DType::kI32 || type.dtype == DType::kI64) &&
+                         (type.rank() == 0 || type.shape == Shape{scores[0]}),
+                     "i32 or i64 of shape [] or " + ToString({scores[0]}));
+    case AttentionInput::kSinks:
+    case AttentionInput::kAlibi:
+      break;
+  }
+  return require(type == per_head, per_head.ToString());
+}
+
+absl::Status CheckAttributes(const Attention& op) {
+  if (!std::isfinite(op.scale))
+    return InvalidArgument("scale {} is not finite", op.scale);
+  if (!std::isfinite(op.softcap) || op.softcap < 0) {
+    return InvalidArgument("softcap {} is not a finite, non-negative number",
+                           op.softcap);
+  }
+  if (op.window < 0) return InvalidArgument("window {} is negative", op.window);
+  if (!op.offset.valid()) return InvalidArgument("the offset overflows");
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Type> Attention::Infer(OperandTypes operands) const {
+  if (operands.size() != 3 + inputs.size()) {
+    return InvalidArgument("takes {} operands, not {}", 3 + inputs.size(),
+                           operands.size());
+  }
+  GRAFT_RETURN_IF_ERROR(CheckAttributes(*this));
+  const Type& q = operands[0];
+  const Type& k = operands[1];
+  const Type& v = operands[2];
+  if (q.rank() != 4 || k.rank() != 4 || v.rank() != 4 || !IsFloat(q.dtype) ||
+      k != Type{q.dtype, {q.shape[0], k.shape[1], k.shape[2], q.shape[3]}} ||
+      v != Type{q.dtype, {q.shape[0], k.shape[1], k.shape[2], v.shape[3]}}) {
+    return InvalidArgument(
+        "query {}, key {} and value {} are not one float type with shapes "
+        "[batch,heads,queries,d], [batch,kv_heads,keys,d] and "
+        "[batch,kv_heads,keys,dv]",
+        q.ToString(), k.ToString(), v.ToString());
+  }
+  if (!DivideExactly(q.shape[1], k.shape[1])) {
+    return InvalidArgument("{} KV heads do not divide {} query heads",
+                           k.shape[1].ToString(), q.shape[1].ToString());
+  }
+  const Shape scores = {q.shape[0], q.shape[1], q.shape[2], k.shape[2]};
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (Find(inputs[i], operands) != &operands[3 + i])
+      return InvalidArgument("{} is given twice", Name(inputs[i]));
+    GRAFT_RETURN_IF_ERROR(CheckInput(inputs[i], operands[3 + i], scores));
+  }
+  return Type{q.dtype, {q.shape[0], q.shape[1], q.shape[2], v.shape[3]}};
+}
+
+}  // namespace graft

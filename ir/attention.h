@@ -1,0 +1,93 @@
+// The explicit attention op.
+#pragma once
+
+#include <array>
+#include <limits>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "graft/ir/attribute.h"
+
+namespace graft {
+
+// The optional operands that follow query, key and value.
+enum class AttentionInput : uint8_t {
+  kBias,       // Float, rank 4, broadcasts to [batch, heads, queries, keys].
+  kMask,       // Bool, likewise. True keeps the score.
+  kKeyLength,  // i32 or i64, [] or [batch]: live keys. The rest is never read.
+  kSinks,      // f32 [heads]: one more logit in the denominator.
+  kAlibi,      // f32 [heads]: adds slope * (key - position).
+};
+
+constexpr auto EnumNames(AttentionInput) {
+  return std::array{"bias", "mask", "key_length", "sinks", "alibi"};
+}
+
+// The KV head that query head h reads.
+enum class HeadOrder : uint8_t {
+  kGrouped,  // h / (heads / kv_heads)
+  kTiled,    // h % kv_heads
+};
+
+constexpr auto EnumNames(HeadOrder) { return std::array{"grouped", "tiled"}; }
+
+// The output of a row whose scores are all -inf.
+enum class EmptyRow : uint8_t {
+  kZero,
+  kNan,
+  kMean,     // The mean of the live values.
+  kGuarded,  // Zero, as is any row whose softmax is NaN.
+};
+
+constexpr auto EnumNames(EmptyRow) {
+  return std::array{"zero", "nan", "mean", "guarded"};
+}
+
+// query [batch, heads, queries, d], key [batch, kv_heads, keys, d] and value
+// [batch, kv_heads, keys, dv] give [batch, heads, queries, dv], in at least f32
+// arithmetic. With L live keys, query i of n is at position L - n + i + offset.
+// Scores pass through scale, softcap, ALiBi, bias, mask, then causal and
+// window.
+struct Attention {
+  static constexpr std::string_view kName = "attention";
+  static constexpr int kArity = kVariadic;
+  std::vector<AttentionInput> inputs;
+  double scale = 1;
+  double softcap = 0;  // If positive, s becomes softcap * tanh(s / softcap).
+  // The score where the mask is false.
+  double mask_fill = -std::numeric_limits<double>::infinity();
+  bool causal = false;  // Hides keys after the position.
+  int64_t window = 0;   // If positive, hides keys up to position - window.
+  Dim offset;
+  HeadOrder head_order = HeadOrder::kGrouped;
+  EmptyRow empty_row = EmptyRow::kZero;
+  // The kernel that runs the op. Planning sets it and ignores what it was.
+  std::string kernel;
+
+  static constexpr auto Attributes() {
+    return std::tuple{Attribute{"scale", &Attention::scale},
+                      Attribute{"inputs", &Attention::inputs},
+                      Attribute{"softcap", &Attention::softcap},
+                      Attribute{"mask_fill", &Attention::mask_fill},
+                      Attribute{"causal", &Attention::causal},
+                      Attribute{"window", &Attention::window},
+                      Attribute{"offset", &Attention::offset},
+                      Attribute{"head_order", &Attention::head_order},
+                      Attribute{"empty_row", &Attention::empty_row},
+                      Attribute{"kernel", &Attention::kernel}};
+  }
+  absl::StatusOr<Type> Infer(OperandTypes operands) const;
+
+  // The entry of `operands` that is `input`, or null if the op has none.
+  template <class Operands>
+  auto Find(AttentionInput input, const Operands& operands) const
+      -> decltype(&operands[0]) {
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (inputs[i] == input) return &operands[3 + i];
+    }
+    return nullptr;
+  }
+};
+
+}  // namespace graft

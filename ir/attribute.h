@@ -1,0 +1,40 @@
+// An op lists its attributes once; printing, parsing and substitution of
+// symbols all derive from that list.
+#pragma once
+
+#include <span>
+#include <string_view>
+#include <tuple>
+#include <type_traits>
+
+#include "graft/ir/type.h"
+
+namespace graft {
+
+template <class Owner, class T>
+struct Attribute {
+  std::string_view name;
+  T Owner::* member;
+};
+
+template <class Owner, class T>
+Attribute(const char*, T Owner::*) -> Attribute<Owner, T>;
+
+template <class T>
+concept HasAttributes = requires { std::remove_cvref_t<T>::Attributes(); };
+
+// Calls `visit(attribute)` for each attribute of T, if it has any.
+template <class T, class Visit>
+void ForEachAttribute(Visit visit) {
+  if constexpr (HasAttributes<T>) {
+    std::apply([&](auto... attribute) { (visit(attribute), ...); },
+               T::Attributes());
+  }
+}
+
+using OperandTypes = std::span<const Type>;
+
+// The `kArity` of an op that checks its own operand count.
+inline constexpr int kVariadic = -1;
+
+}  // namespace graft

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <span>
+
+#include "graft/ir/builder.h"
+
+namespace graft {
+
+// Adds primitives that compute `op`, in at least f32. The operands must be
+// ones that the op accepts.
+Value DecomposeAttention(Builder& builder, const Attention& op,
+                         std::span<const Value> operands);
+
+}  // namespace graft

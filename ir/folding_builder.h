@@ -1,0 +1,36 @@
+#pragma once
+
+#include <absl/container/flat_hash_map.h>
+#include <absl/container/node_hash_map.h>
+
+#include "graft/ir/builder.h"
+#include "graft/ir/known_values.h"
+
+namespace graft {
+
+// A builder that evaluates small tensors, drops layout ops that change nothing
+// and merges equal nodes. It never reorders arithmetic.
+class FoldingBuilder : public Builder {
+ public:
+  explicit FoldingBuilder(SymbolRanges ranges) : ranges_(std::move(ranges)) {}
+
+  std::vector<Value> AddNode(Node node) override;
+
+  // Null unless the elements are known.
+  const KnownTensor* Known(Value value) const;
+
+ private:
+  std::optional<Value> Shortcut(const Node& node);
+  std::optional<Value> SliceOfConcat(const Slice& slice,
+                                     const Node& concat) const;
+  std::optional<KnownTensor> Evaluate(const Node& node) const;
+
+  SymbolRanges ranges_;
+  absl::node_hash_map<int, KnownTensor> known_;
+  absl::flat_hash_map<std::string, Value> existing_;
+};
+
+// `graph` copied through a FoldingBuilder. Arms stay as they are.
+absl::StatusOr<Graph> Simplify(const Graph& graph);
+
+}  // namespace graft

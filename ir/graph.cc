@@ -1,0 +1,182 @@
+#include "graft/ir/graph.h"
+
+#include <algorithm>
+
+#include "graft/ir/support/status.h"
+#include "graft/ir/support/text.h"
+
+namespace graft {
+namespace {
+
+absl::StatusOr<std::vector<Type>> InferBranch(const Branch& branch,
+                                              OperandTypes operands,
+                                              std::span<const Region> arms) {
+  if (arms.size() != 2)
+    return InvalidArgument("has {} arms, not 2", arms.size());
+  for (size_t i = 0; i < arms.size(); ++i) {
+    const std::vector<Type> taken = arms[i].types(arms[i].parameters());
+    if (!std::equal(taken.begin(), taken.end(), operands.begin(),
+                    operands.end())) {
+      return InvalidArgument("arm {} takes ({}), but the operands are ({})", i,
+                             Join(taken, ", "), Join(operands, ", "));
+    }
+  }
+  for (const ArmChoice& choice : branch.choices) {
+    if (choice.arm != 0 && choice.arm != 1)
+      return InvalidArgument("there is no arm {}", choice.arm);
+  }
+  std::vector<Type> types = arms[0].types(arms[0].results);
+  if (const std::vector<Type> fused = arms[1].types(arms[1].results);
+      fused != types) {
+    return InvalidArgument("arms yield {} and {}", Join(types, ", "),
+                           Join(fused, ", "));
+  }
+  return types;
+}
+
+template <class T>
+absl::StatusOr<std::vector<Type>> InferOp(const T& op, OperandTypes operands,
+                                          std::span<const Region> regions) {
+  if constexpr (std::is_same_v<T, Branch>) {
+    return InferBranch(op, operands, regions);
+  } else {
+    if (!regions.empty()) return InvalidArgument("takes no arms");
+    if (T::kArity != kVariadic && std::ssize(operands) != T::kArity) {
+      return InvalidArgument("takes {} operands, not {}", T::kArity,
+                             operands.size());
+    }
+    GRAFT_ASSIGN_OR_RETURN(auto result, op.Infer(operands));
+    return std::vector<Type>{std::move(result)};
+  }
+}
+
+absl::Status CheckType(const Type& type) {
+  if (type.rank() > kMaxRank)
+    return InvalidArgument("rank {} is above the limit of {}", type.rank(),
+                           kMaxRank);
+  // Strides skip empty axes, so those must not hide an overflow.
+  Dim bytes = SizeOf(type.dtype);
+  for (const Dim& extent : type.shape) {
+    if (extent.is_constant() && extent.offset() < 0)
+      return InvalidArgument("{} has a negative extent", type.ToString());
+    if (extent != 0 && extent.terms().empty()) bytes = bytes * extent;
+  }
+  return bytes.valid() ? absl::OkStatus()
+                       : InvalidArgument("{} is too large", type.ToString());
+}
+
+template <class T>
+void VisitDims(T& value, const std::function<void(Dim&)>& visit) {
+  if constexpr (std::is_same_v<T, Dim>) {
+    visit(value);
+  } else if constexpr (std::is_same_v<T, Type>) {
+    VisitDims(value.shape, visit);
+  } else if constexpr (std::is_same_v<T, Shape> ||
+                       std::is_same_v<T, std::vector<Type>>) {
+    for (auto& item : value) VisitDims(item, visit);
+  } else {
+    ForEachAttribute<T>(
+        [&](auto attribute) { VisitDims(value.*attribute.member, visit); });
+  }
+}
+
+}  // namespace
+
+const Node& Region::node(Value value) const { return nodes[value.node]; }
+
+const Type& Region::type(Value value) const {
+  return nodes[value.node].types[value.index];
+}
+
+std::vector<Type> Region::types(std::span<const Value> values) const {
+  std::vector<Type> result;
+  result.reserve(values.size());
+  for (const Value value : values) result.push_back(type(value));
+  return result;
+}
+
+std::vector<Value> Region::parameters() const {
+  std::vector<Value> result;
+  for (int id = 0; id < std::ssize(nodes); ++id) {
+    if (nodes[id].Is<Parameter>()) result.push_back({id});
+  }
+  return result;
+}
+
+std::string Node::ToString() const {
+  if (name.empty()) return std::string(OpName(op));
+  return fmt::format("%{} = {}", QuoteIfNeeded(name), OpName(op));
+}
+
+Value Graph::FindParameter(std::string_view name) const {
+  for (int id = 0; id < std::ssize(body.nodes); ++id) {
+    if (body.nodes[id].Is<Parameter>() && body.nodes[id].name == name)
+      return {id};
+  }
+  return {};
+}
+
+Value Graph::FindResult(std::string_view name) const {
+  const auto found = std::find(result_names.begin(), result_names.end(), name);
+  return found == result_names.end()
+             ? Value{}
+             : body.results[found - result_names.begin()];
+}
+
+std::string_view OpName(const Op& op) {
+  if (const auto* elementwise = std::get_if<Elementwise>(&op))
+    return Name(elementwise->fn);
+  return std::visit([](const auto& held) { return held.kName; }, op);
+}
+
+absl::StatusOr<std::vector<Type>> InferTypes(const Op& op,
+                                             OperandTypes operands,
+                                             std::span<const Region> regions) {
+  GRAFT_ASSIGN_OR_RETURN(
+      std::vector<Type> types,
+      std::visit(
+          [&](const auto& held) { return InferOp(held, operands, regions); },
+          op));
+  if (types.empty()) return InvalidArgument("has no results");
+  for (const Type& type : types) GRAFT_RETURN_IF_ERROR(CheckType(type));
+  return types;
+}
+
+void ForEachDim(Op& op, const std::function<void(Dim&)>& visit) {
+  std::visit([&](auto& held) { VisitDims(held, visit); }, op);
+}
+
+std::vector<std::vector<int>> FindUsers(const Region& region) {
+  std::vector<std::vector<int>> users(region.nodes.size());
+  for (int id = 0; id < std::ssize(region.nodes); ++id) {
+    for (const Value operand : region.nodes[id].operands)
+      users[operand.node].push_back(id);
+  }
+  for (const Value result : region.results)
+    users[result.node].push_back(kReturned);
+  return users;
+}
+
+Region RemoveDeadNodes(Region region) {
+  std::vector<bool> live(region.nodes.size());
+  for (const Value result : region.results) live[result.node] = true;
+  for (size_t id = region.nodes.size(); id-- > 0;) {
+    if (region.nodes[id].Is<Parameter>()) live[id] = true;
+    if (!live[id]) continue;
+    for (const Value operand : region.nodes[id].operands)
+      live[operand.node] = true;
+  }
+  Region kept;
+  std::vector<int> new_id(region.nodes.size());
+  for (size_t id = 0; id < region.nodes.size(); ++id) {
+    if (!live[id]) continue;
+    new_id[id] = static_cast<int>(kept.nodes.size());
+    Node& node = kept.nodes.emplace_back(std::move(region.nodes[id]));
+    for (Value& operand : node.operands) operand.node = new_id[operand.node];
+  }
+  for (const Value result : region.results)
+    kept.results.push_back({new_id[result.node], result.index});
+  return kept;
+}
+
+}  // namespace graft

@@ -1,0 +1,133 @@
+// The SSA graph. Graphs are values: a pass reads one and builds another.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <compare>
+#include <functional>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "graft/ir/attention.h"
+#include "graft/ir/elementwise.h"
+#include "graft/ir/ops.h"
+#include "graft/ir/target.h"
+
+namespace graft {
+
+inline constexpr int kMaxNodes = 2'000'000;
+inline constexpr int kMaxNesting = 64;
+
+// The arm that a Branch runs in one phase.
+struct ArmChoice {
+  std::string phase;
+  int64_t arm = 0;
+  std::string kernel;  // A hint; planning checks it again.
+
+  static constexpr auto Attributes() {
+    return std::tuple{Attribute{"phase", &ArmChoice::phase},
+                      Attribute{"arm", &ArmChoice::arm},
+                      Attribute{"kernel", &ArmChoice::kernel}};
+  }
+  bool operator==(const ArmChoice&) const = default;
+};
+
+// Two ways to compute the same results, as the node's regions. Arm 0 is the
+// original and runs anywhere; arm 1 is fused and runs only on `backend`. Both
+// take the node's operands as parameters. Without choices, arm 0 runs.
+struct Branch {
+  static constexpr std::string_view kName = "branch";
+  static constexpr int kArity = kVariadic;
+  Backend backend = Backend::kCpu;
+  // A phase that is not listed takes the first choice.
+  std::vector<ArmChoice> choices;
+
+  static constexpr auto Attributes() {
+    return std::tuple{Attribute{"backend", &Branch::backend},
+                      Attribute{"choices", &Branch::choices}};
+  }
+};
+
+// Later releases add alternatives. Test for an op with Node::As, or give a
+// visitor a catch-all.
+using Op =
+    std::variant<Parameter, Constant, Size, Iota, Elementwise, Cast, Reshape,
+                 Transpose, Broadcast, Slice, Concat, Gather, Reduce, CumSum,
+                 Softmax, MatMul, Attention, Branch, Opaque>;
+
+// Result `index` of a node of the same region.
+struct Value {
+  int node = -1;
+  int index = 0;
+
+  bool valid() const { return node >= 0; }
+  auto operator<=>(const Value&) const = default;
+};
+
+struct Node;
+
+// Nodes in an order in which operands come before their users. A region sees
+// nothing of the one around it but its parameters.
+struct Region {
+  std::vector<Node> nodes;
+  std::vector<Value> results;
+
+  const Node& node(Value value) const;
+  const Type& type(Value value) const;
+  std::vector<Type> types(std::span<const Value> values) const;
+  std::vector<Value> parameters() const;
+};
+
+struct Node {
+  Op op;
+  std::vector<Value> operands;
+  std::string name;  // For messages; a graph's parameters bind by it.
+  std::vector<Region> regions;
+  std::vector<Type> types;  // One for each result.
+
+  template <class T>
+  const T* As() const {
+    return std::get_if<T>(&op);
+  }
+  template <class T>
+  bool Is() const {
+    return std::holds_alternative<T>(op);
+  }
+  bool Is(Fn fn) const {
+    return Is<Elementwise>() && As<Elementwise>()->fn == fn;
+  }
+  // `%name = op`, to open a message.
+  std::string ToString() const;
+};
+
+struct Graph {
+  Region body;
+  std::vector<std::string> result_names;
+  // A symbol that is not listed has the default Range.
+  SymbolRanges symbols;
+
+  // Invalid if there is none of that name.
+  Value FindParameter(std::string_view name) const;
+  Value FindResult(std::string_view name) const;
+};
+
+std::string_view OpName(const Op& op);
+
+// The result types of a node with this op, operand types and regions.
+absl::StatusOr<std::vector<Type>> InferTypes(
+    const Op& op, OperandTypes operands, std::span<const Region> regions = {});
+
+// Calls `visit` on each symbolic expression among the op's attributes.
+void ForEachDim(Op& op, const std::function<void(Dim&)>& visit);
+
+// For each node, the nodes that read it, once for each read. A result of the
+// region is read by node kReturned.
+inline constexpr int kReturned = -1;
+std::vector<std::vector<int>> FindUsers(const Region& region);
+
+// Drops the nodes that no result depends on, except parameters.
+Region RemoveDeadNodes(Region region);
+
+}  // namespace graft

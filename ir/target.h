@@ -1,0 +1,82 @@
+// Plain descriptions of devices and kernels: all the optimiser knows of
+// hardware.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "graft/ir/dim.h"
+#include "graft/ir/dtype.h"
+
+namespace graft {
+
+enum class Backend : uint8_t { kCpu, kCuda };
+
+constexpr auto EnumNames(Backend) { return std::array{"cpu", "cuda"}; }
+
+// A device's peak rates. Only cost estimates read them.
+struct DeviceSpeed {
+  double launch_us = 0;
+  double bytes_per_us = 0;
+  double core_flops_per_us = 0;    // f32 on ordinary cores.
+  double tensor_flops_per_us = 0;  // f16 on tensor cores.
+};
+
+struct DeviceInfo {
+  Backend backend = Backend::kCpu;
+  int ordinal = 0;
+  std::string name;
+  int sm = 0;  // CUDA compute capability: 90 for sm_90.
+  std::optional<DeviceSpeed> speed;
+
+  // "cpu" or "cuda:0 (sm_90)".
+  std::string ToString() const;
+};
+
+using Topology = std::vector<DeviceInfo>;
+
+// What an attention site may need beyond softmax(scale * q k^T) v.
+enum class Feature : uint8_t {
+  kCausal,
+  kWindow,
+  kSoftcap,
+  kAlibi,
+  kSinks,
+  kBias,
+  kMask,
+  kCapacityKv,  // A live length shorter than the key axis.
+  kValueDim,    // Values of another width than keys.
+};
+
+constexpr auto EnumNames(Feature) {
+  return std::array{"causal", "window", "softcap",     "alibi",    "sinks",
+                    "bias",   "mask",   "capacity_kv", "value_dim"};
+}
+
+// time = launch_us * launches + max(bytes / bandwidth, flops / rate), each
+// peak taken at the stated share.
+struct KernelCost {
+  double launches = 1;
+  double bandwidth_share = 1;
+  double flops_share = 1;
+  bool tensor_cores = false;
+};
+
+// A kernel's promise: it runs every problem inside these limits.
+struct KernelEnvelope {
+  std::string name;
+  Backend backend = Backend::kCuda;
+  Range sm;
+  std::set<DType> dtypes;
+  Range head_dim;  // Of keys and of values.
+  Range queries = {0, INT32_MAX};
+  Range keys = {0, INT32_MAX};
+  std::set<Feature> features;
+  // Without a cost the kernel's arm is emitted, but only selected on request.
+  std::optional<KernelCost> cost;
+};
+
+}  // namespace graft

@@ -1,0 +1,76 @@
+// Dense row-major tensors in host memory.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "graft/ir/type.h"
+
+namespace graft {
+
+using Extents = std::vector<int64_t>;
+
+// Copies share their elements, so fill a tensor before handing it on.
+class Tensor {
+ public:
+  // An f32 tensor of shape [0].
+  Tensor() = default;
+  // Filled with zeros.
+  Tensor(DType dtype, Extents shape);
+
+  // `values` holds one value for each element, or one for all.
+  static Tensor FromDoubles(DType dtype, Extents shape,
+                            const std::vector<double>& values);
+  static Tensor FromInts(DType dtype, Extents shape,
+                         const std::vector<int64_t>& values);
+  // A read-only tensor over `bytes`, which `owner` keeps alive. Checks the
+  // shape against the size. Copies the bytes if they are not aligned.
+  static absl::StatusOr<Tensor> FromBytes(DType dtype, Extents shape,
+                                          std::string_view bytes,
+                                          std::shared_ptr<const void> owner);
+
+  DType dtype() const { return dtype_; }
+  const Extents& shape() const { return shape_; }
+  Type type() const { return {dtype_, Shape(shape_.begin(), shape_.end())}; }
+  int64_t size() const { return size_; }
+  int64_t byte_size() const { return size_ * SizeOf(dtype_); }
+  const void* data() const { return data_; }
+  // Null for a tensor made by FromBytes.
+  void* mutable_data() { return mutable_data_; }
+  std::string_view bytes() const {
+    return {static_cast<const char*>(data_), static_cast<size_t>(byte_size())};
+  }
+
+  double GetDouble(int64_t index) const;
+  int64_t GetInt(int64_t index) const;
+  void SetDouble(int64_t index, double value);
+  void SetInt(int64_t index, int64_t value);
+  std::vector<double> ToDoubles() const;
+  Tensor Cast(DType dtype) const;
+
+  // Same type and same bits.
+  bool operator==(const Tensor& other) const;
+
+ private:
+  DType dtype_ = DType::kF32;
+  Extents shape_ = {0};
+  int64_t size_ = 0;
+  std::shared_ptr<const void> owner_;
+  const void* data_ = nullptr;
+  void* mutable_data_ = nullptr;
+};
+
+using TensorMap = std::map<std::string, Tensor>;
+
+int64_t Product(std::span<const int64_t> extents);
+
+// Steps `index` through `shape` in row-major order; false after the last.
+bool NextIndex(std::span<int64_t> index, std::span<const int64_t> shape);
+
+}  // namespace graft

@@ -1,0 +1,110 @@
+#include <absl/container/flat_hash_map.h>
+
+#include "graft/ir/support/status.h"
+#include "graft/ir/support/text.h"
+#include "graft/ir/text.h"
+#include "graft/ir/text/attribute_printer.h"
+
+namespace graft {
+namespace {
+
+constexpr int64_t kMaxInlineElements = 64;
+
+// A distinct name for each node. Parameters pick first, as inputs bind by name.
+std::vector<std::string> DistinctNames(const Region& region) {
+  std::vector<std::string> names(region.nodes.size());
+  absl::flat_hash_map<std::string, int> uses;
+  for (const bool parameters : {true, false}) {
+    for (size_t id = 0; id < names.size(); ++id) {
+      const Node& node = region.nodes[id];
+      if (node.Is<Parameter>() != parameters) continue;
+      const std::string base =
+          node.name.empty() ? std::string(OpName(node.op)) : node.name;
+      std::string name = base;
+      while (!uses.emplace(name, 0).second)
+        name = fmt::format("{}.{}", base, ++uses[base]);
+      names[id] = "%" + QuoteIfNeeded(name);
+    }
+  }
+  return names;
+}
+
+class Printer {
+ public:
+  explicit Printer(const WeightStore& store) : store_(store) {}
+
+  std::string PrintGraph(const Graph& graph) {
+    for (const auto& [name, range] : graph.symbols) {
+      text_ += fmt::format("symbol {} in [{}, {}]\n", QuoteIfNeeded(name),
+                           range.min, range.max);
+    }
+    text_ += "graph";
+    PrintRegion(graph.body, graph.result_names, "");
+    std::string head = fmt::format("gir {}\n", kTextVersion);
+    if (!weights_.empty()) head += "weights " + Quote(store_(weights_)) + "\n";
+    return head + text_ + "\n";
+  }
+
+ private:
+  std::string Reference(const Tensor& tensor) {
+    if (!store_ || tensor.size() <= kMaxInlineElements) return "";
+    const auto [entry, added] = weight_names_.try_emplace(
+        std::pair(tensor.data(), tensor.type().ToString()),
+        fmt::format("w{}", weight_names_.size()));
+    if (added) weights_[entry->second] = tensor;
+    return "@" + entry->second;
+  }
+
+  void PrintRegion(const Region& region,
+                   const std::vector<std::string>& result_names,
+                   const std::string& indent) {
+    const std::vector<std::string> names = DistinctNames(region);
+    const auto use = [&](Value value) {
+      return names[value.node] +
+             (value.index == 0 ? "" : fmt::format("#{}", value.index));
+    };
+    const auto declare = [&](Value value) {
+      return use(value) + ": " + region.type(value).ToString();
+    };
+    text_ += "(" +
+             Join(region.parameters(), ",\n" + indent + "      ", declare) +
+             ") {\n";
+    const std::string inner = indent + "  ";
+    for (size_t id = 0; id < names.size(); ++id) {
+      const Node& node = region.nodes[id];
+      if (node.Is<Parameter>()) continue;
+      text_ += fmt::format("{}{} = {}({})", inner, names[id], OpName(node.op),
+                           Join(node.operands, ", ", use));
+      const std::string attributes = PrintAttributes(
+          node.op, [&](const Tensor& tensor) { return Reference(tensor); });
+      if (!attributes.empty()) text_ += " " + attributes;
+      if (!node.Is<Constant>()) text_ += " : " + Join(node.types, ", ");
+      for (size_t arm = 0; arm < node.regions.size(); ++arm) {
+        text_ += fmt::format("\n{}arm {} ", inner, arm);
+        PrintRegion(node.regions[arm], {}, inner);
+      }
+      text_ += "\n";
+    }
+    text_ += inner + "return";
+    for (size_t i = 0; i < region.results.size(); ++i) {
+      text_ += (i == 0 ? " " : ", ") + use(region.results[i]);
+      if (i < result_names.size())
+        text_ += " as " + QuoteIfNeeded(result_names[i]);
+    }
+    text_ += "\n" + indent + "}";
+  }
+
+  const WeightStore& store_;
+  TensorMap weights_;
+  absl::flat_hash_map<std::pair<const void*, std::string>, std::string>
+      weight_names_;
+  std::string text_;
+};
+
+}  // namespace
+
+std::string Print(const Graph& graph, const WeightStore& store) {
+  return Printer(store).PrintGraph(graph);
+}
+
+}  // namespace graft
