@@ -1,0 +1,17 @@
+// Models on disk.
+#pragma once
+
+#include <filesystem>
+
+#include "graft/ir/graph.h"
+
+namespace graft {
+
+// Reads a `.onnx` or a `.gir` file. The result is verified.
+absl::StatusOr<Graph> LoadModel(const std::filesystem::path& path);
+
+// Writes the text form to `path`, which ends in `.gir`, and large constants to
+// a safetensors file beside it. A failure leaves an earlier model there intact.
+absl::Status SaveModel(const Graph& graph, const std::filesystem::path& path);
+
+}  // namespace graft

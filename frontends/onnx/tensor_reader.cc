@@ -1,0 +1,119 @@
+#include "graft/frontends/onnx/tensor_reader.h"
+
+#include <absl/strings/numbers.h>
+
+#include <algorithm>
+
+#include "graft/ir/support/status.h"
+#include "graft/ir/support/text.h"
+
+namespace graft::onnx {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool IsInside(const fs::path& path, const fs::path& folder) {
+  return !folder.empty() &&
+         std::mismatch(folder.begin(), folder.end(), path.begin(), path.end())
+                 .first == folder.end();
+}
+
+template <class Field>
+std::string_view BytesOf(const Field& field) {
+  return {reinterpret_cast<const char*>(field.data()),
+          field.size() * sizeof(field[0])};
+}
+
+}  // namespace
+
+absl::StatusOr<DType> ToDType(int64_t onnx_type) {
+  switch (onnx_type) {
+    case pb::TensorProto::BOOL:
+      return DType::kBool;
+    case pb::TensorProto::INT8:
+      return DType::kI8;
+    case pb::TensorProto::INT32:
+      return DType::kI32;
+    case pb::TensorProto::INT64:
+      return DType::kI64;
+    case pb::TensorProto::FLOAT8E4M3FN:
+      return DType::kF8E4M3;
+    case pb::TensorProto::FLOAT16:
+      return DType::kF16;
+    case pb::TensorProto::BFLOAT16:
+      return DType::kBF16;
+    case pb::TensorProto::FLOAT:
+      return DType::kF32;
+    case pb::TensorProto::DOUBLE:
+      return DType::kF64;
+    default:
+      return Unimplemented(
+          "element type {} ({}) is not supported", onnx_type,
+          pb::TensorProto::DataType_Name(static_cast<int>(onnx_type)));
+  }
+}
+
+absl::StatusOr<Tensor> TensorReader::Read(const pb::TensorProto& proto) {
+  GRAFT_ASSIGN_OR_RETURN(const DType dtype, ToDType(proto.data_type()));
+  const Extents shape(proto.dims().begin(), proto.dims().end());
+  if (proto.data_location() == pb::TensorProto::EXTERNAL)
+    return ReadExternal(proto, dtype, shape);
+  const auto view = [&](std::string_view bytes) {
+    return Tensor::FromBytes(dtype, shape, bytes, model_);
+  };
+  if (proto.has_raw_data()) return view(proto.raw_data());
+  if (dtype == DType::kF32) return view(BytesOf(proto.float_data()));
+  if (dtype == DType::kF64) return view(BytesOf(proto.double_data()));
+  if (dtype == DType::kI64) return view(BytesOf(proto.int64_data()));
+  // The other types keep each element's bits in the low bytes of an int32.
+  auto packed = std::make_shared<std::string>();
+  for (const int32_t& word : proto.int32_data())
+    packed->append(reinterpret_cast<const char*>(&word), SizeOf(dtype));
+  return Tensor::FromBytes(dtype, shape, *packed, packed);
+}
+
+absl::StatusOr<MappedFile> TensorReader::Open(const std::string& location) {
+  if (const auto found = files_.find(location); found != files_.end())
+    return found->second;
+  const fs::path relative = fs::path(location).lexically_normal();
+  const absl::Status outside = InvalidArgument(
+      "external data {} is outside the model's folder", Quote(location));
+  if (relative.empty() || relative.is_absolute() || *relative.begin() == "..")
+    return outside;
+  std::error_code error;
+  const fs::path folder = fs::weakly_canonical(
+      fs::absolute(model_path_, error).parent_path(), error);
+  const fs::path real = fs::weakly_canonical(folder / relative, error);
+  // In a Hugging Face snapshot the model and its data are links into one
+  // folder.
+  if (!IsInside(real, folder) &&
+      !IsInside(real, fs::canonical(model_path_, error).parent_path()))
+    return outside;
+  GRAFT_ASSIGN_OR_RETURN(MappedFile file, MapFile(real));
+  return files_[location] = std::move(file);
+}
+
+absl::StatusOr<Tensor> TensorReader::ReadExternal(const pb::TensorProto& proto,
+                                                  DType dtype, Extents shape) {
+  std::map<std::string, std::string> fields = {{"offset", "0"}};
+  for (const auto& entry : proto.external_data())
+    fields[entry.key()] = entry.value();
+  GRAFT_ASSIGN_OR_RETURN(const MappedFile file, Open(fields["location"]));
+  const Dim needed =
+      ElementCount(Shape(shape.begin(), shape.end())) * SizeOf(dtype);
+  fields.try_emplace("length", needed.ToString());
+  uint64_t offset = 0;
+  uint64_t length = 0;
+  if (!absl::SimpleAtoi(fields["offset"], &offset) ||
+      !absl::SimpleAtoi(fields["length"], &length) ||
+      offset > file.bytes.size() || length > file.bytes.size() - offset) {
+    return InvalidArgument(
+        "offset {} and length {} are outside the {} bytes of {}",
+        Quote(fields["offset"]), Quote(fields["length"]), file.bytes.size(),
+        Quote(fields["location"]));
+  }
+  return Tensor::FromBytes(dtype, std::move(shape),
+                           file.bytes.substr(offset, length), file.owner);
+}
+
+}  // namespace graft::onnx
