@@ -1,0 +1,161 @@
+#include "graft/passes/convert_precision.h"
+
+#include <cmath>
+#include <map>
+#include <set>
+
+#include "graft/ir/decoder_names.h"
+#include "graft/ir/folding_builder.h"
+#include "graft/ir/support/status.h"
+#include "graft/ir/verifier.h"
+
+namespace graft {
+namespace {
+
+constexpr int kMaxLayoutDepth = 8;
+
+bool IsLayoutOp(const Node& node) {
+  return node.Is<Reshape>() || node.Is<Transpose>() || node.Is<Broadcast>() ||
+         node.Is<Slice>();
+}
+
+std::vector<bool> FindAngles(const Region& region) {
+  std::vector<bool> angle(region.nodes.size());
+  for (size_t id = angle.size(); id-- > 0;) {
+    const Node& node = region.nodes[id];
+    if (!angle[id] && !node.Is(Fn::kSin) && !node.Is(Fn::kCos)) continue;
+    for (const Value operand : node.operands)
+      angle[operand.node] = IsFloat(region.type(operand).dtype);
+  }
+  return angle;
+}
+
+class Converter {
+ public:
+  Converter(const Graph& graph, DType half)
+      : graph_(graph), half_(half), angle_(FindAngles(graph.body)) {}
+
+  absl::StatusOr<Graph> Run() {
+    const Region& body = graph_.body;
+    std::set<std::string> cached;
+    for (const CachePair& pair : FindCachePairs(graph_)) {
+      if (Converts(body.type(pair.past).dtype))
+        cached.insert({pair.past_name, pair.present_name});
+    }
+    std::vector<Value> inputs;
+    for (const Value parameter : body.parameters()) {
+      const std::string& name = body.node(parameter).name;
+      const Type& type = body.type(parameter);
+      inputs.push_back(b_.Input(
+          name, {cached.contains(name) ? half_ : type.dtype, type.shape}));
+      if (cached.contains(name)) caches_.insert(inputs.back());
+    }
+    const std::vector<Value> results = b_.Inline(
+        body, inputs,
+        [this](int id, const Node& node) { return Convert(id, node); });
+    std::vector<std::pair<std::string, Value>> outputs;
+    for (size_t i = 0; i < results.size(); ++i) {
+      const std::string& name = graph_.result_names[i];
+      outputs.emplace_back(
+          name,
+          As(results[i],
+             cached.contains(name) ? half_ : body.type(body.results[i]).dtype));
+    }
+    return b_.Finish(outputs, graph_.symbols);
+  }
+
+ private:
+  bool Converts(DType dtype) const {
+    return dtype != half_ && (dtype == DType::kF32 || IsHalf(dtype));
+  }
+
+  // The constant behind some layout ops, converted; nothing if there is none or
+  // a finite element would overflow.
+  std::optional<Value> AsWeight(Value value, int depth = 0) {
+    if (!value.valid() || depth > kMaxLayoutDepth) return std::nullopt;
+    const Node node = b_.region().node(value);
+    if (IsLayoutOp(node)) {
+      const std::optional<Value> inner = AsWeight(node.operands[0], depth + 1);
+      return inner ? std::optional(b_.Add(node.op, {*inner}, node.name))
+                   : std::nullopt;
+    }
+    if (!node.Is<Constant>()) return std::nullopt;
+    const auto [entry, added] = weights_.try_emplace(value);
+    if (added) {
+      const Tensor& wide = node.As<Constant>()->value;
+      const Tensor narrow = wide.Cast(half_);
+      for (int64_t i = 0; i < wide.size(); ++i) {
+        if (std::isinf(narrow.GetDouble(i)) && !std::isinf(wide.GetDouble(i)))
+          return std::nullopt;
+      }
+      entry->second = b_.Add(Constant{narrow}, {}, node.name);
+    }
+    return entry->second;
+  }
+
+  Value As(Value value, DType dtype) {
+    if (!value.valid() || b_.type(value).dtype == dtype) return value;
+    const Node& node = b_.region().node(value);
+    if (node.Is<Cast>() && b_.type(value).dtype == DType::kF32 &&
+        b_.type(node.operands[0]).dtype == dtype) {
+      return node.operands[0];
+    }
+    const std::optional<Value> weight =
+        dtype == half_ ? AsWeight(value) : std::nullopt;
+    return weight ? *weight : b_.CastTo(value, dtype);
+  }
+
+  // Operand i of the node, whose original type is one that converts.
+  Value Operand(int id, const Node& node, size_t i) {
+    const Value value = node.operands[i];
+    if (node.Is<Opaque>())
+      return As(value,
+                graph_.body.type(graph_.body.nodes[id].operands[i]).dtype);
+    if (IsLayoutOp(node) || node.Is<Cast>()) return value;
+    if (node.Is<Gather>())
+      return angle_[id] ? value : AsWeight(value).value_or(value);
+    const bool product = node.Is<MatMul>() || (node.Is<Attention>() && i < 3);
+    const bool append = node.Is<Concat>() && caches_.contains(node.operands[0]);
+    return As(value, (product && !angle_[id]) || append ? half_ : DType::kF32);
+  }
+
+  std::vector<Value> Convert(int id, Node node) {
+    const Node& original = graph_.body.nodes[id];
+    b_.set_default_name(node.name);
+    std::vector<Value> operands = node.operands;
+    for (size_t i = 0; i < operands.size(); ++i) {
+      if (Converts(graph_.body.type(original.operands[i]).dtype))
+        operands[i] = Operand(id, node, i);
+    }
+    node.operands = std::move(operands);
+    if (node.Is<Cast>() && Converts(node.types[0].dtype))
+      node.op = Cast{DType::kF32};
+    return b_.AddNode(std::move(node));
+  }
+
+  const Graph& graph_;
+  DType half_;
+  std::vector<bool> angle_;
+  FoldingBuilder b_{graph_.symbols};
+  std::set<Value> caches_;
+  std::map<Value, std::optional<Value>> weights_;
+};
+
+}  // namespace
+
+absl::StatusOr<Graph> ConvertPrecision(const Graph& graph, DType dtype) {
+  if (!IsHalf(dtype))
+    return InvalidArgument("a model converts to f16 or bf16, not {}",
+                           Name(dtype));
+  GRAFT_RETURN_IF_ERROR(Verify(graph));
+  Builder builder;
+  Builder::Rewriter original =
+      [&](int, const Node& node) -> std::optional<std::vector<Value>> {
+    if (!node.Is<Branch>()) return std::nullopt;
+    return builder.Inline(node.regions[0], node.operands, original);
+  };
+  GRAFT_ASSIGN_OR_RETURN(const Graph plain, Rewrite(graph, builder, original));
+  return In("convert-precision", Converter(plain, dtype).Run());
+}
+
+}  // namespace graft

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "graft/ir/graph.h"
+
+namespace graft {
+
+// A copy whose products, attention, weights and KV cache are in `dtype`, which
+// is f16 or bf16. Other arithmetic stays in f32, so norms keep their accuracy
+// and mask fills stay finite; so do products that feed a sine or cosine (rotary
+// angles) and constants that `dtype` cannot hold. Only the cache's inputs and
+// outputs change type. A Branch is replaced by its arm 0.
+absl::StatusOr<Graph> ConvertPrecision(const Graph& graph, DType dtype);
+
+}  // namespace graft

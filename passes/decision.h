@@ -1,0 +1,78 @@
+// What the attention pass decided, and why.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "graft/ir/enum_names.h"
+
+namespace graft {
+
+enum class Reason : uint8_t {
+  kAdmitted,
+  // The graph is not attention that arm 1 can express.
+  kNoContraction,
+  kScoreFunction,
+  kSoftmaxAxis,
+  kLayout,
+  kIntermediateEscapes,
+  // Nothing to run it on.
+  kNotRequested,
+  kNoDevice,
+  kNoKernel,
+  // Outside a kernel's envelope, in the order the gate checks.
+  kArchitecture,
+  kDType,
+  kQueryLength,
+  kKeyLength,
+  kHeadDim,
+  kFeature,
+};
+
+constexpr auto EnumNames(Reason) {
+  return std::array{"admitted",      "no_contraction", "score_function",
+                    "softmax_axis",  "layout",         "intermediate_escapes",
+                    "not_requested", "no_device",      "no_kernel",
+                    "architecture",  "dtype",          "query_length",
+                    "key_length",    "head_dim",       "feature"};
+}
+
+// Declining is an ordinary result. Code reads `reason`; people read the rest.
+struct Decision {
+  Reason reason = Reason::kAdmitted;
+  std::string text;
+  std::string remedy;
+  std::string node;  // Where recognition stopped, if it did.
+
+  bool admitted() const { return reason == Reason::kAdmitted; }
+};
+
+struct PhaseOutcome {
+  std::string phase;
+  Decision decision;
+  std::string kernel;  // The one that admits the site.
+  int arm = 0;         // The one selected.
+  // Estimates at typical sizes of the phase.
+  std::optional<double> decomposed_us;
+  std::optional<double> fused_us;
+};
+
+// One candidate site.
+struct Remark {
+  std::string node;
+  std::string kind = "softmax";
+  std::string description;  // Types, sizes and features, if it was recognised.
+  std::vector<PhaseOutcome> phases;
+
+  // Arm 1 was emitted and is admitted in every phase.
+  bool fused() const {
+    for (const PhaseOutcome& outcome : phases) {
+      if (!outcome.decision.admitted()) return false;
+    }
+    return !phases.empty();
+  }
+};
+
+}  // namespace graft

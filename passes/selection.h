@@ -1,0 +1,50 @@
+// Gates a site and selects its arms; shared by both entries of the pass.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "graft/passes/fuse_attention.h"
+#include "graft/passes/site.h"
+
+namespace graft {
+
+// A phase with what follows from it for one graph.
+struct PhaseSizes {
+  PhaseSizes(const Graph& graph, const Phase& phase)
+      : name(phase.name),
+        ranges(RangesIn(graph, phase)),
+        typical(TypicalSizes(graph, ranges)) {}
+
+  std::string name;
+  SymbolRanges ranges;
+  SymbolValues typical;
+};
+
+// The problem of a fused arm, which must hold one attention op.
+AttentionProblem ProblemOf(const Region& fused, const PhaseSizes& phase);
+
+// The choice that applies in a phase; arm 0 if the Branch has none.
+ArmChoice ChoiceFor(const Branch& branch, const std::string& phase);
+
+class Selector {
+ public:
+  Selector(const Graph& graph, const FuseOptions& options);
+
+  // Records an emission if any phase admits the site.
+  Remark Consider(std::string label, Site site);
+  // The remark for a candidate that is not a site.
+  Remark Decline(std::string label, const Decision& miss) const;
+
+  const std::vector<Emission>& emissions() const { return emissions_; }
+
+ private:
+  PhaseOutcome Decide(const Site& site, const PhaseSizes& phase) const;
+
+  const Graph& graph_;
+  const FuseOptions& options_;
+  std::vector<PhaseSizes> phases_;
+  std::vector<Emission> emissions_;
+};
+
+}  // namespace graft

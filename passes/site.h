@@ -1,0 +1,58 @@
+// A place where a Branch can go, and the rewrite that puts it there.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "graft/ir/builder.h"
+#include "graft/passes/decision.h"
+#include "graft/passes/gate.h"
+
+namespace graft {
+
+// Both arms, ready to stand in for the node `root`.
+struct Site {
+  int root = 0;
+  // Nodes of the graph that move into arm 0, in order; the last is the root.
+  std::vector<int> interior;
+  std::vector<Value> operands;
+  Region original;
+  Region fused;
+};
+
+// Builds arm 1 from values of the graph around it.
+class ArmBuilder : public Builder {
+ public:
+  explicit ArmBuilder(const Region& outer) : outer_(outer) {}
+
+  // The parameter that stands for a value of the graph.
+  Value Capture(Value outer);
+  const std::vector<Value>& captured() const { return captured_; }
+
+ private:
+  const Region& outer_;
+  std::vector<Value> captured_;
+  std::vector<Value> parameters_;
+};
+
+// Arm 0 takes the root and those of `candidates` that nothing else reads, so
+// no value is lost to the rest of the graph. `users` is FindUsers(region).
+absl::StatusOr<Site> MakeSite(const Region& region,
+                              const std::vector<std::vector<int>>& users,
+                              int root, std::vector<int> candidates,
+                              ArmBuilder& fused, Value fused_result);
+
+// The attention node of a fused arm; null if it has none or several.
+const Node* FindAttention(const Region& arm);
+
+struct Emission {
+  Site site;
+  Branch branch;
+};
+
+// A copy of `graph` with a Branch for each emission. Sites must not overlap.
+absl::StatusOr<Graph> EmitBranches(const Graph& graph,
+                                   const std::vector<Emission>& emissions);
+
+}  // namespace graft
