@@ -1,0 +1,6 @@
+graft_layer(backends
+  attention/call.cc catalog.cc lowering.cc memory_plan.cc program.cc view.cc
+  USES graft::ir)
+
+add_subdirectory(cpu)
+add_subdirectory(cuda)

@@ -1,0 +1,39 @@
+// The host's side of an attention call.
+#pragma once
+
+#include <span>
+
+#include "graft/backends/attention/params.h"
+#include "graft/backends/tensor_ref.h"
+#include "graft/ir/attention.h"
+
+namespace graft::attention {
+
+struct Call {
+  Params params;
+  DType dtype =
+      DType::kF32;  // Of queries, new keys and values, and the output.
+  DType cache_dtype = DType::kF32;
+  DType bias_dtype = DType::kF32;
+  int head_dim = 0;
+  int value_dim = 0;
+  // Upper bounds, for sizing launches: of one request, and of all together.
+  int max_queries = 0;
+  int max_keys = 0;
+  int64_t total_queries = 0;
+  // A request's bits must not depend on the rest of the batch.
+  bool batch_invariant = false;
+};
+
+// A rank-4 tensor. Axes of extent 1 get stride 0, which broadcasts them.
+Strided ToStrided(const TensorRef& tensor);
+// A scalar or a vector, or absent.
+Indices ToIndices(const TensorRef& tensor);
+// A scalar, a vector of rows or a matrix, or absent.
+Table ToTable(const TensorRef& tensor);
+
+// The call for an `attention` op on operands that it accepts.
+Call MakeCall(const Attention& op, std::span<const TensorRef> operands,
+              const TensorRef& output, const SymbolValues& sizes);
+
+}  // namespace graft::attention

@@ -1,0 +1,26 @@
+// The built-in kernels and known GPUs, as data that needs no CUDA.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "graft/ir/target.h"
+
+namespace graft {
+
+inline constexpr std::string_view kFlashDecode = "flash_decode";
+inline constexpr std::string_view kFlashPrompt = "flash_prompt";
+inline constexpr std::string_view kFlashGeneral = "flash_general";
+inline constexpr std::string_view kCpuFlash = "cpu_flash";
+
+inline constexpr int64_t kMaxHeadDim = 256;
+inline constexpr int64_t kMaxDecodeQueries = 16;
+
+std::vector<KernelEnvelope> BuiltinKernels();
+
+DeviceInfo CpuInfo();
+
+// A data-centre GPU of that compute capability (90 for sm_90).
+DeviceInfo TypicalGpu(int sm);
+
+}  // namespace graft

@@ -1,0 +1,307 @@
+#include "graft/backends/cpu/reference.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
+
+#include "graft/ir/support/status.h"
+
+namespace graft::reference {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
+
+double Truth(bool holds) { return holds ? 1 : 0; }
+
+double Apply(Fn fn, bool integer, double a, double b, double c) {
+  switch (fn) {
+    case Fn::kExp:
+      return std::exp(a);
+    case Fn::kExpm1:
+      return std::expm1(a);
+    case Fn::kLog:
+      return std::log(a);
+    case Fn::kSqrt:
+      return std::sqrt(a);
+    case Fn::kTanh:
+      return std::tanh(a);
+    case Fn::kErf:
+      return std::erf(a);
+    case Fn::kSin:
+      return std::sin(a);
+    case Fn::kCos:
+      return std::cos(a);
+    case Fn::kSigmoid:
+      return (1 + std::tanh(a / 2)) / 2;
+    case Fn::kFloor:
+      return std::floor(a);
+    case Fn::kCeil:
+      return std::ceil(a);
+    case Fn::kIsNan:
+      return Truth(std::isnan(a));
+    case Fn::kNeg:
+      return -a;
+    case Fn::kAbs:
+      return std::abs(a);
+    case Fn::kNot:
+      return 1 - a;
+    case Fn::kAdd:
+      return a + b;
+    case Fn::kSub:
+      return a - b;
+    case Fn::kMul:
+      return a * b;
+    case Fn::kDiv:
+      return !integer ? a / b : b == 0 ? 0 : std::trunc(a / b);
+    case Fn::kRem:
+      return integer && b == 0 ? 0 : std::fmod(a, b);
+    case Fn::kPow:
+      return std::pow(a, b);
+    case Fn::kMin:
+      return std::isunordered(a, b) ? kNan : std::min(a, b);
+    case Fn::kMax:
+      return std::isunordered(a, b) ? kNan : std::max(a, b);
+    case Fn::kEq:
+      return Truth(a == b);
+    case Fn::kNe:
+      return Truth(a != b);
+    case Fn::kLt:
+      return Truth(a < b);
+    case Fn::kLe:
+      return Truth(a <= b);
+    case Fn::kGt:
+      return Truth(a > b);
+    case Fn::kGe:
+      return Truth(a >= b);
+    case Fn::kAnd:
+      return a * b;
+    case Fn::kOr:
+      return std::max(a, b);
+    case Fn::kXor:
+      return std::abs(a - b);
+    case Fn::kSelect:
+      break;
+  }
+  return a != 0 ? b : c;
+}
+
+// Gives one element of one node's result.
+class Element {
+ public:
+  Element(std::span<const Array> in, DType dtype, const SymbolValues& sizes)
+      : in_(in), dtype_(dtype), sizes_(sizes) {}
+
+  const absl::Status& status() const { return status_; }
+
+  double Of(const Constant& op, const Extents&, int64_t flat) {
+    return op.value.GetDouble(flat);
+  }
+  double Of(const Size& op, const Extents&, int64_t) {
+    return static_cast<double>(Number(op.value));
+  }
+  double Of(const Iota&, const Extents&, int64_t flat) {
+    return static_cast<double>(flat);
+  }
+  double Of(const Reshape&, const Extents&, int64_t flat) {
+    return in_[0].values.at(flat);
+  }
+  double Of(const Broadcast&, const Extents& index, int64_t) {
+    return in_[0].At(index);
+  }
+
+  double Of(const Elementwise& op, const Extents& index, int64_t) {
+    std::array<double, 3> x = {};
+    for (size_t i = 0; i < in_.size(); ++i) x[i] = in_[i].At(index);
+    return Apply(op.fn, IsInteger(dtype_), x[0], x[1], x[2]);
+  }
+
+  double Of(const Cast&, const Extents&, int64_t flat) {
+    const double x = in_[0].values[flat];
+    if (dtype_ == DType::kBool) return Truth(x != 0);
+    if (IsFloat(dtype_)) return x;
+    const double limit =
+        std::ldexp(1, static_cast<int>(8 * SizeOf(dtype_) - 1));
+    return std::isnan(x) ? 0 : std::clamp(std::trunc(x), -limit, limit - 1);
+  }
+
+  double Of(const Transpose& op, const Extents& index, int64_t) {
+    Extents source(index.size());
+    for (size_t axis = 0; axis < index.size(); ++axis)
+      source[op.order[axis]] = index[axis];
+    return in_[0].At(source);
+  }
+
+  double Of(const Slice& op, Extents index, int64_t) {
+    index[op.axis] = Checked(Number(op.start) + index[op.axis] * op.step,
+                             in_[0].shape[op.axis]);
+    return status_.ok() ? in_[0].At(index) : 0;
+  }
+
+  double Of(const Concat& op, Extents index, int64_t) {
+    for (const Array& part : in_) {
+      if (index[op.axis] < part.shape[op.axis]) return part.At(index);
+      index[op.axis] -= part.shape[op.axis];
+    }
+    return kNan;
+  }
+
+  double Of(const Gather& op, const Extents& index, int64_t) {
+    const auto after = index.end() - (std::ssize(in_[0].shape) - op.axis -
+                                      std::ssize(in_) + 1);
+    Extents source(index.begin(), index.begin() + op.axis);
+    for (const Array& indices : in_.subspan(1)) {
+      const auto picked =
+          static_cast<int64_t>(indices.At(Extents(index.begin(), after)));
+      const int64_t extent = in_[0].shape[source.size()];
+      source.push_back(
+          Checked(op.wrap && picked < 0 ? picked + extent : picked, extent));
+    }
+    source.insert(source.end(), after, index.end());
+    return status_.ok() ? in_[0].At(source) : 0;
+  }
+
+  double Of(const Reduce& op, const Extents& index, int64_t) {
+    const std::vector<double> row = Line(in_[0], index, op.axis);
+    const double sum = std::accumulate(row.begin(), row.end(), 0.0);
+    if (op.kind == Reduction::kSum) return sum;
+    if (op.kind == Reduction::kMean)
+      return Apply(Fn::kDiv, IsInteger(dtype_), sum,
+                   static_cast<double>(row.size()), 0);
+    const bool least = op.kind == Reduction::kMin;
+    double best = least ? kInfinity : -kInfinity;
+    for (const double x : row)
+      best = Apply(least ? Fn::kMin : Fn::kMax, false, best, x, 0);
+    if (op.kind != Reduction::kArgMax) return best;
+    return static_cast<double>(
+        std::find_if(row.begin(), row.end(),
+                     [&](double x) { return x == best || std::isnan(x); }) -
+        row.begin());
+  }
+
+  double Of(const CumSum& op, const Extents& index, int64_t) {
+    const std::vector<double> row = Line(in_[0], index, op.axis);
+    return std::accumulate(row.begin(), row.begin() + index[op.axis] + 1, 0.0);
+  }
+
+  double Of(const Softmax& op, const Extents& index, int64_t) {
+    const std::vector<double> row = Line(in_[0], index, op.axis);
+    const double greatest = *std::max_element(row.begin(), row.end());
+    double total = 0;
+    for (const double x : row) total += std::exp(x - greatest);
+    return std::exp(row[index[op.axis]] - greatest) / total;
+  }
+
+  double Of(const MatMul&, const Extents& index, int64_t) {
+    Extents left = index;
+    Extents right = index;
+    double sum = 0;
+    for (int64_t k = 0; k < in_[0].shape.back(); ++k) {
+      left.back() = right.end()[-2] = k;
+      sum += in_[0].At(left) * in_[1].At(right);
+    }
+    return sum;
+  }
+
+  template <class T>
+  double Of(const T&, const Extents&, int64_t) {
+    status_ = Unimplemented("the reference cannot run {}", T::kName);
+    return 0;
+  }
+
+ private:
+  int64_t Number(const Dim& dim) const {
+    return dim.Evaluate(sizes_).value_or(0);
+  }
+
+  int64_t Checked(int64_t index, int64_t extent) {
+    if (index < 0 || index >= extent)
+      status_ = InvalidArgument("index {} is outside an axis of {} entries",
+                                index, extent);
+    return index;
+  }
+
+  static std::vector<double> Line(const Array& array, Extents index,
+                                  int64_t axis) {
+    std::vector<double> row;
+    for (index[axis] = 0; index[axis] < array.shape[axis]; ++index[axis])
+      row.push_back(array.At(index));
+    return row;
+  }
+
+  std::span<const Array> in_;
+  DType dtype_;
+  const SymbolValues& sizes_;
+  absl::Status status_;
+};
+
+absl::StatusOr<std::vector<Array>> EvaluateNode(const Node& node,
+                                                std::span<const Array> operands,
+                                                const SymbolValues& sizes) {
+  if (node.Is<Branch>()) return Evaluate(node.regions[0], operands, sizes);
+  Array result;
+  if (const auto* op = node.As<Attention>()) {
+    GRAFT_ASSIGN_OR_RETURN(result, Attend(*op, operands, sizes));
+    return std::vector{result};
+  }
+  for (const Dim& extent : node.types[0].shape) {
+    result.shape.push_back(extent.Evaluate(sizes).value_or(-1));
+    if (result.shape.back() < 0)
+      return InvalidArgument("the extent {} has no valid value",
+                             extent.ToString());
+  }
+  if (node.Is<Reshape>() && Product(result.shape) != Product(operands[0].shape))
+    return InvalidArgument("the sizes differ");
+  Element element(operands, node.types[0].dtype, sizes);
+  Extents index(result.shape.size());
+  for (int64_t flat = 0, size = Product(result.shape); flat < size;
+       ++flat, NextIndex(index, result.shape)) {
+    result.values.push_back(std::visit(
+        [&](const auto& op) { return element.Of(op, index, flat); }, node.op));
+  }
+  GRAFT_RETURN_IF_ERROR(element.status());
+  return std::vector{result};
+}
+
+}  // namespace
+
+double Array::At(std::span<const int64_t> index) const {
+  index = index.last(shape.size());
+  int64_t flat = 0;
+  for (size_t axis = 0; axis < shape.size(); ++axis)
+    flat = flat * shape[axis] + (shape[axis] == 1 ? 0 : index[axis]);
+  return values[flat];
+}
+
+absl::StatusOr<std::vector<Array>> Evaluate(const Region& region,
+                                            std::span<const Array> inputs,
+                                            const SymbolValues& sizes) {
+  if (inputs.size() != region.parameters().size()) {
+    return InvalidArgument("the region takes {} inputs, not {}",
+                           region.parameters().size(), inputs.size());
+  }
+  std::vector<std::vector<Array>> values;
+  const auto look_up = [&](const std::vector<Value>& wanted) {
+    std::vector<Array> arrays;
+    arrays.reserve(wanted.size());
+    for (const Value value : wanted)
+      arrays.push_back(values[value.node][value.index]);
+    return arrays;
+  };
+  auto next_input = inputs.begin();
+  for (const Node& node : region.nodes) {
+    std::vector<Array> results;
+    if (node.Is<Parameter>()) {
+      results = {*next_input++};
+    } else {
+      GRAFT_ASSIGN_OR_RETURN(
+          results, In(node.ToString(),
+                      EvaluateNode(node, look_up(node.operands), sizes)));
+    }
+    values.push_back(std::move(results));
+  }
+  return look_up(region.results);
+}
+
+}  // namespace graft::reference

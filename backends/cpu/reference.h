@@ -1,0 +1,50 @@
+// The oracle for tests: the IR's meaning in fp64, written for clarity. It
+// shares no code with lowering, the decomposition or any kernel.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "graft/ir/graph.h"
+
+namespace graft::reference {
+
+// Every element is a double, so integers are exact up to 2^53.
+struct Array {
+  Extents shape;
+  std::vector<double> values;
+
+  static Array From(const Tensor& tensor) {
+    return {tensor.shape(), tensor.ToDoubles()};
+  }
+  // The index broadcasts: it may have more axes, and any value on one of
+  // extent 1.
+  double At(std::span<const int64_t> index) const;
+  double At(std::initializer_list<int64_t> index) const {
+    return At(std::span(index.begin(), index.size()));
+  }
+};
+
+// Floats are never rounded, and a Branch runs arm 0.
+absl::StatusOr<std::vector<Array>> Evaluate(const Region& region,
+                                            std::span<const Array> inputs,
+                                            const SymbolValues& sizes);
+
+absl::StatusOr<Array> Attend(const Attention& op,
+                             std::span<const Array> operands,
+                             const SymbolValues& sizes = {});
+
+struct Error {
+  // max|out - ref| / max(1, max|ref|). Infinite if the shapes differ, or where
+  // only one side is NaN or infinite.
+  double max = 0;
+  // |out - ref| / |ref|, which still tells when the outputs are tiny.
+  double relative = 0;
+};
+
+Error Compare(const Tensor& output, const Array& expected);
+
+// The bound on both errors of one attention call in this type.
+double Tolerance(DType dtype);
+
+}  // namespace graft::reference

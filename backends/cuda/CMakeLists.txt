@@ -1,0 +1,54 @@
+# Only headers are needed: the libraries are loaded at run time.
+if(GRAFT_WITH_CUDA)
+  set(roots "${CUDAToolkit_ROOT}" "$ENV{CUDA_HOME}" /usr/local/cuda
+            "${GRAFT_DEPS_DIR}/cuda/nvidia/cu13")
+  find_path(GRAFT_CUDA_INCLUDE cublasLt.h HINTS ${roots} PATH_SUFFIXES include)
+  find_path(GRAFT_CUDNN_INCLUDE cudnn.h
+            HINTS ${roots} "${GRAFT_DEPS_DIR}/cudnn/nvidia/cudnn"
+            PATH_SUFFIXES include)
+  find_path(GRAFT_CUDNN_FRONTEND_INCLUDE cudnn_frontend.h
+            HINTS "${GRAFT_DEPS_DIR}/cudnn-frontend" PATH_SUFFIXES include)
+endif()
+
+if(NOT GRAFT_WITH_CUDA OR NOT GRAFT_CUDA_INCLUDE)
+  message(STATUS "Graft: building without the CUDA backend")
+  set(GRAFT_HAVE_CUDA OFF CACHE INTERNAL "")
+  graft_layer(cuda no_cuda.cc USES graft::backends)
+  return()
+endif()
+set(GRAFT_HAVE_CUDA ON CACHE INTERNAL "")
+
+file(GLOB_RECURSE kernel_files RELATIVE "${PROJECT_SOURCE_DIR}"
+     CONFIGURE_DEPENDS kernels/*.cuh kernels/*.h)
+list(APPEND kernel_files backends/attention/params.h)
+list(TRANSFORM kernel_files PREPEND "${PROJECT_SOURCE_DIR}/"
+     OUTPUT_VARIABLE kernel_paths)
+set(embedded "${CMAKE_CURRENT_BINARY_DIR}/generated/kernel_headers.cc")
+add_custom_command(
+  OUTPUT "${embedded}"
+  COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}"
+          "-DFILES=${kernel_files}" "-DOUTPUT=${embedded}"
+          -P "${PROJECT_SOURCE_DIR}/cmake/embed.cmake"
+  DEPENDS ${kernel_paths} "${PROJECT_SOURCE_DIR}/cmake/embed.cmake"
+  VERBATIM)
+
+graft_layer(cuda
+  blas.cc codegen.cc compiler.cc cuda_device.cc cudnn_attention.cc driver.cc
+  dynamic_library.cc flash.cc flash_config.cc gpu.cc launchers.cc survey.cc
+  "${embedded}"
+  USES graft::backends Threads::Threads ${CMAKE_DL_LIBS})
+target_include_directories(graft_cuda SYSTEM PRIVATE "${GRAFT_CUDA_INCLUDE}")
+cmake_path(GET GRAFT_CUDA_INCLUDE PARENT_PATH cuda_root)
+set(cudnn_root "${cuda_root}")
+
+if(GRAFT_CUDNN_INCLUDE AND GRAFT_CUDNN_FRONTEND_INCLUDE)
+  cmake_path(GET GRAFT_CUDNN_INCLUDE PARENT_PATH cudnn_root)
+  target_include_directories(graft_cuda SYSTEM PRIVATE
+    "${GRAFT_CUDNN_INCLUDE}" "${GRAFT_CUDNN_FRONTEND_INCLUDE}")
+  # The front end is large and only plans, so optimising it wastes a minute.
+  set_source_files_properties(cudnn_attention.cc PROPERTIES
+    COMPILE_OPTIONS -O0
+    COMPILE_DEFINITIONS "GRAFT_HAVE_CUDNN;NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING;CUDNN_FRONTEND_SKIP_JSON_LIB")
+endif()
+set_source_files_properties(dynamic_library.cc PROPERTIES COMPILE_DEFINITIONS
+  "GRAFT_CUDA_ROOT=\"${cuda_root}\";GRAFT_CUDNN_ROOT=\"${cudnn_root}\"")

@@ -1,0 +1,53 @@
+// Compiles kernels with NVRTC. It needs no GPU.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace graft::cuda {
+
+struct EmbeddedFile {
+  const char* name;
+  const char* text;
+};
+
+// The headers that kernel sources may include, embedded at build time.
+std::span<const EmbeddedFile> KernelHeaders();
+
+struct CompilerInfo {
+  std::string version;
+  std::vector<int> architectures;
+};
+
+absl::StatusOr<CompilerInfo> DescribeCompiler();
+
+struct CompileTarget {
+  int sm = 0;
+  // PTX in place of machine code, for a newer GPU to run.
+  bool portable = false;
+};
+
+struct Compiled {
+  std::string image;
+  std::string log;  // Registers, shared memory and spills.
+};
+
+// A failure includes the compiler's log.
+absl::StatusOr<Compiled> Compile(const std::string& source,
+                                 const CompileTarget& target);
+
+// $GRAFT_CACHE_DIR, else graft under $XDG_CACHE_HOME or ~/.cache; else empty.
+std::filesystem::path DefaultCacheFolder();
+
+// The image from the cache in `folder`, compiled and stored if it is missing or
+// damaged. A folder that cannot be written only costs time.
+absl::StatusOr<std::string> CompileCached(const std::string& source,
+                                          const CompileTarget& target,
+                                          const std::filesystem::path& folder);
+
+}  // namespace graft::cuda

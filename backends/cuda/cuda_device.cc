@@ -1,0 +1,211 @@
+#include "graft/backends/cuda/cuda_device.h"
+
+#include <algorithm>
+
+#include "graft/backends/cuda/codegen.h"
+#include "graft/backends/cuda/kernels/step_params.h"
+#include "graft/backends/cuda/launchers.h"
+#include "graft/ir/support/status.h"
+
+namespace graft::cuda {
+namespace {
+
+using attention::Fault;
+using attention::Int64;
+
+class CudaDevice : public Device {
+ public:
+  CudaDevice(Gpu& gpu, std::shared_ptr<CUstream_st> stream)
+      : gpu_(gpu), stream_(std::move(stream)) {}
+
+  const DeviceInfo& info() const override { return gpu_.info(); }
+
+  absl::StatusOr<Buffer> Allocate(int64_t bytes) override {
+    GRAFT_ASSIGN_OR_RETURN(Buffer buffer, gpu_.Allocate(bytes));
+    GRAFT_RETURN_IF_ERROR(Zero(buffer.get(), bytes));
+    return buffer;
+  }
+
+  absl::StatusOr<Buffer> Share(const Tensor& tensor) override {
+    std::weak_ptr<void>& known = shared_[{tensor.data(), tensor.byte_size()}];
+    if (Buffer buffer = known.lock()) return buffer;
+    GRAFT_ASSIGN_OR_RETURN(const Buffer copy,
+                           gpu_.Allocate(tensor.byte_size()));
+    GRAFT_RETURN_IF_ERROR(Write(copy.get(), tensor.data(), tensor.byte_size()));
+    // Holding the tensor keeps its address from standing for other data.
+    const Buffer buffer(
+        std::make_shared<std::pair<Buffer, Tensor>>(copy, tensor), copy.get());
+    known = buffer;
+    return buffer;
+  }
+
+  absl::Status Write(void* to, const void* from, int64_t bytes) override {
+    return gpu_.Write(to, from, bytes, stream_.get());
+  }
+  absl::Status Read(void* to, const void* from, int64_t bytes) override {
+    return gpu_.Read(to, from, bytes, stream_.get());
+  }
+  absl::Status Zero(void* to, int64_t bytes) override {
+    return gpu_.Fill(to, 0, bytes, stream_.get());
+  }
+
+  absl::StatusOr<std::unique_ptr<Executable>> Compile(
+      const Program& program, std::vector<void*> buffers) override;
+
+  // Adds what the launcher needs to `context`. All programs share these.
+  absl::Status Provide(const Launcher& launcher, LaunchContext& context) {
+    if (launcher.uses_blas && blas_.handle == nullptr) {
+      GRAFT_ASSIGN_OR_RETURN(blas_, Blas::Open(gpu_));
+    }
+    if (launcher.uses_flash_scratch && counters_ == nullptr) {
+      GRAFT_ASSIGN_OR_RETURN(partials_, Allocate(kMaxFlashPartialBytes));
+      GRAFT_ASSIGN_OR_RETURN(counters_,
+                             Allocate(kMaxFlashCounters * sizeof(unsigned)));
+    }
+    context.blas = &blas_;
+    context.scratch.counters = static_cast<unsigned*>(counters_.get());
+    context.scratch.partials = static_cast<float*>(partials_.get());
+    return absl::OkStatus();
+  }
+
+  Gpu& gpu() const { return gpu_; }
+  StreamHandle stream() const { return stream_.get(); }
+
+ private:
+  Gpu& gpu_;
+  std::shared_ptr<CUstream_st> stream_;
+  std::map<std::pair<const void*, int64_t>, std::weak_ptr<void>> shared_;
+  Blas blas_;
+  Buffer counters_;
+  Buffer partials_;
+};
+
+// A program with a live symbol is recorded once. The recording ends by
+// advancing the symbol on the device, so the next launch is only a replay.
+class CudaExecutable : public Executable {
+ public:
+  CudaExecutable(CudaDevice& device, const Program& program,
+                 std::vector<void*> buffers)
+      : device_(device), program_(program), buffers_(std::move(buffers)) {}
+
+  absl::Status Prepare() {
+    GRAFT_ASSIGN_OR_RETURN(sizes_,
+                           device_.Allocate(std::ssize(program_.symbols) *
+                                            int64_t{sizeof(Int64)}));
+    GRAFT_ASSIGN_OR_RETURN(fault_, device_.Allocate(sizeof(Fault)));
+    context_ = {.gpu = &device_.gpu(),
+                .stream = device_.stream(),
+                .buffers = buffers_,
+                .sizes = static_cast<Int64*>(sizes_.get()),
+                .scratch = {.fault = static_cast<Fault*>(fault_.get())}};
+    std::vector<KernelSource> sources;
+    replayable_ = program_.live.has_value();
+    for (const Step& step : program_.steps) {
+      Launcher& launcher = launchers_.emplace_back(
+          MakeLauncher(step, program_, device_.gpu().limits()));
+      GRAFT_RETURN_IF_ERROR(device_.Provide(launcher, context_));
+      first_kernel_.push_back(sources.size());
+      for (KernelSource& source : std::exchange(launcher.sources, {}))
+        sources.push_back(std::move(source));
+      replayable_ = replayable_ && launcher.replayable;
+    }
+    if (program_.live && program_.symbols.contains(program_.live->name)) {
+      live_position_ = SymbolPosition(program_, program_.live->name);
+      live_step_ = program_.live->step;
+      sources.push_back(AdvanceSource(live_position_, live_step_));
+    }
+    GRAFT_ASSIGN_OR_RETURN(kernels_, device_.gpu().Load(sources));
+    return absl::OkStatus();
+  }
+
+  absl::Status Launch(const SymbolValues& sizes) override {
+    const Gpu::Scope scope(device_.gpu());
+    std::vector<Int64> values;
+    for (const auto& [name, range] : program_.symbols)
+      values.push_back(sizes.at(name));
+    if (values != std::exchange(on_device_, {})) {
+      GRAFT_RETURN_IF_ERROR(
+          device_.Write(context_.sizes, values.data(),
+                        std::ssize(values) * int64_t{sizeof(Int64)}));
+    }
+    GRAFT_RETURN_IF_ERROR(replayable_ ? Replay(sizes, values)
+                                      : LaunchSteps(sizes));
+    if (live_step_ != 0) values[live_position_] += live_step_;
+    on_device_ = std::move(values);
+    return absl::OkStatus();
+  }
+
+  absl::Status Wait() override {
+    Fault fault;
+    GRAFT_RETURN_IF_ERROR(device_.Read(&fault, fault_.get(), sizeof(fault)));
+    if (fault.step == 0) return absl::OkStatus();
+    GRAFT_RETURN_IF_ERROR(device_.Zero(fault_.get(), sizeof(fault)));
+    return IndexError(program_.steps[fault.step - 1], fault.index,
+                      fault.extent);
+  }
+
+  int64_t recordings() const override { return recordings_; }
+
+ private:
+  absl::Status LaunchSteps(const SymbolValues& sizes) {
+    for (size_t i = 0; i < launchers_.size(); ++i) {
+      context_.scratch.step = static_cast<int>(i + 1);
+      GRAFT_RETURN_IF_ERROR(In(
+          program_.steps[i].label,
+          launchers_[i].launch(
+              context_, std::span(kernels_).subspan(first_kernel_[i]), sizes)));
+    }
+    if (live_step_ == 0) return absl::OkStatus();
+    return device_.gpu().Launch(kernels_.back(), 1,
+                                StepParams{.sizes = context_.sizes},
+                                context_.stream);
+  }
+
+  absl::Status Replay(const SymbolValues& sizes, std::vector<Int64> fixed) {
+    if (live_step_ != 0) fixed[live_position_] = 0;
+    if (recording_ == nullptr || fixed != recorded_at_) {
+      GRAFT_ASSIGN_OR_RETURN(
+          recording_, device_.gpu().Record(context_.stream,
+                                           [&] { return LaunchSteps(sizes); }));
+      recorded_at_ = std::move(fixed);
+      ++recordings_;
+    }
+    return device_.gpu().Replay(recording_, context_.stream);
+  }
+
+  CudaDevice& device_;
+  const Program& program_;
+  std::vector<void*> buffers_;
+  Buffer sizes_;
+  Buffer fault_;
+  LaunchContext context_;
+  std::vector<Launcher> launchers_;
+  std::vector<size_t> first_kernel_;
+  std::vector<Kernel> kernels_;
+  std::vector<Int64>
+      on_device_;  // What `sizes_` holds once queued work is done.
+  int64_t live_position_ = 0;
+  int64_t live_step_ = 0;  // 0 without a live symbol.
+  bool replayable_ = false;
+  Recording recording_;
+  std::vector<Int64> recorded_at_;
+  int64_t recordings_ = 0;
+};
+
+absl::StatusOr<std::unique_ptr<Executable>> CudaDevice::Compile(
+    const Program& program, std::vector<void*> buffers) {
+  auto executable =
+      std::make_unique<CudaExecutable>(*this, program, std::move(buffers));
+  GRAFT_RETURN_IF_ERROR(executable->Prepare());
+  return executable;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Device>> OpenDevice(int ordinal, int as_sm) {
+  GRAFT_ASSIGN_OR_RETURN(Gpu* const gpu, Gpu::Open(ordinal, as_sm));
+  GRAFT_ASSIGN_OR_RETURN(auto stream, gpu->NewStream());
+  return std::make_unique<CudaDevice>(*gpu, std::move(stream));
+}
+
+}  // namespace graft::cuda

@@ -1,0 +1,26 @@
+// The CUDA backend's entry points. They exist in every build.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "graft/backends/device.h"
+
+namespace graft::cuda {
+
+// A library or a GPU, with its version or why it cannot be used.
+struct Finding {
+  std::string name;
+  absl::StatusOr<std::string> version;
+};
+
+// The GPUs that kernels can be compiled for and run on.
+Topology UsableGpus();
+// The libraries, and each GPU that is not usable.
+std::vector<Finding> Survey();
+
+// `as_sm` is as for Gpu::Open.
+absl::StatusOr<std::unique_ptr<Device>> OpenDevice(int ordinal, int as_sm = 0);
+
+}  // namespace graft::cuda

@@ -1,0 +1,38 @@
+// Lays a flash kernel's work over the GPU, and launches it.
+#pragma once
+
+#include "graft/backends/cuda/flash_config.h"
+#include "graft/backends/cuda/kernels/flash/launch.h"
+
+namespace graft::cuda {
+
+struct FlashGrid {
+  Schedule schedule;
+  int64_t blocks = 0;
+  int partial_rows = 0;
+  // Of scratch; none unless keys are split.
+  int64_t counters = 0;
+  int64_t partial_bytes = 0;
+};
+
+// Unless a call is batch-invariant, its grid needs no more scratch than this.
+inline constexpr int64_t kMaxFlashCounters = 8192;
+inline constexpr int64_t kMaxFlashPartialBytes = int64_t{32} << 20;
+
+// Sized by the call's bounds alone: live lengths may change between launches.
+FlashGrid ChooseFlashGrid(const attention::Call& call,
+                          const FlashConfig& config, const GpuLimits& limits,
+                          const FlashTuning& tuning = {});
+
+struct FlashScratch {
+  unsigned* counters = nullptr;  // Zero before a launch, and so after it.
+  float* partials = nullptr;
+  attention::Fault* fault = nullptr;
+  int step = 1;  // Tells whose a fault is.
+};
+
+absl::Status LaunchFlash(const Gpu& gpu, const Kernel& kernel,
+                         const attention::Call& call, const FlashGrid& grid,
+                         const FlashScratch& scratch, StreamHandle stream);
+
+}  // namespace graft::cuda

@@ -1,0 +1,78 @@
+// Chooses the compile-time shape of a flash kernel, and writes its source.
+#pragma once
+
+#include <string>
+
+#include "graft/backends/attention/call.h"
+#include "graft/backends/cuda/gpu.h"
+
+namespace graft::cuda {
+
+// Overrides for the tuning sweep and for tests; 0 leaves a choice to the model.
+struct FlashTuning {
+  int warps = 0;
+  int tile_keys = 0;
+  int stages = 0;
+  int splits = 0;
+};
+
+struct FlashOptions {
+  bool tensor_cores = true;
+  // Whether the kernel appends the call's new keys and values itself.
+  bool append = false;
+  FlashTuning tuning;
+};
+
+struct FlashConfig {
+  DType dtype = DType::kF32;
+  DType cache_dtype = DType::kF32;
+  DType bias_dtype = DType::kF32;
+  int head_dim = 0;
+  int value_dim = 0;
+  bool tensor_cores = false;
+  // A block is `teams` teams of `row_warps` warps, each with `warp_rows` rows.
+  int warp_rows = 16;
+  int row_warps = 1;
+  int teams = 1;
+  int tile_keys = 16;
+  int stages = 1;
+  int query_copy_bytes = 0;
+  int cache_copy_bytes = 0;
+  int page_size = 0;
+  bool packed = false;
+  bool bias = false;
+  bool mask = false;
+  bool alibi = false;
+  bool softcap = false;
+  bool rotary = false;
+  bool append = false;
+  bool mean_of_empty_rows = false;
+
+  auto operator<=>(const FlashConfig&) const = default;
+
+  int threads() const { return 32 * row_warps * teams; }
+  int block_rows() const { return warp_rows * row_warps; }
+  bool scaled_cache() const { return SizeOf(cache_dtype) == 1; }
+  // A width as it lies in shared memory: a whole number of product steps.
+  int Padded(int width) const;
+  int key_bytes() const {
+    return (head_dim + value_dim) * static_cast<int>(SizeOf(cache_dtype));
+  }
+  int state_bytes() const { return 4 * (Padded(value_dim) + 4); }
+  int shared_bytes() const;
+  // Softmax states that fit in shared memory, which also bounds the splits.
+  int merge_states() const { return shared_bytes() / state_bytes(); }
+};
+
+// The result serves every call that differs from this one only in smaller sizes
+// or better alignment.
+FlashConfig ChooseFlashConfig(const attention::Call& call,
+                              const FlashOptions& options,
+                              const GpuLimits& limits);
+
+// `struct Config`, for the templates of kernels/flash.
+std::string ConfigSource(const FlashConfig& config);
+
+KernelSource FlashSource(const FlashConfig& config);
+
+}  // namespace graft::cuda

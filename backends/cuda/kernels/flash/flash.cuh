@@ -1,0 +1,95 @@
+// Flash attention for one block: a tile of query rows of one KV head, against
+// one split of its keys. Config is written by flash_config.cc.
+#pragma once
+
+#include "graft/backends/cuda/kernels/flash/core_math.cuh"
+#include "graft/backends/cuda/kernels/flash/finish.cuh"
+#include "graft/backends/cuda/kernels/flash/prepare.cuh"
+#include "graft/backends/cuda/kernels/flash/score_policy.cuh"
+#include "graft/backends/cuda/kernels/flash/tensor_math.cuh"
+
+namespace graft::cuda {
+
+// Shared memory: the queries, a scale for each, then the rings. When the keys
+// are done, softmax states take the place of all three.
+template <class Config>
+struct SharedLayout {
+  static constexpr int kRowScales =
+      Config::kBlockRows * QueryRows<Config>::kPitch;
+  static constexpr int kRings = kRowScales + Config::kBlockRows * sizeof(float);
+  static_assert(kRings + Config::kTeams * TileRing<Config>::kBytes <=
+                Config::kSharedBytes);
+  static_assert(Config::kTeams * Config::kBlockRows <= Config::kMergeStates);
+  static_assert(Config::kMergeStates * kStateFloats<Config> * sizeof(float) <=
+                Config::kSharedBytes);
+};
+
+// Starts the loads, and leaves the queries ready and the new tokens appended.
+template <class Config>
+void Begin(const Params& p, const Work<Config>& work, TileRing<Config>& ring,
+           char* shared) {
+  LoadQueries(p, work, shared);
+  // Tokens in the tiles that fill the rings must be in the cache first; the
+  // others are appended while those tiles are on their way.
+  const int filled = work.first_tile + Config::kTeams * Config::kStages;
+  if constexpr (Config::kAppend) {
+    AppendOwnTokens(p, work, work.first_tile, filled);
+    __syncthreads();
+  }
+  ring.Fill();
+  if constexpr (Config::kAppend)
+    AppendOwnTokens(p, work, filled, work.end_tile);
+  AwaitCopies<Config::kStages>();
+  __syncthreads();
+  if constexpr (Config::kRotary || Config::kScaledCache) {
+    PrepareQueries(
+        p, work, shared,
+        reinterpret_cast<float*>(shared + SharedLayout<Config>::kRowScales));
+    __syncthreads();
+  }
+}
+
+template <class Config, class Math>
+void Flash(const FlashLaunch& launch) {
+  extern __shared__ __align__(128) char shared[];
+  using Layout = SharedLayout<Config>;
+  const Params& p = launch.params;
+  AwaitPreviousKernel();
+  const Work<Config> work = FindWork<Config>(launch);
+  if (work.rows == 0) return;
+  const int team = threadIdx.x / 32 / Config::kRowWarps;
+  const int first_row =
+      threadIdx.x / 32 % Config::kRowWarps * Config::kWarpRows;
+  TileRing<Config> ring(p, work, team, shared + Layout::kRings);
+  Begin(p, work, ring, shared);
+
+  const Math math(shared + first_row * QueryRows<Config>::kPitch);
+  const ScorePolicy<Config> policy(
+      p, work, first_row,
+      reinterpret_cast<const float*>(shared + Layout::kRowScales));
+  OnlineSoftmax<Config> softmax;
+  for (int tile = work.first_tile + team; tile < work.end_tile;
+       tile += Config::kTeams) {
+    const int first_key = work.tiles.FirstKey(tile);
+    const auto sides = policy.ReadSides(first_key);
+    ring.Acquire();
+    if (Config::kRowWarps == 1 || first_row < work.rows) {
+      Scores<Config> scores;
+      math.Score(ring.keys(), scores);
+      policy.Apply(first_key, sides, scores);
+      softmax.Absorb(scores);
+      math.Accumulate(scores, ring.values(), softmax.sums());
+    }
+    ring.Release();
+  }
+
+  __syncthreads();
+  auto* states = reinterpret_cast<float*>(shared);
+  softmax.template Store<Math>(
+      states + (team * Config::kBlockRows + first_row) * kStateFloats<Config>,
+      work.rows - first_row);
+  __syncthreads();
+  Finish(launch, work, states);
+}
+
+}  // namespace graft::cuda

@@ -1,0 +1,166 @@
+// Wrappers for the PTX instructions that the attention kernels use.
+#pragma once
+
+#include "graft/backends/cuda/kernels/scalar.cuh"
+
+namespace graft::cuda {
+
+// Lets the next kernel of the stream take its place on the SMs, then waits for
+// the previous one to finish. No global memory may be touched before this.
+inline void AwaitPreviousKernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+inline unsigned SharedAddress(const void* pointer) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+
+template <int kBytes>
+struct alignas(kBytes) Chunk {
+  unsigned char bytes[kBytes];
+};
+
+// Copies global to shared memory, or writes zeros without reading if not
+// `valid`. Asynchronous where the hardware allows; see AwaitCopies.
+template <int kBytes>
+void CopyChunk(char* to, const char* from, bool valid) {
+#if __CUDA_ARCH__ >= 800
+  const int read = valid ? kBytes : 0;
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
+                     SharedAddress(to)),
+                 "l"(from), "r"(read)
+                 : "memory");
+  } else if constexpr (kBytes >= 4) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(
+                     SharedAddress(to)),
+                 "l"(from), "n"(kBytes), "r"(read)
+                 : "memory");
+  } else
+#endif
+  {
+    *reinterpret_cast<Chunk<kBytes>*>(to) =
+        valid ? *reinterpret_cast<const Chunk<kBytes>*>(from) : Chunk<kBytes>{};
+  }
+}
+
+// Closes a group of this thread's copies.
+inline void CommitCopies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits until at most `kPending` of this thread's groups are unfinished.
+template <int kPending>
+void AwaitCopies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+#endif
+}
+
+// A barrier for the `kThreads` threads that name the same `id`, from 1 to 15.
+template <int kThreads>
+void SyncThreadsOf(int id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+}
+
+// Counts arrivals modulo `count`; true for the last, which then sees what the
+// others wrote before they arrived.
+inline bool ArriveLast(unsigned* counter, unsigned count) {
+  unsigned earlier;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(earlier)
+               : "l"(counter), "r"(count - 1)
+               : "memory");
+  return earlier == count - 1;
+}
+
+// e^x to about 2 ulp of the exponent.
+inline float FastExp(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * 1.44269504088896341F));
+  return y;
+}
+
+#if __CUDA_ARCH__ >= 800
+
+// Four 8x8 matrices of 16-bit words; each lane gives the address of one row.
+inline uint4 LoadMatrices(const char* row) {
+  uint4 r;
+  asm volatile(
+      "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+      : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w)
+      : "r"(SharedAddress(row))
+      : "memory");
+  return r;
+}
+
+inline uint4 LoadMatricesTransposed(const char* row) {
+  uint4 r;
+  asm volatile(
+      "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+      : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w)
+      : "r"(SharedAddress(row))
+      : "memory");
+  return r;
+}
+
+// c[16x8] += a[16x16] * b[16x8]
+template <class Half>
+void MultiplyAdd(float (&c)[4], const uint4& a, unsigned b0, unsigned b1) {
+  if constexpr (kSame<Half, Float16>) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, "
+        "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+  } else {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, "
+        "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+  }
+}
+
+template <class Half>
+unsigned PackPair(float low, float high) {
+  unsigned pair;
+  if constexpr (kSame<Half, Float16>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+// Bytes `kFirst` and `kFirst + 2` of a word of int8 or fp8, exactly, as two
+// f16.
+template <class Byte, int kFirst>
+unsigned WidenAlternateBytes(unsigned word) {
+  unsigned pair;
+  if constexpr (kSame<Byte, Int8>) {
+    // The byte, offset by 128, as the mantissa of 1024; then minus 1152.
+    pair = __byte_perm(word ^ 0x80808080, 0x64646464, 0x4240 + 0x0101 * kFirst);
+    asm("sub.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x64806480));
+  } else {
+#if __CUDA_ARCH__ >= 890
+    const auto bytes = static_cast<unsigned short>(
+        __byte_perm(word, 0, 0x3120) >> 16 * kFirst);
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+#else
+    // The fields move into place, 2^8 too small; only NaN carries into bit 14.
+    const unsigned high = word << 8 * (1 - kFirst);
+    const unsigned size = (high & 0x7f007f00) >> 1;
+    pair = (high & 0x80008000) | size | ((size + 0x00800080) & 0x40004000);
+    asm("mul.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00));
+#endif
+  }
+  return pair;
+}
+
+#endif
+
+}  // namespace graft::cuda

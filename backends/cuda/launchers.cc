@@ -1,0 +1,161 @@
+#include "graft/backends/cuda/launchers.h"
+
+#include <numeric>
+
+#include "graft/backends/catalog.h"
+#include "graft/backends/cuda/codegen.h"
+#include "graft/backends/cuda/kernels/step_params.h"
+#include "graft/backends/memory_plan.h"
+#include "graft/ir/support/status.h"
+
+namespace graft::cuda {
+namespace {
+
+// Enough rounds of blocks to even out; a larger step loops instead.
+constexpr int64_t kMaxWaves = 4;
+
+// `dim` for sizing a launch: at its largest over the live symbol's range.
+int64_t Bound(const Dim& dim, const Program& program,
+              const SymbolValues& sizes) {
+  if (!program.live) return dim.Evaluate(sizes).value_or(0);
+  SymbolRanges ranges = program.symbols;
+  for (const auto& [name, value] : sizes) {
+    if (name != program.live->name) ranges[name] = {value, value};
+  }
+  return dim.Bounds(ranges).max;
+}
+
+Launcher GeneratedLauncher(const Step& step, const Program& program) {
+  GeneratedKernel generated = Generate(step, program.symbols);
+  return {{std::move(generated.source)},
+          [&step, &program, blocks = generated.blocks](
+              const LaunchContext& context, std::span<const Kernel> kernels,
+              const SymbolValues& sizes) {
+            const auto address = [&](const View& view) {
+              return TensorRef{context.buffers[view.buffer], view.dtype}.At(
+                  view.offset.offset());
+            };
+            StepParams params{{},
+                              address(step.output),
+                              context.sizes,
+                              context.scratch.fault,
+                              context.scratch.step};
+            std::transform(step.inputs.begin(), step.inputs.end(),
+                           params.inputs, address);
+            const int64_t most = kMaxWaves *
+                                 context.gpu->limits().multiprocessors *
+                                 kernels[0].blocks_per_multiprocessor;
+            return context.gpu->Launch(
+                kernels[0],
+                std::clamp<int64_t>(Bound(blocks, program, sizes), 0, most),
+                params, context.stream);
+          }};
+}
+
+// The greatest number that always divides `dim`.
+int64_t CommonFactor(const Dim& dim) {
+  int64_t factor = dim.offset();
+  for (const Dim::Term& term : dim.terms())
+    factor = std::gcd(factor, term.coefficient);
+  return factor;
+}
+
+// A tensor as large, and as badly aligned, as the view can be.
+TensorRef WorstCase(const View& view, const SymbolRanges& symbols) {
+  alignas(kBufferAlignment) static std::array<std::byte, 2 * kBufferAlignment>
+      anywhere;
+  TensorRef tensor{anywhere.data(), view.dtype, {}, {}};
+  tensor.data = tensor.At(CommonFactor(view.offset) & 15);
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    tensor.shape.push_back(
+        std::min<int64_t>(view.shape[axis].Bounds(symbols).max, INT32_MAX));
+    const Dim& stride = view.strides[axis];
+    // A symbolic stride is not known to be 1; tripling it keeps its alignment.
+    tensor.strides.push_back(CommonFactor(stride) *
+                             (stride.is_constant() ? 1 : 3));
+  }
+  return tensor;
+}
+
+// Keys may follow the live symbol one for one; nothing else of a call may.
+bool FollowsLiveKeys(const Step& step, const Attention& op,
+                     const std::string& live) {
+  const Dim& keys = step.inputs[1].shape[2];
+  const bool own_length =
+      op.Find(AttentionInput::kKeyLength, step.inputs) != nullptr;
+  if (keys.Uses(live) && (own_length || (keys - Dim::Symbol(live)).Uses(live)))
+    return false;
+  return !op.offset.Uses(live) && !step.output.Uses(live) &&
+         std::none_of(step.inputs.begin(), step.inputs.end(),
+                      [&](const View& view) { return view.offset.Uses(live); });
+}
+
+Launcher AttentionLauncher(const Step& step, const Program& program,
+                           const GpuLimits& limits) {
+  const auto& op = std::get<Attention>(step.op);
+  std::vector<TensorRef> worst;
+  worst.reserve(step.inputs.size());
+  for (const View& view : step.inputs)
+    worst.push_back(WorstCase(view, program.symbols));
+  const FlashConfig config = ChooseFlashConfig(
+      attention::MakeCall(op, worst, WorstCase(step.output, program.symbols),
+                          {}),
+      {.tensor_cores = op.kernel != kFlashGeneral}, limits);
+  const bool replayable =
+      !program.live || FollowsLiveKeys(step, op, program.live->name);
+  const bool live_keys = program.live && replayable &&
+                         step.inputs[1].shape[2].Uses(program.live->name);
+  const auto launch = [&step, &op, &program, config, live_keys](
+                          const LaunchContext& context,
+                          std::span<const Kernel> kernels, SymbolValues sizes) {
+    const std::string live = live_keys ? program.live->name : "";
+    if (live_keys) sizes[live] = program.symbols.at(live).max;
+    std::vector<TensorRef> operands;
+    operands.reserve(step.inputs.size());
+    for (const View& view : step.inputs)
+      operands.push_back(view.Resolve(context.buffers, sizes));
+    attention::Call call = attention::MakeCall(
+        op, operands, step.output.Resolve(context.buffers, sizes), sizes);
+    if (live_keys) {
+      call.params.key_length = {context.sizes + SymbolPosition(program, live),
+                                0, true};
+      call.params.key_length_offset =
+          static_cast<int>(call.max_keys - sizes[live]);
+    }
+    return LaunchFlash(*context.gpu, kernels[0], call,
+                       ChooseFlashGrid(call, config, context.gpu->limits()),
+                       context.scratch, context.stream);
+  };
+  return {.sources = {FlashSource(config)},
+          .launch = launch,
+          .uses_flash_scratch = true,
+          .replayable = replayable};
+}
+
+}  // namespace
+
+int64_t SymbolPosition(const Program& program, const std::string& name) {
+  return std::distance(program.symbols.begin(), program.symbols.find(name));
+}
+
+Launcher MakeLauncher(const Step& step, const Program& program,
+                      const GpuLimits& limits) {
+  if (std::holds_alternative<Attention>(step.op))
+    return AttentionLauncher(step, program, limits);
+  // cuBLASLt has no bf16 products before sm_80.
+  std::optional<BlasProduct> product =
+      step.output.dtype == DType::kBF16 && limits.sm < 80
+          ? std::nullopt
+          : BlasProduct::For(step, program);
+  if (!product) return GeneratedLauncher(step, program);
+  return {.launch =
+              [product = *product](const LaunchContext& context,
+                                   std::span<const Kernel>,
+                                   const SymbolValues& sizes) mutable {
+                return product.Launch(*context.blas, context.buffers, sizes,
+                                      context.stream);
+              },
+          .uses_blas = true};
+}
+
+}  // namespace graft::cuda

@@ -1,0 +1,21 @@
+// Stands in for the backend in a build without CUDA.
+#include "graft/backends/cuda/cuda_device.h"
+
+namespace graft::cuda {
+namespace {
+
+absl::Status NotBuilt() {
+  return absl::UnavailableError("this build of Graft has no CUDA backend");
+}
+
+}  // namespace
+
+Topology UsableGpus() { return {}; }
+
+std::vector<Finding> Survey() { return {{"CUDA backend", NotBuilt()}}; }
+
+absl::StatusOr<std::unique_ptr<Device>> OpenDevice(int, int) {
+  return NotBuilt();
+}
+
+}  // namespace graft::cuda

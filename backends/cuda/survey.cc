@@ -1,0 +1,52 @@
+#include "graft/backends/cuda/blas.h"
+#include "graft/backends/cuda/cuda_device.h"
+#include "graft/backends/cuda/cudnn_attention.h"
+#include "graft/backends/cuda/driver.h"
+
+namespace graft::cuda {
+namespace {
+
+std::vector<absl::StatusOr<DeviceInfo>> DescribeGpus() {
+  int count = 0;
+  if (LoadDriver().ok()) Driver().cuDeviceGetCount(&count);
+  std::vector<absl::StatusOr<DeviceInfo>> gpus;
+  gpus.reserve(count);
+  for (int ordinal = 0; ordinal < count; ++ordinal)
+    gpus.push_back(Gpu::Describe(ordinal));
+  return gpus;
+}
+
+absl::StatusOr<std::string> DriverVersion() {
+  GRAFT_RETURN_IF_ERROR(LoadDriver().status());
+  int version = 0;
+  GRAFT_RETURN_IF_ERROR(GRAFT_CU(cuDriverGetVersion, &version));
+  return fmt::format("{}.{}", version / 1000, version % 1000 / 10);
+}
+
+absl::StatusOr<std::string> CompilerVersion() {
+  GRAFT_ASSIGN_OR_RETURN(const CompilerInfo compiler, DescribeCompiler());
+  return compiler.version;
+}
+
+}  // namespace
+
+Topology UsableGpus() {
+  Topology gpus;
+  for (const absl::StatusOr<DeviceInfo>& gpu : DescribeGpus()) {
+    if (gpu.ok()) gpus.push_back(*gpu);
+  }
+  return gpus;
+}
+
+std::vector<Finding> Survey() {
+  std::vector<Finding> findings = {{"driver", DriverVersion()},
+                                   {"NVRTC", CompilerVersion()},
+                                   {"cuBLASLt", BlasVersion()},
+                                   {"cuDNN", CudnnVersion()}};
+  for (const absl::StatusOr<DeviceInfo>& gpu : DescribeGpus()) {
+    if (!gpu.ok()) findings.push_back({"GPU", gpu.status()});
+  }
+  return findings;
+}
+
+}  // namespace graft::cuda

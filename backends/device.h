@@ -1,0 +1,51 @@
+// The interface that both backends implement.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "graft/backends/program.h"
+
+namespace graft {
+
+// Device memory; the pointer is an address on the device.
+using Buffer = std::shared_ptr<void>;
+
+// A program made ready to run, at any sizes that it admits.
+class Executable {
+ public:
+  virtual ~Executable() = default;
+
+  // Queues one run. It neither allocates nor compiles.
+  virtual absl::Status Launch(const SymbolValues& sizes) = 0;
+  // Waits for the queued runs, and reports the first bad index among them.
+  virtual absl::Status Wait() = 0;
+  // How often the launches were recorded for replay (as a CUDA graph).
+  virtual int64_t recordings() const { return 0; }
+};
+
+// A device with one queue: work runs in the order it was asked for. It must
+// outlive its executables, and is not thread-safe.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual const DeviceInfo& info() const = 0;
+
+  // Zero-filled. An error if the device does not have that much.
+  virtual absl::StatusOr<Buffer> Allocate(int64_t bytes) = 0;
+  // A tensor's elements, for reading. Asking again gives the same memory.
+  virtual absl::StatusOr<Buffer> Share(const Tensor& tensor) = 0;
+
+  // Host memory may be reused as soon as these return.
+  virtual absl::Status Write(void* to, const void* from, int64_t bytes) = 0;
+  virtual absl::Status Read(void* to, const void* from, int64_t bytes) = 0;
+  virtual absl::Status Zero(void* to, int64_t bytes) = 0;
+
+  // `buffers` holds the address of each buffer of `program`, which must outlive
+  // the result.
+  virtual absl::StatusOr<std::unique_ptr<Executable>> Compile(
+      const Program& program, std::vector<void*> buffers) = 0;
+};
+
+}  // namespace graft

@@ -1,0 +1,300 @@
+#include "graft/backends/lowering.h"
+
+#include <map>
+#include <set>
+
+#include "graft/backends/memory_plan.h"
+#include "graft/ir/support/status.h"
+#include "graft/ir/support/text.h"
+
+namespace graft {
+namespace {
+
+View Place(const Placement& placement, const Type& type) {
+  return {
+      placement.buffer, type.dtype, placement.offset, type.shape,
+      placement.strides.empty() ? DenseStrides(type.shape) : placement.strides};
+}
+
+Shape WithMatrix(Shape batch, const Dim& rows, const Dim& columns) {
+  batch.insert(batch.end(), {rows, columns});
+  return batch;
+}
+
+class Lowerer {
+ public:
+  Lowerer(const Graph& graph, const LoweringOptions& options)
+      : graph_(graph), options_(options) {}
+
+  absl::StatusOr<Program> Run() {
+    const Region& body = graph_.body;
+    program_.live = options_.live;
+    for (const Placement& input : options_.inputs)
+      input_buffers_.insert(input.buffer);
+    for (const auto* placements : {&options_.inputs, &options_.outputs}) {
+      for (const Placement& placement : *placements) {
+        while (std::ssize(program_.buffers) <= placement.buffer)
+          program_.buffers.push_back({BufferPlan::Kind::kExternal});
+      }
+    }
+    for (size_t i = 0; i < body.results.size(); ++i) {
+      destinations_.try_emplace(
+          body.results[i].node,
+          Place(options_.outputs[i], body.type(body.results[i])));
+    }
+    for (const Node& node : body.nodes) {
+      if (node.Is<Opaque>() || node.Is<Branch>())
+        return Unimplemented("{}: no backend runs this op", node.ToString());
+      Op attributes = node.op;
+      ForEachDim(attributes, [&](Dim& dim) { NoteSymbols(dim); });
+      node_ = &node;
+      for (const Dim& extent : node.types[0].shape)
+        Require(extent, "the extent " + extent.ToString() + " is negative");
+      views_.push_back(
+          std::visit([&](const auto& op) { return LowerOp(op); }, node.op));
+    }
+    DeliverOutputs();
+    GRAFT_RETURN_IF_ERROR(PlanMemory(program_));
+    return std::move(program_);
+  }
+
+ private:
+  const View& Operand(size_t i) const {
+    return views_[node_->operands[i].node];
+  }
+  const Type& ResultType() const { return node_->types[0]; }
+
+  void NoteSymbols(const Dim& dim) {
+    for (const std::string& name : dim.Symbols())
+      program_.symbols[name] = Dim::Symbol(name).Bounds(graph_.symbols);
+  }
+
+  void Require(const Dim& non_negative, const std::string& otherwise) {
+    NoteSymbols(non_negative);
+    if (ProveLessEqual(0, non_negative, graph_.symbols) ||
+        !required_.insert(non_negative.ToString()).second)
+      return;
+    program_.checks.push_back(
+        {non_negative, node_->ToString() + ": " + otherwise});
+  }
+
+  View NewScratch(const Type& type) {
+    Shape room = type.shape;
+    for (Dim& extent : room) {
+      if (options_.live && extent.Uses(options_.live->name))
+        extent = std::max<int64_t>(extent.Bounds(graph_.symbols).max, 0);
+    }
+    const int64_t bytes =
+        (ElementCount(room) * SizeOf(type.dtype)).Bounds(graph_.symbols).max;
+    program_.buffers.push_back({.bytes = std::max<int64_t>(bytes, 0)});
+    return {static_cast<int>(program_.buffers.size() - 1), type.dtype, 0,
+            type.shape, DenseStrides(room)};
+  }
+
+  // Where the current node's result is wanted, if it is an output.
+  const View* Destination() const {
+    const auto found = destinations_.find(static_cast<int>(views_.size()));
+    return found == destinations_.end() ? nullptr : &found->second;
+  }
+
+  View NewResult() {
+    const View* wanted = Destination();
+    return wanted != nullptr && !input_buffers_.contains(wanted->buffer)
+               ? *wanted
+               : NewScratch(ResultType());
+  }
+
+  View Emit(StepOp op, std::vector<View> inputs, const View& output) {
+    if (ElementCount(output.shape) == 0) return output;
+    NoteSymbols(output.offset);
+    for (const View& input : inputs) NoteSymbols(input.offset);
+    program_.steps.push_back(
+        {std::move(op), node_->ToString(), std::move(inputs), output});
+    return output;
+  }
+
+  View Copy(const View& from, const View& to) {
+    return from == to ? to : Emit(Reshape{}, {from}, to);
+  }
+
+  View LowerOp(const Parameter&) {
+    return Place(options_.inputs[next_input_++], ResultType());
+  }
+
+  View LowerOp(const Constant& op) {
+    program_.buffers.push_back({BufferPlan::Kind::kConstant, op.value});
+    return Place({static_cast<int>(program_.buffers.size() - 1)}, ResultType());
+  }
+
+  View LowerOp(const Transpose& op) { return Operand(0).Transposed(op.order); }
+  View LowerOp(const Broadcast& op) { return Operand(0).BroadcastTo(op.shape); }
+
+  View LowerOp(const Reshape& op) {
+    const Dim surplus = ElementCount(Operand(0).shape) - ElementCount(op.shape);
+    for (const int sign : {1, -1}) {
+      Require(surplus * sign,
+              fmt::format("cannot reshape {} to {}", ToString(Operand(0).shape),
+                          ToString(op.shape)));
+    }
+    const std::optional<View> view = Operand(0).Reshaped(op.shape);
+    const auto is_live = [&](const Dim& stride) {
+      return options_.live && stride.Uses(options_.live->name);
+    };
+    if (view &&
+        std::none_of(view->strides.begin(), view->strides.end(), is_live))
+      return *view;
+    return Copy(Operand(0), NewResult());
+  }
+
+  View LowerOp(const Slice& op) {
+    const Dim last = op.start + (op.length - 1) * op.step;
+    const Dim& extent = Operand(0).shape[op.axis];
+    const std::string outside = fmt::format(
+        "{} entries from {} on are outside an axis of {}", op.length.ToString(),
+        op.start.ToString(), extent.ToString());
+    for (const Dim& margin : {op.step > 0 ? op.start : last,
+                              extent - 1 - (op.step > 0 ? last : op.start)}) {
+      Require(Max(margin, op.length * -1).Simplify(graph_.symbols), outside);
+    }
+    return Operand(0).Sliced(op);
+  }
+
+  View LowerOp(const Concat& op) {
+    const auto part = [&](const View& whole, const Dim& start, size_t i) {
+      return whole.Sliced({op.axis, start, Operand(i).shape[op.axis]});
+    };
+    const View* wanted = Destination();
+    View result = wanted != nullptr && part(*wanted, 0, 0) == Operand(0)
+                      ? *wanted
+                      : NewResult();
+    Dim start;
+    for (size_t i = 0; i < node_->operands.size(); ++i) {
+      Copy(Operand(i), part(result, start, i));
+      start = start + Operand(i).shape[op.axis];
+    }
+    return result;
+  }
+
+  View LowerOp(const Gather& op) {
+    const Shape& shape = ResultType().shape;
+    const View& data = Operand(0);
+    const int64_t end = op.axis + std::ssize(node_->operands) - 1;
+    const int64_t trailing = data.rank() - end;
+    View first{data.buffer, data.dtype, data.offset, shape,
+               Shape(shape.size(), 0)};
+    std::copy_n(data.strides.begin(), op.axis, first.strides.begin());
+    std::copy_n(data.strides.rbegin(), trailing, first.strides.rbegin());
+    const auto indexed = [&](const Shape& all) {
+      return Shape(all.begin() + op.axis, all.begin() + end);
+    };
+    std::vector<View> inputs = {first,
+                                {data.buffer, data.dtype, data.offset,
+                                 indexed(data.shape), indexed(data.strides)}};
+    for (size_t i = 1; i < node_->operands.size(); ++i) {
+      View index = Operand(i);
+      index.shape.insert(index.shape.end(), trailing, 1);
+      index.strides.insert(index.strides.end(), trailing, 0);
+      inputs.push_back(index.BroadcastTo(shape));
+    }
+    return Emit(op, std::move(inputs), NewResult());
+  }
+
+  View LowerOp(const MatMul& op) {
+    View result = NewResult();
+    const Shape batch(result.shape.begin(), result.shape.end() - 2);
+    const Dim& m = result.shape.end()[-2];
+    const Dim& n = result.shape.back();
+    const Dim& k = Operand(0).shape.back();
+    const View a = Operand(0).BroadcastTo(WithMatrix(batch, m, k));
+    const View b = Operand(1).BroadcastTo(WithMatrix(batch, k, n));
+    // One tall product if the right side is shared, else one batch axis.
+    const Dim count = ElementCount(batch);
+    const auto emit_as = [&](const View& right, const Dim& products,
+                             const Dim& rows) {
+      const std::array views = {a.Reshaped({products, rows, k}),
+                                right.Reshaped({products, k, n}),
+                                result.Reshaped({products, rows, n})};
+      if (!views[0] || !views[1] || !views[2]) return false;
+      Emit(op, {*views[0], *views[1]}, *views[2]);
+      return true;
+    };
+    if (!emit_as(Operand(1), 1, count * m) && !emit_as(b, count, m))
+      Emit(op, {a, b}, result);
+    return result;
+  }
+
+  View LowerOp(const Attention& op) {
+    std::vector<View> inputs;
+    inputs.reserve(node_->operands.size());
+    for (size_t i = 0; i < node_->operands.size(); ++i)
+      inputs.push_back(Operand(i));
+    return Emit(op, std::move(inputs), NewResult());
+  }
+
+  // Refused before they get here.
+  static View LowerOp(const Opaque&) { return {}; }
+  static View LowerOp(const Branch&) { return {}; }
+
+  // The ops along an axis, and those on each element.
+  template <class T>
+  View LowerOp(const T& op) {
+    View result = NewResult();
+    if constexpr (requires { op.axis; }) {
+      Emit(op, {Operand(0).WithAxisLast(op.axis)},
+           result.WithAxisLast(op.axis));
+    } else {
+      std::vector<View> inputs;
+      inputs.reserve(node_->operands.size());
+      for (size_t i = 0; i < node_->operands.size(); ++i)
+        inputs.push_back(Operand(i).BroadcastTo(result.shape));
+      Emit(op, std::move(inputs), result);
+    }
+    return result;
+  }
+
+  void DeliverOutputs() {
+    const Region& body = graph_.body;
+    std::vector<std::pair<View, View>> commits;
+    for (size_t i = 0; i < body.results.size(); ++i) {
+      node_ = &body.node(body.results[i]);
+      const View& value = views_[body.results[i].node];
+      const View wanted = Place(options_.outputs[i], ResultType());
+      if (value == wanted || !input_buffers_.contains(wanted.buffer)) {
+        Copy(value, wanted);
+      } else {
+        // Another commit may overwrite an input that this one reads.
+        commits.emplace_back(input_buffers_.contains(value.buffer)
+                                 ? Copy(value, NewScratch(ResultType()))
+                                 : value,
+                             wanted);
+      }
+    }
+    const size_t first = program_.steps.size();
+    for (const auto& [from, to] : commits) Copy(from, to);
+    for (size_t i = first; i < program_.steps.size(); ++i)
+      program_.steps[i].commits = true;
+  }
+
+  const Graph& graph_;
+  const LoweringOptions& options_;
+  Program program_;
+  const Node* node_ = nullptr;
+  std::vector<View> views_;
+  size_t next_input_ = 0;
+  std::set<int> input_buffers_;
+  std::map<int, View> destinations_;
+  std::set<std::string> required_;
+};
+
+}  // namespace
+
+absl::StatusOr<Program> Lower(const Graph& graph,
+                              const LoweringOptions& options) {
+  if (options.inputs.size() != graph.body.parameters().size() ||
+      options.outputs.size() != graph.body.results.size()) {
+    return Internal("lowering needs one placement for each input and output");
+  }
+  return Lowerer(graph, options).Run();
+}
+
+}  // namespace graft

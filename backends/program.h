@@ -1,0 +1,77 @@
+// What a backend runs: a list of steps over views of buffers.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "graft/backends/view.h"
+#include "graft/ir/graph.h"
+
+namespace graft {
+
+// What is left once layout ops have become views. Backends visit it without a
+// catch-all, so an op that one of them lacks fails to compile.
+using StepOp = std::variant<Reshape, Size, Iota, Cast, Elementwise, Gather,
+                            Reduce, CumSum, Softmax, MatMul, Attention>;
+
+// One launch.
+//   Reshape                        copies in row-major order.
+//   Size, Iota, Cast, Elementwise  inputs have the output's shape.
+//   Gather                         inputs are the data at index 0 of its
+//   indexed
+//                                  axes, those axes alone, then the indices;
+//                                  all but the second have the output's shape.
+//   Reduce, CumSum, Softmax        work along the last axis.
+//   MatMul                         leading axes are those of the output, merged
+//                                  into one where the strides allow it.
+//   Attention                      as in the graph.
+struct Step {
+  StepOp op;
+  std::string label;
+  std::vector<View> inputs;
+  View output;
+  // Overwrites an input of the program, so it must not run after a fault.
+  bool commits = false;
+};
+
+struct BufferPlan {
+  enum class Kind : uint8_t { kExternal, kConstant, kScratch };
+
+  Kind kind = Kind::kScratch;
+  Tensor constant;
+  int64_t bytes = 0;         // Of scratch, at the largest sizes.
+  int64_t arena_offset = 0;  // Of scratch.
+};
+
+// A condition on the symbols that could not be proved.
+struct SizeCheck {
+  Dim non_negative;
+  std::string message;
+};
+
+// A symbol that goes up by `step` from each launch to the next. No stride
+// depends on it, so a device can keep it in its own memory and replay one
+// recording of the program.
+struct LiveSymbol {
+  std::string name;
+  int64_t step = 1;
+};
+
+struct Program {
+  // The external buffers come first, under the caller's numbers.
+  std::vector<BufferPlan> buffers;
+  std::vector<Step> steps;
+  int64_t arena_bytes = 0;
+  SymbolRanges symbols;  // Every symbol that the program uses.
+  std::optional<LiveSymbol> live;
+  std::vector<SizeCheck> checks;
+
+  // Whether the program can run at these sizes.
+  absl::Status Admits(const SymbolValues& sizes) const;
+};
+
+// The error for an index that a step found out of range.
+absl::Status IndexError(const Step& step, int64_t index, int64_t extent);
+
+}  // namespace graft

@@ -1,0 +1,37 @@
+// Tensors as strided windows on buffers, with symbolic sizes.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "graft/backends/tensor_ref.h"
+#include "graft/ir/ops.h"
+
+namespace graft {
+
+struct View {
+  int buffer = 0;
+  DType dtype = DType::kF32;
+  Dim offset;  // In elements, as are the strides.
+  Shape shape;
+  Shape strides;
+
+  int rank() const { return static_cast<int>(shape.size()); }
+  bool operator==(const View&) const = default;
+  bool Uses(const std::string& symbol) const;
+
+  View Transposed(std::span<const int64_t> order) const;
+  View WithAxisLast(int64_t axis) const;
+  View BroadcastTo(const Shape& target) const;
+  View Sliced(const Slice& slice) const;
+  // Empty if no strides can give the same elements in the new shape.
+  std::optional<View> Reshaped(const Shape& target) const;
+
+  // Every symbol must have a value.
+  TensorRef Resolve(std::span<void* const> buffers,
+                    const SymbolValues& sizes) const;
+};
+
+Shape DenseStrides(const Shape& shape);
+
+}  // namespace graft

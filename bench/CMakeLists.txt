@@ -1,0 +1,11 @@
+if(NOT GRAFT_HAVE_CUDA)
+  graft_layer(bench no_cuda.cc yardstick.cc USES graft::runtime)
+  return()
+endif()
+
+graft_layer(bench dense_decode.cc harness.cc yardstick.cc
+  USES graft::runtime graft::reference)
+
+add_executable(tune_decode tune_decode.cc)
+graft_configure(tune_decode)
+target_link_libraries(tune_decode PRIVATE graft::bench)

@@ -1,0 +1,175 @@
+#include "graft/bench/dense_decode.h"
+
+#include <cmath>
+
+#include "graft/backends/cpu/reference.h"
+#include "graft/ir/support/status.h"
+
+namespace graft::bench {
+namespace {
+
+constexpr int64_t kFaultBytes = 256;
+constexpr int64_t kCounterBytes = cuda::kMaxFlashCounters * sizeof(unsigned);
+
+}  // namespace
+
+absl::StatusOr<DenseDecode> DenseDecode::Create(Harness& harness,
+                                                const DecodeShape& shape,
+                                                int64_t capacity) {
+  DenseDecode bench(harness, shape, capacity);
+  const int64_t outputs =
+      shape.batch * shape.heads * shape.queries * shape.head_dim;
+  GRAFT_ASSIGN_OR_RETURN(
+      bench.caches_,
+      harness.RandomRotation(shape.dtype, 2 * shape.batch * shape.kv_heads *
+                                              capacity * shape.head_dim));
+  // Each turn takes other keys of a large capacity, so none is left in L2.
+  bench.turns_ =
+      bench.caches_.turns() == bench.caches_.copies || capacity == shape.keys
+          ? bench.caches_.turns()
+          : bench.caches_.copies;
+  GRAFT_ASSIGN_OR_RETURN(bench.query_, harness.Random(shape.dtype, outputs));
+  GRAFT_ASSIGN_OR_RETURN(bench.output_,
+                         harness.gpu().Allocate(outputs * SizeOf(shape.dtype)));
+  GRAFT_ASSIGN_OR_RETURN(bench.length_, harness.Upload(Tensor::FromInts(
+                                            DType::kI64, {}, {shape.keys})));
+  GRAFT_ASSIGN_OR_RETURN(bench.scratch_,
+                         harness.gpu().Allocate(kFaultBytes + kCounterBytes +
+                                                cuda::kMaxFlashPartialBytes));
+  GRAFT_RETURN_IF_ERROR(harness.gpu().Fill(
+      bench.scratch_.get(), 0, kFaultBytes + kCounterBytes, harness.stream()));
+  GRAFT_RETURN_IF_ERROR(bench.ComputeExpected());
+  return bench;
+}
+
+float DenseDecode::scale() const {
+  return 1 / std::sqrt(static_cast<float>(shape_.head_dim));
+}
+
+cuda::CudnnOperands DenseDecode::Operands(int64_t turn) const {
+  const Extents rows = {shape_.batch, shape_.heads, shape_.queries,
+                        shape_.head_dim};
+  const TensorRef key = TensorRef::Dense(
+      caches_.At(turn), shape_.dtype,
+      {shape_.batch, shape_.kv_heads, capacity_, shape_.head_dim});
+  return {TensorRef::Dense(query_.get(), shape_.dtype, rows), key,
+          TensorRef::Dense(key.At(key.size()), shape_.dtype, key.shape),
+          TensorRef::Dense(output_.get(), shape_.dtype, rows)};
+}
+
+attention::Call DenseDecode::Call(int64_t turn) const {
+  const cuda::CudnnOperands t = Operands(turn);
+  return attention::MakeCall(
+      {.inputs = {AttentionInput::kKeyLength}, .scale = scale()},
+      std::array{t.query, t.key, t.value,
+                 TensorRef::Dense(length_.get(), DType::kI64, {})},
+      t.output, {});
+}
+
+cuda::FlashConfig DenseDecode::Config(const cuda::FlashTuning& tuning) const {
+  const cuda::GpuLimits& limits = harness_->gpu().limits();
+  return ChooseFlashConfig(
+      Call(0),
+      {.tensor_cores = IsHalf(shape_.dtype) && limits.sm >= 80,
+       .tuning = tuning},
+      limits);
+}
+
+cuda::FlashGrid DenseDecode::Grid(const cuda::FlashTuning& tuning) const {
+  return ChooseFlashGrid(Call(0), Config(tuning), harness_->gpu().limits(),
+                         tuning);
+}
+
+absl::Status DenseDecode::ComputeExpected() {
+  const cuda::CudnnOperands t = Operands(0);
+  const Extents rows = {1, shape_.heads / shape_.kv_heads, shape_.queries,
+                        shape_.head_dim};
+  const Extents keys = {1, 1, shape_.keys, shape_.head_dim};
+  for (const int64_t head : {int64_t{0}, shape_.batch * shape_.kv_heads - 1}) {
+    std::vector<reference::Array> operands;
+    for (const auto& [data, shape] :
+         {std::pair(t.query.At(head * Product(rows)), rows),
+          {t.key.At(head * t.key.strides[1]), keys},
+          {t.value.At(head * t.value.strides[1]), keys}}) {
+      GRAFT_ASSIGN_OR_RETURN(const Tensor tensor,
+                             harness_->Download(data, shape_.dtype, shape));
+      operands.push_back(reference::Array::From(tensor));
+    }
+    GRAFT_ASSIGN_OR_RETURN(reference::Array result,
+                           reference::Attend({.scale = scale()}, operands));
+    expected_.push_back(std::move(result.values));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<double> DenseDecode::CheckAndTime(
+    const std::function<absl::Status(int64_t)>& call) {
+  const TensorRef output = Operands(0).output;
+  GRAFT_RETURN_IF_ERROR(harness_->gpu().Fill(
+      output.data, 0xff, output.size() * SizeOf(output.dtype),
+      harness_->stream()));
+  GRAFT_RETURN_IF_ERROR(call(0));
+  const int64_t count = std::ssize(expected_[0]);
+  error_ = 0;
+  for (const int last : {0, 1}) {
+    GRAFT_ASSIGN_OR_RETURN(
+        const Tensor got,
+        harness_->Download(output.At(last * (output.size() - count)),
+                           output.dtype, {count}));
+    const reference::Error error =
+        reference::Compare(got, {{count}, expected_[last]});
+    error_ = std::max({error_, error.max, error.relative});
+  }
+  if (error_ > reference::Tolerance(output.dtype)) {
+    return absl::DataLossError(
+        fmt::format("the result is off by {:.2g}, above {}", error_,
+                    reference::Tolerance(output.dtype)));
+  }
+  return harness_->Time(turns_, call);
+}
+
+absl::StatusOr<double> DenseDecode::TimeGraft(const cuda::FlashTuning& tuning) {
+  GRAFT_ASSIGN_OR_RETURN(const cuda::Kernel kernel,
+                         harness_->gpu().Load(FlashSource(Config(tuning))));
+  auto* bytes = static_cast<std::byte*>(scratch_.get());
+  const cuda::FlashScratch scratch{
+      reinterpret_cast<unsigned*>(bytes + kFaultBytes),
+      reinterpret_cast<float*>(bytes + kFaultBytes + kCounterBytes),
+      reinterpret_cast<attention::Fault*>(bytes)};
+  const cuda::FlashGrid grid = Grid(tuning);
+  return CheckAndTime([&](int64_t turn) {
+    return LaunchFlash(harness_->gpu(), kernel, Call(turn), grid, scratch,
+                       harness_->stream());
+  });
+}
+
+absl::StatusOr<double> DenseDecode::TimeCudnn() {
+  if (!IsHalf(shape_.dtype))
+    return Unimplemented("cuDNN's fused attention takes only f16 and bf16");
+  GRAFT_ASSIGN_OR_RETURN(const cuda::CudnnAttention attend,
+                         PlanCudnnAttention(harness_->gpu(), Operands(0),
+                                            scale(), harness_->stream()));
+  return CheckAndTime([&](int64_t turn) { return attend(Operands(turn)); });
+}
+
+absl::StatusOr<double> DenseDecode::TimeRead() {
+  return harness_->ReadLimit(caches_, caches_.bytes);
+}
+
+absl::StatusOr<DecodeResult> MeasureDecode(int gpu, const DecodeShape& shape) {
+  GRAFT_ASSIGN_OR_RETURN(Harness harness, Harness::Open(gpu));
+  GRAFT_ASSIGN_OR_RETURN(DenseDecode bench,
+                         DenseDecode::Create(harness, shape, shape.keys));
+  DecodeResult result{shape};
+  GRAFT_ASSIGN_OR_RETURN(result.read, bench.TimeRead());
+  GRAFT_ASSIGN_OR_RETURN(result.graft, bench.TimeGraft());
+  result.error = bench.error();
+  if (const absl::StatusOr<double> cudnn = bench.TimeCudnn(); cudnn.ok()) {
+    result.cudnn = *cudnn;
+  } else {
+    result.cudnn_refusal = Message(cudnn.status());
+  }
+  return result;
+}
+
+}  // namespace graft::bench

@@ -1,0 +1,54 @@
+// Decode attention over contiguous caches, run as the decode loop runs it: with
+// the number of keys read from device memory.
+#pragma once
+
+#include "graft/backends/cuda/cudnn_attention.h"
+#include "graft/backends/cuda/flash.h"
+#include "graft/bench/harness.h"
+#include "graft/bench/suites.h"
+
+namespace graft::bench {
+
+class DenseDecode {
+ public:
+  // `capacity` is the length of the key axis, of which `shape.keys` are live.
+  static absl::StatusOr<DenseDecode> Create(Harness& harness,
+                                            const DecodeShape& shape,
+                                            int64_t capacity);
+
+  cuda::FlashConfig Config(const cuda::FlashTuning& tuning) const;
+  cuda::FlashGrid Grid(const cuda::FlashTuning& tuning) const;
+
+  // Each checks its result first.
+  absl::StatusOr<double> TimeGraft(const cuda::FlashTuning& tuning = {});
+  absl::StatusOr<double> TimeCudnn();
+  absl::StatusOr<double> TimeRead();
+  // Of the last result checked.
+  double error() const { return error_; }
+
+ private:
+  DenseDecode(Harness& harness, const DecodeShape& shape, int64_t capacity)
+      : harness_(&harness), shape_(shape), capacity_(capacity) {}
+
+  cuda::CudnnOperands Operands(int64_t turn) const;
+  attention::Call Call(int64_t turn) const;
+  float scale() const;
+  absl::Status ComputeExpected();
+  absl::StatusOr<double> CheckAndTime(
+      const std::function<absl::Status(int64_t)>& call);
+
+  Harness* harness_;
+  DecodeShape shape_;
+  int64_t capacity_;
+  Rotation caches_;  // Keys, then values.
+  int64_t turns_ = 0;
+  Buffer query_;
+  Buffer output_;
+  Buffer length_;
+  Buffer scratch_;
+  // For the first and the last KV head of the batch.
+  std::vector<std::vector<double>> expected_;
+  double error_ = 0;
+};
+
+}  // namespace graft::bench

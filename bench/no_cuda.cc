@@ -1,0 +1,11 @@
+// Stands in for the GPU benchmarks in a build without CUDA.
+#include "graft/backends/cuda/cuda_device.h"
+#include "graft/bench/suites.h"
+
+namespace graft::bench {
+
+absl::StatusOr<DecodeResult> MeasureDecode(int gpu, const DecodeShape&) {
+  return cuda::OpenDevice(gpu).status();
+}
+
+}  // namespace graft::bench

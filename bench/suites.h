@@ -1,0 +1,42 @@
+// The benchmarks behind `graft bench`.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "graft/ir/dtype.h"
+
+namespace graft::bench {
+
+struct DecodeShape {
+  int64_t batch = 1;
+  int64_t heads = 32;
+  int64_t kv_heads = 8;
+  int64_t head_dim = 128;
+  int64_t keys = 1024;
+  int64_t queries = 1;
+  DType dtype = DType::kBF16;
+};
+
+// Times are in microseconds a call.
+struct DecodeResult {
+  DecodeShape shape;
+  double read = 0;  // A kernel that only streams the cache.
+  double graft = 0;
+  std::optional<double> cudnn;
+  std::string cudnn_refusal;
+  double error = 0;  // Graft's, against fp64.
+};
+
+// Common decoder shapes, from short context to long.
+std::vector<DecodeShape> DecodeYardstick();
+
+// Checks each result against fp64 before timing it; a wrong one is a
+// DataLoss error.
+absl::StatusOr<DecodeResult> MeasureDecode(int gpu, const DecodeShape& shape);
+
+}  // namespace graft::bench

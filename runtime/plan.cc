@@ -1,0 +1,66 @@
+#include "graft/runtime/plan.h"
+
+#include "graft/backends/catalog.h"
+#include "graft/backends/memory_plan.h"
+#include "graft/ir/support/status.h"
+#include "graft/passes/resolve.h"
+
+namespace graft {
+
+absl::StatusOr<std::vector<Remark>> FuseFor(Graph& graph, const Device& device,
+                                            ArmPolicy arm,
+                                            std::vector<Phase> phases) {
+  return FuseAttention(graph, {device.info().backend,
+                               {BuiltinKernels(), {device.info()}},
+                               arm,
+                               std::move(phases)});
+}
+
+absl::StatusOr<std::unique_ptr<Plan>> Plan::Create(
+    const Graph& graph, const Phase& phase, const LoweringOptions& layout,
+    std::vector<Buffer> externals, Device& device) {
+  std::unique_ptr<Plan> plan(new Plan);
+  GRAFT_ASSIGN_OR_RETURN(
+      const Resolved resolved,
+      ResolveBranches(graph, phase, device.info(), BuiltinKernels()));
+  plan->fused_sites_ = resolved.fused_sites;
+  GRAFT_ASSIGN_OR_RETURN(plan->program_, Lower(resolved.graph, layout));
+  GRAFT_ASSIGN_OR_RETURN(
+      const Buffer arena,
+      In("intermediate results", device.Allocate(plan->program_.arena_bytes)));
+  plan->buffers_ = std::move(externals);
+  plan->buffers_.resize(plan->program_.buffers.size());
+  std::vector<void*> addresses;
+  for (size_t i = 0; i < plan->buffers_.size(); ++i) {
+    const BufferPlan& wanted = plan->program_.buffers[i];
+    Buffer& buffer = plan->buffers_[i];
+    if (wanted.kind == BufferPlan::Kind::kConstant) {
+      GRAFT_ASSIGN_OR_RETURN(buffer,
+                             In("weights", device.Share(wanted.constant)));
+    } else if (wanted.kind == BufferPlan::Kind::kScratch) {
+      buffer = Buffer(
+          arena, static_cast<std::byte*>(arena.get()) + wanted.arena_offset);
+    }
+    addresses.push_back(buffer.get());
+  }
+  GRAFT_ASSIGN_OR_RETURN(plan->executable_,
+                         device.Compile(plan->program_, std::move(addresses)));
+  return plan;
+}
+
+absl::Status Plan::Launch(const SymbolValues& sizes) {
+  GRAFT_RETURN_IF_ERROR(Admits(sizes));
+  return executable_->Launch(sizes);
+}
+
+absl::StatusOr<Buffer> AllocateFor(Device& device, const Type& type,
+                                   const SymbolRanges& ranges) {
+  const int64_t bytes =
+      (ElementCount(type.shape) * SizeOf(type.dtype)).Bounds(ranges).max;
+  if (bytes > kMaxBufferBytes)
+    return ResourceExhausted("{} is too large to plan for; bound its sizes",
+                             type.ToString());
+  return device.Allocate(std::max<int64_t>(bytes, 0));
+}
+
+}  // namespace graft

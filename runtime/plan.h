@@ -1,0 +1,49 @@
+// One phase of a graph, compiled for a device, with its weights and arena.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "graft/backends/device.h"
+#include "graft/backends/lowering.h"
+#include "graft/passes/fuse_attention.h"
+
+namespace graft {
+
+// Runs the attention pass with the built-in kernels and this device alone.
+absl::StatusOr<std::vector<Remark>> FuseFor(Graph& graph, const Device& device,
+                                            ArmPolicy arm,
+                                            std::vector<Phase> phases);
+
+class Plan {
+ public:
+  // `externals` are the buffers that `layout` refers to. The device must
+  // outlive the plan.
+  static absl::StatusOr<std::unique_ptr<Plan>> Create(
+      const Graph& graph, const Phase& phase, const LoweringOptions& layout,
+      std::vector<Buffer> externals, Device& device);
+
+  absl::Status Admits(const SymbolValues& sizes) const {
+    return program_.Admits(sizes);
+  }
+  // Refuses sizes that the plan does not admit before it queues anything.
+  absl::Status Launch(const SymbolValues& sizes);
+  absl::Status Wait() { return executable_->Wait(); }
+
+  int fused_sites() const { return fused_sites_; }
+  int64_t recordings() const { return executable_->recordings(); }
+
+ private:
+  Plan() = default;
+
+  Program program_;
+  std::vector<Buffer> buffers_;
+  std::unique_ptr<Executable> executable_;
+  int fused_sites_ = 0;
+};
+
+// Room for a tensor of this type at the largest sizes in `ranges`.
+absl::StatusOr<Buffer> AllocateFor(Device& device, const Type& type,
+                                   const SymbolRanges& ranges);
+
+}  // namespace graft

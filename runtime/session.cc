@@ -1,0 +1,156 @@
+#include "graft/runtime/session.h"
+
+#include "graft/ir/support/status.h"
+#include "graft/ir/support/text.h"
+#include "graft/runtime/plan.h"
+
+namespace graft {
+namespace {
+
+Extents Evaluate(const Shape& shape, const SymbolValues& sizes) {
+  Extents extents;
+  for (const Dim& extent : shape)
+    extents.push_back(extent.Evaluate(sizes).value_or(-1));
+  return extents;
+}
+
+absl::StatusOr<Tensor> AsType(const Tensor& given, DType dtype) {
+  if (given.dtype() == dtype) return given;
+  if (!IsFloat(given.dtype()) && !IsFloat(dtype)) {
+    Tensor converted = given.Cast(dtype);
+    if (converted.Cast(DType::kI64) == given.Cast(DType::kI64))
+      return converted;
+  }
+  return InvalidArgument("is {}, but the model takes {}", Name(given.dtype()),
+                         Name(dtype));
+}
+
+}  // namespace
+
+absl::StatusOr<SymbolValues> BindSizes(const Graph& graph,
+                                       const TensorMap& inputs) {
+  SymbolValues sizes;
+  std::vector<std::pair<const Node*, const Tensor*>> bound;
+  std::vector<std::string> missing;
+  for (const Value parameter : graph.body.parameters()) {
+    const Node& node = graph.body.node(parameter);
+    const auto found = inputs.find(node.name);
+    if (found == inputs.end()) {
+      missing.push_back(Quote(node.name));
+      continue;
+    }
+    bound.emplace_back(&node, &found->second);
+    const Shape& shape = node.types[0].shape;
+    for (size_t axis = 0;
+         axis < std::min(shape.size(), found->second.shape().size()); ++axis) {
+      if (const std::string* name = shape[axis].AsSymbol())
+        sizes.try_emplace(*name, found->second.shape()[axis]);
+    }
+  }
+  if (!missing.empty())
+    return InvalidArgument("missing inputs: {}", Join(missing, ", "));
+  for (const auto& [node, tensor] : bound) {
+    const Shape& shape = node->types[0].shape;
+    const std::string given =
+        fmt::format("input {} has shape [{}]", Quote(node->name),
+                    Join(tensor->shape(), ","));
+    if (const Extents wanted = Evaluate(shape, sizes);
+        wanted != tensor->shape()) {
+      const bool telling =
+          !ConstantExtents(shape) && wanted.size() == tensor->shape().size();
+      return InvalidArgument(
+          "{}, but the model takes {}{}", given, ToString(shape),
+          telling ? ", here [" + Join(wanted, ",") + "]" : "");
+    }
+    for (size_t axis = 0; axis < shape.size(); ++axis) {
+      const Range range = shape[axis].Bounds(graph.symbols);
+      if (!range.Contains(tensor->shape()[axis])) {
+        return OutOfRange("{}, but {} must be in {}", given,
+                          shape[axis].ToString(), range.ToString());
+      }
+    }
+  }
+  return sizes;
+}
+
+struct Session::State {
+  std::shared_ptr<Device> device;
+  Graph graph;  // Its symbols' ranges are the planned ones.
+  std::vector<Remark> remarks;
+  std::vector<Buffer> buffers;  // The inputs, then the outputs.
+  std::unique_ptr<Plan> plan;
+};
+
+Session::Session(std::unique_ptr<State> state) : state_(std::move(state)) {}
+Session::Session(Session&&) noexcept = default;
+Session& Session::operator=(Session&&) noexcept = default;
+Session::~Session() = default;
+
+absl::StatusOr<Session> Session::Create(Graph graph,
+                                        std::shared_ptr<Device> device,
+                                        const SessionOptions& options) {
+  auto state = std::make_unique<State>();
+  const Phase phase{kRunPhase, options.bounds};
+  GRAFT_ASSIGN_OR_RETURN(state->remarks,
+                         FuseFor(graph, *device, options.arm, {phase}));
+  graph.symbols = RangesIn(graph, phase);
+  LoweringOptions layout;
+  for (const auto& [values, placements] :
+       {std::pair(graph.body.parameters(), &layout.inputs),
+        {graph.body.results, &layout.outputs}}) {
+    for (const Value value : values) {
+      placements->push_back({static_cast<int>(state->buffers.size())});
+      GRAFT_ASSIGN_OR_RETURN(
+          state->buffers.emplace_back(),
+          In(graph.body.node(value).ToString(),
+             AllocateFor(*device, graph.body.type(value), graph.symbols)));
+    }
+  }
+  GRAFT_ASSIGN_OR_RETURN(
+      state->plan, Plan::Create(graph, phase, layout, state->buffers, *device));
+  state->device = std::move(device);
+  state->graph = std::move(graph);
+  return Session(std::move(state));
+}
+
+absl::StatusOr<Session> Session::CreateFor(Graph graph, const TensorMap& inputs,
+                                           std::shared_ptr<Device> device,
+                                           ArmPolicy arm) {
+  GRAFT_ASSIGN_OR_RETURN(const SymbolValues sizes, BindSizes(graph, inputs));
+  SessionOptions options{.arm = arm};
+  for (const auto& [name, value] : sizes) options.bounds[name] = {value, value};
+  return Create(std::move(graph), std::move(device), options);
+}
+
+absl::StatusOr<TensorMap> Session::Run(const TensorMap& inputs) {
+  const Graph& graph = state_->graph;
+  Device& device = *state_->device;
+  GRAFT_ASSIGN_OR_RETURN(const SymbolValues sizes, BindSizes(graph, inputs));
+  auto buffer = state_->buffers.begin();
+  for (const Value parameter : graph.body.parameters()) {
+    const std::string& name = graph.body.node(parameter).name;
+    GRAFT_ASSIGN_OR_RETURN(
+        const Tensor tensor,
+        In("input " + Quote(name),
+           AsType(inputs.at(name), graph.body.type(parameter).dtype)));
+    GRAFT_RETURN_IF_ERROR(
+        device.Write((buffer++)->get(), tensor.data(), tensor.byte_size()));
+  }
+  GRAFT_RETURN_IF_ERROR(state_->plan->Launch(sizes));
+  GRAFT_RETURN_IF_ERROR(state_->plan->Wait());
+  TensorMap outputs;
+  for (size_t i = 0; i < graph.result_names.size(); ++i) {
+    const Type& type = graph.body.type(graph.body.results[i]);
+    Tensor& tensor = outputs[graph.result_names[i]] =
+        Tensor(type.dtype, Evaluate(type.shape, sizes));
+    GRAFT_RETURN_IF_ERROR(device.Read(tensor.mutable_data(), (buffer++)->get(),
+                                      tensor.byte_size()));
+  }
+  return outputs;
+}
+
+const std::vector<Remark>& Session::remarks() const { return state_->remarks; }
+
+int Session::fused_sites() const { return state_->plan->fused_sites(); }
+
+}  // namespace graft

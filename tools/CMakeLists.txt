@@ -1,0 +1,9 @@
+find_package(CLI11 REQUIRED)
+
+add_executable(graft
+  arguments.cc bench.cc devices.cc explain.cc main.cc output.cc run.cc)
+graft_configure(graft)
+target_link_libraries(graft PRIVATE
+  graft::runtime graft::bench CLI11::CLI11 nlohmann_json::nlohmann_json)
+set_source_files_properties(main.cc PROPERTIES COMPILE_DEFINITIONS
+                            "GRAFT_VERSION=\"${PROJECT_VERSION}\"")

@@ -1,0 +1,49 @@
+// The subcommands of `graft`. Each prints its own result to stdout.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "graft/passes/fuse_attention.h"
+
+namespace graft::tools {
+
+struct Arguments {
+  std::string model;
+  std::string target = "auto";
+  std::string device = "auto";
+  std::string arm = "auto";
+  std::string dtype;
+  std::optional<int64_t> capacity;
+  std::string inputs;
+  std::string output;
+  std::vector<std::string> tokens;
+  int64_t max_new = 32;
+  std::string suite;
+  std::vector<std::string> shapes;
+  bool require_fused = false;
+  bool json = false;
+
+  ArmPolicy policy() const {
+    return EnumFromName<ArmPolicy>(arm).value_or(ArmPolicy::kAuto);
+  }
+};
+
+// A check that fails is a DataLoss status, and exit code 1; other errors are 2.
+absl::Status Explain(const Arguments& arguments);
+absl::Status Optimise(const Arguments& arguments);
+absl::Status Run(const Arguments& arguments);
+absl::Status Generate(const Arguments& arguments);
+absl::Status Devices(const Arguments& arguments);
+absl::Status Bench(const Arguments& arguments);
+
+// Whole numbers, separated by commas or spaces, with or without brackets.
+absl::StatusOr<std::vector<int64_t>> ParseIntegers(const std::string& text);
+
+// The model in the precision that --dtype asks for.
+absl::StatusOr<Graph> WithPrecision(Graph graph, const Arguments& arguments);
+
+}  // namespace graft::tools

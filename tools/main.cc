@@ -1,0 +1,151 @@
+// The `graft` command: its flags and exit codes.
+#include <CLI/CLI.hpp>
+
+#include "graft/ir/support/status.h"
+#include "graft/tools/commands.h"
+
+namespace graft::tools {
+namespace {
+
+constexpr int kFailedCheck = 1;
+constexpr int kBadInput = 2;
+
+using Command = absl::Status (*)(const Arguments&);
+
+class CommandLine {
+ public:
+  CommandLine() {
+    app_.set_version_flag("--version", "graft " GRAFT_VERSION);
+    app_.require_subcommand(0, 1);
+    AddTarget(AddModel(
+        Add("explain", "Show each attention site, and what was decided for it",
+            Explain)));
+    CLI::App* opt = AddTarget(AddModel(
+        Add("opt", "Write the optimised graph, with both arms", Optimise)));
+    opt->add_option("-o,--output", a_.output, "The .gir file to write")
+        ->required();
+
+    CLI::App* run = AddDevice(AddModel(Add("run", "Run a model once", Run)));
+    run->add_option("--inputs", a_.inputs,
+                    "A safetensors file with the model's inputs, by name")
+        ->required();
+    run->add_option("--outputs", a_.output, "The safetensors file to write")
+        ->required();
+
+    CLI::App* generate = AddDevice(
+        AddModel(Add("generate", "Decode greedily from a prompt", Generate)));
+    generate
+        ->add_option("--tokens", a_.tokens,
+                     "The prompt's token ids, as in 5,17,42")
+        ->required();
+    generate->add_option("--max-new", a_.max_new, "Tokens to generate")
+        ->check(CLI::Range(int64_t{0}, kMaxSymbolValue))
+        ->capture_default_str();
+    AddCapacity(generate, "Tokens that the KV cache holds (default: enough)");
+
+    Add("devices", "List GPUs, libraries and kernels, and why any is missing",
+        Devices);
+
+    CLI::App* bench = AddDevice(
+        Add("bench", "Time kernels beside the memory limit and cuDNN", Bench));
+    bench->add_option("suite", a_.suite, "What to time")
+        ->required()
+        ->check(CLI::IsMember({"decode"}));
+    bench
+        ->add_option("--shape", a_.shapes,
+                     "batch,heads,kv_heads,d,keys[,queries] in place of the "
+                     "usual shapes; may repeat")
+        ->allow_extra_args(false);
+    bench->add_option("--dtype", a_.dtype, "Element type (default: bf16)")
+        ->check(CLI::IsMember({"f16", "bf16", "f32"}));
+  }
+
+  int Main(int argc, char** argv) {
+    try {
+      app_.parse(argc, argv);
+    } catch (const CLI::ParseError& error) {
+      if (error.get_exit_code() == 0) return app_.exit(error);
+      return Fail(kBadInput, fmt::format("{} (see --help)", error.what()));
+    }
+    if (command_ == nullptr) {
+      fmt::print(stderr, "{}", app_.help());
+      return kBadInput;
+    }
+    const absl::Status status = command_(a_);
+    if (!status.ok())
+      return Fail(absl::IsDataLoss(status) ? kFailedCheck : kBadInput,
+                  Message(status));
+    return std::fflush(stdout) == 0 ? 0
+                                    : Fail(kBadInput, "cannot write to stdout");
+  }
+
+  static int Fail(int code, const std::string& message) {
+    std::fflush(stdout);
+    std::fputs(("graft: " + message + "\n").c_str(), stderr);
+    return code;
+  }
+
+ private:
+  CLI::App* Add(const char* name, const char* summary, Command command) {
+    CLI::App* app =
+        app_.add_subcommand(name, summary)->callback([this, command] {
+          command_ = command;
+        });
+    app->add_flag("--json", a_.json, "Print JSON, and nothing else, on stdout");
+    return app;
+  }
+
+  CLI::App* AddModel(CLI::App* app) {
+    app->add_option("model", a_.model, "A .onnx or .gir file")->required();
+    app->add_option("--dtype", a_.dtype,
+                    "Convert products, weights and the cache to this type")
+        ->check(CLI::IsMember({"f16", "bf16"}));
+    app->add_option("--arm", a_.arm,
+                    "Choose arms by cost, or always one of them")
+        ->check(CLI::IsMember({"auto", "decomposed", "fused"}))
+        ->capture_default_str();
+    return app;
+  }
+
+  CLI::App* AddTarget(CLI::App* app) {
+    app->add_option("--target", a_.target,
+                    "auto, cpu, cuda, or an assumed GPU such as cuda:sm_90")
+        ->capture_default_str();
+    app->add_flag(
+        "--require-fused", a_.require_fused,
+        "Exit with 1 unless there are sites and all have a fused arm");
+    AddCapacity(app, "The most tokens that a decoder will hold");
+    return app;
+  }
+
+  CLI::App* AddDevice(CLI::App* app) {
+    app->add_option("--device", a_.device, "auto, cpu, cuda or cuda:N")
+        ->capture_default_str();
+    return app;
+  }
+
+  void AddCapacity(CLI::App* app, const char* help) {
+    app->add_option("--capacity", a_.capacity, help)
+        ->check(CLI::Range(int64_t{1}, kMaxSymbolValue));
+  }
+
+  CLI::App app_{
+      "Finds the attention in a model and grafts a fused kernel beside it.",
+      "graft"};
+  Arguments a_;
+  Command command_ = nullptr;
+};
+
+}  // namespace
+}  // namespace graft::tools
+
+int main(int argc, char** argv) {
+  using graft::tools::CommandLine;
+  try {
+    return CommandLine().Main(argc, argv);
+  } catch (const std::bad_alloc&) {
+    return CommandLine::Fail(graft::tools::kBadInput, "out of memory");
+  } catch (const std::exception& error) {
+    return CommandLine::Fail(graft::tools::kBadInput, error.what());
+  }
+}
