@@ -172,7 +172,7 @@ KernelSource FlashSource(const FlashConfig& config) {
   return {
       fmt::format(
           "#include \"graft/backends/cuda/kernels/flash/flash.cuh\"\n{}"
-          "extern \"C\" __global__ void __launch_bounds__(Config::kThreads) "
+          "extern \"C\" __global__ void __launch_bounds__(Config::kThreads, 1) "
           "kernel(const __grid_constant__ FlashLaunch launch) {{\n"
           "  Flash<Config, {}<Config>>(launch);\n}}\n",
           ConfigSource(config),

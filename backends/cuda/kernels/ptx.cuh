@@ -18,10 +18,21 @@ inline unsigned SharedAddress(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
+// A value that moves in one load or store of `kBytes`.
 template <int kBytes>
-struct alignas(kBytes) Chunk {
-  unsigned char bytes[kBytes];
-};
+auto ZeroChunk() {
+  if constexpr (kBytes == 16) {
+    return uint4{};
+  } else if constexpr (kBytes == 8) {
+    return uint2{};
+  } else if constexpr (kBytes == 4) {
+    return 0U;
+  } else if constexpr (kBytes == 2) {
+    return short{};
+  } else {
+    return char{};
+  }
+}
 
 // Copies global to shared memory, or writes zeros without reading if not
 // `valid`. Asynchronous where the hardware allows; see AwaitCopies.
@@ -42,8 +53,8 @@ void CopyChunk(char* to, const char* from, bool valid) {
   } else
 #endif
   {
-    *reinterpret_cast<Chunk<kBytes>*>(to) =
-        valid ? *reinterpret_cast<const Chunk<kBytes>*>(from) : Chunk<kBytes>{};
+    using Chunk = decltype(ZeroChunk<kBytes>());
+    *reinterpret_cast<Chunk*>(to) = valid ? *reinterpret_cast<const Chunk*>(from) : Chunk{};
   }
 }
 

@@ -21,7 +21,9 @@ struct RowTile {
     constexpr unsigned kChunks = kPadded / kPerChunk;
     constexpr int kRounds = (kRows * kChunks + kThreads - 1) / kThreads;
     constexpr bool kWholeRows = kThreads % kChunks == 0;
-#pragma unroll(kRounds <= 32 ? kRounds : 4)
+    // Copies that pass through registers must not all be in flight at once.
+    constexpr bool kAsynchronous = __CUDA_ARCH__ >= 800 && kCopyBytes >= 4;
+#pragma unroll(kAsynchronous && kRounds <= 32 ? kRounds : 4)
     for (int round = 0; round < kRounds; ++round) {
       const unsigned i = thread + round * kThreads;
       const int row = kWholeRows

@@ -15,14 +15,10 @@ template <class Config>
 class TensorMath {
  public:
   // `queries` is the warp's first row.
-  explicit TensorMath(const char* queries) {
+  explicit TensorMath(const char* queries) : queries_(queries) {
+    if constexpr (kHoldsQueries) {
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      const uint2 low = LoadQueryPairs(queries, 0, step);
-      const uint2 high = Config::kWarpRows > 8
-                             ? LoadQueryPairs(queries, 1, step)
-                             : uint2{0, 0};
-      queries_[step] = {low.x, high.x, low.y, high.y};
+      for (int step = 0; step < kSteps; ++step) held_[step] = LoadQueries(step);
     }
   }
 
@@ -37,22 +33,24 @@ class TensorMath {
     keys += (lane % 8 + lane / 16 * 8) * kPitch + lane / 8 % 2 * 16;
 #pragma unroll
     for (int step = 0; step < kSteps; step += kBytes ? 2 : 1) {
+      const uint4 q = Queries(step);
+      const uint4 next = kBytes ? Queries(step + 1) : q;
 #pragma unroll
       for (int group = 0; group < Scores<Config>::kGroups; group += 2) {
         const uint4 k =
             LoadMatrices(keys + 8 * group * kPitch + step * 16 * sizeof(Cache));
         if constexpr (kBytes) {
-          MultiplyAdd<Half>(scores.at[group], queries_[step], Even(k.x),
+          MultiplyAdd<Half>(scores.at[group], q, Even(k.x),
                             Odd(k.x));
-          MultiplyAdd<Half>(scores.at[group + 1], queries_[step], Even(k.z),
+          MultiplyAdd<Half>(scores.at[group + 1], q, Even(k.z),
                             Odd(k.z));
-          MultiplyAdd<Half>(scores.at[group], queries_[step + 1], Even(k.y),
+          MultiplyAdd<Half>(scores.at[group], next, Even(k.y),
                             Odd(k.y));
-          MultiplyAdd<Half>(scores.at[group + 1], queries_[step + 1], Even(k.w),
+          MultiplyAdd<Half>(scores.at[group + 1], next, Even(k.w),
                             Odd(k.w));
         } else {
-          MultiplyAdd<Half>(scores.at[group], queries_[step], k.x, k.y);
-          MultiplyAdd<Half>(scores.at[group + 1], queries_[step], k.z, k.w);
+          MultiplyAdd<Half>(scores.at[group], q, k.x, k.y);
+          MultiplyAdd<Half>(scores.at[group + 1], q, k.z, k.w);
         }
       }
     }
@@ -97,6 +95,9 @@ class TensorMath {
   static constexpr bool kBytes = sizeof(Cache) == 1;
   static constexpr int kSteps = Config::kPaddedHeadDim / 16;
 
+  // With wide heads the outputs leave no registers for the queries.
+  static constexpr bool kHoldsQueries = 4 * (kSteps + Outputs<Config>::kGroups) <= 144;
+
   static unsigned Even(unsigned word) {
     return WidenAlternateBytes<Cache, 0>(word);
   }
@@ -119,7 +120,22 @@ class TensorMath {
     }
   }
 
-  uint4 queries_[kSteps];
+  uint4 LoadQueries(int step) const {
+    const uint2 low = LoadQueryPairs(queries_, 0, step);
+    const uint2 high = Config::kWarpRows > 8 ? LoadQueryPairs(queries_, 1, step) : uint2{0, 0};
+    return {low.x, high.x, low.y, high.y};
+  }
+
+  uint4 Queries(int step) const {
+    if constexpr (kHoldsQueries) {
+      return held_[step];
+    } else {
+      return LoadQueries(step);
+    }
+  }
+
+  const char* queries_;
+  uint4 held_[kHoldsQueries ? kSteps : 1];
 };
 
 #endif

@@ -1,0 +1,127 @@
+#!/usr/bin/env python3
+"""Exports a Hugging Face causal language model to ONNX, with its KV cache.
+
+Needs torch, transformers, onnx and onnxscript.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
+
+DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+# Weights above this size go to a file beside the graph.
+INLINE_BYTES = 16 << 20
+
+
+class WithFlatCache(torch.nn.Module):
+    """Takes and returns the cache as plain tensors: key, value, key, ..."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(
+        self, input_ids: Any, attention_mask: Any, position_ids: Any, past: list[Any]
+    ) -> tuple[Any, ...]:
+        cache = DynamicCache()
+        for layer in range(len(past) // 2):
+            cache.update(past[2 * layer], past[2 * layer + 1], layer)
+        output = self.model(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            past_key_values=cache,
+            use_cache=True,
+        )
+        return (output.logits, *flatten(output.past_key_values))
+
+
+def flatten(cache: Any) -> list[Any]:
+    return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model",
+        help="a name on huggingface.co, a folder, or a config .json for random weights",
+    )
+    parser.add_argument("--dtype", choices=DTYPES, default="f32")
+    parser.add_argument("--attention", choices=["sdpa", "eager"], default="sdpa")
+
+
+def load_model(options: argparse.Namespace) -> Any:
+    settings = {
+        "dtype": DTYPES[options.dtype],
+        "attn_implementation": options.attention,
+    }
+    if not options.model.endswith(".json"):
+        return AutoModelForCausalLM.from_pretrained(options.model, **settings).eval()
+    fields = json.loads(Path(options.model).read_text(encoding="utf-8-sig"))
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(**fields)
+    return AutoModelForCausalLM.from_config(config, **settings).eval()
+
+
+def drop_debug_notes(model: onnx.ModelProto) -> None:
+    """The exporter's notes are large, and hold paths of the exporting machine."""
+    graph = model.graph
+    del graph.value_info[:]
+    for item in (graph, *graph.node, *graph.input, *graph.output, *graph.initializer):
+        item.ClearField("metadata_props")
+        item.ClearField("doc_string")
+
+
+@torch.no_grad()
+def export(model: Any, path: Path) -> None:
+    # Sizes above 1 that all differ, so that the exporter keeps them apart.
+    batch, new, past = 2, 3, 5
+    prefix = torch.zeros(batch, past, dtype=torch.long)
+    cache = flatten(model(prefix, past_key_values=DynamicCache()).past_key_values)
+    example = (
+        torch.zeros(batch, new, dtype=torch.long),
+        torch.ones(batch, past + new, dtype=torch.long),
+        torch.arange(past, past + new).repeat(batch, 1),
+        [tensor.contiguous() for tensor in cache],
+    )
+    entries = [f"{i // 2}.{('key', 'value')[i % 2]}" for i in range(len(cache))]
+    program = torch.onnx.export(
+        WithFlatCache(model).eval(),
+        example,
+        dynamo=True,
+        verbose=False,
+        input_names=["input_ids", "attention_mask", "position_ids"]
+        + [f"past_key_values.{entry}" for entry in entries],
+        output_names=["logits"] + [f"present.{entry}" for entry in entries],
+        dynamic_shapes=(
+            {0: "batch", 1: "new"},
+            {0: "batch", 1: "total"},
+            {0: "batch", 1: "new"},
+            [{0: "batch", 2: "past"}] * len(cache),
+        ),
+    )
+    weight_bytes = sum(p.numel() * p.element_size() for p in model.parameters())
+    path.parent.mkdir(parents=True, exist_ok=True)
+    program.save(path, external_data=weight_bytes > INLINE_BYTES)
+    saved = onnx.load(path, load_external_data=False)
+    drop_debug_notes(saved)
+    path.write_bytes(saved.SerializeToString())
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_model_arguments(parser)
+    parser.add_argument("output", type=Path, help="the .onnx file to write")
+    options = parser.parse_args()
+    export(load_model(options), options.output)
+    print(f"Wrote {options.output}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,217 @@
+// The `attention` op, fused and decomposed, against fp64 and against answers
+// worked out by hand.
+#include "graft/ir/support/parallel.h"
+#include "graft/tests/support/attention_case.h"
+#include "graft/tests/support/devices.h"
+
+namespace graft::test {
+namespace {
+
+constexpr std::array kFloats = {DType::kF16, DType::kBF16, DType::kF32};
+constexpr double kLowest = std::numeric_limits<float>::lowest();
+
+class AttentionTest : public DeviceTest {
+ protected:
+  // The older architectures differ only in their fused kernels.
+  std::vector<ArmPolicy> Arms() const {
+    return as_sm() > 0 ? std::vector{ArmPolicy::kFused} : std::vector{ArmPolicy::kFused, ArmPolicy::kDecomposed};
+  }
+
+  // A first run on NaN leaves the output and all scratch poisoned.
+  static Tensor RunPoisoned(const AttentionCase& c, const std::shared_ptr<Device>& on, ArmPolicy arm) {
+    const TensorMap inputs = c.Inputs();
+    Session session = Must(Session::CreateFor(c.ToGraph(), inputs, on, arm));
+    EXPECT_EQ(session.fused_sites(), arm == ArmPolicy::kFused ? 1 : 0);
+    TensorMap poisoned = inputs;
+    poisoned["x2"] = Tensor::FromDoubles(c.operands[2].dtype(), inputs.at("x2").shape(), {kNan});
+    Must(session.Run(poisoned));
+    const Tensor output = Must(session.Run(inputs)).at("out");
+    EXPECT_EQ(Must(session.Run(inputs)).at("out").bytes(), output.bytes()) << "the bits differ between runs";
+    return output;
+  }
+
+  // `rows` has the answer for each row of the output.
+  void Expect(const AttentionCase& c, const std::vector<double>& rows) {
+    reference::Array expected = c.Expected();
+    const double tolerance = reference::Tolerance(c.operands[0].dtype());
+    const Tensor by_reference = Tensor::FromDoubles(DType::kF64, expected.shape, expected.values);
+    ASSERT_EQ(std::ssize(rows) * expected.shape[3], by_reference.size());
+    for (int64_t i = 0; i < by_reference.size(); ++i) expected.values[i] = rows[i / expected.shape[3]];
+    EXPECT_TRUE(Near(by_reference, expected, tolerance)) << "the reference";
+    for (const ArmPolicy arm : Arms()) {
+      EXPECT_TRUE(Near(RunPoisoned(c, device(), arm), expected, tolerance)) << Name(arm) << "\n" << c.ToString();
+    }
+  }
+};
+
+Tensor KeyMask(const std::vector<int64_t>& keep) { return Tensor::FromInts(DType::kBool, {1, 1, 1, std::ssize(keep)}, keep); }
+
+TEST_P(AttentionTest, RandomOptionsMatchTheReference) {
+  // Each case compiles a kernel of its own, so they run side by side.
+  ParallelFor(as_sm() > 0 || !on_gpu() ? 60 : 200, [&](size_t seed) {
+    Random random(seed);
+    const AttentionCase c = RandomCase(random);
+    const std::shared_ptr<Device> own = on_gpu() ? Must(cuda::OpenDevice(0, as_sm())) : Must(OpenDevice("cpu"));
+    for (const ArmPolicy arm : Arms()) {
+      if (arm == ArmPolicy::kDecomposed && seed >= 60) continue;
+      try {
+        EXPECT_TRUE(Near(RunPoisoned(c, own, arm), c.Expected(), reference::Tolerance(c.operands[0].dtype())))
+            << "seed " << seed << ", " << Name(arm) << "\n" << c.ToString();
+      } catch (const std::runtime_error& error) {
+        ADD_FAILURE() << "seed " << seed << ": " << error.what();
+      }
+    }
+  });
+}
+
+TEST_P(AttentionTest, LongContextMatchesTheReference) {
+  Random random(3);
+  for (const DType dtype : kFloats) {
+    AttentionCase c{{.scale = 0.125, .causal = true},
+                    {random.Values(dtype, {1, 4, 2, 64}), random.Values(dtype, {1, 1, 20011, 64}), random.Values(dtype, {1, 1, 20011, 64})}};
+    EXPECT_TRUE(Near(RunPoisoned(c, device(), ArmPolicy::kFused), c.Expected(), reference::Tolerance(dtype)));
+  }
+}
+
+TEST_P(AttentionTest, RowWithNoVisibleKeyFollowsItsRule) {
+  for (const auto& [rule, answer] : {std::pair(EmptyRow::kZero, 0.0), {EmptyRow::kNan, kNan}, {EmptyRow::kMean, 2}, {EmptyRow::kGuarded, 0}}) {
+    AttentionCase c = FlatCase(DType::kBF16, 1, {1, 3});
+    c.op.empty_row = rule;
+    c.Add(AttentionInput::kMask, KeyMask({0, 0}));
+    Expect(c, {answer});
+  }
+}
+
+TEST_P(AttentionTest, FiniteMaskIsNotInfinite) {
+  for (const DType dtype : kFloats) {
+    AttentionCase c = FlatCase(dtype, 1, {1, 3});
+    c.Add(AttentionInput::kBias, Tensor::FromDoubles(DType::kF32, {1, 1, 1, 2}, {kLowest}));
+    Expect(c, {2});
+  }
+}
+
+TEST_P(AttentionTest, CausalAlignment) {
+  AttentionCase c = FlatCase(DType::kF16, 2, {1, 2, 3, 4, 5});
+  c.op.causal = true;
+  Expect(c, {2.5, 3});
+  c.op.offset = -3;
+  Expect(c, {1, 1.5});
+  c = FlatCase(DType::kF16, 3, {1, 2});
+  c.op.causal = true;
+  Expect(c, {0, 1, 1.5});
+}
+
+TEST_P(AttentionTest, WindowCountsTheQuery) {
+  AttentionCase c = FlatCase(DType::kF16, 1, {1, 2, 3, 4});
+  c.op.window = 2;
+  Expect(c, {3.5});
+}
+
+TEST_P(AttentionTest, KeysBeyondTheLiveLengthAreNotRead) {
+  std::vector<double> values(128, kNan);
+  std::iota(values.begin(), values.begin() + 3, 1);
+  AttentionCase c = FlatCase(DType::kF16, 1, values);
+  c.operands[1] = c.operands[2];
+  c.Add(AttentionInput::kKeyLength, Tensor::FromInts(DType::kI32, {}, {3}));
+  Expect(c, {2});
+}
+
+TEST_P(AttentionTest, NanQueryStaysInItsRow) {
+  for (const DType dtype : kFloats) {
+    AttentionCase c = FlatCase(dtype, 3, {1, 3});
+    c.operands[0].SetDouble(16, kNan);
+    Expect(c, {2, kNan, 2});
+    c.op.empty_row = EmptyRow::kGuarded;
+    Expect(c, {2, 0, 2});
+  }
+}
+
+TEST_P(AttentionTest, BadKeyLengthIsAnError) {
+  for (const ArmPolicy arm : Arms()) {
+    AttentionCase c = FlatCase(DType::kF16, 1, {1, 3});
+    c.Add(AttentionInput::kKeyLength, Tensor(DType::kI64, {1}));
+    Session session = Must(Session::CreateFor(c.ToGraph(), c.Inputs(), device(), arm));
+    for (const int64_t length : {int64_t{-5}, int64_t{3}, int64_t{1} << 32}) {
+      c.operands[3].SetInt(0, length);
+      EXPECT_ERROR(session.Run(c.Inputs()), fmt::format(" {} is outside", length));
+    }
+    c.operands[3].SetInt(0, 2);
+    EXPECT_THAT(Must(session.Run(c.Inputs())).at("out").ToDoubles(), testing::Each(2));
+  }
+}
+
+TEST_P(AttentionTest, HiddenTilesDoNotPoisonTheSoftmax) {
+  for (const size_t visible : {1024, 0}) {
+    std::vector<double> values(1025, 1);
+    std::vector<int64_t> keep(1025);
+    values[visible] = 7;
+    keep[visible] = 1;
+    AttentionCase c = FlatCase(DType::kF16, 1, values);
+    c.Add(AttentionInput::kMask, KeyMask(keep));
+    Expect(c, {7});
+  }
+}
+
+TEST_P(AttentionTest, VeryNegativeScoreIsStillVisible) {
+  AttentionCase c = FlatCase(DType::kBF16, 1, {7});
+  c.operands[0].SetDouble(0, 1000);
+  c.operands[1].SetDouble(0, -100);
+  Expect(c, {7});
+}
+
+TEST_P(AttentionTest, HalfPrecisionDoesNotOverflow) {
+  AttentionCase c = FlatCase(DType::kF16, 1, {1, 3}, 64);
+  for (const int i : {0, 1}) c.operands[i] = Tensor::FromDoubles(DType::kF16, c.operands[i].shape(), {40});
+  Expect(c, {2});
+  Expect(FlatCase(DType::kF16, 1, std::vector<double>(4096, 32)), {32});
+}
+
+TEST_P(AttentionTest, HugeScoreMinusItselfIsZero) {
+  for (const int64_t width : {16, 64}) {
+    const Tensor x = Tensor::FromDoubles(DType::kBF16, {1, 1, 1, width}, {133120});
+    const AttentionCase c{{.scale = 0.3}, {x, x, x}};
+    EXPECT_EQ(RunPoisoned(c, device(), ArmPolicy::kFused), x);
+  }
+}
+
+TEST_P(AttentionTest, ScaleComesBeforeTheMask) {
+  for (const double scale : {0, -1}) {
+    AttentionCase c = FlatCase(DType::kF16, 2, {1, 3});
+    c.op.scale = scale;
+    c.op.causal = true;
+    Expect(c, {1, 2});
+  }
+}
+
+TEST_P(AttentionTest, SoftcapComesBeforeTheMask) {
+  AttentionCase c = FlatCase(DType::kF32, 1, {1, 100});
+  c.op.softcap = 1;
+  c.Add(AttentionInput::kMask, KeyMask({1, 0}));
+  Expect(c, {1});
+}
+
+TEST_P(AttentionTest, SinkCountsOnceOverAllSplits) {
+  std::vector<int64_t> keep(2000);
+  keep.back() = 1;
+  AttentionCase c = FlatCase(DType::kF16, 1, std::vector<double>(2000, 6), 128);
+  c.Add(AttentionInput::kMask, KeyMask(keep));
+  c.Add(AttentionInput::kSinks, Tensor(DType::kF32, {1}));
+  Expect(c, {3});
+}
+
+TEST_P(AttentionTest, HeadOrder) {
+  AttentionCase c{{}, {Tensor(DType::kF16, {1, 4, 1, 1}), Tensor(DType::kF16, {1, 2, 1, 1}), Tensor::FromDoubles(DType::kF16, {1, 2, 1, 1}, {10, 20})}};
+  Expect(c, {10, 10, 20, 20});
+  c.op.head_order = HeadOrder::kTiled;
+  Expect(c, {10, 20, 10, 20});
+}
+
+TEST_P(AttentionTest, BatchBeyondTheGridLimit) {
+  const Tensor x = Random(4).Values(DType::kF16, {65536, 1, 1, 8});
+  EXPECT_EQ(RunPoisoned({{}, {x, x, x}}, device(), ArmPolicy::kFused).ToDoubles(), x.ToDoubles());
+}
+
+GRAFT_ON_EVERY_ARCHITECTURE(AttentionTest);
+
+}  // namespace
+}  // namespace graft::test

@@ -1,0 +1,108 @@
+#include "graft/ir/storage.h"
+#include "graft/tests/support/devices.h"
+#include "graft/tests/support/every_op.h"
+
+namespace graft::test {
+namespace {
+
+class OpsTest : public DeviceTest {
+ protected:
+  // One session serves several sizes.
+  void Check(const Graph& graph, double tolerance, const std::function<void(TensorMap&)>& adjust = nullptr) {
+    Session session = Must(Session::Create(graph, device(), {.bounds = {{"rows", {2, 9}}}}));
+    for (const int64_t rows : {9, 2, 5}) {
+      TensorMap inputs = random_.InputsFor(graph, {{"rows", rows}});
+      if (adjust) adjust(inputs);
+      const TensorMap outputs = Must(session.Run(inputs));
+      std::vector<reference::Array> expected = Expected(graph, inputs, {{"rows", rows}});
+      for (size_t i = 0; i < expected.size(); ++i) {
+        const Tensor& output = outputs.at(graph.result_names[i]);
+        // What the type cannot hold overflows, or saturates, as a cast does.
+        if (IsFloat(output.dtype())) {
+          for (double& x : expected[i].values) x = RoundTo(output.dtype(), x);
+        }
+        EXPECT_TRUE(Near(output, expected[i], IsFloat(output.dtype()) ? tolerance : 0))
+            << graph.result_names[i] << " as " << output.type().ToString();
+      }
+    }
+  }
+
+ private:
+  Random random_{1};
+};
+
+// One rounding to the type, and a few to f32 on the way.
+double OpTolerance(DType dtype) {
+  if (IsHalf(dtype)) return dtype == DType::kF16 ? 0x1p-10 : 0x1p-7;
+  return dtype == DType::kF64 ? 1e-13 : 2e-6;
+}
+
+void PlantSpecialValues(TensorMap& inputs) {
+  Tensor& x = inputs.at("x");
+  if (!IsFloat(x.dtype())) return;
+  int64_t i = 0;
+  for (const double value : {kNan, kInfinity, -kInfinity, 0.0, 1e-3}) x.SetDouble(i++, value);
+}
+
+TEST_P(OpsTest, FunctionsMatchTheReference) {
+  for (const DType dtype : {DType::kBool, DType::kI32, DType::kI64, DType::kF16, DType::kBF16, DType::kF32, DType::kF64}) {
+    Check(EveryFunction(dtype), OpTolerance(dtype), PlantSpecialValues);
+  }
+}
+
+TEST_P(OpsTest, CastsRoundExactly) {
+  for (const DType dtype : {DType::kBool, DType::kI8, DType::kI64, DType::kF8E4M3, DType::kF16, DType::kBF16, DType::kF32}) {
+    Check(EveryCast(dtype), 0, [](TensorMap& inputs) {
+      PlantSpecialValues(inputs);
+      Tensor& x = inputs.at("x");
+      if (IsFloat(x.dtype())) x.SetDouble(9, -300.5);
+    });
+  }
+}
+
+TEST_P(OpsTest, StructuralOpsMatchTheReference) {
+  for (const DType dtype : {DType::kI64, DType::kF16, DType::kBF16, DType::kF32, DType::kF64}) {
+    Check(EveryStructuralOp(dtype), OpTolerance(dtype));
+  }
+}
+
+TEST_P(OpsTest, NanWinsReductions) {
+  const Graph graph = ParseGraph(R"(graph(%x: f32[2,3]) {
+    %max = reduce(%x) {kind=max, axis=1}
+    %at = reduce(%x) {kind=argmax, axis=1}
+    return %max, %at })");
+  const TensorMap outputs = Run(graph, {{"x", Tensor::FromDoubles(DType::kF32, {2, 3}, {9, kNan, kNan, 1, 4, 4})}});
+  EXPECT_TRUE(Near(outputs.at("max"), {{2, 1}, {kNan, 4}}, 0));
+  EXPECT_THAT(outputs.at("at").ToDoubles(), testing::ElementsAre(1, 1));
+}
+
+TEST_P(OpsTest, EmptyAxesGiveIdentities) {
+  const Graph graph = ParseGraph(R"(graph(%x: f32[2,n], %y: f32[n,3]) {
+    %product = matmul(%x, %y)
+    %max = reduce(%x) {kind=max, axis=1}
+    %soft = softmax(%x) {axis=1}
+    return %product, %max, %soft })");
+  Session session = Must(Session::Create(graph, device(), {.bounds = {{"n", {0, 4}}}}));
+  Random random(2);
+  ASSERT_OK(session.Run(random.InputsFor(graph, {{"n", 4}})));
+  const TensorMap outputs = Must(session.Run(random.InputsFor(graph, {{"n", 0}})));
+  EXPECT_THAT(outputs.at("product").ToDoubles(), testing::Each(0));
+  EXPECT_THAT(outputs.at("max").ToDoubles(), testing::ElementsAre(-kInfinity, -kInfinity));
+  EXPECT_EQ(outputs.at("soft").shape(), (Extents{2, 0}));
+}
+
+TEST_P(OpsTest, BadIndexIsAnErrorAndTheSessionGoesOn) {
+  const Graph graph = ParseGraph("graph(%x: f32[4], %i: i64[2]) { %pick = gather(%x, %i) {wrap=true} return %pick }");
+  Session session = Must(Session::Create(graph, device()));
+  const auto run = [&](int64_t index) {
+    return session.Run({{"x", Tensor::FromDoubles(DType::kF32, {4}, {1, 2, 3, 4})}, {"i", Tensor::FromInts(DType::kI64, {2}, {0, index})}});
+  };
+  EXPECT_ERROR(run(4), "%pick = gather: index 4 is outside an axis of 4 entries");
+  EXPECT_ERROR(run(-5), "index -5");
+  EXPECT_THAT(Must(run(-4)).at("pick").ToDoubles(), testing::ElementsAre(1, 1));
+}
+
+GRAFT_ON_BOTH_BACKENDS(OpsTest);
+
+}  // namespace
+}  // namespace graft::test

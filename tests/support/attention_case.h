@@ -1,0 +1,33 @@
+// An `attention` op with its operands, as a graph of its own.
+#pragma once
+
+#include "graft/tests/support/testing.h"
+
+namespace graft::test {
+
+struct AttentionCase {
+  Attention op;
+  std::vector<Tensor> operands;
+  // Keys and values are stored [batch, keys, heads, d], or keys [.., d, keys].
+  enum class Layout : uint8_t { kPlain, kTokensFirst, kKeysTransposed } layout = Layout::kPlain;
+
+  void Add(AttentionInput input, Tensor tensor) {
+    op.inputs.push_back(input);
+    operands.push_back(std::move(tensor));
+  }
+
+  // The graph's one output is "out".
+  Graph ToGraph() const;
+  TensorMap Inputs() const;
+  reference::Array Expected() const;
+  std::string ToString() const;
+};
+
+// Zero queries, so that visible keys weigh the same; `values` has one entry for
+// each key, repeated along the head dim.
+AttentionCase FlatCase(DType dtype, int64_t queries, const std::vector<double>& values, int64_t width = 16);
+
+// Any combination of options, at small and ragged sizes.
+AttentionCase RandomCase(Random& random);
+
+}  // namespace graft::test
