@@ -14,19 +14,23 @@ class AttentionTest : public DeviceTest {
  protected:
   // The older architectures differ only in their fused kernels.
   std::vector<ArmPolicy> Arms() const {
-    return as_sm() > 0 ? std::vector{ArmPolicy::kFused} : std::vector{ArmPolicy::kFused, ArmPolicy::kDecomposed};
+    return as_sm() > 0 ? std::vector{ArmPolicy::kFused}
+                       : std::vector{ArmPolicy::kFused, ArmPolicy::kDecomposed};
   }
 
   // A first run on NaN leaves the output and all scratch poisoned.
-  static Tensor RunPoisoned(const AttentionCase& c, const std::shared_ptr<Device>& on, ArmPolicy arm) {
+  static Tensor RunPoisoned(const AttentionCase& c,
+                            const std::shared_ptr<Device>& on, ArmPolicy arm) {
     const TensorMap inputs = c.Inputs();
     Session session = Must(Session::CreateFor(c.ToGraph(), inputs, on, arm));
     EXPECT_EQ(session.fused_sites(), arm == ArmPolicy::kFused ? 1 : 0);
     TensorMap poisoned = inputs;
-    poisoned["x2"] = Tensor::FromDoubles(c.operands[2].dtype(), inputs.at("x2").shape(), {kNan});
+    poisoned["x2"] = Tensor::FromDoubles(c.operands[2].dtype(),
+                                         inputs.at("x2").shape(), {kNan});
     Must(session.Run(poisoned));
     const Tensor output = Must(session.Run(inputs)).at("out");
-    EXPECT_EQ(Must(session.Run(inputs)).at("out").bytes(), output.bytes()) << "the bits differ between runs";
+    EXPECT_EQ(Must(session.Run(inputs)).at("out").bytes(), output.bytes())
+        << "the bits differ between runs";
     return output;
   }
 
@@ -34,29 +38,38 @@ class AttentionTest : public DeviceTest {
   void Expect(const AttentionCase& c, const std::vector<double>& rows) {
     reference::Array expected = c.Expected();
     const double tolerance = reference::Tolerance(c.operands[0].dtype());
-    const Tensor by_reference = Tensor::FromDoubles(DType::kF64, expected.shape, expected.values);
+    const Tensor by_reference =
+        Tensor::FromDoubles(DType::kF64, expected.shape, expected.values);
     ASSERT_EQ(std::ssize(rows) * expected.shape[3], by_reference.size());
-    for (int64_t i = 0; i < by_reference.size(); ++i) expected.values[i] = rows[i / expected.shape[3]];
+    for (int64_t i = 0; i < by_reference.size(); ++i)
+      expected.values[i] = rows[i / expected.shape[3]];
     EXPECT_TRUE(Near(by_reference, expected, tolerance)) << "the reference";
     for (const ArmPolicy arm : Arms()) {
-      EXPECT_TRUE(Near(RunPoisoned(c, device(), arm), expected, tolerance)) << Name(arm) << "\n" << c.ToString();
+      EXPECT_TRUE(Near(RunPoisoned(c, device(), arm), expected, tolerance))
+          << Name(arm) << "\n"
+          << c.ToString();
     }
   }
 };
 
-Tensor KeyMask(const std::vector<int64_t>& keep) { return Tensor::FromInts(DType::kBool, {1, 1, 1, std::ssize(keep)}, keep); }
+Tensor KeyMask(const std::vector<int64_t>& keep) {
+  return Tensor::FromInts(DType::kBool, {1, 1, 1, std::ssize(keep)}, keep);
+}
 
 TEST_P(AttentionTest, RandomOptionsMatchTheReference) {
   // Each case compiles a kernel of its own, so they run side by side.
   ParallelFor(as_sm() > 0 || !on_gpu() ? 60 : 200, [&](size_t seed) {
     Random random(seed);
     const AttentionCase c = RandomCase(random);
-    const std::shared_ptr<Device> own = on_gpu() ? Must(cuda::OpenDevice(0, as_sm())) : Must(OpenDevice("cpu"));
+    const std::shared_ptr<Device> own =
+        on_gpu() ? Must(cuda::OpenDevice(0, as_sm())) : Must(OpenDevice("cpu"));
     for (const ArmPolicy arm : Arms()) {
       if (arm == ArmPolicy::kDecomposed && seed >= 60) continue;
       try {
-        EXPECT_TRUE(Near(RunPoisoned(c, own, arm), c.Expected(), reference::Tolerance(c.operands[0].dtype())))
-            << "seed " << seed << ", " << Name(arm) << "\n" << c.ToString();
+        EXPECT_TRUE(Near(RunPoisoned(c, own, arm), c.Expected(),
+                         reference::Tolerance(c.operands[0].dtype())))
+            << "seed " << seed << ", " << Name(arm) << "\n"
+            << c.ToString();
       } catch (const std::runtime_error& error) {
         ADD_FAILURE() << "seed " << seed << ": " << error.what();
       }
@@ -68,13 +81,19 @@ TEST_P(AttentionTest, LongContextMatchesTheReference) {
   Random random(3);
   for (const DType dtype : kFloats) {
     AttentionCase c{{.scale = 0.125, .causal = true},
-                    {random.Values(dtype, {1, 4, 2, 64}), random.Values(dtype, {1, 1, 20011, 64}), random.Values(dtype, {1, 1, 20011, 64})}};
-    EXPECT_TRUE(Near(RunPoisoned(c, device(), ArmPolicy::kFused), c.Expected(), reference::Tolerance(dtype)));
+                    {random.Values(dtype, {1, 4, 2, 64}),
+                     random.Values(dtype, {1, 1, 20011, 64}),
+                     random.Values(dtype, {1, 1, 20011, 64})}};
+    EXPECT_TRUE(Near(RunPoisoned(c, device(), ArmPolicy::kFused), c.Expected(),
+                     reference::Tolerance(dtype)));
   }
 }
 
 TEST_P(AttentionTest, RowWithNoVisibleKeyFollowsItsRule) {
-  for (const auto& [rule, answer] : {std::pair(EmptyRow::kZero, 0.0), {EmptyRow::kNan, kNan}, {EmptyRow::kMean, 2}, {EmptyRow::kGuarded, 0}}) {
+  for (const auto& [rule, answer] : {std::pair(EmptyRow::kZero, 0.0),
+                                     {EmptyRow::kNan, kNan},
+                                     {EmptyRow::kMean, 2},
+                                     {EmptyRow::kGuarded, 0}}) {
     AttentionCase c = FlatCase(DType::kBF16, 1, {1, 3});
     c.op.empty_row = rule;
     c.Add(AttentionInput::kMask, KeyMask({0, 0}));
@@ -85,7 +104,8 @@ TEST_P(AttentionTest, RowWithNoVisibleKeyFollowsItsRule) {
 TEST_P(AttentionTest, FiniteMaskIsNotInfinite) {
   for (const DType dtype : kFloats) {
     AttentionCase c = FlatCase(dtype, 1, {1, 3});
-    c.Add(AttentionInput::kBias, Tensor::FromDoubles(DType::kF32, {1, 1, 1, 2}, {kLowest}));
+    c.Add(AttentionInput::kBias,
+          Tensor::FromDoubles(DType::kF32, {1, 1, 1, 2}, {kLowest}));
     Expect(c, {2});
   }
 }
@@ -130,13 +150,16 @@ TEST_P(AttentionTest, BadKeyLengthIsAnError) {
   for (const ArmPolicy arm : Arms()) {
     AttentionCase c = FlatCase(DType::kF16, 1, {1, 3});
     c.Add(AttentionInput::kKeyLength, Tensor(DType::kI64, {1}));
-    Session session = Must(Session::CreateFor(c.ToGraph(), c.Inputs(), device(), arm));
+    Session session =
+        Must(Session::CreateFor(c.ToGraph(), c.Inputs(), device(), arm));
     for (const int64_t length : {int64_t{-5}, int64_t{3}, int64_t{1} << 32}) {
       c.operands[3].SetInt(0, length);
-      EXPECT_ERROR(session.Run(c.Inputs()), fmt::format(" {} is outside", length));
+      EXPECT_ERROR(session.Run(c.Inputs()),
+                   fmt::format(" {} is outside", length));
     }
     c.operands[3].SetInt(0, 2);
-    EXPECT_THAT(Must(session.Run(c.Inputs())).at("out").ToDoubles(), testing::Each(2));
+    EXPECT_THAT(Must(session.Run(c.Inputs())).at("out").ToDoubles(),
+                testing::Each(2));
   }
 }
 
@@ -161,14 +184,17 @@ TEST_P(AttentionTest, VeryNegativeScoreIsStillVisible) {
 
 TEST_P(AttentionTest, HalfPrecisionDoesNotOverflow) {
   AttentionCase c = FlatCase(DType::kF16, 1, {1, 3}, 64);
-  for (const int i : {0, 1}) c.operands[i] = Tensor::FromDoubles(DType::kF16, c.operands[i].shape(), {40});
+  for (const int i : {0, 1})
+    c.operands[i] =
+        Tensor::FromDoubles(DType::kF16, c.operands[i].shape(), {40});
   Expect(c, {2});
   Expect(FlatCase(DType::kF16, 1, std::vector<double>(4096, 32)), {32});
 }
 
 TEST_P(AttentionTest, HugeScoreMinusItselfIsZero) {
   for (const int64_t width : {16, 64}) {
-    const Tensor x = Tensor::FromDoubles(DType::kBF16, {1, 1, 1, width}, {133120});
+    const Tensor x =
+        Tensor::FromDoubles(DType::kBF16, {1, 1, 1, width}, {133120});
     const AttentionCase c{{.scale = 0.3}, {x, x, x}};
     EXPECT_EQ(RunPoisoned(c, device(), ArmPolicy::kFused), x);
   }
@@ -200,7 +226,10 @@ TEST_P(AttentionTest, SinkCountsOnceOverAllSplits) {
 }
 
 TEST_P(AttentionTest, HeadOrder) {
-  AttentionCase c{{}, {Tensor(DType::kF16, {1, 4, 1, 1}), Tensor(DType::kF16, {1, 2, 1, 1}), Tensor::FromDoubles(DType::kF16, {1, 2, 1, 1}, {10, 20})}};
+  AttentionCase c{
+      {},
+      {Tensor(DType::kF16, {1, 4, 1, 1}), Tensor(DType::kF16, {1, 2, 1, 1}),
+       Tensor::FromDoubles(DType::kF16, {1, 2, 1, 1}, {10, 20})}};
   Expect(c, {10, 10, 20, 20});
   c.op.head_order = HeadOrder::kTiled;
   Expect(c, {10, 20, 10, 20});
@@ -208,7 +237,9 @@ TEST_P(AttentionTest, HeadOrder) {
 
 TEST_P(AttentionTest, BatchBeyondTheGridLimit) {
   const Tensor x = Random(4).Values(DType::kF16, {65536, 1, 1, 8});
-  EXPECT_EQ(RunPoisoned({{}, {x, x, x}}, device(), ArmPolicy::kFused).ToDoubles(), x.ToDoubles());
+  EXPECT_EQ(
+      RunPoisoned({{}, {x, x, x}}, device(), ArmPolicy::kFused).ToDoubles(),
+      x.ToDoubles());
 }
 
 GRAFT_ON_EVERY_ARCHITECTURE(AttentionTest);

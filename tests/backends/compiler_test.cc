@@ -21,32 +21,44 @@ using cuda::GpuLimits;
 // The sources that a GPU of this architecture would compile for a graph.
 std::vector<cuda::KernelSource> SourcesFor(Graph graph, int sm) {
   const Phase phase{kRunPhase, {{"rows", {2, 9}}}};
-  Must(FuseAttention(graph, {Backend::kCuda, {BuiltinKernels(), {TypicalGpu(sm)}}, ArmPolicy::kFused, {phase}}));
-  graph = Must(ResolveBranches(graph, phase, TypicalGpu(sm), BuiltinKernels())).graph;
+  Must(FuseAttention(graph, {Backend::kCuda,
+                             {BuiltinKernels(), {TypicalGpu(sm)}},
+                             ArmPolicy::kFused,
+                             {phase}}));
+  graph = Must(ResolveBranches(graph, phase, TypicalGpu(sm), BuiltinKernels()))
+              .graph;
   LoweringOptions layout;
   layout.inputs.resize(graph.body.parameters().size(), {0});
   layout.outputs.resize(graph.body.results.size(), {1});
   const Program program = Must(Lower(graph, layout));
   std::vector<cuda::KernelSource> sources;
   for (const Step& step : program.steps) {
-    for (const cuda::KernelSource& source : MakeLauncher(step, program, GpuLimits::Typical(sm)).sources) sources.push_back(source);
+    for (const cuda::KernelSource& source :
+         MakeLauncher(step, program, GpuLimits::Typical(sm)).sources)
+      sources.push_back(source);
   }
   return sources;
 }
 
-AttentionCase PlainCase(DType dtype, int64_t group, int64_t queries, int64_t width) {
+AttentionCase PlainCase(DType dtype, int64_t group, int64_t queries,
+                        int64_t width) {
   const Tensor cache(dtype, {1, 1, 64, width});
-  return {{.causal = true}, {Tensor(dtype, {1, group, queries, width}), cache, cache}};
+  return {{.causal = true},
+          {Tensor(dtype, {1, group, queries, width}), cache, cache}};
 }
 
 class CompileTest : public testing::TestWithParam<int> {
  protected:
   // Returns the compiler's logs.
-  static std::vector<std::string> CompileAll(const std::vector<cuda::KernelSource>& sources) {
+  static std::vector<std::string> CompileAll(
+      const std::vector<cuda::KernelSource>& sources) {
     std::vector<std::string> logs(sources.size());
     ParallelFor(sources.size(), [&](size_t i) {
-      EXPECT_LE(sources[i].shared_bytes, GpuLimits::Typical(GetParam()).shared_per_block) << sources[i].text;
-      const absl::StatusOr<cuda::Compiled> compiled = cuda::Compile(sources[i].text, {GetParam()});
+      EXPECT_LE(sources[i].shared_bytes,
+                GpuLimits::Typical(GetParam()).shared_per_block)
+          << sources[i].text;
+      const absl::StatusOr<cuda::Compiled> compiled =
+          cuda::Compile(sources[i].text, {GetParam()});
       ASSERT_OK(compiled) << sources[i].text;
       logs[i] = compiled->log + sources[i].text;
       EXPECT_THAT(logs[i], testing::Not(testing::HasSubstr("warning")));
@@ -58,48 +70,67 @@ class CompileTest : public testing::TestWithParam<int> {
 TEST_P(CompileTest, GeneratedKernels) {
   std::vector<cuda::KernelSource> sources = {cuda::AdvanceSource(0, 1)};
   // The types take turns, so each is compiled for some architecture.
-  const DType dtype = std::array{DType::kBF16, DType::kF16, DType::kF32, DType::kF64, DType::kF8E4M3}[GetParam() % 7 % 5];
-  for (const Graph& graph : {EveryFunction(dtype), EveryFunction(DType::kBool), EveryCast(dtype), EveryStructuralOp(dtype)}) {
-    for (cuda::KernelSource& source : SourcesFor(graph, GetParam())) sources.push_back(std::move(source));
+  const DType dtype =
+      std::array{DType::kBF16, DType::kF16, DType::kF32, DType::kF64,
+                 DType::kF8E4M3}[GetParam() % 7 % 5];
+  for (const Graph& graph : {EveryFunction(dtype), EveryFunction(DType::kBool),
+                             EveryCast(dtype), EveryStructuralOp(dtype)}) {
+    for (cuda::KernelSource& source : SourcesFor(graph, GetParam()))
+      sources.push_back(std::move(source));
   }
   EXPECT_GT(CompileAll(sources).size(), 50);
 }
 
 TEST_P(CompileTest, CommonAttentionKernelsDoNotSpill) {
   std::vector<cuda::KernelSource> sources;
-  for (const AttentionCase& c : {PlainCase(DType::kBF16, 4, 1, 128), PlainCase(DType::kF16, 4, 4, 64), PlainCase(DType::kBF16, 2, 1, 256),
-                                 PlainCase(DType::kF16, 4, 100, 128), PlainCase(DType::kF32, 4, 1, 128), PlainCase(DType::kF32, 1, 100, 256)}) {
+  for (const AttentionCase& c :
+       {PlainCase(DType::kBF16, 4, 1, 128), PlainCase(DType::kF16, 4, 4, 64),
+        PlainCase(DType::kBF16, 2, 1, 256), PlainCase(DType::kF16, 4, 100, 128),
+        PlainCase(DType::kF32, 4, 1, 128),
+        PlainCase(DType::kF32, 1, 100, 256)}) {
     sources.push_back(SourcesFor(c.ToGraph(), GetParam()).at(0));
   }
-  for (const std::string& log : CompileAll(sources)) EXPECT_THAT(log, testing::HasSubstr(" 0 bytes spill stores"));
+  for (const std::string& log : CompileAll(sources))
+    EXPECT_THAT(log, testing::HasSubstr(" 0 bytes spill stores"));
 }
 
 TEST_P(CompileTest, AttentionKernelsWithRandomOptions) {
   Random random(GetParam());
   std::vector<cuda::KernelSource> sources;
-  while (sources.size() < 6) sources.push_back(SourcesFor(RandomCase(random).ToGraph(), GetParam()).at(0));
+  while (sources.size() < 6)
+    sources.push_back(
+        SourcesFor(RandomCase(random).ToGraph(), GetParam()).at(0));
   CompileAll(sources);
 }
 
-INSTANTIATE_TEST_SUITE_P(, CompileTest, testing::Values(75, 80, 86, 89, 90, 100, 120),
-                         [](const auto& instance) { return fmt::format("sm_{}", instance.param); });
+INSTANTIATE_TEST_SUITE_P(, CompileTest,
+                         testing::Values(75, 80, 86, 89, 90, 100, 120),
+                         [](const auto& instance) {
+                           return fmt::format("sm_{}", instance.param);
+                         });
 
 TEST(CodegenTest, NamesFromAModelStayOutOfTheSource) {
   const Graph graph = ParseGraph(R"(symbol "evil symbol" in [1, 5]
     graph(%"evil input": f32["evil symbol"]) { %"evil node" = exp(%"evil input") return %"evil node" })");
-  EXPECT_THAT(SourcesFor(graph, 90).at(0).text, testing::Not(testing::HasSubstr("evil")));
+  EXPECT_THAT(SourcesFor(graph, 90).at(0).text,
+              testing::Not(testing::HasSubstr("evil")));
 }
 
-TEST(CompilerTest, AFailureIncludesTheLog) { EXPECT_ERROR(cuda::Compile("int x = undeclared_name;", {90}), "undeclared_name"); }
+TEST(CompilerTest, AFailureIncludesTheLog) {
+  EXPECT_ERROR(cuda::Compile("int x = undeclared_name;", {90}),
+               "undeclared_name");
+}
 
 TEST(KernelCacheTest, EntriesAreKeyedReusedAndRepaired) {
   const TemporaryFolder folder;
   const std::string source = cuda::AdvanceSource(0, 1).text;
-  const std::string image = Must(cuda::CompileCached(source, {90}, folder.path()));
+  const std::string image =
+      Must(cuda::CompileCached(source, {90}, folder.path()));
   const std::filesystem::path entry = folder.Files().at(0);
   const uintmax_t size = std::filesystem::file_size(entry);
 
-  const auto old = std::filesystem::last_write_time(entry) - std::chrono::hours(1);
+  const auto old =
+      std::filesystem::last_write_time(entry) - std::chrono::hours(1);
   std::filesystem::last_write_time(entry, old);
   EXPECT_EQ(Must(cuda::CompileCached(source, {90}, folder.path())), image);
   EXPECT_EQ(std::filesystem::last_write_time(entry), old);
@@ -111,13 +142,15 @@ TEST(KernelCacheTest, EntriesAreKeyedReusedAndRepaired) {
   EXPECT_EQ(std::filesystem::file_size(entry), size);
 
   ASSERT_OK(cuda::CompileCached(source, {80}, folder.path()));
-  ASSERT_OK(cuda::CompileCached(cuda::AdvanceSource(0, 2).text, {90}, folder.path()));
+  ASSERT_OK(
+      cuda::CompileCached(cuda::AdvanceSource(0, 2).text, {90}, folder.path()));
   EXPECT_EQ(folder.Files().size(), 3);
 }
 
 TEST(KernelCacheTest, AFolderThatCannotBeMadeOnlyCostsTime) {
   const TemporaryFolder folder;
-  EXPECT_OK(cuda::CompileCached(cuda::AdvanceSource(0, 1).text, {90}, folder.Write("file", "") / "cache"));
+  EXPECT_OK(cuda::CompileCached(cuda::AdvanceSource(0, 1).text, {90},
+                                folder.Write("file", "") / "cache"));
 }
 
 }  // namespace

@@ -8,20 +8,24 @@ namespace {
 class OpsTest : public DeviceTest {
  protected:
   // One session serves several sizes.
-  void Check(const Graph& graph, double tolerance, const std::function<void(TensorMap&)>& adjust = nullptr) {
-    Session session = Must(Session::Create(graph, device(), {.bounds = {{"rows", {2, 9}}}}));
+  void Check(const Graph& graph, double tolerance,
+             const std::function<void(TensorMap&)>& adjust = nullptr) {
+    Session session =
+        Must(Session::Create(graph, device(), {.bounds = {{"rows", {2, 9}}}}));
     for (const int64_t rows : {9, 2, 5}) {
       TensorMap inputs = random_.InputsFor(graph, {{"rows", rows}});
       if (adjust) adjust(inputs);
       const TensorMap outputs = Must(session.Run(inputs));
-      std::vector<reference::Array> expected = Expected(graph, inputs, {{"rows", rows}});
+      std::vector<reference::Array> expected =
+          Expected(graph, inputs, {{"rows", rows}});
       for (size_t i = 0; i < expected.size(); ++i) {
         const Tensor& output = outputs.at(graph.result_names[i]);
         // What the type cannot hold overflows, or saturates, as a cast does.
         if (IsFloat(output.dtype())) {
           for (double& x : expected[i].values) x = RoundTo(output.dtype(), x);
         }
-        EXPECT_TRUE(Near(output, expected[i], IsFloat(output.dtype()) ? tolerance : 0))
+        EXPECT_TRUE(
+            Near(output, expected[i], IsFloat(output.dtype()) ? tolerance : 0))
             << graph.result_names[i] << " as " << output.type().ToString();
       }
     }
@@ -41,17 +45,21 @@ void PlantSpecialValues(TensorMap& inputs) {
   Tensor& x = inputs.at("x");
   if (!IsFloat(x.dtype())) return;
   int64_t i = 0;
-  for (const double value : {kNan, kInfinity, -kInfinity, 0.0, 1e-3}) x.SetDouble(i++, value);
+  for (const double value : {kNan, kInfinity, -kInfinity, 0.0, 1e-3})
+    x.SetDouble(i++, value);
 }
 
 TEST_P(OpsTest, FunctionsMatchTheReference) {
-  for (const DType dtype : {DType::kBool, DType::kI32, DType::kI64, DType::kF16, DType::kBF16, DType::kF32, DType::kF64}) {
+  for (const DType dtype : {DType::kBool, DType::kI32, DType::kI64, DType::kF16,
+                            DType::kBF16, DType::kF32, DType::kF64}) {
     Check(EveryFunction(dtype), OpTolerance(dtype), PlantSpecialValues);
   }
 }
 
 TEST_P(OpsTest, CastsRoundExactly) {
-  for (const DType dtype : {DType::kBool, DType::kI8, DType::kI64, DType::kF8E4M3, DType::kF16, DType::kBF16, DType::kF32}) {
+  for (const DType dtype :
+       {DType::kBool, DType::kI8, DType::kI64, DType::kF8E4M3, DType::kF16,
+        DType::kBF16, DType::kF32}) {
     Check(EveryCast(dtype), 0, [](TensorMap& inputs) {
       PlantSpecialValues(inputs);
       Tensor& x = inputs.at("x");
@@ -61,7 +69,8 @@ TEST_P(OpsTest, CastsRoundExactly) {
 }
 
 TEST_P(OpsTest, StructuralOpsMatchTheReference) {
-  for (const DType dtype : {DType::kI64, DType::kF16, DType::kBF16, DType::kF32, DType::kF64}) {
+  for (const DType dtype :
+       {DType::kI64, DType::kF16, DType::kBF16, DType::kF32, DType::kF64}) {
     Check(EveryStructuralOp(dtype), OpTolerance(dtype));
   }
 }
@@ -71,7 +80,9 @@ TEST_P(OpsTest, NanWinsReductions) {
     %max = reduce(%x) {kind=max, axis=1}
     %at = reduce(%x) {kind=argmax, axis=1}
     return %max, %at })");
-  const TensorMap outputs = Run(graph, {{"x", Tensor::FromDoubles(DType::kF32, {2, 3}, {9, kNan, kNan, 1, 4, 4})}});
+  const TensorMap outputs =
+      Run(graph, {{"x", Tensor::FromDoubles(DType::kF32, {2, 3},
+                                            {9, kNan, kNan, 1, 4, 4})}});
   EXPECT_TRUE(Near(outputs.at("max"), {{2, 1}, {kNan, 4}}, 0));
   EXPECT_THAT(outputs.at("at").ToDoubles(), testing::ElementsAre(1, 1));
 }
@@ -82,22 +93,30 @@ TEST_P(OpsTest, EmptyAxesGiveIdentities) {
     %max = reduce(%x) {kind=max, axis=1}
     %soft = softmax(%x) {axis=1}
     return %product, %max, %soft })");
-  Session session = Must(Session::Create(graph, device(), {.bounds = {{"n", {0, 4}}}}));
+  Session session =
+      Must(Session::Create(graph, device(), {.bounds = {{"n", {0, 4}}}}));
   Random random(2);
   ASSERT_OK(session.Run(random.InputsFor(graph, {{"n", 4}})));
-  const TensorMap outputs = Must(session.Run(random.InputsFor(graph, {{"n", 0}})));
+  const TensorMap outputs =
+      Must(session.Run(random.InputsFor(graph, {{"n", 0}})));
   EXPECT_THAT(outputs.at("product").ToDoubles(), testing::Each(0));
-  EXPECT_THAT(outputs.at("max").ToDoubles(), testing::ElementsAre(-kInfinity, -kInfinity));
+  EXPECT_THAT(outputs.at("max").ToDoubles(),
+              testing::ElementsAre(-kInfinity, -kInfinity));
   EXPECT_EQ(outputs.at("soft").shape(), (Extents{2, 0}));
 }
 
 TEST_P(OpsTest, BadIndexIsAnErrorAndTheSessionGoesOn) {
-  const Graph graph = ParseGraph("graph(%x: f32[4], %i: i64[2]) { %pick = gather(%x, %i) {wrap=true} return %pick }");
+  const Graph graph = ParseGraph(
+      "graph(%x: f32[4], %i: i64[2]) { %pick = gather(%x, %i) {wrap=true} "
+      "return %pick }");
   Session session = Must(Session::Create(graph, device()));
   const auto run = [&](int64_t index) {
-    return session.Run({{"x", Tensor::FromDoubles(DType::kF32, {4}, {1, 2, 3, 4})}, {"i", Tensor::FromInts(DType::kI64, {2}, {0, index})}});
+    return session.Run(
+        {{"x", Tensor::FromDoubles(DType::kF32, {4}, {1, 2, 3, 4})},
+         {"i", Tensor::FromInts(DType::kI64, {2}, {0, index})}});
   };
-  EXPECT_ERROR(run(4), "%pick = gather: index 4 is outside an axis of 4 entries");
+  EXPECT_ERROR(run(4),
+               "%pick = gather: index 4 is outside an axis of 4 entries");
   EXPECT_ERROR(run(-5), "index -5");
   EXPECT_THAT(Must(run(-4)).at("pick").ToDoubles(), testing::ElementsAre(1, 1));
 }

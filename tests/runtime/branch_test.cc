@@ -27,36 +27,46 @@ class BranchTest : public DeviceTest {
 
   Graph FusedFor(const DeviceInfo& target) const {
     Graph graph = model_;
-    Must(FuseAttention(graph, {target.backend, {BuiltinKernels(), {target}}, ArmPolicy::kFused}));
+    Must(FuseAttention(
+        graph,
+        {target.backend, {BuiltinKernels(), {target}}, ArmPolicy::kFused}));
     return graph;
   }
 
   // The attention pass does not run at all.
   Tensor LogitsWithoutThePass() {
     Phase phase;
-    for (const auto& [name, value] : Must(BindSizes(model_, inputs_))) phase.ranges[name] = {value, value};
+    for (const auto& [name, value] : Must(BindSizes(model_, inputs_)))
+      phase.ranges[name] = {value, value};
     LoweringOptions layout;
     std::vector<Buffer> buffers;
     for (const Value input : model_.body.parameters()) {
       layout.inputs.push_back({static_cast<int>(buffers.size())});
-      buffers.push_back(Must(device()->Share(inputs_.at(model_.body.node(input).name))));
+      buffers.push_back(
+          Must(device()->Share(inputs_.at(model_.body.node(input).name))));
     }
     for (const Value output : model_.body.results) {
       layout.outputs.push_back({static_cast<int>(buffers.size())});
-      buffers.push_back(Must(AllocateFor(*device(), model_.body.type(output), phase.ranges)));
+      buffers.push_back(
+          Must(AllocateFor(*device(), model_.body.type(output), phase.ranges)));
     }
-    const std::unique_ptr<Plan> plan = Must(Plan::Create(model_, phase, layout, buffers, *device()));
+    const std::unique_ptr<Plan> plan =
+        Must(Plan::Create(model_, phase, layout, buffers, *device()));
     Must(plan->Launch(Must(BindSizes(model_, inputs_))));
     Tensor logits(DType::kF32, {2, 3, 128});
-    Must(device()->Read(logits.mutable_data(), buffers[layout.outputs[0].buffer].get(), logits.byte_size()));
+    Must(device()->Read(logits.mutable_data(),
+                        buffers[layout.outputs[0].buffer].get(),
+                        logits.byte_size()));
     return logits;
   }
 
  private:
   // The first sequence is padded on the left so far that a row sees no key.
   TensorMap MakeInputs() const {
-    TensorMap inputs = Random(1).InputsFor(model_, {{"batch", 2}, {"new", 3}, {"past", 2}});
-    inputs["attention_mask"] = Tensor::FromInts(DType::kI64, {2, 5}, {0, 0, 0, 1, 1, 1, 1, 1, 1, 1});
+    TensorMap inputs =
+        Random(1).InputsFor(model_, {{"batch", 2}, {"new", 3}, {"past", 2}});
+    inputs["attention_mask"] =
+        Tensor::FromInts(DType::kI64, {2, 5}, {0, 0, 0, 1, 1, 1, 1, 1, 1, 1});
     return inputs;
   }
 };
@@ -84,25 +94,44 @@ TEST_P(BranchTest, GraphForTheOtherBackendGivesTheBytesOfTheOriginal) {
 }
 
 TEST_P(BranchTest, DecomposedArmGivesTheBytesOfTheOriginal) {
-  EXPECT_EQ(Run(FusedFor(device()->info()), inputs_, ArmPolicy::kDecomposed).at("logits"), LogitsWithoutThePass());
+  EXPECT_EQ(Run(FusedFor(device()->info()), inputs_, ArmPolicy::kDecomposed)
+                .at("logits"),
+            LogitsWithoutThePass());
 }
 
 TEST_P(BranchTest, SavedChoiceRunsAndAStaleKernelNameIsReplaced) {
   const std::string text = Print(FusedFor(device()->info()));
-  const Graph stale = ParseGraph(Replaced(text, "kernel=\"", "kernel=\"retired_"));
+  const Graph stale =
+      ParseGraph(Replaced(text, "kernel=\"", "kernel=\"retired_"));
   const Tensor logits = Run(stale, inputs_).at("logits");
   EXPECT_EQ(fused_sites(), 2);
-  EXPECT_TRUE(Near(logits, Expected(model_, inputs_, Must(BindSizes(model_, inputs_)))[0], 2e-5));
+  EXPECT_TRUE(Near(
+      logits, Expected(model_, inputs_, Must(BindSizes(model_, inputs_)))[0],
+      2e-5));
 }
 
 TEST_P(BranchTest, WorkedExamplesOfThreeStageAttention) {
-  const auto matrix = [](const std::vector<double>& values) { return Tensor::FromDoubles(DType::kF32, {2, 2}, values); };
+  const auto matrix = [](const std::vector<double>& values) {
+    return Tensor::FromDoubles(DType::kF32, {2, 2}, values);
+  };
   const Graph graph = ParseGraph(kThreeStages);
   for (const ArmPolicy arm : {ArmPolicy::kDecomposed, ArmPolicy::kFused}) {
-    const Tensor blend = Run(graph, {{"q", matrix({1, 0, 0, 1})}, {"k", matrix({1, 0, 0, 1})}, {"v", matrix({2, 0, 0, 3})}}, arm).at("out");
+    const Tensor blend = Run(graph,
+                             {{"q", matrix({1, 0, 0, 1})},
+                              {"k", matrix({1, 0, 0, 1})},
+                              {"v", matrix({2, 0, 0, 3})}},
+                             arm)
+                             .at("out");
     // The published answer has four decimals.
-    EXPECT_THAT(blend.ToDoubles(), testing::Pointwise(testing::DoubleNear(5e-5), {1.3395, 0.9907, 0.6605, 2.0093}));
-    const Tensor mean = Run(graph, {{"q", matrix({0})}, {"k", matrix({1, 2, 3, 4})}, {"v", matrix({1, 1, 2, 2})}}, arm).at("out");
+    EXPECT_THAT(blend.ToDoubles(),
+                testing::Pointwise(testing::DoubleNear(5e-5),
+                                   {1.3395, 0.9907, 0.6605, 2.0093}));
+    const Tensor mean = Run(graph,
+                            {{"q", matrix({0})},
+                             {"k", matrix({1, 2, 3, 4})},
+                             {"v", matrix({1, 1, 2, 2})}},
+                            arm)
+                            .at("out");
     EXPECT_THAT(mean.ToDoubles(), testing::Each(1.5));
     EXPECT_EQ(fused_sites(), arm == ArmPolicy::kFused ? 1 : 0);
   }
@@ -128,14 +157,21 @@ TEST_P(BranchTest, OfferedArmFollowsTheLiveLength) {
       %out = matmul(%half, %v)
       return %out
     })");
-  const DecodeFlashSpec spec{.query = {0}, .key = {1}, .value = {2}, .output = graph.body.results[0], .k_len = {3}, .scale = 0.0625};
+  const DecodeFlashSpec spec{.query = {0},
+                             .key = {1},
+                             .value = {2},
+                             .output = graph.body.results[0],
+                             .k_len = {3},
+                             .scale = 0.0625};
   Must(OfferDecodeFlashArm(graph, spec, ProductionCapability()));
   Session session = Must(Session::Create(graph, device()));
   EXPECT_EQ(session.fused_sites(), on_gpu() ? 1 : 0);
   TensorMap inputs = Random(2).InputsFor(graph);
   for (const int64_t length : {1, 300, 77}) {
     inputs["k_len"].SetInt(0, length);
-    EXPECT_TRUE(Near(Must(session.Run(inputs)).at("out"), Expected(graph, inputs)[0], reference::Tolerance(DType::kF16)));
+    EXPECT_TRUE(Near(Must(session.Run(inputs)).at("out"),
+                     Expected(graph, inputs)[0],
+                     reference::Tolerance(DType::kF16)));
   }
 }
 

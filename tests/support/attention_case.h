@@ -9,7 +9,11 @@ struct AttentionCase {
   Attention op;
   std::vector<Tensor> operands;
   // Keys and values are stored [batch, keys, heads, d], or keys [.., d, keys].
-  enum class Layout : uint8_t { kPlain, kTokensFirst, kKeysTransposed } layout = Layout::kPlain;
+  enum class Layout : uint8_t {
+    kPlain,
+    kTokensFirst,
+    kKeysTransposed
+  } layout = Layout::kPlain;
 
   void Add(AttentionInput input, Tensor tensor) {
     op.inputs.push_back(input);
@@ -25,7 +29,8 @@ struct AttentionCase {
 
 // Zero queries, so that visible keys weigh the same; `values` has one entry for
 // each key, repeated along the head dim.
-AttentionCase FlatCase(DType dtype, int64_t queries, const std::vector<double>& values, int64_t width = 16);
+AttentionCase FlatCase(DType dtype, int64_t queries,
+                       const std::vector<double>& values, int64_t width = 16);
 
 // Any combination of options, at small and ragged sizes.
 AttentionCase RandomCase(Random& random);

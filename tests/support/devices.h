@@ -17,14 +17,19 @@ class DeviceTest : public testing::TestWithParam<const char*> {
   void SetUp() override {
     const std::string name = GetParam();
     if (name.starts_with("sm_")) as_sm_ = std::stoi(name.substr(3));
-    absl::StatusOr<std::shared_ptr<Device>> opened = as_sm_ > 0 ? absl::StatusOr<std::shared_ptr<Device>>(cuda::OpenDevice(0, as_sm_)) : OpenDevice(name);
+    absl::StatusOr<std::shared_ptr<Device>> opened =
+        as_sm_ > 0 ? absl::StatusOr<std::shared_ptr<Device>>(
+                         cuda::OpenDevice(0, as_sm_))
+                   : OpenDevice(name);
     if (opened.ok()) {
       device_ = *std::move(opened);
       return;
     }
     const char* required = std::getenv("GRAFT_REQUIRE_GPU");
     // A GPU that is too old to stand in for another is still a GPU.
-    if (required != nullptr && std::string_view(required) == "1" && cuda::UsableGpus().empty()) FAIL() << opened.status();
+    if (required != nullptr && std::string_view(required) == "1" &&
+        cuda::UsableGpus().empty())
+      FAIL() << opened.status();
     GTEST_SKIP() << "needs a GPU: " << opened.status().message();
   }
 
@@ -32,7 +37,8 @@ class DeviceTest : public testing::TestWithParam<const char*> {
   bool on_gpu() const { return device_->info().backend == Backend::kCuda; }
   int as_sm() const { return as_sm_; }
 
-  TensorMap Run(const Graph& graph, const TensorMap& inputs, ArmPolicy arm = ArmPolicy::kAuto) {
+  TensorMap Run(const Graph& graph, const TensorMap& inputs,
+                ArmPolicy arm = ArmPolicy::kAuto) {
     Session session = Must(Session::CreateFor(graph, inputs, device_, arm));
     fused_sites_ = session.fused_sites();
     return Must(session.Run(inputs));
@@ -46,10 +52,16 @@ class DeviceTest : public testing::TestWithParam<const char*> {
   int fused_sites_ = 0;
 };
 
-inline std::string DeviceName(const testing::TestParamInfo<const char*>& info) { return info.param; }
+inline std::string DeviceName(const testing::TestParamInfo<const char*>& info) {
+  return info.param;
+}
 
 }  // namespace graft::test
 
-#define GRAFT_ON_BOTH_BACKENDS(suite) INSTANTIATE_TEST_SUITE_P(, suite, testing::Values("cpu", "cuda"), ::graft::test::DeviceName)
-#define GRAFT_ON_EVERY_ARCHITECTURE(suite) \
-  INSTANTIATE_TEST_SUITE_P(, suite, testing::Values("cpu", "cuda", "sm_86", "sm_75"), ::graft::test::DeviceName)
+#define GRAFT_ON_BOTH_BACKENDS(suite)                               \
+  INSTANTIATE_TEST_SUITE_P(, suite, testing::Values("cpu", "cuda"), \
+                           ::graft::test::DeviceName)
+#define GRAFT_ON_EVERY_ARCHITECTURE(suite)                                   \
+  INSTANTIATE_TEST_SUITE_P(, suite,                                          \
+                           testing::Values("cpu", "cuda", "sm_86", "sm_75"), \
+                           ::graft::test::DeviceName)

@@ -8,13 +8,16 @@ namespace graft::test {
 Graph EveryFunction(DType dtype) {
   Builder b;
   const Shape shape = {Dim::Symbol("rows"), 37};
-  const std::vector<Value> inputs = {b.Input("c", {DType::kBool, shape}), b.Input("x", {dtype, shape}), b.Input("y", {dtype, {37}})};
+  const std::vector<Value> inputs = {b.Input("c", {DType::kBool, shape}),
+                                     b.Input("x", {dtype, shape}),
+                                     b.Input("y", {dtype, {37}})};
   std::vector<std::pair<std::string, Value>> outputs;
   for (const char* name : EnumNames(Fn{})) {
     const Fn fn = EnumFromName<Fn>(name).value_or(Fn{});
     const auto first = inputs.begin() + (fn == Fn::kSelect ? 0 : 1);
     const std::vector<Value> operands(first, first + Arity(fn));
-    if (InferTypes(Elementwise{fn}, b.region().types(operands)).ok()) outputs.emplace_back(name, b.Apply(fn, operands));
+    if (InferTypes(Elementwise{fn}, b.region().types(operands)).ok())
+      outputs.emplace_back(name, b.Apply(fn, operands));
   }
   return Must(b.Finish(outputs));
 }
@@ -23,7 +26,9 @@ Graph EveryCast(DType dtype) {
   Builder b;
   const Value x = b.Input("x", {dtype, {Dim::Symbol("rows"), 37}});
   std::vector<std::pair<std::string, Value>> outputs;
-  for (const char* name : EnumNames(DType{})) outputs.emplace_back(name, b.CastTo(x, EnumFromName<DType>(name).value_or(dtype)));
+  for (const char* name : EnumNames(DType{}))
+    outputs.emplace_back(
+        name, b.CastTo(x, EnumFromName<DType>(name).value_or(dtype)));
   return Must(b.Finish(outputs));
 }
 
@@ -61,7 +66,9 @@ Graph EveryStructuralOp(DType dtype) {
       %vector = matmul(%row, %wt)
       return %flat, %tail, %back, %wide, %joined, %count, %steps, %taken, %picked, %sum, %mean, %most, %least,
           %where, %running, %soft, %tall, %batched, %crossed, %strided, %vector, %x, %sum as again
-    })", "T[", std::string(Name(dtype)) + "["), "SOFTMAX", softmax));
+    })",
+                                      "T[", std::string(Name(dtype)) + "["),
+                             "SOFTMAX", softmax));
 }
 
 }  // namespace graft::test

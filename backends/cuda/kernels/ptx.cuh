@@ -54,7 +54,8 @@ void CopyChunk(char* to, const char* from, bool valid) {
 #endif
   {
     using Chunk = decltype(ZeroChunk<kBytes>());
-    *reinterpret_cast<Chunk*>(to) = valid ? *reinterpret_cast<const Chunk*>(from) : Chunk{};
+    *reinterpret_cast<Chunk*>(to) =
+        valid ? *reinterpret_cast<const Chunk*>(from) : Chunk{};
   }
 }
 

@@ -23,7 +23,7 @@ struct RowTile {
     constexpr bool kWholeRows = kThreads % kChunks == 0;
     // Copies that pass through registers must not all be in flight at once.
     constexpr bool kAsynchronous = __CUDA_ARCH__ >= 800 && kCopyBytes >= 4;
-#pragma unroll(kAsynchronous && kRounds <= 32 ? kRounds : 4)
+#pragma unroll(kAsynchronous&& kRounds <= 32 ? kRounds : 4)
     for (int round = 0; round < kRounds; ++round) {
       const unsigned i = thread + round * kThreads;
       const int row = kWholeRows

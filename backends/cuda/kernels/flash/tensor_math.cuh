@@ -40,14 +40,10 @@ class TensorMath {
         const uint4 k =
             LoadMatrices(keys + 8 * group * kPitch + step * 16 * sizeof(Cache));
         if constexpr (kBytes) {
-          MultiplyAdd<Half>(scores.at[group], q, Even(k.x),
-                            Odd(k.x));
-          MultiplyAdd<Half>(scores.at[group + 1], q, Even(k.z),
-                            Odd(k.z));
-          MultiplyAdd<Half>(scores.at[group], next, Even(k.y),
-                            Odd(k.y));
-          MultiplyAdd<Half>(scores.at[group + 1], next, Even(k.w),
-                            Odd(k.w));
+          MultiplyAdd<Half>(scores.at[group], q, Even(k.x), Odd(k.x));
+          MultiplyAdd<Half>(scores.at[group + 1], q, Even(k.z), Odd(k.z));
+          MultiplyAdd<Half>(scores.at[group], next, Even(k.y), Odd(k.y));
+          MultiplyAdd<Half>(scores.at[group + 1], next, Even(k.w), Odd(k.w));
         } else {
           MultiplyAdd<Half>(scores.at[group], q, k.x, k.y);
           MultiplyAdd<Half>(scores.at[group + 1], q, k.z, k.w);
@@ -96,7 +92,8 @@ class TensorMath {
   static constexpr int kSteps = Config::kPaddedHeadDim / 16;
 
   // With wide heads the outputs leave no registers for the queries.
-  static constexpr bool kHoldsQueries = 4 * (kSteps + Outputs<Config>::kGroups) <= 144;
+  static constexpr bool kHoldsQueries =
+      4 * (kSteps + Outputs<Config>::kGroups) <= 144;
 
   static unsigned Even(unsigned word) {
     return WidenAlternateBytes<Cache, 0>(word);
@@ -122,7 +119,8 @@ class TensorMath {
 
   uint4 LoadQueries(int step) const {
     const uint2 low = LoadQueryPairs(queries_, 0, step);
-    const uint2 high = Config::kWarpRows > 8 ? LoadQueryPairs(queries_, 1, step) : uint2{0, 0};
+    const uint2 high =
+        Config::kWarpRows > 8 ? LoadQueryPairs(queries_, 1, step) : uint2{0, 0};
     return {low.x, high.x, low.y, high.y};
   }
 
