@@ -72,10 +72,31 @@ Result Pow(NodeContext& c) {
                   dtype);
 }
 
+// One size modulo a positive one, whatever the sign of the first.
+std::optional<Value> ModOfSizes(NodeContext& c) {
+  FoldingBuilder& b = c.builder();
+  const KnownTensor* left = b.Known(c.input(0));
+  const KnownTensor* right = b.Known(c.input(1));
+  for (const KnownTensor* known : {left, right}) {
+    if (known == nullptr || known->dtype != DType::kI64 ||
+        known->elements.size() != 1)
+      return std::nullopt;
+  }
+  const Dim& x = left->elements[0].integer;
+  const Dim& y = right->elements[0].integer;
+  const Dim rest = x - FloorDiv(x, y) * y;
+  if (!rest.valid() || !ProveLessEqual(1, y, c.solver().ranges()))
+    return std::nullopt;
+  return b.ReshapeTo(
+      b.Add(Size{rest}),
+      Shape(std::max(left->shape.size(), right->shape.size()), 1));
+}
+
 Result Mod(NodeContext& c) {
   const Value divisor = c.input(1);
   const Value rest = c.Apply(Fn::kRem, {c.input(0), divisor});
   if (c.Int("fmod", 0) != 0) return rest;
+  if (const std::optional<Value> size = ModOfSizes(c)) return *size;
   // The result takes the divisor's sign.
   Builder& b = c.builder();
   const Value opposite = c.Apply(

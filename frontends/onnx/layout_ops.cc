@@ -133,6 +133,16 @@ Result Squeeze(NodeContext& c) {
   GRAFT_ASSIGN_OR_RETURN(Extents axes, c.Ints(1));
   GRAFT_ASSIGN_OR_RETURN(axes, ToAxes(axes, c.shape(x).size()));
   for (const int64_t axis : axes) x = c.Fit(x, axis, 1);
+  for (int axis = 0; axis < c.type(x).rank() && !c.input(1).valid(); ++axis) {
+    x = c.FitIfOne(x, axis);
+    const Dim extent = c.shape(x)[axis];
+    if (extent != 1 && extent.Bounds(c.solver().ranges()).Contains(1)) {
+      return Unimplemented(
+          "the result's rank depends on whether {} is 1; export with the axes "
+          "given",
+          extent.ToString());
+    }
+  }
   const Shape from = c.shape(x);
   Shape shape;
   for (int64_t axis = 0; axis < std::ssize(from); ++axis) {
@@ -170,8 +180,12 @@ Result Expand(NodeContext& c) {
   const Shape from = c.shape(x);
   for (int64_t back = 1; back <= std::min(std::ssize(from), std::ssize(shape));
        ++back) {
-    if (from.end()[-back] != 1 && shape.end()[-back] != 1)
-      x = c.Fit(x, std::ssize(from) - back, shape.end()[-back]);
+    const int64_t axis = std::ssize(from) - back;
+    Dim& wanted = shape.end()[-back];
+    if (from[axis] == 1 || wanted == 1 || from[axis] == wanted) continue;
+    if (c.solver().AssumeOne(wanted)) wanted = 1;
+    x = c.FitIfOne(x, axis);
+    if (c.shape(x)[axis] != 1 && wanted != 1) x = c.Fit(x, axis, wanted);
   }
   GRAFT_ASSIGN_OR_RETURN(shape, BroadcastShapes(c.shape(x), shape));
   return c.builder().Add(Broadcast{shape}, {x});

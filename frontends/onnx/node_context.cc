@@ -78,19 +78,38 @@ Value NodeContext::Fit(Value value, int64_t axis, const Dim& extent) {
   return builder_.ReshapeTo(value, fitted);
 }
 
+Value NodeContext::FitIfOne(Value value, int64_t axis) {
+  const Dim& extent = builder_.type(value).shape[axis];
+  return !extent.is_constant() && solver_.AssumeOne(extent)
+             ? Fit(value, axis, 1)
+             : value;
+}
+
 void NodeContext::FitForBroadcast(std::vector<Value>& values, int skipped) {
   for (int from_end = skipped + 1; from_end <= kMaxRank; ++from_end) {
-    std::vector<Value*> stretched;
-    Dim common;
-    for (Value& value : values) {
+    const auto extent = [&](Value value) {
       const Shape& own = builder_.type(value).shape;
-      if (std::ssize(own) < from_end || own.end()[-from_end] == 1) continue;
-      common = stretched.empty() ? own.end()[-from_end]
-                                 : Plainer(common, own.end()[-from_end]);
-      stretched.push_back(&value);
+      return std::ssize(own) < from_end ? Dim(1) : own.end()[-from_end];
+    };
+    const auto agree = [&] {
+      Dim first = 1;
+      return std::all_of(values.begin(), values.end(), [&](Value value) {
+        if (first == 1) first = extent(value);
+        return extent(value) == 1 || extent(value) == first;
+      });
+    };
+    if (agree()) continue;
+    Dim common = 1;
+    for (Value& value : values) {
+      if (extent(value) != 1)
+        value = FitIfOne(value, type(value).rank() - from_end);
+      if (extent(value) != 1)
+        common = common == 1 ? extent(value) : Plainer(common, extent(value));
     }
-    for (Value* value : stretched)
-      *value = Fit(*value, type(*value).rank() - from_end, common);
+    for (Value& value : values) {
+      if (extent(value) != 1)
+        value = Fit(value, type(value).rank() - from_end, common);
+    }
   }
 }
 

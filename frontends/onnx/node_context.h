@@ -54,6 +54,8 @@ class NodeContext {
 
   // `value` with one extent rewritten as `extent`, which it is taken to equal.
   Value Fit(Value value, int64_t axis, const Dim& extent);
+  // `value` with 1 for an extent that is 1 unless an input is empty.
+  Value FitIfOne(Value value, int64_t axis);
   // Fits the values so that they broadcast, leaving out `skipped` last axes.
   void FitForBroadcast(std::vector<Value>& values, int skipped = 0);
   // An elementwise op with ONNX's broadcasting.

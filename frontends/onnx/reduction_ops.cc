@@ -143,14 +143,20 @@ Result Gemm(NodeContext& c) {
         Transpose{c.Int(transposed, 0) != 0 ? Extents{1, 0} : Extents{0, 1}},
         {c.input(i)});
   };
+  // The factors are floats, also where the operands are integers.
+  const DType dtype = c.type(c.input(0)).dtype;
+  const bool plain = c.Float("alpha", 1) == 1 && c.Float("beta", 1) == 1;
   const auto scaled = [&](Value x, const char* factor) {
+    if (!plain && !IsFloat(dtype)) x = b.CastTo(x, DType::kF64);
     return c.Float(factor, 1) == 1 ? x
                                    : b.Apply(Fn::kMul, x, c.Float(factor, 1));
   };
   const Value left = operand(0, "transA");
   const Value product = scaled(c.MatMul(left, operand(1, "transB")), "alpha");
-  if (!c.input(2).valid() || c.Float("beta", 1) == 0) return product;
-  return c.Apply(Fn::kAdd, {product, scaled(c.input(2), "beta")});
+  if (!c.input(2).valid() || c.Float("beta", 1) == 0)
+    return b.CastTo(product, dtype);
+  return b.CastTo(c.Apply(Fn::kAdd, {product, scaled(c.input(2), "beta")}),
+                  dtype);
 }
 
 }  // namespace

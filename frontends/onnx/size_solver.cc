@@ -85,6 +85,14 @@ bool SizeSolver::AssumeEqual(const Dim& a, const Dim& b) {
   return true;
 }
 
+bool SizeSolver::AssumeOne(const Dim& dim) {
+  const Dim resolved = Resolve(dim);
+  const SymbolRanges positive = WithPositiveSymbols(resolved, ranges_);
+  if (resolved.Simplify(positive) != 1) return false;
+  Adopt(positive);
+  return true;
+}
+
 bool SizeSolver::AssumeAtLeast(const Dim& dim, int64_t least) {
   const Dim resolved = Resolve(dim);
   if (ProveLessEqual(least, resolved, ranges_)) return true;

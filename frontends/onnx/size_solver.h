@@ -20,6 +20,9 @@ class SizeSolver {
   // positive; if so, they are from now on.
   bool AssumeAtLeast(const Dim& dim, int64_t least);
 
+  // Likewise whether it is 1, as the length of x[:1] or x[-1:] is.
+  bool AssumeOne(const Dim& dim);
+
   const SymbolRanges& ranges() const { return ranges_; }
   // Grows with every fact learned.
   int64_t facts() const { return facts_; }
