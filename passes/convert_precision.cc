@@ -105,6 +105,26 @@ class Converter {
     return weight ? *weight : b_.CastTo(value, dtype);
   }
 
+  bool IsTooLargeWeight(Value source) {
+    for (int depth = 0; depth < kMaxLayoutDepth && source.valid() &&
+                        IsLayoutOp(b_.region().node(source));
+         ++depth) {
+      source = b_.region().node(source).operands[0];
+    }
+    return source.valid() && b_.region().node(source).Is<Constant>() &&
+           !AsWeight(source);
+  }
+
+  // Whether a product's factors go to the half type.
+  bool Narrows(int id, const Node& node) {
+    const auto factors =
+        std::span(node.operands).first(node.Is<MatMul>() ? 2 : 3);
+    return !angle_[id] &&
+           std::none_of(factors.begin(), factors.end(), [this](Value value) {
+             return IsTooLargeWeight(value);
+           });
+  }
+
   // Operand i of the node, whose original type is one that converts.
   Value Operand(int id, const Node& node, size_t i) {
     const Value value = node.operands[i];
@@ -116,7 +136,8 @@ class Converter {
       return angle_[id] ? value : AsWeight(value).value_or(value);
     const bool product = node.Is<MatMul>() || (node.Is<Attention>() && i < 3);
     const bool append = node.Is<Concat>() && caches_.contains(node.operands[0]);
-    return As(value, (product && !angle_[id]) || append ? half_ : DType::kF32);
+    return As(value,
+              (product && Narrows(id, node)) || append ? half_ : DType::kF32);
   }
 
   std::vector<Value> Convert(int id, Node node) {

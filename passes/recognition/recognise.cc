@@ -303,6 +303,11 @@ class Recogniser {
       return Stop(Reason::kIntermediateEscapes, id, text,
                   "do not output or reuse the scores or the probabilities");
     }
+    if (claimed_[match.result.value.node]) {
+      return Stop(Reason::kIntermediateEscapes, match.result.value.node,
+                  "this product already ends another site",
+                  "give each softmax a product of its own");
+    }
     return std::nullopt;
   }
 
