@@ -14,6 +14,29 @@ Extents Evaluate(const Shape& shape, const SymbolValues& sizes) {
   return extents;
 }
 
+absl::Status CheckGiven(const Shape& shape, const SymbolValues& sizes) {
+  for (const Dim& extent : shape) {
+    for (const std::string& name : extent.Symbols()) {
+      if (!sizes.contains(name))
+        return InvalidArgument("no input gives the size {}",
+                               QuoteIfNeeded(name));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckBounds(const Graph& graph, const SymbolRanges& bounds) {
+  for (const auto& [name, range] : bounds) {
+    const Range allowed = Dim::Symbol(name).Bounds(graph.symbols);
+    if (std::max(range.min, allowed.min) > std::min(range.max, allowed.max)) {
+      return InvalidArgument("the bounds {} of {} leave none of the model's {}",
+                             range.ToString(), QuoteIfNeeded(name),
+                             allowed.ToString());
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Tensor> AsType(const Tensor& given, DType dtype) {
   if (given.dtype() == dtype) return given;
   if (!IsFloat(given.dtype()) && !IsFloat(dtype)) {
@@ -49,8 +72,13 @@ absl::StatusOr<SymbolValues> BindSizes(const Graph& graph,
   }
   if (!missing.empty())
     return InvalidArgument("missing inputs: {}", Join(missing, ", "));
+  for (const auto& [name, range] : graph.symbols) {
+    if (range.min == range.max) sizes.try_emplace(name, range.min);
+  }
   for (const auto& [node, tensor] : bound) {
     const Shape& shape = node->types[0].shape;
+    GRAFT_RETURN_IF_ERROR(
+        In("input " + Quote(node->name), CheckGiven(shape, sizes)));
     const std::string given =
         fmt::format("input {} has shape [{}]", Quote(node->name),
                     Join(tensor->shape(), ","));
@@ -89,6 +117,7 @@ Session::~Session() = default;
 absl::StatusOr<Session> Session::Create(Graph graph,
                                         std::shared_ptr<Device> device,
                                         const SessionOptions& options) {
+  GRAFT_RETURN_IF_ERROR(CheckBounds(graph, options.bounds));
   auto state = std::make_unique<State>();
   const Phase phase{kRunPhase, options.bounds};
   GRAFT_ASSIGN_OR_RETURN(state->remarks,
