@@ -1,6 +1,7 @@
 #include <absl/container/flat_hash_map.h>
 
 #include "graft/ir/builder.h"
+#include "graft/ir/storage.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 #include "graft/ir/text.h"
@@ -153,6 +154,10 @@ class Parser {
     if (!shape || Product(*shape) != count)
       return InvalidArgument("{} values do not fill {}", count,
                              type.ToString());
+    for (const int64_t value : ints) {
+      if (RoundTo(type.dtype, value) != value)
+        return InvalidArgument("{} does not fit {}", value, Name(type.dtype));
+    }
     return IsFloat(type.dtype) ? Tensor::FromDoubles(type.dtype, *shape, reals)
                                : Tensor::FromInts(type.dtype, *shape, ints);
   }
