@@ -15,6 +15,13 @@ function(graft_test name layer)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 endfunction()
 
+graft_test(ir_test ir ir/dim_test.cc ir/graph_test.cc ir/text_test.cc)
+graft_test(passes_test passes
+  passes/branch_test.cc passes/convert_precision_test.cc
+  passes/recognition_test.cc)
+graft_test(frontends_test frontends frontends/files_test.cc)
+graft_test(lowering_test backends backends/lowering_test.cc)
+graft_test(session_test runtime runtime/session_test.cc)
 graft_test(backends_test runtime backends/attention_test.cc backends/ops_test.cc)
 graft_test(runtime_test runtime runtime/branch_test.cc runtime/decoder_test.cc)
 if(GRAFT_HAVE_CUDA)

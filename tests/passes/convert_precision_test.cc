@@ -1,0 +1,76 @@
+#include "graft/passes/convert_precision.h"
+
+#include "graft/tests/passes/fixtures.h"
+
+namespace graft::test {
+namespace {
+
+constexpr const char* kLayer = R"(
+  graph(%x: f32[1,2], %position: f32[1,1], %keep: bool[4],
+        %past_key_values.0.key: f32[3,2]) {
+    %squares = mul(%x, %x)
+    %norm = reduce(%squares) {kind=mean, axis=1}
+    %unit = div(%x, %norm)
+    %w = constant() {value=f32[2,2] [0.1, 2, 3, 4]}
+    %q = matmul(%unit, %w)
+    %rates = constant() {value=f32[1,2] [1, 0.001]}
+    %angles = matmul(%position, %rates)
+    %cosines = cos(%angles)
+    %turned = mul(%q, %cosines)
+    %k = concat(%past_key_values.0.key, %turned)
+    %kt = transpose(%k) {order=[1,0]}
+    %dots = matmul(%turned, %kt)
+    %fill = constant() {value=f32[] [-3.4028234e38]}
+    %s = select(%keep, %dots, %fill)
+    %p = softmax(%s) {axis=1}
+    %o = matmul(%p, %k)
+    return %o, %k as present.0.key
+  })";
+
+// The type of the first node of that name that is not a cast.
+DType TypeOf(const Graph& graph, const std::string& name) {
+  for (const Node& node : graph.body.nodes) {
+    if (node.name == name && !node.Is<Cast>()) return node.types[0].dtype;
+  }
+  throw std::runtime_error("no node " + name);
+}
+
+TEST(ConvertPrecisionTest, NarrowsProductsWeightsAndTheCacheAlone) {
+  for (const DType half : {DType::kF16, DType::kBF16}) {
+    const Graph graph = Must(ConvertPrecision(ParseGraph(kLayer), half));
+    for (const char* name :
+         {"w", "q", "dots", "o", "k", "past_key_values.0.key"})
+      EXPECT_EQ(TypeOf(graph, name), half) << name;
+    for (const char* name : {"x", "norm", "rates", "angles", "fill", "s", "p"})
+      EXPECT_EQ(TypeOf(graph, name), DType::kF32) << name;
+    EXPECT_EQ(graph.body.type(graph.FindResult("o")).dtype, DType::kF32);
+    EXPECT_EQ(graph.body.type(graph.FindResult("present.0.key")).dtype, half);
+  }
+}
+
+TEST(ConvertPrecisionTest, ProductWithAWeightTooLargeStaysWide) {
+  const Graph model = ParseGraph(Replaced(kLayer, "[0.1, 2", "[100000, 2"));
+  EXPECT_EQ(TypeOf(Must(ConvertPrecision(model, DType::kF16)), "q"),
+            DType::kF32);
+  EXPECT_EQ(TypeOf(Must(ConvertPrecision(model, DType::kBF16)), "q"),
+            DType::kBF16);
+}
+
+TEST(ConvertPrecisionTest, AttentionIsFusedInTheNewType) {
+  Graph model = ParseGraph(kLayer);
+  ASSERT_OK(FuseAttention(model, With({AnyKernel()})));
+  const Graph half = Must(ConvertPrecision(model, DType::kBF16));
+  EXPECT_EQ(CountBranches(half), 0);
+  Graph fused = half;
+  EXPECT_THAT(Must(FuseAttention(fused, With({AnyKernel()}))).at(0).description,
+              testing::StartsWith("bf16"));
+  EXPECT_TRUE(ArmsAgree(half, fused, Random(1).InputsFor(half)));
+}
+
+TEST(ConvertPrecisionTest, TakesOnlyHalfTypes) {
+  EXPECT_ERROR(ConvertPrecision(ParseGraph(kLayer), DType::kI8),
+               "f16 or bf16, not i8");
+}
+
+}  // namespace
+}  // namespace graft::test

@@ -1,0 +1,111 @@
+"""Builds small ONNX models and drives the graft command."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+from safetensors.numpy import load_file, save_file
+
+ROOT = Path(__file__).resolve().parents[2]
+BINARY = Path(os.environ.get("GRAFT_BINARY", ROOT / "build/bin/graft")).resolve()
+TINY_LLAMA = ROOT / "examples/tiny-llama/model.onnx"
+
+# Both sides round a few times in the type, in orders of their own.
+TOLERANCES = {"float16": 2e-3, "float32": 1e-5, "float64": 1e-12}
+
+
+def floats(*shape, dtype=np.float32):
+    return np.random.default_rng([7, *shape]).normal(size=shape).astype(dtype)
+
+
+def ints(*values):
+    return np.array(values, np.int64)
+
+
+def node(op, inputs, outputs="y", **attributes):
+    """Names are separated by commas; an empty one omits an input."""
+    names = inputs.split(",") if inputs else []
+    return helper.make_node(op, names, outputs.split(","), **attributes)
+
+
+def make_model(nodes, inputs, constants=None, shapes=None, opset=21):
+    """The outputs are the last node's. `shapes` overrides the inputs' own."""
+    declared = [
+        helper.make_tensor_value_info(
+            name,
+            helper.np_dtype_to_tensor_dtype(value.dtype),
+            (shapes or {}).get(name, value.shape),
+        )
+        for name, value in inputs.items()
+    ]
+    outputs = [helper.make_empty_tensor_value_info(name) for name in nodes[-1].output]
+    weights = [
+        numpy_helper.from_array(np.asarray(value), name)
+        for name, value in (constants or {}).items()
+    ]
+    graph = helper.make_graph(nodes, "test", declared, outputs, weights)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
+
+
+def assert_matches_reference(outputs, model, inputs):
+    with np.errstate(all="ignore"):
+        expected = ReferenceEvaluator(model).run(None, inputs)
+    assert len(outputs) == len(expected)
+    for output, want in zip(model.graph.output, map(np.asarray, expected), strict=True):
+        got = outputs[output.name]
+        assert (got.dtype, got.shape) == (want.dtype, want.shape)
+        if tolerance := TOLERANCES.get(want.dtype.name):
+            np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance)
+        else:
+            np.testing.assert_array_equal(got, want)
+
+
+class Graft:
+    """Runs the command in a folder of its own."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __call__(self, *arguments, code=0):
+        result = subprocess.run(
+            [BINARY, *map(str, arguments)],
+            cwd=self.folder,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+        )
+        assert code in (None, result.returncode), result.stderr
+        return result
+
+    def json(self, *arguments, code=0):
+        return json.loads(self(*arguments, "--json", code=code).stdout)
+
+    def error(self, *arguments):
+        """The one message of a refused command."""
+        result = self(*arguments, code=2)
+        assert result.stdout == ""
+        assert result.stderr.startswith("graft: ")
+        assert result.stderr.count("\n") == 1
+        return result.stderr
+
+    def save(self, model, name="the model.onnx"):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(model.SerializeToString())
+        return path
+
+    def run_arguments(self, path, inputs):
+        dense = {name: np.array(value, order="C") for name, value in inputs.items()}
+        save_file(dense, self.folder / "in")
+        return ["run", path, "--inputs", "in", "--outputs", "out", "--device", "cpu"]
+
+    def run(self, path, inputs, *flags):
+        self(*self.run_arguments(path, inputs), *flags)
+        return load_file(self.folder / "out")
+
+    def check(self, model, inputs):
+        assert_matches_reference(self.run(self.save(model), inputs), model, inputs)
