@@ -8,6 +8,11 @@ option(GRAFT_WERROR "Treat warnings as errors" OFF)
 set(GRAFT_DEPS_DIR "${PROJECT_SOURCE_DIR}/.deps" CACHE PATH
     "Where scripts/setup put the packages that the system lacks")
 
+# scripts/setup fetches a toolkit only if the system's is missing or too old.
+if(NOT CUDAToolkit_ROOT AND EXISTS "${GRAFT_DEPS_DIR}/cuda/nvidia/cu13")
+  set(CUDAToolkit_ROOT "${GRAFT_DEPS_DIR}/cuda/nvidia/cu13")
+endif()
+
 if(PROJECT_IS_TOP_LEVEL)
   if(NOT CMAKE_BUILD_TYPE)
     set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)

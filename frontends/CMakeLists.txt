@@ -17,6 +17,7 @@ add_custom_command(
   COMMAND protobuf::protoc --cpp_out=lite:. onnx.proto
   WORKING_DIRECTORY "${generated}"
   DEPENDS "${generated}/onnx.proto")
+add_custom_target(graft_onnx_schema DEPENDS "${generated}/onnx.pb.h")
 set_source_files_properties("${generated}/onnx.pb.cc" PROPERTIES
                             COMPILE_OPTIONS -w)
 
@@ -26,6 +27,7 @@ graft_layer(frontends
   onnx/layout_ops.cc onnx/node_context.cc onnx/reduction_ops.cc
   onnx/size_solver.cc onnx/tensor_reader.cc "${generated}/onnx.pb.cc"
   USES graft::ir)
+add_dependencies(graft_frontends graft_onnx_schema)
 target_include_directories(graft_frontends SYSTEM PRIVATE "${generated}")
 target_link_libraries(graft_frontends PRIVATE
   nlohmann_json::nlohmann_json protobuf::libprotobuf-lite)
