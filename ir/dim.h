@@ -51,8 +51,8 @@ class Dim {
     std::vector<Atom> atoms;
   };
 
-  Dim(int64_t value = 0)
-      : offset_(value) {}  // NOLINT(google-explicit-constructor)
+  // NOLINTNEXTLINE(google-explicit-constructor): an integer is a size.
+  Dim(int64_t value = 0) : offset_(value) {}
   static Dim Symbol(const std::string& name);
 
   bool valid() const { return valid_; }

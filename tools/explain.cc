@@ -107,7 +107,7 @@ Json ToJson(const Optimised& result) {
 
 std::string Cell(const PhaseOutcome& outcome) {
   if (!outcome.decision.admitted()) return "no arm 1";
-  const std::string cell = outcome.arm == 1 ? outcome.kernel : "arm 0";
+  std::string cell = outcome.arm == 1 ? outcome.kernel : "arm 0";
   if (!outcome.fused_us || !outcome.decomposed_us) return cell;
   return fmt::format("{} ({:.0f} vs {:.0f} us)", cell, *outcome.fused_us,
                      *outcome.decomposed_us);

@@ -107,8 +107,8 @@ Result ReshapeOp(NodeContext& c) {
   }
   if (const auto open = std::find(shape.begin(), shape.end(), Dim(-1));
       open != shape.end()) {
-    const absl::Status unfit = InvalidArgument("cannot reshape {} to {}",
-                                               ToString(from), ToString(shape));
+    absl::Status unfit = InvalidArgument("cannot reshape {} to {}",
+                                         ToString(from), ToString(shape));
     *open = 1;
     *open = FloorDiv(ElementCount(from), ElementCount(shape));
     if (!open->valid()) return unfit;

@@ -8,7 +8,7 @@ namespace graft::onnx {
 namespace {
 
 // Of two sizes that are taken to be equal, the one to keep.
-const Dim& Plainer(const Dim& a, const Dim& b) {
+Dim Plainer(const Dim& a, const Dim& b) {
   if (a.is_constant() != b.is_constant()) return a.is_constant() ? a : b;
   return b.ToString().size() < a.ToString().size() ? b : a;
 }
@@ -47,6 +47,7 @@ absl::StatusOr<std::vector<Dim>> NodeContext::Sizes(size_t input) const {
         input);
   }
   std::vector<Dim> sizes;
+  sizes.reserve(known->elements.size());
   for (const KnownElement& element : known->elements)
     sizes.push_back(element.integer);
   return sizes;
@@ -123,7 +124,7 @@ Value NodeContext::MatMul(Value left, Value right) {
   const Shape b = shape(right);
   std::vector<Value> operands = {left, right};
   if (a.size() >= 2 && b.size() >= 2) {
-    const Dim& inner = Plainer(a.back(), b.end()[-2]);
+    const Dim inner = Plainer(a.back(), b.end()[-2]);
     operands = {Fit(left, std::ssize(a) - 1, inner),
                 Fit(right, std::ssize(b) - 2, inner)};
     FitForBroadcast(operands, 2);

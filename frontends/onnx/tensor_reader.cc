@@ -76,7 +76,7 @@ absl::StatusOr<MappedFile> TensorReader::Open(const std::string& location) {
   if (const auto found = files_.find(location); found != files_.end())
     return found->second;
   const fs::path relative = fs::path(location).lexically_normal();
-  const absl::Status outside = InvalidArgument(
+  absl::Status outside = InvalidArgument(
       "external data {} is outside the model's folder", Quote(location));
   if (relative.empty() || relative.is_absolute() || *relative.begin() == "..")
     return outside;
