@@ -1,5 +1,6 @@
 graft_layer(backends
-  attention/call.cc catalog.cc lowering.cc memory_plan.cc program.cc view.cc
+  attention/call.cc attention/varlen_call.cc
+  catalog.cc lowering.cc memory_plan.cc program.cc view.cc
   USES graft::ir)
 
 add_subdirectory(cpu)

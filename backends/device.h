@@ -2,14 +2,19 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
+#include "graft/backends/attention/varlen_call.h"
 #include "graft/backends/program.h"
 
 namespace graft {
 
 // Device memory; the pointer is an address on the device.
 using Buffer = std::shared_ptr<void>;
+
+// A CUstream or cudaStream_t; empty for the device's own queue.
+using Stream = std::optional<void*>;
 
 // A program made ready to run, at any sizes that it admits.
 class Executable {
@@ -46,6 +51,18 @@ class Device {
   // the result.
   virtual absl::StatusOr<std::unique_ptr<Executable>> Compile(
       const Program& program, std::vector<void*> buffers) = 0;
+
+  // Direct calls, on arguments that have been checked. Unlike the rest, these
+  // may come from several threads, each with its own stream and workspace.
+  virtual int64_t WorkspaceBytes(const attention::VarlenCall& packed) const = 0;
+  // Leaves its verdict on the indices in the workspace.
+  virtual absl::Status AttendPacked(const attention::VarlenCall& packed,
+                                    void* workspace, Stream stream) = 0;
+  // Waits for that verdict; OK at once if the stream is being captured.
+  virtual absl::Status ReadStatus(const void* workspace, Stream stream) = 0;
+  virtual absl::Status RmsNorm(const TensorRef& input, const TensorRef& gain,
+                               double epsilon, const TensorRef& output,
+                               Stream stream) = 0;
 };
 
 }  // namespace graft

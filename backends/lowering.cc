@@ -39,7 +39,7 @@ class Lowerer {
     }
     for (size_t i = 0; i < body.results.size(); ++i) {
       destinations_.try_emplace(
-          body.results[i].node,
+          body.results[i],
           Place(options_.outputs[i], body.type(body.results[i])));
     }
     for (const Node& node : body.nodes) {
@@ -50,8 +50,9 @@ class Lowerer {
       node_ = &node;
       for (const Dim& extent : node.types[0].shape)
         Require(extent, "the extent " + extent.ToString() + " is negative");
-      views_.push_back(
-          std::visit([&](const auto& op) { return LowerOp(op); }, node.op));
+      views_.push_back(std::visit(
+          [&](const auto& op) { return std::vector<View>{LowerOp(op)}; },
+          node.op));
     }
     DeliverOutputs();
     GRAFT_RETURN_IF_ERROR(PlanMemory(program_));
@@ -60,7 +61,7 @@ class Lowerer {
 
  private:
   const View& Operand(size_t i) const {
-    return views_[node_->operands[i].node];
+    return views_[node_->operands[i].node][node_->operands[i].index];
   }
   const Type& ResultType() const { return node_->types[0]; }
 
@@ -92,16 +93,17 @@ class Lowerer {
   }
 
   // Where the current node's result is wanted, if it is an output.
-  const View* Destination() const {
-    const auto found = destinations_.find(static_cast<int>(views_.size()));
+  const View* Destination(int result = 0) const {
+    const auto found =
+        destinations_.find({static_cast<int>(views_.size()), result});
     return found == destinations_.end() ? nullptr : &found->second;
   }
 
-  View NewResult() {
-    const View* wanted = Destination();
+  View NewResult(int result = 0) {
+    const View* wanted = Destination(result);
     return wanted != nullptr && !input_buffers_.contains(wanted->buffer)
                ? *wanted
-               : NewScratch(ResultType());
+               : NewScratch(node_->types[result]);
   }
 
   View Emit(StepOp op, std::vector<View> inputs, const View& output) {
@@ -223,12 +225,36 @@ class Lowerer {
     return result;
   }
 
-  View LowerOp(const Attention& op) {
+  std::vector<View> Operands() const {
     std::vector<View> inputs;
     inputs.reserve(node_->operands.size());
     for (size_t i = 0; i < node_->operands.size(); ++i)
       inputs.push_back(Operand(i));
-    return Emit(op, std::move(inputs), NewResult());
+    return inputs;
+  }
+
+  View LowerOp(const Attention& op) {
+    return Emit(op, Operands(), NewResult());
+  }
+
+  // A present cache is its past itself if it is wanted there and nothing else
+  // reads the past. Otherwise the step appends to a copy.
+  std::vector<View> LowerOp(const VarlenAttention& op) {
+    std::vector<View> inputs = Operands();
+    std::vector<View> results = {NewResult()};
+    for (int result = 1; result < std::ssize(node_->types); ++result) {
+      const VarlenInput which =
+          result == 1 ? VarlenInput::kPastKey : VarlenInput::kPastValue;
+      View& cache = *op.Find(which, inputs);
+      const int past = op.Find(which, node_->operands)->node;
+      const bool in_place =
+          Destination(result) != nullptr && *Destination(result) == cache &&
+          graph_.body.nodes[past].Is<Parameter>() && users_[past].size() == 1;
+      if (!in_place) cache = Copy(cache, NewResult(result));
+      results.push_back(cache);
+    }
+    Emit(op, std::move(inputs), results[0]);
+    return results;
   }
 
   // Refused before they get here.
@@ -257,14 +283,15 @@ class Lowerer {
     std::vector<std::pair<View, View>> commits;
     for (size_t i = 0; i < body.results.size(); ++i) {
       node_ = &body.node(body.results[i]);
-      const View& value = views_[body.results[i].node];
-      const View wanted = Place(options_.outputs[i], ResultType());
+      const Type& type = body.type(body.results[i]);
+      const View& value = views_[body.results[i].node][body.results[i].index];
+      const View wanted = Place(options_.outputs[i], type);
       if (value == wanted || !input_buffers_.contains(wanted.buffer)) {
         Copy(value, wanted);
       } else {
         // Another commit may overwrite an input that this one reads.
         commits.emplace_back(input_buffers_.contains(value.buffer)
-                                 ? Copy(value, NewScratch(ResultType()))
+                                 ? Copy(value, NewScratch(type))
                                  : value,
                              wanted);
       }
@@ -279,10 +306,11 @@ class Lowerer {
   const LoweringOptions& options_;
   Program program_;
   const Node* node_ = nullptr;
-  std::vector<View> views_;
+  std::vector<std::vector<View>> views_;
+  std::vector<std::vector<int>> users_ = FindUsers(graph_.body);
   size_t next_input_ = 0;
   std::set<int> input_buffers_;
-  std::map<int, View> destinations_;
+  std::map<Value, View> destinations_;
   std::set<std::string> required_;
 };
 

@@ -1,5 +1,6 @@
 #include "graft/backends/program.h"
 
+#include "graft/backends/attention/varlen_call.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 
@@ -25,13 +26,11 @@ absl::Status Program::Admits(const SymbolValues& sizes) const {
   return absl::OkStatus();
 }
 
-absl::Status IndexError(const Step& step, int64_t index, int64_t extent) {
-  if (std::holds_alternative<Attention>(step.op)) {
-    return InvalidArgument("{}: key_length {} is outside 0..{}", step.label,
-                           index, extent);
-  }
+absl::Status IndexError(const Step& step, const attention::Fault& fault) {
+  if (!std::holds_alternative<Gather>(step.op))
+    return In(step.label, attention::Explain(fault));
   return InvalidArgument("{}: index {} is outside an axis of {} entries",
-                         step.label, index, extent);
+                         step.label, fault.index, fault.extent);
 }
 
 }  // namespace graft

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "graft/backends/attention/params.h"
 #include "graft/backends/view.h"
 #include "graft/ir/graph.h"
 
@@ -12,8 +13,9 @@ namespace graft {
 
 // What is left once layout ops have become views. Backends visit it without a
 // catch-all, so an op that one of them lacks fails to compile.
-using StepOp = std::variant<Reshape, Size, Iota, Cast, Elementwise, Gather,
-                            Reduce, CumSum, Softmax, MatMul, Attention>;
+using StepOp =
+    std::variant<Reshape, Size, Iota, Cast, Elementwise, Gather, Reduce, CumSum,
+                 Softmax, MatMul, Attention, VarlenAttention>;
 
 // One launch.
 //   Reshape                        copies in row-major order.
@@ -26,6 +28,8 @@ using StepOp = std::variant<Reshape, Size, Iota, Cast, Elementwise, Gather,
 //   MatMul                         leading axes are those of the output, merged
 //                                  into one where the strides allow it.
 //   Attention                      as in the graph.
+//   VarlenAttention                likewise, but it appends to its past in
+//   place.
 struct Step {
   StepOp op;
   std::string label;
@@ -72,6 +76,6 @@ struct Program {
 };
 
 // The error for an index that a step found out of range.
-absl::Status IndexError(const Step& step, int64_t index, int64_t extent);
+absl::Status IndexError(const Step& step, const attention::Fault& fault);
 
 }  // namespace graft

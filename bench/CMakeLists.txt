@@ -3,7 +3,7 @@ if(NOT GRAFT_HAVE_CUDA)
   return()
 endif()
 
-graft_layer(bench dense_decode.cc harness.cc yardstick.cc
+graft_layer(bench cache_cases.cc dense_decode.cc harness.cc yardstick.cc
   USES graft::runtime graft::reference)
 
 add_executable(tune_decode tune_decode.cc)

@@ -21,13 +21,10 @@ absl::StatusOr<DenseDecode> DenseDecode::Create(Harness& harness,
       shape.batch * shape.heads * shape.queries * shape.head_dim;
   GRAFT_ASSIGN_OR_RETURN(
       bench.caches_,
-      harness.RandomRotation(shape.dtype, 2 * shape.batch * shape.kv_heads *
-                                              capacity * shape.head_dim));
-  // Each turn takes other keys of a large capacity, so none is left in L2.
-  bench.turns_ =
-      bench.caches_.turns() == bench.caches_.copies || capacity == shape.keys
-          ? bench.caches_.turns()
-          : bench.caches_.copies;
+      harness.RandomRotation(
+          shape.dtype,
+          2 * shape.batch * shape.kv_heads * capacity * shape.head_dim, 1,
+          static_cast<double>(shape.keys) / static_cast<double>(capacity)));
   GRAFT_ASSIGN_OR_RETURN(bench.query_, harness.Random(shape.dtype, outputs));
   GRAFT_ASSIGN_OR_RETURN(bench.output_,
                          harness.gpu().Allocate(outputs * SizeOf(shape.dtype)));
@@ -59,8 +56,10 @@ cuda::CudnnOperands DenseDecode::Operands(int64_t turn) const {
 
 attention::Call DenseDecode::Call(int64_t turn) const {
   const cuda::CudnnOperands t = Operands(turn);
+  Attention op{.scale = scale()};
+  if (capacity_ != shape_.keys) op.inputs = {AttentionInput::kKeyLength};
   return attention::MakeCall(
-      {.inputs = {AttentionInput::kKeyLength}, .scale = scale()},
+      op,
       std::array{t.query, t.key, t.value,
                  TensorRef::Dense(length_.get(), DType::kI64, {})},
       t.output, {});
@@ -116,16 +115,11 @@ absl::StatusOr<double> DenseDecode::CheckAndTime(
         const Tensor got,
         harness_->Download(output.At(last * (output.size() - count)),
                            output.dtype, {count}));
-    const reference::Error error =
-        reference::Compare(got, {{count}, expected_[last]});
-    error_ = std::max({error_, error.max, error.relative});
+    GRAFT_ASSIGN_OR_RETURN(const double error,
+                           CheckResult(got, {{count}, expected_[last]}));
+    error_ = std::max(error_, error);
   }
-  if (error_ > reference::Tolerance(output.dtype)) {
-    return absl::DataLossError(
-        fmt::format("the result is off by {:.2g}, above {}", error_,
-                    reference::Tolerance(output.dtype)));
-  }
-  return harness_->Time(turns_, call);
+  return harness_->Time(caches_.turns(), call);
 }
 
 absl::StatusOr<double> DenseDecode::TimeGraft(const cuda::FlashTuning& tuning) {

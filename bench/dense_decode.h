@@ -1,5 +1,4 @@
-// Decode attention over contiguous caches, run as the decode loop runs it: with
-// the number of keys read from device memory.
+// Decode attention over contiguous caches, as the `attention` op runs it.
 #pragma once
 
 #include "graft/backends/cuda/cudnn_attention.h"
@@ -12,6 +11,7 @@ namespace graft::bench {
 class DenseDecode {
  public:
   // `capacity` is the length of the key axis, of which `shape.keys` are live.
+  // If they differ, the kernel reads the live length from device memory.
   static absl::StatusOr<DenseDecode> Create(Harness& harness,
                                             const DecodeShape& shape,
                                             int64_t capacity);
@@ -41,7 +41,6 @@ class DenseDecode {
   DecodeShape shape_;
   int64_t capacity_;
   Rotation caches_;  // Keys, then values.
-  int64_t turns_ = 0;
   Buffer query_;
   Buffer output_;
   Buffer length_;

@@ -8,7 +8,10 @@
 namespace graft::bench {
 namespace {
 
-constexpr int64_t kRotatedBytes = int64_t{400} << 20;
+// Several times any L2 cache.
+constexpr double kRotatedBytes = 400 << 20;
+constexpr int64_t kMaxRotationBytes = int64_t{20} << 30;
+constexpr int64_t kMaxCopies = 1024;
 constexpr int kReplays = 15;
 constexpr int kThreads = 256;
 
@@ -57,6 +60,16 @@ cuda::KernelSource ReadSource(int loads) {
 
 }  // namespace
 
+absl::StatusOr<double> CheckResult(const Tensor& output,
+                                   const reference::Array& expected) {
+  const reference::Error errors = reference::Compare(output, expected);
+  const double error = std::max(errors.max, errors.relative);
+  if (error <= reference::Tolerance(output.dtype())) return error;
+  return absl::DataLossError(
+      fmt::format("the result is off by {:.2g}, above {}", error,
+                  reference::Tolerance(output.dtype())));
+}
+
 absl::StatusOr<Harness> Harness::Open(int ordinal) {
   Harness harness;
   GRAFT_ASSIGN_OR_RETURN(harness.gpu_, cuda::Gpu::Open(ordinal));
@@ -75,10 +88,12 @@ absl::StatusOr<Buffer> Harness::Random(DType dtype, int64_t count,
 }
 
 absl::StatusOr<Rotation> Harness::RandomRotation(DType dtype, int64_t count,
-                                                 float spread) {
+                                                 float spread, double share) {
   Rotation rotation{.bytes = (count * SizeOf(dtype) + 255) / 256 * 256};
-  rotation.copies =
-      std::clamp<int64_t>(kRotatedBytes / rotation.bytes, 2, 1024);
+  const auto wanted = static_cast<int64_t>(
+      kRotatedBytes / (share * static_cast<double>(rotation.bytes)));
+  rotation.copies = std::max<int64_t>(
+      std::min({wanted, kMaxRotationBytes / rotation.bytes, kMaxCopies}), 2);
   GRAFT_ASSIGN_OR_RETURN(
       rotation.memory,
       Random(dtype, rotation.bytes / SizeOf(dtype) * rotation.copies, spread));

@@ -3,6 +3,7 @@
 
 #include <functional>
 
+#include "graft/backends/cpu/reference.h"
 #include "graft/backends/cuda/gpu.h"
 
 namespace graft::bench {
@@ -20,6 +21,10 @@ struct Rotation {
   int64_t turns() const { return (8 + copies - 1) / copies * copies; }
 };
 
+// The larger of the two errors; a DataLoss status if it is above the tolerance.
+absl::StatusOr<double> CheckResult(const Tensor& output,
+                                   const reference::Array& expected);
+
 class Harness {
  public:
   static absl::StatusOr<Harness> Open(int ordinal);
@@ -29,8 +34,9 @@ class Harness {
 
   // Elements of about normal distribution, times `spread`.
   absl::StatusOr<Buffer> Random(DType dtype, int64_t count, float spread = 1);
+  // If a call touches only a `share` of its copy, there are more copies.
   absl::StatusOr<Rotation> RandomRotation(DType dtype, int64_t count,
-                                          float spread = 1);
+                                          float spread = 1, double share = 1);
   absl::StatusOr<Buffer> Upload(const Tensor& tensor) const;
   absl::StatusOr<Tensor> Download(const void* data, DType dtype,
                                   Extents shape) const;

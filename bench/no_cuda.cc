@@ -8,4 +8,8 @@ absl::StatusOr<DecodeResult> MeasureDecode(int gpu, const DecodeShape&) {
   return cuda::OpenDevice(gpu).status();
 }
 
+absl::StatusOr<std::vector<Comparison>> MeasureCacheCases(int gpu) {
+  return cuda::OpenDevice(gpu).status();
+}
+
 }  // namespace graft::bench

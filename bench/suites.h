@@ -3,7 +3,6 @@
 
 #include <absl/status/statusor.h>
 
-#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -38,5 +37,16 @@ std::vector<DecodeShape> DecodeYardstick();
 // Checks each result against fp64 before timing it; a wrong one is a
 // DataLoss error.
 absl::StatusOr<DecodeResult> MeasureDecode(int gpu, const DecodeShape& shape);
+
+struct Comparison {
+  std::string name;
+  double time = 0;
+  std::string baseline_name;
+  double baseline = 0;
+};
+
+// Live lengths, pages, ragged batches, 8-bit caches and batch invariance, at
+// 32/8 heads of 128 in bf16. Results are checked as above.
+absl::StatusOr<std::vector<Comparison>> MeasureCacheCases(int gpu);
 
 }  // namespace graft::bench

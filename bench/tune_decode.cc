@@ -11,9 +11,7 @@ namespace graft::bench {
 namespace {
 
 std::vector<cuda::FlashTuning> Blocks() {
-  return {{4, 16, 2}, {4, 16, 3}, {4, 16, 4}, {4, 16, 6},
-          {4, 32, 2}, {4, 32, 3}, {8, 16, 1}, {8, 16, 2},
-          {8, 16, 3}, {2, 16, 3}, {2, 32, 3}};
+  return {{4, 16, 3}, {4, 32, 2}, {8, 16, 2}, {8, 16, 3}, {8, 32, 1}};
 }
 
 absl::Status Sweep(Harness& harness, const DecodeShape& s) {
@@ -26,12 +24,12 @@ absl::Status Sweep(Harness& harness, const DecodeShape& s) {
   const auto label = [&](const cuda::FlashTuning& tuning) {
     const cuda::FlashConfig config = bench.Config(tuning);
     return fmt::format("w{}k{}s{}/{}", config.threads() / 32, config.tile_keys,
-                       config.stages, bench.Grid(tuning).schedule.splits);
+                       config.stages, bench.Grid(tuning).splits);
   };
   std::set<std::string> seen;
   std::multimap<double, std::string> times;
   for (cuda::FlashTuning tuning : Blocks()) {
-    for (const int64_t blocks : {1, 2, 4, 8, 16}) {
+    for (const int64_t blocks : {1, 2, 4}) {
       tuning.splits = static_cast<int>(
           std::max<int64_t>(blocks * harness.gpu().limits().multiprocessors /
                                 2 / (s.batch * s.kv_heads),

@@ -81,12 +81,8 @@ struct Attention {
 
   // The entry of `operands` that is `input`, or null if the op has none.
   template <class Operands>
-  auto Find(AttentionInput input, const Operands& operands) const
-      -> decltype(&operands[0]) {
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      if (inputs[i] == input) return &operands[3 + i];
-    }
-    return nullptr;
+  auto Find(AttentionInput input, const Operands& operands) const {
+    return FindOptional(inputs, input, operands);
   }
 };
 

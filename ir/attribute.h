@@ -6,6 +6,7 @@
 #include <string_view>
 #include <tuple>
 #include <type_traits>
+#include <vector>
 
 #include "graft/ir/type.h"
 
@@ -33,6 +34,17 @@ void ForEachAttribute(Visit visit) {
 }
 
 using OperandTypes = std::span<const Type>;
+
+// For an op whose three fixed operands are followed by those named in `inputs`:
+// the entry of `operands` that is `input`, or null if the op has none.
+template <class Input, class Operands>
+auto FindOptional(const std::vector<Input>& inputs, Input input,
+                  Operands& operands) -> decltype(&operands[0]) {
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (inputs[i] == input) return &operands[3 + i];
+  }
+  return nullptr;
+}
 
 // The `kArity` of an op that checks its own operand count.
 inline constexpr int kVariadic = -1;

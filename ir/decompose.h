@@ -11,4 +11,8 @@ namespace graft {
 Value DecomposeAttention(Builder& builder, const Attention& op,
                          std::span<const Value> operands);
 
+// The same for either kind of attention op.
+std::vector<Value> Decompose(Builder& builder, const Op& op,
+                             std::span<const Value> operands);
+
 }  // namespace graft

@@ -14,6 +14,7 @@
 #include "graft/ir/elementwise.h"
 #include "graft/ir/ops.h"
 #include "graft/ir/target.h"
+#include "graft/ir/varlen_attention.h"
 
 namespace graft {
 
@@ -55,7 +56,7 @@ struct Branch {
 using Op =
     std::variant<Parameter, Constant, Size, Iota, Elementwise, Cast, Reshape,
                  Transpose, Broadcast, Slice, Concat, Gather, Reduce, CumSum,
-                 Softmax, MatMul, Attention, Branch, Opaque>;
+                 Softmax, MatMul, Attention, VarlenAttention, Branch, Opaque>;
 
 // Result `index` of a node of the same region.
 struct Value {
@@ -98,6 +99,8 @@ struct Node {
   bool Is(Fn fn) const {
     return Is<Elementwise>() && As<Elementwise>()->fn == fn;
   }
+  // An op that a fused kernel may run, and that has a decomposition.
+  bool IsAttention() const { return Is<Attention>() || Is<VarlenAttention>(); }
   // `%name = op`, to open a message.
   std::string ToString() const;
 };

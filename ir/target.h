@@ -49,11 +49,17 @@ enum class Feature : uint8_t {
   kMask,
   kCapacityKv,  // A live length shorter than the key axis.
   kValueDim,    // Values of another width than keys.
+  kPacked,      // Requests of different lengths, and the append to their cache.
+  kPagedKv,
+  kQuantisedKv,
+  kRotary,  // And the norm after it.
 };
 
 constexpr auto EnumNames(Feature) {
-  return std::array{"causal", "window", "softcap",     "alibi",    "sinks",
-                    "bias",   "mask",   "capacity_kv", "value_dim"};
+  return std::array{"causal",    "window", "softcap",  "alibi",
+                    "sinks",     "bias",   "mask",     "capacity_kv",
+                    "value_dim", "packed", "paged_kv", "quantised_kv",
+                    "rotary"};
 }
 
 // time = launch_us * launches + max(bytes / bandwidth, flops / rate), each

@@ -128,7 +128,7 @@ class Converter {
   // Operand i of the node, whose original type is one that converts.
   Value Operand(int id, const Node& node, size_t i) {
     const Value value = node.operands[i];
-    if (node.Is<Opaque>())
+    if (node.Is<Opaque>() || node.Is<VarlenAttention>())
       return As(value,
                 graph_.body.type(graph_.body.nodes[id].operands[i]).dtype);
     if (IsLayoutOp(node) || node.Is<Cast>()) return value;

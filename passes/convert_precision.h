@@ -8,7 +8,8 @@ namespace graft {
 // is f16 or bf16. Other arithmetic stays in f32, so norms keep their accuracy
 // and mask fills stay finite; so do products that feed a sine or cosine (rotary
 // angles) and constants that `dtype` cannot hold. Only the cache's inputs and
-// outputs change type. A Branch is replaced by its arm 0.
+// outputs change type. A Branch is replaced by its arm 0, and varlen_attention
+// keeps its types.
 absl::StatusOr<Graph> ConvertPrecision(const Graph& graph, DType dtype);
 
 }  // namespace graft

@@ -87,7 +87,7 @@ absl::StatusOr<Site> SiteOf(const Region& region,
   }
   GRAFT_ASSIGN_OR_RETURN(std::vector<int> nodes, NodesBetween(region, spec));
   return MakeSite(region, users, spec.output.node, std::move(nodes), arm,
-                  result);
+                  {result});
 }
 
 FuseOptions OptionsFor(const FlashArmCapability& capability) {

@@ -101,6 +101,42 @@ AttentionProblem DescribeProblem(const Attention& op, OperandTypes operands) {
   return problem;
 }
 
+AttentionProblem DescribeProblem(const VarlenAttention& op,
+                                 OperandTypes operands) {
+  const VarlenSizes sizes = op.Measure(operands).value_or(VarlenSizes{});
+  const VarlenOptions& options = op.options;
+  AttentionProblem problem{
+      .dtype = operands[0].dtype,
+      .batch = sizes.requests,
+      .heads = sizes.heads,
+      .kv_heads = sizes.kv_heads,
+      .queries = options.max_seqlen_q ? Min(sizes.tokens, *options.max_seqlen_q)
+                                      : sizes.tokens,
+      .keys = sizes.capacity,
+      .head_dim = sizes.head_dim,
+      .value_dim = sizes.value_dim};
+  const Type* mask = op.Find(VarlenInput::kAttnMask, operands);
+  for (const auto& [feature, needed] :
+       {std::pair(Feature::kPacked, true),
+        {Feature::kCapacityKv, sizes.has_past},
+        {Feature::kCausal, options.is_causal},
+        {Feature::kWindow, options.sliding_window > 0},
+        {Feature::kSoftcap, options.softcap > 0},
+        {Feature::kSinks,
+         options.smooth_softmax ||
+             op.Find(VarlenInput::kHeadSink, operands) != nullptr},
+        {Feature::kMask, mask != nullptr && mask->dtype == DType::kBool},
+        {Feature::kBias, mask != nullptr && mask->dtype != DType::kBool},
+        {Feature::kValueDim, sizes.head_dim != sizes.value_dim},
+        {Feature::kPagedKv, sizes.page_size > 0},
+        {Feature::kQuantisedKv, sizes.cache_dtype != problem.dtype},
+        {Feature::kRotary,
+         op.Find(VarlenInput::kRopeCos, operands) != nullptr}}) {
+    if (needed) problem.features.insert(feature);
+  }
+  return problem;
+}
+
 Decision Admit(const AttentionProblem& problem, const KernelEnvelope& kernel,
                const DeviceInfo& device) {
   if (kernel.backend != device.backend || !kernel.sm.Contains(device.sm)) {

@@ -8,6 +8,7 @@
 
 #include "graft/ir/attention.h"
 #include "graft/ir/target.h"
+#include "graft/ir/varlen_attention.h"
 #include "graft/passes/decision.h"
 
 namespace graft {
@@ -41,6 +42,8 @@ struct AttentionProblem {
 
 // `operands` must be ones that the op accepts.
 AttentionProblem DescribeProblem(const Attention& op, OperandTypes operands);
+AttentionProblem DescribeProblem(const VarlenAttention& op,
+                                 OperandTypes operands);
 
 Decision Admit(const AttentionProblem& problem, const KernelEnvelope& kernel,
                const DeviceInfo& device);

@@ -47,15 +47,19 @@ class Resolver {
         return builder_.Inline(node.regions[chosen.empty() ? 0 : 1],
                                node.operands, RewriterFor(chosen));
       }
-      if (!node.Is<Attention>()) return std::nullopt;
-      Attention op = *node.As<Attention>();
-      op.kernel = kernel;
+      if (!node.IsAttention()) return std::nullopt;
+      Node pinned = node;
+      std::visit(
+          [&](auto& op) {
+            if constexpr (requires { op.kernel; }) op.kernel = kernel;
+          },
+          pinned.op);
       builder_.set_default_name(node.name);
-      const Value result = kernel.empty()
-                               ? DecomposeAttention(builder_, op, node.operands)
-                               : builder_.Add(op, node.operands);
+      const std::vector<Value> results =
+          kernel.empty() ? Decompose(builder_, node.op, node.operands)
+                         : builder_.AddNode(std::move(pinned));
       builder_.set_default_name("");
-      return std::vector{result};
+      return results;
     };
   }
 

@@ -7,8 +7,11 @@ namespace graft {
 
 AttentionProblem ProblemOf(const Region& fused, const PhaseSizes& phase) {
   const Node& node = *FindAttention(fused);
+  const std::vector<Type> operands = fused.types(node.operands);
   AttentionProblem problem =
-      DescribeProblem(*node.As<Attention>(), fused.types(node.operands));
+      node.Is<Attention>()
+          ? DescribeProblem(*node.As<Attention>(), operands)
+          : DescribeProblem(*node.As<VarlenAttention>(), operands);
   problem.ranges = phase.ranges;
   problem.typical = phase.typical;
   return problem;

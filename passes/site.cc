@@ -61,7 +61,8 @@ Value ArmBuilder::Capture(Value outer) {
 absl::StatusOr<Site> MakeSite(const Region& region,
                               const std::vector<std::vector<int>>& users,
                               int root, std::vector<int> candidates,
-                              ArmBuilder& fused, Value fused_result) {
+                              ArmBuilder& fused,
+                              const std::vector<Value>& fused_results) {
   Site site{.root = root, .operands = fused.captured()};
   for (const Value operand : site.operands) {
     if (operand.node >= root && !region.node(operand).Is<Parameter>()) {
@@ -80,7 +81,7 @@ absl::StatusOr<Site> MakeSite(const Region& region,
   }
   site.operands = fused.captured();
   GRAFT_ASSIGN_OR_RETURN(site.original, CopyInterior(region, site));
-  GRAFT_ASSIGN_OR_RETURN(const Region body, fused.FinishRegion({fused_result}));
+  GRAFT_ASSIGN_OR_RETURN(const Region body, fused.FinishRegion(fused_results));
   // Once more, so that the parameters come first, as they do in arm 0.
   Builder arm;
   GRAFT_ASSIGN_OR_RETURN(
@@ -90,9 +91,7 @@ absl::StatusOr<Site> MakeSite(const Region& region,
 }
 
 const Node* FindAttention(const Region& arm) {
-  const auto is_attention = [](const Node& node) {
-    return node.Is<Attention>();
-  };
+  const auto is_attention = [](const Node& node) { return node.IsAttention(); };
   if (std::count_if(arm.nodes.begin(), arm.nodes.end(), is_attention) != 1)
     return nullptr;
   return &*std::find_if(arm.nodes.begin(), arm.nodes.end(), is_attention);

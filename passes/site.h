@@ -41,7 +41,8 @@ class ArmBuilder : public Builder {
 absl::StatusOr<Site> MakeSite(const Region& region,
                               const std::vector<std::vector<int>>& users,
                               int root, std::vector<int> candidates,
-                              ArmBuilder& fused, Value fused_result);
+                              ArmBuilder& fused,
+                              const std::vector<Value>& fused_results);
 
 // The attention node of a fused arm; null if it has none or several.
 const Node* FindAttention(const Region& arm);

@@ -1,3 +1,3 @@
 graft_layer(runtime
-  decoder.cc devices.cc plan.cc session.cc step_graph.cc
+  attention.cc decoder.cc devices.cc paged_kv_cache.cc plan.cc session.cc step_graph.cc
   USES graft::passes graft::frontends graft::cpu graft::cuda)

@@ -24,7 +24,14 @@ graft_test(lowering_test backends backends/lowering_test.cc)
 graft_test(session_test runtime runtime/session_test.cc)
 graft_test(backends_test runtime backends/attention_test.cc backends/ops_test.cc)
 graft_test(runtime_test runtime runtime/branch_test.cc runtime/decoder_test.cc)
+graft_test(varlen_test runtime
+  runtime/paged_kv_cache_test.cc runtime/varlen_errors_test.cc
+  runtime/varlen_test.cc support/varlen_case.cc)
+add_test(NAME ServeRequestsExample COMMAND serve_requests)
+set_tests_properties(ServeRequestsExample PROPERTIES
+  PASS_REGULAR_EXPRESSION "request 0 leaves; 24 blocks are free")
 if(GRAFT_HAVE_CUDA)
+  target_sources(varlen_test PRIVATE runtime/varlen_stream_test.cc)
   graft_test(compiler_test runtime backends/compiler_test.cc)
 endif()
 
@@ -34,3 +41,4 @@ list(REMOVE_ITEM suites graft_testing)
 foreach(suite IN LISTS suites)
   target_compile_options(${suite} PRIVATE -O0)
 endforeach()
+set_source_files_properties(support/varlen_case.cc PROPERTIES COMPILE_OPTIONS -O1)

@@ -71,6 +71,31 @@ std::optional<double> GeometricMeanSpeedup(
   return count == 0 ? std::nullopt : std::optional(std::exp(sum / count));
 }
 
+absl::Status BenchCaches(const DeviceInfo& gpu, const Arguments& arguments) {
+  if (!arguments.shapes.empty() || !arguments.dtype.empty())
+    return InvalidArgument("bench caches takes neither --shape nor --dtype");
+  GRAFT_ASSIGN_OR_RETURN(const std::vector<bench::Comparison> results,
+                         bench::MeasureCacheCases(gpu.ordinal));
+  Json json = {{"device", gpu.name}, {"rows", Json::array()}};
+  std::vector<Row> rows = {
+      {"requests x keys", "time", "against", "its time", "ratio"}};
+  for (const auto& [name, time, against, baseline] : results) {
+    json["rows"].push_back({{"case", name},
+                            {"graft_us", time},
+                            {"baseline", against},
+                            {"baseline_us", baseline}});
+    rows.push_back({name, fmt::format("{:.1f}", time), against,
+                    fmt::format("{:.1f}", baseline),
+                    fmt::format("{:.2f}", time / baseline)});
+  }
+  if (!arguments.json)
+    fmt::print(
+        "Decode attention on {}, 32/8 heads of 128, microseconds a call\n\n",
+        gpu.name);
+  arguments.json ? PrintJson(json) : PrintTable(rows);
+  return absl::OkStatus();
+}
+
 void Print(const DeviceInfo& gpu, const std::vector<DecodeResult>& results,
            const Arguments& arguments) {
   const std::optional<double> speedup = GeometricMeanSpeedup(results);
@@ -114,6 +139,7 @@ absl::Status Bench(const Arguments& arguments) {
   const DeviceInfo& gpu = Describe(*device);
   if (gpu.backend != Backend::kCuda)
     return InvalidArgument("bench {} needs a GPU", arguments.suite);
+  if (arguments.suite == "caches") return BenchCaches(gpu, arguments);
   std::vector<DecodeResult> results;
   for (DecodeShape& shape : shapes) {
     shape.dtype = EnumFromName<DType>(arguments.dtype).value_or(shape.dtype);

@@ -50,7 +50,7 @@ class CommandLine {
         Add("bench", "Time kernels beside the memory limit and cuDNN", Bench));
     bench->add_option("suite", a_.suite, "What to time")
         ->required()
-        ->check(CLI::IsMember({"decode"}));
+        ->check(CLI::IsMember({"decode", "caches"}));
     bench
         ->add_option("--shape", a_.shapes,
                      "batch,heads,kv_heads,d,keys[,queries] in place of the "

@@ -29,8 +29,10 @@ Indices ToIndices(const TensorRef& tensor) {
 }
 
 Table ToTable(const TensorRef& tensor) {
-  return {static_cast<const float*>(tensor.data), Narrow(Stride(tensor, 0)),
-          Narrow(Stride(tensor, 1))};
+  const Table::Format half =
+      tensor.dtype == DType::kF16 ? Table::kF16 : Table::kBF16;
+  return {tensor.data, Narrow(Stride(tensor, 0)), Narrow(Stride(tensor, 1)),
+          IsHalf(tensor.dtype) ? half : Table::kF32};
 }
 
 Call MakeCall(const Attention& op, std::span<const TensorRef> operands,

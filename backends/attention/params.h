@@ -29,14 +29,26 @@ struct Indices {
   }
 };
 
-// f32 entries by [head or position, channel].
+// Entries by [head or position, channel].
 struct Table {
-  const float* data = nullptr;
+  enum Format : unsigned char { kF32, kF16, kBF16 };
+
+  const void* data = nullptr;
   int row = 0;
   int channel = 0;
+  Format format = kF32;
 
   float At(Int64 i, int j = 0) const {
-    return data[i * row + Int64{j} * channel];
+    const Int64 offset = i * row + Int64{j} * channel;
+    if (format == kF32) return static_cast<const float*>(data)[offset];
+    const unsigned bits = static_cast<const unsigned short*>(
+        data)[offset];  // NOLINT(google-runtime-int)
+    if (format == kBF16) return __builtin_bit_cast(float, bits << 16);
+    // The same fields in an f32, whose exponent bias is larger by 112.
+    const unsigned special = (bits & 0x7c00) == 0x7c00 ? 0x7f800000 : 0;
+    return __builtin_bit_cast(
+               float, (bits & 0x8000) << 16 | (bits & 0x7fff) << 13 | special) *
+           0x1p112F;
   }
 };
 
@@ -92,7 +104,7 @@ struct Params {
   Indices key_starts;    // Prefix sums, in place of `key_length`.
   Indices slots;         // The cache row of each request.
   Indices pages;         // By [request, page].
-  int pages_row = 0;
+  Int64 pages_row = 0;
   int page_size = 0;  // 0 unless paged.
   float scale = 1;
   float softcap = 0;
@@ -121,6 +133,10 @@ struct Request {
   int kept_prefix = 0;
 };
 
+inline Int64 LiveKeys(const Params& p, int index) {
+  return p.key_length[index] + p.key_length_offset;
+}
+
 inline Request FindRequest(const Params& p, int index) {
   Request request{index, 0, p.queries, p.keys, 0};
   if (p.query_starts.data != nullptr) {
@@ -129,7 +145,7 @@ inline Request FindRequest(const Params& p, int index) {
         static_cast<int>(p.query_starts[index + 1]) - request.first_token;
     request.keys = p.key_starts[index + 1] - p.key_starts[index];
   } else if (p.key_length.data != nullptr) {
-    request.keys = p.key_length[index] + p.key_length_offset;
+    request.keys = LiveKeys(p, index);
   }
   if (p.kept_prefix.data != nullptr) {
     const Int64 kept = p.kept_prefix[index];
@@ -177,7 +193,8 @@ inline Int64 CacheRow(const Params& p, const Request& request) {
 }
 
 inline Int64 PageOf(const Params& p, const Request& request, int page) {
-  return p.pages[Int64{request.index} * p.pages_row + page];
+  const Indices all{p.pages.data, 1, p.pages.wide};
+  return all[request.index * p.pages_row + Int64{page} * p.pages.stride];
 }
 
 inline Int64 CacheOffset(const Params& p, const Strided& cache,

@@ -176,12 +176,12 @@ class HeadGroup {
 
 }  // namespace
 
-std::optional<BadIndex> Attend(const Call& call) {
+attention::Fault Attend(const Call& call) {
   const Params& p = call.params;
   for (int index = 0; index < p.batch; ++index) {
     if (const int64_t keys = FindRequest(p, index).keys;
         keys < 0 || keys > p.keys)
-      return BadIndex{keys, p.keys};
+      return {.step = 1, .index = keys, .extent = p.keys};
   }
   for (int index = 0; index < p.batch; ++index) {
     const Request request = FindRequest(p, index);
@@ -197,7 +197,7 @@ std::optional<BadIndex> Attend(const Call& call) {
       }
     }
   }
-  return std::nullopt;
+  return {};
 }
 
 }  // namespace graft::cpu

@@ -12,40 +12,47 @@
 namespace graft::cpu {
 namespace {
 
-struct StepRunner {
-  using Result = std::optional<BadIndex>;
+class StepRunner {
+ public:
+  StepRunner(const Step& step, Inputs in, const TensorRef& out,
+             const SymbolValues& sizes)
+      : step_(step), in_(in), out_(out), sizes_(sizes) {}
 
-  Inputs in;
-  const TensorRef& out;
-  const SymbolValues& sizes;
+  void operator()(const Reshape&) const { Copy(in_[0], out_); }
+  void operator()(const Size& op) const {
+    Count(op.value.Evaluate(sizes_).value_or(0), out_);
+  }
+  void operator()(const Iota&) const { Count(0, out_); }
+  void operator()(const Cast&) const { CastElements(in_[0], out_); }
+  void operator()(const Elementwise& op) const { Apply(op.fn, in_, out_); }
+  void operator()(const Gather& op) { Note(Pick(op, in_, out_)); }
+  void operator()(const Reduce& op) const { ReduceRows(op.kind, in_[0], out_); }
+  void operator()(const CumSum&) const { SumUpRows(in_[0], out_); }
+  void operator()(const Softmax&) const { SoftmaxRows(in_[0], out_); }
+  void operator()(const MatMul&) const { Multiply(in_[0], in_[1], out_); }
+  void operator()(const Attention& op) {
+    Note(Attend(attention::MakeCall(op, in_, out_, sizes_)));
+  }
 
-  Result operator()(const Reshape&) const { return Copy(in[0], out), Result(); }
-  Result operator()(const Size& op) const {
-    return Count(op.value.Evaluate(sizes).value_or(0), out), Result();
+  void operator()(const VarlenAttention& op) {
+    const absl::StatusOr<attention::VarlenCall> packed =
+        attention::MakeStepCall(op, in_, out_);
+    status_ = In(step_.label, packed.status());
+    if (packed.ok()) Note(AttendPacked(*packed));
   }
-  Result operator()(const Iota&) const { return Count(0, out), Result(); }
-  Result operator()(const Cast&) const {
-    return CastElements(in[0], out), Result();
+
+  const absl::Status& status() const { return status_; }
+
+ private:
+  void Note(const attention::Fault& fault) {
+    if (fault.step != 0) status_ = IndexError(step_, fault);
   }
-  Result operator()(const Elementwise& op) const {
-    return Apply(op.fn, in, out), Result();
-  }
-  Result operator()(const Gather& op) const { return Pick(op, in, out); }
-  Result operator()(const Reduce& op) const {
-    return ReduceRows(op.kind, in[0], out), Result();
-  }
-  Result operator()(const CumSum&) const {
-    return SumUpRows(in[0], out), Result();
-  }
-  Result operator()(const Softmax&) const {
-    return SoftmaxRows(in[0], out), Result();
-  }
-  Result operator()(const MatMul&) const {
-    return Multiply(in[0], in[1], out), Result();
-  }
-  Result operator()(const Attention& op) const {
-    return Attend(attention::MakeCall(op, in, out, sizes));
-  }
+
+  const Step& step_;
+  Inputs in_;
+  const TensorRef& out_;
+  const SymbolValues& sizes_;
+  absl::Status status_;
 };
 
 class CpuExecutable : public Executable {
@@ -62,9 +69,9 @@ class CpuExecutable : public Executable {
       inputs.clear();
       for (const View& input : step.inputs)
         inputs.push_back(input.Resolve(buffers_, sizes));
-      if (const auto bad =
-              std::visit(StepRunner{inputs, output, sizes}, step.op))
-        fault_ = IndexError(step, bad->index, bad->extent);
+      StepRunner runner(step, inputs, output, sizes);
+      std::visit(runner, step.op);
+      fault_ = runner.status();
     }
     return absl::OkStatus();
   }
@@ -124,6 +131,28 @@ class CpuDevice : public Device {
   absl::StatusOr<std::unique_ptr<Executable>> Compile(
       const Program& program, std::vector<void*> buffers) override {
     return std::make_unique<CpuExecutable>(program, std::move(buffers));
+  }
+
+  int64_t WorkspaceBytes(const attention::VarlenCall&) const override {
+    return sizeof(attention::Fault);
+  }
+
+  absl::Status AttendPacked(const attention::VarlenCall& packed,
+                            void* workspace, Stream) override {
+    *static_cast<attention::Fault*>(workspace) = cpu::AttendPacked(packed);
+    return absl::OkStatus();
+  }
+
+  absl::Status ReadStatus(const void* workspace, Stream) override {
+    const auto& fault = *static_cast<const attention::Fault*>(workspace);
+    return fault.step == 0 ? absl::OkStatus() : attention::Explain(fault);
+  }
+
+  absl::Status RmsNorm(const TensorRef& input, const TensorRef& gain,
+                       double epsilon, const TensorRef& output,
+                       Stream) override {
+    cpu::RmsNorm(input, gain, epsilon, output);
+    return absl::OkStatus();
   }
 
  private:

@@ -70,8 +70,8 @@ void Apply(Fn fn, Inputs inputs, const TensorRef& output) {
   });
 }
 
-std::optional<BadIndex> Pick(const Gather& op, Inputs inputs,
-                             const TensorRef& output) {
+attention::Fault Pick(const Gather& op, Inputs inputs,
+                      const TensorRef& output) {
   const TensorRef& axes = inputs[1];
   const int64_t bytes = SizeOf(output.dtype);
   Cursor from(inputs[0]);
@@ -86,7 +86,7 @@ std::optional<BadIndex> Pick(const Gather& op, Inputs inputs,
       indices[axis].Read(picked);
       for (size_t i = 0; i < picked.size(); ++i) {
         if (picked[i] >= extent || picked[i] < (op.wrap ? -extent : 0))
-          return BadIndex{picked[i], extent};
+          return {.step = 1, .index = picked[i], .extent = extent};
         offsets[i] += (picked[i] < 0 ? picked[i] + extent : picked[i]) *
                       axes.strides[axis];
       }
@@ -98,7 +98,7 @@ std::optional<BadIndex> Pick(const Gather& op, Inputs inputs,
           bytes);
     }
   }
-  return std::nullopt;
+  return {};
 }
 
 }  // namespace graft::cpu

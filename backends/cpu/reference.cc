@@ -294,6 +294,10 @@ absl::StatusOr<std::vector<Array>> Evaluate(const Region& region,
     std::vector<Array> results;
     if (node.Is<Parameter>()) {
       results = {*next_input++};
+    } else if (const auto* packed = node.As<VarlenAttention>()) {
+      GRAFT_ASSIGN_OR_RETURN(results,
+                             AttendPacked(*packed, look_up(node.operands),
+                                          region.types(node.operands)));
     } else {
       GRAFT_ASSIGN_OR_RETURN(
           results, In(node.ToString(),

@@ -34,6 +34,12 @@ absl::StatusOr<Array> Attend(const Attention& op,
                              std::span<const Array> operands,
                              const SymbolValues& sizes = {});
 
+// The op's results for valid indices. What the op itself rounds (embedded
+// queries and keys, and what it stores) is rounded to the operands' `types`.
+absl::StatusOr<std::vector<Array>> AttendPacked(const VarlenAttention& op,
+                                                std::span<const Array> operands,
+                                                OperandTypes types);
+
 struct Error {
   // max|out - ref| / max(1, max|ref|). Infinite if the shapes differ, or where
   // only one side is NaN or infinite.

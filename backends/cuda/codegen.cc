@@ -43,7 +43,7 @@ KernelSource Wrap(const std::string& body, int threads) {
           threads};
 }
 
-Dim CeilDiv(const Dim& a, int64_t b) { return FloorDiv(a + b - 1, b); }
+Dim RoundedUp(const Dim& a, int64_t b) { return FloorDiv(a + b - 1, b); }
 
 class Generator {
  public:
@@ -105,7 +105,7 @@ class Generator {
     const Shape batch(out_.shape.begin(), out_.shape.end() - 2);
     const Dim& m = out_.shape.end()[-2];
     const Dim& n = out_.shape.back();
-    const Dim tiles = CeilDiv(m, kProductTile) * CeilDiv(n, kProductTile);
+    const Dim tiles = RoundedUp(m, kProductTile) * RoundedUp(n, kProductTile);
     BeginLoop(ElementCount(batch) * tiles, "blockIdx.x", "gridDim.x");
     Line("const Index tiles = {};", Number(tiles));
     Coordinates at = Split(batch, "i / tiles", "b");
@@ -121,6 +121,7 @@ class Generator {
 
   // Attention has kernels of its own.
   GeneratedKernel operator()(const Attention&) { return {}; }
+  GeneratedKernel operator()(const VarlenAttention&) { return {}; }
 
  private:
   template <class... Args>
@@ -218,7 +219,7 @@ class Generator {
     return Split(out_.shape, "i", "i");
   }
   GeneratedKernel EndElements() {
-    return End(kThreads, CeilDiv(ElementCount(out_.shape), kThreads));
+    return End(kThreads, RoundedUp(ElementCount(out_.shape), kThreads));
   }
 
   template <class Value>

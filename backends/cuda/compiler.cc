@@ -14,13 +14,14 @@
 namespace graft::cuda {
 namespace {
 
-#define GRAFT_NVRTC_FUNCTIONS(X)                                               \
-  X(nvrtcVersion)                                                              \
-  X(nvrtcGetErrorString)                                                       \
-  X(nvrtcGetNumSupportedArchs) X(nvrtcGetSupportedArchs) X(nvrtcCreateProgram) \
-      X(nvrtcDestroyProgram) X(nvrtcCompileProgram) X(nvrtcGetProgramLogSize)  \
-          X(nvrtcGetProgramLog) X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN)          \
-              X(nvrtcGetPTXSize) X(nvrtcGetPTX)
+#define GRAFT_NVRTC_FUNCTIONS(X)                                             \
+  X(nvrtcVersion)                                                            \
+  X(nvrtcGetErrorString)                                                     \
+  X(nvrtcGetNumSupportedArchs)                                               \
+  X(nvrtcGetSupportedArchs) X(nvrtcCreateProgram) X(nvrtcDestroyProgram)     \
+      X(nvrtcCompileProgram) X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) \
+          X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN) X(nvrtcGetPTXSize)           \
+              X(nvrtcGetPTX)
 
 struct Nvrtc {
   GRAFT_NVRTC_FUNCTIONS(GRAFT_DECLARE_FUNCTION)

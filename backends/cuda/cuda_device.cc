@@ -5,6 +5,7 @@
 #include "graft/backends/cuda/codegen.h"
 #include "graft/backends/cuda/kernels/step_params.h"
 #include "graft/backends/cuda/launchers.h"
+#include "graft/backends/cuda/varlen.h"
 #include "graft/ir/support/status.h"
 
 namespace graft::cuda {
@@ -52,6 +53,31 @@ class CudaDevice : public Device {
   absl::StatusOr<std::unique_ptr<Executable>> Compile(
       const Program& program, std::vector<void*> buffers) override;
 
+  int64_t WorkspaceBytes(const attention::VarlenCall& packed) const override {
+    return PlanFor(packed).workspace_bytes();
+  }
+
+  absl::Status AttendPacked(const attention::VarlenCall& packed,
+                            void* workspace, Stream stream) override {
+    const VarlenPlan plan = PlanFor(packed);
+    GRAFT_ASSIGN_OR_RETURN(const std::vector<Kernel> kernels,
+                           gpu_.Load(plan.Sources()));
+    return plan.Launch(gpu_, kernels, packed, workspace, {}, Resolve(stream));
+  }
+
+  absl::Status ReadStatus(const void* workspace, Stream stream) override {
+    GRAFT_ASSIGN_OR_RETURN(const bool recording,
+                           gpu_.IsRecording(Resolve(stream)));
+    return recording ? absl::OkStatus()
+                     : ReadVarlenStatus(gpu_, workspace, Resolve(stream));
+  }
+
+  absl::Status RmsNorm(const TensorRef& input, const TensorRef& gain,
+                       double epsilon, const TensorRef& output,
+                       Stream stream) override {
+    return LaunchRmsNorm(gpu_, input, gain, epsilon, output, Resolve(stream));
+  }
+
   // Adds what the launcher needs to `context`. All programs share these.
   absl::Status Provide(const Launcher& launcher, LaunchContext& context) {
     if (launcher.uses_blas && blas_.handle == nullptr) {
@@ -72,6 +98,15 @@ class CudaDevice : public Device {
   StreamHandle stream() const { return stream_.get(); }
 
  private:
+  StreamHandle Resolve(Stream stream) const {
+    return stream ? static_cast<StreamHandle>(*stream) : stream_.get();
+  }
+
+  VarlenPlan PlanFor(const attention::VarlenCall& packed) const {
+    return {packed, IsHalf(packed.call.dtype) && gpu_.limits().sm >= 80,
+            gpu_.limits()};
+  }
+
   Gpu& gpu_;
   std::shared_ptr<CUstream_st> stream_;
   std::map<std::pair<const void*, int64_t>, std::weak_ptr<void>> shared_;
@@ -99,10 +134,14 @@ class CudaExecutable : public Executable {
                 .sizes = static_cast<Int64*>(sizes_.get()),
                 .scratch = {.fault = static_cast<Fault*>(fault_.get())}};
     std::vector<KernelSource> sources;
+    int64_t workspace_bytes = 0;
     replayable_ = program_.live.has_value();
     for (const Step& step : program_.steps) {
-      Launcher& launcher = launchers_.emplace_back(
-          MakeLauncher(step, program_, device_.gpu().limits()));
+      Launcher& launcher = launchers_.emplace_back();
+      GRAFT_ASSIGN_OR_RETURN(
+          launcher,
+          In(step.label, MakeLauncher(step, program_, device_.gpu().limits())));
+      workspace_bytes = std::max(workspace_bytes, launcher.workspace_bytes);
       GRAFT_RETURN_IF_ERROR(device_.Provide(launcher, context_));
       first_kernel_.push_back(sources.size());
       for (KernelSource& source : std::exchange(launcher.sources, {}))
@@ -114,6 +153,8 @@ class CudaExecutable : public Executable {
       live_step_ = program_.live->step;
       sources.push_back(AdvanceSource(live_position_, live_step_));
     }
+    GRAFT_ASSIGN_OR_RETURN(workspace_, device_.Allocate(workspace_bytes));
+    context_.workspace = workspace_.get();
     GRAFT_ASSIGN_OR_RETURN(kernels_, device_.gpu().Load(sources));
     return absl::OkStatus();
   }
@@ -140,8 +181,7 @@ class CudaExecutable : public Executable {
     GRAFT_RETURN_IF_ERROR(device_.Read(&fault, fault_.get(), sizeof(fault)));
     if (fault.step == 0) return absl::OkStatus();
     GRAFT_RETURN_IF_ERROR(device_.Zero(fault_.get(), sizeof(fault)));
-    return IndexError(program_.steps[fault.step - 1], fault.index,
-                      fault.extent);
+    return IndexError(program_.steps[fault.step - 1], fault);
   }
 
   int64_t recordings() const override { return recordings_; }
@@ -178,6 +218,7 @@ class CudaExecutable : public Executable {
   std::vector<void*> buffers_;
   Buffer sizes_;
   Buffer fault_;
+  Buffer workspace_;
   LaunchContext context_;
   std::vector<Launcher> launchers_;
   std::vector<size_t> first_kernel_;

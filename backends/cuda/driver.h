@@ -11,7 +11,8 @@ namespace graft::cuda {
 #define GRAFT_DRIVER_FUNCTIONS(X)                                              \
   X(cuInit)                                                                    \
   X(cuDriverGetVersion)                                                        \
-  X(cuGetErrorName) X(cuDeviceGetCount) X(cuDeviceGet) X(cuDeviceGetName)      \
+  X(cuGetErrorName)                                                            \
+  X(cuDeviceGetCount) X(cuDeviceGet) X(cuDeviceGetName)                        \
       X(cuDeviceGetAttribute) X(cuDevicePrimaryCtxRetain) X(cuCtxPushCurrent)  \
           X(cuCtxPopCurrent) X(cuMemAlloc) X(cuMemFree) X(cuMemGetInfo) X(     \
               cuMemcpyHtoDAsync) X(cuMemcpyDtoHAsync) X(cuMemsetD8Async)       \

@@ -1,4 +1,4 @@
-// Lays a flash kernel's work over the GPU, and launches it.
+// Lays a dense call's work over the GPU, and launches it.
 #pragma once
 
 #include "graft/backends/cuda/flash_config.h"
@@ -7,15 +7,13 @@
 namespace graft::cuda {
 
 struct FlashGrid {
-  Schedule schedule;
+  int row_tiles = 1;
+  int splits = 1;
   int64_t blocks = 0;
   int partial_rows = 0;
-  // Of scratch; none unless keys are split.
-  int64_t counters = 0;
-  int64_t partial_bytes = 0;
 };
 
-// Unless a call is batch-invariant, its grid needs no more scratch than this.
+// A dense call's grid needs no more scratch than this.
 inline constexpr int64_t kMaxFlashCounters = 8192;
 inline constexpr int64_t kMaxFlashPartialBytes = int64_t{32} << 20;
 

@@ -40,6 +40,11 @@ struct FlashConfig {
   int cache_copy_bytes = 0;
   int page_size = 0;
   bool packed = false;
+  bool live_lengths = false;
+  bool one_query = false;
+  bool vector_output = false;
+  bool log_sum_exp = false;
+  bool sinks = false;
   bool bias = false;
   bool mask = false;
   bool alibi = false;
@@ -47,8 +52,6 @@ struct FlashConfig {
   bool rotary = false;
   bool append = false;
   bool mean_of_empty_rows = false;
-
-  auto operator<=>(const FlashConfig&) const = default;
 
   int threads() const { return 32 * row_warps * teams; }
   int block_rows() const { return warp_rows * row_warps; }
@@ -60,8 +63,8 @@ struct FlashConfig {
   }
   int state_bytes() const { return 4 * (Padded(value_dim) + 4); }
   int shared_bytes() const;
-  // Softmax states that fit in shared memory, which also bounds the splits.
-  int merge_states() const { return shared_bytes() / state_bytes(); }
+  // Blocks that the GPU runs at once.
+  int64_t Slots(const GpuLimits& limits) const;
 };
 
 // The result serves every call that differs from this one only in smaller sizes
@@ -70,9 +73,8 @@ FlashConfig ChooseFlashConfig(const attention::Call& call,
                               const FlashOptions& options,
                               const GpuLimits& limits);
 
-// `struct Config`, for the templates of kernels/flash.
-std::string ConfigSource(const FlashConfig& config);
-
 KernelSource FlashSource(const FlashConfig& config);
+// The launch that appends for a kernel which does not do so itself.
+KernelSource AppendSource(const FlashConfig& config);
 
 }  // namespace graft::cuda

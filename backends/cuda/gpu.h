@@ -23,6 +23,8 @@ namespace graft::cuda {
 
 using StreamHandle = CUstream_st*;
 
+constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
 // What kernels are configured for.
 struct GpuLimits {
   int sm = 0;

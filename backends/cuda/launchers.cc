@@ -5,6 +5,7 @@
 #include "graft/backends/catalog.h"
 #include "graft/backends/cuda/codegen.h"
 #include "graft/backends/cuda/kernels/step_params.h"
+#include "graft/backends/cuda/varlen.h"
 #include "graft/backends/memory_plan.h"
 #include "graft/ir/support/status.h"
 
@@ -77,6 +78,23 @@ TensorRef WorstCase(const View& view, const SymbolRanges& symbols) {
   return tensor;
 }
 
+std::vector<TensorRef> WorstInputs(const Step& step, const Program& program) {
+  std::vector<TensorRef> tensors;
+  tensors.reserve(step.inputs.size());
+  for (const View& view : step.inputs)
+    tensors.push_back(WorstCase(view, program.symbols));
+  return tensors;
+}
+
+std::vector<TensorRef> Inputs(const Step& step, const LaunchContext& context,
+                              const SymbolValues& sizes) {
+  std::vector<TensorRef> tensors;
+  tensors.reserve(step.inputs.size());
+  for (const View& view : step.inputs)
+    tensors.push_back(view.Resolve(context.buffers, sizes));
+  return tensors;
+}
+
 // Keys may follow the live symbol one for one; nothing else of a call may.
 bool FollowsLiveKeys(const Step& step, const Attention& op,
                      const std::string& live) {
@@ -93,29 +111,25 @@ bool FollowsLiveKeys(const Step& step, const Attention& op,
 Launcher AttentionLauncher(const Step& step, const Program& program,
                            const GpuLimits& limits) {
   const auto& op = std::get<Attention>(step.op);
-  std::vector<TensorRef> worst;
-  worst.reserve(step.inputs.size());
-  for (const View& view : step.inputs)
-    worst.push_back(WorstCase(view, program.symbols));
-  const FlashConfig config = ChooseFlashConfig(
-      attention::MakeCall(op, worst, WorstCase(step.output, program.symbols),
-                          {}),
+
+  FlashConfig config = ChooseFlashConfig(
+      attention::MakeCall(op, WorstInputs(step, program),
+                          WorstCase(step.output, program.symbols), {}),
       {.tensor_cores = op.kernel != kFlashGeneral}, limits);
   const bool replayable =
       !program.live || FollowsLiveKeys(step, op, program.live->name);
   const bool live_keys = program.live && replayable &&
                          step.inputs[1].shape[2].Uses(program.live->name);
+  config.live_lengths = config.live_lengths || live_keys;
   const auto launch = [&step, &op, &program, config, live_keys](
                           const LaunchContext& context,
                           std::span<const Kernel> kernels, SymbolValues sizes) {
     const std::string live = live_keys ? program.live->name : "";
     if (live_keys) sizes[live] = program.symbols.at(live).max;
-    std::vector<TensorRef> operands;
-    operands.reserve(step.inputs.size());
-    for (const View& view : step.inputs)
-      operands.push_back(view.Resolve(context.buffers, sizes));
-    attention::Call call = attention::MakeCall(
-        op, operands, step.output.Resolve(context.buffers, sizes), sizes);
+
+    attention::Call call =
+        attention::MakeCall(op, Inputs(step, context, sizes),
+                            step.output.Resolve(context.buffers, sizes), sizes);
     if (live_keys) {
       call.params.key_length = {context.sizes + SymbolPosition(program, live),
                                 0, true};
@@ -132,30 +146,63 @@ Launcher AttentionLauncher(const Step& step, const Program& program,
           .replayable = replayable};
 }
 
+absl::StatusOr<Launcher> VarlenLauncher(const Step& step,
+                                        const Program& program,
+                                        const GpuLimits& limits) {
+  const auto& op = std::get<VarlenAttention>(step.op);
+  GRAFT_ASSIGN_OR_RETURN(
+      const attention::VarlenCall worst,
+      attention::MakeStepCall(op, WorstInputs(step, program),
+                              WorstCase(step.output, program.symbols)));
+  const VarlenPlan plan(worst, op.kernel != kFlashGeneral, limits);
+  const auto launch = [&step, &op, plan](
+                          const LaunchContext& context,
+                          std::span<const Kernel> kernels,
+                          const SymbolValues& sizes) -> absl::Status {
+    GRAFT_ASSIGN_OR_RETURN(
+        const attention::VarlenCall packed,
+        attention::MakeStepCall(op, Inputs(step, context, sizes),
+                                step.output.Resolve(context.buffers, sizes)));
+    return plan.Launch(*context.gpu, kernels, packed, context.workspace,
+                       context.scratch, context.stream);
+  };
+  const auto is_live = [&](const View& view) {
+    return program.live && view.Uses(program.live->name);
+  };
+  return Launcher{.sources = plan.Sources(),
+                  .launch = launch,
+                  .workspace_bytes = plan.workspace_bytes(),
+                  .replayable = !is_live(step.output) &&
+                                std::none_of(step.inputs.begin(),
+                                             step.inputs.end(), is_live)};
+}
+
 }  // namespace
 
 int64_t SymbolPosition(const Program& program, const std::string& name) {
   return std::distance(program.symbols.begin(), program.symbols.find(name));
 }
 
-Launcher MakeLauncher(const Step& step, const Program& program,
-                      const GpuLimits& limits) {
+absl::StatusOr<Launcher> MakeLauncher(const Step& step, const Program& program,
+                                      const GpuLimits& limits) {
   if (std::holds_alternative<Attention>(step.op))
     return AttentionLauncher(step, program, limits);
+  if (std::holds_alternative<VarlenAttention>(step.op))
+    return VarlenLauncher(step, program, limits);
   // cuBLASLt has no bf16 products before sm_80.
   std::optional<BlasProduct> product =
       step.output.dtype == DType::kBF16 && limits.sm < 80
           ? std::nullopt
           : BlasProduct::For(step, program);
   if (!product) return GeneratedLauncher(step, program);
-  return {.launch =
-              [product = *product](const LaunchContext& context,
-                                   std::span<const Kernel>,
-                                   const SymbolValues& sizes) mutable {
-                return product.Launch(*context.blas, context.buffers, sizes,
-                                      context.stream);
-              },
-          .uses_blas = true};
+  return Launcher{.launch =
+                      [product = *product](const LaunchContext& context,
+                                           std::span<const Kernel>,
+                                           const SymbolValues& sizes) mutable {
+                        return product.Launch(*context.blas, context.buffers,
+                                              sizes, context.stream);
+                      },
+                  .uses_blas = true};
 }
 
 }  // namespace graft::cuda

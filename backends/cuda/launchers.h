@@ -17,7 +17,8 @@ struct LaunchContext {
   std::span<void* const> buffers;
   attention::Int64* sizes = nullptr;  // The symbols' values, on the device.
   const Blas* blas = nullptr;
-  FlashScratch scratch;  // Its `step` is that of the current step.
+  void* workspace = nullptr;  // As large as any launcher asks for.
+  FlashScratch scratch;       // Its `step` is that of the current step.
 };
 
 struct Launcher {
@@ -28,13 +29,14 @@ struct Launcher {
       launch;
   bool uses_blas = false;
   bool uses_flash_scratch = false;
+  int64_t workspace_bytes = 0;
   // It reads the live symbol on the device, so one recording serves any value.
   bool replayable = true;
 };
 
 // It needs no GPU. `step` and `program` must outlive the result.
-Launcher MakeLauncher(const Step& step, const Program& program,
-                      const GpuLimits& limits);
+absl::StatusOr<Launcher> MakeLauncher(const Step& step, const Program& program,
+                                      const GpuLimits& limits);
 
 // The index of a symbol in LaunchContext::sizes.
 int64_t SymbolPosition(const Program& program, const std::string& name);

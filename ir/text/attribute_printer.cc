@@ -46,6 +46,11 @@ class AttributePrinter {
            "]";
   }
 
+  template <class T>
+  std::string Text(const std::optional<T>& value) const {
+    return value ? Text(*value) : "none";
+  }
+
   std::string Text(const Tensor& tensor) const {
     const std::string type = tensor.type().ToString();
     if (tensor.size() > 0) {

@@ -104,6 +104,12 @@ class Parser {
   }
 
   template <class T>
+  void Read(std::optional<T>& value) {
+    value.reset();
+    if (!in_.Accept("none")) Read(value.emplace());
+  }
+
+  template <class T>
   void Read(T& record) {
     in_.ReadList("{", "}", [&] {
       const size_t start = in_.Position();

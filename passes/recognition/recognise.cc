@@ -53,7 +53,7 @@ class Recogniser {
       if (node.Is<Softmax>() && since_product_[id] <= kMaxChain &&
           until_product_[id] <= kNearby) {
         candidates.push_back(FromSoftmax(id));
-      } else if (node.Is<Attention>()) {
+      } else if (node.IsAttention()) {
         candidates.push_back(FromAttention(id));
       } else if (node.Is<Branch>() &&
                  FindAttention(node.regions[1]) != nullptr) {
@@ -339,7 +339,7 @@ class Recogniser {
       nodes.insert(nodes.end(), source->path.begin(), source->path.end());
     }
     return Finish(softmax, MakeSite(region_, users_, match.result.value.node,
-                                    nodes, arm, result));
+                                    nodes, arm, {result}));
   }
 
   // Arm 1 is the op itself, and arm 0 its decomposition.
@@ -355,9 +355,9 @@ class Recogniser {
     }
     absl::StatusOr<Site> site =
         MakeSite(region_, users_, id, {}, fused,
-                 fused.Add(node.op, operands, node.name));
-    absl::StatusOr<Region> decomposed = original.FinishRegion(
-        {DecomposeAttention(original, *node.As<Attention>(), operands)});
+                 fused.AddNode({node.op, operands, node.name}));
+    absl::StatusOr<Region> decomposed =
+        original.FinishRegion(Decompose(original, node.op, operands));
     if (!decomposed.ok()) return Finish(id, decomposed.status());
     if (site.ok()) site->original = *std::move(decomposed);
     return Finish(id, std::move(site));

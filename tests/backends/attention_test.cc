@@ -61,8 +61,7 @@ TEST_P(AttentionTest, RandomOptionsMatchTheReference) {
   ParallelFor(as_sm() > 0 || !on_gpu() ? 60 : 200, [&](size_t seed) {
     Random random(seed);
     const AttentionCase c = RandomCase(random);
-    const std::shared_ptr<Device> own =
-        on_gpu() ? Must(cuda::OpenDevice(0, as_sm())) : Must(OpenDevice("cpu"));
+    const std::shared_ptr<Device> own = OpenAnother();
     for (const ArmPolicy arm : Arms()) {
       if (arm == ArmPolicy::kDecomposed && seed >= 60) continue;
       try {

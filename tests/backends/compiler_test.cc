@@ -6,6 +6,7 @@
 #include "graft/backends/catalog.h"
 #include "graft/backends/cuda/codegen.h"
 #include "graft/backends/cuda/launchers.h"
+#include "graft/backends/cuda/varlen.h"
 #include "graft/backends/lowering.h"
 #include "graft/ir/support/parallel.h"
 #include "graft/passes/fuse_attention.h"
@@ -33,9 +34,10 @@ std::vector<cuda::KernelSource> SourcesFor(Graph graph, int sm) {
   const Program program = Must(Lower(graph, layout));
   std::vector<cuda::KernelSource> sources;
   for (const Step& step : program.steps) {
-    for (const cuda::KernelSource& source :
-         MakeLauncher(step, program, GpuLimits::Typical(sm)).sources)
-      sources.push_back(source);
+    const cuda::Launcher launcher =
+        Must(MakeLauncher(step, program, GpuLimits::Typical(sm)));
+    sources.insert(sources.end(), launcher.sources.begin(),
+                   launcher.sources.end());
   }
   return sources;
 }
@@ -101,6 +103,46 @@ TEST_P(CompileTest, AttentionKernelsWithRandomOptions) {
     sources.push_back(
         SourcesFor(RandomCase(random).ToGraph(), GetParam()).at(0));
   CompileAll(sources);
+}
+
+TEST_P(CompileTest, PackedAttentionKernels) {
+  std::vector<cuda::KernelSource> sources = {cuda::RmsNormSource(DType::kBF16)};
+  for (const DType cache : {DType::kI8, DType::kF8E4M3}) {
+    // A prompt and a decode token are appended to a copy of a paged cache.
+    std::array<float, 2> memory = {};
+    const auto tensor = [&](DType dtype, Extents shape) {
+      return TensorRef::Dense(memory.data(), dtype, std::move(shape));
+    };
+    const TensorRef rows = tensor(DType::kBF16, {41, 2, 64});
+    const TensorRef starts = tensor(DType::kI32, {3});
+    const TensorRef pool =
+        tensor(cache, {9, cache == DType::kI8 ? 64 : 3, 2, 64});
+    const TensorRef table = tensor(DType::kF32, {99, 32});
+    const TensorRef scale = tensor(DType::kF32, {});
+    const TensorRef present = TensorRef::Dense(&memory[1], cache, pool.shape);
+    using enum VarlenInput;
+    const attention::VarlenCall packed = Must(attention::MakeVarlenCall(
+        {{kKey, kValue, kPastKey, kPastValue, kKvcacheStart, kRopeCos, kRopeSin,
+          kKScale, kVScale}},
+        std::array{rows, starts, starts, rows, rows, pool, pool,
+                   tensor(DType::kI32, {2, 20}), table, table, scale, scale},
+        {rows, {}, present, present}));
+    const std::vector<cuda::KernelSource> own =
+        cuda::VarlenPlan(packed, GetParam() >= 80,
+                         GpuLimits::Typical(GetParam()))
+            .Sources();
+    EXPECT_EQ(own.size(), 5);
+    sources.insert(sources.end(), own.begin(), own.end());
+  }
+  CompileAll(sources);
+}
+
+TEST(CompilerTest, ProductWhoseDepthIsAMultipleOfTheTile) {
+  // Two leading axes that cannot merge keep it from cuBLASLt.
+  const Graph graph = ParseGraph(
+      "graph(%a: f32[2,7,5,80], %b: f32[2,1,80,138]) { %c = matmul(%a, %b) "
+      "return %c }");
+  EXPECT_OK(cuda::Compile(SourcesFor(graph, 90).at(0).text, {90}));
 }
 
 INSTANTIATE_TEST_SUITE_P(, CompileTest,

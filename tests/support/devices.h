@@ -34,6 +34,11 @@ class DeviceTest : public testing::TestWithParam<const char*> {
   }
 
   const std::shared_ptr<Device>& device() const { return device_; }
+  // With a queue of its own, for another thread.
+  std::shared_ptr<Device> OpenAnother() const {
+    return on_gpu() ? Must(cuda::OpenDevice(0, as_sm_))
+                    : Must(OpenDevice("cpu"));
+  }
   bool on_gpu() const { return device_->info().backend == Backend::kCuda; }
   int as_sm() const { return as_sm_; }
 

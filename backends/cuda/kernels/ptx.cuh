@@ -7,10 +7,11 @@ namespace graft::cuda {
 
 // Lets the next kernel of the stream take its place on the SMs, then waits for
 // the previous one to finish. No global memory may be touched before this.
-inline void AwaitPreviousKernel() {
+// The arguments are values that must be computed before the wait, not after.
+inline void AwaitPreviousKernel(int a = 0, int b = 0, int c = 0) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::"r"(a), "r"(b), "r"(c) : "memory");
 #endif
 }
 
@@ -39,16 +40,16 @@ auto ZeroChunk() {
 template <int kBytes>
 void CopyChunk(char* to, const char* from, bool valid) {
 #if __CUDA_ARCH__ >= 800
-  const int read = valid ? kBytes : 0;
   if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
-                     SharedAddress(to)),
-                 "l"(from), "r"(read)
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global "
+        "[%0], [%1], 16, skip; }" ::"r"(SharedAddress(to)),
+        "l"(from), "r"(unsigned{valid})
+        : "memory");
   } else if constexpr (kBytes >= 4) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(
                      SharedAddress(to)),
-                 "l"(from), "n"(kBytes), "r"(read)
+                 "l"(from), "n"(kBytes), "r"(valid ? kBytes : 0)
                  : "memory");
   } else
 #endif

@@ -129,6 +129,8 @@ template <class Left, class Right, class Write>
 void MultiplyTile(Int64 tile, Int64 m, Int64 n, Int64 k, Left left, Right right,
                   Write write) {
   using T = decltype(left(0, 0));
+  // NVRTC 13.0 crashes on this loop for some constant sizes, so hide them.
+  asm("" : "+l"(m), "+l"(n), "+l"(k));
   __shared__ T a[kProductTile][kProductTile + 1];
   __shared__ T b[kProductTile][kProductTile + 1];
   const int y = threadIdx.x / kProductTile;

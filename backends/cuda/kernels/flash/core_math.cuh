@@ -11,10 +11,10 @@ struct alignas(4 * sizeof(T)) Four {
   T at[4];
 };
 
-template <class T>
-float4 LoadFour(const char* row, int channel) {
-  const Four<T> x =
-      *reinterpret_cast<const Four<T>*>(row + channel * sizeof(T));
+template <class T, class Rows>
+float4 LoadFour(const char* tile, int row, int channel) {
+  const Four<T> x = *reinterpret_cast<const Four<T>*>(
+      tile + Rows::Offset(row, channel * sizeof(T)));
   return {ToFloat(x.at[0]), ToFloat(x.at[1]), ToFloat(x.at[2]),
           ToFloat(x.at[3])};
 }
@@ -34,12 +34,11 @@ class CoreMath {
     for (int channel = 0; channel < Config::kPaddedHeadDim; channel += 4) {
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) {
-        const float4 q = LoadFour<typename Config::Operand>(
-            queries_ + RowInWarp(half) * QueryRows<Config>::kPitch, channel);
+        const float4 q = LoadFour<typename Config::Operand, QueryRows<Config>>(
+            queries_, RowInWarp(half), channel);
         scores.ForRow(half, [&](float& score, int group, int column) {
-          const float4 k = LoadFour<Cache>(
-              keys + KeyInTile(group, column) * KeyRows<Config>::kPitch,
-              channel);
+          const float4 k = LoadFour<Cache, KeyRows<Config>>(
+              keys, KeyInTile(group, column), channel);
           score = fmaf(q.w, k.w,
                        fmaf(q.z, k.z, fmaf(q.y, k.y, fmaf(q.x, k.x, score))));
         });
@@ -59,10 +58,7 @@ class CoreMath {
           w[half] = __shfl_sync(
               kAllLanes, weights.at[slot / 2][2 * half + slot % 2], holder, 4);
         }
-        AddRow(w,
-               values + (slot / 2 * 8 + 2 * holder + slot % 2) *
-                            ValueRows<Config>::kPitch,
-               outputs);
+        AddRow(w, values, slot / 2 * 8 + 2 * holder + slot % 2, outputs);
       }
     }
   }
@@ -71,11 +67,12 @@ class CoreMath {
   using Cache = typename Config::Cache;
   static constexpr int kHalves = Scores<Config>::kHalves;
 
-  static void AddRow(const float (&w)[kHalves], const char* row,
+  static void AddRow(const float (&w)[kHalves], const char* values, int key,
                      Outputs<Config>& outputs) {
 #pragma unroll
     for (int group = 0; group < Outputs<Config>::kGroups; group += 2) {
-      const float4 v = LoadFour<Cache>(row, Channel(group, 0));
+      const float4 v =
+          LoadFour<Cache, ValueRows<Config>>(values, key, Channel(group, 0));
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) {
         outputs.at[group][2 * half] += w[half] * v.x;

@@ -30,7 +30,7 @@ void WriteOutput(const Params& p, const Work<Config>& work, int row,
                  int channel, StateSlice state) {
   using Element = typename Config::Element;
   float gain = 1;
-  if (p.sinks.data != nullptr || p.zero_sink) {
+  if constexpr (Config::kSinks) {
     const float sink =
         p.sinks.data != nullptr ? p.sinks.At(work.Head(p, row)) : 0;
     const float greatest = fmaxf(state.greatest, sink);
@@ -38,7 +38,7 @@ void WriteOutput(const Params& p, const Work<Config>& work, int row,
     state.total = state.total * gain + FastExp(sink - ShiftFor(greatest));
     state.greatest = greatest;
   }
-  if (p.log_sum_exp.data != nullptr && channel == 0) {
+  if (Config::kLogSumExp && channel == 0) {
     static_cast<float*>(
         p.log_sum_exp.data)[work.Offset(p, p.log_sum_exp, row)] =
         ShiftFor(state.greatest) + logf(state.total);
@@ -51,7 +51,7 @@ void WriteOutput(const Params& p, const Work<Config>& work, int row,
       state.total == 0
           ? p.empty_row != attention::kEmptyIsNan || p.keys == 0
           : state.total != state.total && p.empty_row == attention::kNanIsZero;
-  gain /= state.total;
+  gain = __fdividef(gain, state.total);
   Four<Element> result;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -64,99 +64,92 @@ void WriteOutput(const Params& p, const Work<Config>& work, int row,
   }
   Element* to = static_cast<Element*>(p.output.data) +
                 work.Offset(p, p.output, row) + channel * p.output.channel;
-  if (Config::kValueDim % 4 == 0 && p.output.channel == 1 &&
-      reinterpret_cast<UInt64>(to) % sizeof(result) == 0) {
-    *reinterpret_cast<Four<Element>*>(to) = result;
-    return;
-  }
+  if constexpr (Config::kVectorOutput) {
+    using Chunk = decltype(ZeroChunk<sizeof(result)>());
+    __stwb(reinterpret_cast<Chunk*>(to), __builtin_bit_cast(Chunk, result));
+  } else {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if (channel + i < Config::kValueDim)
-      to[i * p.output.channel] = result.at[i];
-  }
-}
-
-// Merges `count` states of each of `rows` rows, stored as [count, stride rows],
-// and calls `use(row, channel, state)` for every four channels.
-template <class Config, class Use>
-void MergeRows(const float* states, int count, int stride, int rows, Use use) {
-  constexpr int kSlices = (Config::kValueDim + 3) / 4;
-  constexpr int kState = kStateFloats<Config>;
-#pragma unroll 1
-  for (int i = threadIdx.x; i < rows * kSlices; i += Config::kThreads) {
-    const int row = i / kSlices;
-    const int channel = i % kSlices * 4;
-    use(row, channel,
-        MergeStates<Config>(states + row * kState, count, stride * kState,
-                            channel));
-  }
-}
-
-// The partial states of one of the splits that this block's rows are in.
-template <class Config>
-float* PartialsOf(const FlashLaunch& launch, const Work<Config>& work,
-                  int split) {
-  const Int64 block =
-      blockIdx.x + Int64{split - work.split} * launch.params.kv_heads;
-  return launch.partials + block * launch.partial_rows * kStateFloats<Config>;
-}
-
-// Fetches as many rows of all splits as fit in shared memory at once, so that
-// the merge waits for global memory once and not once a split.
-template <class Config>
-void MergeSplits(const FlashLaunch& launch, const Work<Config>& work,
-                 float* shared) {
-  constexpr int kState = kStateFloats<Config>;
-  const int most_rows = Config::kMergeStates / work.splits;
-  for (int first = 0; first < work.rows; first += most_rows) {
-    const int rows = min(most_rows, work.rows - first);
-    if (first > 0) __syncthreads();
-    for (int split = threadIdx.x / 32; split < work.splits;
-         split += Config::kThreads / 32) {
-      const float* from = PartialsOf(launch, work, split) + first * kState;
-      for (int i = threadIdx.x % 32 * 4; i < rows * kState; i += 32 * 4) {
-        CopyChunk<16>(
-            reinterpret_cast<char*>(shared + split * rows * kState + i),
-            reinterpret_cast<const char*>(from + i), true);
-      }
+    for (int i = 0; i < 4; ++i) {
+      if (channel + i < Config::kValueDim)
+        to[i * p.output.channel] = result.at[i];
     }
-    CommitCopies();
-    AwaitCopies<0>();
-    __syncthreads();
-    MergeRows<Config>(shared, work.splits, rows, rows,
-                      [&](int row, int channel, const StateSlice& state) {
-                        WriteOutput(launch.params, work, first + row, channel,
-                                    state);
-                      });
   }
 }
 
-// `shared` holds the teams' states, as [teams, block rows]. With several splits
-// each block leaves its part in global memory, and the last to arrive merges
-// them in a fixed order: the bits do not depend on which block that is.
+// Calls `visit(row, channel)` for every four channels of the block's rows.
+template <class Config, class Visit>
+void ForEachSlice(const Work<Config>& work, Visit visit) {
+  constexpr unsigned kSlices = (Config::kValueDim + 3) / 4;
+#pragma unroll 1
+  for (unsigned i = threadIdx.x; i < work.rows * kSlices; i += Config::kThreads)
+    visit(i / kSlices, i % kSlices * 4);
+}
+
+// `states` holds the teams' states, as [teams, block rows].
+template <class Config>
+StateSlice MergeTeams(const float* states, int row, int channel) {
+  return MergeStates<Config::kTeams>(Config::kTeams, [&](int team) {
+    const float* state =
+        states + (team * Config::kBlockRows + row) * kStateFloats<Config>;
+    return StoredSlice{
+        *reinterpret_cast<const float4*>(state + channel),
+        *reinterpret_cast<const float2*>(state + Config::kPaddedValueDim)};
+  });
+}
+
+// A small batch for few splits: the merge is on the critical path of the call.
+template <class Config>
+StateSlice MergeSplits(const float* row, unsigned stride, int splits,
+                       int channel) {
+  const auto read = [&](unsigned split) {
+    const float* state = row + UInt64{split} * stride;
+    return StoredSlice{__ldcg(reinterpret_cast<const float4*>(state + channel)),
+                       __ldcg(reinterpret_cast<const float2*>(
+                           state + Config::kPaddedValueDim))};
+  };
+  if (splits <= kMergeBatch / 4)
+    return MergeStates<kMergeBatch / 4>(splits, read);
+  return splits <= kMergeBatch / 2 ? MergeStates<kMergeBatch / 2>(splits, read)
+                                   : MergeStates<kMergeBatch>(splits, read);
+}
+
+// With several splits each block leaves its part in global memory, and the last
+// to arrive merges them in a fixed order: the bits do not depend on which block
+// that is.
 template <class Config>
 void Finish(const FlashLaunch& launch, const Work<Config>& work,
-            float* shared) {
-  MergeRows<Config>(
-      shared, Config::kTeams, Config::kBlockRows, work.rows,
-      [&](int row, int channel, const StateSlice& state) {
-        if (work.splits == 1)
-          return WriteOutput(launch.params, work, row, channel, state);
-        float* partial =
-            PartialsOf(launch, work, work.split) + row * kStateFloats<Config>;
-        *reinterpret_cast<float4*>(partial + channel) = {
-            state.sums[0], state.sums[1], state.sums[2], state.sums[3]};
-        if (channel == 0)
-          *reinterpret_cast<float4*>(partial + Config::kPaddedValueDim) = {
-              state.greatest, state.total, 0, 0};
-      });
-  if (work.splits == 1) return;
+            const float* states) {
+  constexpr int kState = kStateFloats<Config>;
+  const Params& p = launch.params;
+  if (work.splits == 1) {
+    ForEachSlice(work, [&](int row, int channel) {
+      WriteOutput(p, work, row, channel,
+                  MergeTeams<Config>(states, row, channel));
+    });
+    return;
+  }
+  const unsigned leader = blockIdx.x - work.split * p.kv_heads;
+  float* partials =
+      launch.partials + Int64{leader} * launch.partial_rows * kState;
+  const unsigned stride = p.kv_heads * launch.partial_rows * kState;
+  ForEachSlice(work, [&](int row, int channel) {
+    const StateSlice state = MergeTeams<Config>(states, row, channel);
+    float* partial = partials + Int64{work.split} * stride + row * kState;
+    __stcg(reinterpret_cast<float4*>(partial + channel),
+           {state.sums[0], state.sums[1], state.sums[2], state.sums[3]});
+    if (channel == 0)
+      __stcg(reinterpret_cast<float2*>(partial + Config::kPaddedValueDim),
+             {state.greatest, state.total});
+  });
   __syncthreads();
-  unsigned* counter =
-      launch.counters + (blockIdx.x - work.split * launch.params.kv_heads);
-  if (__syncthreads_or(threadIdx.x == 0 && ArriveLast(counter, work.splits)) !=
-      0)
-    MergeSplits(launch, work, shared);
+  if (__syncthreads_or(threadIdx.x == 0 &&
+                       ArriveLast(launch.counters + leader, work.splits)) == 0)
+    return;
+  ForEachSlice(work, [&](int row, int channel) {
+    WriteOutput(p, work, row, channel,
+                MergeSplits<Config>(partials + row * kState, stride,
+                                    work.splits, channel));
+  });
 }
 
 }  // namespace graft::cuda

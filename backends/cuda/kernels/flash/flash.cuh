@@ -10,17 +10,17 @@
 
 namespace graft::cuda {
 
-// Shared memory: the queries, a scale for each, then the rings. When the keys
-// are done, softmax states take the place of all three.
+// Shared memory: the rings, the queries, then a scale for each query. When the
+// keys are done, softmax states take the place of all three.
 template <class Config>
 struct SharedLayout {
+  static constexpr int kQueries = Config::kTeams * TileRing<Config>::kBytes;
   static constexpr int kRowScales =
-      Config::kBlockRows * QueryRows<Config>::kPitch;
-  static constexpr int kRings = kRowScales + Config::kBlockRows * sizeof(float);
-  static_assert(kRings + Config::kTeams * TileRing<Config>::kBytes <=
+      kQueries + Config::kBlockRows * QueryRows<Config>::kPitch;
+  static_assert(kRowScales + Config::kBlockRows * sizeof(float) <=
                 Config::kSharedBytes);
-  static_assert(Config::kTeams * Config::kBlockRows <= Config::kMergeStates);
-  static_assert(Config::kMergeStates * kStateFloats<Config> * sizeof(float) <=
+  static_assert(Config::kTeams * Config::kBlockRows * kStateFloats<Config> *
+                    sizeof(float) <=
                 Config::kSharedBytes);
 };
 
@@ -28,22 +28,23 @@ struct SharedLayout {
 template <class Config>
 void Begin(const Params& p, const Work<Config>& work, TileRing<Config>& ring,
            char* shared) {
-  LoadQueries(p, work, shared);
+  char* queries = shared + SharedLayout<Config>::kQueries;
+  LoadQueries(p, work, queries);
   // Tokens in the tiles that fill the rings must be in the cache first; the
   // others are appended while those tiles are on their way.
-  const int filled = work.first_tile + Config::kTeams * Config::kStages;
+  const int filled = work.tile_step() * Config::kStages;
   if constexpr (Config::kAppend) {
-    AppendOwnTokens(p, work, work.first_tile, filled);
+    AppendOwnTokens(p, work, 0, filled);
     __syncthreads();
   }
   ring.Fill();
   if constexpr (Config::kAppend)
-    AppendOwnTokens(p, work, filled, work.end_tile);
+    AppendOwnTokens(p, work, filled, work.tiles.count);
   AwaitCopies<Config::kStages>();
   __syncthreads();
   if constexpr (Config::kRotary || Config::kScaledCache) {
     PrepareQueries(
-        p, work, shared,
+        p, work, queries,
         reinterpret_cast<float*>(shared + SharedLayout<Config>::kRowScales));
     __syncthreads();
   }
@@ -54,22 +55,22 @@ void Flash(const FlashLaunch& launch) {
   extern __shared__ __align__(128) char shared[];
   using Layout = SharedLayout<Config>;
   const Params& p = launch.params;
-  AwaitPreviousKernel();
   const Work<Config> work = FindWork<Config>(launch);
   if (work.rows == 0) return;
   const int team = threadIdx.x / 32 / Config::kRowWarps;
   const int first_row =
       threadIdx.x / 32 % Config::kRowWarps * Config::kWarpRows;
-  TileRing<Config> ring(p, work, team, shared + Layout::kRings);
+  TileRing<Config> ring(p, work, team, shared);
   Begin(p, work, ring, shared);
 
-  const Math math(shared + first_row * QueryRows<Config>::kPitch);
+  const Math math(shared + Layout::kQueries +
+                  first_row * QueryRows<Config>::kPitch);
   const ScorePolicy<Config> policy(
       p, work, first_row,
       reinterpret_cast<const float*>(shared + Layout::kRowScales));
   OnlineSoftmax<Config> softmax;
-  for (int tile = work.first_tile + team; tile < work.end_tile;
-       tile += Config::kTeams) {
+  for (int tile = work.first_tile() + team; tile < work.tiles.count;
+       tile += work.tile_step()) {
     const int first_key = work.tiles.FirstKey(tile);
     const auto sides = policy.ReadSides(first_key);
     ring.Acquire();

@@ -1,36 +1,100 @@
-// The argument of the flash kernels; the host compiles this file too.
+// The arguments of the attention kernels; the host compiles this file too.
 #pragma once
 
-#include "graft/backends/attention/params.h"
+#include "graft/backends/attention/checks.h"
 
 namespace graft::cuda {
 
-// How blocks find their work. The rows of a request are its (query, head of the
-// group) pairs. A piece is one tile of those rows against one split of the
-// keys, and each piece has a block for every KV head.
-struct Schedule {
-  // If positive, pieces are dealt out from the live lengths so that splits are
-  // about equal and about this many. Else each request has room for `row_tiles`
-  // times `splits` pieces, and blocks with nothing to do leave at once.
-  int balanced_pieces = 0;
-  int row_tiles = 1;
-  int splits = 1;       // At most.
-  int split_tiles = 1;  // The fewest key tiles worth a split.
-  // The launch serves the requests with this many queries.
-  int min_queries = 1;
-  int max_queries = 0;
+// The distance between rows of `bytes` in shared memory.
+constexpr int RowPitch(int bytes) {
+  return bytes <= 32 ? 32 : bytes <= 64 ? 64 : (bytes + 127) / 128 * 128;
+}
+
+// The splits whose states the merge fetches at a time.
+inline constexpr int kMergeBatch = 16;
+
+// The rows of a request are its (query, head of the group) pairs. A piece is
+// one tile of those rows against one split of the keys, and has a block for
+// every KV head.
+struct alignas(16) Piece {
+  int request = -1;  // -1: there is nothing to do.
+  int row_tile = 0;
+  int split = 0;
+  int splits = 1;  // That there is room for; short keys use fewer.
+};
+
+// Blocks that check a packed call's indices, each leaving a verdict.
+inline constexpr int kCheckBlocks = 128;
+
+struct Verdicts {
+  // NOLINTBEGIN(modernize-avoid-c-arrays)
+  alignas(16) int failed[kCheckBlocks];
+  attention::Fault faults[kCheckBlocks];
+  // NOLINTEND(modernize-avoid-c-arrays)
 };
 
 struct FlashLaunch {
-  Schedule schedule;
+  // A dense call gives each request room for `row_tiles` times `splits` pieces.
+  int row_tiles = 1;
+  int splits = 1;
   int step = 1;  // For a fault.
   int partial_rows = 0;
-  // If set, the launch does nothing after a fault.
-  bool checked = false;
   float* partials = nullptr;     // [blocks, partial_rows] softmax states.
   unsigned* counters = nullptr;  // [blocks]; zero before and after a launch.
   attention::Fault* fault = nullptr;
+  // A packed call has a list of pieces, and does nothing after a bad verdict.
+  const Piece* pieces = nullptr;
+  const Verdicts* verdicts = nullptr;
   attention::Params params;
+};
+
+// How the requests with `min_queries` to `max_queries` queries become pieces.
+struct PieceRule {
+  Piece* pieces = nullptr;
+  int count = 0;  // Of `pieces`; those left over get no request.
+  int min_queries = 1;
+  int max_queries = 0;
+  int block_rows = 0;
+  int tile_keys = 0;
+  // Splits share the work evenly among about this many pieces. If 0, they
+  // depend on the request's own length alone.
+  int balanced_pieces = 0;
+  int split_tiles = 1;  // The fewest key tiles worth a split.
+  int max_splits = 1;
+};
+
+// The launch that comes before those of a packed call.
+struct PrologueLaunch {
+  Verdicts* verdicts = nullptr;
+  attention::Fault* fault = nullptr;  // If set, it gets the first fault too.
+  int step = 1;
+  int counter_count = 0;
+  unsigned* counters = nullptr;  // To be cleared.
+  PieceRule short_requests;
+  PieceRule long_requests;
+  attention::Limits limits;
+  attention::Params params;
+};
+
+// Copies [a, b, c, d] elements, unless a verdict is bad.
+struct CopyLaunch {
+  const Verdicts* verdicts = nullptr;
+  attention::Strided from;
+  attention::Strided to;
+  attention::Int64 count = 0;
+  int b = 0;
+  int c = 0;
+  int d = 0;
+};
+
+struct NormLaunch {
+  attention::Strided from;  // [1, heads, tokens, width]
+  attention::Strided to;
+  attention::Table gain;
+  attention::Int64 rows = 0;
+  int heads = 0;
+  int width = 0;
+  float epsilon = 0;
 };
 
 }  // namespace graft::cuda

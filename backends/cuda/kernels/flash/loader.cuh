@@ -7,35 +7,55 @@
 namespace graft::cuda {
 
 // Rows of `kWidth` elements in shared memory, padded with zeros to `kPadded`.
-// The 16 spare bytes put consecutive rows in different banks.
+// Rows start on the 128-byte lines that asynchronous copies move whole, and
+// their 16-byte chunks are permuted so that eight rows use different banks.
 template <class T, int kWidth, int kPadded, int kCopyBytes>
 struct RowTile {
-  static constexpr int kPitch = kPadded * sizeof(T) + 16;
+  static constexpr int kPitch = RowPitch(kPadded * sizeof(T));
+  static constexpr int kLine = kPitch < 128 ? kPitch : 128;
 
-  // `kThreads` threads copy `valid_rows` rows and zero the rest. `source` gives
-  // a row's first element, and is called by all threads alike.
+  // Where a byte of a row lies.
+  static unsigned Offset(unsigned row, unsigned byte) {
+    return (row * kPitch + byte) ^ (row * kLine / 128 % (kLine / 16) * 16);
+  }
+
+  // The same from the Offset of another place: `rows` is a multiple of 8, and
+  // `bytes` shares no bit with that place's byte. Constants fold into
+  // addresses.
+  static unsigned Move(unsigned offset, unsigned rows, unsigned bytes) {
+    return (offset ^ bytes % kLine) + rows * kPitch + bytes / kLine * kLine;
+  }
+
+  // `kThreads` threads copy `valid_rows` rows and zero the rest. All call
+  // `source(a, b)` alike for the first element of row a + b.
   template <int kRows, int kThreads, class Source>
   static void Load(char* tile, unsigned thread, int valid_rows,
                    Int64 channel_stride, Source source) {
     constexpr int kPerChunk = kCopyBytes / sizeof(T);
-    constexpr unsigned kChunks = kPadded / kPerChunk;
-    constexpr int kRounds = (kRows * kChunks + kThreads - 1) / kThreads;
-    constexpr bool kWholeRows = kThreads % kChunks == 0;
+    // The threads of a row cover one line, or two if that divides the row.
+    constexpr unsigned kSpan = kPitch % 256 == 0 ? 256 : kLine;
+    constexpr unsigned kAcross =
+        kSpan / kCopyBytes < kThreads ? kSpan / kCopyBytes : kThreads;
+    constexpr int kDown = kThreads / kAcross;
     // Copies that pass through registers must not all be in flight at once.
-    constexpr bool kAsynchronous = __CUDA_ARCH__ >= 800 && kCopyBytes >= 4;
-#pragma unroll(kAsynchronous&& kRounds <= 32 ? kRounds : 4)
-    for (int round = 0; round < kRounds; ++round) {
-      const unsigned i = thread + round * kThreads;
-      const int row = kWholeRows
-                          ? thread / kChunks + round * (kThreads / kChunks)
-                          : i / kChunks;
-      const int channel = (kWholeRows ? thread : i) % kChunks * kPerChunk;
-      const T* from =
-          source(row) + channel * (kPerChunk == 1 ? channel_stride : 1);
-      if (kRows * kChunks % kThreads == 0 || row < kRows) {
+    constexpr bool kAsynchronous = __CUDA_ARCH__ >= 800 && kCopyBytes >= 8;
+    const int first_row = thread / kAcross;
+#pragma unroll(kAsynchronous ? kRows : 1)
+    for (int down = 0; down < kRows; down += kDown) {
+      const T* from = source(first_row, down);
+      const int row = first_row + down;
+      if ((kRows % kDown != 0 && row >= kRows) ||
+          (kThreads % kAcross != 0 && first_row == kDown))
+        continue;
+#pragma unroll
+      for (int across = 0; across < kPadded; across += kAcross * kPerChunk) {
+        const int channel = thread % kAcross * kPerChunk + across;
+        if (kPadded % (kAcross * kPerChunk) != 0 && channel >= kPadded)
+          continue;
         CopyChunk<kCopyBytes>(
-            tile + row * kPitch + channel * sizeof(T),
-            reinterpret_cast<const char*>(from),
+            tile + Offset(row, channel * sizeof(T)),
+            reinterpret_cast<const char*>(
+                from + channel * (kPerChunk == 1 ? channel_stride : 1)),
             row < valid_rows && (kWidth == kPadded || channel < kWidth));
       }
     }
@@ -57,13 +77,13 @@ void LoadQueries(const Params& p, const Work<Config>& work, char* tile) {
   const auto* queries =
       static_cast<const typename Config::Element*>(p.query.data);
   QueryRows<Config>::template Load<Config::kBlockRows, Config::kThreads>(
-      tile, threadIdx.x, work.rows, p.query.channel,
-      [&](int row) { return queries + work.Offset(p, p.query, row); });
+      tile, threadIdx.x, work.rows, p.query.channel, [&](int row, int down) {
+        return queries + work.Offset(p, p.query, row + down);
+      });
   CommitCopies();
 }
 
 // A ring of key and value tiles for one team: the warps that share those tiles.
-// The teams of a block take its tiles in turn.
 template <class Config>
 class TileRing {
  public:
@@ -78,8 +98,9 @@ class TileRing {
         work_(work),
         team_(team),
         ring_(rings + team * kBytes),
-        next_tile_(work.first_tile + team) {
-    if constexpr (Config::kPageSize == 0) row_ = CacheRow(p, work.request);
+        next_tile_(work.first_tile() + team) {
+    if constexpr (Config::kPageSize == 0)
+      row_ = Config::kPacked ? CacheRow(p, work.request) : work.request.index;
     LookUpPage();
   }
 
@@ -124,7 +145,7 @@ class TileRing {
   // Runs a tile ahead of the copies, so that they never wait for the table.
   void LookUpPage() {
     if constexpr (Config::kPageSize > 0) {
-      if (next_tile_ >= work_.end_tile) return;
+      if (next_tile_ >= work_.tiles.count) return;
       const unsigned key = work_.tiles.FirstKey(next_tile_) +
                            (kTileSpansPages ? threadIdx.x % 32 : 0);
       if (key < work_.tiles.key_end)
@@ -143,23 +164,24 @@ class TileRing {
             cache.token;
     Rows::template Load<Config::kTileKeys, kTeamThreads>(
         tile, threadIdx.x % kTeamThreads, work_.tiles.key_end - first_key,
-        cache.channel, [&](int row) {
+        cache.channel, [&](int row, int down) {
           if constexpr (kTileSpansPages) {
-            return head + __shfl_sync(kAllLanes, row_, row) * cache.batch +
-                   (first_key + row) % kPageSize * cache.token;
+            return head +
+                   __shfl_sync(kAllLanes, row_, row + down) * cache.batch +
+                   (first_key + row + down) % kPageSize * cache.token;
           } else {
-            return first + row * cache.token;
+            return first + row * cache.token + down * cache.token;
           }
         });
   }
 
   void Request(int stage) {
-    if (next_tile_ < work_.end_tile) {
+    if (next_tile_ < work_.tiles.count) {
       const int first_key = work_.tiles.FirstKey(next_tile_);
       Load<KeyRows<Config>>(p_.key, ring_ + stage * kStageBytes, first_key);
       Load<ValueRows<Config>>(p_.value, ring_ + stage * kStageBytes + kKeyBytes,
                               first_key);
-      next_tile_ += Config::kTeams;
+      next_tile_ += work_.tile_step();
       LookUpPage();
     }
     CommitCopies();

@@ -83,12 +83,15 @@ void PrepareQueries(const Params& p, const Work<Config>& work, char* queries,
                     float* row_scales) {
   for (int row = threadIdx.x / 32; row < work.rows;
        row += Config::kThreads / 32) {
-    char* stored = queries + row * QueryRows<Config>::kPitch;
+    using Element = typename Config::Element;
+    const auto at = [&](int channel) {
+      return queries +
+             QueryRows<Config>::Offset(row, channel * sizeof(Element));
+    };
     auto query = Embed<Config>(
         p, work.request, work.Query(p, row), p.preparation.query_gain,
         [&](int channel) {
-          return ToFloat(reinterpret_cast<const typename Config::Element*>(
-              stored)[channel]);
+          return ToFloat(*reinterpret_cast<const Element*>(at(channel)));
         });
     if constexpr (Config::kScaledCache) {
       const float scale = FoldKeyScales<Config>(p, work.kv_head, query);
@@ -97,7 +100,7 @@ void PrepareQueries(const Params& p, const Work<Config>& work, char* queries,
     __syncwarp();
     using Operand = typename Config::Operand;
     query.ForEach([&](float x, int channel) {
-      reinterpret_cast<Operand*>(stored)[channel] = Narrow<Operand>(x);
+      *reinterpret_cast<Operand*>(at(channel)) = Narrow<Operand>(x);
     });
   }
 }
@@ -140,9 +143,9 @@ void Append(const Params& p, const Request& request, int kv_head, int item) {
   }
 }
 
-// Appends the new tokens that fall in tiles [first, end), which are this
-// block's own: no block waits for another. Blocks that share a tile write the
-// same bytes.
+// Appends the new tokens that fall in this block's own tiles, of those from
+// `first` to `end`: no block waits for another. Blocks that share a tile write
+// the same bytes.
 template <class Config>
 void AppendOwnTokens(const Params& p, const Work<Config>& work, int first,
                      int end) {
@@ -151,8 +154,23 @@ void AppendOwnTokens(const Params& p, const Work<Config>& work, int first,
        item += Config::kThreads / 32) {
     const int tile = work.tiles.TileOf(static_cast<int>(request.keys) -
                                        request.queries + item / 2);
-    if (tile >= first && tile < min(end, work.end_tile))
+    if (tile >= first && tile < end &&
+        tile % work.tile_step() / Config::kTeams == work.split)
       Append<Config>(p, request, work.kv_head, item);
+  }
+}
+
+// A launch of its own appends the tokens of long requests, whose row tiles all
+// read the same new keys. It takes their pieces, and writes each token once.
+template <class Config>
+void AppendRowTile(const FlashLaunch& launch) {
+  const Params& p = launch.params;
+  const Work<Config> work = FindWork<Config>(launch);
+  if (work.rows == 0 || work.split != 0) return;
+  const int end = 2 * CeilDiv(work.first_row + work.rows, p.group);
+  for (int item = 2 * CeilDiv(work.first_row, p.group) + threadIdx.x / 32;
+       item < end; item += Config::kThreads / 32) {
+    Append<Config>(p, work.request, work.kv_head, item);
   }
 }
 

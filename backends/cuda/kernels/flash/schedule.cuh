@@ -3,7 +3,7 @@
 
 #include "graft/backends/cuda/kernels/fault.cuh"
 #include "graft/backends/cuda/kernels/flash/launch.h"
-#include "graft/backends/cuda/kernels/scalar.cuh"
+#include "graft/backends/cuda/kernels/ptx.cuh"
 
 namespace graft::cuda {
 
@@ -14,34 +14,43 @@ inline int CeilDiv(int a, unsigned b) {
   return (static_cast<unsigned>(a) + b - 1) / b;
 }
 
+// Whether the prologue found a bad index. Whole warps call it.
+inline bool Refused(const Verdicts* verdicts) {
+  static_assert(kCheckBlocks == 4 * 32);
+  const int4 failed =
+      reinterpret_cast<const int4*>(verdicts->failed)[threadIdx.x % 32];
+  return __any_sync(kAllLanes, failed.x | failed.y | failed.z | failed.w);
+}
+
 // The key tiles that a run of queries can see, numbered without the gap between
 // the kept prefix and the window.
-template <class Config>
 struct KeyTiles {
+  int tile_keys = 1;
   int prefix = 0;
   int gap = 0;
   int count = 0;
   int key_end = 0;
 
-  KeyTiles() = default;
-  KeyTiles(const Params& p, const Request& request, int first_query,
-           int last_query) {
+  explicit KeyTiles(int keys) : tile_keys(keys) {}
+
+  void Cover(const Params& p, const Request& request, int first_query,
+             int last_query) {
     key_end = VisibleKeys(p, request, last_query).end;
-    prefix = CeilDiv(min(request.kept_prefix, key_end), Config::kTileKeys);
-    gap = max(min(VisibleKeys(p, request, first_query).begin, key_end) /
-                      Config::kTileKeys -
-                  prefix,
-              0);
-    count = CeilDiv(key_end, Config::kTileKeys) - gap;
+    prefix = CeilDiv(min(request.kept_prefix, key_end), tile_keys);
+    gap = max(
+        min(VisibleKeys(p, request, first_query).begin, key_end) / tile_keys -
+            prefix,
+        0);
+    count = CeilDiv(key_end, tile_keys) - gap;
   }
 
   int FirstKey(int tile) const {
-    return (tile < prefix ? tile : tile + gap) * Config::kTileKeys;
+    return (tile < prefix ? tile : tile + gap) * tile_keys;
   }
 
   // -1 if the key is in none of them.
   int TileOf(int key) const {
-    const int tile = key / Config::kTileKeys;
+    const int tile = key / tile_keys;
     if (key >= key_end || (tile >= prefix && tile < prefix + gap)) return -1;
     return tile < prefix ? tile : tile - gap;
   }
@@ -55,16 +64,20 @@ struct Work {
   int rows = 0;  // 0: this block has nothing to do.
   int split = 0;
   int splits = 1;
-  KeyTiles<Config> tiles;
-  int first_tile = 0;
-  int end_tile = 0;
+  KeyTiles tiles{Config::kTileKeys};
+
+  // The teams of all splits take the tiles in turn. No address then waits for
+  // a division of the live length, and memory is read nearly in order.
+  int first_tile() const { return split * Config::kTeams; }
+  int tile_step() const { return splits * Config::kTeams; }
 
   int Query(const Params& p, int row) const {
-    return static_cast<unsigned>(first_row + row) / p.group;
+    return Config::kOneQuery ? 0
+                             : static_cast<unsigned>(first_row + row) / p.group;
   }
   int Head(const Params& p, int row) const {
     return kv_head * p.head_step +
-           static_cast<unsigned>(first_row + row) % p.group * p.group_step;
+           (first_row + row - Query(p, row) * p.group) * p.group_step;
   }
   Int64 Offset(const Params& p, const attention::Strided& tensor,
                int row) const {
@@ -72,102 +85,56 @@ struct Work {
   }
 };
 
-// A request with a bad length has no keys; one for another launch, no queries.
-inline Request Admit(const FlashLaunch& launch, int index) {
-  Request request = FindRequest(launch.params, index);
-  if (request.keys < 0 || request.keys > launch.params.keys) {
-    Report(launch.fault, {.step = launch.step,
-                          .index = request.keys,
-                          .extent = launch.params.keys});
-    request.keys = request.kept_prefix = 0;
+// A dense call's request. One with a bad length is reported and has no keys.
+template <class Config>
+Request DenseRequest(const FlashLaunch& launch, int index) {
+  const Params& p = launch.params;
+  Request request{index, 0, p.queries,
+                  Config::kLiveLengths ? LiveKeys(p, index) : p.keys};
+  if (Config::kLiveLengths && (request.keys < 0 || request.keys > p.keys)) {
+    Report(launch.fault,
+           {.step = launch.step, .index = request.keys, .extent = p.keys});
+    request.keys = 0;
   }
-  if (request.queries < launch.schedule.min_queries ||
-      request.queries > launch.schedule.max_queries)
-    request.queries = 0;
   return request;
 }
 
-// One of a request's pieces. There are `row_tiles * splits` of them.
-struct Piece {
-  int request = -1;
-  unsigned index = 0;
-  unsigned splits = 1;
-};
-
-// Every warp works this out for itself, a request to a lane.
-template <class Config>
-Piece FindBalancedPiece(const FlashLaunch& launch, unsigned piece) {
-  const Params& p = launch.params;
-  const Schedule& schedule = launch.schedule;
-  const int lane = threadIdx.x % 32;
-  // The row tiles and key tiles of a request.
-  const auto measure = [&](int index) {
-    if (index >= p.batch) return int2{0, 0};
-    const Request request = Admit(launch, index);
-    return int2{CeilDiv(request.queries * p.group, Config::kBlockRows),
-                KeyTiles<Config>(p, request, 0, request.queries - 1).count};
-  };
-  Int64 total = 0;
-  for (int first = 0; first < p.batch && schedule.splits > 1; first += 32) {
-    const int2 size = measure(first + lane);
-    total += Int64{size.x} * size.y;
-  }
-  const float pieces_per_tile =
-      schedule.balanced_pieces /
-      static_cast<float>(max(SumAcrossLanes(total), 1LL));
-  for (int first = 0; first < p.batch; first += 32) {
-    const int2 size = measure(first + lane);
-    // The small excess keeps an exact share from rounding down.
-    const int share = static_cast<int>(size.y * pieces_per_tile * 1.0001F);
-    const unsigned splits =
-        max(min(min(share, size.y / schedule.split_tiles), schedule.splits), 1);
-    const unsigned count = size.x * splits;
-    const unsigned end = PrefixSum(count);
-    const int owner = __ffs(__ballot_sync(kAllLanes, piece < end)) - 1;
-    if (owner >= 0) {
-      return {first + owner, piece - __shfl_sync(kAllLanes, end - count, owner),
-              __shfl_sync(kAllLanes, splits, owner)};
-    }
-    piece -= __shfl_sync(kAllLanes, end, 31);
-  }
-  return {};
-}
-
+// Also waits for the previous kernel, as late as it can: what needs no global
+// memory is worked out while that kernel finishes.
 template <class Config>
 Work<Config> FindWork(const FlashLaunch& launch) {
   const Params& p = launch.params;
-  const Schedule& schedule = launch.schedule;
   Work<Config> work;
   work.kv_head = blockIdx.x % p.kv_heads;
   const unsigned number = blockIdx.x / p.kv_heads;
-  const unsigned room = schedule.row_tiles * schedule.splits;
-  Piece piece{static_cast<int>(number / room), number % room,
-              static_cast<unsigned>(schedule.splits)};
+  Piece piece;
   if constexpr (Config::kPacked) {
-    if (launch.checked && launch.fault->step != 0) return work;
-    if (schedule.balanced_pieces > 0)
-      piece = FindBalancedPiece<Config>(launch, number);
-    if (piece.request < 0) return work;
+    AwaitPreviousKernel(work.kv_head, number);
+    piece = launch.pieces[number];
+    if (Refused(launch.verdicts) || piece.request < 0) return work;
+    work.request = FindRequest(p, piece.request);
+  } else {
+    const unsigned unit = number / launch.splits;
+    piece = {static_cast<int>(unit / launch.row_tiles),
+             static_cast<int>(unit % launch.row_tiles),
+             static_cast<int>(number % launch.splits), launch.splits};
+    if (Config::kLiveLengths)
+      AwaitPreviousKernel(work.kv_head, piece.row_tile, piece.split);
+    work.request = DenseRequest<Config>(launch, piece.request);
   }
-  work.request = Admit(launch, piece.request);
   const int rows = work.request.queries * p.group;
   // Last rows first: under a causal mask they take longest.
-  const int row_tile = CeilDiv(rows, Config::kBlockRows) - 1 -
-                       static_cast<int>(piece.index / piece.splits);
-  if (row_tile < 0) return work;
-  work.first_row = row_tile * Config::kBlockRows;
-  const int own_rows = min(rows - work.first_row, Config::kBlockRows);
-  work.tiles = KeyTiles<Config>(p, work.request, work.Query(p, 0),
-                                work.Query(p, own_rows - 1));
-  const unsigned count = work.tiles.count;
-  work.split = piece.index % piece.splits;
-  work.splits = max(min(count / schedule.split_tiles, piece.splits), 1U);
-  if (work.split >= work.splits) return work;
-  const unsigned each = count / work.splits;
-  const int extra = count % work.splits;
-  work.first_tile = work.split * each + min(work.split, extra);
-  work.end_tile = work.first_tile + each + (work.split < extra);
-  work.rows = own_rows;
+  work.first_row = (CeilDiv(rows, Config::kBlockRows) - 1 - piece.row_tile) *
+                   Config::kBlockRows;
+  work.rows = min(rows - work.first_row, Config::kBlockRows);
+  work.tiles.Cover(p, work.request, work.Query(p, 0),
+                   work.Query(p, work.rows - 1));
+  work.split = piece.split;
+  work.splits =
+      max(min(CeilDiv(work.tiles.count, Config::kTeams), piece.splits), 1);
+  if (work.split >= work.splits) work.rows = 0;
+  if (!Config::kLiveLengths)
+    AwaitPreviousKernel(work.kv_head, work.rows, work.tiles.gap);
   return work;
 }
 

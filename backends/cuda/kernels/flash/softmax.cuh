@@ -81,29 +81,44 @@ struct StateSlice {
   float total = 0;
 };
 
-// Merges `count` states that are `stride` floats apart, in their order.
-template <class Config>
-StateSlice MergeStates(const float* states, int count, int stride,
-                       int channel) {
+// One channel slice of a state as it is stored.
+struct StoredSlice {
+  float4 sums;
+  float2 tail;
+};
+
+// Merges `count` states in their order. `read(i)` gives one, and is called for
+// `kBatch` at a time so that their loads are all in flight at once.
+template <int kBatch, class Read>
+StateSlice MergeStates(int count, Read read) {
   StateSlice merged;
-#pragma unroll 8
-  for (int i = 0; i < count; ++i)
-    merged.greatest =
-        fmaxf(merged.greatest, states[i * stride + Config::kPaddedValueDim]);
-  const float shift = ShiftFor(merged.greatest);
-#pragma unroll 8
-  for (int i = 0; i < count; ++i) {
-    const float2 tail = *reinterpret_cast<const float2*>(
-        states + i * stride + Config::kPaddedValueDim);
-    const float4 sums =
-        *reinterpret_cast<const float4*>(states + i * stride + channel);
-    const float weight = FastExp(tail.x - shift);
-    merged.total += weight * tail.y;
-    merged.sums[0] += weight * sums.x;
-    merged.sums[1] += weight * sums.y;
-    merged.sums[2] += weight * sums.z;
-    merged.sums[3] += weight * sums.w;
-  }
+  int first = 0;
+#pragma unroll 1
+  do {
+    StoredSlice batch[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) batch[i] = read(min(first + i, count - 1));
+    const float before = merged.greatest;
+#pragma unroll
+    for (const StoredSlice& state : batch)
+      merged.greatest = fmaxf(merged.greatest, state.tail.x);
+    const float shift = ShiftFor(merged.greatest);
+    const float decay = FastExp(before - shift);
+    merged.total *= decay;
+#pragma unroll
+    for (float& sum : merged.sums) sum *= decay;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i >= count) continue;
+      const float weight = FastExp(batch[i].tail.x - shift);
+      merged.total += weight * batch[i].tail.y;
+      merged.sums[0] += weight * batch[i].sums.x;
+      merged.sums[1] += weight * batch[i].sums.y;
+      merged.sums[2] += weight * batch[i].sums.z;
+      merged.sums[3] += weight * batch[i].sums.w;
+    }
+    first += kBatch;
+  } while (first < count);
   return merged;
 }
 

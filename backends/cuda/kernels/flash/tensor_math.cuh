@@ -28,17 +28,18 @@ class TensorMath {
   }
 
   void Score(const char* keys, Scores<Config>& scores) const {
-    constexpr int kPitch = KeyRows<Config>::kPitch;
+    using Rows = KeyRows<Config>;
     const int lane = threadIdx.x % 32;
-    keys += (lane % 8 + lane / 16 * 8) * kPitch + lane / 8 % 2 * 16;
+    const unsigned own =
+        Rows::Offset(lane % 8 + lane / 16 * 8, lane / 8 % 2 * 16);
 #pragma unroll
     for (int step = 0; step < kSteps; step += kBytes ? 2 : 1) {
       const uint4 q = Queries(step);
       const uint4 next = kBytes ? Queries(step + 1) : q;
 #pragma unroll
       for (int group = 0; group < Scores<Config>::kGroups; group += 2) {
-        const uint4 k =
-            LoadMatrices(keys + 8 * group * kPitch + step * 16 * sizeof(Cache));
+        const uint4 k = LoadMatrices(
+            keys + Rows::Move(own, 8 * group, step * 16 * sizeof(Cache)));
         if constexpr (kBytes) {
           MultiplyAdd<Half>(scores.at[group], q, Even(k.x), Odd(k.x));
           MultiplyAdd<Half>(scores.at[group + 1], q, Even(k.z), Odd(k.z));
@@ -54,9 +55,9 @@ class TensorMath {
 
   static void Accumulate(const Scores<Config>& weights, const char* values,
                          Outputs<Config>& outputs) {
-    constexpr int kPitch = ValueRows<Config>::kPitch;
+    using Rows = ValueRows<Config>;
     const int lane = threadIdx.x % 32;
-    values += lane % 16 * kPitch + lane / 16 * 16;
+    const unsigned own = Rows::Offset(lane % 16, lane / 16 * 16);
 #pragma unroll
     for (int keys = 0; keys < Scores<Config>::kGroups; keys += 2) {
       const auto pair = [&](int group, int half) {
@@ -70,8 +71,8 @@ class TensorMath {
 #pragma unroll
       for (int group = 0; group < Outputs<Config>::kGroups;
            group += kBytes ? 4 : 2) {
-        const uint4 v = LoadMatricesTransposed(values + 8 * keys * kPitch +
-                                               8 * group * sizeof(Cache));
+        const uint4 v = LoadMatricesTransposed(
+            values + Rows::Move(own, 8 * keys, 8 * group * sizeof(Cache)));
         if constexpr (kBytes) {
           MultiplyAdd<Half>(outputs.at[group], w, Even(v.x), Even(v.y));
           MultiplyAdd<Half>(outputs.at[group + 1], w, Odd(v.x), Odd(v.y));
@@ -104,16 +105,19 @@ class TensorMath {
 
   // This lane's four of sixteen channels, in the order that it gets keys.
   static uint2 LoadQueryPairs(const char* queries, int half, int step) {
-    const auto* words =
-        reinterpret_cast<const unsigned*>(
-            queries + RowInWarp(half) * QueryRows<Config>::kPitch) +
-        8 * step;
+    using Rows = QueryRows<Config>;
+    const unsigned own =
+        Rows::Offset(RowInWarp(0), QuadLane() * (kBytes ? 8 : 4));
+    const auto at = [&](int byte) {
+      return queries + Rows::Move(own, 8 * half, 32 * step + byte);
+    };
     if constexpr (kBytes) {
-      const uint2 four = reinterpret_cast<const uint2*>(words)[QuadLane()];
+      const uint2 four = *reinterpret_cast<const uint2*>(at(0));
       return {__byte_perm(four.x, four.y, 0x5410),
               __byte_perm(four.x, four.y, 0x7632)};
     } else {
-      return {words[QuadLane()], words[4 + QuadLane()]};
+      return {*reinterpret_cast<const unsigned*>(at(0)),
+              *reinterpret_cast<const unsigned*>(at(16))};
     }
   }
 
