@@ -237,8 +237,9 @@ class Cases {
                               Dense(one, 131072), "exact size",
                               Dense(one, one.keys)));
     const absl::StatusOr<double> contiguous = Dense(dense, dense.keys);
-    GRAFT_RETURN_IF_ERROR(Add("8 x 8,192, packed call", Packed({uniform}),
-                              "contiguous", contiguous));
+    const absl::StatusOr<double> packed = Packed({uniform});
+    GRAFT_RETURN_IF_ERROR(
+        Add("8 x 8,192, packed call", packed, "contiguous", contiguous));
     GRAFT_RETURN_IF_ERROR(Add("8 x 8,192, shuffled pages of 16",
                               Packed({uniform, 16}), "contiguous", contiguous));
     GRAFT_RETURN_IF_ERROR(Add("8 x 8,192, shuffled pages of 1",
@@ -248,11 +249,11 @@ class Cases {
             Packed({.lengths = uniform, .page_size = 16, .appends = true}),
             "contiguous", contiguous));
     GRAFT_RETURN_IF_ERROR(Add("8 x 8,192, fp8 cache",
-                              Packed({uniform, 0, DType::kF8E4M3}), "bf16",
-                              contiguous));
+                              Packed({uniform, 0, DType::kF8E4M3}),
+                              "bf16, packed", packed));
     GRAFT_RETURN_IF_ERROR(Add("8 x 8,192, int8 cache",
-                              Packed({uniform, 0, DType::kI8}), "bf16",
-                              contiguous));
+                              Packed({uniform, 0, DType::kI8}), "bf16, packed",
+                              packed));
     Extents ragged(63, 512);
     ragged.push_back(100000);
     PackedDecode mixed(harness_, device_, {ragged, 16});

@@ -11,7 +11,8 @@ namespace graft::bench {
 namespace {
 
 std::vector<cuda::FlashTuning> Blocks() {
-  return {{4, 16, 3}, {4, 32, 2}, {8, 16, 2}, {8, 16, 3}, {8, 32, 1}};
+  return {{4, 16, 3}, {4, 32, 2}, {8, 16, 2},
+          {8, 32, 2}, {6, 16, 2}, {12, 16, 2}};
 }
 
 absl::Status Sweep(Harness& harness, const DecodeShape& s) {

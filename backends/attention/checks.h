@@ -104,8 +104,7 @@ inline Fault CheckPosition(const Params& p, const Limits& limits,
 }
 
 inline Fault CheckPage(const Params& p, const Limits& limits,
-                       const Request& request, int entry) {
-  const Int64 page = PageOf(p, request, entry);
+                       const Request& request, int entry, Int64 page) {
   return FirstOf(
       Require(page >= -1 && page < limits.cache_rows, kPageRange, page,
               limits.cache_rows, request.index),

@@ -25,7 +25,7 @@ Fault CheckOne(const attention::Params& p, const attention::Limits& limits,
   for (int entry = 0; fault.step == 0 && entry < limits.pages_per_request;
        ++entry) {
     const int64_t page = PageOf(p, request, entry);
-    fault = FirstOf(CheckPage(p, limits, request, entry),
+    fault = FirstOf(CheckPage(p, limits, request, entry, page),
                     Require(page == -1 || pages.insert(page).second,
                             attention::kPageTwice, page, 0, index));
   }

@@ -4,7 +4,7 @@ if(GRAFT_WITH_CUDA)
             "${GRAFT_DEPS_DIR}/cuda/nvidia/cu13")
   find_path(GRAFT_CUDA_INCLUDE cublasLt.h HINTS ${roots} PATH_SUFFIXES include)
   find_path(GRAFT_CUDNN_INCLUDE cudnn.h
-            HINTS ${roots} "${GRAFT_DEPS_DIR}/cudnn/nvidia/cudnn"
+            HINTS "${GRAFT_DEPS_DIR}/cudnn/nvidia/cudnn" ${roots}
             PATH_SUFFIXES include)
   find_path(GRAFT_CUDNN_FRONTEND_INCLUDE cudnn_frontend.h
             HINTS "${GRAFT_DEPS_DIR}/cudnn-frontend" PATH_SUFFIXES include)

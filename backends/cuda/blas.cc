@@ -14,18 +14,16 @@ constexpr size_t kWorkspaceBytes = size_t{32} << 20;
 // The grid limit of batched kernels.
 constexpr int64_t kMaxBatch = 65535;
 
-#define GRAFT_BLAS_FUNCTIONS(X)                                        \
-  X(cublasLtGetVersion)                                                \
-  X(cublasLtGetStatusName)                                             \
-  X(cublasLtCreate)                                                    \
-  X(cublasLtDestroy) X(cublasLtMatmul) X(cublasLtMatmulDescCreate)     \
-      X(cublasLtMatmulDescDestroy) X(cublasLtMatmulDescSetAttribute)   \
-          X(cublasLtMatrixLayoutCreate) X(cublasLtMatrixLayoutDestroy) \
-              X(cublasLtMatrixLayoutSetAttribute)                      \
-                  X(cublasLtMatmulPreferenceCreate)                    \
-                      X(cublasLtMatmulPreferenceDestroy)               \
-                          X(cublasLtMatmulPreferenceSetAttribute)      \
-                              X(cublasLtMatmulAlgoGetHeuristic)
+// clang-format off
+#define GRAFT_BLAS_FUNCTIONS(X) \
+  X(cublasLtGetVersion) X(cublasLtGetStatusName) X(cublasLtCreate) \
+  X(cublasLtDestroy) X(cublasLtMatmul) X(cublasLtMatmulDescCreate) \
+  X(cublasLtMatmulDescDestroy) X(cublasLtMatmulDescSetAttribute) \
+  X(cublasLtMatrixLayoutCreate) X(cublasLtMatrixLayoutDestroy) \
+  X(cublasLtMatrixLayoutSetAttribute) X(cublasLtMatmulPreferenceCreate) \
+  X(cublasLtMatmulPreferenceDestroy) X(cublasLtMatmulPreferenceSetAttribute) \
+  X(cublasLtMatmulAlgoGetHeuristic)
+// clang-format on
 
 struct BlasApi {
   GRAFT_BLAS_FUNCTIONS(GRAFT_DECLARE_FUNCTION)

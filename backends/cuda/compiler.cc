@@ -14,14 +14,13 @@
 namespace graft::cuda {
 namespace {
 
-#define GRAFT_NVRTC_FUNCTIONS(X)                                             \
-  X(nvrtcVersion)                                                            \
-  X(nvrtcGetErrorString)                                                     \
-  X(nvrtcGetNumSupportedArchs)                                               \
-  X(nvrtcGetSupportedArchs) X(nvrtcCreateProgram) X(nvrtcDestroyProgram)     \
-      X(nvrtcCompileProgram) X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) \
-          X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN) X(nvrtcGetPTXSize)           \
-              X(nvrtcGetPTX)
+// clang-format off
+#define GRAFT_NVRTC_FUNCTIONS(X) \
+  X(nvrtcVersion) X(nvrtcGetErrorString) X(nvrtcGetNumSupportedArchs) \
+  X(nvrtcGetSupportedArchs) X(nvrtcCreateProgram) X(nvrtcDestroyProgram) \
+  X(nvrtcCompileProgram) X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) \
+  X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN) X(nvrtcGetPTXSize) X(nvrtcGetPTX)
+// clang-format on
 
 struct Nvrtc {
   GRAFT_NVRTC_FUNCTIONS(GRAFT_DECLARE_FUNCTION)

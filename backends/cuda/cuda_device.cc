@@ -34,8 +34,8 @@ class CudaDevice : public Device {
                            gpu_.Allocate(tensor.byte_size()));
     GRAFT_RETURN_IF_ERROR(Write(copy.get(), tensor.data(), tensor.byte_size()));
     // Holding the tensor keeps its address from standing for other data.
-    const Buffer buffer(
-        std::make_shared<std::pair<Buffer, Tensor>>(copy, tensor), copy.get());
+    Buffer buffer(std::make_shared<std::pair<Buffer, Tensor>>(copy, tensor),
+                  copy.get());
     known = buffer;
     return buffer;
   }

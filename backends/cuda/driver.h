@@ -8,25 +8,22 @@
 
 namespace graft::cuda {
 
-#define GRAFT_DRIVER_FUNCTIONS(X)                                              \
-  X(cuInit)                                                                    \
-  X(cuDriverGetVersion)                                                        \
-  X(cuGetErrorName)                                                            \
-  X(cuDeviceGetCount) X(cuDeviceGet) X(cuDeviceGetName)                        \
-      X(cuDeviceGetAttribute) X(cuDevicePrimaryCtxRetain) X(cuCtxPushCurrent)  \
-          X(cuCtxPopCurrent) X(cuMemAlloc) X(cuMemFree) X(cuMemGetInfo) X(     \
-              cuMemcpyHtoDAsync) X(cuMemcpyDtoHAsync) X(cuMemsetD8Async)       \
-              X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamSynchronize) X(   \
-                  cuStreamBeginCapture) X(cuStreamEndCapture)                  \
-                  X(cuStreamIsCapturing) X(cuThreadExchangeStreamCaptureMode)  \
-                      X(cuGraphInstantiateWithFlags) X(cuGraphLaunch)          \
-                          X(cuGraphDestroy) X(cuGraphExecDestroy) X(           \
-                              cuModuleLoadData) X(cuModuleGetFunction)         \
-                              X(cuFuncSetAttribute) X(cuLaunchKernelEx) X(     \
-                                  cuOccupancyMaxActiveBlocksPerMultiprocessor) \
-                                  X(cuEventCreate) X(cuEventDestroy)           \
-                                      X(cuEventRecord) X(cuEventSynchronize)   \
-                                          X(cuEventElapsedTime)
+// clang-format off
+#define GRAFT_DRIVER_FUNCTIONS(X) \
+  X(cuInit) X(cuDriverGetVersion) X(cuGetErrorName) X(cuDeviceGetCount) \
+  X(cuDeviceGet) X(cuDeviceGetName) X(cuDeviceGetAttribute) \
+  X(cuDevicePrimaryCtxRetain) X(cuCtxPushCurrent) X(cuCtxPopCurrent) \
+  X(cuMemAlloc) X(cuMemFree) X(cuMemGetInfo) X(cuMemcpyHtoDAsync) \
+  X(cuMemcpyDtoHAsync) X(cuMemsetD8Async) X(cuStreamCreate) \
+  X(cuStreamDestroy) X(cuStreamSynchronize) X(cuStreamBeginCapture) \
+  X(cuStreamEndCapture) X(cuStreamIsCapturing) \
+  X(cuThreadExchangeStreamCaptureMode) X(cuGraphInstantiateWithFlags) \
+  X(cuGraphLaunch) X(cuGraphDestroy) X(cuGraphExecDestroy) \
+  X(cuModuleLoadData) X(cuModuleGetFunction) X(cuFuncSetAttribute) \
+  X(cuLaunchKernelEx) X(cuOccupancyMaxActiveBlocksPerMultiprocessor) \
+  X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventSynchronize) \
+  X(cuEventElapsedTime)
+// clang-format on
 
 struct DriverApi {
   GRAFT_DRIVER_FUNCTIONS(GRAFT_DECLARE_FUNCTION)

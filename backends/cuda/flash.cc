@@ -13,12 +13,31 @@ using attention::Call;
 // Fitted to sweeps by bench/tune_decode on an H100.
 constexpr double kBandwidthShare = 0.95;
 constexpr double kBlockBytesPerUs = 50e3;
+// Rows times bytes, where arithmetic is the limit.
+constexpr double kTensorRowBytesPerUs = 2.1e6;
+constexpr double kCoreRowBytesPerUs = 0.2e6;
 // How sharply a wave turns from the blocks' limit to the memory's.
 constexpr double kSharpness = 48;
+constexpr double kUnevenPairs = 0.45;
 constexpr double kWaveUs = 1.5;
 constexpr double kArrivalUs = 0.7;
 constexpr double kMergeRoundUs = 0.5;
 constexpr double kMergeStateUs = 0.02;
+
+// The bytes a microsecond that one block gets through. Rows that fill their
+// lines only in part take as long as full ones, and many rows are bound by
+// arithmetic.
+double BlockRate(const FlashConfig& config) {
+  const auto pitch = [&](int width) {
+    return RowPitch(width * static_cast<int>(SizeOf(config.cache_dtype)));
+  };
+  const double filled = static_cast<double>(config.key_bytes()) /
+                        (pitch(config.head_dim) + pitch(config.value_dim));
+  return std::min(
+      kBlockBytesPerUs * filled,
+      (config.tensor_cores ? kTensorRowBytesPerUs : kCoreRowBytesPerUs) /
+          config.block_rows());
+}
 
 // The work of one launch, at the call's bounds.
 struct Load {
@@ -26,17 +45,24 @@ struct Load {
   double unit_bytes = 0;
   int64_t merge_rounds = 0;  // For the threads to cover a unit's outputs.
   int64_t slots = 0;
+  double multiprocessors = 0;
+  double block_bytes_per_us = 0;
   double bytes_per_us = 0;
 
   double Microseconds(int64_t splits) const {
     const auto wave = [&](int64_t running) {
       if (running == 0) return 0.0;
       const double demand =
-          static_cast<double>(running) * kBlockBytesPerUs / bytes_per_us;
+          static_cast<double>(running) * block_bytes_per_us / bytes_per_us;
+      // Multiprocessors come in pairs that share a path to memory. With some
+      // pairs running two blocks and others one, the former finish late.
+      const double single =
+          std::max(2 - 2 * static_cast<double>(running) / multiprocessors, 0.0);
+      const double uneven = single < 1 ? 1 + kUnevenPairs * single * single : 1;
       const double slowdown =
-          std::pow(1 + std::pow(demand, kSharpness), 1 / kSharpness);
+          uneven * std::pow(1 + std::pow(demand, kSharpness), 1 / kSharpness);
       return kWaveUs + unit_bytes / static_cast<double>(splits) /
-                           kBlockBytesPerUs * slowdown;
+                           block_bytes_per_us * slowdown;
     };
     const int64_t full_waves = units * splits / slots;
     const double round =
@@ -79,6 +105,8 @@ FlashGrid ChooseFlashGrid(const Call& call, const FlashConfig& config,
       .merge_rounds = CeilDiv(int64_t{grid.partial_rows} * config.value_dim,
                               int64_t{4} * config.threads()),
       .slots = config.Slots(limits),
+      .multiprocessors = static_cast<double>(limits.multiprocessors),
+      .block_bytes_per_us = BlockRate(config),
       .bytes_per_us = kBandwidthShare * limits.bytes_per_us};
   const int64_t most_blocks =
       std::min(kMaxFlashCounters, kMaxFlashPartialBytes / grid.partial_rows /

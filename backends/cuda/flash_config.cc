@@ -85,9 +85,12 @@ void ChooseBlock(const Call& call, const GpuLimits& limits,
   // Few queries fill one block if they can, so that keys are read once.
   const int64_t most_row_warps =
       prompt || !config.tensor_cores ? kPromptWarps : kWarps;
-  config.warp_rows = rows <= 8 ? 8 : 16;
-  config.row_warps = static_cast<int>(std::bit_ceil(static_cast<uint64_t>(
-      std::clamp<int64_t>((rows + 15) / 16, 1, most_row_warps))));
+  // On ordinary cores, 16 rows of wide outputs would spill.
+  config.warp_rows =
+      rows <= 8 || (!config.tensor_cores && config.value_dim > 128) ? 8 : 16;
+  config.row_warps =
+      static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(
+          CeilDiv(rows, config.warp_rows), 1, most_row_warps))));
   const int stage_bytes = prompt || waves ? kStageBytes / 2 : kStageBytes;
   // With 16 rows, fewer warps on larger tiles leave less to merge.
   const bool few_warps =

@@ -12,9 +12,10 @@ namespace {
 using attention::Call;
 using attention::VarlenCall;
 
-constexpr int kThreads = 256;
+constexpr int kThreads = kPrologueThreads;
 // Beside long requests, those that fill at most one warp's rows count as short.
 constexpr int kShortRows = 16;
+constexpr int kWavePieces = 3;
 constexpr int kMaxBalancedSplits = 4 * kMergeBatch;
 // In batch-invariant mode a split has at least this many keys: enough to keep
 // its start small, while 8 KV heads of one long request still fill the memory.
@@ -117,7 +118,16 @@ void VarlenPlan::AddClass(Call call, int min_queries, int max_queries,
     rule.split_tiles = kInvariantSplitKeys / config.tile_keys;
     rule.max_splits = is_long ? 1 : kMaxInvariantSplits;
   } else if (!is_long || RowTiles(call, rule) <= 4 * slots) {
-    rule.balanced_pieces = static_cast<int>(slots);
+    // When blocks come in waves, smaller pieces even out the last one.
+    const bool waves = !is_long && call.params.batch > slots;
+    int64_t pieces = waves ? kWavePieces * slots : slots;
+    // With a tight bound, requests of about that length get the model's splits.
+    if (!is_long && call.max_keys < call.params.keys) {
+      pieces =
+          std::max(pieces, int64_t{call.params.batch} *
+                               ChooseFlashGrid(call, config, limits).splits);
+    }
+    rule.balanced_pieces = static_cast<int>(pieces);
     rule.max_splits = std::min(kMaxBalancedSplits, rule.balanced_pieces);
   }
   rule.max_splits = static_cast<int>(std::clamp<int64_t>(

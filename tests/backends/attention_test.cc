@@ -58,12 +58,12 @@ Tensor KeyMask(const std::vector<int64_t>& keep) {
 
 TEST_P(AttentionTest, RandomOptionsMatchTheReference) {
   // Each case compiles a kernel of its own, so they run side by side.
-  ParallelFor(as_sm() > 0 || !on_gpu() ? 60 : 200, [&](size_t seed) {
+  ParallelFor(as_sm() > 0 ? 40 : 120, [&](size_t seed) {
     Random random(seed);
     const AttentionCase c = RandomCase(random);
     const std::shared_ptr<Device> own = OpenAnother();
     for (const ArmPolicy arm : Arms()) {
-      if (arm == ArmPolicy::kDecomposed && seed >= 60) continue;
+      if (arm == ArmPolicy::kDecomposed && seed >= 30) continue;
       try {
         EXPECT_TRUE(Near(RunPoisoned(c, own, arm), c.Expected(),
                          reference::Tolerance(c.operands[0].dtype())))

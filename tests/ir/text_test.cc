@@ -12,7 +12,10 @@ constexpr const char* kCanonical = R"(gir 1
 symbol "past len" in [0, 4096]
 graph(%q: f16[1,4,1,8],
       %"k/v": f16[1,2,"past len" + 1,8],
-      %len: i32[]) {
+      %len: i32[],
+      %x: f16[3,16],
+      %starts: i32[2]) {
+  %packed = varlen_attention(%x, %starts, %starts, %x, %x) {inputs=[key,value], options={is_causal=true, q_scale=0, num_heads=2, kv_num_heads=2}} : f16[3,16]
   %c = constant() {value=f32[2] [0.100000001, -inf]}
   %o = branch(%q, %"k/v", %len) {backend=cuda, choices=[{phase="decode", arm=1, kernel="flash"}]} : f16[1,4,1,8]
   arm 0 (%a: f16[1,4,1,8],

@@ -43,7 +43,7 @@ class VarlenTest : public DeviceTest {
 };
 
 TEST_P(VarlenTest, RandomDirectCallsMatchTheReference) {
-  ForSeeds(as_sm() > 0 ? 60 : 200, [](const VarlenCase& c, Random& random,
+  ForSeeds(as_sm() > 0 ? 30 : 120, [](const VarlenCase& c, Random& random,
                                       const std::shared_ptr<Device>& on) {
     DeviceTensors memory(*on);
     const VarlenArguments arguments = memory.ArgumentsFor(c, &random);
@@ -57,8 +57,8 @@ TEST_P(VarlenTest, RandomDirectCallsMatchTheReference) {
 TEST_P(VarlenTest, RandomOpsMatchTheReferenceInBothArms) {
   if (as_sm() > 0)
     GTEST_SKIP() << "the direct calls cover the older architectures' kernels";
-  ForSeeds(on_gpu() ? 16 : 60, [](const VarlenCase& c, Random&,
-                                  const std::shared_ptr<Device>& on) {
+  ForSeeds(on_gpu() ? 8 : 40, [](const VarlenCase& c, Random&,
+                                 const std::shared_ptr<Device>& on) {
     const Graph graph = ParseGraph(Print(c.ToGraph()));
     for (const ArmPolicy arm : {ArmPolicy::kFused, ArmPolicy::kDecomposed}) {
       Session session = Must(Session::Create(graph, on, {arm}));

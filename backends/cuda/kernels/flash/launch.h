@@ -21,10 +21,16 @@ struct alignas(16) Piece {
   int row_tile = 0;
   int split = 0;
   int splits = 1;  // That there is room for; short keys use fewer.
+  // The rest of a packed call's Request, to spare its blocks a round trip.
+  int first_token = 0;
+  int queries = 0;
+  int keys = 0;
+  int kept_prefix = 0;
 };
 
 // Blocks that check a packed call's indices, each leaving a verdict.
 inline constexpr int kCheckBlocks = 128;
+inline constexpr int kPrologueThreads = 256;
 
 struct Verdicts {
   // NOLINTBEGIN(modernize-avoid-c-arrays)

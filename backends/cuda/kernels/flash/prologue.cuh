@@ -14,25 +14,58 @@ using attention::Fault;
 inline constexpr int kWords = 4096;
 __shared__ unsigned seen[kWords];
 
-// Calls `twice(number)` if the block finds one of `count` numbers repeated.
-// Those outside [0, limit) are ignored. A bitmap covers part of that range at
-// a time.
-template <class Read, class Twice>
-void FindRepeats(int count, int limit, Read read, Twice twice) {
-  for (Int64 first = 0; first < limit; first += 32 * kWords) {
-    const int span = static_cast<int>(min(limit - first, 32LL * kWords));
+// Has the block visit `count` numbers, with many reads in flight, and returns
+// one that this thread found repeated, or -1. Numbers outside [0, limit) do not
+// count. A bitmap covers part of that range at a time.
+template <class Read, class Visit>
+int FindRepeat(int count, int limit, Read read, Visit visit) {
+  constexpr int kBatch = 16;
+  int repeated = -1;
+  Int64 low = 0;
+#pragma unroll 1
+  do {
+    const auto span = static_cast<unsigned>(min(limit - low, 32LL * kWords));
     __syncthreads();
-    for (int word = threadIdx.x; word < CeilDiv(span, 32); word += blockDim.x)
+    for (int word = threadIdx.x; word < CeilDiv(span, 32);
+         word += kPrologueThreads)
       seen[word] = 0;
     __syncthreads();
-    for (int i = threadIdx.x; i < count; i += blockDim.x) {
-      const Int64 number = read(i);
-      if (number < first || number >= first + span) continue;
-      const unsigned bit = 1U << (number - first) % 32;
-      if ((atomicOr(&seen[(number - first) / 32], bit) & bit) != 0)
-        twice(number);
+#pragma unroll 1
+    for (unsigned first = threadIdx.x; first < count;
+         first += kBatch * kPrologueThreads) {
+      Int64 numbers[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i)
+        numbers[i] = read(min(first + i * kPrologueThreads, count - 1U));
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + i * kPrologueThreads >= count) break;
+        visit(first + i * kPrologueThreads, numbers[i]);
+        const UInt64 place = static_cast<UInt64>(numbers[i]) - low;
+        const unsigned bit = 1U << place % 32;
+        if (place < span && (atomicOr(&seen[place / 32], bit) & bit) != 0)
+          repeated = static_cast<int>(numbers[i]);
+      }
     }
-  }
+    low += span;
+  } while (low < limit);
+  return repeated;
+}
+
+inline Fault CheckPages(const Params& p, const attention::Limits& limits,
+                        const Request& request) {
+  int bad = -1;
+  const int repeated = FindRepeat(
+      limits.pages_per_request, limits.cache_rows,
+      [&](int entry) { return PageOf(p, request, entry); },
+      [&](int entry, Int64 page) {
+        bad =
+            CheckPage(p, limits, request, entry, page).step != 0 ? entry : bad;
+      });
+  if (bad >= 0)
+    return CheckPage(p, limits, request, bad, PageOf(p, request, bad));
+  return Require(repeated < 0, attention::kPageTwice, repeated, 0,
+                 request.index);
 }
 
 // This thread's first fault among the requests of its block.
@@ -47,22 +80,16 @@ inline Fault CheckIndices(const Params& p, const attention::Limits& limits) {
     if (sizes.step != 0) return FirstOf(fault, sizes);
     for (int query = threadIdx.x;
          p.preparation.cos.data != nullptr && query < request.queries;
-         query += blockDim.x) {
+         query += kPrologueThreads) {
       note(CheckPosition(p, limits, request, query));
     }
-    if (p.page_size == 0) continue;
-    for (int entry = threadIdx.x; entry < limits.pages_per_request;
-         entry += blockDim.x)
-      note(CheckPage(p, limits, request, entry));
-    FindRepeats(
-        limits.pages_per_request, limits.cache_rows,
-        [&](int entry) { return PageOf(p, request, entry); },
-        [&](Int64 page) { note({1, attention::kPageTwice, page, 0, index}); });
+    if (p.page_size > 0) note(CheckPages(p, limits, request));
   }
   if (limits.checks_slots && blockIdx.x == kCheckBlocks - 1) {
-    FindRepeats(
+    const int repeated = FindRepeat(
         p.batch, limits.cache_rows, [&](int index) { return p.slots[index]; },
-        [&](Int64 slot) { note({1, attention::kSlotTwice, slot}); });
+        [](int, Int64) {});
+    note(Require(repeated < 0, attention::kSlotTwice, repeated, 0, 0));
   }
   return fault;
 }
@@ -80,10 +107,16 @@ inline void WriteVerdict(const PrologueLaunch& launch, Fault fault) {
   if (launch.fault != nullptr) Report(launch.fault, fault);
 }
 
-// The row tiles and key tiles of a request that a rule covers. The indices are
-// not checked yet, so a bad request counts for nothing.
-inline int2 Measure(const PrologueLaunch& launch, const PieceRule& rule,
-                    int index) {
+struct Demand {
+  Request request;
+  int row_tiles = 0;
+  int key_tiles = 0;
+};
+
+// Nothing for a request that the rule does not cover, or that is bad: the
+// indices are not checked yet.
+inline Demand Measure(const PrologueLaunch& launch, const PieceRule& rule,
+                      int index) {
   const Params& p = launch.params;
   if (index >= p.batch || CheckStarts(p, launch.limits, index).step != 0)
     return {};
@@ -93,7 +126,8 @@ inline int2 Measure(const PrologueLaunch& launch, const PieceRule& rule,
     return {};
   KeyTiles tiles(rule.tile_keys);
   tiles.Cover(p, request, 0, request.queries - 1);
-  return {CeilDiv(request.queries * p.group, rule.block_rows), tiles.count};
+  return {request, CeilDiv(request.queries * p.group, rule.block_rows),
+          tiles.count};
 }
 
 // The sums of `x` over the threads before this one, and over the block.
@@ -104,7 +138,7 @@ inline int2 ScanBlock(int x) {
   if (threadIdx.x % 32 == 31) totals[threadIdx.x / 32] = through;
   __syncthreads();
   int2 sums = {through - x, 0};
-  for (int warp = 0; warp < blockDim.x / 32; ++warp) {
+  for (int warp = 0; warp < kPrologueThreads / 32; ++warp) {
     if (warp < threadIdx.x / 32) sums.x += totals[warp];
     sums.y += totals[warp];
   }
@@ -113,36 +147,54 @@ inline int2 ScanBlock(int x) {
 
 inline void DealPieces(const PrologueLaunch& launch, const PieceRule& rule) {
   const int batch = launch.params.batch;
-  const int2 own = Measure(launch, rule, threadIdx.x);
-  const auto measure = [&](int index) {
-    return index < blockDim.x ? own : Measure(launch, rule, index);
-  };
-  const Int64 total = RowSum(batch, [&](Int64 index) {
-    const int2 size = measure(static_cast<int>(index));
-    return Int64{size.x} * size.y;
-  });
+  Demand own;
+  Int64 work = 0;
+  // Backwards, so that the first requests' demand is still at hand below.
+#pragma unroll 1
+  for (int first = (batch - 1) / kPrologueThreads * kPrologueThreads;
+       first >= 0; first -= kPrologueThreads) {
+    own = Measure(launch, rule, first + threadIdx.x);
+    work += Int64{own.row_tiles} * own.key_tiles;
+  }
+  const float total = AcrossBlock(static_cast<float>(work),
+                                  [](float a, float b) { return a + b; });
   // The small excess keeps an exact share from rounding down.
   const float pieces_per_tile =
-      rule.balanced_pieces * 1.0001F / static_cast<float>(max(total, 1LL));
+      __fdividef(rule.balanced_pieces * 1.0001F, fmaxf(total, 1));
   unsigned dealt = 0;
-  for (int first = 0; first < batch; first += blockDim.x) {
-    const int index = first + threadIdx.x;
-    const int2 size = measure(index);
+#pragma unroll 1
+  for (int first = 0; first < batch; first += kPrologueThreads) {
+    if (first > 0) own = Measure(launch, rule, first + threadIdx.x);
     const int share = rule.balanced_pieces > 0
-                          ? static_cast<int>(size.y * pieces_per_tile)
+                          ? static_cast<int>(own.key_tiles * pieces_per_tile)
                           : rule.max_splits;
-    const int splits = max(
-        min(min(share, CeilDiv(size.y, rule.split_tiles)), rule.max_splits), 1);
-    const int2 sums = ScanBlock(size.x * splits);
-    unsigned at = dealt + sums.x;
-    for (int row_tile = 0; row_tile < size.x; ++row_tile) {
-      for (int split = 0; split < splits && at < rule.count; ++split)
-        rule.pieces[at++] = {index, row_tile, split, splits};
+    const int splits =
+        max(min(min(share, CeilDiv(own.key_tiles, rule.split_tiles)),
+                rule.max_splits),
+            1);
+    const int2 sums = ScanBlock(own.row_tiles * splits);
+    const Request& r = own.request;
+    Piece piece{r.index,
+                0,
+                0,
+                splits,
+                r.first_token,
+                r.queries,
+                static_cast<int>(r.keys),
+                r.kept_prefix};
+#pragma unroll 1
+    for (unsigned at = dealt + sums.x;
+         piece.row_tile < own.row_tiles && at < rule.count; ++at) {
+      rule.pieces[at] = piece;
+      piece.split = piece.split + 1 == splits ? 0 : piece.split + 1;
+      piece.row_tile += piece.split == 0;
     }
     dealt += sums.y;
   }
-  for (Int64 i = Int64{dealt} + threadIdx.x; i < rule.count; i += blockDim.x)
-    rule.pieces[i] = {};
+#pragma unroll 1
+  for (Int64 i = Int64{dealt} + threadIdx.x; i < rule.count;
+       i += kPrologueThreads)
+    rule.pieces[i].request = -1;
 }
 
 inline void Prologue(const PrologueLaunch& launch) {
@@ -153,8 +205,8 @@ inline void Prologue(const PrologueLaunch& launch) {
     if (rule.count > 0) DealPieces(launch, rule);
     return;
   }
-  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < launch.counter_count;
-       i += kCheckBlocks * blockDim.x)
+  for (int i = blockIdx.x * kPrologueThreads + threadIdx.x;
+       i < launch.counter_count; i += kCheckBlocks * kPrologueThreads)
     launch.counters[i] = 0;
   WriteVerdict(launch, CheckIndices(launch.params, launch.limits));
 }

@@ -112,7 +112,8 @@ Work<Config> FindWork(const FlashLaunch& launch) {
     AwaitPreviousKernel(work.kv_head, number);
     piece = launch.pieces[number];
     if (Refused(launch.verdicts) || piece.request < 0) return work;
-    work.request = FindRequest(p, piece.request);
+    work.request = {piece.request, piece.first_token, piece.queries, piece.keys,
+                    piece.kept_prefix};
   } else {
     const unsigned unit = number / launch.splits;
     piece = {static_cast<int>(unit / launch.row_tiles),

@@ -109,8 +109,9 @@ StateSlice MergeStates(int count, Read read) {
     for (float& sum : merged.sums) sum *= decay;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (first + i >= count) continue;
-      const float weight = FastExp(batch[i].tail.x - shift);
+      // Not a branch, behind which a load would wait for the others.
+      const float weight =
+          FastExp(first + i < count ? batch[i].tail.x - shift : -Infinity());
       merged.total += weight * batch[i].tail.y;
       merged.sums[0] += weight * batch[i].sums.x;
       merged.sums[1] += weight * batch[i].sums.y;
