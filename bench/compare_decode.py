@@ -180,7 +180,7 @@ def plot(report: dict[str, Any], path: Path) -> None:
     axes.set_xlim(0, 100)
     axes.set_xlabel("Speed, in % of a kernel that only reads the cache")
     axes.set_title(f"Decode attention, bf16, {report['device']}")
-    axes.legend(loc="upper right")
+    figure.legend(loc="outside lower center", ncols=len(names))
     figure.savefig(path, dpi=100)
 
 

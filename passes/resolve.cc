@@ -55,7 +55,7 @@ class Resolver {
           },
           pinned.op);
       builder_.set_default_name(node.name);
-      const std::vector<Value> results =
+      std::vector<Value> results =
           kernel.empty() ? Decompose(builder_, node.op, node.operands)
                          : builder_.AddNode(std::move(pinned));
       builder_.set_default_name("");

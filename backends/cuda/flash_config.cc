@@ -92,10 +92,14 @@ void ChooseBlock(const Call& call, const GpuLimits& limits,
       static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(
           CeilDiv(rows, config.warp_rows), 1, most_row_warps))));
   const int stage_bytes = prompt || waves ? kStageBytes / 2 : kStageBytes;
-  // With 16 rows, fewer warps on larger tiles leave less to merge.
-  const bool few_warps =
-      prompt || waves ||
-      (config.warp_rows == 16 && config.row_warps == 1 && config.tensor_cores);
+  // Fewer warps on larger tiles leave less to merge. That pays with 16 rows,
+  // and when their threads still cover the outputs, four each, in one round.
+  const bool one_round =
+      rows * config.value_dim <= int64_t{4} * 32 * kWarps / 2 &&
+      config.key_bytes() >= 512 && !config.append && config.page_size % 32 == 0;
+  const bool few_warps = prompt || waves ||
+                         (config.tensor_cores && config.row_warps == 1 &&
+                          (config.warp_rows == 16 || one_round));
   const int fitting = stage_bytes / (16 * config.key_bytes());
   config.teams = std::max(
       std::min((few_warps ? kWarps / 2 : kWarps) / config.row_warps, fitting),

@@ -145,14 +145,30 @@ inline int2 ScanBlock(int x) {
   return sums;
 }
 
+inline void WritePieces(const PieceRule& rule, const Request& r, int splits,
+                        unsigned first, int count) {
+  Piece piece{r.index,
+              0,
+              0,
+              splits,
+              r.first_token,
+              r.queries,
+              static_cast<int>(r.keys),
+              r.kept_prefix};
+#pragma unroll 1
+  for (unsigned at = first; at - first < count && at < rule.count; ++at) {
+    rule.pieces[at] = piece;
+    piece.split = piece.split + 1 == splits ? 0 : piece.split + 1;
+    piece.row_tile += piece.split == 0;
+  }
+}
+
 inline void DealPieces(const PrologueLaunch& launch, const PieceRule& rule) {
   const int batch = launch.params.batch;
   Demand own;
   Int64 work = 0;
-  // Backwards, so that the first requests' demand is still at hand below.
 #pragma unroll 1
-  for (int first = (batch - 1) / kPrologueThreads * kPrologueThreads;
-       first >= 0; first -= kPrologueThreads) {
+  for (int first = 0; first < batch; first += kPrologueThreads) {
     own = Measure(launch, rule, first + threadIdx.x);
     work += Int64{own.row_tiles} * own.key_tiles;
   }
@@ -162,34 +178,25 @@ inline void DealPieces(const PrologueLaunch& launch, const PieceRule& rule) {
   const float pieces_per_tile =
       __fdividef(rule.balanced_pieces * 1.0001F, fmaxf(total, 1));
   unsigned dealt = 0;
+  // Split requests go first, so that the others' blocks hide their merges.
 #pragma unroll 1
-  for (int first = 0; first < batch; first += kPrologueThreads) {
-    if (first > 0) own = Measure(launch, rule, first + threadIdx.x);
-    const int share = rule.balanced_pieces > 0
-                          ? static_cast<int>(own.key_tiles * pieces_per_tile)
-                          : rule.max_splits;
-    const int splits =
-        max(min(min(share, CeilDiv(own.key_tiles, rule.split_tiles)),
-                rule.max_splits),
-            1);
-    const int2 sums = ScanBlock(own.row_tiles * splits);
-    const Request& r = own.request;
-    Piece piece{r.index,
-                0,
-                0,
-                splits,
-                r.first_token,
-                r.queries,
-                static_cast<int>(r.keys),
-                r.kept_prefix};
+  for (int unsplit = 0; unsplit < 2; ++unsplit) {
 #pragma unroll 1
-    for (unsigned at = dealt + sums.x;
-         piece.row_tile < own.row_tiles && at < rule.count; ++at) {
-      rule.pieces[at] = piece;
-      piece.split = piece.split + 1 == splits ? 0 : piece.split + 1;
-      piece.row_tile += piece.split == 0;
+    for (int first = 0; first < batch; first += kPrologueThreads) {
+      if (batch > kPrologueThreads)
+        own = Measure(launch, rule, first + threadIdx.x);
+      const int share = rule.balanced_pieces > 0
+                            ? static_cast<int>(own.key_tiles * pieces_per_tile)
+                            : rule.max_splits;
+      const int splits =
+          max(min(min(share, CeilDiv(own.key_tiles, rule.split_tiles)),
+                  rule.max_splits),
+              1);
+      const int count = (splits == 1) == unsplit ? own.row_tiles * splits : 0;
+      const int2 sums = ScanBlock(count);
+      WritePieces(rule, own.request, splits, dealt + sums.x, count);
+      dealt += sums.y;
     }
-    dealt += sums.y;
   }
 #pragma unroll 1
   for (Int64 i = Int64{dealt} + threadIdx.x; i < rule.count;
