@@ -33,6 +33,8 @@ std::vector<KernelEnvelope> BuiltinKernels() {
                          .cost = KernelCost{2.5, 0.7, 0.15, false}};
   for (size_t i = 0; i < EnumNames(Feature{}).size(); ++i)
     general.features.insert(static_cast<Feature>(i));
+  general.features.erase(Feature::kState);
+  general.features.erase(Feature::kScoreProgram);
 
   KernelEnvelope prompt = general;
   prompt.name = kFlashPrompt;
@@ -51,7 +53,11 @@ std::vector<KernelEnvelope> BuiltinKernels() {
   cpu.sm = {0, 0};
   cpu.head_dim.max = INT32_MAX;
   cpu.cost.reset();
-  return {decode, prompt, general, cpu};
+  KernelEnvelope cpu_linear = cpu;
+  cpu_linear.name = kCpuLinear;
+  cpu_linear.kind = AttentionKind::kLinear;
+  cpu_linear.features = {Feature::kCausal, Feature::kValueDim, Feature::kState};
+  return {decode, prompt, general, cpu, cpu_linear};
 }
 
 DeviceInfo CpuInfo() { return {.backend = Backend::kCpu, .name = "host"}; }

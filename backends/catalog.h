@@ -13,6 +13,8 @@ inline constexpr std::string_view kFlashPrompt = "flash_prompt";
 inline constexpr std::string_view kFlashGeneral = "flash_general";
 inline constexpr std::string_view kCpuFlash = "cpu_flash";
 
+inline constexpr std::string_view kCpuLinear = "cpu_linear";
+
 inline constexpr int64_t kMaxHeadDim = 256;
 inline constexpr int64_t kMaxDecodeQueries = 16;
 

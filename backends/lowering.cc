@@ -237,21 +237,39 @@ class Lowerer {
     return Emit(op, Operands(), NewResult());
   }
 
-  // A present cache is its past itself if it is wanted there and nothing else
-  // reads the past. Otherwise the step appends to a copy.
+  // Where a step can turn `operand` into `result`: in the operand's own memory
+  // if the result is wanted there and nothing else reads it, or else in a copy.
+  View ToUpdate(Value operand, int result) {
+    const View& view = views_[operand.node][operand.index];
+    const bool in_place = Destination(result) != nullptr &&
+                          *Destination(result) == view &&
+                          graph_.body.node(operand).Is<Parameter>() &&
+                          users_[operand.node].size() == 1;
+    return in_place ? view : Copy(view, NewResult(result));
+  }
+
   std::vector<View> LowerOp(const VarlenAttention& op) {
     std::vector<View> inputs = Operands();
     std::vector<View> results = {NewResult()};
     for (int result = 1; result < std::ssize(node_->types); ++result) {
       const VarlenInput which =
           result == 1 ? VarlenInput::kPastKey : VarlenInput::kPastValue;
-      View& cache = *op.Find(which, inputs);
-      const int past = op.Find(which, node_->operands)->node;
-      const bool in_place =
-          Destination(result) != nullptr && *Destination(result) == cache &&
-          graph_.body.nodes[past].Is<Parameter>() && users_[past].size() == 1;
-      if (!in_place) cache = Copy(cache, NewResult(result));
-      results.push_back(cache);
+      results.push_back(ToUpdate(*op.Find(which, node_->operands), result));
+      *op.Find(which, inputs) = results.back();
+    }
+    Emit(op, std::move(inputs), results[0]);
+    return results;
+  }
+
+  std::vector<View> LowerOp(const LinearAttention& op) {
+    std::vector<View> inputs = Operands();
+    std::vector<View> results = {NewResult()};
+    for (int result = 1; result < std::ssize(node_->types); ++result) {
+      // A step with an empty output does not run.
+      Require(Max(inputs[0].shape[2] - 1, inputs[1].shape[2] * -1),
+              "keys cannot be added to the state without a query");
+      results.push_back(ToUpdate(node_->operands[2 + result], result));
+      inputs[2 + result] = results.back();
     }
     Emit(op, std::move(inputs), results[0]);
     return results;

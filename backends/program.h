@@ -15,21 +15,21 @@ namespace graft {
 // catch-all, so an op that one of them lacks fails to compile.
 using StepOp =
     std::variant<Reshape, Size, Iota, Cast, Elementwise, Gather, Reduce, CumSum,
-                 Softmax, MatMul, Attention, VarlenAttention>;
+                 Softmax, MatMul, Attention, VarlenAttention, LinearAttention>;
 
 // One launch.
 //   Reshape                        copies in row-major order.
 //   Size, Iota, Cast, Elementwise  inputs have the output's shape.
 //   Gather                         inputs are the data at index 0 of its
-//   indexed
-//                                  axes, those axes alone, then the indices;
-//                                  all but the second have the output's shape.
+//                                  indexed axes, those axes alone, then the
+//                                  indices; all but the second have the
+//                                  output's shape.
 //   Reduce, CumSum, Softmax        work along the last axis.
 //   MatMul                         leading axes are those of the output, merged
 //                                  into one where the strides allow it.
 //   Attention                      as in the graph.
-//   VarlenAttention                likewise, but it appends to its past in
-//   place.
+//   VarlenAttention                likewise, but it appends in place.
+//   LinearAttention                likewise, but it updates its sums in place.
 struct Step {
   StepOp op;
   std::string label;

@@ -1,6 +1,6 @@
 graft_layer(ir
-  attention.cc builder.cc decoder_names.cc decompose.cc decompose_varlen.cc
-  dim.cc elementwise.cc
+  attention.cc builder.cc decoder_names.cc decompose.cc decompose_linear.cc
+  decompose_varlen.cc dim.cc elementwise.cc linear_attention.cc score_program.cc
   folding_builder.cc graph.cc known_values.cc ops.cc target.cc tensor.cc type.cc
   varlen_attention.cc verifier.cc
   support/file.cc support/text.cc

@@ -28,6 +28,8 @@ absl::Status CheckInput(AttentionInput input, const Type& type,
       return require((type.dtype == DType::kI32 || type.dtype == DType::kI64) &&
                          (type.rank() == 0 || type.shape == Shape{scores[0]}),
                      "i32 or i64 of shape [] or " + ToString({scores[0]}));
+    case AttentionInput::kSide:
+      return require(type.rank() == 4, "of rank 4");
     case AttentionInput::kSinks:
     case AttentionInput::kAlibi:
       break;
@@ -43,6 +45,8 @@ absl::Status CheckAttributes(const Attention& op) {
                            op.softcap);
   }
   if (op.window < 0) return InvalidArgument("window {} is negative", op.window);
+  if (op.kept_prefix < 0)
+    return InvalidArgument("kept_prefix {} is negative", op.kept_prefix);
   if (!op.offset.valid()) return InvalidArgument("the offset overflows");
   return absl::OkStatus();
 }
@@ -73,10 +77,12 @@ absl::StatusOr<Type> Attention::Infer(OperandTypes operands) const {
   }
   const Shape scores = {q.shape[0], q.shape[1], q.shape[2], k.shape[2]};
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (Find(inputs[i], operands) != &operands[3 + i])
+    if (inputs[i] != AttentionInput::kSide &&
+        Find(inputs[i], operands) != &operands[3 + i])
       return InvalidArgument("{} is given twice", Name(inputs[i]));
     GRAFT_RETURN_IF_ERROR(CheckInput(inputs[i], operands[3 + i], scores));
   }
+  GRAFT_RETURN_IF_ERROR(CheckScoreProgram(program, Sides(operands), scores));
   return Type{q.dtype, {q.shape[0], q.shape[1], q.shape[2], v.shape[3]}};
 }
 

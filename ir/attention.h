@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "graft/ir/attribute.h"
+#include "graft/ir/score_program.h"
 
 namespace graft {
 
@@ -18,10 +19,11 @@ enum class AttentionInput : uint8_t {
   kKeyLength,  // i32 or i64, [] or [batch]: live keys. The rest is never read.
   kSinks,      // f32 [heads]: one more logit in the denominator.
   kAlibi,      // f32 [heads]: adds slope * (key - position).
+  kSide,       // Rank 4, any type, for the score program. It may repeat.
 };
 
 constexpr auto EnumNames(AttentionInput) {
-  return std::array{"bias", "mask", "key_length", "sinks", "alibi"};
+  return std::array{"bias", "mask", "key_length", "sinks", "alibi", "side"};
 }
 
 // The KV head that query head h reads.
@@ -47,8 +49,8 @@ constexpr auto EnumNames(EmptyRow) {
 // query [batch, heads, queries, d], key [batch, kv_heads, keys, d] and value
 // [batch, kv_heads, keys, dv] give [batch, heads, queries, dv], in at least f32
 // arithmetic. With L live keys, query i of n is at position L - n + i + offset.
-// Scores pass through scale, softcap, ALiBi, bias, mask, then causal and
-// window.
+// Scores pass through scale, softcap, ALiBi, bias, mask, the program, then
+// causal and window.
 struct Attention {
   static constexpr std::string_view kName = "attention";
   static constexpr int kArity = kVariadic;
@@ -57,9 +59,11 @@ struct Attention {
   double softcap = 0;  // If positive, s becomes softcap * tanh(s / softcap).
   // The score where the mask is false.
   double mask_fill = -std::numeric_limits<double>::infinity();
-  bool causal = false;  // Hides keys after the position.
-  int64_t window = 0;   // If positive, hides keys up to position - window.
+  bool causal = false;      // Hides keys after the position.
+  int64_t window = 0;       // If positive, hides keys up to position - window.
+  int64_t kept_prefix = 0;  // This many first keys are exempt from the window.
   Dim offset;
+  ScoreProgram program;
   HeadOrder head_order = HeadOrder::kGrouped;
   EmptyRow empty_row = EmptyRow::kZero;
   // The kernel that runs the op. Planning sets it and ignores what it was.
@@ -72,7 +76,9 @@ struct Attention {
                       Attribute{"mask_fill", &Attention::mask_fill},
                       Attribute{"causal", &Attention::causal},
                       Attribute{"window", &Attention::window},
+                      Attribute{"kept_prefix", &Attention::kept_prefix},
                       Attribute{"offset", &Attention::offset},
+                      Attribute{"program", &Attention::program},
                       Attribute{"head_order", &Attention::head_order},
                       Attribute{"empty_row", &Attention::empty_row},
                       Attribute{"kernel", &Attention::kernel}};
@@ -83,6 +89,15 @@ struct Attention {
   template <class Operands>
   auto Find(AttentionInput input, const Operands& operands) const {
     return FindOptional(inputs, input, operands);
+  }
+  // The entries of `operands` that are side tensors, in their order.
+  template <class Operands>
+  auto Sides(const Operands& operands) const {
+    std::vector<std::remove_cvref_t<decltype(operands[0])>> sides;
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (inputs[i] == AttentionInput::kSide) sides.push_back(operands[3 + i]);
+    }
+    return sides;
   }
 };
 

@@ -16,7 +16,7 @@ class AttentionDecomposer {
         operands_(operands),
         query_(builder.type(operands[0])),
         keys_(builder.type(operands[1]).shape[2]),
-        kv_heads_(builder.type(operands[1]).shape[1]),
+
         dtype_(query_.dtype == DType::kF64 ? DType::kF64 : DType::kF32) {}
 
   Value Build() {
@@ -24,7 +24,7 @@ class AttentionDecomposer {
     const Value key = b_.Add(Iota{keys_});
     Value values = b_.CastTo(operands_[2], dtype_);
     Value scores = PerHeadProduct(
-        b_.CastTo(operands_[0], dtype_),
+        b_, op_.head_order, b_.CastTo(operands_[0], dtype_),
         b_.Permute(b_.CastTo(operands_[1], dtype_), {0, 1, 3, 2}));
     scores = Modify(scores, key, length);
     const Value live = b_.Apply(Fn::kLt, {key, length});
@@ -33,7 +33,8 @@ class AttentionDecomposer {
       values = Where(b_.Apply(Fn::kLt, {b_.ReshapeTo(key, {keys_, 1}), length}),
                      values, 0);
     }
-    return b_.CastTo(PerHeadProduct(Weights(scores, live, length), values),
+    return b_.CastTo(PerHeadProduct(b_, op_.head_order,
+                                    Weights(scores, live, length), values),
                      query_.dtype);
   }
 
@@ -60,19 +61,62 @@ class AttentionDecomposer {
                         {ElementCount(b_.type(checked).shape), 1, 1, 1});
   }
 
-  // [batch, heads, m, k] times [batch, kv_heads, k, n].
-  Value PerHeadProduct(Value left, Value right) {
-    const Shape l = b_.type(left).shape;
-    const Shape r = b_.type(right).shape;
-    if (!b_.status().ok()) return {};
-    const Dim group = FloorDiv(l[1], kv_heads_);
-    const bool grouped = op_.head_order == HeadOrder::kGrouped;
-    left = b_.ReshapeTo(left, {l[0], grouped ? kv_heads_ : group,
-                               grouped ? group : kv_heads_, l[2], l[3]});
-    right = b_.ReshapeTo(right, {r[0], grouped ? kv_heads_ : 1,
-                                 grouped ? 1 : kv_heads_, r[2], r[3]});
-    return b_.ReshapeTo(b_.Add(MatMul{}, {left, right}),
-                        {l[0], l[1], l[2], r[3]});
+  // 0, 1, ... along one axis of the scores.
+  Value Along(int axis, const Dim& extent) {
+    Shape shape(4, 1);
+    shape[axis] = extent;
+    return b_.ReshapeTo(b_.Add(Iota{extent}), shape);
+  }
+
+  Value LookUp(Value side, const std::vector<Value>& indices) {
+    const Shape shape = b_.type(side).shape;
+    std::vector<Value> operands = {side};
+    for (size_t axis = 0; axis < indices.size(); ++axis) {
+      const Value index = b_.CastTo(indices[axis], DType::kI64);
+      operands.push_back(b_.Apply(Fn::kMin, {b_.Apply(Fn::kMax, index, 0),
+                                             b_.Add(Size{shape[axis] - 1})}));
+    }
+    return indices.empty() ? side : b_.Add(Gather{}, operands);
+  }
+
+  Value Term(const ScoreTerm& term, DType type, const std::vector<Value>& of,
+             Value scores, Value position) {
+    switch (term.kind) {
+      case TermKind::kScore:
+        return scores;
+      case TermKind::kBatch:
+        return Along(0, query_.shape[0]);
+      case TermKind::kHead:
+        return Along(1, query_.shape[1]);
+      case TermKind::kQuery:
+        return Along(2, query_.shape[2]);
+      case TermKind::kKey:
+        return Along(3, keys_);
+      case TermKind::kPosition:
+        return position;
+      case TermKind::kConstant:
+        return b_.Scalar(type, term.value);
+      case TermKind::kSide:
+        return LookUp(op_.Sides(operands_)[term.side], of);
+      case TermKind::kCast:
+        return of[0];
+      case TermKind::kApply:
+        break;
+    }
+    return b_.Apply(term.fn, of);
+  }
+
+  Value RunProgram(Value scores, Value position) {
+    if (op_.program.empty()) return scores;
+    std::vector<Value> terms;
+    for (const ScoreTerm& term : op_.program) {
+      std::vector<Value> of;
+      of.reserve(term.of.size());
+      for (const int64_t earlier : term.of) of.push_back(terms[earlier]);
+      const DType type = IsFloat(term.type) ? dtype_ : term.type;
+      terms.push_back(b_.CastTo(Term(term, type, of, scores, position), type));
+    }
+    return b_.Add(Broadcast{b_.type(scores).shape}, {terms.back()});
   }
 
   Value Modify(Value scores, Value key, Value length) {
@@ -96,11 +140,17 @@ class AttentionDecomposer {
       scores = b_.Apply(Fn::kAdd, {scores, b_.CastTo(*bias, dtype_)});
     if (const Value* mask = Input(AttentionInput::kMask))
       scores = Where(*mask, scores, op_.mask_fill);
+    scores = RunProgram(scores, position);
     if (op_.causal)
       scores = Where(b_.Apply(Fn::kLe, ahead, 0), scores, -kInfinity);
     if (op_.window > 0) {
-      scores = Where(b_.Apply(Fn::kGt, {ahead, b_.Add(Size{-op_.window})}),
-                     scores, -kInfinity);
+      Value shown = b_.Apply(Fn::kGt, {ahead, b_.Add(Size{-op_.window})});
+      if (op_.kept_prefix > 0) {
+        shown = b_.Apply(
+            Fn::kOr,
+            {shown, b_.Apply(Fn::kLt, {key, b_.Add(Size{op_.kept_prefix})})});
+      }
+      scores = Where(shown, scores, -kInfinity);
     }
     return scores;
   }
@@ -138,11 +188,24 @@ class AttentionDecomposer {
   std::span<const Value> operands_;
   Type query_;
   Dim keys_;
-  Dim kv_heads_;
+
   DType dtype_;
 };
 
 }  // namespace
+
+Value PerHeadProduct(Builder& b, HeadOrder order, Value left, Value right) {
+  const Shape l = b.type(left).shape;
+  const Shape r = b.type(right).shape;
+  if (!b.status().ok()) return {};
+  const Dim group = FloorDiv(l[1], r[1]);
+  const bool grouped = order == HeadOrder::kGrouped;
+  left = b.ReshapeTo(
+      left, {l[0], grouped ? r[1] : group, grouped ? group : r[1], l[2], l[3]});
+  right = b.ReshapeTo(
+      right, {r[0], grouped ? r[1] : 1, grouped ? 1 : r[1], r[2], r[3]});
+  return b.ReshapeTo(b.Add(MatMul{}, {left, right}), {l[0], l[1], l[2], r[3]});
+}
 
 Value DecomposeAttention(Builder& builder, const Attention& op,
                          std::span<const Value> operands) {

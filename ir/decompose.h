@@ -11,7 +11,14 @@ namespace graft {
 Value DecomposeAttention(Builder& builder, const Attention& op,
                          std::span<const Value> operands);
 
-// The same for either kind of attention op.
+std::vector<Value> DecomposeLinear(Builder& builder, const LinearAttention& op,
+                                   std::span<const Value> operands);
+
+// [batch, heads, m, k] times [batch, kv_heads, k, n].
+Value PerHeadProduct(Builder& builder, HeadOrder order, Value left,
+                     Value right);
+
+// The decomposition of any kind of attention op.
 std::vector<Value> Decompose(Builder& builder, const Op& op,
                              std::span<const Value> operands);
 

@@ -362,6 +362,8 @@ std::vector<Value> Decompose(Builder& builder, const Op& op,
   if (!builder.status().ok()) return std::vector<Value>(1);
   if (const auto* dense = std::get_if<Attention>(&op))
     return {DecomposeAttention(builder, *dense, operands)};
+  if (const auto* linear = std::get_if<LinearAttention>(&op))
+    return DecomposeLinear(builder, *linear, operands);
   const auto& varlen = std::get<VarlenAttention>(op);
   const absl::StatusOr<VarlenSizes> sizes =
       varlen.Measure(builder.region().types(operands));

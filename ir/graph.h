@@ -12,6 +12,7 @@
 
 #include "graft/ir/attention.h"
 #include "graft/ir/elementwise.h"
+#include "graft/ir/linear_attention.h"
 #include "graft/ir/ops.h"
 #include "graft/ir/target.h"
 #include "graft/ir/varlen_attention.h"
@@ -53,10 +54,10 @@ struct Branch {
 
 // Later releases add alternatives. Test for an op with Node::As, or give a
 // visitor a catch-all.
-using Op =
-    std::variant<Parameter, Constant, Size, Iota, Elementwise, Cast, Reshape,
-                 Transpose, Broadcast, Slice, Concat, Gather, Reduce, CumSum,
-                 Softmax, MatMul, Attention, VarlenAttention, Branch, Opaque>;
+using Op = std::variant<Parameter, Constant, Size, Iota, Elementwise, Cast,
+                        Reshape, Transpose, Broadcast, Slice, Concat, Gather,
+                        Reduce, CumSum, Softmax, MatMul, Attention,
+                        VarlenAttention, LinearAttention, Branch, Opaque>;
 
 // Result `index` of a node of the same region.
 struct Value {
@@ -100,7 +101,9 @@ struct Node {
     return Is<Elementwise>() && As<Elementwise>()->fn == fn;
   }
   // An op that a fused kernel may run, and that has a decomposition.
-  bool IsAttention() const { return Is<Attention>() || Is<VarlenAttention>(); }
+  bool IsAttention() const {
+    return Is<Attention>() || Is<VarlenAttention>() || Is<LinearAttention>();
+  }
   // `%name = op`, to open a message.
   std::string ToString() const;
 };

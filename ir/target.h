@@ -53,13 +53,24 @@ enum class Feature : uint8_t {
   kPagedKv,
   kQuantisedKv,
   kRotary,  // And the norm after it.
+  kKeptPrefix,
+  kScoreProgram,
+  kOffset,  // Causal or window bounds that are not aligned with the last key.
+  kState,   // Of linear attention.
 };
 
 constexpr auto EnumNames(Feature) {
-  return std::array{"causal",    "window", "softcap",  "alibi",
-                    "sinks",     "bias",   "mask",     "capacity_kv",
-                    "value_dim", "packed", "paged_kv", "quantised_kv",
-                    "rotary"};
+  return std::array{"causal",    "window",      "softcap",       "alibi",
+                    "sinks",     "bias",        "mask",          "capacity_kv",
+                    "value_dim", "packed",      "paged_kv",      "quantised_kv",
+                    "rotary",    "kept_prefix", "score_program", "offset",
+                    "state"};
+}
+
+enum class AttentionKind : uint8_t { kSoftmax, kLinear };
+
+constexpr auto EnumNames(AttentionKind) {
+  return std::array{"softmax", "linear"};
 }
 
 // time = launch_us * launches + max(bytes / bandwidth, flops / rate), each
@@ -69,15 +80,20 @@ struct KernelCost {
   double bandwidth_share = 1;
   double flops_share = 1;
   bool tensor_cores = false;
+  // The rows (queries times group) of a KV head take as long as the next
+  // multiple of this.
+  int64_t row_tile = 1;
 };
 
 // A kernel's promise: it runs every problem inside these limits.
 struct KernelEnvelope {
   std::string name;
   Backend backend = Backend::kCuda;
+  AttentionKind kind = AttentionKind::kSoftmax;
   Range sm;
   std::set<DType> dtypes;
-  Range head_dim;  // Of keys and of values.
+  Range head_dim;             // Of keys and of values.
+  int64_t head_dim_step = 1;  // Both are multiples of it.
   Range queries = {0, INT32_MAX};
   Range keys = {0, INT32_MAX};
   std::set<Feature> features;

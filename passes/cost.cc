@@ -27,6 +27,24 @@ std::optional<double> IfKnown(double time) {
   return std::isnan(time) ? std::nullopt : std::optional(time);
 }
 
+double Flops(const AttentionProblem& problem, const KernelCost& cost) {
+  const auto count = [&](const Shape& shape) {
+    return Count(shape, problem.typical);
+  };
+  const double kv_heads = std::max(count({problem.kv_heads}), 1.0);
+  const auto tile = static_cast<double>(cost.row_tile);
+  const double rows =
+      kv_heads * tile *
+      std::ceil(count({problem.heads, problem.queries}) / kv_heads / tile);
+  if (problem.kind == AttentionKind::kLinear) {
+    return 2 * (rows + count({problem.kv_heads, problem.keys})) *
+           count({problem.batch, problem.head_dim, problem.value_dim});
+  }
+  return 2 * rows *
+         count({problem.batch, problem.keys,
+                problem.head_dim + problem.value_dim});
+}
+
 bool MovesData(const Region& region, const Node& node) {
   if (node.Is<Reshape>()) return region.node(node.operands[0]).Is<Broadcast>();
   return !node.operands.empty() && !node.Is<Transpose>() &&
@@ -47,8 +65,7 @@ std::optional<double> FusedCost(const AttentionProblem& problem,
       Bytes({problem.dtype,
              {problem.batch, rows + problem.kv_heads * problem.keys, widths}},
             problem.typical);
-  const double flops =
-      2 * Count({problem.batch, rows, problem.keys, widths}, problem.typical);
+  const double flops = Flops(problem, cost);
   const double rate =
       cost.tensor_cores ? speed.tensor_flops_per_us : speed.core_flops_per_us;
   return IfKnown(cost.launches * speed.launch_us +

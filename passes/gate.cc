@@ -19,6 +19,8 @@ Feature FeatureOf(AttentionInput input) {
       return Feature::kCapacityKv;
     case AttentionInput::kSinks:
       return Feature::kSinks;
+    case AttentionInput::kSide:
+      return Feature::kScoreProgram;
     case AttentionInput::kAlibi:
       break;
   }
@@ -59,6 +61,12 @@ Decision AdmitSizes(const AttentionProblem& problem,
     }
     if (!kernel.head_dim.Contains(range))
       return outside(Reason::kHeadDim, "head dim", range.min, kernel.head_dim);
+    if (range.min % kernel.head_dim_step != 0) {
+      return {Reason::kHeadDim,
+              fmt::format("{} takes head dims that are multiples of {}, not {}",
+                          kernel.name, kernel.head_dim_step, range.min),
+              "bind a kernel with a wider envelope"};
+    }
   }
   return {};
 }
@@ -96,6 +104,11 @@ AttentionProblem DescribeProblem(const Attention& op, OperandTypes operands) {
     problem.features.insert(FeatureOf(input));
   if (op.causal) problem.features.insert(Feature::kCausal);
   if (op.window > 0) problem.features.insert(Feature::kWindow);
+  if (op.window > 0 && op.kept_prefix > 0)
+    problem.features.insert(Feature::kKeptPrefix);
+  if ((op.causal || op.window > 0) && op.offset != 0)
+    problem.features.insert(Feature::kOffset);
+  if (!op.program.empty()) problem.features.insert(Feature::kScoreProgram);
   if (op.softcap > 0) problem.features.insert(Feature::kSoftcap);
   if (q[3] != v[3]) problem.features.insert(Feature::kValueDim);
   return problem;
@@ -121,6 +134,8 @@ AttentionProblem DescribeProblem(const VarlenAttention& op,
         {Feature::kCapacityKv, sizes.has_past},
         {Feature::kCausal, options.is_causal},
         {Feature::kWindow, options.sliding_window > 0},
+        {Feature::kKeptPrefix,
+         op.Find(VarlenInput::kKeptPrefix, operands) != nullptr},
         {Feature::kSoftcap, options.softcap > 0},
         {Feature::kSinks,
          options.smooth_softmax ||
@@ -137,8 +152,23 @@ AttentionProblem DescribeProblem(const VarlenAttention& op,
   return problem;
 }
 
+AttentionProblem DescribeProblem(const LinearAttention& op,
+                                 OperandTypes operands) {
+  AttentionProblem problem =
+      DescribeProblem(Attention{.causal = op.causal}, operands.first(3));
+  problem.kind = AttentionKind::kLinear;
+  if (operands.size() > 3) problem.features.insert(Feature::kState);
+  return problem;
+}
+
 Decision Admit(const AttentionProblem& problem, const KernelEnvelope& kernel,
                const DeviceInfo& device) {
+  if (kernel.kind != problem.kind) {
+    return {Reason::kNoKernel,
+            fmt::format("{} does not compute {} attention", kernel.name,
+                        Name(problem.kind)),
+            "bind a kernel that does"};
+  }
   if (kernel.backend != device.backend || !kernel.sm.Contains(device.sm)) {
     return {
         Reason::kArchitecture,
@@ -177,7 +207,8 @@ Admission ChooseKernel(const AttentionProblem& problem,
   for (const DeviceInfo& device : capability.topology) {
     if (device.backend != backend) continue;
     consider({{Reason::kNoKernel,
-               fmt::format("no {} attention kernel is bound", Name(backend)),
+               fmt::format("no {} kernel for {} attention is bound",
+                           Name(backend), Name(problem.kind)),
                "add a kernel's envelope to the capability"}});
     for (const KernelEnvelope& kernel : capability.kernels) {
       if (kernel.backend != backend) continue;

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "graft/ir/attention.h"
+#include "graft/ir/linear_attention.h"
 #include "graft/ir/target.h"
 #include "graft/ir/varlen_attention.h"
 #include "graft/passes/decision.h"
@@ -23,6 +24,7 @@ struct FlashArmCapability {
 
 // What kernels need to know of a site.
 struct AttentionProblem {
+  AttentionKind kind = AttentionKind::kSoftmax;
   DType dtype = DType::kF32;
   Dim batch = 1;
   Dim heads = 1;
@@ -43,6 +45,9 @@ struct AttentionProblem {
 // `operands` must be ones that the op accepts.
 AttentionProblem DescribeProblem(const Attention& op, OperandTypes operands);
 AttentionProblem DescribeProblem(const VarlenAttention& op,
+                                 OperandTypes operands);
+
+AttentionProblem DescribeProblem(const LinearAttention& op,
                                  OperandTypes operands);
 
 Decision Admit(const AttentionProblem& problem, const KernelEnvelope& kernel,

@@ -8,10 +8,13 @@ namespace graft {
 AttentionProblem ProblemOf(const Region& fused, const PhaseSizes& phase) {
   const Node& node = *FindAttention(fused);
   const std::vector<Type> operands = fused.types(node.operands);
-  AttentionProblem problem =
-      node.Is<Attention>()
-          ? DescribeProblem(*node.As<Attention>(), operands)
-          : DescribeProblem(*node.As<VarlenAttention>(), operands);
+  AttentionProblem problem;
+  std::visit(
+      [&](const auto& op) {
+        if constexpr (requires { op.kernel; })
+          problem = DescribeProblem(op, operands);
+      },
+      node.op);
   problem.ranges = phase.ranges;
   problem.typical = phase.typical;
   return problem;
@@ -69,8 +72,10 @@ PhaseOutcome Selector::Decide(const Site& site, const PhaseSizes& phase) const {
 }
 
 Remark Selector::Consider(std::string label, Site site) {
+  const AttentionProblem problem = ProblemOf(site.fused, phases_[0]);
   Remark remark{.node = std::move(label),
-                .description = ProblemOf(site.fused, phases_[0]).ToString()};
+                .kind = std::string(Name(problem.kind)),
+                .description = problem.ToString()};
   Branch branch{options_.backend, {}};
   bool admitted = false;
   for (const PhaseSizes& phase : phases_) {

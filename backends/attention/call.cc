@@ -7,6 +7,7 @@ namespace {
 
 static_assert(static_cast<int>(EmptyRow::kGuarded) == kNanIsZero &&
               static_cast<int>(EmptyRow::kMean) == kEmptyIsMean);
+static_assert(kSides == kMaxScoreSides);
 
 int64_t Stride(const TensorRef& tensor, int axis) {
   return axis < tensor.rank() && tensor.shape[axis] != 1 ? tensor.strides[axis]
@@ -50,7 +51,8 @@ Call MakeCall(const Attention& op, std::span<const TensorRef> operands,
             .value_dim = Narrow(v[3]),
             .max_queries = Narrow(q[2]),
             .max_keys = Narrow(v[2]),
-            .total_queries = q[0] * q[2]};
+            .total_queries = q[0] * q[2],
+            .program = op.program};
   Params& p = call.params;
   p.query = ToStrided(operands[0]);
   p.key = ToStrided(operands[1]);
@@ -70,13 +72,48 @@ Call MakeCall(const Attention& op, std::span<const TensorRef> operands,
   p.mask_fill = static_cast<float>(op.mask_fill);
   p.position_shift = Narrow(op.offset.Evaluate(sizes).value_or(0));
   p.window = Narrow(op.window);
+  p.fixed_prefix = Narrow(op.kept_prefix);
   p.causal = op.causal;
   p.empty_row = static_cast<EmptyRowRule>(op.empty_row);
   p.sinks = ToTable(input(AttentionInput::kSinks));
   p.alibi = ToTable(input(AttentionInput::kAlibi));
   p.bias = ToStrided(input(AttentionInput::kBias));
   p.mask = ToStrided(input(AttentionInput::kMask));
+  for (const TensorRef& tensor : op.Sides(operands)) {
+    Side& side = p.sides[call.side_dtypes.size()];
+    side.at = ToStrided(tensor);
+    for (int axis = 0; axis < 4; ++axis)
+      side.last[axis] = Narrow(tensor.shape[axis] - 1);
+    call.side_dtypes.push_back(tensor.dtype);
+  }
   return call;
+}
+
+LinearCall MakeCall(const LinearAttention& op,
+                    std::span<const TensorRef> operands,
+                    const TensorRef& output) {
+  const Call dense = MakeCall(Attention{.head_order = op.head_order},
+                              operands.first(3), output, {});
+  const Params& p = dense.params;
+  const bool recurrent = operands.size() > 3;
+  return {{.query = p.query,
+           .key = p.key,
+           .value = p.value,
+           .output = p.output,
+           .state = recurrent ? ToStrided(operands[3]) : Strided{},
+           .normaliser = recurrent ? ToStrided(operands[4]) : Strided{},
+           .batch = p.batch,
+           .kv_heads = p.kv_heads,
+           .group = p.group,
+           .head_step = p.head_step,
+           .group_step = p.group_step,
+           .queries = p.queries,
+           .keys = p.keys,
+           .head_dim = dense.head_dim,
+           .value_dim = dense.value_dim,
+           .epsilon = static_cast<float>(op.epsilon),
+           .causal = op.causal},
+          dense.dtype};
 }
 
 }  // namespace graft::attention

@@ -3,9 +3,11 @@
 
 #include <span>
 
+#include "graft/backends/attention/linear_params.h"
 #include "graft/backends/attention/params.h"
 #include "graft/backends/tensor_ref.h"
 #include "graft/ir/attention.h"
+#include "graft/ir/linear_attention.h"
 
 namespace graft::attention {
 
@@ -23,6 +25,13 @@ struct Call {
   int64_t total_queries = 0;
   // A request's bits must not depend on the rest of the batch.
   bool batch_invariant = false;
+  ScoreProgram program;
+  std::vector<DType> side_dtypes;
+};
+
+struct LinearCall {
+  LinearParams params;
+  DType dtype = DType::kF32;
 };
 
 // A rank-4 tensor. Axes of extent 1 get stride 0, which broadcasts them.
@@ -35,5 +44,8 @@ Table ToTable(const TensorRef& tensor);
 // The call for an `attention` op on operands that it accepts.
 Call MakeCall(const Attention& op, std::span<const TensorRef> operands,
               const TensorRef& output, const SymbolValues& sizes);
+LinearCall MakeCall(const LinearAttention& op,
+                    std::span<const TensorRef> operands,
+                    const TensorRef& output);
 
 }  // namespace graft::attention

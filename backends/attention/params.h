@@ -85,6 +85,15 @@ struct Preparation {
   float norm_epsilon = 0;
 };
 
+// As graft::kMaxScoreSides.
+inline constexpr int kSides = 6;
+
+// A side tensor of a score program, with the last index of each axis.
+struct Side {
+  Strided at;
+  int last[4] = {};  // NOLINT(modernize-avoid-c-arrays)
+};
+
 struct Params {
   Strided query;
   Strided key;
@@ -114,7 +123,8 @@ struct Params {
   bool causal = false;
   EmptyRowRule empty_row = kEmptyIsZero;
   bool zero_sink = false;
-  Indices kept_prefix;  // By request.
+  Indices kept_prefix;   // By request.
+  int fixed_prefix = 0;  // In place of `kept_prefix`.
   Table sinks;
   Table alibi;
   Table key_scale;  // Real = stored * scale.
@@ -123,6 +133,7 @@ struct Params {
   Strided bias;
   Strided mask;
   Preparation preparation;
+  Side sides[kSides];  // NOLINT(modernize-avoid-c-arrays)
 };
 
 struct Request {
@@ -138,7 +149,7 @@ inline Int64 LiveKeys(const Params& p, int index) {
 }
 
 inline Request FindRequest(const Params& p, int index) {
-  Request request{index, 0, p.queries, p.keys, 0};
+  Request request{index, 0, p.queries, p.keys, p.fixed_prefix};
   if (p.query_starts.data != nullptr) {
     request.first_token = static_cast<int>(p.query_starts[index]);
     request.queries =

@@ -41,6 +41,10 @@ class StepRunner {
     if (packed.ok()) Note(AttendPacked(*packed));
   }
 
+  void operator()(const LinearAttention& op) const {
+    AttendLinearly(attention::MakeCall(op, in_, out_));
+  }
+
   const absl::Status& status() const { return status_; }
 
  private:

@@ -32,6 +32,8 @@ attention::Fault Attend(const attention::Call& call);
 // Checks every index, then copies the caches if it must, appends and attends.
 attention::Fault AttendPacked(attention::VarlenCall packed);
 
+void AttendLinearly(const attention::LinearCall& call);
+
 // Along the last axis, which is as long as `gain`.
 void RmsNorm(const TensorRef& input, const TensorRef& gain, double epsilon,
              const TensorRef& output);

@@ -15,7 +15,10 @@ constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
 double Truth(bool holds) { return holds ? 1 : 0; }
 
-double Apply(Fn fn, bool integer, double a, double b, double c) {
+}  // namespace
+
+double Apply(Fn fn, DType dtype, double a, double b, double c) {
+  const bool integer = IsInteger(dtype);
   switch (fn) {
     case Fn::kExp:
       return std::exp(a);
@@ -87,6 +90,15 @@ double Apply(Fn fn, bool integer, double a, double b, double c) {
   return a != 0 ? b : c;
 }
 
+double ConvertTo(DType dtype, double x) {
+  if (dtype == DType::kBool) return Truth(x != 0);
+  if (IsFloat(dtype)) return x;
+  const double limit = std::ldexp(1, static_cast<int>(8 * SizeOf(dtype) - 1));
+  return std::isnan(x) ? 0 : std::clamp(std::trunc(x), -limit, limit - 1);
+}
+
+namespace {
+
 // Gives one element of one node's result.
 class Element {
  public:
@@ -114,16 +126,11 @@ class Element {
   double Of(const Elementwise& op, const Extents& index, int64_t) {
     std::array<double, 3> x = {};
     for (size_t i = 0; i < in_.size(); ++i) x[i] = in_[i].At(index);
-    return Apply(op.fn, IsInteger(dtype_), x[0], x[1], x[2]);
+    return Apply(op.fn, dtype_, x[0], x[1], x[2]);
   }
 
   double Of(const Cast&, const Extents&, int64_t flat) {
-    const double x = in_[0].values[flat];
-    if (dtype_ == DType::kBool) return Truth(x != 0);
-    if (IsFloat(dtype_)) return x;
-    const double limit =
-        std::ldexp(1, static_cast<int>(8 * SizeOf(dtype_) - 1));
-    return std::isnan(x) ? 0 : std::clamp(std::trunc(x), -limit, limit - 1);
+    return ConvertTo(dtype_, in_[0].values[flat]);
   }
 
   double Of(const Transpose& op, const Extents& index, int64_t) {
@@ -167,12 +174,11 @@ class Element {
     const double sum = std::accumulate(row.begin(), row.end(), 0.0);
     if (op.kind == Reduction::kSum) return sum;
     if (op.kind == Reduction::kMean)
-      return Apply(Fn::kDiv, IsInteger(dtype_), sum,
-                   static_cast<double>(row.size()), 0);
+      return Apply(Fn::kDiv, dtype_, sum, static_cast<double>(row.size()), 0);
     const bool least = op.kind == Reduction::kMin;
     double best = least ? kInfinity : -kInfinity;
     for (const double x : row)
-      best = Apply(least ? Fn::kMin : Fn::kMax, false, best, x, 0);
+      best = Apply(least ? Fn::kMin : Fn::kMax, dtype_, best, x, 0);
     if (op.kind != Reduction::kArgMax) return best;
     return static_cast<double>(
         std::find_if(row.begin(), row.end(),
@@ -294,6 +300,8 @@ absl::StatusOr<std::vector<Array>> Evaluate(const Region& region,
     std::vector<Array> results;
     if (node.Is<Parameter>()) {
       results = {*next_input++};
+    } else if (const auto* linear = node.As<LinearAttention>()) {
+      results = AttendLinearly(*linear, look_up(node.operands));
     } else if (const auto* packed = node.As<VarlenAttention>()) {
       GRAFT_ASSIGN_OR_RETURN(results,
                              AttendPacked(*packed, look_up(node.operands),

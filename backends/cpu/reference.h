@@ -40,6 +40,13 @@ absl::StatusOr<std::vector<Array>> AttendPacked(const VarlenAttention& op,
                                                 std::span<const Array> operands,
                                                 OperandTypes types);
 
+std::vector<Array> AttendLinearly(const LinearAttention& op,
+                                  std::span<const Array> operands);
+
+// The arithmetic of single elements, whose result has type `dtype`.
+double Apply(Fn fn, DType dtype, double a, double b, double c);
+double ConvertTo(DType dtype, double x);
+
 struct Error {
   // max|out - ref| / max(1, max|ref|). Infinite if the shapes differ, or where
   // only one side is NaN or infinite.

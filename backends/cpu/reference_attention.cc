@@ -18,10 +18,52 @@ struct Row {
   int64_t position;
 };
 
+double ReadSide(const Attention& op, std::span<const Array> operands,
+                int64_t number, Extents index,
+                const std::vector<double>& picked) {
+  size_t input = 0;
+  while (op.inputs[input] != AttentionInput::kSide || number-- > 0) ++input;
+  const Array& side = operands[3 + input];
+  for (size_t axis = 0; axis < picked.size(); ++axis) {
+    index[axis] = static_cast<int64_t>(std::clamp(
+        picked[axis], 0.0, static_cast<double>(side.shape[axis] - 1)));
+  }
+  return side.At(index);
+}
+
+double RunProgram(const Attention& op, std::span<const Array> operands,
+                  const Row& row, int64_t key, double score) {
+  if (op.program.empty()) return score;
+  const std::array leaves = {row.batch, row.head, row.query, key, row.position};
+  std::vector<double> terms;
+  for (const ScoreTerm& term : op.program) {
+    std::vector<double> of;
+    of.reserve(4);
+    for (const int64_t earlier : term.of) of.push_back(terms[earlier]);
+    double x = score;
+    if (term.kind == TermKind::kApply) {
+      of.resize(3);
+      x = Apply(term.fn, term.type, of[0], of[1], of[2]);
+    } else if (term.kind == TermKind::kCast) {
+      x = of[0];
+    } else if (term.kind == TermKind::kSide) {
+      x = ReadSide(op, operands, term.side,
+                   {row.batch, row.head, row.query, key}, of);
+    } else if (term.kind == TermKind::kConstant) {
+      x = term.value;
+    } else if (term.kind != TermKind::kScore) {
+      x = static_cast<double>(leaves[static_cast<size_t>(term.kind) - 1]);
+    }
+    terms.push_back(ConvertTo(term.type, x));
+  }
+  return terms.back();
+}
+
 double Score(const Attention& op, std::span<const Array> operands,
              const Row& row, int64_t key) {
   if (op.causal && key > row.position) return -kInfinity;
-  if (op.window > 0 && key <= row.position - op.window) return -kInfinity;
+  if (op.window > 0 && key <= row.position - op.window && key >= op.kept_prefix)
+    return -kInfinity;
   const Array& k = operands[1];
   const int64_t width = k.shape[3];
   const double* left =
@@ -42,9 +84,9 @@ double Score(const Attention& op, std::span<const Array> operands,
   if (const Array* bias = op.Find(AttentionInput::kBias, operands))
     score += bias->At({row.batch, row.head, row.query, key});
   const Array* mask = op.Find(AttentionInput::kMask, operands);
-  return mask != nullptr && mask->At({row.batch, row.head, row.query, key}) == 0
-             ? op.mask_fill
-             : score;
+  if (mask != nullptr && mask->At({row.batch, row.head, row.query, key}) == 0)
+    score = op.mask_fill;
+  return RunProgram(op, operands, row, key, score);
 }
 
 std::vector<double> Weights(std::vector<double> scores, double sink,

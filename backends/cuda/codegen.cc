@@ -122,6 +122,7 @@ class Generator {
   // Attention has kernels of its own.
   GeneratedKernel operator()(const Attention&) { return {}; }
   GeneratedKernel operator()(const VarlenAttention&) { return {}; }
+  GeneratedKernel operator()(const LinearAttention&) { return {}; }
 
  private:
   template <class... Args>

@@ -90,7 +90,8 @@ template <class Config>
 Request DenseRequest(const FlashLaunch& launch, int index) {
   const Params& p = launch.params;
   Request request{index, 0, p.queries,
-                  Config::kLiveLengths ? LiveKeys(p, index) : p.keys};
+                  Config::kLiveLengths ? LiveKeys(p, index) : p.keys,
+                  p.fixed_prefix};
   if (Config::kLiveLengths && (request.keys < 0 || request.keys > p.keys)) {
     Report(launch.fault,
            {.step = launch.step, .index = request.keys, .extent = p.keys});
