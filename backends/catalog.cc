@@ -52,6 +52,7 @@ std::vector<KernelEnvelope> BuiltinKernels() {
   cpu.backend = Backend::kCpu;
   cpu.sm = {0, 0};
   cpu.head_dim.max = INT32_MAX;
+  cpu.features.insert(Feature::kScoreProgram);
   cpu.cost.reset();
   KernelEnvelope cpu_linear = cpu;
   cpu_linear.name = kCpuLinear;

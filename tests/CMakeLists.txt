@@ -23,6 +23,7 @@ graft_test(frontends_test frontends frontends/files_test.cc)
 graft_test(lowering_test backends backends/lowering_test.cc)
 graft_test(session_test runtime runtime/session_test.cc)
 graft_test(backends_test runtime backends/attention_test.cc backends/ops_test.cc)
+graft_test(cpu_test runtime backends/cpu/score_program_test.cc)
 graft_test(runtime_test runtime runtime/branch_test.cc runtime/decoder_test.cc)
 graft_test(varlen_test runtime
   runtime/paged_kv_cache_test.cc runtime/varlen_errors_test.cc

@@ -3,6 +3,7 @@
 
 #include "graft/backends/cpu/cursor.h"
 #include "graft/backends/cpu/kernels.h"
+#include "graft/backends/cpu/score_evaluator.h"
 
 namespace graft::cpu {
 namespace {
@@ -37,7 +38,8 @@ class HeadGroup {
         key_(call.head_dim),
         value_(call.value_dim),
         sum_(call.value_dim),
-        scores_(request.keys) {}
+        scores_(request.keys),
+        program_(call) {}
 
   void Append(int token) {
     const attention::Preparation& prepare = p_.preparation;
@@ -64,6 +66,16 @@ class HeadGroup {
       scores_[key] = span.Shows(key, request_.kept_prefix)
                          ? Score(head, token, key)
                          : -kInfinity;
+    }
+    const ScoreRow row{request_.index, head, token,
+                       Position(p_, request_, token)};
+    for (int key = 0; key < span.end; key += ScoreEvaluator::kRun) {
+      program_.Run(row, key,
+                   std::span(scores_).subspan(
+                       key, std::min(ScoreEvaluator::kRun, span.end - key)));
+    }
+    for (int key = 0; key < span.end; ++key) {
+      if (!span.Shows(key, request_.kept_prefix)) scores_[key] = -kInfinity;
       greatest = std::fmax(greatest, scores_[key]);
     }
     const float shift = greatest == -kInfinity ? 0 : greatest;
@@ -172,6 +184,7 @@ class HeadGroup {
   std::vector<float> value_;
   std::vector<double> sum_;
   std::vector<float> scores_;
+  ScoreEvaluator program_;
 };
 
 }  // namespace
