@@ -1,4 +1,5 @@
 graft_layer(passes
+  arm_request.cc
   convert_precision.cc cost.cc decode_flash.cc fuse_attention.cc gate.cc
   phase.cc resolve.cc selection.cc site.cc
   recognition/fused_arm.cc recognition/index_map.cc recognition/operands.cc

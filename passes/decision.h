@@ -57,6 +57,7 @@ struct PhaseOutcome {
   // Estimates at typical sizes of the phase.
   std::optional<double> decomposed_us;
   std::optional<double> fused_us;
+  bool measured = false;  // Those are measurements instead.
 };
 
 // One candidate site.

@@ -1,22 +1,51 @@
 #include "graft/passes/fuse_attention.h"
 
+#include <algorithm>
+
 #include "graft/ir/support/status.h"
+#include "graft/ir/support/text.h"
 #include "graft/ir/verifier.h"
 #include "graft/passes/recognition/recognise.h"
 #include "graft/passes/selection.h"
 
 namespace graft {
+namespace {
+
+absl::Status CheckKernelName(const std::string& name,
+                             const FuseOptions& options) {
+  std::vector<std::string> names;
+  for (const KernelEnvelope& kernel : options.capability.kernels) {
+    if (kernel.backend == options.backend) names.push_back(kernel.name);
+  }
+  if (name.empty() || std::ranges::count(names, name) > 0)
+    return absl::OkStatus();
+  return InvalidArgument("no {} kernel is named {}; there are: {}",
+                         Name(options.backend), Quote(name),
+                         names.empty() ? "none" : Join(names, ", "));
+}
+
+}  // namespace
 
 absl::StatusOr<std::vector<Remark>> FuseAttention(Graph& graph,
                                                   const FuseOptions& options) {
   GRAFT_RETURN_IF_ERROR(Verify(graph));
+  GRAFT_RETURN_IF_ERROR(CheckKernelName(options.arm.kernel, options));
+  for (const SitePin& pin : options.arm.pins)
+    GRAFT_RETURN_IF_ERROR(CheckKernelName(pin.kernel.value_or(""), options));
+  std::vector<Candidate> candidates = FindCandidates(graph.body);
+  std::vector<std::string> names;
+  names.reserve(candidates.size());
+  for (const Candidate& candidate : candidates) names.push_back(candidate.node);
+  GRAFT_ASSIGN_OR_RETURN(const std::vector<ArmRequest> requests,
+                         RequestsBySite(options.arm, names));
   Selector selector(graph, options);
   std::vector<Remark> remarks;
-  for (Candidate& candidate : FindCandidates(graph.body)) {
-    remarks.push_back(
-        candidate.site
-            ? selector.Consider(candidate.node, *std::move(candidate.site))
-            : selector.Decline(candidate.node, candidate.miss));
+  for (Candidate& candidate : candidates) {
+    remarks.push_back(candidate.site
+                          ? selector.Consider(candidate.node,
+                                              *std::move(candidate.site),
+                                              requests[remarks.size()])
+                          : selector.Decline(candidate.node, candidate.miss));
   }
   GRAFT_ASSIGN_OR_RETURN(
       graph, In("fuse-attention", EmitBranches(graph, selector.emissions())));

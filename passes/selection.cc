@@ -34,7 +34,65 @@ Selector::Selector(const Graph& graph, const FuseOptions& options)
     phases_.emplace_back(graph, phase);
 }
 
-PhaseOutcome Selector::Decide(const Site& site, const PhaseSizes& phase) const {
+Admission Selector::Require(const AttentionProblem& problem,
+                            const std::string& kernel) const {
+  if (kernel.empty())
+    return ChooseKernel(problem, options_.capability, options_.backend);
+  FlashArmCapability named = options_.capability;
+  std::erase_if(named.kernels, [&](const KernelEnvelope& envelope) {
+    return envelope.name != kernel;
+  });
+  Admission admission = ChooseKernel(problem, named, options_.backend);
+  Decision& decision = admission.decision;
+  if (decision.reason == Reason::kNoKernel) {
+    decision.text = fmt::format("{} does not compute {} attention", kernel,
+                                Name(problem.kind));
+  }
+  if (decision.admitted()) return admission;
+  if (const Admission other = Require(problem, ""); other.decision.admitted())
+    decision.remedy =
+        fmt::format("name {} instead, or no kernel", other.kernel);
+  return admission;
+}
+
+Admission Selector::Prefer(const AttentionProblem& problem,
+                           const std::string& kernel) const {
+  Admission admission = Require(problem, kernel);
+  return admission.decision.admitted() ? admission : Require(problem, "");
+}
+
+void Selector::SelectFastest(const AttentionProblem& problem,
+                             const ArmRequest& request,
+                             PhaseOutcome& outcome) const {
+  std::optional<double> decomposed;
+  const Measurement* fused = nullptr;
+  for (const Measurement& time : request.measurements) {
+    if (time.phase != outcome.phase) continue;
+    if (time.kernel.empty()) {
+      decomposed = time.microseconds;
+    } else if ((request.kernel.empty() || time.kernel == request.kernel) &&
+               (fused == nullptr || time.microseconds < fused->microseconds) &&
+               Require(problem, time.kernel).decision.admitted()) {
+      fused = &time;
+    }
+  }
+  if (!decomposed || fused == nullptr) {
+    outcome.decision.text = "a measurement is missing";
+    return;
+  }
+  outcome.measured = true;
+  outcome.kernel = fused->kernel;
+  outcome.fused_us = fused->microseconds;
+  outcome.decomposed_us = decomposed;
+  outcome.arm = fused->microseconds < *decomposed ? 1 : 0;
+  outcome.decision.text =
+      fmt::format("measured {:.1f} us fused, {:.1f} us decomposed",
+                  fused->microseconds, *decomposed);
+}
+
+PhaseOutcome Selector::Decide(const Site& site, const PhaseSizes& phase,
+                              const ArmRequest& request) const {
+  const ArmPolicy policy = request.policy;
   const auto* existing = graph_.body.nodes[site.root].As<Branch>();
   if (existing != nullptr && existing->backend != options_.backend) {
     return {phase.name,
@@ -43,13 +101,18 @@ PhaseOutcome Selector::Decide(const Site& site, const PhaseSizes& phase) const {
              "optimise the original model for this target"}};
   }
   if (existing == nullptr && options_.backend == Backend::kCpu &&
-      options_.arm != ArmPolicy::kFused) {
+      policy != ArmPolicy::kFused && policy != ArmPolicy::kMeasured) {
     return {phase.name,
             {Reason::kNotRequested, "the CPU gets a fused arm only on request",
              "pass --arm fused"}};
   }
-  const Admission admission = ChooseKernel(
-      ProblemOf(site.fused, phase), options_.capability, options_.backend);
+  const AttentionProblem problem = ProblemOf(site.fused, phase);
+  const bool as_saved = existing != nullptr && policy == ArmPolicy::kAuto;
+  const ArmChoice saved =
+      as_saved ? ChoiceFor(*existing, phase.name) : ArmChoice{};
+  const Admission admission = saved.phase == phase.name
+                                  ? Prefer(problem, saved.kernel)
+                                  : Require(problem, request.kernel);
   PhaseOutcome outcome{phase.name, admission.decision, admission.kernel};
   if (!admission.decision.admitted()) return outcome;
   outcome.fused_us = admission.microseconds;
@@ -60,10 +123,13 @@ PhaseOutcome Selector::Decide(const Site& site, const PhaseSizes& phase) const {
     outcome.decision.text = std::move(why);
     return outcome;
   };
-  if (options_.arm != ArmPolicy::kAuto)
-    return select(options_.arm == ArmPolicy::kFused ? 1 : 0, "as requested");
-  if (existing != nullptr)
-    return select(ChoiceFor(*existing, phase.name).arm, "as saved");
+  if (policy == ArmPolicy::kMeasured) {
+    SelectFastest(problem, request, outcome);
+    return outcome;
+  }
+  if (policy != ArmPolicy::kAuto)
+    return select(policy == ArmPolicy::kFused ? 1 : 0, "as requested");
+  if (as_saved) return select(saved.arm, "as saved");
   if (!outcome.fused_us || !outcome.decomposed_us)
     return select(0, "a cost is unknown");
   return select(*outcome.fused_us < *outcome.decomposed_us ? 1 : 0,
@@ -71,7 +137,8 @@ PhaseOutcome Selector::Decide(const Site& site, const PhaseSizes& phase) const {
                             *outcome.fused_us, *outcome.decomposed_us));
 }
 
-Remark Selector::Consider(std::string label, Site site) {
+Remark Selector::Consider(std::string label, Site site,
+                          const ArmRequest& request) {
   const AttentionProblem problem = ProblemOf(site.fused, phases_[0]);
   Remark remark{.node = std::move(label),
                 .kind = std::string(Name(problem.kind)),
@@ -80,13 +147,16 @@ Remark Selector::Consider(std::string label, Site site) {
   bool admitted = false;
   for (const PhaseSizes& phase : phases_) {
     const PhaseOutcome& outcome =
-        remark.phases.emplace_back(Decide(site, phase));
+        remark.phases.emplace_back(Decide(site, phase, request));
     branch.choices.push_back({phase.name, outcome.arm, outcome.kernel});
     admitted = admitted || outcome.decision.admitted();
   }
-  const bool as_saved = graph_.body.nodes[site.root].Is<Branch>() &&
-                        options_.arm == ArmPolicy::kAuto;
-  if (admitted && !as_saved)
+  // A saved choice must not outlive a request that its site declines.
+  const auto* existing = graph_.body.nodes[site.root].As<Branch>();
+  if (existing == nullptr ? admitted
+                          : existing->backend == options_.backend &&
+                                request.policy != ArmPolicy::kAuto &&
+                                (admitted || !request.kernel.empty()))
     emissions_.push_back({std::move(site), std::move(branch)});
   return remark;
 }

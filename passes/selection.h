@@ -31,15 +31,25 @@ class Selector {
  public:
   Selector(const Graph& graph, const FuseOptions& options);
 
-  // Records an emission if any phase admits the site.
-  Remark Consider(std::string label, Site site);
+  // Records an emission if any phase admits the site. `request` is the
+  // site's own, from RequestsBySite.
+  Remark Consider(std::string label, Site site, const ArmRequest& request = {});
   // The remark for a candidate that is not a site.
   Remark Decline(std::string label, const Decision& miss) const;
 
   const std::vector<Emission>& emissions() const { return emissions_; }
 
  private:
-  PhaseOutcome Decide(const Site& site, const PhaseSizes& phase) const;
+  PhaseOutcome Decide(const Site& site, const PhaseSizes& phase,
+                      const ArmRequest& request) const;
+  // With the kernel of that name if it admits the problem, else the cheapest.
+  Admission Prefer(const AttentionProblem& problem,
+                   const std::string& kernel) const;
+  // With that kernel alone, or with any if the name is empty.
+  Admission Require(const AttentionProblem& problem,
+                    const std::string& kernel) const;
+  void SelectFastest(const AttentionProblem& problem, const ArmRequest& request,
+                     PhaseOutcome& outcome) const;
 
   const Graph& graph_;
   const FuseOptions& options_;

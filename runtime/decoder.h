@@ -11,7 +11,7 @@
 namespace graft {
 
 struct DecoderOptions {
-  ArmPolicy arm = ArmPolicy::kAuto;
+  ArmRequest arm;
   // Tokens that the KV cache holds. A cache of fixed size overrides it.
   int64_t capacity = 2048;
   // Longer prompts are fed in parts of this many tokens, to bound memory.

@@ -8,7 +8,7 @@
 namespace graft {
 
 absl::StatusOr<std::vector<Remark>> FuseFor(Graph& graph, const Device& device,
-                                            ArmPolicy arm,
+                                            const ArmRequest& arm,
                                             std::vector<Phase> phases) {
   return FuseAttention(graph, {device.info().backend,
                                {BuiltinKernels(), {device.info()}},

@@ -12,7 +12,7 @@ namespace graft {
 
 // Runs the attention pass with the built-in kernels and this device alone.
 absl::StatusOr<std::vector<Remark>> FuseFor(Graph& graph, const Device& device,
-                                            ArmPolicy arm,
+                                            const ArmRequest& arm,
                                             std::vector<Phase> phases);
 
 class Plan {

@@ -144,7 +144,7 @@ absl::StatusOr<Session> Session::Create(Graph graph,
 
 absl::StatusOr<Session> Session::CreateFor(Graph graph, const TensorMap& inputs,
                                            std::shared_ptr<Device> device,
-                                           ArmPolicy arm) {
+                                           const ArmRequest& arm) {
   GRAFT_ASSIGN_OR_RETURN(const SymbolValues sizes, BindSizes(graph, inputs));
   SessionOptions options{.arm = arm};
   for (const auto& [name, value] : sizes) options.bounds[name] = {value, value};

@@ -15,7 +15,7 @@ absl::StatusOr<SymbolValues> BindSizes(const Graph& graph,
                                        const TensorMap& inputs);
 
 struct SessionOptions {
-  ArmPolicy arm = ArmPolicy::kAuto;
+  ArmRequest arm;
   // Memory is planned for the largest sizes, so bound each symbol.
   SymbolRanges bounds;
 };
@@ -30,7 +30,7 @@ class Session {
   // With the bounds set to exactly the sizes of `inputs`.
   static absl::StatusOr<Session> CreateFor(Graph graph, const TensorMap& inputs,
                                            std::shared_ptr<Device> device,
-                                           ArmPolicy arm = ArmPolicy::kAuto);
+                                           const ArmRequest& arm = {});
 
   Session(Session&&) noexcept;
   Session& operator=(Session&&) noexcept;

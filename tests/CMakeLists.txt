@@ -17,6 +17,7 @@ endfunction()
 
 graft_test(ir_test ir ir/dim_test.cc ir/graph_test.cc ir/text_test.cc)
 graft_test(passes_test passes
+  passes/arm_request_test.cc
   passes/branch_test.cc passes/convert_precision_test.cc
   passes/recognition_test.cc passes/varlen_gate_test.cc)
 graft_test(frontends_test frontends frontends/files_test.cc)
