@@ -31,6 +31,7 @@ struct DeviceInfo {
   std::string name;
   int sm = 0;  // CUDA compute capability: 90 for sm_90.
   std::optional<DeviceSpeed> speed;
+  std::set<std::string> libraries;  // Those that kernels may use on it.
 
   // "cpu" or "cuda:0 (sm_90)".
   std::string ToString() const;
@@ -97,6 +98,9 @@ struct KernelEnvelope {
   Range queries = {0, INT32_MAX};
   Range keys = {0, INT32_MAX};
   std::set<Feature> features;
+  // It plans for exact sizes, so it takes no site whose sizes vary.
+  bool fixed_sizes = false;
+  std::string library;  // One that the device must have.
   // Without a cost the kernel's arm is emitted, but only selected on request.
   std::optional<KernelCost> cost;
 };

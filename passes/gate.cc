@@ -52,6 +52,15 @@ Decision AdmitSizes(const AttentionProblem& problem,
   if (!kernel.keys.Contains(problem.keys.Bounds(problem.ranges))) {
     return outside(Reason::kKeyLength, "key length", problem.keys, kernel.keys);
   }
+  for (const Dim& size : {problem.batch, problem.queries, problem.keys}) {
+    const Range range = size.Bounds(problem.ranges);
+    if (kernel.fixed_sizes && range.min != range.max) {
+      return {Reason::kKeyLength,
+              fmt::format("{} takes fixed sizes, but {} varies", kernel.name,
+                          size.ToString()),
+              "bound it to one value"};
+    }
+  }
   for (const Dim& width : {problem.head_dim, problem.value_dim}) {
     const Range range = width.Bounds(problem.ranges);
     if (range.min != range.max) {
@@ -175,6 +184,12 @@ Decision Admit(const AttentionProblem& problem, const KernelEnvelope& kernel,
         fmt::format("{} does not run on {}", kernel.name, device.ToString()),
         fmt::format("use a {} device of sm_{} or newer", Name(kernel.backend),
                     kernel.sm.min)};
+  }
+  if (!kernel.library.empty() && !device.libraries.contains(kernel.library)) {
+    return {Reason::kArchitecture,
+            fmt::format("{} needs {}, which {} lacks", kernel.name,
+                        kernel.library, device.ToString()),
+            "`graft devices` says why"};
   }
   if (!kernel.dtypes.contains(problem.dtype)) {
     return {Reason::kDType,
