@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from export_model import add_model_arguments, load_model
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, DynamicCache
 
 GRAFT = Path(__file__).parent.parent / "build" / "bin" / "graft"
 
@@ -19,9 +19,10 @@ GRAFT = Path(__file__).parent.parent / "build" / "bin" / "graft"
 def greedy(model: Any, prompt: list[int], count: int) -> list[int]:
     """Without the stop tokens and penalties that `generate` may apply."""
     tokens: list[int] = []
-    cache = None
+    cache = DynamicCache()
     while len(tokens) < count:
-        step = model(torch.tensor([tokens[-1:] or prompt]), past_key_values=cache)
+        ids = torch.tensor([tokens[-1:] or prompt])
+        step = model(ids, past_key_values=cache, use_cache=True)
         cache = step.past_key_values
         tokens.append(int(step.logits[0, -1].argmax()))
     return tokens

@@ -5,6 +5,7 @@ Needs torch, transformers, onnx and onnxscript.
 """
 
 import argparse
+import inspect
 import json
 import sys
 from pathlib import Path
@@ -17,6 +18,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # Weights above this size go to a file beside the graph.
 INLINE_BYTES = 16 << 20
+# PyTorch's two exporters, and the opset that each writes unless told otherwise.
+OPSETS = {"dynamo": 20, "script": 17}
+
+# The name of each axis that may vary.
+Axes = dict[int, str]
 
 
 class WithFlatCache(torch.nn.Module):
@@ -25,6 +31,9 @@ class WithFlatCache(torch.nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
+        self.positioned = (
+            "position_ids" in inspect.signature(model.forward).parameters
+        )
 
     def forward(
         self, input_ids: Any, attention_mask: Any, position_ids: Any, past: list[Any]
@@ -35,9 +44,9 @@ class WithFlatCache(torch.nn.Module):
         output = self.model(
             input_ids=input_ids,
             attention_mask=attention_mask,
-            position_ids=position_ids,
             past_key_values=cache,
             use_cache=True,
+            **({"position_ids": position_ids} if self.positioned else {}),
         )
         return (output.logits, *flatten(output.past_key_values))
 
@@ -77,48 +86,81 @@ def drop_debug_notes(model: onnx.ModelProto) -> None:
         item.ClearField("doc_string")
 
 
+def write_onnx(
+    module: Any,
+    example: tuple[Any, ...],
+    inputs: dict[str, Axes],
+    outputs: list[str],
+    path: Path,
+    exporter: str,
+    opset: int | None = None,
+) -> None:
+    """`inputs` has an entry for each tensor of `example`, those in lists too."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    common = {
+        "input_names": list(inputs),
+        "output_names": outputs,
+        "opset_version": opset or OPSETS[exporter],
+    }
+    if exporter == "script":
+        torch.onnx.export(
+            module, example, path, dynamo=False, dynamic_axes=inputs, **common
+        )
+    else:
+        axes = iter(inputs.values())
+        shapes = tuple(
+            [next(axes) for _ in item] if isinstance(item, list) else next(axes)
+            for item in example
+        )
+        program = torch.onnx.export(
+            module, example, dynamo=True, verbose=False, dynamic_shapes=shapes, **common
+        )
+        weight_bytes = sum(p.numel() * p.element_size() for p in module.parameters())
+        program.save(path, external_data=weight_bytes > INLINE_BYTES)
+    saved = onnx.load(path, load_external_data=False)
+    drop_debug_notes(saved)
+    path.write_bytes(saved.SerializeToString())
+
+
+def cache_names(prefix: str, count: int) -> list[str]:
+    return [f"{prefix}.{i // 2}.{('key', 'value')[i % 2]}" for i in range(count)]
+
+
 @torch.no_grad()
-def export(model: Any, path: Path) -> None:
+def export(
+    model: Any, path: Path, exporter: str = "dynamo", opset: int | None = None
+) -> None:
     # Sizes above 1 that all differ, so that the exporter keeps them apart.
     batch, new, past = 2, 3, 5
     prefix = torch.zeros(batch, past, dtype=torch.long)
-    cache = flatten(model(prefix, past_key_values=DynamicCache()).past_key_values)
+    filled = model(prefix, past_key_values=DynamicCache(), use_cache=True)
+    cache = flatten(filled.past_key_values)
     example = (
         torch.zeros(batch, new, dtype=torch.long),
         torch.ones(batch, past + new, dtype=torch.long),
         torch.arange(past, past + new).repeat(batch, 1),
         [tensor.contiguous() for tensor in cache],
     )
-    entries = [f"{i // 2}.{('key', 'value')[i % 2]}" for i in range(len(cache))]
-    program = torch.onnx.export(
-        WithFlatCache(model).eval(),
-        example,
-        dynamo=True,
-        verbose=False,
-        input_names=["input_ids", "attention_mask", "position_ids"]
-        + [f"past_key_values.{entry}" for entry in entries],
-        output_names=["logits"] + [f"present.{entry}" for entry in entries],
-        dynamic_shapes=(
-            {0: "batch", 1: "new"},
-            {0: "batch", 1: "total"},
-            {0: "batch", 1: "new"},
-            [{0: "batch", 2: "past"}] * len(cache),
-        ),
-    )
-    weight_bytes = sum(p.numel() * p.element_size() for p in model.parameters())
-    path.parent.mkdir(parents=True, exist_ok=True)
-    program.save(path, external_data=weight_bytes > INLINE_BYTES)
-    saved = onnx.load(path, load_external_data=False)
-    drop_debug_notes(saved)
-    path.write_bytes(saved.SerializeToString())
+    inputs = {
+        "input_ids": {0: "batch", 1: "new"},
+        "attention_mask": {0: "batch", 1: "total"},
+        "position_ids": {0: "batch", 1: "new"},
+    }
+    for name in cache_names("past_key_values", len(cache)):
+        inputs[name] = {0: "batch", 2: "past"}
+    outputs = ["logits", *cache_names("present", len(cache))]
+    module = WithFlatCache(model).eval()
+    write_onnx(module, example, inputs, outputs, path, exporter, opset)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add_model_arguments(parser)
     parser.add_argument("output", type=Path, help="the .onnx file to write")
+    parser.add_argument("--exporter", choices=OPSETS, default="dynamo")
+    parser.add_argument("--opset", type=int, help="23 writes ONNX's Attention op")
     options = parser.parse_args()
-    export(load_model(options), options.output)
+    export(load_model(options), options.output, options.exporter, options.opset)
     print(f"Wrote {options.output}")
     return 0
 
