@@ -29,12 +29,12 @@ include(cmake/layers.cmake)
 
 find_package(absl REQUIRED)
 find_package(spdlog REQUIRED)
+find_package(Threads REQUIRED)
 
 add_subdirectory(ir)
 add_subdirectory(passes)
 if(GRAFT_BUILD_RUNTIME)
   find_package(nlohmann_json REQUIRED)
-  find_package(Threads REQUIRED)
   add_subdirectory(frontends)
   add_subdirectory(backends)
   add_subdirectory(runtime)

@@ -1,3 +1,7 @@
+add_executable(time_cpu_attention time_cpu_attention.cc)
+graft_configure(time_cpu_attention)
+target_link_libraries(time_cpu_attention PRIVATE graft::cpu graft::reference)
+
 if(NOT GRAFT_HAVE_CUDA)
   graft_layer(bench no_cuda.cc yardstick.cc USES graft::runtime)
   return()

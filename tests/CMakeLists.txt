@@ -15,7 +15,8 @@ function(graft_test name layer)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 endfunction()
 
-graft_test(ir_test ir ir/dim_test.cc ir/graph_test.cc ir/text_test.cc)
+graft_test(ir_test ir ir/dim_test.cc ir/graph_test.cc ir/parallel_test.cc
+  ir/text_test.cc)
 graft_test(passes_test passes
   passes/arm_request_test.cc
   passes/branch_test.cc passes/convert_precision_test.cc
@@ -24,7 +25,9 @@ graft_test(frontends_test frontends frontends/files_test.cc)
 graft_test(lowering_test backends backends/lowering_test.cc)
 graft_test(session_test runtime runtime/session_test.cc)
 graft_test(backends_test runtime backends/attention_test.cc backends/ops_test.cc)
-graft_test(cpu_test runtime backends/cpu/score_program_test.cc)
+graft_test(cpu_test runtime
+  backends/cpu/kernels_test.cc backends/cpu/score_program_test.cc)
+target_include_directories(cpu_test SYSTEM PRIVATE "${GRAFT_HIGHWAY_INCLUDE}")
 graft_test(runtime_test runtime runtime/branch_test.cc runtime/decoder_test.cc)
 graft_test(varlen_test runtime
   runtime/paged_kv_cache_test.cc runtime/varlen_errors_test.cc

@@ -1,12 +1,22 @@
 find_library(GRAFT_OPENBLAS openblas REQUIRED)
 find_path(GRAFT_CBLAS_INCLUDE cblas.h PATH_SUFFIXES openblas REQUIRED)
+# Older releases of Highway install no CMake package.
+find_library(GRAFT_HIGHWAY hwy REQUIRED)
+find_path(GRAFT_HIGHWAY_INCLUDE hwy/highway.h REQUIRED)
 
 graft_layer(cpu
-  attention.cc cpu_device.cc cursor.cc linear_attention.cc matmul.cc pointwise.cc rows.cc
-  score_evaluator.cc varlen.cc
+  cpu_device.cc cursor.cc linear_attention.cc matmul.cc pointwise.cc
+  row_tile.cc rows.cc varlen.cc
+  flash/attention.cc flash/finish.cc flash/prepare.cc flash/score_evaluator.cc
+  flash/tiles.cc
+  vector/products.cc vector/row_math.cc
   USES graft::backends)
-target_include_directories(graft_cpu SYSTEM PRIVATE "${GRAFT_CBLAS_INCLUDE}")
-target_link_libraries(graft_cpu PRIVATE "${GRAFT_OPENBLAS}")
+target_include_directories(graft_cpu SYSTEM PRIVATE
+  "${GRAFT_CBLAS_INCLUDE}" "${GRAFT_HIGHWAY_INCLUDE}")
+target_link_libraries(graft_cpu PRIVATE "${GRAFT_OPENBLAS}" "${GRAFT_HIGHWAY}")
+# These let the compiler use vectors for score programs, and change no result.
+set_source_files_properties(vector/row_math.cc PROPERTIES COMPILE_OPTIONS
+  "-ftree-vectorize;-fno-math-errno;-fno-trapping-math")
 
 graft_layer(reference reference.cc reference_attention.cc
   reference_linear.cc reference_varlen.cc

@@ -1,27 +1,20 @@
+// The process's one pool of threads.
 #pragma once
 
-#include <algorithm>
-#include <atomic>
-#include <thread>
-#include <vector>
+#include <absl/functional/function_ref.h>
+
+#include <cstddef>
 
 namespace graft {
 
-// Calls `task(i)` for each i below `count`, on up to a thread for each core.
-// For long tasks: the threads are made for this call.
-template <class Task>
-void ParallelFor(size_t count, Task task) {
-  std::atomic<size_t> next = 0;
-  const auto work = [&] {
-    for (size_t i = next++; i < count; i = next++) task(i);
-  };
-  std::vector<std::jthread> helpers;
-  while (helpers.size() + 1 <
-         std::min<size_t>(
-             count, count > 1 ? std::thread::hardware_concurrency() : 1)) {
-    helpers.emplace_back(work);
-  }
-  work();
-}
+// The threads that share a loop, the caller's among them: GRAFT_THREADS if that
+// is a positive number, else one for each core that the process may use.
+int ThreadCount();
+
+// Calls `task(i)` for each i below `count`, starting them in that order, and
+// returns when all have finished. The caller takes part, so loops may nest and
+// several threads may each run one. If a task throws, those that have not
+// started are dropped and the exception reaches the caller.
+void ParallelFor(size_t count, absl::FunctionRef<void(size_t)> task);
 
 }  // namespace graft

@@ -1,6 +1,5 @@
 // Score programs in the CPU kernel, against fp64.
-#include "graft/runtime/session.h"
-#include "graft/tests/support/attention_case.h"
+#include "graft/tests/backends/cpu/instruction_sets.h"
 
 namespace graft::test {
 namespace {
@@ -136,8 +135,9 @@ class ProgramWriter {
   DType index_ = random_.Pick({DType::kI32, DType::kI64});
 };
 
-TEST(CpuScoreProgramTest, RandomProgramsMatchTheReference) {
-  const std::shared_ptr<Device> cpu = Must(OpenDevice("cpu"));
+using CpuScoreProgramTest = InstructionSetTest;
+
+TEST_P(CpuScoreProgramTest, RandomProgramsMatchTheReference) {
   for (uint64_t seed = 0; seed < 150; ++seed) {
     Random random(seed);
     const Extents keys = {2, 1, random.Int(1, 140), 8};
@@ -149,15 +149,40 @@ TEST(CpuScoreProgramTest, RandomProgramsMatchTheReference) {
         {random.Values(DType::kF32, {2, 2, random.Pick({1, 3, 9}), 8}),
          random.Values(DType::kF32, keys), random.Values(DType::kF32, keys)}};
     ProgramWriter(random, c).Write();
-    Session session = Must(
-        Session::CreateFor(c.ToGraph(), c.Inputs(), cpu, ArmPolicy::kFused));
-    ASSERT_EQ(session.fused_sites(), 1);
-    EXPECT_TRUE(Near(Must(session.Run(c.Inputs())).at("out"), c.Expected(),
-                     reference::Tolerance(DType::kF32)))
-        << "seed " << seed << "\n"
-        << c.ToString();
+    EXPECT_TRUE(Matches(c)) << "seed " << seed;
   }
 }
+
+TEST_P(CpuScoreProgramTest, FunctionsTakeEveryValue) {
+  for (const Fn fn : {Fn::kExp, Fn::kLog, Fn::kTanh, Fn::kSigmoid, Fn::kSqrt,
+                      Fn::kFloor, Fn::kAbs}) {
+    // Each query has a value of its own, which tanh keeps from overflowing.
+    const std::vector<double> values = {
+        kNan, kInfinity, -kInfinity, 0, -0.5, 1e-40, 88.5, -100, 1e30, 0.7};
+    AttentionCase c = FlatCase(DType::kF32, std::ssize(values), {1, 3});
+    Tensor side(DType::kF32, {1, 1, std::ssize(values), 2});
+    for (int64_t i = 0; i < side.size(); ++i)
+      side.SetDouble(i, i % 2 == 0 ? values[i / 2] : 0.3);
+    c.Add(AttentionInput::kSide, side);
+    c.op.program = {{TermKind::kSide},
+                    {TermKind::kApply, DType::kF32, fn, {0}},
+                    {TermKind::kApply, DType::kF32, Fn::kTanh, {1}}};
+    EXPECT_TRUE(Matches(c));
+  }
+}
+
+TEST_P(CpuScoreProgramTest, NarrowIntegersWrap) {
+  AttentionCase c = FlatCase(DType::kF32, 1, {1, 3});
+  c.op.program = {
+      {TermKind::kKey, DType::kI32},
+      {.kind = TermKind::kConstant, .type = DType::kI32, .value = INT32_MAX},
+      {TermKind::kApply, DType::kI32, Fn::kAdd, {0, 1}},
+      {.kind = TermKind::kCast, .of = {2}}};
+  EXPECT_THAT(RunFused(c.ToGraph(), c.Inputs()).at("out").ToDoubles(),
+              testing::Each(1));
+}
+
+GRAFT_ON_EVERY_INSTRUCTION_SET(CpuScoreProgramTest);
 
 }  // namespace
 }  // namespace graft::test

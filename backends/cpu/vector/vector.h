@@ -1,0 +1,121 @@
+// The inner loops of the CPU kernels. Each is compiled for several instruction
+// sets, and the best that the processor has is picked at run time.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <string>
+#include <vector>
+
+#include "graft/ir/dtype.h"
+#include "graft/ir/elementwise.h"
+
+namespace graft::cpu {
+
+// Floats in the widest vector. Rows are padded to a multiple of it.
+inline constexpr int kLanes = 16;
+// Keys that are scored together.
+inline constexpr int kTile = 64;
+inline constexpr float kHidden = -std::numeric_limits<float>::infinity();
+
+constexpr int64_t Padded(int64_t count) {
+  return (count + kLanes - 1) / kLanes * kLanes;
+}
+
+// Such as "AVX2".
+std::string InstructionSet();
+
+struct Matrix {
+  float* data = nullptr;
+  int64_t pitch = 0;
+
+  float* operator[](int64_t row) const { return data + row * pitch; }
+  Matrix From(int64_t row) const { return {(*this)[row], pitch}; }
+};
+
+// Memory for one matrix at a time, whose rows start on cache lines.
+class Scratch {
+ public:
+  // Its contents are left over from earlier uses.
+  Matrix Take(int64_t rows, int64_t width) {
+    const auto lines = static_cast<size_t>(rows * Padded(width) / kLanes);
+    if (lines > lines_.size()) lines_.resize(lines);
+    return {reinterpret_cast<float*>(lines_.data()), Padded(width)};
+  }
+
+ private:
+  struct alignas(kLanes * sizeof(float)) Line {
+    std::array<float, kLanes> values;
+  };
+  std::vector<Line> lines_;
+};
+
+// Contiguous rows anywhere in memory, of f32, f16, bf16, fp8 or i8.
+struct Rows {
+  const void* const* at = nullptr;
+  int count = 0;
+  int64_t width = 0;  // A multiple of kLanes.
+  DType dtype = DType::kF32;
+  // Optional: as many rows that will be read next, to fetch meanwhile.
+  const void* const* ahead = nullptr;
+};
+
+// LoadRun and StoreRun for floats, a vector at a time where they can be.
+void Widen(DType dtype, const void* from, int64_t stride, int64_t count,
+           float* to);
+void Narrow(DType dtype, void* to, int64_t stride, int64_t count,
+            const float* from);
+
+// c[i][j] = a[i] . b[j] for `rows` rows. This and Transpose read
+// Padded(b.count) entries of b.at, and write as many columns.
+void MultiplyTransposed(Matrix a, int rows, const Rows& b, Matrix c);
+void Transpose(const Rows& from, Matrix to);
+
+// c[i] = keep[i] * c[i] + the sum of a[i][j] * b[j]. Without `keep`, c is only
+// written.
+void MultiplyAdd(Matrix a, int rows, const Rows& b, const float* keep,
+                 Matrix c);
+
+// What happens to the scores of one row of a tile, in this order.
+struct ScoreChange {
+  float scale = 1;
+  float softcap = 0;
+  float slope = 0;  // Times the key's distance from the query.
+  int64_t first_distance = 0;
+  const float* bias = nullptr;
+  const uint8_t* mask = nullptr;
+  float mask_fill = 0;
+};
+
+// Works on Padded(count) entries of each array.
+void ChangeScores(const ScoreChange& change, int count, float* scores);
+
+// One row of the online softmax.
+struct SoftmaxState {
+  float greatest = kHidden;
+  double total = 0;  // Of exp(score - greatest).
+};
+
+// Scales the scores from `begin` to `end` and turns them into weights; the rest
+// of the kTile become zero. Returns the factor for the row's earlier sums.
+float Weigh(float scale, int begin, int end, float* scores,
+            SoftmaxState& state);
+
+// The counts of these three are multiples of kLanes.
+void Divide(int64_t count, float divisor, float* x);
+// x becomes elu(x) + 1.
+void MapFeatures(int64_t count, float* x);
+// sum += addend, where `lost` carries what rounding has dropped from the sum.
+void AddCompensated(int64_t count, const float* addend, float* sum,
+                    float* lost);
+
+// Computes kTile elements from up to three arrays of as many, none of which is
+// the result. If they are `uniform`, all elements of an array are equal.
+using TermKernel = void (*)(const void* a, const void* b, const void* c,
+                            void* result, bool uniform);
+
+// Operands and result are floats for f32, and int64_t for any other type.
+TermKernel KernelFor(Fn fn, DType type);
+TermKernel KernelForCast(DType from, DType to);
+
+}  // namespace graft::cpu

@@ -1,0 +1,57 @@
+#include "graft/ir/support/parallel.h"
+
+#include <gmock/gmock.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <thread>
+
+namespace graft {
+namespace {
+
+bool RunsEachTaskOnce(size_t count) {
+  std::vector<int> runs(count);
+  ParallelFor(count, [&](size_t i) { ++runs[i]; });
+  return runs == std::vector(count, 1);
+}
+
+// Ends only if every thread of the pool takes a task.
+void MeetOnEveryThread() {
+  std::atomic<int> arrived = 0;
+  ParallelFor(ThreadCount(), [&](size_t) {
+    for (++arrived; arrived < ThreadCount();) std::this_thread::yield();
+  });
+}
+
+TEST(ParallelTest, LoopsNestAndComeFromSeveralThreads) {
+  std::vector<std::jthread> callers(4);
+  for (std::jthread& caller : callers) {
+    caller = std::jthread([] {
+      ParallelFor(300,
+                  [](size_t count) { EXPECT_TRUE(RunsEachTaskOnce(count)); });
+    });
+  }
+}
+
+TEST(ParallelTest, ExceptionReachesTheCaller) {
+  EXPECT_THROW(ParallelFor(100, [](size_t) { throw std::bad_alloc(); }),
+               std::bad_alloc);
+  EXPECT_TRUE(RunsEachTaskOnce(100));
+}
+
+TEST(ParallelTest, ForkedChildGetsThreadsOfItsOwn) {
+  MeetOnEveryThread();
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(60);
+    MeetOnEveryThread();
+    _exit(0);
+  }
+  int status = -1;
+  ASSERT_EQ(waitpid(child, &status, 0), child);
+  EXPECT_EQ(status, 0);
+}
+
+}  // namespace
+}  // namespace graft
