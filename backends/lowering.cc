@@ -248,6 +248,18 @@ class Lowerer {
     return in_place ? view : Copy(view, NewResult(result));
   }
 
+  View LowerOp(const Scatter& op) {
+    return Emit(op, {Operand(1), Operand(2)}, ToUpdate(node_->operands[0], 0));
+  }
+
+  View LowerOp(const TopK& op) {
+    const Dim& extent = Operand(0).shape[op.axis];
+    Require(extent - op.count,
+            fmt::format("an axis of {} has fewer than {} elements",
+                        extent.ToString(), op.count.ToString()));
+    return LowerOp<TopK>(op);
+  }
+
   std::vector<View> LowerOp(const VarlenAttention& op) {
     std::vector<View> inputs = Operands();
     std::vector<View> results = {NewResult()};

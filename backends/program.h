@@ -13,9 +13,9 @@ namespace graft {
 
 // What is left once layout ops have become views. Backends visit it without a
 // catch-all, so an op that one of them lacks fails to compile.
-using StepOp =
-    std::variant<Reshape, Size, Iota, Cast, Elementwise, Gather, Reduce, CumSum,
-                 Softmax, MatMul, Attention, VarlenAttention, LinearAttention>;
+using StepOp = std::variant<Reshape, Size, Iota, Cast, Elementwise, Gather,
+                            Scatter, TopK, Reduce, CumSum, Softmax, MatMul,
+                            Attention, VarlenAttention, LinearAttention>;
 
 // One launch.
 //   Reshape                        copies in row-major order.
@@ -24,7 +24,9 @@ using StepOp =
 //                                  indexed axes, those axes alone, then the
 //                                  indices; all but the second have the
 //                                  output's shape.
-//   Reduce, CumSum, Softmax        work along the last axis.
+//   Scatter                        inputs are the indices and the updates; the
+//                                  output already holds the data.
+//   TopK, Reduce, CumSum, Softmax  work along the last axis.
 //   MatMul                         leading axes are those of the output, merged
 //                                  into one where the strides allow it.
 //   Attention                      as in the graph.

@@ -16,25 +16,28 @@ class AttentionDecomposer {
         operands_(operands),
         query_(builder.type(operands[0])),
         keys_(builder.type(operands[1]).shape[2]),
-
         dtype_(query_.dtype == DType::kF64 ? DType::kF64 : DType::kF32) {}
 
-  Value Build() {
-    const Value length = LiveLength();
-    const Value key = b_.Add(Iota{keys_});
-    Value values = b_.CastTo(operands_[2], dtype_);
-    Value scores = PerHeadProduct(
+  Value Scores() {
+    const Value products = PerHeadProduct(
         b_, op_.head_order, b_.CastTo(operands_[0], dtype_),
         b_.Permute(b_.CastTo(operands_[1], dtype_), {0, 1, 3, 2}));
-    scores = Modify(scores, key, length);
-    const Value live = b_.Apply(Fn::kLt, {key, length});
+    const Value scores = Modify(products);
+    return Input(AttentionInput::kKeyLength) == nullptr
+               ? scores
+               : Where(live_, scores, -kInfinity);
+  }
+
+  Value Weights() { return Normalise(Scores()); }
+
+  Value Build() {
+    Value values = b_.CastTo(operands_[2], dtype_);
     if (Input(AttentionInput::kKeyLength) != nullptr) {
-      scores = Where(live, scores, -kInfinity);
-      values = Where(b_.Apply(Fn::kLt, {b_.ReshapeTo(key, {keys_, 1}), length}),
-                     values, 0);
+      values =
+          Where(b_.Apply(Fn::kLt, {b_.ReshapeTo(key_, {keys_, 1}), length_}),
+                values, 0);
     }
-    return b_.CastTo(PerHeadProduct(b_, op_.head_order,
-                                    Weights(scores, live, length), values),
+    return b_.CastTo(PerHeadProduct(b_, op_.head_order, Weights(), values),
                      query_.dtype);
   }
 
@@ -119,13 +122,13 @@ class AttentionDecomposer {
     return b_.Add(Broadcast{b_.type(scores).shape}, {terms.back()});
   }
 
-  Value Modify(Value scores, Value key, Value length) {
+  Value Modify(Value scores) {
     const Dim& queries = query_.shape[2];
     const Value first =
-        b_.Apply(Fn::kAdd, {length, b_.Add(Size{op_.offset - queries})});
+        b_.Apply(Fn::kAdd, {length_, b_.Add(Size{op_.offset - queries})});
     const Value position = b_.Apply(
         Fn::kAdd, {first, b_.ReshapeTo(b_.Add(Iota{queries}), {queries, 1})});
-    const Value ahead = b_.Apply(Fn::kSub, {key, position});
+    const Value ahead = b_.Apply(Fn::kSub, {key_, position});
     scores = b_.Apply(Fn::kMul, scores, op_.scale);
     if (op_.softcap > 0) {
       scores = b_.Apply(Fn::kTanh, {b_.Apply(Fn::kDiv, scores, op_.softcap)});
@@ -148,14 +151,14 @@ class AttentionDecomposer {
       if (op_.kept_prefix > 0) {
         shown = b_.Apply(
             Fn::kOr,
-            {shown, b_.Apply(Fn::kLt, {key, b_.Add(Size{op_.kept_prefix})})});
+            {shown, b_.Apply(Fn::kLt, {key_, b_.Add(Size{op_.kept_prefix})})});
       }
       scores = Where(shown, scores, -kInfinity);
     }
     return scores;
   }
 
-  Value Weights(Value scores, Value live, Value length) {
+  Value Normalise(Value scores) {
     const Value* sinks = Input(AttentionInput::kSinks);
     if (sinks != nullptr) {
       const Shape column = {query_.shape[0], query_.shape[1], query_.shape[2],
@@ -175,10 +178,10 @@ class AttentionDecomposer {
         Fn::kEq, b_.Add(Reduce{Reduction::kMax, 3}, {scores}), -kInfinity);
     Value instead = b_.Scalar(dtype_, 0);
     if (op_.empty_row == EmptyRow::kMean) {
-      instead = Where(
-          live,
-          b_.Apply(Fn::kDiv, {b_.Scalar(dtype_, 1), b_.CastTo(length, dtype_)}),
-          0);
+      instead = Where(live_,
+                      b_.Apply(Fn::kDiv, {b_.Scalar(dtype_, 1),
+                                          b_.CastTo(length_, dtype_)}),
+                      0);
     }
     return b_.Apply(Fn::kSelect, {empty, instead, weights});
   }
@@ -188,8 +191,10 @@ class AttentionDecomposer {
   std::span<const Value> operands_;
   Type query_;
   Dim keys_;
-
   DType dtype_;
+  Value length_ = LiveLength();
+  Value key_ = b_.Add(Iota{keys_});
+  Value live_ = b_.Apply(Fn::kLt, {key_, length_});
 };
 
 }  // namespace
@@ -205,6 +210,18 @@ Value PerHeadProduct(Builder& b, HeadOrder order, Value left, Value right) {
   right = b.ReshapeTo(
       right, {r[0], grouped ? r[1] : 1, grouped ? 1 : r[1], r[2], r[3]});
   return b.ReshapeTo(b.Add(MatMul{}, {left, right}), {l[0], l[1], l[2], r[3]});
+}
+
+Value AttentionScores(Builder& builder, const Attention& op,
+                      std::span<const Value> operands) {
+  if (!builder.status().ok()) return {};
+  return AttentionDecomposer(builder, op, operands).Scores();
+}
+
+Value AttentionWeights(Builder& builder, const Attention& op,
+                       std::span<const Value> operands) {
+  if (!builder.status().ok()) return {};
+  return AttentionDecomposer(builder, op, operands).Weights();
 }
 
 Value DecomposeAttention(Builder& builder, const Attention& op,

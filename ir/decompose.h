@@ -22,4 +22,11 @@ Value PerHeadProduct(Builder& builder, HeadOrder order, Value left,
 std::vector<Value> Decompose(Builder& builder, const Op& op,
                              std::span<const Value> operands);
 
+// What the op's softmax takes and what it gives, as [batch, heads, queries,
+// keys] in at least f32.
+Value AttentionScores(Builder& builder, const Attention& op,
+                      std::span<const Value> operands);
+Value AttentionWeights(Builder& builder, const Attention& op,
+                       std::span<const Value> operands);
+
 }  // namespace graft

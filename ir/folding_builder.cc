@@ -25,7 +25,83 @@ const KnownTensor* FoldingBuilder::Known(Value value) const {
   return found == known_.end() ? nullptr : &found->second;
 }
 
+// 0 or 1, if all elements are that.
+std::optional<int64_t> FoldingBuilder::SameBit(Value value) const {
+  while (Known(value) == nullptr) {
+    const Node& node = region().node(value);
+    if (!node.Is<Broadcast>() && !node.Is<Reshape>() && !node.Is<Cast>())
+      return std::nullopt;
+    value = node.operands[0];
+  }
+  const KnownTensor& known = *Known(value);
+  if (IsFloat(known.dtype) || known.elements.size() != 1) return std::nullopt;
+  const Dim& bit = known.elements[0].integer;
+  return bit == 0 || bit == 1 ? std::optional(bit.offset()) : std::nullopt;
+}
+
+// The sum of a mask without padding is its length.
+std::optional<KnownTensor> FoldingBuilder::CountOfOnes(const Node& node) const {
+  const Reduce& op = *node.As<Reduce>();
+  const Type& result = node.types[0];
+  if (op.kind != Reduction::kSum || ElementCount(result.shape) != 1 ||
+      !IsInteger(result.dtype))
+    return std::nullopt;
+  const std::optional<int64_t> bit = SameBit(node.operands[0]);
+  if (!bit) return std::nullopt;
+  const Dim count = type(node.operands[0]).shape[op.axis] * *bit;
+  return EvaluateKnown({.op = Size{count}, .types = {result}}, {}, ranges_);
+}
+
+// The first index, if the indices count up along `axis` and are the same along
+// the other axes.
+std::optional<Dim> FoldingBuilder::StartOfRun(Value indices,
+                                              int64_t axis) const {
+  const Shape& shape = type(indices).shape;
+  const auto single = [&](Value value) {
+    const KnownTensor* known = Known(value);
+    return known != nullptr && known->elements.size() == 1
+               ? std::optional(known->elements[0].integer)
+               : std::nullopt;
+  };
+  if (region().node(indices).Is<Broadcast>())
+    indices = region().node(indices).operands[0];
+  if (shape[axis] == 1) return single(indices);
+  const Node& sum = region().node(indices);
+  if (!sum.Is(Fn::kAdd)) return std::nullopt;
+  Shape along(shape.size(), 1);
+  along[axis] = shape[axis];
+  const Node& steps = region().node(sum.operands[1]);
+  const bool counts = steps.Is<Reshape>() && steps.types[0].shape == along &&
+                      region().node(steps.operands[0]).Is<Iota>();
+  return counts ? single(sum.operands[0]) : std::nullopt;
+}
+
+bool FoldingBuilder::WritesWhatIsThere(const Node& scatter) const {
+  const Scatter& op = *scatter.As<Scatter>();
+  const Node& data = region().node(scatter.operands[0]);
+  if (op.kind != ScatterKind::kReplace || !data.Is<Concat>()) return false;
+  const std::optional<Dim> start = StartOfRun(scatter.operands[1], op.axis);
+  const Value updates = scatter.operands[2];
+  return start && SliceOfConcat({op.axis, *start, type(updates).shape[op.axis]},
+                                data) == updates;
+}
+
+void FoldingBuilder::DropFullKeyLength(Node& node) const {
+  auto* op = std::get_if<Attention>(&node.op);
+  const Value* length =
+      op ? op->Find(AttentionInput::kKeyLength, node.operands) : nullptr;
+  const KnownTensor* known = length ? Known(*length) : nullptr;
+  if (known == nullptr) return;
+  for (const KnownElement& element : known->elements) {
+    if (element.integer != type(node.operands[1]).shape[2]) return;
+  }
+  node.operands.erase(node.operands.begin() + (length - node.operands.data()));
+  std::erase(op->inputs, AttentionInput::kKeyLength);
+}
+
 std::optional<KnownTensor> FoldingBuilder::Evaluate(const Node& node) const {
+  if (node.Is<Reduce>() && Known(node.operands[0]) == nullptr)
+    return CountOfOnes(node);
   std::vector<const KnownTensor*> operands;
   for (const Value operand : node.operands) {
     if (operands.emplace_back(Known(operand)) == nullptr) return std::nullopt;
@@ -47,6 +123,7 @@ std::optional<Value> FoldingBuilder::SliceOfConcat(const Slice& slice,
 }
 
 std::optional<Value> FoldingBuilder::Shortcut(const Node& node) {
+  if (node.Is<Scatter>() && WritesWhatIsThere(node)) return node.operands[0];
   if (node.operands.size() != 1) return std::nullopt;
   const Value input = node.operands[0];
   const Node& producer = region().node(input);
@@ -78,6 +155,7 @@ std::vector<Value> FoldingBuilder::AddNode(Node node) {
       node.types.size() > 1)
     return Append(std::move(node));
   if (const std::optional<Value> same = Shortcut(node)) return {*same};
+  DropFullKeyLength(node);
   std::optional<KnownTensor> known = Evaluate(node);
   if (known) {
     if (std::optional<Tensor> tensor = known->ToTensor()) {

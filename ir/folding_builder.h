@@ -23,6 +23,11 @@ class FoldingBuilder : public Builder {
   std::optional<Value> Shortcut(const Node& node);
   std::optional<Value> SliceOfConcat(const Slice& slice,
                                      const Node& concat) const;
+  bool WritesWhatIsThere(const Node& scatter) const;
+  std::optional<Dim> StartOfRun(Value indices, int64_t axis) const;
+  std::optional<int64_t> SameBit(Value value) const;
+  std::optional<KnownTensor> CountOfOnes(const Node& node) const;
+  void DropFullKeyLength(Node& node) const;
   std::optional<KnownTensor> Evaluate(const Node& node) const;
 
   SymbolRanges ranges_;

@@ -119,6 +119,17 @@ class Evaluator {
                                : Symbolic(op.fn, a.integer, b.integer);
   }
 
+  Element Get(const Reduce& op, Extents index, int64_t) const {
+    const KnownTensor& x = *operands_[0];
+    const std::optional<Fn> fn =
+        op.kind == Reduction::kSum ? Fn::kAdd : EnumFromName<Fn>(Name(op.kind));
+    if (!fn || IsFloat(dtype_) || x.shape[op.axis] == 0) return std::nullopt;
+    Element result = At(x, index);
+    while (result && ++index[op.axis] < x.shape[op.axis])
+      result = Symbolic(*fn, result->integer, At(x, index).integer);
+    return result;
+  }
+
   template <class OtherOp>
   Element Get(const OtherOp&, const Extents&, int64_t) const {
     return std::nullopt;
@@ -211,6 +222,7 @@ std::optional<KnownTensor> EvaluateKnown(
   const std::optional<Extents> shape = ConstantExtents(node.types[0].shape);
   if (!shape || Product(*shape) > kMaxKnownElements) return std::nullopt;
   KnownTensor result{node.types[0].dtype, *shape, {}};
+  result.elements.reserve(Product(*shape));
   const Evaluator evaluator(operands, ranges, result.dtype);
   Extents index(shape->size());
   for (int64_t flat = 0; flat < Product(*shape);

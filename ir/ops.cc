@@ -111,6 +111,36 @@ absl::StatusOr<Type> Gather::Infer(OperandTypes operands) const {
   return Type{data.dtype, shape};
 }
 
+absl::StatusOr<Type> Scatter::Infer(OperandTypes operands) const {
+  const Type& data = operands[0];
+  const Type& indices = operands[1];
+  const Type& updates = operands[2];
+  GRAFT_RETURN_IF_ERROR(CheckAxis(axis, data));
+  if (kind != ScatterKind::kReplace) GRAFT_RETURN_IF_ERROR(CheckNumeric(data));
+  Type fitted = updates;
+  if (fitted.rank() == data.rank()) fitted.shape[axis] = data.shape[axis];
+  if (fitted != data || !IsInteger(indices.dtype) ||
+      indices.shape != updates.shape) {
+    return InvalidArgument("indices {} and updates {} do not fit axis {} of {}",
+                           indices.ToString(), updates.ToString(), axis,
+                           data.ToString());
+  }
+  return data;
+}
+
+absl::StatusOr<Type> TopK::Infer(OperandTypes operands) const {
+  Type result{DType::kI64, operands[0].shape};
+  GRAFT_RETURN_IF_ERROR(CheckAxis(axis, result));
+  GRAFT_RETURN_IF_ERROR(CheckNumeric(operands[0]));
+  const Dim spare = result.shape[axis] - count;
+  if (!spare.valid() || (spare.is_constant() && spare.offset() < 0)) {
+    return InvalidArgument("axis {} of {} has fewer than {} elements", axis,
+                           operands[0].ToString(), count.ToString());
+  }
+  result.shape[axis] = count;
+  return result;
+}
+
 absl::StatusOr<Type> Reduce::Infer(OperandTypes operands) const {
   Type result = operands[0];
   GRAFT_RETURN_IF_ERROR(CheckAxis(axis, result));

@@ -154,6 +154,46 @@ struct Gather {
   absl::StatusOr<Type> Infer(OperandTypes operands) const;
 };
 
+// What becomes of an element of the data and an update to it.
+enum class ScatterKind : uint8_t { kReplace, kAdd, kMul, kMin, kMax };
+
+constexpr auto EnumNames(ScatterKind) {
+  return std::array{"replace", "add", "mul", "min", "max"};
+}
+
+// scatter(data, indices, updates) is the data with each update put where its
+// own position is, but for `axis`, on which its index counts. Indices and
+// updates have one shape, which is the data's on the other axes. Negative
+// indices count from the end, and one out of range is an error at run time.
+// Updates to one element combine in their order; kReplace keeps any of them.
+struct Scatter {
+  static constexpr std::string_view kName = "scatter";
+  static constexpr int kArity = 3;
+  int64_t axis = 0;
+  ScatterKind kind = ScatterKind::kReplace;
+
+  static constexpr auto Attributes() {
+    return std::tuple{Attribute{"axis", &Scatter::axis},
+                      Attribute{"kind", &Scatter::kind}};
+  }
+  absl::StatusOr<Type> Infer(OperandTypes operands) const;
+};
+
+// The i64 positions of the `count` greatest elements of an axis, from the
+// greatest on. NaN is the greatest, and equal elements keep their order.
+struct TopK {
+  static constexpr std::string_view kName = "topk";
+  static constexpr int kArity = 1;
+  int64_t axis = 0;
+  Dim count;
+
+  static constexpr auto Attributes() {
+    return std::tuple{Attribute{"axis", &TopK::axis},
+                      Attribute{"count", &TopK::count}};
+  }
+  absl::StatusOr<Type> Infer(OperandTypes operands) const;
+};
+
 // NaN wins kMax, kMin and kArgMax. kArgMax gives the first index, as i64.
 enum class Reduction : uint8_t { kSum, kMean, kMax, kMin, kArgMax };
 

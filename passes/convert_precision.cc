@@ -135,7 +135,8 @@ class Converter {
     if (node.Is<Gather>())
       return angle_[id] ? value : AsWeight(value).value_or(value);
     const bool product = node.Is<MatMul>() || (node.IsAttention() && i < 3);
-    const bool append = node.Is<Concat>() && caches_.contains(node.operands[0]);
+    const bool append = (node.Is<Concat>() || node.Is<Scatter>()) &&
+                        caches_.contains(node.operands[0]);
     return As(value,
               (product && Narrows(id, node)) || append ? half_ : DType::kF32);
   }

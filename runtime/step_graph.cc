@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "graft/ir/builder.h"
 #include "graft/ir/decoder_names.h"
+#include "graft/ir/folding_builder.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 #include "graft/ir/verifier.h"
@@ -45,6 +45,8 @@ class StepBuilder {
       AddOutput(cache.present_name, result(cache.present_name),
                 cache_places_[cache.past_name]);
     GRAFT_ASSIGN_OR_RETURN(step_.graph, b_.Finish(outputs_, ranges_));
+    // What the model derives from its mask is now known.
+    GRAFT_ASSIGN_OR_RETURN(step_.graph, Simplify(step_.graph));
     return std::move(step_);
   }
 
@@ -113,7 +115,10 @@ class StepBuilder {
           "{} becomes {}; a cache must grow by the new tokens or keep its size",
           past.ToString(), present.ToString());
     }
-    if (!model_.FindParameter(kPositionIds).valid() &&
+    // A cache that is written by index may take that index from the mask.
+    const bool by_mask = model_.body.node(cache.present).Is<Scatter>() &&
+                         model_.FindParameter(kAttentionMask).valid();
+    if (!by_mask && !model_.FindParameter(kPositionIds).valid() &&
         !model_.FindParameter(kCachePosition).valid()) {
       return InvalidArgument("a cache of fixed size needs an input {} or {}",
                              kPositionIds, kCachePosition);

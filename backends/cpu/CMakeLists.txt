@@ -6,7 +6,7 @@ find_path(GRAFT_HIGHWAY_INCLUDE hwy/highway.h REQUIRED)
 
 graft_layer(cpu
   cpu_device.cc cursor.cc linear_attention.cc matmul.cc pointwise.cc
-  row_tile.cc rows.cc varlen.cc
+  positions.cc row_tile.cc rows.cc varlen.cc
   flash/attention.cc flash/finish.cc flash/prepare.cc flash/score_evaluator.cc
   flash/tiles.cc
   vector/products.cc vector/row_math.cc

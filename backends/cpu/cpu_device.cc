@@ -26,6 +26,8 @@ class StepRunner {
   void operator()(const Cast&) const { CastElements(in_[0], out_); }
   void operator()(const Elementwise& op) const { Apply(op.fn, in_, out_); }
   void operator()(const Gather& op) { Note(Pick(op, in_, out_)); }
+  void operator()(const Scatter& op) { Note(Put(op, in_[0], in_[1], out_)); }
+  void operator()(const TopK&) const { RankRows(in_[0], out_); }
   void operator()(const Reduce& op) const { ReduceRows(op.kind, in_[0], out_); }
   void operator()(const CumSum&) const { SumUpRows(in_[0], out_); }
   void operator()(const Softmax&) const { SoftmaxRows(in_[0], out_); }

@@ -16,7 +16,10 @@ void Count(int64_t first, const TensorRef& output);
 void CastElements(const TensorRef& input, const TensorRef& output);
 void Apply(Fn fn, Inputs inputs, const TensorRef& output);
 attention::Fault Pick(const Gather& op, Inputs inputs, const TensorRef& output);
+attention::Fault Put(const Scatter& op, const TensorRef& indices,
+                     const TensorRef& updates, const TensorRef& output);
 
+void RankRows(const TensorRef& input, const TensorRef& output);
 void ReduceRows(Reduction kind, const TensorRef& input,
                 const TensorRef& output);
 void SumUpRows(const TensorRef& input, const TensorRef& output);

@@ -169,6 +169,31 @@ class Element {
     return status_.ok() ? in_[0].At(source) : 0;
   }
 
+  double Of(const Scatter& op, const Extents& index, int64_t) {
+    const std::vector<double> targets = Line(in_[1], index, op.axis);
+    const std::vector<double> updates = Line(in_[2], index, op.axis);
+    const int64_t extent = in_[0].shape[op.axis];
+    const std::optional<Fn> fn = EnumFromName<Fn>(Name(op.kind));
+    double x = in_[0].At(index);
+    for (size_t i = 0; i < targets.size(); ++i) {
+      const auto at = static_cast<int64_t>(targets[i]);
+      if (Checked(at < 0 ? at + extent : at, extent) == index[op.axis])
+        x = fn ? Apply(*fn, dtype_, x, updates[i], 0) : updates[i];
+    }
+    return x;
+  }
+
+  double Of(const TopK& op, const Extents& index, int64_t) {
+    const std::vector<double> row = Line(in_[0], index, op.axis);
+    Extents order(row.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::stable_sort(order.begin(), order.end(), [&](int64_t a, int64_t b) {
+      return !std::isnan(row[b]) && !(row[a] <= row[b]);
+    });
+    const int64_t rank = Checked(index[op.axis], std::ssize(row));
+    return status_.ok() ? static_cast<double>(order[rank]) : 0;
+  }
+
   double Of(const Reduce& op, const Extents& index, int64_t) {
     const std::vector<double> row = Line(in_[0], index, op.axis);
     const double sum = std::accumulate(row.begin(), row.end(), 0.0);

@@ -93,6 +93,34 @@ class Generator {
     return EndElements();
   }
 
+  // Updates that combine go in their order, on one thread for each line.
+  GeneratedKernel operator()(const Scatter& op) {
+    const bool replaces = op.kind == ScatterKind::kReplace;
+    Shape spread = step_.inputs[1].shape;
+    const Dim length = replaces ? 1 : std::exchange(spread[op.axis], 1);
+    BeginLoop(ElementCount(spread), "blockIdx.x * blockDim.x + threadIdx.x",
+              "gridDim.x * blockDim.x");
+    Coordinates at = Split(spread, "i", "i");
+    Coordinates first = at;
+    first[op.axis] = "0LL";
+    if (!replaces) at[op.axis] = "x";
+    Line("for (Int64 x = 0; x < {}; ++x) {{", Number(length));
+    Line("  Int64 offset = 0;");
+    Line("  if (!Seek(p, {}, {}, {}, true, offset)) continue;", Input(0, at),
+         Number(out_.shape[op.axis]), Number(out_.strides[op.axis]));
+    Line("  auto& target = (&{})[offset];", Output(first));
+    Line("  target = {};",
+         replaces ? Input(1, at)
+                  : fmt::format("Narrow<{}>(fn::{}_of(Widen(target), {}))",
+                                DeviceType(out_.dtype), Name(op.kind),
+                                Widened(1, at)));
+    Line("}}");
+    return End(kThreads, RoundedUp(ElementCount(spread), kThreads));
+  }
+
+  GeneratedKernel operator()(const TopK& op) {
+    return Rows(op.kName, RowThreads(), Number(op.count) + ",");
+  }
   GeneratedKernel operator()(const Reduce& op) {
     return Rows(Name(op.kind), RowThreads());
   }
@@ -237,12 +265,14 @@ class Generator {
     return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(length)) / 4);
   }
 
-  GeneratedKernel Rows(std::string_view name, int threads) {
+  GeneratedKernel Rows(std::string_view name, int threads,
+                       std::string_view arguments = "") {
     const Shape rows(out_.shape.begin(), out_.shape.end() - 1);
     BeginLoop(ElementCount(rows), "blockIdx.x", "gridDim.x");
     Coordinates at = Split(rows, "i", "i");
     at.emplace_back("x");
-    Line("row::{}_of({},", name, Number(step_.inputs[0].shape.back()));
+    Line("row::{}_of({},{}", name, Number(step_.inputs[0].shape.back()),
+         arguments);
     Line("    [&](Int64 x) {{ return {}; }},", Widened(0, at));
     Line("    [&](Int64 x, auto value) {{ {} }});", Store(at, "value"));
     return End(threads, ElementCount(rows));

@@ -47,6 +47,14 @@ Graph EveryStructuralOp(DType dtype) {
       %steps = iota() {length=2*rows + 1}
       %taken = gather(%x, %j) {axis=2, wrap=true}
       %picked = gather(%w, %i, %j) {axis=0, wrap=true}
+      %best = topk(%x) {axis=1, count=4}
+      %few = topk(%long) {axis=1, count=3}
+      %some = slice(%x) {axis=1, start=1, length=4}
+      %put = scatter(%x, %best, %some) {axis=1}
+      %same = reshape(%i) {shape=[rows,1,1]}
+      %spread = broadcast(%same) {shape=[rows,6,40]}
+      %piled = scatter(%x, %spread, %x) {axis=2, kind=add}
+      %raised = scatter(%x, %best, %some) {axis=1, kind=max}
       %sum = reduce(%x) {kind=sum, axis=1}
       %mean = reduce(%x) {kind=mean, axis=2}
       %most = reduce(%long) {kind=max, axis=1}
@@ -64,7 +72,8 @@ Graph EveryStructuralOp(DType dtype) {
       %row = slice(%w) {axis=0, start=5, length=1}
       %wt = transpose(%w) {order=[1,0]}
       %vector = matmul(%row, %wt)
-      return %flat, %tail, %back, %wide, %joined, %count, %steps, %taken, %picked, %sum, %mean, %most, %least,
+      return %flat, %tail, %back, %wide, %joined, %count, %steps, %taken, %picked,
+          %best, %few, %put, %piled, %raised, %sum, %mean, %most, %least,
           %where, %running, %soft, %tall, %batched, %crossed, %strided, %vector, %x, %sum as again
     })",
                                       "T[", std::string(Name(dtype)) + "["),

@@ -97,6 +97,26 @@ void argmax_of(Int64 length, Read read, Write write) {
   if (threadIdx.x == 0) write(0, first);
 }
 
+// Each round finds the first of the elements that come after the last found.
+template <class Read, class Write>
+void topk_of(Int64 length, Int64 count, Read read, Write write) {
+  const auto before = [&](Int64 a, Int64 b) {
+    if (a == length || b == length) return a != length;
+    const auto x = read(a);
+    const auto y = read(b);
+    if ((x != x) != (y != y)) return x != x;
+    return x == y || x != x ? a < b : x > y;
+  };
+  Int64 last = length;
+  for (Int64 rank = 0; rank < count; ++rank) {
+    last = FoldRow(
+        length, length,
+        [&](Int64 i) { return rank == 0 || before(last, i) ? i : length; },
+        [&](Int64 a, Int64 b) { return before(a, b) ? a : b; });
+    if (threadIdx.x == 0) write(rank, last);
+  }
+}
+
 template <class Read, class Write>
 void softmax_of(Int64 length, Read read, Write write) {
   const auto most = RowMax(length, read);
