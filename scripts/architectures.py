@@ -19,11 +19,12 @@ COMMON = {
 
 @dataclass
 class Architecture:
-    # What it takes: decoder, text, image, text_pair or speech_pair.
+    # What it takes: decoder, text, image, waveform, text_pair or speech_pair.
     kind: str
     fields: dict[str, Any] = field(default_factory=dict)
-    # The attention implementation for the dynamo and for the script exporter.
-    attention: tuple[str, str] = ("sdpa", "eager")
+    # The attention implementation for the dynamo and for the script exporter;
+    # None where that exporter fails.
+    attention: tuple[str | None, str | None] = ("sdpa", "eager")
     sites: int = 2
     # Also exported at the opset in which attention is one op.
     as_one_op: bool = False
@@ -60,7 +61,7 @@ ARCHITECTURES = {
         | {"num_layers": 2, "max_position_embeddings": 512},
         EAGER,
     ),
-    "mpt": Architecture("decoder", {"max_seq_len": 512}, EAGER),
+    "mpt": Architecture("decoder", {"max_seq_len": 512}, (None, "eager")),
     "starcoder2": Architecture(
         "decoder", GROUPED | {"sliding_window": 6}, SWAPPED, as_one_op=True
     ),
@@ -70,7 +71,7 @@ ARCHITECTURES = {
         "decoder", GROUPED | WINDOW | {"head_dim": 32}, as_one_op=True
     ),
     "phi3": Architecture("decoder", GROUPED, SWAPPED, as_one_op=True),
-    "cohere": Architecture("decoder", GROUPED | {"use_qk_norm": True}),
+    "cohere": Architecture("decoder", GROUPED | {"use_qk_norm": True}, ("sdpa", None)),
     "stablelm": Architecture("decoder", GROUPED, SWAPPED),
     "granite": Architecture("decoder", GROUPED | {"attention_multiplier": 0.3}),
     "gpt_oss": Architecture(
@@ -87,6 +88,11 @@ ARCHITECTURES = {
         | {"first_k_dense_replace": 1, "moe_intermediate_size": 32}
         | {"n_routed_experts": 8, "n_group": 2, "topk_group": 1},
     ),
+    "mixtral": Architecture("decoder", GROUPED | EXPERTS | {"num_local_experts": 4}),
+    "codegen": Architecture("decoder", {"rotary_dim": 8, "n_positions": 512}, EAGER),
+    "xglm": Architecture("decoder", {"ffn_dim": 96, "init_std": 0.2}, EAGER),
+    "mpnet": Architecture("text", MLP, EAGER),
+    "xlnet": Architecture("text", {"d_inner": 96, "d_head": 16}, (None, "eager")),
     "distilbert": Architecture("text", {"hidden_dim": 96}, as_one_op=True),
     "roberta": Architecture("text", MLP, SWAPPED),
     "modernbert": Architecture(
@@ -102,6 +108,21 @@ ARCHITECTURES = {
     "clip_text_model": Architecture("text", MLP, SWAPPED),
     "clip_vision_model": Architecture("image", PATCHES),
     "vit": Architecture("image", PATCHES, SWAPPED),
+    "dinov2": Architecture("image", PATCHES),
+    "swin": Architecture(
+        "image",
+        {"image_size": 16, "patch_size": 2, "window_size": 4, "embed_dim": 32}
+        | {"depths": [2], "num_heads": [2], "num_attention_heads": [2]}
+        | {"num_hidden_layers": 1},
+        EAGER,
+    ),
+    "wav2vec2": Architecture(
+        "waveform",
+        MLP
+        | {"conv_dim": [16, 16], "conv_kernel": [10, 3], "conv_stride": [5, 2]}
+        | {"num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 4},
+    ),
+    "t5": Architecture("text_pair", {"d_kv": 16, "d_ff": 96}, EAGER, sites=6),
     "bart": Architecture("text_pair", PAIR, sites=6),
     "whisper": Architecture(
         "speech_pair",

@@ -3,7 +3,7 @@
 
 Each export is a folder with model.onnx, cases as CASE.in.safetensors and
 CASE.out.safetensors, and expect.json. A folder that exists is not written again.
-Needs torch, transformers, onnx and onnxscript.
+Needs torch, transformers, onnx, onnxscript and onnxruntime.
 """
 
 import argparse
@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnxruntime
 import torch
 from architectures import ARCHITECTURES, COMMON, VOCABULARY, Architecture
 from compare_with_transformers import GRAFT, greedy
@@ -99,6 +100,8 @@ def encoder_inputs(model: Any, kind: str, batch: int, length: int, pad: int) -> 
     if kind == "image":
         side = config.image_size
         return {"pixel_values": torch.randn(batch, 3, side, side)}
+    if kind == "waveform":
+        return {"input_values": torch.randn(batch, 17 * length)}
     if kind == "speech_pair":
         frames = 2 * config.max_source_positions
         inputs = {"input_features": torch.randn(batch, config.num_mel_bins, frames)}
@@ -107,6 +110,7 @@ def encoder_inputs(model: Any, kind: str, batch: int, length: int, pad: int) -> 
         inputs = {"input_ids": tokens(batch, length), "attention_mask": mask}
     if kind.endswith("_pair"):
         inputs["decoder_input_ids"] = tokens(batch, length // 2)
+        inputs["decoder_attention_mask"] = left_padded(batch, length // 2, 0)
     return inputs
 
 
@@ -114,7 +118,8 @@ def export_encoder(
     model: Any, kind: str, path: Path, exporter: str, opset: int | None
 ) -> list[Case]:
     example = encoder_inputs(model, kind, 2, 14, 3)
-    lengths = {"input_ids": "n", "attention_mask": "n", "decoder_input_ids": "m"}
+    lengths = dict.fromkeys(["input_ids", "attention_mask", "input_values"], "n")
+    lengths |= dict.fromkeys(["decoder_input_ids", "decoder_attention_mask"], "m")
     axes = {
         name: {0: "batch"} | ({1: lengths[name]} if name in lengths else {})
         for name in example
@@ -128,6 +133,25 @@ def export_encoder(
         (name, inputs, {output: module(list(inputs.values()))})
         for name, inputs in (("plain", plain), ("padded", padded))
     ]
+
+
+def take_padding_from_export(folder: Path) -> None:
+    """Puts ONNX Runtime's answers in place of PyTorch's, for padding tokens alone.
+
+    For a query that sees no key, PyTorch's sdpa gives zeros and its export does not.
+    """
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    for path in folder.glob("padded*.in.safetensors"):
+        inputs = load_file(path)
+        if "attention_mask" not in inputs or "decoder_input_ids" in inputs:
+            continue
+        answers = path.with_name(path.name.replace(".in.", ".out."))
+        wanted = load_file(answers)
+        for name, got in zip(wanted, session.run(list(wanted), inputs), strict=True):
+            padding = inputs["attention_mask"][:, -got.shape[-2] :, None] == 0
+            padding = padding[:, None] if got.ndim == 4 else padding
+            wanted[name] = np.where(padding, got, wanted[name])
+        save_file(wanted, answers)
 
 
 @torch.no_grad()
@@ -152,14 +176,19 @@ def write_folder(
     kept = {value.name for value in (*graph.input, *graph.output)}
     for name, *sides in cases:
         for side, tensors in zip(("in", "out"), sides, strict=True):
-            arrays = {k: v.contiguous().numpy() for k, v in tensors.items() if k in kept}
+            arrays = {
+                k: v.contiguous().numpy() for k, v in tensors.items() if k in kept
+            }
             save_file(arrays, folder / f"{name}.{side}.safetensors")
+    if attention == "sdpa":
+        take_padding_from_export(folder)
     (folder / "expect.json").write_text(json.dumps(expect))
 
 
 def variants(architecture: Architecture) -> Iterator[tuple[str, str, int | None]]:
     for exporter, attention in zip(OPSETS, architecture.attention, strict=True):
-        yield exporter, attention, None
+        if attention:
+            yield exporter, attention, None
     if architecture.as_one_op:
         yield "dynamo", "sdpa", ATTENTION_OPSET
 

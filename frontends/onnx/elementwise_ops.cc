@@ -1,65 +1,41 @@
 // ONNX ops that work on each element.
 #include <cmath>
 #include <limits>
-#include <numbers>
 
 #include "graft/frontends/onnx/node_context.h"
-#include "graft/ir/support/text.h"
 
 namespace graft::onnx {
 namespace {
-
-using Result = absl::StatusOr<Value>;
 
 Lowering Direct(Fn fn) {
   return {Arity(fn), [fn](NodeContext& c) { return c.Apply(fn, c.inputs()); }};
 }
 
+Value Fold(NodeContext& c, Fn fn) {
+  Value result = c.input(0);
+  for (size_t i = 1; i < c.inputs().size(); ++i)
+    result = c.Apply(fn, {result, c.input(i)});
+  return result;
+}
+
 Lowering Folded(Fn fn) {
-  return {1, [fn](NodeContext& c) {
-            Value result = c.input(0);
-            for (size_t i = 1; i < c.inputs().size(); ++i)
-              result = c.Apply(fn, {result, c.input(i)});
-            return result;
-          }};
+  return {1, [fn](NodeContext& c) { return Fold(c, fn); }};
 }
 
-// One ONNX op that takes several of ours: it computes in f32 and rounds once.
-Lowering Composite(Result (*body)(NodeContext&, Builder&, Value)) {
-  return {
-      1, [body](NodeContext& c) -> Result {
-        Builder& b = c.builder();
-        const DType dtype = c.type(c.input(0)).dtype;
-        GRAFT_ASSIGN_OR_RETURN(
-            const Value y,
-            body(c, b,
-                 b.CastTo(c.input(0), IsHalf(dtype) ? DType::kF32 : dtype)));
-        return b.CastTo(y, dtype);
-      }};
+Result Mean(NodeContext& c) {
+  return c.builder().Apply(Fn::kDiv, Fold(c, Fn::kAdd),
+                           static_cast<double>(c.inputs().size()));
 }
 
-Result Gelu(NodeContext& c, Builder& b, Value x) {
-  const std::string form = c.String("approximate", "none");
-  Value gate;
-  if (form == "none") {
-    gate = b.Apply(Fn::kErf, {b.Apply(Fn::kMul, x, 1 / std::numbers::sqrt2)});
-  } else if (form == "tanh") {
-    const Value factor = b.Apply(
-        Fn::kAdd, b.Apply(Fn::kMul, b.Apply(Fn::kMul, {x, x}), 0.044715), 1);
-    gate = b.Apply(Fn::kTanh, {b.Apply(Fn::kMul, b.Apply(Fn::kMul, {x, factor}),
-                                       std::sqrt(2 / std::numbers::pi))});
-  } else {
-    return InvalidArgument("approximate is {}, not \"none\" or \"tanh\"",
-                           Quote(form));
-  }
-  const Value half = b.Apply(Fn::kMul, x, 0.5);
-  return b.Apply(Fn::kMul, {half, b.Apply(Fn::kAdd, gate, 1)});
-}
-
-Result Elu(NodeContext& c, Builder& b, Value x) {
-  const Value below =
-      b.Apply(Fn::kMul, b.Apply(Fn::kExpm1, {x}), c.Float("alpha", 1));
-  return b.Apply(Fn::kSelect, {b.Apply(Fn::kGt, x, 0), x, below});
+// Zero and NaN stay as they are.
+Result Sign(NodeContext& c) {
+  Builder& b = c.builder();
+  const Value x = c.input(0);
+  const auto where = [&](Fn compare, double sign, Value otherwise) {
+    return b.Apply(Fn::kSelect, {b.Apply(compare, x, 0),
+                                 b.Scalar(c.dtype(x), sign), otherwise});
+  };
+  return where(Fn::kGt, 1, where(Fn::kLt, -1, x));
 }
 
 Result Pow(NodeContext& c) {
@@ -93,22 +69,9 @@ std::optional<Value> ModOfSizes(NodeContext& c) {
 }
 
 Result Mod(NodeContext& c) {
-  const Value divisor = c.input(1);
-  const Value rest = c.Apply(Fn::kRem, {c.input(0), divisor});
-  if (c.Int("fmod", 0) != 0) return rest;
+  if (c.Flag("fmod")) return c.Apply(Fn::kRem, {c.input(0), c.input(1)});
   if (const std::optional<Value> size = ModOfSizes(c)) return *size;
-  // The result takes the divisor's sign.
-  Builder& b = c.builder();
-  const Value opposite = c.Apply(
-      Fn::kXor, {b.Apply(Fn::kLt, rest, 0), b.Apply(Fn::kLt, divisor, 0)});
-  if (const KnownTensor* known = c.builder().Known(opposite);
-      known && known->elements.size() == 1 && known->elements[0].integer == 0) {
-    return rest;
-  }
-  const Value shifted =
-      c.Apply(Fn::kAnd, {opposite, b.Apply(Fn::kNe, rest, 0)});
-  return c.Apply(Fn::kSelect,
-                 {shifted, c.Apply(Fn::kAdd, {rest, divisor}), rest});
+  return c.Modulo(c.input(0), c.input(1));
 }
 
 Result Clip(NodeContext& c) {
@@ -129,24 +92,30 @@ Result IsInf(NodeContext& c) {
                            equals("detect_negative", -kInfinity)});
 }
 
+Value Convert(NodeContext& c, DType dtype) {
+  Builder& b = c.builder();
+  Value x = c.input(0);
+  if (dtype == DType::kF8E4M3 && c.Int("saturate", 1) == 0) {
+    // Halfway from the type's greatest value to the next that it would have.
+    constexpr double kRoundsToGreatest = 464;
+    x = b.CastTo(x, DType::kF64);
+    const Value fits =
+        b.Apply(Fn::kLe, b.Apply(Fn::kAbs, {x}), kRoundsToGreatest);
+    x = b.Apply(Fn::kSelect, {fits, x, b.Scalar(DType::kF64, std::nan(""))});
+  }
+  return b.CastTo(x, dtype);
+}
+
 Result CastOp(NodeContext& c) {
   GRAFT_ASSIGN_OR_RETURN(const DType dtype, ToDType(c.Int("to", 0)));
-  if (dtype == DType::kF8E4M3 && c.Int("saturate", 1) == 0)
-    return Unimplemented("saturate=0 is not supported");
-  return c.builder().CastTo(c.input(0), dtype);
+  return Convert(c, dtype);
 }
 
 Result Dropout(NodeContext& c) {
-  if (c.input(2).valid()) {
-    const KnownTensor* training = c.builder().Known(c.input(2));
-    if (training == nullptr || training->elements.size() != 1 ||
-        training->elements[0].integer != 0) {
-      return Unimplemented("training mode is not supported");
-    }
-  }
-  Builder& b = c.builder();
-  c.further_outputs() = {
-      b.Add(Broadcast{c.shape(c.input(0))}, {b.Scalar(DType::kBool, 1)})};
+  if (c.has(2) && c.AsSize(c.input(2)) != Dim(0) &&
+      c.AsSize(c.input(1)) != Dim(0))
+    return Unimplemented("training mode is not supported");
+  c.further_outputs() = {c.Filled({DType::kBool, c.shape(c.input(0))}, 1)};
   return c.input(0);
 }
 
@@ -164,30 +133,26 @@ Lowerings ElementwiseLowerings() {
       {"And", Direct(Fn::kAnd)},
       {"Cast", {1, CastOp}},
       {"CastLike",
-       {2,
-        [](NodeContext& c) {
-          return c.builder().CastTo(c.input(0), c.type(c.input(1)).dtype);
-        }}},
+       {2, [](NodeContext& c) { return Convert(c, c.dtype(c.input(1))); }}},
       {"Ceil", Direct(Fn::kCeil)},
       {"Clip", {1, Clip}},
       {"Cos", Direct(Fn::kCos)},
       {"Div", Direct(Fn::kDiv)},
       {"Dropout", {1, Dropout}},
-      {"Elu", Composite(Elu)},
       {"Equal", Direct(Fn::kEq)},
       {"Erf", Direct(Fn::kErf)},
       {"Exp", Direct(Fn::kExp)},
+      {"Expm1", Direct(Fn::kExpm1)},
       {"Floor", Direct(Fn::kFloor)},
-      {"Gelu", Composite(Gelu)},
       {"Greater", Direct(Fn::kGt)},
       {"GreaterOrEqual", Direct(Fn::kGe)},
-      {"Identity", {1, [](NodeContext& c) { return c.input(0); }}},
       {"IsInf", {1, IsInf}},
       {"IsNaN", Direct(Fn::kIsNan)},
       {"Less", Direct(Fn::kLt)},
       {"LessOrEqual", Direct(Fn::kLe)},
       {"Log", Direct(Fn::kLog)},
       {"Max", Folded(Fn::kMax)},
+      {"Mean", {1, Mean}},
       {"Min", Folded(Fn::kMin)},
       {"Mod", {2, Mod}},
       {"Mul", Direct(Fn::kMul)},
@@ -202,6 +167,7 @@ Lowerings ElementwiseLowerings() {
           return c.builder().Apply(Fn::kMax, c.input(0), 0);
         }}},
       {"Sigmoid", Direct(Fn::kSigmoid)},
+      {"Sign", {1, Sign}},
       {"Sin", Direct(Fn::kSin)},
       {"Sqrt", Direct(Fn::kSqrt)},
       {"Sub", Direct(Fn::kSub)},

@@ -4,7 +4,7 @@
 
 #include <climits>
 
-#include "graft/frontends/onnx/node_context.h"
+#include "graft/frontends/onnx/op_index.h"
 #include "graft/ir/decoder_names.h"
 #include "graft/ir/support/text.h"
 
@@ -12,115 +12,93 @@ namespace graft {
 namespace onnx {
 namespace {
 
-constexpr int64_t kOldestOpset = 13;
 // Real exports settle in two or three rounds. After the last, what is still
 // unsolved is checked when inputs bind.
 constexpr int kMaxRounds = 8;
+// Of the names of the calls around a node, which open its own name.
+constexpr size_t kMaxPrefix = 256;
 
-bool IsDefaultDomain(const std::string& domain) {
-  return domain.empty() || domain == "ai.onnx";
-}
+// What a name stands for. An omitted input of a function is neither.
+struct Item {
+  Value tensor;
+  std::optional<Sequence> sequence;
+};
 
-const Lowering* FindLowering(const pb::NodeProto& node) {
-  static const Lowerings kAll = [] {
-    Lowerings all = ElementwiseLowerings();
-    all.merge(LayoutLowerings());
-    all.merge(IndexingLowerings());
-    all.merge(ReductionLowerings());
-    return all;
-  }();
-  const auto found = kAll.find(node.op_type());
-  return IsDefaultDomain(node.domain()) && found != kAll.end() ? &found->second
-                                                               : nullptr;
-}
+using Items = std::vector<Item>;
 
-absl::Status CheckSupported(const pb::ModelProto& model) {
-  if (!model.has_graph())
-    return InvalidArgument("not an ONNX model: it holds no graph");
+// The main graph, the body of a function or a branch of an If.
+struct Scope {
+  const Scope* outer = nullptr;  // A branch sees the names around it.
   int64_t opset = 0;
-  for (const auto& entry : model.opset_import()) {
-    if (IsDefaultDomain(entry.domain())) opset = entry.version();
+  Attributes attributes;  // Those of the function.
+  std::string prefix;
+  absl::flat_hash_map<std::string_view, Item> items;
+
+  absl::StatusOr<Item> Find(std::string_view name) const {
+    if (const auto found = items.find(name); found != items.end())
+      return found->second;
+    if (outer != nullptr) return outer->Find(name);
+    return InvalidArgument("{} is read before anything defines it",
+                           Quote(name));
   }
-  if (opset < kOldestOpset) {
-    return Unimplemented(
-        "opset {} is too old; export with opset {} or later, or use "
-        "onnx.version_converter",
-        opset, kOldestOpset);
+
+  absl::Status Define(std::string_view name, Item item) {
+    return items.emplace(name, std::move(item)).second
+               ? absl::OkStatus()
+               : InvalidArgument("{} is defined twice", Quote(name));
   }
-  std::map<std::string, int> unsupported;
-  for (const pb::NodeProto& node : model.graph().node()) {
-    if (FindLowering(node) != nullptr) continue;
-    ++unsupported[QuoteIfNeeded(
-        (IsDefaultDomain(node.domain()) ? "" : node.domain() + ".") +
-        node.op_type())];
+
+  // The node's attributes, with references to the function's looked up.
+  absl::StatusOr<Attributes> AttributesOf(const pb::NodeProto& node) const {
+    Attributes bound;
+    for (const pb::AttributeProto& attribute : node.attribute()) {
+      if (attribute.ref_attr_name().empty()) {
+        bound.emplace(attribute.name(), &attribute);
+      } else if (const auto found = attributes.find(attribute.ref_attr_name());
+                 found != attributes.end()) {
+        if (found->second->has_g())
+          return Unimplemented("a function cannot take a graph");
+        bound.emplace(attribute.name(), found->second);
+      }
+    }
+    return bound;
   }
-  if (unsupported.empty()) return absl::OkStatus();
-  return Unimplemented(
-      "unsupported ops: {}", Join(unsupported, ", ", [](const auto& entry) {
-        return fmt::format("{} ({})", entry.first, entry.second);
-      }));
-}
+};
 
 // One walk over the model, with the sizes as the solver knows them now.
 class Round {
  public:
-  Round(SizeSolver& solver, TensorReader& tensors)
-      : builder_(solver.ranges()), solver_(solver), tensors_(tensors) {}
+  Round(const Functions& functions, SizeSolver& solver, TensorReader& tensors)
+      : builder_(solver.ranges()),
+        functions_(functions),
+        solver_(solver),
+        tensors_(tensors) {}
 
-  absl::StatusOr<Graph> Import(const pb::GraphProto& graph) {
-    std::set<std::string> initialized;
+  absl::StatusOr<Graph> Import(const pb::ModelProto& model) {
+    const pb::GraphProto& graph = model.graph();
+    Scope scope{.opset = DefaultOpset(model.opset_import(), 0)};
+    std::set<std::string_view> initialized;
     for (const pb::TensorProto& proto : graph.initializer())
       initialized.insert(proto.name());
     for (const pb::ValueInfoProto& input : graph.input()) {
       if (!initialized.contains(input.name()))
         GRAFT_RETURN_IF_ERROR(
-            In("input " + Quote(input.name()), AddInput(input)));
+            In("input " + Quote(input.name()), AddInput(input, scope)));
     }
-    for (const pb::TensorProto& proto : graph.initializer()) {
-      GRAFT_ASSIGN_OR_RETURN(
-          Tensor tensor,
-          In("initializer " + Quote(proto.name()), tensors_.Read(proto)));
-      GRAFT_RETURN_IF_ERROR(
-          Define(proto.name(),
-                 builder_.Add(Constant{std::move(tensor)}, {}, proto.name())));
-    }
-    for (const pb::NodeProto& node : graph.node()) {
-      const std::string& name = node.name().empty() && node.output_size() > 0
-                                    ? node.output(0)
-                                    : node.name();
-      builder_.set_default_name(name);
-      if (const absl::Status status = AddNode(node); !status.ok()) {
-        return In(fmt::format("node {} ({})", Quote(name), node.op_type()),
-                  status);
-      }
-    }
+    GRAFT_ASSIGN_OR_RETURN(const Items results, AddGraph(graph, scope));
     std::vector<std::pair<std::string, Value>> outputs;
-    for (const pb::ValueInfoProto& output : graph.output()) {
-      GRAFT_ASSIGN_OR_RETURN(const Value value,
-                             In("outputs", Find(output.name())));
-      outputs.emplace_back(output.name(), value);
+    for (int i = 0; i < graph.output_size(); ++i) {
+      const std::string& name = graph.output(i).name();
+      if (!results[i].tensor.valid())
+        return Unimplemented("output {} must be a tensor", Quote(name));
+      outputs.emplace_back(name, results[i].tensor);
     }
     if (outputs.empty()) return InvalidArgument("the graph has no outputs");
     return builder_.Finish(outputs, solver_.ranges());
   }
 
  private:
-  absl::Status Define(const std::string& name, Value value) {
-    GRAFT_RETURN_IF_ERROR(builder_.status());
-    return values_.emplace(name, value).second
-               ? absl::OkStatus()
-               : InvalidArgument("{} is defined twice", Quote(name));
-  }
-
-  absl::StatusOr<Value> Find(const std::string& name) const {
-    const auto found = values_.find(name);
-    if (found == values_.end())
-      return InvalidArgument("{} is read before anything defines it",
-                             Quote(name));
-    return found->second;
-  }
-
-  absl::Status AddInput(const pb::ValueInfoProto& input) {
+  absl::Status AddInput(const pb::ValueInfoProto& input, Scope& scope) {
     const auto& declared = input.type().tensor_type();
     if (!declared.has_shape())
       return Unimplemented("must be a tensor of known rank");
@@ -136,40 +114,175 @@ class Round {
                   : fmt::format("{}.{}", input.name(), type.rank())));
       }
     }
-    return Define(input.name(), builder_.Input(input.name(), type));
+    const Value value = builder_.Input(input.name(), type);
+    GRAFT_RETURN_IF_ERROR(builder_.status());
+    return scope.Define(input.name(), {value});
   }
 
-  absl::Status AddNode(const pb::NodeProto& node) {
-    const Lowering& lowering = *FindLowering(node);
-    std::vector<Value> inputs(node.input_size());
-    for (int i = 0; i < node.input_size(); ++i) {
-      if (node.input(i).empty()) continue;
-      GRAFT_ASSIGN_OR_RETURN(inputs[i], Find(node.input(i)));
+  absl::StatusOr<Items> AddGraph(const pb::GraphProto& graph, Scope& scope) {
+    for (const pb::TensorProto& proto : graph.initializer()) {
+      GRAFT_ASSIGN_OR_RETURN(
+          Tensor tensor,
+          In("initializer " + Quote(proto.name()), tensors_.Read(proto)));
+      const Value value =
+          builder_.Add(Constant{std::move(tensor)}, {}, proto.name());
+      GRAFT_RETURN_IF_ERROR(builder_.status());
+      GRAFT_RETURN_IF_ERROR(scope.Define(proto.name(), {value}));
     }
-    NodeContext context(node, std::move(inputs), builder_, solver_, tensors_);
-    for (int i = 0; i < lowering.required_inputs; ++i) {
-      if (!context.input(i).valid())
-        return InvalidArgument("input {} is missing", i);
+    GRAFT_RETURN_IF_ERROR(AddNodes(graph.node(), scope));
+    Items results;
+    for (const pb::ValueInfoProto& output : graph.output()) {
+      GRAFT_ASSIGN_OR_RETURN(results.emplace_back(),
+                             In("outputs", scope.Find(output.name())));
     }
-    if (node.output_size() == 0) return InvalidArgument("has no outputs");
-    const absl::StatusOr<Value> first = lowering.lower(context);
-    GRAFT_RETURN_IF_ERROR(builder_.status());
-    GRAFT_RETURN_IF_ERROR(first.status());
-    const std::vector<Value>& further = context.further_outputs();
-    for (int i = 0; i < node.output_size(); ++i) {
-      if (node.output(i).empty()) continue;
-      if (i > std::ssize(further))
-        return InvalidArgument("has no output {}", i);
-      GRAFT_RETURN_IF_ERROR(
-          Define(node.output(i), i == 0 ? *first : further[i - 1]));
+    return results;
+  }
+
+  absl::Status AddNodes(const Nodes& nodes, Scope& scope) {
+    scope.items.reserve(nodes.size());
+    for (const pb::NodeProto& node : nodes) {
+      const std::string& name = node.name().empty() && node.output_size() > 0
+                                    ? node.output(0)
+                                    : node.name();
+      if (const absl::Status status = AddNode(node, scope.prefix + name, scope);
+          !status.ok()) {
+        return In(fmt::format("node {} ({})", Quote(name),
+                              QuoteIfNeeded(node.op_type())),
+                  status);
+      }
     }
     return absl::OkStatus();
   }
 
+  absl::Status AddNode(const pb::NodeProto& node, const std::string& name,
+                       Scope& scope) {
+    Items inputs(node.input_size());
+    for (int i = 0; i < node.input_size(); ++i) {
+      if (node.input(i).empty()) continue;
+      GRAFT_ASSIGN_OR_RETURN(inputs[i], scope.Find(node.input(i)));
+    }
+    if (node.output_size() == 0) return InvalidArgument("has no outputs");
+    GRAFT_ASSIGN_OR_RETURN(Attributes attributes, scope.AttributesOf(node));
+    BoundNode bound{scope.opset, std::move(attributes)};
+    for (const std::string& output : node.output())
+      bound.outputs.push_back(!output.empty());
+    builder_.set_default_name(name);
+    absl::StatusOr<Items> results;
+    if (const pb::FunctionProto* function = functions_.Find(node)) {
+      results = AddCall(*function, name, std::move(bound), inputs);
+    } else if (const Lowering* lowering = FindLowering(node)) {
+      results = AddOp(*lowering, std::move(bound), inputs);
+    } else {
+      results = AddIf(name, bound, inputs, scope);
+    }
+    GRAFT_RETURN_IF_ERROR(results.status());
+    for (int i = 0; i < node.output_size(); ++i) {
+      if (node.output(i).empty()) continue;
+      if (i >= std::ssize(*results))
+        return InvalidArgument("has no output {}", i);
+      GRAFT_RETURN_IF_ERROR(
+          scope.Define(node.output(i), std::move((*results)[i])));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Items> AddOp(const Lowering& lowering, BoundNode node,
+                              const Items& inputs) {
+    for (const Item& input : inputs) {
+      if (input.sequence) {
+        if (!lowering.takes_sequence || !node.inputs.empty())
+          return InvalidArgument("input {} is a sequence", node.inputs.size());
+        node.sequence = input.sequence;
+      }
+      node.inputs.push_back(input.tensor);
+    }
+    NodeContext context(std::move(node), builder_, solver_, tensors_);
+    for (int i = context.sequence() ? 1 : 0; i < lowering.required_inputs;
+         ++i) {
+      if (!context.has(i)) return InvalidArgument("input {} is missing", i);
+    }
+    const Result first = lowering.lower(context);
+    GRAFT_RETURN_IF_ERROR(builder_.status());
+    GRAFT_RETURN_IF_ERROR(first.status());
+    Items results = {first->valid() ? Item{*first}
+                                    : Item{.sequence = context.sequence()}};
+    for (const Value further : context.further_outputs())
+      results.push_back({further});
+    return results;
+  }
+
+  absl::StatusOr<Items> AddCall(const pb::FunctionProto& function,
+                                std::string_view name, BoundNode call,
+                                Items inputs) {
+    if (std::ssize(inputs) > function.input_size()) {
+      return InvalidArgument("has {} inputs, but the function takes {}",
+                             inputs.size(), function.input_size());
+    }
+    name.remove_prefix(name.size() - std::min(name.size(), kMaxPrefix));
+    Scope scope{.opset = DefaultOpset(function.opset_import(), call.opset),
+                .attributes = std::move(call.attributes),
+                .prefix = std::string(name) + "/"};
+    for (const pb::AttributeProto& fallback : function.attribute_proto())
+      scope.attributes.emplace(fallback.name(), &fallback);
+    inputs.resize(function.input_size());
+    for (int i = 0; i < function.input_size(); ++i)
+      GRAFT_RETURN_IF_ERROR(scope.Define(function.input(i), inputs[i]));
+    GRAFT_RETURN_IF_ERROR(AddNodes(function.node(), scope));
+    Items results;
+    for (const std::string& output : function.output()) {
+      GRAFT_ASSIGN_OR_RETURN(results.emplace_back(),
+                             In("outputs", scope.Find(output)));
+    }
+    return results;
+  }
+
+  absl::StatusOr<Items> AddBranch(const BoundNode& node, const char* which,
+                                  const Scope& outer) {
+    const auto found = node.attributes.find(which);
+    if (found == node.attributes.end())
+      return InvalidArgument("has no {}", which);
+    Scope scope{&outer, outer.opset, outer.attributes, outer.prefix};
+    return In(which, AddGraph(found->second->g(), scope));
+  }
+
+  // A condition that folds picks a branch. Otherwise both run.
+  absl::StatusOr<Items> AddIf(const std::string& name, const BoundNode& node,
+                              const Items& inputs, const Scope& scope) {
+    NodeContext c(node, builder_, solver_, tensors_);
+    const Value given = inputs.empty() ? Value{} : inputs[0].tensor;
+    if (c.dtype(given) != DType::kBool)
+      return InvalidArgument("the condition must be a bool");
+    const Value condition = builder_.ReshapeTo(given, {});
+    GRAFT_RETURN_IF_ERROR(builder_.status());
+    if (const std::optional<Dim> known = c.AsSize(condition))
+      return AddBranch(node, *known == 0 ? "else_branch" : "then_branch",
+                       scope);
+    GRAFT_ASSIGN_OR_RETURN(Items results,
+                           AddBranch(node, "then_branch", scope));
+    GRAFT_ASSIGN_OR_RETURN(const Items others,
+                           AddBranch(node, "else_branch", scope));
+    builder_.set_default_name(name);
+    results.resize(std::min(results.size(), others.size()));
+    for (size_t i = 0; i < results.size(); ++i) {
+      Value& then = results[i].tensor;
+      const Value other = others[i].tensor;
+      if (!then.valid() || c.type(then) != c.type(other)) {
+        return Unimplemented(
+            "the branches give {} and {}, so the condition must follow from "
+            "constants and input sizes alone",
+            then.valid() ? c.type(then).ToString() : "a sequence",
+            other.valid() ? c.type(other).ToString() : "a sequence");
+      }
+      then = builder_.Apply(Fn::kSelect, {condition, then, other});
+    }
+    GRAFT_RETURN_IF_ERROR(builder_.status());
+    return results;
+  }
+
   FoldingBuilder builder_;
+  const Functions& functions_;
   SizeSolver& solver_;
   TensorReader& tensors_;
-  absl::flat_hash_map<std::string, Value> values_;
 };
 
 // A decoder's mask covers its past and new tokens, though exports only index
@@ -203,12 +316,15 @@ absl::StatusOr<Graph> Import(const std::filesystem::path& path,
     }
     return InvalidArgument("not an ONNX model, or cut short");
   }
-  GRAFT_RETURN_IF_ERROR(CheckSupported(*model));
+  if (!model->has_graph())
+    return InvalidArgument("not an ONNX model: it holds no graph");
+  GRAFT_ASSIGN_OR_RETURN(const Functions functions, Functions::Of(*model));
   TensorReader tensors(path, model);
   SizeSolver solver;
   for (int round = 1;; ++round) {
     const int64_t facts = solver.facts();
-    absl::StatusOr<Graph> graph = Round(solver, tensors).Import(model->graph());
+    absl::StatusOr<Graph> graph =
+        Round(functions, solver, tensors).Import(*model);
     if (graph.ok() && solver.facts() == facts)
       AssumeDecoderSizes(*graph, solver);
     if (solver.facts() == facts || round == kMaxRounds) return graph;

@@ -1,4 +1,4 @@
-// ONNX ops that pick elements by position.
+// ONNX ops that pick or place elements by position.
 #include <numeric>
 
 #include "graft/frontends/onnx/node_context.h"
@@ -6,11 +6,9 @@
 namespace graft::onnx {
 namespace {
 
-using Result = absl::StatusOr<Value>;
-
 // A bound of Slice, counted from the front and clamped to [low, high].
-absl::StatusOr<Dim> SliceBound(NodeContext& c, Dim bound, const Dim& extent,
-                               const Dim& low, const Dim& high) {
+Dim SliceBound(NodeContext& c, Dim bound, const Dim& extent, const Dim& low,
+               const Dim& high) {
   if (bound.is_constant()) {
     // Exporters write "to the end" as a huge number, which no extent reaches.
     const int64_t most =
@@ -23,9 +21,8 @@ absl::StatusOr<Dim> SliceBound(NodeContext& c, Dim bound, const Dim& extent,
     if (c.solver().AssumeAtLeast(bound * -1, 1)) {
       bound = bound + extent;
     } else if (!c.solver().AssumeAtLeast(bound, 0)) {
-      return Unimplemented(
-          "the sign of the bound {} depends on the input sizes",
-          bound.ToString());
+      // The factor is 1 where the bound is negative, and else 0.
+      bound = bound + Min(Max(bound * -1, 0), 1) * extent;
     }
   }
   return Min(Max(bound, low), high).Simplify(ranges);
@@ -38,10 +35,8 @@ Result SliceAxis(NodeContext& c, Value x, int64_t axis, const Dim& from,
   const Dim extent = c.shape(x)[axis];
   step = std::clamp<int64_t>(step, -INT32_MAX, INT32_MAX);
   const int64_t back = step < 0 ? 1 : 0;
-  GRAFT_ASSIGN_OR_RETURN(const Dim start,
-                         SliceBound(c, from, extent, 0, extent - back));
-  GRAFT_ASSIGN_OR_RETURN(const Dim end,
-                         SliceBound(c, to, extent, -back, extent - back));
+  const Dim start = SliceBound(c, from, extent, 0, extent - back);
+  const Dim end = SliceBound(c, to, extent, -back, extent - back);
   const Dim distance = Max(step < 0 ? start - end : end - start, 0)
                            .Simplify(c.solver().ranges());
   return c.builder().Add(
@@ -75,34 +70,6 @@ Result SliceOp(NodeContext& c) {
   return x;
 }
 
-Result Split(NodeContext& c) {
-  const Shape shape = c.shape(c.input(0));
-  GRAFT_ASSIGN_OR_RETURN(const int64_t axis,
-                         ToAxis(c.Int("axis", 0), shape.size()));
-  const int count = c.output_count();
-  const Dim even = FloorDiv(shape[axis] + count - 1, count);
-  Shape lengths(count, even);
-  lengths.back() = shape[axis] - even * (count - 1);
-  if (c.input(1).valid()) {
-    GRAFT_ASSIGN_OR_RETURN(lengths, c.Sizes(1));
-  }
-  if (std::ssize(lengths) != count ||
-      !c.solver().AssumeEqual(
-          std::accumulate(lengths.begin(), lengths.end(), Dim()),
-          shape[axis])) {
-    return InvalidArgument("cannot split axis {} of {} into {} for {} outputs",
-                           axis, ToString(shape), ToString(lengths), count);
-  }
-  std::vector<Value> parts;
-  Dim start;
-  for (const Dim& length : lengths) {
-    parts.push_back(c.builder().Add(Slice{axis, start, length}, {c.input(0)}));
-    start = start + length;
-  }
-  c.further_outputs().assign(parts.begin() + 1, parts.end());
-  return parts[0];
-}
-
 Result GatherOp(NodeContext& c) {
   FoldingBuilder& b = c.builder();
   Shape shape = c.shape(c.input(0));
@@ -131,11 +98,7 @@ Result GatherElements(NodeContext& c) {
   }
   GRAFT_ASSIGN_OR_RETURN(const int64_t picked,
                          ToAxis(c.Int("axis", 0), shape.size()));
-  std::vector<Value> operands = {c.input(0)};
-  for (int64_t axis = 0; axis < std::ssize(shape); ++axis) {
-    operands.push_back(axis == picked ? c.input(1) : c.Coordinate(shape, axis));
-  }
-  return c.builder().Add(Gather{0, true}, operands);
+  return c.TakeAlong(c.input(0), c.input(1), picked);
 }
 
 Result GatherNd(NodeContext& c) {
@@ -155,35 +118,191 @@ Result GatherNd(NodeContext& c) {
   std::vector<Value> operands = {c.input(0)};
   for (int64_t axis = 0; axis < batch_dims; ++axis)
     operands.push_back(c.Coordinate(shape, axis));
-  for (int64_t i = 0; i < count; ++i) {
-    operands.push_back(b.ReshapeTo(
-        b.Add(Slice{std::ssize(shape), i, 1}, {c.input(1)}), shape));
-  }
+  for (int64_t i = 0; i < count; ++i)
+    operands.push_back(c.Entry(c.input(1), std::ssize(shape), i));
   return b.Add(Gather{0, true}, operands);
 }
 
-Result Trilu(NodeContext& c) {
+// The `scatter` op with the node's reduction.
+Result Put(NodeContext& c, Value data, Value indices, Value updates,
+           int64_t axis) {
   Builder& b = c.builder();
+  GRAFT_ASSIGN_OR_RETURN(
+      const std::string reduction,
+      c.Choice("reduction", {"none", "add", "mul", "min", "max", "mean"}));
+  const DType dtype = c.dtype(data);
+  indices = b.Add(Broadcast{c.shape(updates)}, {indices});
+  if (reduction != "mean") {
+    const ScatterKind kind =
+        EnumFromName<ScatterKind>(reduction).value_or(ScatterKind::kReplace);
+    const bool counts = dtype == DType::kBool && kind != ScatterKind::kReplace;
+    const DType held = counts ? DType::kI32 : dtype;
+    return b.CastTo(b.Add(Scatter{axis, kind}, {b.CastTo(data, held), indices,
+                                                b.CastTo(updates, held)}),
+                    dtype);
+  }
+  const DType wide = IsFloat(dtype) ? DType::kF64 : DType::kI64;
+  const Scatter add{axis, ScatterKind::kAdd};
+  Value sums =
+      b.Add(add, {b.CastTo(data, wide), indices, b.CastTo(updates, wide)});
+  const Value counts = b.Add(add, {c.Filled({wide, c.shape(data)}, 1), indices,
+                                   c.Filled({wide, c.shape(updates)}, 1)});
+  // A mean of integers rounds down.
+  if (!IsFloat(dtype)) sums = b.Apply(Fn::kSub, {sums, c.Modulo(sums, counts)});
+  return b.CastTo(b.Apply(Fn::kDiv, {sums, counts}), dtype);
+}
+
+Result ScatterElements(NodeContext& c) {
+  const Shape shape = c.shape(c.input(1));
+  if (std::ssize(shape) != c.rank(c.input(0))) {
+    return InvalidArgument("data {} and indices {} differ in rank",
+                           ToString(c.shape(c.input(0))), ToString(shape));
+  }
+  GRAFT_ASSIGN_OR_RETURN(const int64_t picked,
+                         ToAxis(c.Int("axis", 0), shape.size()));
+  // On the other axes, the indices may cover only the front of the data.
+  std::vector<Value> fronts = {c.input(0)};
+  for (int64_t axis = 0; axis < std::ssize(shape); ++axis) {
+    const Value data = fronts.back();
+    fronts.push_back(axis == picked ? data
+                                    : c.Part(data, axis, 0, shape[axis]));
+  }
+  GRAFT_ASSIGN_OR_RETURN(Value result,
+                         Put(c, fronts.back(), c.input(1),
+                             c.Expect(c.input(2), shape, "updates"), picked));
+  for (auto axis = std::ssize(shape); axis-- > 0;) {
+    const Dim whole = c.extent(fronts[axis], axis);
+    if (axis == picked || whole == shape[axis]) continue;
+    const Value rest =
+        c.Part(fronts[axis], axis, shape[axis], whole - shape[axis]);
+    result = c.Join({result, rest}, axis);
+  }
+  return result;
+}
+
+// Merges the indexed axes into rows, and the tuples into row numbers.
+Result ScatterNd(NodeContext& c) {
+  Builder& b = c.builder();
+  const Shape shape = c.shape(c.input(0));
+  Shape tuples = c.shape(c.input(1));
+  if (tuples.empty() || !tuples.back().is_constant() ||
+      tuples.back().offset() > std::ssize(shape)) {
+    return InvalidArgument("indices {} do not fit data {}", ToString(tuples),
+                           ToString(shape));
+  }
+  const int64_t count = tuples.back().offset();
+  tuples.pop_back();
+  Value rows = b.Scalar(DType::kI64, 0);
+  for (int64_t i = 0; i < count; ++i) {
+    // Looking an index up checks it, and counts a negative one from the end.
+    const Value index = b.Add(
+        Gather{0, true},
+        {b.Add(Iota{shape[i]}), c.Entry(c.input(1), std::ssize(tuples), i)});
+    rows = i == 0 ? index
+                  : b.Apply(Fn::kAdd,
+                            {b.Apply(Fn::kMul, {rows, b.Add(Size{shape[i]})}),
+                             index});
+  }
+  Shape data(shape.begin() + count, shape.end());
+  Shape updates = data;
+  Shape given = tuples;
+  given.insert(given.end(), data.begin(), data.end());
+  data.insert(data.begin(),
+              ElementCount({shape.begin(), shape.begin() + count}));
+  updates.insert(updates.begin(), ElementCount(tuples));
+  Shape thin(updates.size(), 1);
+  thin[0] = ElementCount(c.shape(rows));
+  GRAFT_ASSIGN_OR_RETURN(
+      const Value result,
+      Put(c, b.ReshapeTo(c.input(0), data), b.ReshapeTo(rows, thin),
+          b.ReshapeTo(c.Expect(c.input(2), given, "updates"), updates), 0));
+  return b.ReshapeTo(result, shape);
+}
+
+Result TensorScatter(NodeContext& c) {
+  Builder& b = c.builder();
+  Shape shape = c.shape(c.input(0));
+  GRAFT_ASSIGN_OR_RETURN(const int64_t axis,
+                         ToAxis(c.Int("axis", -2), shape.size()));
+  GRAFT_ASSIGN_OR_RETURN(const std::string mode,
+                         c.Choice("mode", {"linear", "circular"}));
+  if (axis == 0) return InvalidArgument("axis 0 is the batch");
+  const Dim room = std::exchange(shape[axis], c.extent(c.input(1), axis));
+  Value at = c.Coordinate(shape, axis);
+  if (c.has(2)) {
+    Shape by_batch(shape.size(), 1);
+    by_batch[0] = shape[0];
+    const Value first = c.Expect(c.input(2), {shape[0]}, "write_indices");
+    at = b.Apply(Fn::kAdd, {b.ReshapeTo(first, by_batch), at});
+  }
+  // A negative position must not count from the end.
+  at = mode == "circular" ? c.Modulo(at, b.Add(Size{room}))
+                          : b.Add(Gather{}, {b.Add(Iota{room}), at});
+  return b.Add(Scatter{axis}, {c.input(0), b.Add(Broadcast{shape}, {at}),
+                               c.Expect(c.input(1), shape, "the update")});
+}
+
+Result OneHot(NodeContext& c) {
+  Builder& b = c.builder();
+  GRAFT_ASSIGN_OR_RETURN(const int64_t axis,
+                         ToAxis(c.Int("axis", -1), c.rank(c.input(0)) + 1));
+  GRAFT_ASSIGN_OR_RETURN(const Dim depth, c.OneSize(1));
+  Shape shape = c.shape(c.input(0));
+  shape.insert(shape.begin() + axis, depth);
+  const Value given = c.WithAxis(b.CastTo(c.input(0), DType::kI64), axis);
+  const Value index = b.Apply(
+      Fn::kSelect, {b.Apply(Fn::kLt, given, 0),
+                    b.Apply(Fn::kAdd, {given, b.Add(Size{depth})}), given});
+  const Value values = c.Expect(c.input(2), {2}, "values");
+  return b.Apply(Fn::kSelect,
+                 {b.Apply(Fn::kEq, {index, c.Coordinate(shape, axis)}),
+                  c.Entry(values, 0, 1), c.Entry(values, 0, 0)});
+}
+
+// Column minus row, for the last two axes of the input.
+Result Diagonals(NodeContext& c) {
   const Type type = c.type(c.input(0));
   if (type.rank() < 2)
     return InvalidArgument("{} is not a matrix", type.ToString());
   const Shape matrix(type.shape.end() - 2, type.shape.end());
-  const Value diagonal =
-      b.Apply(Fn::kSub, {c.Coordinate(matrix, 1), c.Coordinate(matrix, 0)});
-  const Value k = c.input(1).valid() ? b.ReshapeTo(c.input(1), {})
-                                     : b.Scalar(DType::kI64, 0);
+  return c.Apply(Fn::kSub, {c.Coordinate(matrix, 1), c.Coordinate(matrix, 0)});
+}
+
+Result Trilu(NodeContext& c) {
+  Builder& b = c.builder();
+  GRAFT_ASSIGN_OR_RETURN(const Value diagonal, Diagonals(c));
+  const Value k =
+      c.has(1) ? b.ReshapeTo(c.input(1), {}) : b.Scalar(DType::kI64, 0);
   const Value kept =
       b.Apply(c.Int("upper", 1) != 0 ? Fn::kGe : Fn::kLe, {diagonal, k});
-  return b.Apply(Fn::kSelect, {kept, c.input(0), b.Scalar(type.dtype, 0)});
+  return b.Apply(Fn::kSelect,
+                 {kept, c.input(0), b.Scalar(c.dtype(c.input(0)), 0)});
+}
+
+Result EyeLike(NodeContext& c) {
+  Builder& b = c.builder();
+  GRAFT_ASSIGN_OR_RETURN(const Value diagonal, Diagonals(c));
+  GRAFT_ASSIGN_OR_RETURN(const DType dtype, c.Has("dtype")
+                                                ? ToDType(c.Int("dtype", 0))
+                                                : c.dtype(c.input(0)));
+  return b.CastTo(b.Apply(Fn::kEq, {diagonal, b.Add(Size{c.Int("k", 0)})}),
+                  dtype);
 }
 
 }  // namespace
 
 Lowerings IndexingLowerings() {
   return {
-      {"Gather", {2, GatherOp}},   {"GatherElements", {2, GatherElements}},
-      {"GatherND", {2, GatherNd}}, {"Slice", {3, SliceOp}},
-      {"Split", {1, Split}},       {"Trilu", {1, Trilu}},
+      {"EyeLike", {1, EyeLike}},
+      {"Gather", {2, GatherOp}},
+      {"GatherElements", {2, GatherElements}},
+      {"GatherND", {2, GatherNd}},
+      {"OneHot", {3, OneHot}},
+      {"ScatterElements", {3, ScatterElements}},
+      {"ScatterND", {3, ScatterNd}},
+      {"Slice", {3, SliceOp}},
+      {"TensorScatter", {2, TensorScatter}},
+      {"Trilu", {1, Trilu}},
   };
 }
 

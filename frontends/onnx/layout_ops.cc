@@ -8,23 +8,20 @@
 namespace graft::onnx {
 namespace {
 
-using Result = absl::StatusOr<Value>;
-
 Result ConstantOp(NodeContext& c) {
   Tensor tensor;
-  if (const auto* value = c.Attribute("value")) {
-    GRAFT_ASSIGN_OR_RETURN(tensor, c.tensors().Read(value->t()));
-  } else if (const auto* real = c.Attribute("value_float")) {
-    tensor = Tensor::FromDoubles(DType::kF32, {}, {real->f()});
-  } else if (const auto* integer = c.Attribute("value_int")) {
-    tensor = Tensor::FromInts(DType::kI64, {}, {integer->i()});
-  } else if (const auto* reals = c.Attribute("value_floats")) {
-    tensor =
-        Tensor::FromDoubles(DType::kF32, {reals->floats_size()},
-                            {reals->floats().begin(), reals->floats().end()});
-  } else if (const auto* ints = c.Attribute("value_ints")) {
-    tensor = Tensor::FromInts(DType::kI64, {ints->ints_size()},
-                              {ints->ints().begin(), ints->ints().end()});
+  if (c.Has("value")) {
+    GRAFT_ASSIGN_OR_RETURN(tensor, c.TensorAttribute("value", {}));
+  } else if (c.Has("value_float")) {
+    tensor = Tensor::FromDoubles(DType::kF32, {}, {c.Float("value_float", 0)});
+  } else if (c.Has("value_int")) {
+    tensor = Tensor::FromInts(DType::kI64, {}, {c.Int("value_int", 0)});
+  } else if (c.Has("value_floats")) {
+    const std::vector<double> reals = c.FloatList("value_floats");
+    tensor = Tensor::FromDoubles(DType::kF32, {std::ssize(reals)}, reals);
+  } else if (c.Has("value_ints")) {
+    const Extents ints = c.IntList("value_ints");
+    tensor = Tensor::FromInts(DType::kI64, {std::ssize(ints)}, ints);
   } else {
     return Unimplemented("only dense numeric constants are supported");
   }
@@ -34,52 +31,53 @@ Result ConstantOp(NodeContext& c) {
 Result ConstantOfShape(NodeContext& c) {
   Builder& b = c.builder();
   GRAFT_ASSIGN_OR_RETURN(const Shape shape, c.Sizes(0));
-  Tensor fill(DType::kF32, {});
-  if (const auto* value = c.Attribute("value")) {
-    GRAFT_ASSIGN_OR_RETURN(fill, c.tensors().Read(value->t()));
-  }
+  GRAFT_ASSIGN_OR_RETURN(const Tensor fill,
+                         c.TensorAttribute("value", Tensor(DType::kF32, {})));
   return b.Add(Broadcast{shape}, {b.ReshapeTo(b.Add(Constant{fill}), {})});
 }
 
-absl::StatusOr<Dim> RangeLength(NodeContext& c) {
-  std::vector<KnownElement> given;
-  for (size_t i = 0; i < 3; ++i) {
+// For constant floats that are not all whole.
+absl::StatusOr<Dim> RealRangeLength(NodeContext& c) {
+  std::array<double, 3> given = {};
+  for (size_t i = 0; i < given.size(); ++i) {
     const KnownTensor* known = c.builder().Known(c.input(i));
-    if (known == nullptr || known->elements.size() != 1) {
+    if (known == nullptr || known->elements.size() != 1 ||
+        !IsFloat(known->dtype)) {
       return Unimplemented(
-          "input {} must be a scalar that follows from constants and input "
-          "sizes alone",
-          i);
+          "the limits must be scalars that follow from constants and input "
+          "sizes alone");
     }
-    given.push_back(known->elements[0]);
+    given[i] = known->elements[0].real;
   }
-  if (IsFloat(c.type(c.input(0)).dtype)) {
-    const double steps =
-        std::ceil((given[1].real - given[0].real) / given[2].real);
-    if (!(steps <= kMaxSymbolValue))
-      return InvalidArgument("the range has {} steps", steps);
-    return Dim(static_cast<int64_t>(std::max(steps, 0.0)));
-  }
-  const Dim& delta = given[2].integer;
-  if (!delta.is_constant() || delta == 0)
+  const double steps = std::ceil((given[1] - given[0]) / given[2]);
+  if (!(steps <= kMaxSymbolValue))
+    return InvalidArgument("the range has {} steps", steps);
+  return Dim(static_cast<int64_t>(std::max(steps, 0.0)));
+}
+
+absl::StatusOr<Dim> RangeLength(NodeContext& c) {
+  const std::optional<Dim> start = c.AsSize(c.input(0));
+  const std::optional<Dim> limit = c.AsSize(c.input(1));
+  const std::optional<Dim> delta = c.AsSize(c.input(2));
+  if (!start || !limit || !delta) return RealRangeLength(c);
+  if (!delta->is_constant() || *delta == 0)
     return InvalidArgument("delta is {}, not a non-zero constant",
-                           delta.ToString());
-  const int sign = delta.offset() < 0 ? -1 : 1;
-  const Dim distance = (given[1].integer - given[0].integer) * sign;
-  return Max(FloorDiv(distance + delta * sign - 1, delta * sign), 0)
+                           delta->ToString());
+  const int sign = delta->offset() < 0 ? -1 : 1;
+  const Dim distance = (*limit - *start) * sign;
+  return Max(FloorDiv(distance + *delta * sign - 1, *delta * sign), 0)
       .Simplify(c.solver().ranges());
 }
 
 Result RangeOp(NodeContext& c) {
-  FoldingBuilder& b = c.builder();
+  Builder& b = c.builder();
   GRAFT_ASSIGN_OR_RETURN(const Dim length, RangeLength(c));
-  Value result = b.CastTo(b.Add(Iota{length}), c.type(c.input(0)).dtype);
-  if (b.Known(c.input(2))->elements[0].integer != 1)
-    result = b.Apply(Fn::kMul, {result, b.ReshapeTo(c.input(2), {})});
-  const KnownElement& start = b.Known(c.input(0))->elements[0];
-  return start.integer == 0 && start.real == 0
-             ? result
-             : b.Apply(Fn::kAdd, {result, b.ReshapeTo(c.input(0), {})});
+  const Value start = c.Widened(b.ReshapeTo(c.input(0), {}));
+  const Value delta = c.Widened(b.ReshapeTo(c.input(2), {}));
+  Value result = b.CastTo(b.Add(Iota{length}), c.dtype(start));
+  if (c.AsSize(delta) != Dim(1)) result = b.Apply(Fn::kMul, {result, delta});
+  if (c.AsSize(start) != Dim(0)) result = b.Apply(Fn::kAdd, {result, start});
+  return b.CastTo(result, c.dtype(c.input(0)));
 }
 
 Result ShapeOp(NodeContext& c) {
@@ -130,10 +128,11 @@ Result Flatten(NodeContext& c) {
 
 Result Squeeze(NodeContext& c) {
   Value x = c.input(0);
-  GRAFT_ASSIGN_OR_RETURN(Extents axes, c.Ints(1));
+  const bool listed = c.has(1) || c.Has("axes");
+  GRAFT_ASSIGN_OR_RETURN(Extents axes, c.Ints(1, "axes"));
   GRAFT_ASSIGN_OR_RETURN(axes, ToAxes(axes, c.shape(x).size()));
   for (const int64_t axis : axes) x = c.Fit(x, axis, 1);
-  for (int axis = 0; axis < c.type(x).rank() && !c.input(1).valid(); ++axis) {
+  for (int axis = 0; axis < c.type(x).rank() && !listed; ++axis) {
     x = c.FitIfOne(x, axis);
     const Dim extent = c.shape(x)[axis];
     if (extent != 1 && extent.Bounds(c.solver().ranges()).Contains(1)) {
@@ -146,9 +145,8 @@ Result Squeeze(NodeContext& c) {
   const Shape from = c.shape(x);
   Shape shape;
   for (int64_t axis = 0; axis < std::ssize(from); ++axis) {
-    const bool dropped = c.input(1).valid()
-                             ? std::count(axes.begin(), axes.end(), axis) > 0
-                             : from[axis] == 1;
+    const bool dropped = listed ? std::count(axes.begin(), axes.end(), axis) > 0
+                                : from[axis] == 1;
     if (dropped && from[axis] != 1)
       return InvalidArgument("axis {} of {} is not 1", axis, ToString(from));
     if (!dropped) shape.push_back(from[axis]);
@@ -158,7 +156,8 @@ Result Squeeze(NodeContext& c) {
 
 Result Unsqueeze(NodeContext& c) {
   Shape shape = c.shape(c.input(0));
-  GRAFT_ASSIGN_OR_RETURN(Extents axes, c.Ints(1));
+  if (!c.has(1) && !c.Has("axes")) return InvalidArgument("has no axes");
+  GRAFT_ASSIGN_OR_RETURN(Extents axes, c.Ints(1, "axes"));
   GRAFT_ASSIGN_OR_RETURN(axes, ToAxes(axes, shape.size() + axes.size()));
   std::sort(axes.begin(), axes.end());
   for (const int64_t axis : axes) shape.insert(shape.begin() + axis, 1);
@@ -212,18 +211,43 @@ Result Tile(NodeContext& c) {
 }
 
 Result ConcatOp(NodeContext& c) {
-  const Shape first = c.shape(c.input(0));
-  GRAFT_ASSIGN_OR_RETURN(const int64_t joined,
-                         ToAxis(c.Int("axis", 0), first.size()));
-  std::vector<Value> parts = c.inputs();
-  for (Value& part : parts) {
-    for (int64_t axis = 0;
-         axis < std::ssize(first) && c.shape(part).size() == first.size();
-         ++axis) {
-      if (axis != joined) part = c.Fit(part, axis, first[axis]);
-    }
+  GRAFT_ASSIGN_OR_RETURN(const int64_t axis,
+                         ToAxis(c.Int("axis", 0), c.rank(c.input(0))));
+  return c.Join(c.inputs(), axis);
+}
+
+enum class Towards : uint8_t { kSpace, kDepth };
+
+// Trades squares of pixels for channels, or channels for them.
+template <Towards Way>
+Result MoveBlocks(NodeContext& c) {
+  Builder& b = c.builder();
+  const Shape x = c.shape(c.input(0));
+  const Dim side = c.Int("blocksize", 0);
+  GRAFT_ASSIGN_OR_RETURN(const std::string mode,
+                         c.Choice("mode", {"DCR", "CRD"}));
+  if (x.size() != 4 || side.offset() <= 0) {
+    return InvalidArgument("cannot move blocks of {} in {}", side.ToString(),
+                           ToString(x));
   }
-  return c.builder().Add(Concat{joined}, parts);
+  // The place of each deep axis among [n, channel, y, down, x, across].
+  const Extents order =
+      mode == "DCR" ? Extents{0, 3, 5, 1, 2, 4} : Extents{0, 1, 3, 5, 2, 4};
+  if (Way == Towards::kDepth) {
+    const Shape s = {
+        x[0], x[1], FloorDiv(x[2], side), side, FloorDiv(x[3], side), side};
+    return b.ReshapeTo(b.Permute(b.ReshapeTo(c.input(0), s), order),
+                       {s[0], s[1] * side * side, s[2], s[4]});
+  }
+  const Shape s = {x[0], FloorDiv(x[1], side * side), x[2], side, x[3], side};
+  Shape deep;
+  Extents back(order.size());
+  for (const int64_t place : order) {
+    back[place] = std::ssize(deep);
+    deep.push_back(s[place]);
+  }
+  return b.ReshapeTo(b.Permute(b.ReshapeTo(c.input(0), deep), back),
+                     {s[0], s[1], s[2] * side, s[4] * side});
 }
 
 }  // namespace
@@ -233,6 +257,7 @@ Lowerings LayoutLowerings() {
       {"Concat", {1, ConcatOp}},
       {"Constant", {0, ConstantOp}},
       {"ConstantOfShape", {1, ConstantOfShape}},
+      {"DepthToSpace", {1, MoveBlocks<Towards::kSpace>}},
       {"Expand", {2, Expand}},
       {"Flatten", {1, Flatten}},
       {"Range", {3, RangeOp}},
@@ -243,10 +268,11 @@ Lowerings LayoutLowerings() {
         [](NodeContext& c) {
           return c.builder().Add(Size{ElementCount(c.shape(c.input(0)))});
         }}},
+      {"SpaceToDepth", {1, MoveBlocks<Towards::kDepth>}},
       {"Squeeze", {1, Squeeze}},
       {"Tile", {2, Tile}},
       {"Transpose", {1, TransposeOp}},
-      {"Unsqueeze", {2, Unsqueeze}},
+      {"Unsqueeze", {1, Unsqueeze}},
   };
 }
 

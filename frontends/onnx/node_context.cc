@@ -1,5 +1,8 @@
 #include "graft/frontends/onnx/node_context.h"
+#include "onnx.pb.h"
 
+#include <cmath>
+#include <numeric>
 #include <set>
 
 #include "graft/ir/support/text.h"
@@ -15,27 +18,71 @@ Dim Plainer(const Dim& a, const Dim& b) {
 
 }  // namespace
 
-const pb::AttributeProto* NodeContext::Attribute(std::string_view name) const {
-  for (const pb::AttributeProto& attribute : node_.attribute()) {
-    if (attribute.name() == name) return &attribute;
-  }
-  return nullptr;
+Dim NodeContext::extent(Value value, int64_t axis) const {
+  const Shape& own = builder_.type(value).shape;
+  if (axis < 0) axis += std::ssize(own);
+  return axis >= 0 && axis < std::ssize(own) ? own[axis] : 1;
+}
+
+const pb::AttributeProto* NodeContext::Find(std::string_view name) const {
+  const auto found = node_.attributes.find(name);
+  return found == node_.attributes.end() ? nullptr : found->second;
 }
 
 int64_t NodeContext::Int(std::string_view name, int64_t otherwise) const {
-  const pb::AttributeProto* attribute = Attribute(name);
+  const pb::AttributeProto* attribute = Find(name);
   return attribute == nullptr ? otherwise : attribute->i();
 }
 
 double NodeContext::Float(std::string_view name, double otherwise) const {
-  const pb::AttributeProto* attribute = Attribute(name);
+  const pb::AttributeProto* attribute = Find(name);
   return attribute == nullptr ? otherwise : attribute->f();
 }
 
 std::string NodeContext::String(std::string_view name,
                                 const std::string& otherwise) const {
-  const pb::AttributeProto* attribute = Attribute(name);
+  const pb::AttributeProto* attribute = Find(name);
   return attribute == nullptr ? otherwise : attribute->s();
+}
+
+Extents NodeContext::IntList(std::string_view name, Extents otherwise) const {
+  if (const pb::AttributeProto* attribute = Find(name))
+    otherwise.assign(attribute->ints().begin(), attribute->ints().end());
+  return otherwise;
+}
+
+std::vector<double> NodeContext::FloatList(std::string_view name) const {
+  const pb::AttributeProto* attribute = Find(name);
+  if (attribute == nullptr) return {};
+  return {attribute->floats().begin(), attribute->floats().end()};
+}
+
+absl::StatusOr<std::string> NodeContext::Choice(
+    std::string_view name,
+    std::initializer_list<std::string_view> choices) const {
+  std::string given = String(name, std::string(*choices.begin()));
+  if (std::count(choices.begin(), choices.end(), given) > 0) return given;
+  return InvalidArgument("{} is {}, not one of {}", name, Quote(given),
+                         graft::Join(choices, ", "));
+}
+
+absl::StatusOr<Tensor> NodeContext::TensorAttribute(std::string_view name,
+                                                    const Tensor& otherwise) {
+  const pb::AttributeProto* attribute = Find(name);
+  return attribute == nullptr ? otherwise : tensors_.Read(attribute->t());
+}
+
+absl::Status NodeContext::AllowOnly(
+    std::initializer_list<std::string_view> attributes,
+    size_t input_count) const {
+  for (const auto& [name, attribute] : node_.attributes) {
+    if (std::count(attributes.begin(), attributes.end(), name) == 0)
+      return Unimplemented("attribute {} is not supported", Quote(name));
+  }
+  for (size_t i = input_count; i < inputs().size(); ++i) {
+    if (has(i)) return Unimplemented("input {} is not supported", i);
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<Dim>> NodeContext::Sizes(size_t input) const {
@@ -55,13 +102,7 @@ absl::StatusOr<std::vector<Dim>> NodeContext::Sizes(size_t input) const {
 
 absl::StatusOr<std::vector<int64_t>> NodeContext::Ints(
     size_t input, std::string_view attribute) const {
-  if (!this->input(input).valid()) {
-    const pb::AttributeProto* found =
-        attribute.empty() ? nullptr : Attribute(attribute);
-    return found == nullptr
-               ? Extents()
-               : Extents(found->ints().begin(), found->ints().end());
-  }
+  if (!has(input)) return IntList(attribute);
   GRAFT_ASSIGN_OR_RETURN(const Shape sizes, Sizes(input));
   if (std::optional<Extents> constants = ConstantExtents(sizes))
     return *std::move(constants);
@@ -69,10 +110,36 @@ absl::StatusOr<std::vector<int64_t>> NodeContext::Ints(
                        ToString(sizes));
 }
 
+absl::StatusOr<Dim> NodeContext::OneSize(size_t input) const {
+  if (std::optional<Dim> size = AsSize(this->input(input))) return *size;
+  return Unimplemented(
+      "input {} must be one integer that follows from constants and input "
+      "sizes alone",
+      input);
+}
+
+std::optional<Dim> NodeContext::AsSize(Value value) const {
+  if (!value.valid() || ElementCount(shape(value)) != 1) return std::nullopt;
+  while (builder_.Known(value) == nullptr) {
+    const Node& node = builder_.region().node(value);
+    const DType to = dtype(value);
+    if (!node.Is<Reshape>() &&
+        !(node.Is<Cast>() && (to == DType::kF32 || to == DType::kF64)))
+      return std::nullopt;
+    value = node.operands[0];
+  }
+  const KnownElement& element = builder_.Known(value)->elements[0];
+  if (!IsFloat(dtype(value))) return element.integer;
+  if (element.real != std::floor(element.real) ||
+      std::abs(element.real) > kMaxSymbolValue)
+    return std::nullopt;
+  return static_cast<int64_t>(element.real);
+}
+
 Value NodeContext::Fit(Value value, int64_t axis, const Dim& extent) {
   Shape fitted = shape(value);
   // A mismatch is left for the op to report, with its operands.
-  if (!value.valid() || fitted[axis] == extent ||
+  if (axis >= std::ssize(fitted) || fitted[axis] == extent ||
       !solver_.AssumeEqual(fitted[axis], extent))
     return value;
   fitted[axis] = extent;
@@ -80,10 +147,21 @@ Value NodeContext::Fit(Value value, int64_t axis, const Dim& extent) {
 }
 
 Value NodeContext::FitIfOne(Value value, int64_t axis) {
-  const Dim& extent = builder_.type(value).shape[axis];
-  return !extent.is_constant() && solver_.AssumeOne(extent)
-             ? Fit(value, axis, 1)
-             : value;
+  const Dim own = extent(value, axis);
+  return !own.is_constant() && solver_.AssumeOne(own) ? Fit(value, axis, 1)
+                                                      : value;
+}
+
+Value NodeContext::Expect(Value value, const Shape& shape,
+                          std::string_view role) {
+  const Shape given = this->shape(value);
+  for (size_t axis = 0; axis < shape.size() && given.size() == shape.size();
+       ++axis)
+    value = Fit(value, static_cast<int64_t>(axis), shape[axis]);
+  if (this->shape(value) == shape) return value;
+  builder_.Fail(InvalidArgument("{} has shape {}, not {}", role,
+                                ToString(given), ToString(shape)));
+  return {};
 }
 
 void NodeContext::FitForBroadcast(std::vector<Value>& values, int skipped) {
@@ -132,6 +210,18 @@ Value NodeContext::MatMul(Value left, Value right) {
   return builder_.Add(graft::MatMul{}, operands);
 }
 
+Value NodeContext::Join(std::vector<Value> parts, int64_t axis) {
+  const Shape first = shape(parts[0]);
+  for (Value& part : parts) {
+    for (int64_t other = 0;
+         other < std::ssize(first) && rank(part) == std::ssize(first);
+         ++other) {
+      if (other != axis) part = Fit(part, other, first[other]);
+    }
+  }
+  return builder_.Add(Concat{axis}, std::move(parts));
+}
+
 Value NodeContext::SizeVector(const Shape& sizes) {
   std::vector<Value> parts = {builder_.Add(Iota{0})};
   for (const Dim& size : sizes)
@@ -140,9 +230,105 @@ Value NodeContext::SizeVector(const Shape& sizes) {
 }
 
 Value NodeContext::Coordinate(const Shape& shape, int64_t axis) {
+  if (axis >= std::ssize(shape)) return {};
   Shape thin(shape.size(), 1);
   thin[axis] = shape[axis];
   return builder_.ReshapeTo(builder_.Add(Iota{shape[axis]}), thin);
+}
+
+Value NodeContext::Filled(const Type& type, double value) {
+  return builder_.Add(Broadcast{type.shape},
+                      {builder_.Scalar(type.dtype, value)});
+}
+
+Value NodeContext::Widened(Value value) {
+  const DType own = dtype(value);
+  return IsFloat(own) && own != DType::kF64
+             ? builder_.CastTo(value, DType::kF32)
+             : value;
+}
+
+Value NodeContext::Part(Value x, int64_t axis, const Dim& start,
+                        const Dim& length) {
+  return builder_.Add(Slice{axis, start, length}, {x});
+}
+
+Value NodeContext::Entry(Value x, int64_t axis, const Dim& index) {
+  x = Part(x, axis, index, 1);
+  if (!x.valid()) return x;
+  Shape rest = shape(x);
+  rest.erase(rest.begin() + axis);
+  return builder_.ReshapeTo(x, rest);
+}
+
+Value NodeContext::Reversed(Value x, int64_t axis) {
+  const Dim length = extent(x, axis);
+  return builder_.Add(Slice{axis, length - 1, length, -1}, {x});
+}
+
+Value NodeContext::WithAxis(Value x, int64_t axis) {
+  Shape more = shape(x);
+  more.insert(more.begin() + std::min(axis, std::ssize(more)), 1);
+  return builder_.ReshapeTo(x, more);
+}
+
+Value NodeContext::Padded(Value x, int64_t axis, const Dim& before,
+                          const Dim& after, Value fill) {
+  Shape padded = shape(x);
+  if (axis >= std::ssize(padded)) return Part(x, axis, 0, 0);  // The error.
+  const Dim own = padded[axis];
+  const auto positive = [&](const Dim& dim) {
+    return Max(dim, 0).Simplify(solver_.ranges());
+  };
+  std::vector<Value> parts = {x};
+  for (const bool front : {true, false}) {
+    padded[axis] = positive(front ? before : after);
+    if (padded[axis] == 0) continue;
+    parts.insert(front ? parts.begin() : parts.end(),
+                 builder_.Add(Broadcast{padded}, {fill}));
+  }
+  return Part(builder_.Add(Concat{axis}, parts), axis, positive(before * -1),
+              own + before + after);
+}
+
+Value NodeContext::TakeAlong(Value x, Value indices, int64_t axis) {
+  const Shape picked = shape(indices);
+  std::vector<Value> operands = {x};
+  for (int64_t i = 0; i < std::ssize(picked); ++i)
+    operands.push_back(i == axis ? indices : Coordinate(picked, i));
+  return builder_.Add(Gather{0, true}, operands);
+}
+
+Value NodeContext::Reduced(Value x, Reduction kind, const Extents& axes) {
+  if (axes.empty() || !builder_.status().ok()) return x;
+  if (axes.size() == 1) return builder_.Add(Reduce{kind, axes[0]}, {x});
+  Shape result = shape(x);
+  Extents order;
+  Shape rows;
+  Dim reduced = 1;
+  for (int64_t axis = 0; axis < std::ssize(result); ++axis) {
+    if (std::binary_search(axes.begin(), axes.end(), axis)) {
+      reduced = reduced * std::exchange(result[axis], 1);
+    } else {
+      order.push_back(axis);
+      rows.push_back(result[axis]);
+    }
+  }
+  order.insert(order.end(), axes.begin(), axes.end());
+  rows.push_back(reduced);
+  const Value flat = builder_.ReshapeTo(builder_.Permute(x, order), rows);
+  return builder_.ReshapeTo(
+      builder_.Add(Reduce{kind, std::ssize(rows) - 1}, {flat}), result);
+}
+
+Value NodeContext::Modulo(Value x, Value divisor) {
+  const Value rest = Apply(Fn::kRem, {x, divisor});
+  const Value opposite = Apply(Fn::kXor, {builder_.Apply(Fn::kLt, rest, 0),
+                                          builder_.Apply(Fn::kLt, divisor, 0)});
+  if (AsSize(opposite) == Dim(0)) return rest;
+  const Value shifted =
+      Apply(Fn::kAnd, {opposite, builder_.Apply(Fn::kNe, rest, 0)});
+  return Apply(Fn::kSelect, {shifted, Apply(Fn::kAdd, {rest, divisor}), rest});
 }
 
 absl::StatusOr<int64_t> ToAxis(int64_t axis, size_t rank) {
@@ -160,6 +346,12 @@ absl::StatusOr<std::vector<int64_t>> ToAxes(std::vector<int64_t> axes,
     if (!seen.insert(axis).second)
       return InvalidArgument("axis {} is given twice", axis);
   }
+  return axes;
+}
+
+Extents AxesFrom(int64_t first, size_t rank) {
+  Extents axes(std::max<int64_t>(static_cast<int64_t>(rank) - first, 0));
+  std::iota(axes.begin(), axes.end(), first);
   return axes;
 }
 

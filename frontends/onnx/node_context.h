@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -13,62 +14,127 @@
 
 namespace graft::onnx {
 
+using Result = absl::StatusOr<Value>;
+using Attributes = std::map<std::string_view, const pb::AttributeProto*>;
+// An ONNX sequence. Its length is known at import, so the IR needs none.
+using Sequence = std::vector<Value>;
+
+// A node, with its names and attribute references looked up.
+struct BoundNode {
+  int64_t opset = 0;
+  Attributes attributes;
+  std::vector<Value> inputs;         // An omitted input is an invalid Value.
+  std::optional<Sequence> sequence;  // Input 0, if it is one.
+  std::vector<bool> outputs;         // Whether each has a name.
+};
+
+// Like the builder, the members that return a Value leave an error in it and
+// go on with invalid Values.
 class NodeContext {
  public:
-  // An omitted input is an invalid Value.
-  NodeContext(const pb::NodeProto& node, std::vector<Value> inputs,
-              FoldingBuilder& builder, SizeSolver& solver,
+  NodeContext(BoundNode node, FoldingBuilder& builder, SizeSolver& solver,
               TensorReader& tensors)
-      : node_(node),
-        inputs_(std::move(inputs)),
+      : node_(std::move(node)),
         builder_(builder),
         solver_(solver),
         tensors_(tensors) {}
 
   FoldingBuilder& builder() { return builder_; }
   SizeSolver& solver() { return solver_; }
-  TensorReader& tensors() { return tensors_; }
+  int64_t opset() const { return node_.opset; }
 
-  const std::vector<Value>& inputs() const { return inputs_; }
+  const std::vector<Value>& inputs() const { return node_.inputs; }
   Value input(size_t i) const {
-    return i < inputs_.size() ? inputs_[i] : Value{};
+    return i < node_.inputs.size() ? node_.inputs[i] : Value{};
   }
+  bool has(size_t input) const { return this->input(input).valid(); }
+  // Holds a sequence input on entry, and a sequence result on return.
+  std::optional<Sequence>& sequence() { return node_.sequence; }
+
   Type type(Value value) const { return builder_.type(value); }
   Shape shape(Value value) const { return builder_.type(value).shape; }
-  int output_count() const { return node_.output_size(); }
+  DType dtype(Value value) const { return builder_.type(value).dtype; }
+  int64_t rank(Value value) const { return builder_.type(value).rank(); }
+  // A negative axis counts from the end. 1 if there is no such axis.
+  Dim extent(Value value, int64_t axis) const;
+
+  int output_count() const { return static_cast<int>(node_.outputs.size()); }
+  bool wants(size_t output) const {
+    return output < node_.outputs.size() && node_.outputs[output];
+  }
   // A lowering returns the first output and adds the others here, in order.
   std::vector<Value>& further_outputs() { return further_outputs_; }
 
-  // Null if the node does not have it.
-  const pb::AttributeProto* Attribute(std::string_view name) const;
+  bool Has(std::string_view name) const { return Find(name) != nullptr; }
   int64_t Int(std::string_view name, int64_t otherwise) const;
+  bool Flag(std::string_view name) const { return Int(name, 0) != 0; }
   double Float(std::string_view name, double otherwise) const;
+  Extents IntList(std::string_view name, Extents otherwise = {}) const;
+  std::vector<double> FloatList(std::string_view name) const;
   std::string String(std::string_view name, const std::string& otherwise) const;
+  // A string that must be one of `choices`. The first is the default.
+  absl::StatusOr<std::string> Choice(
+      std::string_view name,
+      std::initializer_list<std::string_view> choices) const;
+  absl::StatusOr<Tensor> TensorAttribute(std::string_view name,
+                                         const Tensor& otherwise);
+  // For ops that gain features without a new version: refuses any attribute
+  // but these, and the inputs from `input_count` on.
+  absl::Status AllowOnly(std::initializer_list<std::string_view> attributes,
+                         size_t input_count) const;
 
   // The elements of an input that must not depend on tensor data.
   absl::StatusOr<std::vector<Dim>> Sizes(size_t input) const;
+  // Likewise for an input of one element.
+  absl::StatusOr<Dim> OneSize(size_t input) const;
   // Constant integers from an input or, in older opsets, from the attribute.
   // Empty if the node has neither.
   absl::StatusOr<std::vector<int64_t>> Ints(
       size_t input, std::string_view attribute = "") const;
+  // The value of a tensor of one element, if it is a whole number that follows
+  // from constants and input sizes. It may have been cast to a float.
+  std::optional<Dim> AsSize(Value value) const;
 
   // `value` with one extent rewritten as `extent`, which it is taken to equal.
   Value Fit(Value value, int64_t axis, const Dim& extent);
   // `value` with 1 for an extent that is 1 unless an input is empty.
   Value FitIfOne(Value value, int64_t axis);
+  // `value` fitted to a whole shape. `role` names it in the error.
+  Value Expect(Value value, const Shape& shape, std::string_view role);
   // Fits the values so that they broadcast, leaving out `skipped` last axes.
   void FitForBroadcast(std::vector<Value>& values, int skipped = 0);
   // An elementwise op with ONNX's broadcasting.
   Value Apply(Fn fn, std::vector<Value> operands);
   Value MatMul(Value left, Value right);
+  // Fits the other axes of the parts to those of the first.
+  Value Join(std::vector<Value> parts, int64_t axis);
+
   // A vector of sizes, as i64.
   Value SizeVector(const Shape& sizes);
   // 0, 1, ... along `axis` of a tensor of this shape; the other extents are 1.
   Value Coordinate(const Shape& shape, int64_t axis);
+  Value Filled(const Type& type, double value);
+  // As f32 if it is a narrower float.
+  Value Widened(Value value);
+  Value Part(Value x, int64_t axis, const Dim& start, const Dim& length);
+  // Entry `index` of an axis, without that axis.
+  Value Entry(Value x, int64_t axis, const Dim& index);
+  Value Reversed(Value x, int64_t axis);
+  Value WithAxis(Value x, int64_t axis);
+  // With the scalar `fill` before and after an axis. A negative amount cuts.
+  Value Padded(Value x, int64_t axis, const Dim& before, const Dim& after,
+               Value fill);
+  // For each index, the element at its own position but for `axis`.
+  Value TakeAlong(Value x, Value indices, int64_t axis);
+  // Reduces sorted `axes` in one step, so that the result rounds once.
+  Value Reduced(Value x, Reduction kind, const Extents& axes);
+  // The remainder that has the divisor's sign.
+  Value Modulo(Value x, Value divisor);
 
  private:
-  const pb::NodeProto& node_;
-  std::vector<Value> inputs_;
+  const pb::AttributeProto* Find(std::string_view name) const;
+
+  BoundNode node_;
   std::vector<Value> further_outputs_;
   FoldingBuilder& builder_;
   SizeSolver& solver_;
@@ -80,18 +146,29 @@ absl::StatusOr<int64_t> ToAxis(int64_t axis, size_t rank);
 // The same for a list, which must not repeat an axis.
 absl::StatusOr<std::vector<int64_t>> ToAxes(std::vector<int64_t> axes,
                                             size_t rank);
+// first, first + 1, ..., rank - 1.
+Extents AxesFrom(int64_t first, size_t rank);
 
 struct Lowering {
   int required_inputs = 1;
-  std::function<absl::StatusOr<Value>(NodeContext&)> lower;
+  std::function<Result(NodeContext&)> lower;
+  bool takes_sequence = false;  // As input 0.
 };
 
-// By ONNX op type.
+// By op type, after "DOMAIN." outside the default domain.
 using Lowerings = std::map<std::string, Lowering>;
 
 Lowerings ElementwiseLowerings();
+Lowerings ActivationLowerings();
 Lowerings LayoutLowerings();
 Lowerings IndexingLowerings();
+Lowerings SequenceLowerings();
 Lowerings ReductionLowerings();
+Lowerings NormLowerings();
+Lowerings ProductLowerings();
+Lowerings WindowLowerings();
+Lowerings ResizeLowerings();
+Lowerings AttentionLowerings();
+Lowerings MicrosoftAttentionLowerings();
 
 }  // namespace graft::onnx

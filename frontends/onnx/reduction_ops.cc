@@ -1,71 +1,142 @@
-// ONNX ops that combine elements along axes: reductions, norms and products.
+// ONNX ops that combine or order the elements along axes.
 #include <algorithm>
-#include <numeric>
+#include <limits>
 
 #include "graft/frontends/onnx/node_context.h"
 
 namespace graft::onnx {
 namespace {
 
-using Result = absl::StatusOr<Value>;
+// Reduces sorted axes to extent 1.
+using Reducer = Value (*)(NodeContext& c, Value x, const Extents& axes);
 
-// Reduces sorted `axes` in one step, so that the result rounds once.
-Value ReduceAxes(Builder& b, Value x, Reduction kind, const Extents& axes) {
-  if (axes.empty() || !b.status().ok()) return x;
-  if (axes.size() == 1) return b.Add(Reduce{kind, axes[0]}, {x});
-  Shape result = b.type(x).shape;
-  Extents order;
-  Shape rows;
-  Dim reduced = 1;
-  for (int64_t axis = 0; axis < std::ssize(result); ++axis) {
-    if (std::binary_search(axes.begin(), axes.end(), axis)) {
-      reduced = reduced * std::exchange(result[axis], 1);
-    } else {
-      order.push_back(axis);
-      rows.push_back(result[axis]);
-    }
-  }
-  order.insert(order.end(), axes.begin(), axes.end());
-  rows.push_back(reduced);
-  return b.ReshapeTo(b.Add(Reduce{kind, std::ssize(rows) - 1},
-                           {b.ReshapeTo(b.Permute(x, order), rows)}),
-                     result);
-}
-
-Extents AxesFrom(int64_t first, size_t rank) {
-  Extents axes(rank - first);
-  std::iota(axes.begin(), axes.end(), first);
-  return axes;
-}
-
-Result ReduceOp(NodeContext& c, Reduction kind, Extents axes) {
-  Builder& b = c.builder();
-  const Type type = c.type(c.input(0));
-  GRAFT_ASSIGN_OR_RETURN(axes, ToAxes(axes, type.rank()));
-  if (axes.empty() && c.Int("noop_with_empty_axes", 0) == 0)
-    axes = AxesFrom(0, type.rank());
+Result ReduceOver(NodeContext& c, Reducer reduce, Extents axes) {
+  const Value x = c.input(0);
+  Shape shape = c.shape(x);
+  GRAFT_ASSIGN_OR_RETURN(axes, ToAxes(axes, shape.size()));
+  if (axes.empty() && !c.Flag("noop_with_empty_axes"))
+    axes = AxesFrom(0, shape.size());
   std::sort(axes.begin(), axes.end());
-  const bool logical = type.dtype == DType::kBool;
-  Value result = ReduceAxes(
-      b, logical ? b.CastTo(c.input(0), DType::kI8) : c.input(0), kind, axes);
-  if (logical) result = b.Apply(Fn::kGt, result, 0);
+  const Value result = reduce(c, x, axes);
   if (c.Int("keepdims", 1) != 0) return result;
-  Shape shape = type.shape;
   for (size_t i = axes.size(); i-- > 0;) shape.erase(shape.begin() + axes[i]);
-  return b.ReshapeTo(result, shape);
+  return c.builder().ReshapeTo(result, shape);
 }
 
-Lowering Reducing(Reduction kind) {
-  return {1, [kind](NodeContext& c) -> Result {
+Lowering Reducing(Reducer reduce) {
+  return {1, [reduce](NodeContext& c) -> Result {
             GRAFT_ASSIGN_OR_RETURN(const Extents axes, c.Ints(1, "axes"));
-            return ReduceOp(c, kind, axes);
+            return ReduceOver(c, reduce, axes);
           }};
 }
 
-Result ArgMax(NodeContext& c) {
-  if (c.Int("select_last_index", 0) != 0)
-    return Unimplemented("select_last_index is not supported");
-  return ReduceOp(c, Reduction::kArgMax, {c.Int("axis", 0)});
+Lowering AlongOneAxis(Reducer reduce) {
+  return {1, [reduce](NodeContext& c) {
+            return ReduceOver(c, reduce, {c.Int("axis", 0)});
+          }};
+}
+
+Lowering OverImage(Reducer reduce) {
+  return {1, [reduce](NodeContext& c) {
+            return reduce(c, c.input(0), AxesFrom(2, c.rank(c.input(0))));
+          }};
+}
+
+template <Reduction Kind>
+Value Plain(NodeContext& c, Value x, const Extents& axes) {
+  if (c.dtype(x) != DType::kBool) return c.Reduced(x, Kind, axes);
+  Builder& b = c.builder();
+  return b.Apply(Fn::kGt, c.Reduced(b.CastTo(x, DType::kI8), Kind, axes), 0);
+}
+
+// Runs `Body` on floats of at least 32 bits.
+template <Reducer Body>
+Value InFloats(NodeContext& c, Value x, const Extents& axes) {
+  Builder& b = c.builder();
+  const Value wide =
+      IsFloat(c.dtype(x)) ? c.Widened(x) : b.CastTo(x, DType::kF64);
+  return b.CastTo(Body(c, wide, axes), c.dtype(x));
+}
+
+Value SumOfMagnitudes(NodeContext& c, Value x, const Extents& axes) {
+  return c.Reduced(c.Apply(Fn::kAbs, {x}), Reduction::kSum, axes);
+}
+
+Value SumOfSquares(NodeContext& c, Value x, const Extents& axes) {
+  const Value wide = c.Widened(x);
+  return c.builder().CastTo(
+      c.Reduced(c.Apply(Fn::kMul, {wide, wide}), Reduction::kSum, axes),
+      c.dtype(x));
+}
+
+Value Length(NodeContext& c, Value x, const Extents& axes) {
+  return c.Apply(Fn::kSqrt, {SumOfSquares(c, x, axes)});
+}
+
+Value LogSum(NodeContext& c, Value x, const Extents& axes) {
+  return c.Apply(Fn::kLog, {c.Reduced(x, Reduction::kSum, axes)});
+}
+
+Value LogSumExp(NodeContext& c, Value x, const Extents& axes) {
+  Builder& b = c.builder();
+  const Value most = c.Reduced(x, Reduction::kMax, axes);
+  const Value finite = b.Apply(Fn::kLt, b.Apply(Fn::kAbs, {most}),
+                               std::numeric_limits<double>::infinity());
+  const Value shift =
+      b.Apply(Fn::kSelect, {finite, most, b.Scalar(c.dtype(x), 0)});
+  const Value terms = b.Apply(Fn::kExp, {b.Apply(Fn::kSub, {x, shift})});
+  return b.Apply(Fn::kAdd, {LogSum(c, terms, axes), shift});
+}
+
+// Multiplies halves of each axis until one entry is left.
+Value ProductOf(NodeContext& c, Value given, const Extents& axes) {
+  Builder& b = c.builder();
+  Value x = c.Widened(given);
+  for (const int64_t axis : axes) {
+    const Dim extent = c.extent(x, axis);
+    if (!extent.is_constant()) {
+      b.Fail(Unimplemented("axis {} must have a constant extent, not {}", axis,
+                           extent.ToString()));
+    }
+    for (int64_t left = extent.offset(); left != 1 && b.status().ok();) {
+      const int64_t half = std::max<int64_t>((left + 1) / 2, 1);
+      x = c.Padded(x, axis, 0, 2 * half - left, b.Scalar(c.dtype(x), 1));
+      x = b.Apply(Fn::kMul,
+                  {c.Part(x, axis, 0, half), c.Part(x, axis, half, half)});
+      left = half;
+    }
+  }
+  return b.CastTo(x, c.dtype(given));
+}
+
+// In the opposite order, with no overflow.
+Value Mirrored(NodeContext& c, Value x) {
+  return IsFloat(c.dtype(x))
+             ? c.Apply(Fn::kNeg, {x})
+             : c.Apply(Fn::kSub, {c.builder().Scalar(c.dtype(x), -1), x});
+}
+
+Value ArgMax(NodeContext& c, Value x, const Extents& axes) {
+  if (!c.Flag("select_last_index"))
+    return c.Reduced(x, Reduction::kArgMax, axes);
+  const Value last = c.builder().Add(Size{c.extent(x, axes[0]) - 1});
+  return c.Apply(Fn::kSub, {last, c.Reduced(c.Reversed(x, axes[0]),
+                                            Reduction::kArgMax, axes)});
+}
+
+Value ArgMin(NodeContext& c, Value x, const Extents& axes) {
+  return ArgMax(c, Mirrored(c, x), axes);
+}
+
+Result TopKOp(NodeContext& c) {
+  const Value x = c.input(0);
+  GRAFT_ASSIGN_OR_RETURN(const int64_t axis,
+                         ToAxis(c.Int("axis", -1), c.rank(x)));
+  GRAFT_ASSIGN_OR_RETURN(const Dim count, c.OneSize(1));
+  const Value positions = c.builder().Add(
+      TopK{axis, count}, {c.Int("largest", 1) != 0 ? x : Mirrored(c, x)});
+  c.further_outputs() = {positions};
+  return c.TakeAlong(x, positions, axis);
 }
 
 Result CumSumOp(NodeContext& c) {
@@ -75,104 +146,75 @@ Result CumSumOp(NodeContext& c) {
   if (axes.size() != 1)
     return InvalidArgument("takes one axis, not {}", axes.size());
   GRAFT_ASSIGN_OR_RETURN(const int64_t axis, ToAxis(axes[0], type.rank()));
-  const Dim& length = type.shape[axis];
   const auto turn = [&](Value x) {
-    return c.Int("reverse", 0) != 0
-               ? b.Add(Slice{axis, length - 1, length, -1}, {x})
-               : x;
+    return c.Flag("reverse") ? c.Reversed(x, axis) : x;
   };
   Value sums = b.Add(CumSum{axis}, {turn(c.input(0))});
-  if (c.Int("exclusive", 0) != 0) {
-    Shape edge = type.shape;
-    edge[axis] = 1;
-    const Value zero = b.Add(Broadcast{edge}, {b.Scalar(type.dtype, 0)});
-    sums = b.Add(Slice{axis, 0, length}, {b.Add(Concat{axis}, {zero, sums})});
+  if (c.Flag("exclusive")) {
+    sums = c.Part(c.Padded(sums, axis, 1, 0, b.Scalar(type.dtype, 0)), axis, 0,
+                  type.shape[axis]);
   }
   return turn(sums);
 }
 
-Result SoftmaxOp(NodeContext& c) {
-  GRAFT_ASSIGN_OR_RETURN(const int64_t axis,
-                         ToAxis(c.Int("axis", -1), c.shape(c.input(0)).size()));
-  return c.builder().Add(Softmax{axis}, {c.input(0)});
+// Before opset 13, these ops work on all axes from `axis` on, by default 1.
+Lowering OnRows(Value (*body)(NodeContext& c, Value x, int64_t axis)) {
+  return {1, [body](NodeContext& c) -> Result {
+            const Value x = c.input(0);
+            const Shape shape = c.shape(x);
+            const bool merges = c.opset() < 13;
+            GRAFT_ASSIGN_OR_RETURN(
+                const int64_t axis,
+                ToAxis(c.Int("axis", merges ? 1 : -1), shape.size()));
+            if (!merges) return body(c, x, axis);
+            Shape rows(shape.begin(), shape.begin() + axis);
+            rows.push_back(ElementCount({shape.begin() + axis, shape.end()}));
+            Builder& b = c.builder();
+            return b.ReshapeTo(body(c, b.ReshapeTo(x, rows), axis), shape);
+          }};
 }
 
-Result LayerNormalization(NodeContext& c) {
-  Builder& b = c.builder();
-  const Type type = c.type(c.input(0));
-  GRAFT_ASSIGN_OR_RETURN(const int64_t first,
-                         ToAxis(c.Int("axis", -1), type.rank()));
-  const Extents axes = AxesFrom(first, type.rank());
-  const DType wide = type.dtype == DType::kF64 ? DType::kF64 : DType::kF32;
-  const Value x = b.CastTo(c.input(0), wide);
-  const Value mean = ReduceAxes(b, x, Reduction::kMean, axes);
-  const Value centred = b.Apply(Fn::kSub, {x, mean});
-  const Value variance = ReduceAxes(b, b.Apply(Fn::kMul, {centred, centred}),
-                                    Reduction::kMean, axes);
-  const Value deviation = b.Apply(
-      Fn::kSqrt, {b.Apply(Fn::kAdd, variance, c.Float("epsilon", 1e-5))});
-  const Value inverse = b.Apply(Fn::kDiv, {b.Scalar(wide, 1), deviation});
-  c.further_outputs() = {b.CastTo(mean, DType::kF32),
-                         b.CastTo(inverse, DType::kF32)};
-  Value y = c.Apply(Fn::kMul, {b.Apply(Fn::kMul, {centred, inverse}),
-                               b.CastTo(c.input(1), wide)});
-  if (c.input(2).valid())
-    y = c.Apply(Fn::kAdd, {y, b.CastTo(c.input(2), wide)});
-  return b.CastTo(y, type.dtype);
+Value SoftmaxOp(NodeContext& c, Value x, int64_t axis) {
+  return c.builder().Add(Softmax{axis}, {x});
 }
 
-Result MatMulOp(NodeContext& c) {
-  Builder& b = c.builder();
-  const Shape left = c.shape(c.input(0));
-  const Shape right = c.shape(c.input(1));
-  // A vector stands for a matrix of one row or column, which the result drops.
-  const Value product = c.MatMul(
-      left.size() == 1 ? b.ReshapeTo(c.input(0), {1, left[0]}) : c.input(0),
-      right.size() == 1 ? b.ReshapeTo(c.input(1), {right[0], 1}) : c.input(1));
-  GRAFT_RETURN_IF_ERROR(b.status());
-  Shape shape = c.shape(product);
-  if (left.size() == 1) shape.erase(shape.end() - 2);
-  if (right.size() == 1) shape.pop_back();
-  return b.ReshapeTo(product, shape);
+Value LogSoftmax(NodeContext& c, Value x, int64_t axis) {
+  const Value wide = c.Widened(x);
+  const Value shifted =
+      c.Apply(Fn::kSub, {wide, c.Reduced(wide, Reduction::kMax, {axis})});
+  const Value total = LogSum(c, c.Apply(Fn::kExp, {shifted}), {axis});
+  return c.builder().CastTo(c.Apply(Fn::kSub, {shifted, total}), c.dtype(x));
 }
 
-Result Gemm(NodeContext& c) {
-  Builder& b = c.builder();
-  const auto operand = [&](size_t i, const char* transposed) {
-    return b.Add(
-        Transpose{c.Int(transposed, 0) != 0 ? Extents{1, 0} : Extents{0, 1}},
-        {c.input(i)});
-  };
-  // The factors are floats, also where the operands are integers.
-  const DType dtype = c.type(c.input(0)).dtype;
-  const bool plain = c.Float("alpha", 1) == 1 && c.Float("beta", 1) == 1;
-  const auto scaled = [&](Value x, const char* factor) {
-    if (!plain && !IsFloat(dtype)) x = b.CastTo(x, DType::kF64);
-    return c.Float(factor, 1) == 1 ? x
-                                   : b.Apply(Fn::kMul, x, c.Float(factor, 1));
-  };
-  const Value left = operand(0, "transA");
-  const Value product = scaled(c.MatMul(left, operand(1, "transB")), "alpha");
-  if (!c.input(2).valid() || c.Float("beta", 1) == 0)
-    return b.CastTo(product, dtype);
-  return b.CastTo(c.Apply(Fn::kAdd, {product, scaled(c.input(2), "beta")}),
-                  dtype);
+Value Hardmax(NodeContext& c, Value x, int64_t axis) {
+  const Value best = c.Reduced(x, Reduction::kArgMax, {axis});
+  return c.builder().CastTo(
+      c.Apply(Fn::kEq, {c.Coordinate(c.shape(x), axis), best}), c.dtype(x));
 }
 
 }  // namespace
 
 Lowerings ReductionLowerings() {
   return {
-      {"ArgMax", {1, ArgMax}},
+      {"ArgMax", AlongOneAxis(ArgMax)},
+      {"ArgMin", AlongOneAxis(ArgMin)},
       {"CumSum", {2, CumSumOp}},
-      {"Gemm", {2, Gemm}},
-      {"LayerNormalization", {2, LayerNormalization}},
-      {"MatMul", {2, MatMulOp}},
-      {"ReduceMax", Reducing(Reduction::kMax)},
-      {"ReduceMean", Reducing(Reduction::kMean)},
-      {"ReduceMin", Reducing(Reduction::kMin)},
-      {"ReduceSum", Reducing(Reduction::kSum)},
-      {"Softmax", {1, SoftmaxOp}},
+      {"GlobalAveragePool", OverImage(Plain<Reduction::kMean>)},
+      {"GlobalMaxPool", OverImage(Plain<Reduction::kMax>)},
+      {"Hardmax", OnRows(Hardmax)},
+      {"LogSoftmax", OnRows(LogSoftmax)},
+      {"ReduceL1", Reducing(SumOfMagnitudes)},
+      {"ReduceL2", Reducing(InFloats<Length>)},
+      {"ReduceLogSum", Reducing(InFloats<LogSum>)},
+      {"ReduceLogSumExp", Reducing(InFloats<LogSumExp>)},
+      {"ReduceMax", Reducing(Plain<Reduction::kMax>)},
+      {"ReduceMean", Reducing(Plain<Reduction::kMean>)},
+      {"ReduceMin", Reducing(Plain<Reduction::kMin>)},
+      {"ReduceProd", Reducing(ProductOf)},
+      {"ReduceSum", Reducing(Plain<Reduction::kSum>)},
+      {"ReduceSumSquare", Reducing(SumOfSquares)},
+      {"Softmax", OnRows(SoftmaxOp)},
+      {"TopK", {2, TopKOp}},
   };
 }
 

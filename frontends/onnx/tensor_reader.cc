@@ -6,6 +6,7 @@
 
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
+#include "onnx.pb.h"
 
 namespace graft::onnx {
 namespace {

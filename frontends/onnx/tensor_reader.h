@@ -6,9 +6,13 @@
 
 #include "graft/ir/support/file.h"
 #include "graft/ir/tensor.h"
-#include "onnx.pb.h"
 
 namespace graft::onnx {
+
+namespace pb {
+class AttributeProto;
+class TensorProto;
+}  // namespace pb
 
 absl::StatusOr<DType> ToDType(int64_t onnx_type);
 

@@ -2,13 +2,16 @@
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
-from safetensors.numpy import load_file, save_file
+from safetensors import deserialize
+from safetensors.numpy import save_file
 
 ROOT = Path(__file__).resolve().parents[2]
 BINARY = Path(os.environ.get("GRAFT_BINARY", ROOT / "build/bin/graft")).resolve()
@@ -16,6 +19,26 @@ TINY_LLAMA = ROOT / "examples/tiny-llama/model.onnx"
 
 # Both sides round a few times in the type, in orders of their own.
 TOLERANCES = {"float16": 2e-3, "float32": 1e-5, "float64": 1e-12}
+# Graft's element types, by their names in a safetensors file.
+DTYPES = {
+    "BOOL": np.dtype(bool),
+    "I8": np.dtype(np.int8),
+    "I32": np.dtype(np.int32),
+    "I64": np.dtype(np.int64),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F16": np.dtype(np.float16),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F32": np.dtype(np.float32),
+    "F64": np.dtype(np.float64),
+}
+
+
+def supported_ops(heading="Standard ops"):
+    """The ops in one of the manual's tables."""
+    manual = (ROOT / "docs/onnx.md").read_text(encoding="utf-8")
+    section = manual.split(f"## {heading}")[1].split("\n#")[0]
+    rows = [line.split("|") for line in section.splitlines() if line.startswith("|")]
+    return {op for row in rows for op in re.findall(r"`([A-Z]\w+)`", row[2])}
 
 
 def floats(*shape, dtype=np.float32):
@@ -105,7 +128,13 @@ class Graft:
 
     def run(self, path, inputs, *flags):
         self(*self.run_arguments(path, inputs), *flags)
-        return load_file(self.folder / "out")
+        return self.outputs()
+
+    def outputs(self):
+        return {
+            name: np.frombuffer(x["data"], DTYPES[x["dtype"]]).reshape(x["shape"])
+            for name, x in deserialize((self.folder / "out").read_bytes())
+        }
 
     def check(self, model, inputs):
         assert_matches_reference(self.run(self.save(model), inputs), model, inputs)

@@ -102,13 +102,13 @@ def test_initializer_may_be_listed_as_an_input(graft):
 
 def test_unsupported_ops_are_listed_at_once(graft):
     nodes = [
-        node("Conv", "x,x", "a"),
+        node("LSTM", "x,x", "a"),
         node("Relu", "a", "b", domain="com.example"),
-        node("Conv", "b,b", "c"),
-        node("TopK", "c,c"),
+        node("LSTM", "b,b", "c"),
+        node("NonZero", "c"),
     ]
     error = graft.error("explain", graft.save(make_model(nodes, INPUTS)))
-    assert "unsupported ops: Conv (2), TopK (1), com.example.Relu (1)" in error
+    assert "unsupported ops: LSTM (2), NonZero (1), com.example.Relu (1)" in error
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,6 @@ def test_unsupported_ops_are_listed_at_once(graft):
         (node("Split", "x,four", "y,z"), "cannot split"),
         (node("Squeeze", "open"), "depends on whether n is 1"),
         (node("Cast", "x", to=TensorProto.STRING), "STRING"),
-        (node("ArgMax", "x", select_last_index=1), "select_last_index"),
     ],
 )
 def test_bad_node_is_named(graft, bad, message):
@@ -138,10 +137,10 @@ def test_bad_node_is_named(graft, bad, message):
     assert message in error
 
 
-def test_old_opset_is_refused(graft):
-    """Before opset 13, Softmax means something else."""
-    model = make_model([node("Softmax", "x")], INPUTS, opset=12)
-    assert "opset 12 is too old" in graft.error("explain", graft.save(model))
+@pytest.mark.parametrize("opset, message", [(10, "too old"), (30, "too new")])
+def test_unknown_opset_is_refused(graft, opset, message):
+    model = make_model([node("Softmax", "x")], INPUTS, opset=opset)
+    assert f"opset {opset} is {message}" in graft.error("explain", graft.save(model))
 
 
 def test_inferred_equality_is_checked_when_inputs_bind(graft):

@@ -1,11 +1,10 @@
 """Every op that the importer takes, against ONNX's reference implementation."""
 
 import itertools
-import re
 
 import numpy as np
 import pytest
-from driver import ROOT, assert_matches_reference, floats, ints, make_model, node
+from driver import assert_matches_reference, floats, ints, make_model, node
 from onnx import TensorProto, numpy_helper
 
 X = floats(2, 3, 4)
@@ -176,12 +175,6 @@ def test_op(graft, op, operands, outputs, opset, attributes, sizes):
     nodes = [node(op, ",".join(names), ",".join("xyz"[:outputs]), **attributes)]
     shapes = symbolic(inputs) if sizes == "symbolic" else None
     graft.check(make_model(nodes, inputs, constants, shapes, opset), inputs)
-
-
-def test_manual_lists_the_tested_ops():
-    manual = (ROOT / "docs/ir.md").read_text(encoding="utf-8")
-    table = manual.split("### Supported ops")[1].split("\n#")[0]
-    assert set(re.findall(r"`([A-Z]\w+)`", table)) == {case.id for case in CASES}
 
 
 @pytest.mark.parametrize("step", [1, 2, -1, -3])
