@@ -27,7 +27,8 @@ absl::Status Program::Admits(const SymbolValues& sizes) const {
 }
 
 absl::Status IndexError(const Step& step, const attention::Fault& fault) {
-  if (!std::holds_alternative<Gather>(step.op))
+  if (!std::holds_alternative<Gather>(step.op) &&
+      !std::holds_alternative<Scatter>(step.op))
     return In(step.label, attention::Explain(fault));
   return InvalidArgument("{}: index {} is outside an axis of {} entries",
                          step.label, fault.index, fault.extent);

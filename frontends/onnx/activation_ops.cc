@@ -1,6 +1,5 @@
 // Activations, and the other functions of a float that take several of our ops.
 #include <cmath>
-#include <limits>
 #include <numbers>
 
 #include "graft/frontends/onnx/node_context.h"
@@ -119,22 +118,12 @@ Value HardSwish(NodeContext&, Builder& b, Value x) {
   return b.Apply(Fn::kMul, {x, Ramp(b, x, 1.0 / 6, 0.5)});
 }
 
-// The quotient undoes what rounding 1 + x has lost.
-Value Log1p(NodeContext&, Builder& b, Value x) {
-  const Value sum = b.Apply(Fn::kAdd, x, 1);
-  const Value repaired =
-      b.Apply(Fn::kMul, {b.Apply(Fn::kLog, {sum}),
-                         b.Apply(Fn::kDiv, {x, b.Apply(Fn::kSub, sum, 1)})});
-  const Value unchanged = b.Apply(
-      Fn::kOr, {b.Apply(Fn::kEq, sum, 1),
-                b.Apply(Fn::kEq, x, std::numeric_limits<double>::infinity())});
-  return b.Apply(Fn::kSelect, {unchanged, x, repaired});
-}
+Value Log1p(NodeContext& c, Builder&, Value x) { return c.Log1p(x); }
 
 Value Softplus(NodeContext& c, Builder& b, Value x) {
   const Value small =
       b.Apply(Fn::kExp, {b.Apply(Fn::kNeg, {b.Apply(Fn::kAbs, {x})})});
-  return b.Apply(Fn::kAdd, {b.Apply(Fn::kMax, x, 0), Log1p(c, b, small)});
+  return b.Apply(Fn::kAdd, {b.Apply(Fn::kMax, x, 0), c.Log1p(small)});
 }
 
 Value Softsign(NodeContext&, Builder& b, Value x) {

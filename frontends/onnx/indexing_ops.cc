@@ -25,7 +25,7 @@ Dim SliceBound(NodeContext& c, Dim bound, const Dim& extent, const Dim& low,
       bound = bound + Min(Max(bound * -1, 0), 1) * extent;
     }
   }
-  return Min(Max(bound, low), high).Simplify(ranges);
+  return c.solver().Unclamped(Min(Max(bound, low), high).Simplify(ranges));
 }
 
 Result SliceAxis(NodeContext& c, Value x, int64_t axis, const Dim& from,

@@ -2,6 +2,7 @@
 #include "onnx.pb.h"
 
 #include <cmath>
+#include <limits>
 #include <numeric>
 #include <set>
 
@@ -96,7 +97,7 @@ absl::StatusOr<std::vector<Dim>> NodeContext::Sizes(size_t input) const {
   std::vector<Dim> sizes;
   sizes.reserve(known->elements.size());
   for (const KnownElement& element : known->elements)
-    sizes.push_back(element.integer);
+    sizes.push_back(solver_.Unclamped(element.integer));
   return sizes;
 }
 
@@ -329,6 +330,19 @@ Value NodeContext::Modulo(Value x, Value divisor) {
   const Value shifted =
       Apply(Fn::kAnd, {opposite, builder_.Apply(Fn::kNe, rest, 0)});
   return Apply(Fn::kSelect, {shifted, Apply(Fn::kAdd, {rest, divisor}), rest});
+}
+
+// The quotient undoes what rounding 1 + x has lost.
+Value NodeContext::Log1p(Value x) {
+  Builder& b = builder_;
+  const Value sum = b.Apply(Fn::kAdd, x, 1);
+  const Value repaired =
+      b.Apply(Fn::kMul, {b.Apply(Fn::kLog, {sum}),
+                         b.Apply(Fn::kDiv, {x, b.Apply(Fn::kSub, sum, 1)})});
+  const Value unchanged = b.Apply(
+      Fn::kOr, {b.Apply(Fn::kEq, sum, 1),
+                b.Apply(Fn::kEq, x, std::numeric_limits<double>::infinity())});
+  return b.Apply(Fn::kSelect, {unchanged, x, repaired});
 }
 
 absl::StatusOr<int64_t> ToAxis(int64_t axis, size_t rank) {

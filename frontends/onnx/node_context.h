@@ -130,6 +130,8 @@ class NodeContext {
   Value Reduced(Value x, Reduction kind, const Extents& axes);
   // The remainder that has the divisor's sign.
   Value Modulo(Value x, Value divisor);
+  // log(1 + x), accurate for small x.
+  Value Log1p(Value x);
 
  private:
   const pb::AttributeProto* Find(std::string_view name) const;

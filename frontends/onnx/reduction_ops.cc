@@ -178,18 +178,25 @@ Value SoftmaxOp(NodeContext& c, Value x, int64_t axis) {
   return c.builder().Add(Softmax{axis}, {x});
 }
 
+Value IsFirstGreatest(NodeContext& c, Value x, int64_t axis) {
+  const Value best = c.Reduced(x, Reduction::kArgMax, {axis});
+  return c.Apply(Fn::kEq, {c.Coordinate(c.shape(x), axis), best});
+}
+
+// The greatest element's 1 stays out of the sum, where it would swamp the rest.
 Value LogSoftmax(NodeContext& c, Value x, int64_t axis) {
   const Value wide = c.Widened(x);
   const Value shifted =
       c.Apply(Fn::kSub, {wide, c.Reduced(wide, Reduction::kMax, {axis})});
-  const Value total = LogSum(c, c.Apply(Fn::kExp, {shifted}), {axis});
+  const Value others = c.Apply(
+      Fn::kSelect,
+      {IsFirstGreatest(c, wide, axis), shifted, c.Apply(Fn::kExp, {shifted})});
+  const Value total = c.Log1p(c.Reduced(others, Reduction::kSum, {axis}));
   return c.builder().CastTo(c.Apply(Fn::kSub, {shifted, total}), c.dtype(x));
 }
 
 Value Hardmax(NodeContext& c, Value x, int64_t axis) {
-  const Value best = c.Reduced(x, Reduction::kArgMax, {axis});
-  return c.builder().CastTo(
-      c.Apply(Fn::kEq, {c.Coordinate(c.shape(x), axis), best}), c.dtype(x));
+  return c.builder().CastTo(IsFirstGreatest(c, x, axis), c.dtype(x));
 }
 
 }  // namespace

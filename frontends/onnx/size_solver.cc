@@ -31,6 +31,21 @@ SymbolRanges WithoutClamping(const Dim& dim, SymbolRanges ranges) {
   return ranges;
 }
 
+// Drops the constant of each min(x, constant) that `chosen` accepts.
+Dim DropLimits(const Dim& dim,
+               const std::function<bool(const Dim::Atom&)>& chosen) {
+  if (dim.terms().empty()) return dim;
+  return dim.Interpret<Dim>([&](const Dim::Atom& atom) {
+    if (atom.kind == Dim::AtomKind::kSymbol) return Dim::Symbol(atom.name);
+    Dim a = DropLimits(atom.args[0], chosen);
+    Dim b = DropLimits(atom.args[1], chosen);
+    if (atom.kind == Dim::AtomKind::kFloorDiv) return FloorDiv(a, b);
+    if (atom.kind == Dim::AtomKind::kMax) return Max(a, b);
+    if (a.is_constant() == b.is_constant() || !chosen(atom)) return Min(a, b);
+    return a.is_constant() ? b : a;
+  });
+}
+
 }  // namespace
 
 Dim SizeSolver::Declare(const std::string& name) {
@@ -39,7 +54,29 @@ Dim SizeSolver::Declare(const std::string& name) {
 }
 
 Dim SizeSolver::Resolve(const Dim& dim) const {
-  return dim.Substitute(solved_).Simplify(ranges_);
+  return Unclamped(dim.Substitute(solved_).Simplify(ranges_));
+}
+
+Dim SizeSolver::Unclamped(const Dim& dim) const {
+  if (unclamped_.empty()) return dim;
+  const auto is_unclamped = [&](const Dim::Atom& atom) {
+    return unclamped_.contains(atom.text);
+  };
+  return DropLimits(dim, is_unclamped).Simplify(ranges_);
+}
+
+// No range says that a sum stays within a table. A slice of the table says it,
+// once it is no longer clamped: its bounds are checked when inputs bind.
+bool SizeSolver::Unclamp(const Dim& zero) {
+  std::set<std::string> limits;
+  const Dim rest = DropLimits(zero, [&](const Dim::Atom& atom) {
+    limits.insert(atom.text);
+    return true;
+  });
+  if (limits.empty() || rest.Simplify(ranges_) != 0) return false;
+  unclamped_.merge(limits);
+  ++facts_;
+  return true;
 }
 
 bool SizeSolver::Eliminate(const Dim& zero) {
@@ -81,7 +118,7 @@ bool SizeSolver::AssumeEqual(const Dim& a, const Dim& b) {
   if (zero == 0) return true;
   if (!zero.valid() || !zero.Bounds(ranges_).Contains(0)) return false;
   // What neither explains is left to the check when inputs bind.
-  if (!Narrow(zero)) Eliminate(zero);
+  if (!Narrow(zero) && !Unclamp(zero)) Eliminate(zero);
   return true;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 
 #include "graft/ir/dim.h"
@@ -23,18 +24,24 @@ class SizeSolver {
   // Likewise whether it is 1, as the length of x[:1] or x[-1:] is.
   bool AssumeOne(const Dim& dim);
 
+  // `dim` without the limits that its sums are taken to stay within.
+  Dim Unclamped(const Dim& dim) const;
+
   const SymbolRanges& ranges() const { return ranges_; }
   // Grows with every fact learned.
   int64_t facts() const { return facts_; }
 
  private:
   Dim Resolve(const Dim& dim) const;
+  bool Unclamp(const Dim& zero);
   bool Eliminate(const Dim& zero);
   bool Narrow(const Dim& zero);
   void Adopt(const SymbolRanges& narrowed);
 
   std::map<std::string, int> order_;
   std::map<std::string, Dim> solved_;
+  // The text of each min(sum, constant) that is taken to be the sum.
+  std::set<std::string> unclamped_;
   SymbolRanges ranges_;
   int64_t facts_ = 0;
 };

@@ -65,13 +65,15 @@ def make_model(nodes, inputs, constants=None, shapes=None, opset=21):
         )
         for name, value in inputs.items()
     ]
-    outputs = [helper.make_empty_tensor_value_info(name) for name in nodes[-1].output]
+    outputs = [helper.make_empty_tensor_value_info(x) for x in nodes[-1].output if x]
     weights = [
         numpy_helper.from_array(np.asarray(value), name)
         for name, value in (constants or {}).items()
     ]
     graph = helper.make_graph(nodes, "test", declared, outputs, weights)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
+    versions = {node.domain: 1 for node in nodes} | {"": opset}
+    opsets = [helper.make_opsetid(*version) for version in versions.items()]
+    return helper.make_model(graph, opset_imports=opsets)
 
 
 def assert_matches_reference(outputs, model, inputs):

@@ -126,6 +126,18 @@ def test_unsupported_ops_are_listed_at_once(graft):
         (node("Split", "x,four", "y,z"), "cannot split"),
         (node("Squeeze", "open"), "depends on whether n is 1"),
         (node("Cast", "x", to=TensorProto.STRING), "STRING"),
+        (
+            node("Einsum", "x,x", equation="ij,jk"),
+            "an input has shape [2,3], not [3,3]",
+        ),
+        (node("Einsum", "x", equation="ij->k"), "k is repeated, or in no input"),
+        (node("Einsum", "x", equation="ijk"), '"ijk" does not fit f32[2,3]'),
+        (node("Conv", "x,x"), "are not those of 1 groups"),
+        (node("MaxPool", "x", kernel_shape=[0]), "kernel [0], strides [1]"),
+        (node("Pad", "x,four", mode="odd"), 'mode is "odd", not one of constant'),
+        (node("TopK", "x,four"), "has fewer than 4 elements"),
+        (node("ReduceProd", "open"), "must have a constant extent, not n"),
+        (node("Attention", "x,x,x"), "the query has shape [2,3]"),
     ],
 )
 def test_bad_node_is_named(graft, bad, message):

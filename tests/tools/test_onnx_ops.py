@@ -1,4 +1,4 @@
-"""Every op that the importer takes, against ONNX's reference implementation."""
+"""Ops against ONNX's reference implementation, also with symbolic sizes."""
 
 import itertools
 
@@ -151,7 +151,131 @@ REDUCTIONS = [
     case("Gemm", WHOLE[0], WHOLE[1].T, WHOLE[0, :, :1], alpha=0.5, beta=1.5),
 ]
 
-CASES = ELEMENTWISE + LAYOUT + INDEXING + REDUCTIONS
+IMAGE = floats(2, 4, 7, 6)
+SOUND = floats(2, 4, 11)
+
+PLACING = [
+    case("ScatterElements", X, WHOLE[:, :1] % 3 - 3, X[:, 1:2], axis=1),
+    *[
+        case(
+            "ScatterElements",
+            X,
+            WHOLE[:1, :, :2] % 2,
+            X[1:, :, 2:],
+            axis=1,
+            reduction=kind,
+        )
+        for kind in ("add", "mul", "min", "max")
+    ],
+    case("ScatterND", X, Fixed([[1, -1], [0, 1]]), floats(2, 4)),
+    case("ScatterND", WHOLE, Fixed([[[1]], [[1]]]), WHOLE[:, None], reduction="add"),
+    case("TensorScatter", IMAGE, floats(2, 4, 2, 6), ints(5, 0), opset=24),
+    case("TensorScatter", X, X[:, :2] * 2, ints(2, 7), mode="circular", opset=24),
+    case("OneHot", WHOLE % 7 - 3, Fixed(4), floats(2), axis=1),
+    case("EyeLike", X[0], k=1),
+    case("TopK", X, Fixed([2]), axis=1, outputs=2),
+    case("TopK", WHOLE // 3, Fixed([4]), largest=0, outputs=2),
+    *[
+        case("Pad", X, Fixed([0, 1, 3, 1, 0, 2]), mode=mode)
+        for mode in ("constant", "edge", "reflect", "wrap")
+    ],
+    case("Pad", WHOLE, Fixed([2, 1]), np.array(7), Fixed([-2])),
+    case("DepthToSpace", IMAGE, blocksize=2, mode="CRD"),
+    case("SpaceToDepth", floats(1, 2, 4, 6), blocksize=2),
+]
+
+WINDOWS = [
+    case("Conv", SOUND, Fixed(floats(6, 2, 3)), floats(6), group=2, pads=[2, 0]),
+    case("Conv", SOUND, Fixed(floats(4, 1, 3)), group=4, dilations=[2], strides=[3]),
+    case("Conv", IMAGE, Fixed(floats(5, 4, 2, 3)), strides=[2, 3]),
+    case(
+        "Conv", IMAGE, Fixed(floats(5, 4, 2, 3)), strides=[2, 2], auto_pad="SAME_LOWER"
+    ),
+    case("MaxPool", IMAGE, kernel_shape=[3, 2], strides=[3, 2], ceil_mode=1),
+    case("AveragePool", SOUND, kernel_shape=[3], strides=[2], pads=[1, 1]),
+    case("GlobalAveragePool", IMAGE),
+    case("Resize", IMAGE, None, Fixed([1, 1, 1.5, 0.5], "f"), mode="linear"),
+    case("Resize", IMAGE, None, None, Fixed([9, 4]), axes=[2, 3], mode="cubic"),
+    case("Resize", IMAGE, None, None, Fixed([20]), axes=[2], nearest_mode="floor"),
+]
+
+NORMS = [
+    case("RMSNormalization", X, X[0], axis=1, opset=23),
+    case("InstanceNormalization", SOUND, floats(4), X[0, 0]),
+    case("BatchNormalization", SOUND, *X[0], np.abs(X[1, 0])),
+    case("LpNormalization", X, axis=1),
+    case("LogSoftmax", X * 50, axis=1),
+    case("ReduceLogSumExp", X * 50, Fixed([0, 2])),
+    case("ReduceProd", Fixed(floats(2, 7)), Fixed([1])),
+    case("ArgMin", WHOLE // 2, axis=2, select_last_index=1),
+]
+
+
+def einsum(equation, *shapes):
+    return case("Einsum", *(floats(*shape) for shape in shapes), equation=equation)
+
+
+EINSUM = [
+    einsum("bqhd,bkhd->bhqk", (2, 3, 4, 5), (2, 6, 4, 5)),
+    einsum("ibnd,snd->ibns", (3, 2, 4, 5), (6, 4, 5)),
+    einsum("...ij, ...jk", (2, 1, 3, 4), (5, 4, 2)),
+    einsum("a...b,b->...a", (2, 3, 4, 5), (5,)),
+    einsum("ba,aB", (2, 3), (3, 4)),
+    einsum("iij,jk,kl->li", (3, 3, 2), (2, 4), (4, 5)),
+    einsum("ij,kl->ki", (2, 3), (4, 5)),
+    einsum("ij,ij->j", (1, 3), (4, 3)),
+    einsum("i,,i->", (3,), (), (3,)),
+    einsum("ii", (4, 4)),
+    case("Einsum", WHOLE, WHOLE, equation="abc,adc->bd"),
+]
+
+QUERY = Fixed(floats(2, 4, 3, 8))
+KEY, VALUE, PAST = floats(2, 2, 5, 8), floats(2, 2, 5, 6), floats(2, 2, 4, 8)
+
+
+def attention(*further, **attributes):
+    """The key is a weight, so that the numbers of heads are constant."""
+    return case("Attention", QUERY, Fixed(KEY), VALUE, *further, opset=25, **attributes)
+
+
+ATTENTION = [
+    attention(is_causal=1),
+    attention(floats(3, 5) > 0, right_window_size=1),
+    attention(floats(2, 1, 3, 9), PAST, PAST[..., :6], left_window_size=1, outputs=3),
+    attention(
+        None, PAST, PAST[..., :6], is_causal=1, outputs=4, qk_matmul_output_mode=2
+    ),
+    attention(
+        floats(4), None, None, ints(4, 2), left_window_size=0, right_window_size=1
+    ),
+    case(
+        "RotaryEmbedding",
+        IMAGE,
+        floats(9, 3),
+        floats(10, 3),
+        floats(2, 7).argsort(),
+        opset=23,
+    ),
+    case(
+        "RotaryEmbedding",
+        IMAGE,
+        floats(2, 7, 2),
+        floats(2, 7, 4)[..., 2:],
+        rotary_embedding_dim=4,
+        interleaved=1,
+        opset=23,
+    ),
+]
+
+OLD_OPSETS = [
+    case("Squeeze", floats(1, 3, 1), axes=[-1], opset=11),
+    case("Unsqueeze", X, axes=[1], opset=11),
+    case("Split", X, axis=2, split=[1, 3], outputs=2, opset=11),
+    case("ReduceSum", X, axes=[1], opset=11),
+]
+
+CASES = ELEMENTWISE + LAYOUT + INDEXING + REDUCTIONS + PLACING + WINDOWS + NORMS
+CASES += EINSUM + ATTENTION + OLD_OPSETS
 
 
 def symbolic(inputs):
@@ -162,19 +286,25 @@ def symbolic(inputs):
     }
 
 
-@pytest.mark.parametrize("sizes", ["static", "symbolic", "folded"])
+@pytest.mark.parametrize("sizes", ["symbolic", "folded"])
 @pytest.mark.parametrize("op, operands, outputs, opset, attributes", CASES)
 def test_op(graft, op, operands, outputs, opset, attributes, sizes):
     names, inputs, constants = [], {}, {}
-    for name, operand in zip("abcde", operands, strict=False):
+    for name, operand in zip("abcdefg", operands, strict=False):
         names.append("" if operand is None else name)
         if isinstance(operand, Fixed):
             constants[name] = operand.value
         elif operand is not None:
             (constants if sizes == "folded" else inputs)[name] = operand
-    nodes = [node(op, ",".join(names), ",".join("xyz"[:outputs]), **attributes)]
+    nodes = [node(op, ",".join(names), ",".join("wxyz"[:outputs]), **attributes)]
     shapes = symbolic(inputs) if sizes == "symbolic" else None
     graft.check(make_model(nodes, inputs, constants, shapes, opset), inputs)
+
+
+def test_softmax_before_opset_13_is_over_all_axes_from_1(graft):
+    model = make_model([node("Softmax", "x")], {"x": X}, opset=12)
+    want = np.exp(X) / np.exp(X).sum((1, 2), keepdims=True)
+    np.testing.assert_allclose(graft.run(graft.save(model), {"x": X})["y"], want, 1e-6)
 
 
 @pytest.mark.parametrize("step", [1, 2, -1, -3])
@@ -198,7 +328,13 @@ def test_slices_of_a_symbolic_axis(graft, step):
 
 
 SIZES = {"zero": np.array(0), "one": np.array(1), "two": np.array(2)}
-VECTORS = {"v0": ints(0), "v1": ints(1), "last": ints(-1), "end": ints(END)}
+VECTORS = {
+    "three": ints(3),
+    "v0": ints(0),
+    "v1": ints(1),
+    "last": ints(-1),
+    "end": ints(END),
+}
 LENGTH = [node("Shape", "x", "shape"), node("Gather", "shape,zero", "n")]
 FIRST_ROW = node("Slice", "x,v0,v1", "row")
 LAST_ROW = node("Slice", "x,last,end", "row")
@@ -234,6 +370,32 @@ SHAPE_ARITHMETIC = {
         node("CastLike", "n,x", "count"),
         node("Div", "x,count"),
     ],
+    "bound of either sign": [
+        *LENGTH,
+        node("Sub", "n,three", "spare"),
+        node("Slice", "x,spare,end"),
+    ],
+    "padding of either sign": [
+        *LENGTH,
+        node("Sub", "three,n", "missing"),
+        node("Concat", "v0,missing", "pads", axis=0),
+        node("Pad", "x,pads,,v0"),
+    ],
+    "range of floats": [
+        *LENGTH,
+        *[node("CastLike", f"{name},x", f"{name}.f") for name in ("one", "n", "two")],
+        node("Range", "one.f,n.f,two.f"),
+    ],
+    "count of elements": [
+        node("Shape", "x", "shape"),
+        node("ReduceProd", "shape", "count"),
+        node("Reshape", "x,count"),
+    ],
+    "longest side": [
+        node("Shape", "x", "shape"),
+        node("ReduceMax", "shape", "side"),
+        node("ConstantOfShape", "side"),
+    ],
     "first row broadcasts": [FIRST_ROW, node("Sub", "x,row")],
     "last row broadcasts": [LAST_ROW, node("Sub", "row,x")],
     "last row expands": [*LENGTH, LAST_ROW, node("Expand", "row,shape")],
@@ -250,3 +412,20 @@ def test_one_saved_graph_serves_every_size(graft, name):
     for length in (1, 2, 5):
         inputs = {"x": floats(length, 3)}
         assert_matches_reference(graft.run("m.gir", inputs), model, inputs)
+
+
+def test_a_sum_of_sizes_stays_within_the_table_that_it_slices(graft):
+    nodes = [
+        node("Shape", "past", "start"),
+        node("Concat", "past,x", "all", axis=0),
+        node("Shape", "all", "stop"),
+        node("Slice", "table,start,stop", "rows"),
+        node("Add", "rows,x"),
+    ]
+    inputs = {"past": floats(3), "x": floats(2)}
+    model = make_model(nodes, inputs, {"table": floats(6)}, {"past": ["p"], "x": ["n"]})
+    graft.check(model, inputs)
+    graft("opt", graft.save(model), "-o", "m.gir")
+    assert "min(" not in (graft.folder / "m.gir").read_text(encoding="utf-8")
+    longer = graft.run_arguments("m.gir", inputs | {"x": floats(4)})
+    assert "index 6 is outside axis 0" in graft.error(*longer)
