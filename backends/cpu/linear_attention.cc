@@ -14,7 +14,7 @@ using attention::Strided;
 
 struct Workspace {
   Scratch sums, lost, addend, queries, keys, features, values, scores, outputs;
-  std::vector<const void*> sum_rows, key_rows, feature_rows, value_rows;
+  RowAddresses sum_rows, key_rows, feature_rows, value_rows;
 };
 
 // The running sums of one KV head. A row of them holds a feature's products

@@ -3,6 +3,17 @@
 #include <algorithm>
 
 namespace graft::cpu {
+namespace {
+
+// Repeats the last of `count` addresses for as long as Rows asks.
+Rows Completed(RowAddresses& table, int count, int64_t width, DType dtype) {
+  table.resize(WholeTiles(count) + kRowsAhead);
+  if (count > 0)
+    std::fill(table.begin() + count, table.end(), table[count - 1]);
+  return {table.data(), count, Padded(width), dtype};
+}
+
+}  // namespace
 
 void LoadRow(DType dtype, const void* from, int64_t stride, int64_t width,
              float* to) {
@@ -10,31 +21,27 @@ void LoadRow(DType dtype, const void* from, int64_t stride, int64_t width,
   std::fill(to + width, to + Padded(width), 0);
 }
 
-Rows RowsOf(Matrix matrix, int count, int64_t width,
-            std::vector<const void*>& table) {
-  table.resize(Padded(count));
-  for (int i = 0; i < std::ssize(table); ++i)
-    table[i] = matrix[std::min(i, count - 1)];
-  return {table.data(), count, Padded(width)};
+Rows RowsOf(Matrix matrix, int count, int64_t width, RowAddresses& table) {
+  table.resize(count);
+  for (int i = 0; i < count; ++i) table[i] = matrix[i];
+  return Completed(table, count, width, DType::kF32);
 }
 
-Rows RowTile::InPlace(const RowAddresses& at, int count,
-                      const RowAddresses& ahead) {
-  return Loadable() ? Rows{at.data(), count, width_, dtype_, ahead.data()}
-                    : Copied(at, count);
+Rows RowTile::InPlace() {
+  return loadable() ? Completed(at_, count_, width_, dtype_) : Copied();
 }
 
-Rows RowTile::Copied(const RowAddresses& at, int count) {
-  const Matrix copy = copy_.Take(count, width_);
-  for (int i = 0; i < count; ++i)
-    LoadRow(dtype_, at[i], stride_, width_, copy[i]);
-  return RowsOf(copy, count, width_, copied_);
+Rows RowTile::Copied() {
+  const Matrix copy = copy_.Take(count_, width_);
+  for (int i = 0; i < count_; ++i)
+    LoadRow(dtype_, at_[i], stride_, width_, copy[i]);
+  return RowsOf(copy, count_, width_, copied_);
 }
 
-Rows RowTile::Transposed(const RowAddresses& at, int count) {
-  const Matrix transposed = transposed_.Take(Padded(width_), kTile);
-  Transpose(InPlace(at, count, at), transposed);
-  return RowsOf(transposed, static_cast<int>(width_), count, channels_);
+Rows RowTile::Transposed() {
+  const Matrix transposed = transposed_.Take(Padded(width_), count_);
+  Transpose(InPlace(), transposed);
+  return RowsOf(transposed, static_cast<int>(width_), count_, channels_);
 }
 
 }  // namespace graft::cpu

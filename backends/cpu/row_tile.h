@@ -1,7 +1,7 @@
-// Up to kTile rows of a strided tensor, in the forms that products take.
+// Rows of a strided tensor, in the forms that products take.
 #pragma once
 
-#include <array>
+#include <vector>
 
 #include "graft/backends/attention/params.h"
 #include "graft/backends/cpu/vector/vector.h"
@@ -17,14 +17,12 @@ inline void* Address(const attention::Strided& tensor, DType dtype,
 void LoadRow(DType dtype, const void* from, int64_t stride, int64_t width,
              float* to);
 
+using RowAddresses = std::vector<const void*>;
+
 // The first `count` rows of a matrix; `table` keeps their addresses.
-Rows RowsOf(Matrix matrix, int count, int64_t width,
-            std::vector<const void*>& table);
+Rows RowsOf(Matrix matrix, int count, int64_t width, RowAddresses& table);
 
-// The addresses of a tile's rows. Those past its end repeat the last.
-using RowAddresses = std::array<const void*, kTile>;
-
-// What it returns holds until the next call.
+// Some rows at a time. What it returns holds until they are replaced.
 class RowTile {
  public:
   void Describe(DType dtype, int64_t width, int64_t channel_stride) {
@@ -32,24 +30,33 @@ class RowTile {
     width_ = width;
     stride_ = channel_stride;
   }
+  // Whether vectors can load the rows where they are.
+  bool loadable() const { return stride_ == 1 && width_ % kLanes == 0; }
 
-  // Where they are, if vectors can load them there; else as Copied.
-  Rows InPlace(const RowAddresses& at, int count, const RowAddresses& ahead);
+  // Returns room for the address of each new row.
+  const void** Replace(int count) {
+    count_ = count;
+    at_.resize(count);
+    return at_.data();
+  }
+
+  // As Copied unless they are loadable.
+  Rows InPlace();
   // As neighbouring rows of f32, which is worth it if they are read often.
-  Rows Copied(const RowAddresses& at, int count);
+  Rows Copied();
   // A row for each channel.
-  Rows Transposed(const RowAddresses& at, int count);
+  Rows Transposed();
 
  private:
-  bool Loadable() const { return stride_ == 1 && width_ % kLanes == 0; }
-
   DType dtype_ = DType::kF32;
   int64_t width_ = 0;
   int64_t stride_ = 0;
+  int count_ = 0;
+  RowAddresses at_;
   Scratch copy_;
   Scratch transposed_;
-  std::vector<const void*> copied_;
-  std::vector<const void*> channels_;
+  RowAddresses copied_;
+  RowAddresses channels_;
 };
 
 }  // namespace graft::cpu

@@ -13,7 +13,7 @@ using attention::Params;
 struct Workspace {
   Scratch output;
   Scratch shares;
-  std::vector<const void*> sums;
+  RowAddresses sums;
   std::vector<double> mean;
 };
 

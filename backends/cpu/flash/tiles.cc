@@ -1,4 +1,6 @@
 // The online softmax of one block over a range of key tiles.
+#include <utility>
+
 #include "graft/backends/cpu/flash/block.h"
 #include "graft/backends/cpu/flash/prepare.h"
 #include "graft/backends/cpu/flash/score_evaluator.h"
@@ -15,19 +17,18 @@ using Tile = KeyTiles::Tile;
 // Up to here, keys and values are multiplied where they lie. For more rows it
 // pays to transpose the keys and to widen the values first.
 constexpr int kFewRows = 16;
+// Few rows wait for memory, which is fastest in long runs. So their tiles are
+// joined, up to this many keys.
+constexpr int kLongestRun = 16 * kTile;
 
 // What a thread keeps from task to task, so that it rarely allocates.
 struct Workspace {
   Scratch queries;
   Scratch scores;
+  Scratch sums;
   RowTile keys;
   RowTile values;
   ScoreEvaluator program;
-};
-
-struct TileAddresses {
-  RowAddresses keys;
-  RowAddresses values;
 };
 
 class TileLoop {
@@ -39,12 +40,15 @@ class TileLoop {
         to_(to),
         space_(space),
         queries_(space.queries.Take(block.rows, call.head_dim)),
-        scores_(space.scores.Take(block.rows, kTile)),
         plain_(p_.softcap <= 0 && p_.alibi.data == nullptr &&
                p_.bias.data == nullptr && p_.mask.data == nullptr &&
                call.program.empty()) {
     space.keys.Describe(call.cache_dtype, call.head_dim, p_.key.channel);
     space.values.Describe(call.cache_dtype, call.value_dim, p_.value.channel);
+    if (few() && space.keys.loadable() && space.values.loadable())
+      longest_ = kLongestRun;
+    // Rows that are a multiple of 4 KiB apart would evict each other.
+    scores_ = space.scores.Take(block.rows, longest_ + kLanes);
     space.program.Start(call, block.request.index);
     for (int i = 0; i < block.rows; ++i) {
       const int token = block.Token(p_, i);
@@ -59,23 +63,33 @@ class TileLoop {
 
   void Run(int first, int end) {
     const KeyTiles tiles(p_, block_);
-    std::array<TileAddresses, 2> addresses;
+    Tile run;
     for (int i = first; i < end; ++i) {
-      TileAddresses& now = addresses[i % 2];
-      TileAddresses& next = addresses[1 - i % 2];
-      if (i == first) Locate(tiles[i], now);
-      Locate(tiles[std::min(i + 1, end - 1)], next);
-      Attend(tiles[i], now, next);
+      const Tile tile = tiles[i];
+      if (SeeingRows(tile).empty()) continue;
+      if (tile.first == run.first + run.count && tile.kept == run.kept &&
+          run.count + tile.count <= longest_) {
+        run.count += tile.count;
+      } else {
+        Attend(std::exchange(run, tile));
+      }
     }
+    Attend(run);
   }
 
  private:
-  void Locate(const Tile& tile, TileAddresses& to) const {
-    Locate(tile, p_.key, to.keys);
-    Locate(tile, p_.value, to.values);
-  }
+  struct RowRange {
+    int first;
+    int end;
 
-  void Locate(const Tile& tile, const Strided& cache, RowAddresses& to) const {
+    int size() const { return end - first; }
+    bool empty() const { return first == end; }
+  };
+
+  bool few() const { return block_.rows <= kFewRows; }
+
+  RowTile& Locate(const Tile& tile, const Strided& cache, RowTile& rows) const {
+    const void** to = rows.Replace(tile.count);
     const int64_t step = cache.token * SizeOf(call_.cache_dtype);
     for (int i = 0; i < tile.count;) {
       const int key = tile.first + i;
@@ -84,10 +98,10 @@ class TileLoop {
                   CacheOffset(p_, cache, block_.request, block_.kv_head, key)));
       const int run = std::min(
           tile.count - i,
-          p_.page_size == 0 ? kTile : p_.page_size - key % p_.page_size);
+          p_.page_size == 0 ? tile.count : p_.page_size - key % p_.page_size);
       for (int j = 0; j < run; ++j) to[i++] = row + j * step;
     }
-    std::fill(to.begin() + tile.count, to.end(), to[tile.count - 1]);
+    return rows;
   }
 
   // The keys of the tile that causal and window leave to a row.
@@ -121,7 +135,15 @@ class TileLoop {
     return true;
   }
 
-  void Change(const Tile& tile, int row) {
+  RowRange SeeingRows(const Tile& tile) const {
+    RowRange rows{0, block_.rows};
+    while (!rows.empty() && SeesNothing(tile, rows.first)) ++rows.first;
+    while (!rows.empty() && SeesNothing(tile, rows.end - 1)) --rows.end;
+    return rows;
+  }
+
+  // Of at most kTile keys.
+  void Change(const Tile& tile, int row, float* scores) {
     ScoreChange change{.scale = p_.scale,
                        .softcap = p_.softcap,
                        .first_distance = tile.first - rows_[row].position,
@@ -141,48 +163,60 @@ class TileLoop {
         change.mask = mask_.data();
       }
     }
-    ChangeScores(change, tile.count, scores_[row]);
+    ChangeScores(change, tile.count, scores);
     if (!call_.program.empty())
-      space_.program.Run(rows_[row], tile.first, tile.count, scores_[row]);
+      space_.program.Run(rows_[row], tile.first, tile.count, scores);
   }
 
   // Turns a row's scores into weights; false if they are all zero.
   bool WeighRow(const Tile& tile, int row) {
-    if (!plain_) Change(tile, row);
     const auto [begin, end] = Visible(tile, row);
     float* weights = scores_[row];
-    keep_[row] =
-        Weigh(plain_ ? p_.scale : 1, begin, end, weights, to_.states[row]);
+    keep_[row] = Weigh(plain_ ? p_.scale : 1, begin, end, tile.count, weights,
+                       to_.states[row]);
     return std::any_of(weights + begin, weights + std::max(begin, end),
                        [](float weight) { return weight != 0; });
   }
 
-  void Attend(const Tile& tile, const TileAddresses& now,
-              const TileAddresses& next) {
-    int first = 0;
-    int end = block_.rows;
-    while (first < end && SeesNothing(tile, first)) ++first;
-    while (first < end && SeesNothing(tile, end - 1)) --end;
-    const int rows = end - first;
-    if (rows == 0) return;
-    const bool few = rows <= kFewRows;
-    const Matrix queries = queries_.From(first);
-    const Matrix scores = scores_.From(first);
-    if (few) {
-      MultiplyTransposed(queries, rows,
-                         space_.keys.InPlace(now.keys, tile.count, next.keys),
-                         scores);
-    } else {
-      MultiplyAdd(queries, rows, space_.keys.Transposed(now.keys, tile.count),
-                  nullptr, scores);
+  void Score(const Tile& run, RowRange rows) {
+    RowTile& keys = Locate(run, p_.key, space_.keys);
+    const Matrix queries = queries_.From(rows.first);
+    const Matrix scores = scores_.From(rows.first);
+    few()
+        ? DotRows(queries, rows.size(), keys.InPlace(), scores)
+        : MultiplyAdd(queries, rows.size(), keys.Transposed(), nullptr, scores);
+    for (int done = 0; !plain_ && done < run.count; done += kTile) {
+      const Tile tile{run.first + done, std::min(kTile, run.count - done)};
+      for (int row = rows.first; row < rows.end; ++row)
+        Change(tile, row, scores_[row] + done);
     }
+  }
+
+  void AddValues(const Tile& run, RowRange rows) {
+    RowTile& values = Locate(run, p_.value, space_.values);
+    const Matrix weights = scores_.From(rows.first);
+    const Matrix sums = to_.sums.From(rows.first);
+    const float* keep = &keep_[rows.first];
+    if (!few())
+      return MultiplyAdd(weights, rows.size(), values.Copied(), keep, sums);
+    // Apart from the earlier sums, which would round small terms away.
+    const Matrix added = space_.sums.Take(rows.size(), call_.value_dim);
+    std::fill(added[0], added[rows.size()], 0);
+    AddRows(weights, rows.size(), values.InPlace(), added);
+    for (int i = 0; i < rows.size(); ++i) {
+      for (int j = 0; j < call_.value_dim; ++j)
+        sums[i][j] = keep[i] * sums[i][j] + added[i][j];
+    }
+  }
+
+  void Attend(const Tile& run) {
+    if (run.count == 0) return;
+    const RowRange rows = SeeingRows(run);
+    Score(run, rows);
     bool weighty = false;
-    for (int row = first; row < end; ++row) weighty |= WeighRow(tile, row);
-    if (!weighty) return;
-    MultiplyAdd(scores, rows,
-                few ? space_.values.InPlace(now.values, tile.count, next.values)
-                    : space_.values.Copied(now.values, tile.count),
-                &keep_[first], to_.sums.From(first));
+    for (int row = rows.first; row < rows.end; ++row)
+      weighty |= WeighRow(run, row);
+    if (weighty) AddValues(run, rows);
   }
 
   const Call& call_;
@@ -192,6 +226,7 @@ class TileLoop {
   Workspace& space_;
   Matrix queries_;
   Matrix scores_;
+  int longest_ = kTile;
   bool plain_;  // Scores are only scaled.
   std::array<ScoreRow, kBlockRows> rows_;
   std::array<attention::KeySpan, kBlockRows> spans_;

@@ -33,7 +33,6 @@ constexpr int kN = HWY_LANES(float);
 // A block of kHigh x kWide sums takes half of the registers.
 constexpr int kHigh = 4;
 constexpr int kWide = kN == 1 ? 1 : kN == 8 ? 2 : 4;
-constexpr int kLineBytes = 64;
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): std::array would drop the vectors'
 // attributes.
@@ -116,11 +115,32 @@ HWY_INLINE V LoadAt(const void* row, int64_t column) {
   return Load(static_cast<const S*>(row) + column);
 }
 
-// Into the second-level cache: a tile of keys and one of values fill the first.
+// Rows that come from main memory are cut into kWide streams, which are read
+// side by side, each strictly in order. Hardware prefetchers follow that, but
+// not several neighbouring rows at once: one core of a Zen 4 streams f32 at
+// 21 GB/s this way, and at 15 that way.
 template <class S>
-HWY_INLINE void FetchAt(const void* row, int64_t column) {
-  __builtin_prefetch(static_cast<const S*>(row) + column, 0, 2);
-}
+class Streams {
+ public:
+  // At row `first` of the first stream.
+  HWY_INLINE Streams(const Rows& rows, int length, int first) {
+    GRAFT_UNROLL
+    for (int j = 0; j < kWide; ++j) {
+      now_[j] = static_cast<const S*>(rows.at[j * length + first]);
+      ahead_[j] =
+          static_cast<const S*>(rows.at[j * length + first + kRowsAhead]);
+    }
+  }
+
+  HWY_INLINE V Read(int stream, int64_t column) const {
+    __builtin_prefetch(ahead_[stream] + column, 0, 2);
+    return Load(now_[stream] + column);
+  }
+
+ private:
+  const S* now_[kWide];
+  const S* ahead_[kWide];
+};
 
 #if HWY_TARGET == HWY_SCALAR
 HWY_INLINE V Evens(V a, V) { return a; }
@@ -144,118 +164,152 @@ HWY_INLINE V Fold(const V* x) {
   }
 }
 
-// The dot products of kRows rows of a with the kN rows of b from `first` on.
+// The dot products of kRows rows of a with kN rows of each stream.
 template <class S, int kRows>
-HWY_INLINE void DotBlock(Matrix a, const Rows& b, int first, Matrix c) {
-  V folded[kRows][kN / kWide];
-  for (int part = 0; part < kN / kWide; ++part) {
-    const void* const* rows = b.at + first + part * kWide;
-    const void* const* ahead =
-        b.ahead == nullptr ? rows : b.ahead + first + part * kWide;
-    V sums[kRows][kWide];
+HWY_NOINLINE void DotStreams(Matrix a, const Rows& b, int length, int first,
+                             Matrix c) {
+  V unfolded[kRows * kWide][kN];
+  for (int k = 0; k < kN; ++k) {
+    const Streams<S> streams(b, length, first + k);
+    V sums[kRows * kWide];
     GRAFT_UNROLL
-    for (int i = 0; i < kRows * kWide; ++i)
-      sums[i / kWide][i % kWide] = hn::Zero(kD);
+    for (V& sum : sums) sum = hn::Zero(kD);
     for (int64_t column = 0; column < b.width; column += kN) {
       V left[kRows];
       GRAFT_UNROLL
       for (int i = 0; i < kRows; ++i) left[i] = Load(a[i] + column);
       GRAFT_UNROLL
       for (int j = 0; j < kWide; ++j) {
-        FetchAt<S>(ahead[j], column);
-        const V right = LoadAt<S>(rows[j], column);
+        const V right = streams.Read(j, column);
         GRAFT_UNROLL
         for (int i = 0; i < kRows; ++i)
-          sums[i][j] = hn::MulAdd(left[i], right, sums[i][j]);
+          sums[i * kWide + j] = hn::MulAdd(left[i], right, sums[i * kWide + j]);
       }
     }
     GRAFT_UNROLL
-    for (int i = 0; i < kRows; ++i) folded[i][part] = Fold<kWide>(sums[i]);
+    for (int i = 0; i < kRows * kWide; ++i) unfolded[i][k] = sums[i];
   }
-  GRAFT_UNROLL
-  for (int i = 0; i < kRows; ++i)
-    Store(Fold<kN / kWide>(folded[i]), c[i] + first);
+  for (int i = 0; i < kRows * kWide; ++i)
+    Store(Fold<kN>(unfolded[i]), c[i / kWide] + i % kWide * length + first);
 }
 
+// Adds up to kLanes rows of each stream, with their weights, to kRows rows of
+// c.
 template <class S, int kRows>
-HWY_NOINLINE void DotRows(Matrix a, Rows b, Matrix c) {
-  for (int first = 0; first < b.count; first += kN)
-    DotBlock<S, kRows>(a, b, first, c);
+HWY_NOINLINE void SumStreams(Matrix a, const Rows& b, int length, int first,
+                             Matrix c) {
+  const int64_t width = b.width;
+  for (int k = first; k < std::min(first + kLanes, length); ++k) {
+    const Streams<S> streams(b, length, k);
+    V weights[kRows * kWide];
+    GRAFT_UNROLL
+    for (int i = 0; i < kRows * kWide; ++i)
+      weights[i] = hn::Set(kD, a[i / kWide][i % kWide * length + k]);
+    for (int64_t column = 0; column < width; column += kN) {
+      V right[kWide];
+      GRAFT_UNROLL
+      for (int j = 0; j < kWide; ++j) right[j] = streams.Read(j, column);
+      GRAFT_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        V sum = Load(c[i] + column);
+        GRAFT_UNROLL
+        for (int j = 0; j < kWide; ++j)
+          sum = hn::MulAdd(weights[i * kWide + j], right[j], sum);
+        Store(sum, c[i] + column);
+      }
+    }
+  }
 }
 
 // kRows rows and kVectors vectors of c, from `column` on.
-template <class S, int kRows, int kVectors>
-HWY_NOINLINE void SumBlock(Matrix a, const Rows& b, int64_t column,
-                           const float* keep, Matrix c) {
-  V sums[kRows][kVectors];
+template <int kRows, int kVectors>
+HWY_NOINLINE void MultiplyBlock(Matrix a, const Rows& b, int64_t column,
+                                const float* keep, Matrix c) {
+  V sums[kRows * kVectors];
   GRAFT_UNROLL
-  for (int i = 0; i < kRows * kVectors; ++i)
-    sums[i / kVectors][i % kVectors] = hn::Zero(kD);
+  for (V& sum : sums) sum = hn::Zero(kD);
   for (int k = 0; k < b.count; ++k) {
     V right[kVectors];
     GRAFT_UNROLL
-    for (int j = 0; j < kVectors; ++j) {
-      if (b.ahead != nullptr && j * kN * sizeof(S) % kLineBytes == 0)
-        FetchAt<S>(b.ahead[k], column + j * kN);
-      right[j] = LoadAt<S>(b.at[k], column + j * kN);
-    }
+    for (int j = 0; j < kVectors; ++j)
+      right[j] = LoadAt<float>(b.at[k], column + j * kN);
     GRAFT_UNROLL
-    for (int i = 0; i < kRows; ++i) {
-      const V left = hn::Set(kD, a[i][k]);
-      GRAFT_UNROLL
-      for (int j = 0; j < kVectors; ++j)
-        sums[i][j] = hn::MulAdd(left, right[j], sums[i][j]);
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      sums[i] = hn::MulAdd(hn::Set(kD, a[i / kVectors][k]), right[i % kVectors],
+                           sums[i]);
     }
   }
   GRAFT_UNROLL
-  for (int i = 0; i < kRows; ++i) {
-    GRAFT_UNROLL
-    for (int j = 0; j < kVectors; ++j) {
-      float* to = c[i] + column + j * kN;
-      Store(keep == nullptr
-                ? sums[i][j]
-                : hn::MulAdd(hn::Set(kD, keep[i]), Load(to), sums[i][j]),
-            to);
-    }
+  for (int i = 0; i < kRows * kVectors; ++i) {
+    float* to = c[i / kVectors] + column + i % kVectors * kN;
+    if (keep != nullptr)
+      sums[i] = hn::MulAdd(hn::Set(kD, keep[i / kVectors]), Load(to), sums[i]);
+    Store(sums[i], to);
   }
 }
 
-// The loops over blocks, for one stored type.
+template <int kVectors>
+void MultiplyColumns(Matrix a, int rows, const Rows& b, int64_t column,
+                     const float* keep, Matrix c) {
+  static constexpr std::array kByRows = {
+      MultiplyBlock<1, kVectors>, MultiplyBlock<2, kVectors>,
+      MultiplyBlock<3, kVectors>, MultiplyBlock<4, kVectors>};
+  for (int i = 0; i < rows; i += kHigh) {
+    kByRows[std::min(kHigh, rows - i) - 1](
+        a.From(i), b, column, keep == nullptr ? keep : keep + i, c.From(i));
+  }
+}
+
+// Dealing kN vectors into even and odd lanes log2(kN) times transposes them.
+HWY_INLINE void Deal(V (&x)[kN]) {
+  V dealt[kN];
+  GRAFT_UNROLL
+  for (int i = 0; i < kN / 2; ++i) {
+    dealt[i] = Evens(x[2 * i], x[2 * i + 1]);
+    dealt[i + kN / 2] = Odds(x[2 * i], x[2 * i + 1]);
+  }
+  GRAFT_UNROLL
+  for (int i = 0; i < kN; ++i) x[i] = dealt[i];
+}
+
+// The outer loops, for one stored type.
 template <class S>
 struct Typed {
   static void Widen(const void* from, int64_t count, float* to) {
     for (int64_t i = 0; i < count; i += kN) Store(LoadAt<S>(from, i), to + i);
   }
 
-  static void MultiplyTransposed(Matrix a, int rows, Rows b, Matrix c) {
-    static constexpr std::array kByRows = {DotRows<S, 1>, DotRows<S, 2>,
-                                           DotRows<S, 3>, DotRows<S, 4>};
-    for (int i = 0; i < rows; i += kHigh, b.ahead = nullptr)
-      kByRows[std::min(kHigh, rows - i) - 1](a.From(i), b, c.From(i));
-  }
-
-  template <int kVectors>
-  static void SumColumns(Matrix a, int rows, Rows b, int64_t column,
-                         const float* keep, Matrix c) {
-    static constexpr std::array kByRows = {
-        SumBlock<S, 1, kVectors>, SumBlock<S, 2, kVectors>,
-        SumBlock<S, 3, kVectors>, SumBlock<S, 4, kVectors>};
-    for (int i = 0; i < rows; i += kHigh, b.ahead = nullptr) {
-      kByRows[std::min(kHigh, rows - i) - 1](
-          a.From(i), b, column, keep == nullptr ? keep : keep + i, c.From(i));
+  static void DotRows(Matrix a, int rows, const Rows& b, Matrix c) {
+    static constexpr std::array kByRows = {DotStreams<S, 1>, DotStreams<S, 2>,
+                                           DotStreams<S, 3>, DotStreams<S, 4>};
+    const int length = (b.count + kWide * kN - 1) / (kWide * kN) * kN;
+    for (int first = 0; first < length; first += kN) {
+      for (int i = 0; i < rows; i += kHigh)
+        kByRows[std::min(kHigh, rows - i) - 1](a.From(i), b, length, first,
+                                               c.From(i));
     }
   }
 
-  static void MultiplyAdd(Matrix a, int rows, const Rows& b, const float* keep,
-                          Matrix c) {
-    int64_t column = 0;
-    for (; column + kWide * kN <= b.width; column += kWide * kN)
-      SumColumns<kWide>(a, rows, b, column, keep, c);
-    for (; column < b.width; column += kN)
-      SumColumns<1>(a, rows, b, column, keep, c);
+  static void AddRows(Matrix a, int rows, const Rows& b, Matrix c) {
+    static constexpr std::array kByRows = {SumStreams<S, 1>, SumStreams<S, 2>,
+                                           SumStreams<S, 3>, SumStreams<S, 4>};
+    const int length = b.count / kWide;
+    for (int first = 0; first < length; first += kLanes) {
+      for (int i = 0; i < rows; i += kHigh)
+        kByRows[std::min(kHigh, rows - i) - 1](a.From(i), b, length, first,
+                                               c.From(i));
+    }
+    for (int k = length * kWide; k < b.count; ++k) {
+      for (int i = 0; i < rows; ++i) {
+        for (int64_t j = 0; j < b.width; j += kN) {
+          Store(hn::MulAdd(hn::Set(kD, a[i][k]), LoadAt<S>(b.at[k], j),
+                           Load(c[i] + j)),
+                c[i] + j);
+        }
+      }
+    }
   }
 
-  // Dealing kN vectors into even and odd lanes log2(kN) times transposes them.
   static void Transpose(const Rows& from, Matrix to) {
     for (int first = 0; first < from.count; first += kN) {
       for (int64_t column = 0; column < from.width; column += kN) {
@@ -269,17 +323,6 @@ struct Typed {
         for (int i = 0; i < kN; ++i) Store(x[i], to[column + i] + first);
       }
     }
-  }
-
-  static HWY_INLINE void Deal(V (&x)[kN]) {
-    V dealt[kN];
-    GRAFT_UNROLL
-    for (int i = 0; i < kN / 2; ++i) {
-      dealt[i] = Evens(x[2 * i], x[2 * i + 1]);
-      dealt[i + kN / 2] = Odds(x[2 * i], x[2 * i + 1]);
-    }
-    GRAFT_UNROLL
-    for (int i = 0; i < kN; ++i) x[i] = dealt[i];
   }
 };
 
@@ -313,9 +356,12 @@ void Narrow(DType dtype, void* to, int64_t count, const float* from) {
   NarrowTo<float>(to, count, from);
 }
 
-void MultiplyTransposed(Matrix a, int rows, const Rows& b, Matrix c) {
-  VisitTyped(b.dtype,
-             [&](auto typed) { typed.MultiplyTransposed(a, rows, b, c); });
+void DotRows(Matrix a, int rows, const Rows& b, Matrix c) {
+  VisitTyped(b.dtype, [&](auto typed) { typed.DotRows(a, rows, b, c); });
+}
+
+void AddRows(Matrix a, int rows, const Rows& b, Matrix c) {
+  VisitTyped(b.dtype, [&](auto typed) { typed.AddRows(a, rows, b, c); });
 }
 
 void Transpose(const Rows& from, Matrix to) {
@@ -324,8 +370,11 @@ void Transpose(const Rows& from, Matrix to) {
 
 void MultiplyAdd(Matrix a, int rows, const Rows& b, const float* keep,
                  Matrix c) {
-  VisitTyped(b.dtype,
-             [&](auto typed) { typed.MultiplyAdd(a, rows, b, keep, c); });
+  int64_t column = 0;
+  for (; column + kWide * kN <= b.width; column += kWide * kN)
+    MultiplyColumns<kWide>(a, rows, b, column, keep, c);
+  for (; column < b.width; column += kN)
+    MultiplyColumns<1>(a, rows, b, column, keep, c);
 }
 
 }  // namespace graft::cpu::HWY_NAMESPACE
@@ -337,7 +386,8 @@ namespace graft::cpu {
 HWY_EXPORT(Target);
 HWY_EXPORT(Widen);
 HWY_EXPORT(Narrow);
-HWY_EXPORT(MultiplyTransposed);
+HWY_EXPORT(DotRows);
+HWY_EXPORT(AddRows);
 HWY_EXPORT(Transpose);
 HWY_EXPORT(MultiplyAdd);
 
@@ -367,8 +417,12 @@ void Narrow(DType dtype, void* to, int64_t stride, int64_t count,
            count - whole, from + whole);
 }
 
-void MultiplyTransposed(Matrix a, int rows, const Rows& b, Matrix c) {
-  HWY_DYNAMIC_DISPATCH(MultiplyTransposed)(a, rows, b, c);
+void DotRows(Matrix a, int rows, const Rows& b, Matrix c) {
+  HWY_DYNAMIC_DISPATCH(DotRows)(a, rows, b, c);
+}
+
+void AddRows(Matrix a, int rows, const Rows& b, Matrix c) {
+  HWY_DYNAMIC_DISPATCH(AddRows)(a, rows, b, c);
 }
 
 void Transpose(const Rows& from, Matrix to) {

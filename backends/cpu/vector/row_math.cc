@@ -159,7 +159,7 @@ void ChangeScores(const ScoreChange& change, int count, float* scores) {
   }
 }
 
-float Weigh(float scale, int begin, int end, float* scores,
+float Weigh(float scale, int begin, int end, int count, float* scores,
             SoftmaxState& state) {
   const auto used = static_cast<int>(Padded(end));
   V peak = All(state.greatest);
@@ -183,7 +183,7 @@ float Weigh(float scale, int begin, int end, float* scores,
     sum = hn::Add(sum, weight);
     Store(weight, scores + i);
   }
-  for (int i = used; i < kTile; i += kN) Store(All(0), scores + i);
+  for (int i = used; i < count; i += kN) Store(All(0), scores + i);
   const float keep = greatest == state.greatest
                          ? 1
                          : hn::GetLane(Weight(All(state.greatest - greatest)));
@@ -249,9 +249,9 @@ void ChangeScores(const ScoreChange& change, int count, float* scores) {
   HWY_DYNAMIC_DISPATCH(ChangeScores)(change, count, scores);
 }
 
-float Weigh(float scale, int begin, int end, float* scores,
+float Weigh(float scale, int begin, int end, int count, float* scores,
             SoftmaxState& state) {
-  return HWY_DYNAMIC_DISPATCH(Weigh)(scale, begin, end, scores, state);
+  return HWY_DYNAMIC_DISPATCH(Weigh)(scale, begin, end, count, scores, state);
 }
 
 void Divide(int64_t count, float divisor, float* x) {

@@ -2,6 +2,7 @@
 // sets, and the best that the processor has is picked at run time.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <limits>
 #include <string>
@@ -16,10 +17,16 @@ namespace graft::cpu {
 inline constexpr int kLanes = 16;
 // Keys that are scored together.
 inline constexpr int kTile = 64;
+// How far ahead of a product its rows are fetched.
+inline constexpr int kRowsAhead = 8;
 inline constexpr float kHidden = -std::numeric_limits<float>::infinity();
 
 constexpr int64_t Padded(int64_t count) {
   return (count + kLanes - 1) / kLanes * kLanes;
+}
+
+constexpr int WholeTiles(int count) {
+  return (count + kTile - 1) / kTile * kTile;
 }
 
 // Such as "AVX2".
@@ -50,14 +57,13 @@ class Scratch {
   std::vector<Line> lines_;
 };
 
-// Contiguous rows anywhere in memory, of f32, f16, bf16, fp8 or i8.
+// Contiguous rows anywhere in memory, of f32, f16, bf16, fp8 or i8. `at` has
+// WholeTiles(count) + kRowsAhead entries, all of which can be read.
 struct Rows {
   const void* const* at = nullptr;
   int count = 0;
   int64_t width = 0;  // A multiple of kLanes.
   DType dtype = DType::kF32;
-  // Optional: as many rows that will be read next, to fetch meanwhile.
-  const void* const* ahead = nullptr;
 };
 
 // LoadRun and StoreRun for floats, a vector at a time where they can be.
@@ -66,13 +72,17 @@ void Widen(DType dtype, const void* from, int64_t stride, int64_t count,
 void Narrow(DType dtype, void* to, int64_t stride, int64_t count,
             const float* from);
 
-// c[i][j] = a[i] . b[j] for `rows` rows. This and Transpose read
-// Padded(b.count) entries of b.at, and write as many columns.
-void MultiplyTransposed(Matrix a, int rows, const Rows& b, Matrix c);
+// The two products of a few `rows` with many rows of b that are read only once.
+// c[i][j] = a[i] . b[j]; it may write WholeTiles(b.count) columns.
+void DotRows(Matrix a, int rows, const Rows& b, Matrix c);
+// c[i] += the sum of a[i][j] * b[j].
+void AddRows(Matrix a, int rows, const Rows& b, Matrix c);
+
+// It may write Padded(from.count) columns.
 void Transpose(const Rows& from, Matrix to);
 
-// c[i] = keep[i] * c[i] + the sum of a[i][j] * b[j]. Without `keep`, c is only
-// written.
+// c[i] = keep[i] * c[i] + the sum of a[i][j] * b[j], where b is f32 and in a
+// cache. Without `keep`, c is only written.
 void MultiplyAdd(Matrix a, int rows, const Rows& b, const float* keep,
                  Matrix c);
 
@@ -97,8 +107,8 @@ struct SoftmaxState {
 };
 
 // Scales the scores from `begin` to `end` and turns them into weights; the rest
-// of the kTile become zero. Returns the factor for the row's earlier sums.
-float Weigh(float scale, int begin, int end, float* scores,
+// of the `count` become zero. Returns the factor for the row's earlier sums.
+float Weigh(float scale, int begin, int end, int count, float* scores,
             SoftmaxState& state);
 
 // The counts of these three are multiples of kLanes.
