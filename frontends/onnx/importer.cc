@@ -65,6 +65,63 @@ struct Scope {
   }
 };
 
+// 1 where the condition holds and else 0, if it orders two sizes.
+std::optional<Dim> AsIndicator(NodeContext& c, Value condition) {
+  const Region& region = c.builder().region();
+  while (region.node(condition).Is<Reshape>() ||
+         region.node(condition).Is<Cast>())
+    condition = region.node(condition).operands[0];
+  const Node& node = region.node(condition);
+  const bool above = node.Is(Fn::kGt) || node.Is(Fn::kGe);
+  if (!above && !node.Is(Fn::kLt) && !node.Is(Fn::kLe)) return std::nullopt;
+  const std::optional<Dim> high = c.AsSize(node.operands[above ? 0 : 1]);
+  const std::optional<Dim> low = c.AsSize(node.operands[above ? 1 : 0]);
+  if (!high || !low) return std::nullopt;
+  const int tie = node.Is(Fn::kGe) || node.Is(Fn::kLe) ? 1 : 0;
+  return Min(Max(*high - *low + tie, 0), 1);
+}
+
+// Long-context models pick a rotary table by the length so far. With both
+// tables in one constant, that is a slice, and no step copies either.
+std::optional<Value> ChooseTable(NodeContext& c, Value condition, Value then,
+                                 Value other) {
+  const auto* first = c.builder().region().node(then).As<Constant>();
+  const auto* second = c.builder().region().node(other).As<Constant>();
+  const std::optional<Dim> holds = AsIndicator(c, condition);
+  if (first == nullptr || second == nullptr || !holds) return std::nullopt;
+  const Tensor& a = first->value;
+  const Tensor& b = second->value;
+  if (a.dtype() != b.dtype() || a.shape().empty() || b.shape().empty() ||
+      !std::equal(a.shape().begin() + 1, a.shape().end(), b.shape().begin() + 1,
+                  b.shape().end()) ||
+      a.size() == 0 || b.size() == 0)
+    return std::nullopt;
+  const Dim rows = a.shape()[0];
+  const Dim other_rows = b.shape()[0];
+  Extents shape = a.shape();
+  shape[0] += b.shape()[0];
+  Tensor both(a.dtype(), shape);
+  char* bytes = static_cast<char*>(both.mutable_data());
+  b.bytes().copy(bytes + a.bytes().copy(bytes, a.byte_size()), b.byte_size());
+  return c.Part(c.builder().Add(Constant{both}), 0, rows - *holds * rows,
+                other_rows + *holds * (rows - other_rows));
+}
+
+// A result of an If whose condition does not fold.
+Result Choose(NodeContext& c, Value condition, Value then, Value other) {
+  if (!then.valid() || !other.valid())
+    return Unimplemented("only a condition that folds can choose a sequence");
+  if (const std::optional<Value> table = ChooseTable(c, condition, then, other))
+    return *table;
+  if (c.type(then) != c.type(other)) {
+    return Unimplemented(
+        "the branches give {} and {}, so the condition must be the same for "
+        "all inputs",
+        c.type(then).ToString(), c.type(other).ToString());
+  }
+  return c.builder().Apply(Fn::kSelect, {condition, then, other});
+}
+
 // One walk over the model, with the sizes as the solver knows them now.
 class Round {
  public:
@@ -264,18 +321,11 @@ class Round {
     builder_.set_default_name(name);
     results.resize(std::min(results.size(), others.size()));
     for (size_t i = 0; i < results.size(); ++i) {
-      Value& then = results[i].tensor;
-      const Value other = others[i].tensor;
-      if (!then.valid() || c.type(then) != c.type(other)) {
-        return Unimplemented(
-            "the branches give {} and {}, so the condition must follow from "
-            "constants and input sizes alone",
-            then.valid() ? c.type(then).ToString() : "a sequence",
-            other.valid() ? c.type(other).ToString() : "a sequence");
-      }
-      then = builder_.Apply(Fn::kSelect, {condition, then, other});
+      GRAFT_ASSIGN_OR_RETURN(
+          results[i].tensor,
+          Choose(c, condition, results[i].tensor, others[i].tensor));
+      GRAFT_RETURN_IF_ERROR(builder_.status());
     }
-    GRAFT_RETURN_IF_ERROR(builder_.status());
     return results;
   }
 

@@ -211,8 +211,6 @@ class GroupQueryAttention {
         kEnd));
     if (c_.has(kKeyScale) || c_.has(kValueScale))
       return Unimplemented("a quantised cache is not supported");
-    if (c_.Flag("sliding_window_cache"))
-      return Unimplemented("sliding_window_cache is not supported");
     if (!c_.has(kLastKey) || !c_.has(kTotal))
       return InvalidArgument("needs seqlens_k and total_sequence_length");
     if (c_.has(kKey) != c_.has(kValue) ||
@@ -298,7 +296,14 @@ class GroupQueryAttention {
     const std::optional<Dim> total = c_.AsSize(c_.input(kTotal));
     const bool exceeded =
         total && ProveLessEqual(held + 1, *total, c_.solver().ranges());
-    if (held.is_constant() && held != 0 && !exceeded) return false;
+    const bool fixed = held.is_constant() && held != 0 && !exceeded;
+    // A cache that holds every key gives the output of one that evicts.
+    if (c_.Flag("sliding_window_cache") && (fixed || !total)) {
+      return Unimplemented(
+          "sliding_window_cache needs a cache that can grow, and a total that "
+          "follows from the input sizes");
+    }
+    if (fixed) return false;
     if (total && !c_.solver().AssumeEqual(*total, held + tokens_)) {
       return InvalidArgument("a past of {} and {} new tokens do not total {}",
                              held.ToString(), tokens_.ToString(),

@@ -87,6 +87,31 @@ TEST_P(OpsTest, NanWinsReductions) {
   EXPECT_THAT(outputs.at("at").ToDoubles(), testing::ElementsAre(1, 1));
 }
 
+TEST_P(OpsTest, TopKPutsNanFirstAndKeepsTiesInOrder) {
+  const Graph graph = ParseGraph(
+      "graph(%x: f32[7]) { %at = topk(%x) {axis=0, count=7} return %at }");
+  const Tensor x = Tensor::FromDoubles(
+      DType::kF32, {7}, {-kInfinity, 4, kNan, -kInfinity, kInfinity, 4, kNan});
+  EXPECT_THAT(Run(graph, {{"x", x}}).at("at").ToDoubles(),
+              testing::ElementsAre(2, 6, 4, 1, 5, 0, 3));
+}
+
+TEST_P(OpsTest, ScatterChecksItsIndices) {
+  const Graph graph = ParseGraph(R"(graph(%x: f32[3], %i: i64[2], %u: f32[2]) {
+    %put = scatter(%x, %i, %u) {axis=0, kind=mul}
+    return %put })");
+  Session session = Must(Session::Create(graph, device()));
+  const auto run = [&](int64_t index) {
+    return session.Run({{"x", Tensor::FromDoubles(DType::kF32, {3}, {1, 2, 3})},
+                        {"i", Tensor::FromInts(DType::kI64, {2}, {2, index})},
+                        {"u", Tensor::FromDoubles(DType::kF32, {2}, {5, 7})}});
+  };
+  EXPECT_ERROR(run(3), "%put = scatter: index 3 is outside an axis of 3");
+  EXPECT_ERROR(run(-4), "index -4");
+  EXPECT_THAT(Must(run(-1)).at("put").ToDoubles(),
+              testing::ElementsAre(1, 2, 105));
+}
+
 TEST_P(OpsTest, EmptyAxesGiveIdentities) {
   const Graph graph = ParseGraph(R"(graph(%x: f32[2,n], %y: f32[n,3]) {
     %product = matmul(%x, %y)

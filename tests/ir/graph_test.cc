@@ -144,6 +144,38 @@ TEST(FoldingTest, DropsIdleLayoutOpsAndMergesEqualNodes) {
   EXPECT_EQ(graph.body.results[0], graph.body.results[1]);
 }
 
+TEST(FoldingTest, AWriteAfterAnUnpaddedPastIsAnAppend) {
+  const std::string text = R"(
+    graph(%past: f32[1,1,p,8], %x: f32[1,1,n,8]) {
+      %bit = constant() {value=i64[] [1]}
+      %mask = broadcast(%bit) {shape=[p + n]}
+      %length = reduce(%mask) {kind=sum, axis=0}
+      %count = size() {value=n}
+      %first = sub(%length, %count)
+      %steps = iota() {length=n}
+      %along = reshape(%steps) {shape=[1,1,n,1]}
+      %places = add(%first, %along)
+      %at = broadcast(%places) {shape=[1,1,n,8]}
+      %room = concat(%past, %x) {axis=2}
+      %k = scatter(%room, %at, %x) {axis=2}
+      %o = attention(%x, %k, %k, %length) {inputs=[key_length]}
+      return %o
+    })";
+  // The two inputs, the concat and the attention.
+  const Graph folded = Must(Simplify(ParseGraph(text)));
+  ASSERT_EQ(folded.body.nodes.size(), 4);
+  EXPECT_EQ(folded.body.nodes[3].operands.size(), 3);
+  for (const auto& [from, to] : {std::pair("[1]}", "[0]}"),
+                                 {"[1]}", "[2]}"},
+                                 {"value=n}", "value=n + 1}"},
+                                 {"%places = add", "%places = sub"},
+                                 {"%at, %x) {", "%at, %x) {kind=add, "}}) {
+    EXPECT_TRUE(PrintsInOrder(
+        Must(Simplify(ParseGraph(Replaced(text, from, to)))), {"scatter("}))
+        << to;
+  }
+}
+
 TEST(FoldingTest, KeepsApartWhatMayDiffer) {
   const Graph graph = ParseGraph(R"(
     graph(%x: f32[3]) {

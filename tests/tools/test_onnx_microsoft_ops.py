@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from driver import floats, ints, make_model, node, supported_ops
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 BATCH, HEADS, SHARED, SIZE = 2, 4, 2, 16
 WIDTH = HEADS * SIZE
@@ -260,7 +260,7 @@ def test_group_query_attention_in_padded_chunks(graft):
 @pytest.mark.parametrize(
     "op, message",
     [
-        (grouped(sliding_window_cache=1), "sliding_window_cache is not supported"),
+        (grouped(sliding_window_cache=1), "needs a cache that can grow"),
         (grouped(extra=",,,,,sinks"), "a quantised cache is not supported"),
         (grouped(novelty=1), 'attribute "novelty" is not supported'),
         (grouped(do_rotary=1), "do_rotary needs cos_cache and sin_cache"),
@@ -369,3 +369,13 @@ def test_generate(graft, attention, room):
 
 def test_manual_lists_the_tested_ops():
     assert supported_ops("ONNX Runtime's ops") == DECLARED
+
+
+def test_cache_that_may_evict_keeps_every_key(graft):
+    model, _ = decoder(GROUPED, "past")
+    flags = ["--tokens", "5,17,42,8", "--max-new", 12, "--device", "cpu"]
+    want = graft.json("generate", graft.save(model), *flags)["tokens"]
+    model.graph.node[-3].attribute.append(
+        helper.make_attribute("sliding_window_cache", 1)
+    )
+    assert graft.json("generate", graft.save(model), *flags)["tokens"] == want
