@@ -135,8 +135,10 @@ Result Put(NodeContext& c, Value data, Value indices, Value updates,
   if (reduction != "mean") {
     const ScatterKind kind =
         EnumFromName<ScatterKind>(reduction).value_or(ScatterKind::kReplace);
-    const bool counts = dtype == DType::kBool && kind != ScatterKind::kReplace;
-    const DType held = counts ? DType::kI32 : dtype;
+    // Narrow floats round once, not after each update.
+    DType held = dtype;
+    if (kind != ScatterKind::kReplace)
+      held = dtype == DType::kBool ? DType::kI32 : c.dtype(c.Widened(data));
     return b.CastTo(b.Add(Scatter{axis, kind}, {b.CastTo(data, held), indices,
                                                 b.CastTo(updates, held)}),
                     dtype);

@@ -43,6 +43,9 @@ TEST(TextTest, EveryOpRoundTrips) {
   for (const Graph& graph :
        {EveryFunction(DType::kF32), EveryFunction(DType::kBool),
         EveryCast(DType::kI8), EveryStructuralOp(DType::kBF16),
+        ParseGraph(
+            "graph(%x: f32[1,2,n,8]) { %o = linear_attention(%x, %x, %x) "
+            "{causal=true, epsilon=0.5} return %o }"),
         ParseGraph(kCanonical)}) {
     EXPECT_EQ(Print(ParseGraph(Print(graph))), Print(graph));
     for (const Node& node : graph.body.nodes) {

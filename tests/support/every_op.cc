@@ -53,8 +53,8 @@ Graph EveryStructuralOp(DType dtype) {
       %put = scatter(%x, %best, %some) {axis=1}
       %same = reshape(%i) {shape=[rows,1,1]}
       %spread = broadcast(%same) {shape=[rows,6,40]}
-      %piled = scatter(%x, %spread, %x) {axis=2, kind=add}
-      %raised = scatter(%x, %best, %some) {axis=1, kind=max}
+      %piled = scatter(%x, %spread, %x) {axis=2, kind=max}
+      %raised = scatter(%x, %best, %some) {axis=1, kind=add}
       %sum = reduce(%x) {kind=sum, axis=1}
       %mean = reduce(%x) {kind=mean, axis=2}
       %most = reduce(%long) {kind=max, axis=1}
