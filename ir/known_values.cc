@@ -93,6 +93,23 @@ class Evaluator {
     return At(data, source);
   }
 
+  Element Get(const Scatter& op, Extents index, int64_t) const {
+    if (op.kind != ScatterKind::kReplace) return std::nullopt;
+    const int64_t own = index[op.axis];
+    const int64_t extent = operands_[0]->shape[op.axis];
+    KnownElement result = At(*operands_[0], index);
+    for (int64_t i = 0; i < operands_[1]->shape[op.axis]; ++i) {
+      index[op.axis] = i;
+      const Dim& position = At(*operands_[1], index).integer;
+      if (!position.is_constant() ||
+          !Range{-extent, extent - 1}.Contains(position.offset()))
+        return std::nullopt;
+      if ((position.offset() + extent) % extent == own)
+        result = At(*operands_[2], index);
+    }
+    return result;
+  }
+
   Element Get(const Cast&, const Extents&, int64_t flat) const {
     const KnownElement& x = operands_[0]->elements[flat];
     if (IsFloat(operands_[0]->dtype)) return Number(x.real);

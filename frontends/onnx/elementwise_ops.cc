@@ -61,8 +61,7 @@ std::optional<Value> ModOfSizes(NodeContext& c) {
   const Dim& x = left->elements[0].integer;
   const Dim& y = right->elements[0].integer;
   const Dim rest = x - FloorDiv(x, y) * y;
-  if (!rest.valid() || !ProveLessEqual(1, y, c.solver().ranges()))
-    return std::nullopt;
+  if (!rest.valid() || !c.solver().AssumeAtLeast(y, 1)) return std::nullopt;
   return b.ReshapeTo(
       b.Add(Size{rest}),
       Shape(std::max(left->shape.size(), right->shape.size()), 1));

@@ -391,6 +391,19 @@ SHAPE_ARITHMETIC = {
         node("ReduceProd", "shape", "count"),
         node("Reshape", "x,count"),
     ],
+    "roll": [
+        *LENGTH,
+        node("Mod", "last,n", "cut"),
+        node("Slice", "x,v0,cut", "front"),
+        node("Slice", "x,cut,end", "back"),
+        node("Concat", "back,front", "rolled", axis=0),
+        node("Sub", "rolled,x"),
+    ],
+    "one extent replaced": [
+        node("Shape", "x", "shape"),
+        node("ScatterElements", "shape,last,v1", "thin"),
+        node("ConstantOfShape", "thin"),
+    ],
     "longest side": [
         node("Shape", "x", "shape"),
         node("ReduceMax", "shape", "side"),
