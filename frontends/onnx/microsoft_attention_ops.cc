@@ -337,9 +337,14 @@ class GroupQueryAttention {
     op.softcap = std::max(c_.Float("softcap", 0), 0.0);
     op.causal = c_.Int("causal", 1) != 0;
     op.window = std::max<int64_t>(c_.Int("local_window_size", -1), 0);
-    call.AddInput(AttentionInput::kKeyLength,
-                  op.causal ? b_.Apply(Fn::kAdd, {first, b_.Add(Size{tokens_})})
-                            : Lengths());
+    // A padded prompt counts in full. The op refuses a negative length.
+    Value length = Lengths();
+    if (op.causal) {
+      length = b_.Apply(Fn::kSelect,
+                        {b_.Apply(Fn::kLt, length, 0), length,
+                         b_.Apply(Fn::kAdd, {first, b_.Add(Size{tokens_})})});
+    }
+    call.AddInput(AttentionInput::kKeyLength, length);
     if (Value bias = c_.input(kBias); bias.valid()) {
       // It need not cover the unused part of a buffer.
       if (scores[3].is_constant()) {

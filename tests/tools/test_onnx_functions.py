@@ -149,8 +149,9 @@ def test_condition_that_folds_picks_a_branch(graft, width, want):
 def test_a_size_picks_one_of_two_tables(graft, op):
     model = parse(
         f"""n = Shape<end=1>(x) k = Constant<value_int=2>() c = {op}(n, k)
-        y = If(c) <then_branch = a () => (t) {{ t = Constant<value=float[1,2] {{1,2}}>() }},
-            else_branch = b () => (t) {{ t = Constant<value=float[2,2] {{3,4,5,6}}>() }}>""",
+        y = If(c) <
+            then_branch = a () => (t) <float[1,2] t = {{1,2}}> {{}},
+            else_branch = b () => (t) <float[2,2] t = {{3,4,5,6}}> {{}}>""",
         inputs="float[n,3] x",
     )
     for rows in (1, 2, 3):

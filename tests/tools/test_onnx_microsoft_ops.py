@@ -266,13 +266,17 @@ def test_group_query_attention_in_padded_chunks(graft):
         (grouped(do_rotary=1), "do_rotary needs cos_cache and sin_cache"),
         (grouped("q,k,q"), "the past has shape [1,2,6,16], not [1,2,6,32]"),
         (grouped(), "index 6 is outside an axis of 6 entries"),
+        (
+            heads("GroupQueryAttention", "q,k,v,,,below,total", kv_num_heads=SHARED),
+            "-5 is outside",
+        ),
         (heads(MHA, "q,q,q,,,,,,last"), "input 8 is not supported"),
     ],
 )
 def test_refused(graft, op, message):
     values = named("past_k past_v", 1, SHARED, 6, SIZE) | {"sinks": floats(1)}
     values |= named("k v", 1, 1, SHARED * SIZE) | {"q": floats(1, 1, WIDTH)}
-    values |= {"last": int32(6), "total": np.array(6, np.int32)}
+    values |= {"last": int32(6), "below": int32(-6), "total": np.array(6, np.int32)}
     model, inputs = one_node_model(op, values)
     assert message in graft.error(*graft.run_arguments(graft.save(model), inputs))
 
