@@ -24,6 +24,22 @@ absl::Status CheckKernelName(const std::string& name,
                          names.empty() ? "none" : Join(names, ", "));
 }
 
+// A Branch has the name of its result, but its site keeps the one that it had
+// before, so that pins hold for a saved graph too. The attention op bears that
+// name, with a suffix if the text form had to tell it from others in its arm.
+std::string SiteName(const Region& region, const Candidate& candidate) {
+  if (!candidate.site || !region.nodes[candidate.site->root].Is<Branch>())
+    return candidate.node;
+  const Region& arm = candidate.site->fused;
+  const std::string& name = FindAttention(arm)->name;
+  const std::string stem = name.substr(0, name.rfind('.'));
+  if (name.empty()) return candidate.node;
+  const bool shared = std::ranges::any_of(arm.nodes, [&](const Node& node) {
+    return node.name == stem && !node.Is<Parameter>();
+  });
+  return shared ? stem : name;
+}
+
 }  // namespace
 
 absl::StatusOr<std::vector<Remark>> FuseAttention(Graph& graph,
@@ -35,7 +51,8 @@ absl::StatusOr<std::vector<Remark>> FuseAttention(Graph& graph,
   std::vector<Candidate> candidates = FindCandidates(graph.body);
   std::vector<std::string> names;
   names.reserve(candidates.size());
-  for (const Candidate& candidate : candidates) names.push_back(candidate.node);
+  for (Candidate& candidate : candidates)
+    names.push_back(candidate.node = SiteName(graph.body, candidate));
   GRAFT_ASSIGN_OR_RETURN(const std::vector<ArmRequest> requests,
                          RequestsBySite(options.arm, names));
   Selector selector(graph, options);

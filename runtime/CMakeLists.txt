@@ -1,3 +1,4 @@
 graft_layer(runtime
   attention.cc decoder.cc devices.cc paged_kv_cache.cc plan.cc session.cc step_graph.cc
-  USES graft::passes graft::frontends graft::cpu graft::cuda)
+  sample_inputs.cc site_probe.cc verify.cc
+  USES graft::reference graft::passes graft::frontends graft::cpu graft::cuda)

@@ -1,11 +1,18 @@
 #include "graft/runtime/session.h"
 
+#include <chrono>
+
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 #include "graft/runtime/plan.h"
 
 namespace graft {
 namespace {
+
+// Runs are timed in batches, so that waiting for the device counts for little.
+constexpr std::chrono::microseconds kShortestBatch(500);
+constexpr std::chrono::milliseconds kTimeToMeasure(8);
+constexpr int kLeastBatches = 3;
 
 Extents Evaluate(const Shape& shape, const SymbolValues& sizes) {
   Extents extents;
@@ -107,6 +114,7 @@ struct Session::State {
   std::vector<Remark> remarks;
   std::vector<Buffer> buffers;  // The inputs, then the outputs.
   std::unique_ptr<Plan> plan;
+  std::optional<SymbolValues> last_sizes;
 };
 
 Session::Session(std::unique_ptr<State> state) : state_(std::move(state)) {}
@@ -154,6 +162,7 @@ absl::StatusOr<Session> Session::CreateFor(Graph graph, const TensorMap& inputs,
 absl::StatusOr<TensorMap> Session::Run(const TensorMap& inputs) {
   const Graph& graph = state_->graph;
   Device& device = *state_->device;
+  state_->last_sizes.reset();
   GRAFT_ASSIGN_OR_RETURN(const SymbolValues sizes, BindSizes(graph, inputs));
   auto buffer = state_->buffers.begin();
   for (const Value parameter : graph.body.parameters()) {
@@ -175,7 +184,28 @@ absl::StatusOr<TensorMap> Session::Run(const TensorMap& inputs) {
     GRAFT_RETURN_IF_ERROR(device.Read(tensor.mutable_data(), (buffer++)->get(),
                                       tensor.byte_size()));
   }
+  state_->last_sizes = sizes;
   return outputs;
+}
+
+absl::StatusOr<double> Session::TimeLastRun() {
+  if (!state_->last_sizes)
+    return absl::FailedPreconditionError("there is no successful run to time");
+  using Clock = std::chrono::steady_clock;
+  const Clock::time_point end = Clock::now() + kTimeToMeasure;
+  double best = std::numeric_limits<double>::infinity();
+  for (int batch = 0, runs = 1; batch < kLeastBatches || Clock::now() < end;
+       ++batch) {
+    const Clock::time_point start = Clock::now();
+    for (int run = 0; run < runs; ++run)
+      GRAFT_RETURN_IF_ERROR(state_->plan->Launch(*state_->last_sizes));
+    GRAFT_RETURN_IF_ERROR(state_->plan->Wait());
+    const std::chrono::duration<double, std::micro> taken =
+        Clock::now() - start;
+    best = std::min(best, taken.count() / runs);
+    if (taken < kShortestBatch) runs *= 2;
+  }
+  return best;
 }
 
 const std::vector<Remark>& Session::remarks() const { return state_->remarks; }

@@ -40,6 +40,11 @@ class Session {
   // survive the conversion. The session stays usable after an error.
   absl::StatusOr<TensorMap> Run(const TensorMap& inputs);
 
+  // Repeats the last Run, which must have succeeded, for some milliseconds.
+  // Returns its best time in microseconds, without copies to or from the
+  // device.
+  absl::StatusOr<double> TimeLastRun();
+
   const std::vector<Remark>& remarks() const;
   // How many sites run arm 1.
   int fused_sites() const;

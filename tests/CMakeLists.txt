@@ -28,7 +28,8 @@ graft_test(backends_test runtime backends/attention_test.cc backends/ops_test.cc
 graft_test(cpu_test runtime
   backends/cpu/kernels_test.cc backends/cpu/score_program_test.cc)
 target_include_directories(cpu_test SYSTEM PRIVATE "${GRAFT_HIGHWAY_INCLUDE}")
-graft_test(runtime_test runtime runtime/branch_test.cc runtime/decoder_test.cc)
+graft_test(runtime_test runtime runtime/branch_test.cc runtime/decoder_test.cc
+  runtime/verify_test.cc)
 graft_test(varlen_test runtime
   runtime/paged_kv_cache_test.cc runtime/varlen_errors_test.cc
   runtime/varlen_test.cc support/varlen_case.cc)

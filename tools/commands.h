@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "graft/passes/fuse_attention.h"
+#include "graft/runtime/verify.h"
 
 namespace graft::tools {
 
@@ -15,21 +15,20 @@ struct Arguments {
   std::string model;
   std::string target = "auto";
   std::string device = "auto";
-  std::string arm = "auto";
+  std::vector<std::string> arms;
+  std::vector<std::string> kernels;
+  std::vector<std::string> sizes;
   std::string dtype;
   std::optional<int64_t> capacity;
-  std::string inputs;
+  std::optional<std::string> inputs;
   std::string output;
   std::vector<std::string> tokens;
   int64_t max_new = 32;
   std::string suite;
   std::vector<std::string> shapes;
   bool require_fused = false;
+  bool all = false;
   bool json = false;
-
-  ArmPolicy policy() const {
-    return EnumFromName<ArmPolicy>(arm).value_or(ArmPolicy::kAuto);
-  }
 };
 
 // A check that fails is a DataLoss status, and exit code 1; other errors are 2.
@@ -37,11 +36,23 @@ absl::Status Explain(const Arguments& arguments);
 absl::Status Optimise(const Arguments& arguments);
 absl::Status Run(const Arguments& arguments);
 absl::Status Generate(const Arguments& arguments);
+absl::Status VerifyArms(const Arguments& arguments);
 absl::Status Devices(const Arguments& arguments);
 absl::Status Bench(const Arguments& arguments);
 
 // Whole numbers, separated by commas or spaces, with or without brackets.
 absl::StatusOr<std::vector<int64_t>> ParseIntegers(const std::string& text);
+
+// What --arm, --kernel and --size ask for.
+absl::StatusOr<VerifyOptions> ParseRequest(const Arguments& arguments);
+
+bool AsksToMeasure(const ArmRequest& request);
+
+// The file of --inputs, if there is one. It has the types of `model`, and the
+// result those that --dtype gave to `converted`.
+absl::StatusOr<std::optional<TensorMap>> ReadInputs(const Arguments& arguments,
+                                                    const Graph& model,
+                                                    const Graph& converted);
 
 // The model in the precision that --dtype asks for.
 absl::StatusOr<Graph> WithPrecision(Graph graph, const Arguments& arguments);

@@ -1,11 +1,14 @@
 // `graft devices`.
 #include "graft/runtime/devices.h"
 
+#include "graft/backends/cpu/vector/vector.h"
 #include "graft/backends/cuda/cuda_device.h"
+#include "graft/ir/support/parallel.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 #include "graft/tools/commands.h"
 #include "graft/tools/output.h"
+#include "graft/tools/site_list.h"
 
 namespace graft::tools {
 
@@ -20,6 +23,11 @@ absl::Status Devices(const Arguments& arguments) {
                                {"name", device.name},
                                {"sm", device.sm}});
     rows.push_back({"  " + device.ToString(), device.name});
+    if (device.backend != Backend::kCpu) continue;
+    json["devices"].back().update(
+        {{"threads", ThreadCount()}, {"vectors", cpu::InstructionSet()}});
+    rows.back().back() += fmt::format(
+        "; {}, {}", Counted(ThreadCount(), "thread"), cpu::InstructionSet());
   }
   rows.push_back({"CUDA"});
   for (const auto& [name, version] : cuda::Survey()) {

@@ -22,7 +22,8 @@ class CommandLine {
             Explain)));
     CLI::App* opt = AddTarget(AddModel(
         Add("opt", "Write the optimised graph, with both arms", Optimise)));
-    opt->add_option("-o,--output", a_.output, "The .gir file to write")
+    opt->add_option("-o,--output", a_.output,
+                    "The .gir file to write, or a .dot file to draw it in")
         ->required();
 
     CLI::App* run = AddDevice(AddModel(Add("run", "Run a model once", Run)));
@@ -42,6 +43,13 @@ class CommandLine {
         ->check(CLI::Range(int64_t{0}, kMaxSymbolValue))
         ->capture_default_str();
     AddCapacity(generate, "Tokens that the KV cache holds (default: enough)");
+
+    CLI::App* verify = AddReport(AddDevice(AddModel(
+        Add("verify", "Check each site's arms against fp64, and time them",
+            VerifyArms))));
+    AddSamples(verify, "check");
+    verify->get_option("--arm")->description(
+        "SITES=decomposed leaves those sites out; SITES=fused takes them in");
 
     Add("devices", "List GPUs, libraries and kernels, and why any is missing",
         Devices);
@@ -100,10 +108,11 @@ class CommandLine {
     app->add_option("--dtype", a_.dtype,
                     "Convert products, weights and the cache to this type")
         ->check(CLI::IsMember({"f16", "bf16"}));
-    app->add_option("--arm", a_.arm,
-                    "Choose arms by cost, or always one of them")
-        ->check(CLI::IsMember({"auto", "decomposed", "fused"}))
-        ->capture_default_str();
+    AddList(app, "--arm", a_.arms, "[SITES=]ARM",
+            "auto (by cost), decomposed, fused or measured (by timing). SITES "
+            "is a number or range from explain, or a name with any * in it");
+    AddList(app, "--kernel", a_.kernels, "[SITES=]NAME",
+            "Use this kernel, and no other, for arm 1 (see: graft devices)");
     return app;
   }
 
@@ -111,6 +120,12 @@ class CommandLine {
     app->add_option("--target", a_.target,
                     "auto, cpu, cuda, or an assumed GPU such as cuda:sm_90")
         ->capture_default_str();
+    AddSamples(app, "time for --arm measured");
+    return AddReport(app);
+  }
+
+  CLI::App* AddReport(CLI::App* app) {
+    app->add_flag("--all", a_.all, "List each site, however many are alike");
     app->add_flag(
         "--require-fused", a_.require_fused,
         "Exit with 1 unless there are sites and all have a fused arm");
@@ -122,6 +137,23 @@ class CommandLine {
     app->add_option("--device", a_.device, "auto, cpu, cuda or cuda:N")
         ->capture_default_str();
     return app;
+  }
+
+  void AddSamples(CLI::App* app, const std::string& purpose) {
+    CLI::Option* inputs = app->add_option(
+        "--inputs", a_.inputs,
+        "A safetensors file of inputs to " + purpose + " (default: made up)");
+    AddList(app, "--size", a_.sizes, "NAME=N",
+            "Set a size of the made-up inputs")
+        ->excludes(inputs);
+  }
+
+  static CLI::Option* AddList(CLI::App* app, const char* flag,
+                              std::vector<std::string>& values,
+                              const char* form, const std::string& help) {
+    return app->add_option(flag, values, help + "; may repeat")
+        ->type_name(form)
+        ->allow_extra_args(false);
   }
 
   void AddCapacity(CLI::App* app, const char* help) {

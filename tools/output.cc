@@ -13,6 +13,16 @@ void PrintJson(const Json& json) {
   fmt::print("{}\n", json.dump(2, ' ', false, Json::error_handler_t::replace));
 }
 
+std::string AsUtf8(const std::string& text) {
+  return Json::parse(
+      Json(text).dump(-1, ' ', false, Json::error_handler_t::replace));
+}
+
+double Median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
+
 void PrintTable(const std::vector<Row>& rows) {
   std::vector<size_t> widths;
   for (const Row& row : rows) {

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <map>
 #include <numeric>
+#include <utility>
 
 #include "graft/ir/support/status.h"
 
@@ -212,26 +214,30 @@ class Element {
   }
 
   double Of(const CumSum& op, const Extents& index, int64_t) {
-    const std::vector<double> row = Line(in_[0], index, op.axis);
-    return std::accumulate(row.begin(), row.begin() + index[op.axis] + 1, 0.0);
+    return AlongLine(index, op.axis, [](std::vector<double>& row) {
+      std::partial_sum(row.begin(), row.end(), row.begin());
+    });
   }
 
   double Of(const Softmax& op, const Extents& index, int64_t) {
-    const std::vector<double> row = Line(in_[0], index, op.axis);
-    const double greatest = *std::max_element(row.begin(), row.end());
-    double total = 0;
-    for (const double x : row) total += std::exp(x - greatest);
-    return std::exp(row[index[op.axis]] - greatest) / total;
+    return AlongLine(index, op.axis, [](std::vector<double>& row) {
+      const double greatest = *std::max_element(row.begin(), row.end());
+      for (double& x : row) x = std::exp(x - greatest);
+      const double total = std::accumulate(row.begin(), row.end(), 0.0);
+      for (double& x : row) x /= total;
+    });
   }
 
-  double Of(const MatMul&, const Extents& index, int64_t) {
-    Extents left = index;
-    Extents right = index;
+  double Of(const MatMul&, Extents index, int64_t) {
+    const int64_t depth = in_[0].shape.back();
+    const int64_t width = in_[1].shape.back();
+    const int64_t column = std::exchange(index.back(), 0);
+    const int64_t left = in_[0].Offset(index);
+    index.end()[-2] = 0;
+    const int64_t right = in_[1].Offset(index) + column;
     double sum = 0;
-    for (int64_t k = 0; k < in_[0].shape.back(); ++k) {
-      left.back() = right.end()[-2] = k;
-      sum += in_[0].At(left) * in_[1].At(right);
-    }
+    for (int64_t k = 0; k < depth; ++k)
+      sum += in_[0].values[left + k] * in_[1].values[right + k * width];
     return sum;
   }
 
@@ -261,6 +267,16 @@ class Element {
     return row;
   }
 
+  // An element of the operand after `change`, which is done once for each line.
+  template <class Change>
+  double AlongLine(Extents index, int64_t axis, Change change) {
+    const int64_t along = std::exchange(index[axis], 0);
+    std::vector<double>& line = lines_[in_[0].Offset(index)];
+    if (line.empty()) change(line = Line(in_[0], index, axis));
+    return line[along];
+  }
+
+  std::map<int64_t, std::vector<double>> lines_;
   std::span<const Array> in_;
   DType dtype_;
   const SymbolValues& sizes_;
@@ -297,12 +313,12 @@ absl::StatusOr<std::vector<Array>> EvaluateNode(const Node& node,
 
 }  // namespace
 
-double Array::At(std::span<const int64_t> index) const {
+int64_t Array::Offset(std::span<const int64_t> index) const {
   index = index.last(shape.size());
   int64_t flat = 0;
   for (size_t axis = 0; axis < shape.size(); ++axis)
     flat = flat * shape[axis] + (shape[axis] == 1 ? 0 : index[axis]);
-  return values[flat];
+  return flat;
 }
 
 absl::StatusOr<std::vector<Array>> Evaluate(const Region& region,

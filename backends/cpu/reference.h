@@ -19,7 +19,10 @@ struct Array {
   }
   // The index broadcasts: it may have more axes, and any value on one of
   // extent 1.
-  double At(std::span<const int64_t> index) const;
+  int64_t Offset(std::span<const int64_t> index) const;
+  double At(std::span<const int64_t> index) const {
+    return values[Offset(index)];
+  }
   double At(std::initializer_list<int64_t> index) const {
     return At(std::span(index.begin(), index.size()));
   }

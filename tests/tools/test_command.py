@@ -1,5 +1,10 @@
 """The commands, their flags and their exit codes."""
 
+import os
+import shutil
+import subprocess
+from xml.etree import ElementTree
+
 import numpy as np
 import onnx
 import pytest
@@ -8,6 +13,7 @@ from driver import TINY_LLAMA, assert_matches_reference, floats, ints, make_mode
 # What transformers generates for the bundled model after 5,17,42.
 GREEDY = [77, 16, 61, 29, 10, 69, 45, 11]
 GENERATE = ["--tokens", "5,17,42", "--max-new", len(GREEDY)]
+CPU = ["--device", "cpu"]
 SM_90 = ["--target", "cuda:sm_90"]
 
 
@@ -34,7 +40,7 @@ def llama_inputs():
 
 
 def test_help_and_version(graft):
-    for command in ("explain", "opt", "run", "generate", "devices"):
+    for command in ("explain", "opt", "run", "generate", "verify", "devices"):
         assert command in graft("--help").stdout
         assert "--json" in graft(command, "--help").stdout
     assert graft("--version").stdout.startswith("graft ")
@@ -52,7 +58,19 @@ def test_help_and_version(graft):
         (["explain", TINY_LLAMA, "--dtype", "i4"], "--dtype"),
         (["explain", TINY_LLAMA, "--arm", "2"], "--arm"),
         (["explain", TINY_LLAMA, "--capacity", "0"], "--capacity"),
-        (["opt", TINY_LLAMA, "-o", "m.onnx"], "ends in .gir"),
+        (["explain", TINY_LLAMA, "--arm", "2=fused"], "numbered 0 to 1"),
+        (["explain", TINY_LLAMA, "--arm", "0=fast"], '"fast" is not one of auto'),
+        (["explain", TINY_LLAMA, *SM_90, "--kernel", "x"], "there are: "),
+        (["explain", TINY_LLAMA, *SM_90, "--arm", "measured"], "a real device"),
+        (["explain", TINY_LLAMA, "--size", "new=3"], "need --arm measured"),
+        (["verify", TINY_LLAMA, "--size", "3"], "of the form NAME=N"),
+        (["verify", TINY_LLAMA, "--size", "n=3"], "it has: batch, new, past"),
+        (["verify", TINY_LLAMA, "--size", "new=-1"], "new must be in"),
+        (["verify", TINY_LLAMA, "--size", "past=999999999"], "cannot make up"),
+        (["verify", TINY_LLAMA, "--size", "new=3", "--inputs", "x"], "excludes"),
+        (["verify", TINY_LLAMA, "--inputs", "absent"], "cannot read absent"),
+        (["opt", TINY_LLAMA, "-o", "m.onnx"], "ends in .gir or .dot"),
+        (["opt", TINY_LLAMA, "-o", "absent/m.dot"], "cannot write absent/"),
         (["opt", TINY_LLAMA, "-o", "absent/m.gir"], "cannot write absent/"),
         (["run", TINY_LLAMA, "--inputs", TINY_LLAMA, "--outputs", "o"], "safetensors"),
         (["generate", TINY_LLAMA, "--tokens", "1,x"], '"x" is not a whole number'),
@@ -105,7 +123,8 @@ def test_near_miss_is_explained_with_its_name_escaped(graft):
     (site,) = graft.json("explain", path, *SM_90)["sites"]
     assert (site["node"], site["fused"], site["code"]) == (name, False, "softmax_axis")
     text = graft("explain", path, *SM_90).stdout
-    assert "Remedy: normalise over the keys" in text
+    assert f"Remedy:     {site['remedy']}" in text
+    assert "Stopped at: " in text
     assert "\x1b" not in text
 
 
@@ -190,3 +209,139 @@ def test_generate_needs_a_decoder(graft):
     assert "not a decoder" in graft.error(
         "generate", graft.save(attention()), *GENERATE
     )
+
+
+def tower(layers, miss_every=0):
+    """Like layers, of which some are near misses."""
+    nodes = []
+    for i in range(layers):
+        axis = 0 if miss_every and i % miss_every == 0 else -1
+        nodes += [
+            node("MatMul", f"x{i},k", f"s{i}"),
+            node("Softmax", f"s{i}", f"p{i}", axis=axis, name=f"layer{i}/softmax"),
+            node("MatMul", f"p{i},v", f"x{i + 1}"),
+        ]
+    return make_model(nodes, {name: floats(4, 4) for name in ("x0", "k", "v")})
+
+
+def test_like_sites_share_rows_and_causes(graft):
+    path = graft.save(tower(80, miss_every=2))
+    for command in (["explain", path, *SM_90], ["verify", path, "--device", "cpu"]):
+        text = graft(*command).stdout
+        assert len(text.splitlines()) < 16
+        assert "1,3,..,79" in text
+        assert "Sites 0,2,..,78 (layer0/softmax and 39 more)" in text
+        assert graft(*command, "--all").stdout.count("layer77/softmax") == 1
+
+
+def test_pins_are_baked_into_the_graph(graft):
+    pins = ["--arm", "layer1*=decomposed", "--arm", "fused", "--arm", "3-4=decomposed"]
+    graft("opt", graft.save(tower(6)), "--target", "cpu", *pins, "-o", "m.gir")
+    sites = graft.json("explain", "m.gir", "--target", "cpu", "--arm", "layer0*=auto")
+    fused = [s["node"] for s in sites["sites"] if s["phases"]["run"]["arm"] == 1]
+    assert fused == ["layer0/softmax", "layer2/softmax", "layer5/softmax"]
+
+
+def test_pins_reach_the_decoder(graft):
+    (first, _) = graft.json("explain", TINY_LLAMA)["sites"]
+    for flags in (["--arm", "1=fused"], ["--kernel", first["node"] + "=cpu_flash"]):
+        report = graft.json("generate", TINY_LLAMA, *GENERATE, *CPU, *flags)
+        assert (report["tokens"], report["fused_sites"]) == (GREEDY, 1)
+
+
+def test_named_kernel_never_gives_way_in_silence(graft):
+    flags = [*SM_90, "--dtype", "bf16", "--kernel", "flash_decode"]
+    assert "prompt phase" in graft("explain", TINY_LLAMA, *flags).stdout
+    generate = ["generate", TINY_LLAMA, *GENERATE, *CPU, "--kernel", "cpu_linear"]
+    assert "does not compute softmax attention" in graft.error(*generate)
+    result = graft(*generate, "--kernel", "0=cpu_flash")
+    assert "Site 1" in result.stderr and "1 of 2 sites fused" in result.stderr
+
+
+def test_measured_choice_is_baked(graft):
+    flags = ["--target", "cpu", "--arm", "measured", "--size", "new=8"]
+    measured = graft.json("opt", TINY_LLAMA, *flags, "-o", "m.gir")["sites"]
+    saved = graft.json("explain", "m.gir", "--target", "cpu")["sites"]
+    for site, again in zip(measured, saved, strict=True):
+        for name, phase in site["phases"].items():
+            assert phase["measured"]
+            assert phase["arm"] == (phase["fused_us"] < phase["decomposed_us"])
+            assert phase["arm"] == again["phases"][name]["arm"]
+
+
+def test_measuring_changes_no_answer(graft):
+    report = graft.json("generate", TINY_LLAMA, *GENERATE, "--arm", "measured")
+    assert report["tokens"] == GREEDY
+    outputs = graft.run(TINY_LLAMA, llama_inputs(), "--arm", "measured")
+    assert_matches_reference(outputs, onnx.load(TINY_LLAMA), llama_inputs())
+
+
+def test_bits_do_not_depend_on_the_number_of_threads(graft, monkeypatch):
+    inputs = {"q": floats(4, 64), "k": floats(64, 9000), "v": floats(9000, 64)}
+    path = graft.save(make_model(attention().graph.node, inputs))
+    results = set()
+    for threads in (1, 2, 7):
+        monkeypatch.setitem(os.environ, "GRAFT_THREADS", str(threads))
+        assert graft.json("devices")["devices"][-1]["threads"] == threads
+        results.add(graft.run(path, inputs, "--kernel", "cpu_flash")["y"].tobytes())
+    assert len(results) == 1
+
+
+@pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
+def test_graphviz_shows_the_arms_and_every_name_as_it_is(graft):
+    name = 'a "b" \\N &amp; <i>{|} é\\'
+    model = attention(name=name)
+    model.graph.node[0].name = "\n" + "long" * 9000
+    model.graph.node[2].name = "bytes"
+    path = graft.save(model)
+    path.write_bytes(path.read_bytes().replace(b"bytes", b"\xff\xfe\0ab"))
+    graft("opt", path, "--target", "cpu", "--arm", "fused", "-o", "m.dot")
+    drawn = subprocess.run(
+        ["dot", "-Tsvg", graft.folder / "m.dot"], capture_output=True
+    )
+    assert (drawn.returncode, drawn.stderr) == (0, b"")
+    texts = set(ElementTree.fromstring(drawn.stdout).itertext())
+    assert {name, "arm 0", "arm 1 (cpu): run by cpu_flash"} <= texts
+
+
+def test_verify_checks_both_phases_of_a_decoder(graft):
+    report = graft.json("verify", TINY_LLAMA, "--size", "past=70", "--require-fused")
+    assert report["passed"]
+    assert report["phases"]["decode"] == {
+        "sizes": {"batch": 2, "new": 1, "past": 70},
+        "made_up": True,
+    }
+    assert [s["phase"] for s in report["sites"]] == ["prompt"] * 2 + ["decode"] * 2
+    for site in report["sites"]:
+        assert site["nan_share"] == 0
+        assert [arm["arm"] for arm in site["arms"]][:2] == [0, 1]
+        for arm in site["arms"]:
+            assert 0 < arm["relative_error"] < site["tolerance"] and arm["us"] > 0
+
+
+def test_verify_takes_real_inputs_and_some_sites(graft):
+    graft.run_arguments(TINY_LLAMA, llama_inputs())
+    flags = ["--inputs", "in", "--dtype", "f16", "--arm", "0=decomposed"]
+    report = graft.json("verify", TINY_LLAMA, *flags)
+    assert not report["phases"]["prompt"]["made_up"]
+    assert [(s["site"], s["tolerance"]) for s in report["sites"]] == [(1, 4e-3)]
+
+
+def test_verify_fails_with_1_on_a_wrong_arm(graft):
+    graft(
+        "opt", graft.save(tower(2)), "--target", "cpu", "--arm", "fused", "-o", "m.gir"
+    )
+    path = graft.folder / "m.gir"
+    before, _, after = path.read_text().rpartition("empty_row=")
+    path.write_text(before + "softcap=30, empty_row=" + after)
+    report = graft.json("verify", path, *CPU, code=1)
+    assert [site["passed"] for site in report["sites"]] == [True, False]
+    result = graft("verify", path, *CPU, code=1)
+    assert "FAILED" in result.stdout
+    assert "cpu_flash at site 1 (layer1/softmax)" in result.stderr
+
+
+def test_verify_says_when_it_checked_nothing(graft):
+    path = graft.save(attention(axis=0))
+    assert "Nothing was checked" in graft("verify", path).stdout
+    graft("verify", path, "--require-fused", code=1)

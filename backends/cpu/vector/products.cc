@@ -373,6 +373,8 @@ void MultiplyAdd(Matrix a, int rows, const Rows& b, const float* keep,
   int64_t column = 0;
   for (; column + kWide * kN <= b.width; column += kWide * kN)
     MultiplyColumns<kWide>(a, rows, b, column, keep, c);
+  for (; column + 2 * kN <= b.width; column += 2 * kN)
+    MultiplyColumns<2>(a, rows, b, column, keep, c);
   for (; column < b.width; column += kN)
     MultiplyColumns<1>(a, rows, b, column, keep, c);
 }
