@@ -42,8 +42,8 @@ struct Scope {
                            Quote(name));
   }
 
-  absl::Status Define(std::string_view name, Item item) {
-    return items.emplace(name, std::move(item)).second
+  absl::Status Define(std::string_view name, const Item& item) {
+    return items.emplace(name, item).second
                ? absl::OkStatus()
                : InvalidArgument("{} is defined twice", Quote(name));
   }
@@ -237,8 +237,7 @@ class Round {
       if (node.output(i).empty()) continue;
       if (i >= std::ssize(*results))
         return InvalidArgument("has no output {}", i);
-      GRAFT_RETURN_IF_ERROR(
-          scope.Define(node.output(i), std::move((*results)[i])));
+      GRAFT_RETURN_IF_ERROR(scope.Define(node.output(i), (*results)[i]));
     }
     return absl::OkStatus();
   }
