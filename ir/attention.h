@@ -38,12 +38,13 @@ constexpr auto EnumNames(HeadOrder) { return std::array{"grouped", "tiled"}; }
 enum class EmptyRow : uint8_t {
   kZero,
   kNan,
-  kMean,     // The mean of the live values.
-  kGuarded,  // Zero, as is any row whose softmax is NaN.
+  kMean,         // The mean of the live values.
+  kGuarded,      // Zero, as is any row whose softmax is NaN.
+  kGuardedMean,  // The mean; any other row whose softmax is NaN is zero.
 };
 
 constexpr auto EnumNames(EmptyRow) {
-  return std::array{"zero", "nan", "mean", "guarded"};
+  return std::array{"zero", "nan", "mean", "guarded", "guarded_mean"};
 }
 
 // query [batch, heads, queries, d], key [batch, kv_heads, keys, d] and value
@@ -84,6 +85,14 @@ struct Attention {
                       Attribute{"kernel", &Attention::kernel}};
   }
   absl::StatusOr<Type> Infer(OperandTypes operands) const;
+
+  bool averages_empty_rows() const {
+    return empty_row == EmptyRow::kMean || empty_row == EmptyRow::kGuardedMean;
+  }
+  bool guards_nan() const {
+    return empty_row == EmptyRow::kGuarded ||
+           empty_row == EmptyRow::kGuardedMean;
+  }
 
   // The entry of `operands` that is `input`, or null if the op has none.
   template <class Operands>

@@ -170,14 +170,15 @@ class AttentionDecomposer {
     if (sinks != nullptr)
       weights = b_.Add(Slice{.axis = 3, .length = keys_}, {weights});
     if (op_.empty_row == EmptyRow::kNan) return weights;
-    if (op_.empty_row == EmptyRow::kGuarded) {
-      return b_.Apply(Fn::kSelect, {b_.Apply(Fn::kIsNan, {weights}),
-                                    b_.Scalar(dtype_, 0), weights});
+    if (op_.guards_nan()) {
+      weights = b_.Apply(Fn::kSelect, {b_.Apply(Fn::kIsNan, {weights}),
+                                       b_.Scalar(dtype_, 0), weights});
+      if (!op_.averages_empty_rows()) return weights;
     }
     const Value empty = b_.Apply(
         Fn::kEq, b_.Add(Reduce{Reduction::kMax, 3}, {scores}), -kInfinity);
     Value instead = b_.Scalar(dtype_, 0);
-    if (op_.empty_row == EmptyRow::kMean) {
+    if (op_.averages_empty_rows()) {
       instead = Where(live_,
                       b_.Apply(Fn::kDiv, {b_.Scalar(dtype_, 1),
                                           b_.CastTo(length_, dtype_)}),

@@ -74,7 +74,9 @@ Call MakeCall(const Attention& op, std::span<const TensorRef> operands,
   p.window = Narrow(op.window);
   p.fixed_prefix = Narrow(op.kept_prefix);
   p.causal = op.causal;
-  p.empty_row = static_cast<EmptyRowRule>(op.empty_row);
+  p.empty_row =
+      op.guards_nan() ? kNanIsZero : static_cast<EmptyRowRule>(op.empty_row);
+  p.averages_empty_rows = op.averages_empty_rows();
   p.sinks = ToTable(input(AttentionInput::kSinks));
   p.alibi = ToTable(input(AttentionInput::kAlibi));
   p.bias = ToStrided(input(AttentionInput::kBias));

@@ -122,6 +122,8 @@ struct Params {
   int window = 0;
   bool causal = false;
   EmptyRowRule empty_row = kEmptyIsZero;
+  bool averages_empty_rows =
+      false;  // Under kEmptyIsMean, or beside kNanIsZero.
   bool zero_sink = false;
   Indices kept_prefix;   // By request.
   int fixed_prefix = 0;  // In place of `kept_prefix`.

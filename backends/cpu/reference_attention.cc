@@ -101,9 +101,12 @@ std::vector<double> Weights(std::vector<double> scores, double sink,
   for (double& x : scores) {
     x = std::exp(x - greatest) / total;
     if (empty && empty_row == EmptyRow::kZero) x = 0;
-    if (empty && empty_row == EmptyRow::kMean)
+    if (empty &&
+        (empty_row == EmptyRow::kMean || empty_row == EmptyRow::kGuardedMean))
       x = 1 / static_cast<double>(std::max<int64_t>(live, 1));
-    if (std::isnan(x) && empty_row == EmptyRow::kGuarded) x = 0;
+    if (std::isnan(x) && (empty_row == EmptyRow::kGuarded ||
+                          empty_row == EmptyRow::kGuardedMean))
+      x = 0;
   }
   return scores;
 }

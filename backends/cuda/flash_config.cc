@@ -59,7 +59,7 @@ FlashConfig DescribeFeatures(const Call& call, const FlashOptions& options) {
           .softcap = p.softcap > 0,
           .rotary = p.preparation.cos.data != nullptr,
           .append = options.append,
-          .mean_of_empty_rows = p.empty_row == attention::kEmptyIsMean};
+          .mean_of_empty_rows = p.averages_empty_rows};
 }
 
 int ChooseTileKeys(const FlashConfig& config, int stage_bytes) {

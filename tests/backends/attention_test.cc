@@ -92,7 +92,8 @@ TEST_P(AttentionTest, RowWithNoVisibleKeyFollowsItsRule) {
   for (const auto& [rule, answer] : {std::pair(EmptyRow::kZero, 0.0),
                                      {EmptyRow::kNan, kNan},
                                      {EmptyRow::kMean, 2},
-                                     {EmptyRow::kGuarded, 0}}) {
+                                     {EmptyRow::kGuarded, 0},
+                                     {EmptyRow::kGuardedMean, 2}}) {
     AttentionCase c = FlatCase(DType::kBF16, 1, {1, 3});
     c.op.empty_row = rule;
     c.Add(AttentionInput::kMask, KeyMask({0, 0}));

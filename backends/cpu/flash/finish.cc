@@ -86,7 +86,7 @@ class Finisher {
   }
 
   void FillEmptyRow() {
-    if (p_.empty_row != attention::kEmptyIsMean) {
+    if (!p_.averages_empty_rows) {
       return Fill(p_.empty_row == attention::kEmptyIsNan && p_.keys > 0
                       ? std::numeric_limits<float>::quiet_NaN()
                       : 0);
