@@ -16,6 +16,7 @@ enum class Reason : uint8_t {
   kNoContraction,
   kScoreFunction,
   kSoftmaxAxis,
+  kNormalisation,
   kLayout,
   kIntermediateEscapes,
   // Nothing to run it on.
@@ -32,11 +33,22 @@ enum class Reason : uint8_t {
 };
 
 constexpr auto EnumNames(Reason) {
-  return std::array{"admitted",      "no_contraction", "score_function",
-                    "softmax_axis",  "layout",         "intermediate_escapes",
-                    "not_requested", "no_device",      "no_kernel",
-                    "architecture",  "dtype",          "query_length",
-                    "key_length",    "head_dim",       "feature"};
+  return std::array{"admitted",
+                    "no_contraction",
+                    "score_function",
+                    "softmax_axis",
+                    "normalisation",
+                    "layout",
+                    "intermediate_escapes",
+                    "not_requested",
+                    "no_device",
+                    "no_kernel",
+                    "architecture",
+                    "dtype",
+                    "query_length",
+                    "key_length",
+                    "head_dim",
+                    "feature"};
 }
 
 // Declining is an ordinary result. Code reads `reason`; people read the rest.

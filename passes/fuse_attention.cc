@@ -48,7 +48,7 @@ absl::StatusOr<std::vector<Remark>> FuseAttention(Graph& graph,
   GRAFT_RETURN_IF_ERROR(CheckKernelName(options.arm.kernel, options));
   for (const SitePin& pin : options.arm.pins)
     GRAFT_RETURN_IF_ERROR(CheckKernelName(pin.kernel.value_or(""), options));
-  std::vector<Candidate> candidates = FindCandidates(graph.body);
+  std::vector<Candidate> candidates = FindCandidates(graph);
   std::vector<std::string> names;
   names.reserve(candidates.size());
   for (Candidate& candidate : candidates)
@@ -63,6 +63,7 @@ absl::StatusOr<std::vector<Remark>> FuseAttention(Graph& graph,
                                               *std::move(candidate.site),
                                               requests[remarks.size()])
                           : selector.Decline(candidate.node, candidate.miss));
+    if (!candidate.site) remarks.back().kind = Name(candidate.kind);
   }
   GRAFT_ASSIGN_OR_RETURN(
       graph, In("fuse-attention", EmitBranches(graph, selector.emissions())));

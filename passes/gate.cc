@@ -45,11 +45,13 @@ Decision AdmitSizes(const AttentionProblem& problem,
                         ? "bind a kernel with a wider envelope"
                         : "bound " + size.ToString() + " more tightly"};
   };
-  if (!kernel.queries.Contains(problem.queries.Bounds(problem.ranges))) {
+  // A negative extent is refused when inputs bind.
+  if (!kernel.queries.Contains(
+          Max(problem.queries, 0).Bounds(problem.ranges))) {
     return outside(Reason::kQueryLength, "query length", problem.queries,
                    kernel.queries);
   }
-  if (!kernel.keys.Contains(problem.keys.Bounds(problem.ranges))) {
+  if (!kernel.keys.Contains(Max(problem.keys, 0).Bounds(problem.ranges))) {
     return outside(Reason::kKeyLength, "key length", problem.keys, kernel.keys);
   }
   for (const Dim& size : {problem.batch, problem.queries, problem.keys}) {

@@ -85,6 +85,10 @@ absl::StatusOr<Resolved> ResolveBranches(
     if (range.min == range.max) fixed[name] = range.min;
   }
   GRAFT_ASSIGN_OR_RETURN(result, SubstituteSymbols(result, fixed));
+  for (Node& node : result.body.nodes) {
+    if (auto* attention = std::get_if<Attention>(&node.op))
+      attention->offset = attention->offset.Simplify(result.symbols);
+  }
   GRAFT_ASSIGN_OR_RETURN(result, Simplify(result));
   GRAFT_RETURN_IF_ERROR(In("after resolve-branches", Verify(result)));
   return Resolved{std::move(result), resolver.fused_sites()};

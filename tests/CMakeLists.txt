@@ -20,7 +20,8 @@ graft_test(ir_test ir ir/dim_test.cc ir/graph_test.cc ir/parallel_test.cc
 graft_test(passes_test passes
   passes/arm_request_test.cc
   passes/branch_test.cc passes/convert_precision_test.cc
-  passes/recognition_test.cc passes/varlen_gate_test.cc)
+  passes/masks_test.cc passes/recognition_test.cc passes/respelling_test.cc
+  passes/speller.cc passes/varlen_gate_test.cc)
 graft_test(frontends_test frontends frontends/files_test.cc)
 graft_test(lowering_test backends backends/lowering_test.cc)
 graft_test(session_test runtime runtime/session_test.cc)

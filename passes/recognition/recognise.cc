@@ -5,44 +5,71 @@
 
 #include "graft/ir/decompose.h"
 #include "graft/ir/support/status.h"
-#include "graft/passes/recognition/match.h"
+#include "graft/passes/recognition/feature_map.h"
+#include "graft/passes/recognition/linear.h"
+#include "graft/passes/recognition/softmax_match.h"
 
-namespace graft {
+namespace graft::recognition {
 namespace {
 
-// The longest chain of nodes followed on either side of a softmax.
-constexpr int kMaxChain = 64;
-// A softmax with no contraction this near on both sides is not worth a remark.
-constexpr int kNearby = 12;
+// The most nodes that are followed forward from one anchor, and the most
+// products and roots that are tried for it.
+constexpr size_t kMaxReach = 96;
+constexpr size_t kMaxTries = 4;
+// A miss is worth a remark if a product of two computed tensors is this near
+// before it, and any product this near after it.
+constexpr int kNearBefore = 96;
+constexpr int kNearAfter = 12;
+// A product with weights this near after the scores may mix their heads. Any
+// other starts a new layer.
+constexpr int kMixesHeads = 6;
 
-using Miss = std::optional<Decision>;
+using Matcher = std::function<Miss(Probe&)>;
 
-bool IsChainOp(const Node& node) {
-  return node.Is<Elementwise>() || node.Is<Cast>() || node.Is<Reshape>() ||
-         node.Is<Transpose>() || node.Is<Broadcast>();
+bool IsProduct(const Node& node) {
+  return node.Is<MatMul>() || IsReduction(node, Reduction::kSum);
 }
 
-std::string Label(const Region& region, int id) {
-  const Node& node = region.nodes[id];
-  return node.name.empty() ? fmt::format("{}.{}", OpName(node.op), id)
-                           : node.name;
+bool Moves(const Node& node) {
+  return IsLayoutOp(node) || node.Is<Cast>() || node.Is<Concat>();
 }
 
-// The map of a contraction's operand. `batch` covers the result's leading axes.
-IndexMap OperandMap(const IndexMap& batch, const Shape& shape,
-                    const Factors& rows, const Factors& columns) {
-  IndexMap map = Unbroadcast(batch, {shape.begin(), shape.end() - 2});
-  map.push_back(rows);
-  map.push_back(columns);
-  return map;
+bool Scales(const Node& node) { return node.Is(Fn::kMul) || node.Is(Fn::kDiv); }
+
+// Of two misses for one anchor, whether the later one got further.
+bool Supersedes(const Decision& later, const Decision& earlier) {
+  const auto progress = [](Reason reason) {
+    if (reason == Reason::kNoContraction) return 0;
+    return reason == Reason::kNormalisation ? 1 : 2;
+  };
+  return progress(later.reason) > progress(earlier.reason);
+}
+
+// `region` with its attention op replaced by primitives.
+absl::StatusOr<Region> Decomposed(const Region& region) {
+  Builder builder;
+  std::vector<Value> inputs;
+  for (const Value parameter : region.parameters())
+    inputs.push_back(
+        builder.Input(region.node(parameter).name, region.type(parameter)));
+  return builder.FinishRegion(builder.Inline(
+      region, inputs,
+      [&](int, const Node& node) -> std::optional<std::vector<Value>> {
+        if (!node.IsAttention()) return std::nullopt;
+        builder.set_default_name(node.name);
+        return Decompose(builder, node.op, node.operands);
+      }));
 }
 
 class Recogniser {
  public:
-  explicit Recogniser(const Region& region)
-      : region_(region),
-        users_(FindUsers(region)),
-        claimed_(region.nodes.size()) {
+  explicit Recogniser(const Graph& graph)
+      : graph_(graph),
+        region_(graph.body),
+        users_(FindUsers(region_)),
+        claimed_(region_.nodes.size()),
+        features_{FindFeatureMaps(region_, users_),
+                  std::vector<int>(region_.nodes.size())} {
     MeasureDistances();
   }
 
@@ -50,33 +77,48 @@ class Recogniser {
     std::vector<Candidate> candidates;
     for (int id = 0; id < std::ssize(region_.nodes); ++id) {
       const Node& node = region_.nodes[id];
-      if (node.Is<Softmax>() && since_product_[id] <= kMaxChain &&
-          until_product_[id] <= kNearby) {
-        candidates.push_back(FromSoftmax(id));
+      if (claimed_[id]) continue;
+      MeasureDegreesTo(id);
+      std::optional<Candidate> candidate;
+      if (node.Is<Softmax>() || node.Is(Fn::kExp)) {
+        candidate = FromExponential(id);
+      } else if (node.Is(Fn::kDiv) &&
+                 features_.degree[node.operands[1].node] == 2) {
+        candidate = FromFeatureSum(id);
       } else if (node.IsAttention()) {
-        candidates.push_back(FromAttention(id));
+        candidate = FromAttention(id);
       } else if (node.Is<Branch>() &&
                  FindAttention(node.regions[1]) != nullptr) {
-        candidates.push_back(
-            {Label(region_, id),
-             Site{id, {id}, node.operands, node.regions[0], node.regions[1]}});
+        candidate = {
+            Label(region_, id),
+            Site{id, {id}, node.operands, node.regions[0], node.regions[1]}};
       }
+      if (candidate) candidates.push_back(*std::move(candidate));
     }
     return candidates;
   }
 
  private:
-  // How many nodes lie between each node and the nearest contraction.
   void MeasureDistances() {
     const size_t count = region_.nodes.size();
     since_product_.assign(count, kMaxNodes);
     until_product_.assign(count, kMaxNodes);
+    std::vector<bool> constant(count);
     for (size_t id = 0; id < count; ++id) {
       const Node& node = region_.nodes[id];
-      if (node.Is<MatMul>()) since_product_[id] = until_product_[id] = 0;
+      size_t computed = 0;
       for (const Value operand : node.operands) {
         since_product_[id] =
             std::min(since_product_[id], since_product_[operand.node] + 1);
+        computed += constant[operand.node] ? 0 : 1;
+      }
+      constant[id] = computed == 0 && !node.Is<Parameter>();
+      if (node.Is<MatMul>()) {
+        int& since = since_product_[id];
+        since = computed == 2          ? 0
+                : since <= kMixesHeads ? kMixesHeads
+                                       : kMaxNodes;
+        until_product_[id] = 0;
       }
     }
     for (size_t id = count; id-- > 0;) {
@@ -87,293 +129,273 @@ class Recogniser {
     }
   }
 
-  Decision Stop(Reason reason, int id, std::string text,
-                std::string remedy) const {
-    return {reason, std::move(text), std::move(remedy), Label(region_, id)};
-  }
-
-  Decision MixedAxes(int id) const {
-    return Stop(Reason::kLayout, id,
-                "the axes of the scores cannot be followed through this " +
-                    std::string(OpName(region_.nodes[id].op)),
-                "split and merge whole axes only");
-  }
-
-  // The operand that carries the scores: the full-sized one nearest to a
-  // product.
-  int ScoresOperand(const Node& node) const {
-    const Dim count = ElementCount(node.types[0].shape);
-    const auto rank = [&](int i) {
-      const Value operand = node.operands[i];
-      const int distance = since_product_[operand.node];
-      return std::tuple(distance > kMaxChain,
-                        ElementCount(region_.type(operand).shape) != count,
-                        distance);
-    };
-    int best = node.Is(Fn::kSelect) ? 1 : 0;
-    for (int i = best + 1; i < std::ssize(node.operands); ++i) {
-      if (rank(i) < rank(best)) best = i;
+  int DegreeOf(int id) const {
+    if (claimed_[id]) return 0;
+    if (features_.maps.contains(id)) return 1;
+    const Node& node = region_.nodes[id];
+    int most = 0;
+    int sum = 0;
+    for (const Value operand : node.operands) {
+      most = std::max(most, features_.degree[operand.node]);
+      sum += features_.degree[operand.node];
     }
-    return best;
+    if (most == 0) return 0;
+    if (node.Is<MatMul>() || node.Is(Fn::kMul)) return std::min(sum, 2);
+    const bool with_number =
+        std::ranges::any_of(node.operands, [&](Value operand) {
+          return UniformConstant(region_, operand).has_value();
+        });
+    const bool carries = Moves(node) || node.Is<Gather>() ||
+                         node.Is<CumSum>() || IsProduct(node) ||
+                         node.Is(Fn::kSelect) || node.Is(Fn::kDiv) ||
+                         (node.Is<Elementwise>() && with_number);
+    return carries ? most : 0;
   }
 
-  // From the softmax back to the first contraction.
-  Miss MatchScores(int softmax, Match& match) const {
-    Mapped at{region_.nodes[softmax].operands[0], match.scores};
-    std::vector<ScoreStep> steps;
-    while (!region_.node(at.value).Is<MatMul>()) {
-      const int id = at.value.node;
-      const Node& node = region_.nodes[id];
-      if (!IsChainOp(node) || std::ssize(steps) == kMaxChain) {
-        return Stop(Reason::kNoContraction, id,
-                    fmt::format("the scores come from {}, not from a product",
-                                OpName(node.op)),
-                    "keep only elementwise and layout ops between the product "
-                    "and the softmax");
+  // Degrees are measured late, as the result of a site has none.
+  void MeasureDegreesTo(int last) {
+    for (; measured_ <= last; ++measured_)
+      features_.degree[measured_] = DegreeOf(measured_);
+  }
+
+  // The nodes after `start`, in order, up to and with those that `passes`
+  // fails.
+  std::set<int> Reach(int start,
+                      const std::function<bool(const Node&)>& passes) const {
+    std::set<int> reached = {start};
+    for (const int id : reached) {
+      if (id != start && !passes(region_.nodes[id])) continue;
+      for (const int user : users_[id]) {
+        if (reached.size() == kMaxReach) return reached;
+        if (user != kReturned) reached.insert(user);
       }
-      const int operand = ScoresOperand(node);
-      std::optional<IndexMap> map = match.factors.ToOperand(
-          node, at.map, region_.type(node.operands[operand]).shape);
-      if (!map) return MixedAxes(id);
-      steps.push_back({id, operand, at.map});
-      match.chain.push_back(id);
-      at = {node.operands[operand], *std::move(map)};
     }
-    match.chain.push_back(at.value.node);
-    for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
-      if (match.function.Absorb(region_, *step)) continue;
-      return Stop(Reason::kScoreFunction, step->node,
-                  fmt::format("no kernel applies this {} to the scores",
-                              OpName(region_.nodes[step->node].op)),
-                  "use a constant scale, then softcap, then biases and masks");
-    }
-    return MatchQueryAndKey(softmax, at, match);
+    return reached;
   }
 
-  Miss MatchQueryAndKey(int softmax, const Mapped& product,
-                        Match& match) const {
-    const Node& node = region_.node(product.value);
-    FactorTable& factors = match.factors;
-    const IndexMap batch(product.map.begin(), product.map.end() - 2);
-    const std::array<Factors, 2> free = {product.map.end()[-2],
-                                         product.map.back()};
-    const Shape& left = region_.type(node.operands[0]).shape;
-    match.score_dtype = node.types[0].dtype;
-    match.features = factors.NewAxis(left.back());
-    const std::array<Mapped, 2> operands = {
-        Mapped{node.operands[0],
-               OperandMap(batch, left, free[0], match.features)},
-        Mapped{node.operands[1],
-               OperandMap(batch, region_.type(node.operands[1]).shape,
-                          match.features, free[1])}};
-    const Factors keys = factors.Leaves(match.keys);
-    for (const int side : {1, 0}) {
-      const Factors own = factors.Leaves(free[side]);
-      if (!std::all_of(keys.begin(), keys.end(),
-                       [&](Factor factor) { return Contains(own, factor); }))
-        continue;
-      match.rows = free[1 - side];
-      match.query =
-          TraceSource(region_, factors, operands[1 - side], Scales::kCollect);
-      match.key =
-          TraceSource(region_, factors, operands[side], Scales::kCollect);
-      return std::nullopt;
+  std::vector<int> Choose(
+      const std::set<int>& ids,
+      const std::function<bool(const Node&)>& wanted) const {
+    std::vector<int> chosen;
+    for (const int id : ids) {
+      if (wanted(region_.nodes[id]) && chosen.size() < kMaxTries)
+        chosen.push_back(id);
     }
-    return Stop(
-        Reason::kSoftmaxAxis, softmax,
-        "the softmax is over neither the rows nor the columns of the product",
-        "normalise over the keys");
+    return chosen;
   }
 
-  // The select of `select(isnan(p), 0, p)`, if `test` is its isnan.
-  std::optional<int> NanGuard(int test, Value p) const {
-    if (!region_.nodes[test].Is(Fn::kIsNan) || users_[test].empty() ||
-        users_[test][0] == kReturned)
-      return std::nullopt;
-    const Node& select = region_.nodes[users_[test][0]];
-    const bool guards = select.Is(Fn::kSelect) &&
-                        select.operands[0].node == test &&
-                        select.operands[2] == p &&
-                        UniformConstant(region_, select.operands[1]) == 0.0;
-    return guards ? std::optional(users_[test][0]) : std::nullopt;
-  }
-
-  // The user that takes `value` nearest to a contraction; kReturned if none.
-  int NextUser(Value value) const {
-    int best = kReturned;
-    for (const int user : users_[value.node]) {
-      if (user == kReturned) continue;
-      if (NanGuard(user, value)) return user;
-      if (best == kReturned || until_product_[user] < until_product_[best])
-        best = user;
+  // Arm 1 never builds the skipped products, so nothing outside the site may
+  // need them or what follows from them.
+  Miss CheckPrivate(const Probe& probe) const {
+    std::set<int> chain(probe.skipped.begin(), probe.skipped.end());
+    for (const int id : probe.explorer.passed()) {
+      if (std::ranges::any_of(region_.nodes[id].operands, [&](Value operand) {
+            return chain.contains(operand.node);
+          }))
+        chain.insert(id);
     }
-    return best;
-  }
-
-  // From the softmax on to the second contraction.
-  Miss MatchWeights(int softmax, Match& match) const {
-    Mapped at{{softmax}, match.scores};
-    for (int step = 0; step < kMaxChain; ++step) {
-      match.chain.push_back(at.value.node);
-      int id = NextUser(at.value);
-      if (id == kReturned) break;
-      if (region_.nodes[id].Is<MatMul>())
-        return MatchValue(softmax, id, at, match);
-      const Node& node = region_.nodes[id];
-      if (const std::optional<int> select = NanGuard(id, at.value)) {
-        match.chain.push_back(std::exchange(id, *select));
-        match.empty_row = EmptyRow::kGuarded;
-      } else if (!node.Is<Reshape>() && !node.Is<Transpose>() &&
-                 !IsPrecisionCast(region_, node)) {
-        return Stop(
-            Reason::kNoContraction, id,
-            fmt::format("the probabilities pass through {}", OpName(node.op)),
-            "multiply them by the values directly");
-      }
-      std::optional<IndexMap> map =
-          match.factors.ToResult(region_.nodes[id], at.map);
-      if (!map) return MixedAxes(id);
-      at = {{id}, *std::move(map)};
-    }
-    return Stop(Reason::kNoContraction, at.value.node,
-                "the probabilities reach no product",
-                "multiply them by the values directly");
-  }
-
-  Miss MatchValue(int softmax, int product, const Mapped& weights,
-                  Match& match) const {
-    const Node& node = region_.nodes[product];
-    FactorTable& factors = match.factors;
-    const bool on_left = node.operands[0] == weights.value;
-    const Factors& contracted = weights.map.end()[on_left ? -1 : -2];
-    const Factors& free = weights.map.end()[on_left ? -2 : -1];
-    const Factors summed = factors.Leaves(contracted);
-    const Factors keys = factors.Leaves(match.keys);
-    if (!std::is_permutation(summed.begin(), summed.end(), keys.begin(),
-                             keys.end())) {
-      return Stop(
-          Reason::kSoftmaxAxis, softmax,
-          "the softmax is not over the axis that the values are summed over",
-          "normalise over the keys");
-    }
-    const Shape& result = node.types[0].shape;
-    IndexMap batch(result.size() - weights.map.size());
-    batch.insert(batch.end(), weights.map.begin(), weights.map.end() - 2);
-    for (size_t axis = 0; axis < batch.size(); ++axis) {
-      if (factors.Extent(batch[axis]) != result[axis])
-        return MixedAxes(product);
-    }
-    const Value values = node.operands[on_left ? 1 : 0];
-    const Shape& shape = region_.type(values).shape;
-    match.channels = factors.NewAxis(shape.end()[on_left ? -1 : -2]);
-    match.value = TraceSource(
-        region_, factors,
-        {values, on_left
-                     ? OperandMap(batch, shape, contracted, match.channels)
-                     : OperandMap(batch, shape, match.channels, contracted)},
-        Scales::kStop);
-    match.result = {{product},
-                    on_left ? OperandMap(batch, result, free, match.channels)
-                            : OperandMap(batch, result, match.channels, free)};
-    return std::nullopt;
-  }
-
-  // Arm 1 never builds the scores, so nothing but the next step may read them.
-  Miss CheckPrivate(const Match& match) const {
-    const std::set<int> inside(match.chain.begin(), match.chain.end());
-    std::set<int> reread = {match.value.origin.value.node};
-    reread.insert(match.value.path.begin(), match.value.path.end());
-    for (const auto* sides : {&match.function.biases, &match.function.masks}) {
-      for (const SideTensor& side : *sides)
-        reread.insert(side.operand.value.node);
-    }
-    for (const int id : match.chain) {
-      const auto outsider =
-          std::find_if(users_[id].begin(), users_[id].end(), [&](int user) {
-            return !inside.contains(user) && user != match.result.value.node;
-          });
-      if (outsider == users_[id].end() && !reread.contains(id) && !claimed_[id])
-        continue;
+    for (const int id : chain) {
+      if (id == probe.root) continue;
+      const auto outsider = std::ranges::find_if(users_[id], [&](int user) {
+        return !chain.contains(user) && user != probe.root;
+      });
       std::string text = "this is also used in another role";
       if (outsider != users_[id].end()) {
         text = *outsider == kReturned
                    ? "this is also an output of the graph"
                    : "this is also read by " + Label(region_, *outsider);
+      } else if (std::ranges::count(probe.arm.captured(), id, &Value::node) ==
+                 0) {
+        continue;
       }
-      return Stop(Reason::kIntermediateEscapes, id, text,
-                  "do not output or reuse the scores or the probabilities");
-    }
-    if (claimed_[match.result.value.node]) {
-      return Stop(Reason::kIntermediateEscapes, match.result.value.node,
-                  "this product already ends another site",
-                  "give each softmax a product of its own");
+      return probe.Stop(
+          Reason::kIntermediateEscapes, id, text,
+          "do not output or reuse the scores or the probabilities");
     }
     return std::nullopt;
   }
 
-  Candidate Finish(int anchor, absl::StatusOr<Site> site) {
+  Candidate Conclude(int anchor, Probe& probe,
+                     const std::vector<Value>& results) {
+    const std::set<int>& passed = probe.explorer.passed();
+    absl::StatusOr<Site> site =
+        MakeSite(region_, users_, probe.root, {passed.begin(), passed.end()},
+                 probe.arm, results);
+    if (site.ok() && region_.nodes[probe.root].IsAttention()) {
+      absl::StatusOr<Region> original = Decomposed(site->original);
+      if (original.ok())
+        site->original = *std::move(original);
+      else
+        site = original.status();
+    }
     if (!site.ok()) {
       return {Label(region_, anchor), std::nullopt,
-              Stop(Reason::kLayout, anchor,
-                   "arm 1 cannot be built: " + Message(site.status()),
-                   "use fewer axes and a finite scale")};
+              probe.Stop(Reason::kLayout, anchor,
+                         "arm 1 cannot be built: " + Message(site.status()),
+                         "use fewer axes and a finite scale")};
     }
     for (const int id : site->interior) claimed_[id] = true;
+    measured_ = std::min(measured_, probe.root);
     return {Label(region_, anchor), *std::move(site)};
   }
 
-  Candidate FromSoftmax(int softmax) {
-    const Node& node = region_.nodes[softmax];
-    Match match;
-    match.scores = match.factors.NewMap(node.types[0].shape);
-    match.keys = match.scores[node.As<Softmax>()->axis];
-    Miss miss = MatchScores(softmax, match);
-    if (!miss) miss = MatchWeights(softmax, match);
-    if (!miss) miss = CheckPrivate(match);
-    if (miss) return {Label(region_, softmax), std::nullopt, *std::move(miss)};
-    ArmBuilder arm(region_);
-    arm.set_default_name(node.name);
-    const Value result = BuildFusedArm(region_, match, arm);
-    std::vector<int> nodes = match.chain;
-    for (const Source* source : {&match.query, &match.key, &match.value}) {
-      nodes.insert(nodes.end(), source->path.begin(), source->path.end());
+  // A reshape may split a variable or settle a size. That outdates what was
+  // found before it, so the match is repeated until none does.
+  Candidate Attempt(int anchor, int root, const Matcher& matcher) {
+    IndexSpace space(graph_.symbols);
+    while (true) {
+      const int revision = space.revision();
+      Probe probe(region_, claimed_, space, constants_, root);
+      probe.arm.set_default_name(region_.nodes[anchor].name);
+      Miss miss;
+      if (claimed_[root]) {
+        miss = probe.Stop(Reason::kIntermediateEscapes, root,
+                          "this product already ends another site",
+                          "give each softmax a product of its own");
+      } else if (ElementCount(region_.nodes[root].types[0].shape) == 0) {
+        miss = probe.Stop(Reason::kLayout, root, "this has no elements",
+                          "remove it from the model");
+      } else {
+        miss = matcher(probe);
+      }
+      if (space.revision() != revision) continue;
+      if (!miss) miss = CheckPrivate(probe);
+      if (miss) return {Label(region_, anchor), std::nullopt, *std::move(miss)};
+      return Conclude(anchor, probe,
+                      {probe.arm.ReshapeTo(
+                          probe.result, region_.nodes[root].types[0].shape)});
     }
-    return Finish(softmax, MakeSite(region_, users_, match.result.value.node,
-                                    nodes, arm, {result}));
   }
 
-  // Arm 1 is the op itself, and arm 0 its decomposition.
+  // Keeps the better outcome, and tells whether it is a site.
+  static bool Improve(std::optional<Candidate>& best, Candidate next) {
+    if (!best || next.site || Supersedes(next.miss, best->miss))
+      best = std::move(next);
+    return best->site.has_value();
+  }
+
+  std::optional<Candidate> FromExponential(int anchor) {
+    WeightsPath path{.anchor = anchor,
+                     .reached = Reach(anchor, [](const Node& node) {
+                       return Moves(node) || node.Is<Elementwise>();
+                     })};
+    const Matcher matcher = [&](Probe& probe) {
+      SoftmaxMatch match(probe.f);
+      const int revision = probe.space.revision();
+      const Miss miss = MatchSoftmax(probe, path, match);
+      return miss || probe.space.revision() != revision
+                 ? miss
+                 : WriteSoftmaxArm(probe, match);
+    };
+    const std::vector<int> products =
+        Choose(path.reached, [&](const Node& node) {
+          return IsProduct(node) && InnerExtent(region_, node) != 0;
+        });
+    std::optional<Candidate> best;
+    for (const int product : products) {
+      path.product = product;
+      // The division may come after the product.
+      std::set<int> later = Reach(product, [](const Node& node) {
+        return Moves(node) || Scales(node);
+      });
+      std::vector<int> roots = Choose(later, Scales);
+      roots.insert(roots.begin(), product);
+      for (const int root : roots) {
+        if (Improve(best, Attempt(anchor, root, matcher))) return best;
+      }
+    }
+    if (since_product_[anchor] > kNearBefore ||
+        until_product_[anchor] > kNearAfter)
+      return std::nullopt;
+    if (region_.nodes[anchor].Is<Softmax>())
+      return best ? best : Unreached(anchor, path.reached);
+    const auto is_sum = [&](int id) { return !region_.nodes[id].Is<MatMul>(); };
+    const bool normalises = std::ranges::any_of(products, is_sum) &&
+                            !std::ranges::all_of(products, is_sum);
+    const bool maps_features = std::ranges::any_of(
+        path.reached, [&](int id) { return features_.maps.contains(id); });
+    return normalises && !maps_features ? best : std::nullopt;
+  }
+
+  Candidate Unreached(int anchor, const std::set<int>& reached) const {
+    const int nearest = *std::ranges::min_element(
+        reached, {}, [&](int id) { return until_product_[id]; });
+    return {Label(region_, anchor),
+            std::nullopt,
+            {Reason::kNoContraction,
+             fmt::format("the probabilities pass through {} before the values",
+                         OpName(region_.nodes[nearest].op)),
+             "multiply them by the values directly", Label(region_, nearest)}};
+  }
+
+  // `anchor` divides by a sum of products of feature maps. The quotient may be
+  // the result, or a factor on the way to it.
+  std::optional<Candidate> FromFeatureSum(int anchor) {
+    const auto multiplies = [](const Node& node) {
+      return Scales(node) || IsProduct(node);
+    };
+    const std::set<int> later = Reach(anchor, [&](const Node& node) {
+      return Moves(node) || multiplies(node);
+    });
+    std::optional<Candidate> best;
+    constexpr std::array kOrders = {OuterSum::kKeys, OuterSum::kFeatures};
+    for (const int root : Choose(later, multiplies)) {
+      MeasureDegreesTo(root);
+      for (size_t order = 0; order < 4; ++order) {
+        const Matcher matcher = [&](Probe& probe) {
+          return MatchLinear(probe, features_, kOrders[order / 2],
+                             kOrders[order % 2]);
+        };
+        if (Improve(best, Attempt(anchor, root, matcher))) return best;
+      }
+    }
+    best->kind = AttentionKind::kLinear;
+    return best;
+  }
+
+  // Arm 1 is the op itself, with its masks proved if it has any. Arm 0 is its
+  // decomposition.
   Candidate FromAttention(int id) {
     const Node& node = region_.nodes[id];
-    ArmBuilder fused(region_);
-    ArmBuilder original(region_);
-    original.set_default_name(node.name);
-    std::vector<Value> operands;
-    for (const Value operand : node.operands) {
-      operands.push_back(fused.Capture(operand));
-      original.Capture(operand);
+    if (node.Is<Attention>()) {
+      Candidate refined = Attempt(id, id, [](Probe& probe) {
+        SoftmaxMatch match(probe.f);
+        const int revision = probe.space.revision();
+        return MatchAttentionOp(probe, match) &&
+                       probe.space.revision() == revision
+                   ? WriteSoftmaxArm(probe, match)
+                   : Miss(Decision{});
+      });
+      if (refined.site) return refined;
     }
-    absl::StatusOr<Site> site =
-        MakeSite(region_, users_, id, {}, fused,
-                 fused.AddNode({node.op, operands, node.name}));
-    absl::StatusOr<Region> decomposed =
-        original.FinishRegion(Decompose(original, node.op, operands));
-    if (!decomposed.ok()) return Finish(id, decomposed.status());
-    if (site.ok()) site->original = *std::move(decomposed);
-    return Finish(id, std::move(site));
+    IndexSpace space({});
+    Probe probe(region_, claimed_, space, constants_, id);
+    std::vector<Value> operands;
+    operands.reserve(node.operands.size());
+    for (const Value operand : node.operands)
+      operands.push_back(probe.arm.Capture(operand));
+    return Conclude(id, probe,
+                    probe.arm.AddNode({node.op, operands, node.name}));
   }
 
+  const Graph& graph_;
   const Region& region_;
   std::vector<std::vector<int>> users_;
   std::vector<bool> claimed_;
+  Features features_;
+  int measured_ = 0;
+  ConstantInspector constants_;
   std::vector<int> since_product_;
   std::vector<int> until_product_;
 };
 
 }  // namespace
+}  // namespace graft::recognition
 
-std::vector<Candidate> FindCandidates(const Region& region) {
-  return Recogniser(region).Run();
+namespace graft {
+
+std::vector<Candidate> FindCandidates(const Graph& graph) {
+  return recognition::Recogniser(graph).Run();
 }
 
 }  // namespace graft

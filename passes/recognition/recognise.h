@@ -12,11 +12,13 @@ namespace graft {
 struct Candidate {
   std::string node;
   std::optional<Site> site;
-  Decision miss;  // Why there is no site.
+  Decision miss;                                 // Why there is no site,
+  AttentionKind kind = AttentionKind::kSoftmax;  // and what it would have been.
 };
 
-// In graph order: each softmax between two contractions, each `attention` op,
-// and each Branch that is already there. Sites do not overlap.
-std::vector<Candidate> FindCandidates(const Region& region);
+// In graph order: each normalised exponential between two contractions, each
+// normalised product of feature maps, each attention op, and each Branch that
+// is already there. Sites do not overlap.
+std::vector<Candidate> FindCandidates(const Graph& graph);
 
 }  // namespace graft

@@ -234,14 +234,14 @@ PhaseOutcome Select(const FuseOptions& options) {
 
 TEST(SelectionTest, TakesArmOneOnlyIfItIsKnownToCostLess) {
   FuseOptions options = With({AnyKernel()});
-  // Only launches take time, and arm 0 has five.
+  // Only launches take time, and arm 0 has six.
   options.capability.topology[0].speed = {1, kInfinity, kInfinity, kInfinity};
-  for (const double launches : {4, 5, 6}) {
+  for (const double launches : {5, 6, 7}) {
     options.capability.kernels[0].cost = KernelCost{launches};
     const PhaseOutcome outcome = Select(options);
-    EXPECT_EQ(outcome.decomposed_us, 5);
+    EXPECT_EQ(outcome.decomposed_us, 6);
     EXPECT_EQ(outcome.fused_us, launches);
-    EXPECT_EQ(outcome.arm, launches < 5 ? 1 : 0);
+    EXPECT_EQ(outcome.arm, launches < 6 ? 1 : 0);
   }
 }
 
@@ -275,7 +275,7 @@ TEST(PassTest, DeclineAndErrorLeaveTheGraphUnchanged) {
   const Remark remark =
       Must(FuseAttention(graph, With({DecodeKernel()}))).at(0);
   EXPECT_EQ(remark.node, "p");
-  EXPECT_EQ(remark.description, "f32, heads 2/2, d 64, 1 x (6), mask");
+  EXPECT_EQ(remark.description, "f32, heads 2/2, d 64, 1 x (6), capacity_kv");
   EXPECT_EQ(remark.phases.at(0).decision.text,
             "decode takes f16, bf16, not f32");
   EXPECT_EQ(Print(graph), before);

@@ -54,8 +54,9 @@ inline Graph WithArmsSwapped(Graph graph) {
   return graph;
 }
 
-// Arm 0 of `fused` gives exactly what `original` does. Arm 1 differs by fp64
-// rounding alone, as the reference never rounds to a narrower type.
+// Arm 0 of `fused` gives exactly what `original` does. The reference never
+// rounds to a narrower type, so arm 1 differs only by the constants that the
+// pass has folded in f32.
 inline testing::AssertionResult ArmsAgree(const Graph& original,
                                           const Graph& fused,
                                           const TensorMap& inputs,
@@ -68,7 +69,7 @@ inline testing::AssertionResult ArmsAgree(const Graph& original,
     for (size_t i = 0; i < expected.size(); ++i) {
       testing::AssertionResult near = Near(
           Tensor::FromDoubles(DType::kF64, outputs[i].shape, outputs[i].values),
-          expected[i], arm == 0 ? 0 : 1e-11);
+          expected[i], arm == 0 ? 0 : 1e-6);
       if (!near) return near << "\nin arm " << arm << " of\n" << Print(fused);
     }
   }

@@ -1,62 +1,11 @@
 // Whatever is recognised must compute what the graph does, so each test runs
 // arm 1 against arm 0 in the fp64 reference.
 #include <cmath>
-#include <numeric>
 
-#include "graft/ir/builder.h"
-#include "graft/tests/passes/fixtures.h"
+#include "graft/tests/passes/recognised.h"
 
 namespace graft::test {
 namespace {
-
-using Numbers = std::vector<double>;
-using Given = std::map<std::string, Numbers>;
-
-struct Outcome {
-  Decision decision;
-  std::string description;
-  Numbers output;  // The first one, through arm 1 if there is one.
-};
-
-// Runs the pass on a graph with one candidate. Inputs that are not given are
-// random, and every symbol is 3.
-Outcome Recognise(const Graph& original, const Given& given = {}) {
-  Graph graph = original;
-  const std::vector<Remark> remarks =
-      Must(FuseAttention(graph, With({AnyKernel()})));
-  EXPECT_EQ(remarks.size(), 1);
-  const Decision& decision = remarks.at(0).phases.at(0).decision;
-  EXPECT_EQ(CountBranches(graph), decision.admitted() ? 1 : 0);
-  if (!decision.admitted()) {
-    EXPECT_EQ(Print(graph), Print(original));
-  }
-  const SymbolValues sizes = {{"b", 3}, {"n", 3}, {"t", 3}};
-  TensorMap inputs = Random(1).InputsFor(graph, sizes);
-  for (const auto& [name, values] : given) {
-    Tensor& tensor = inputs.at(name);
-    tensor = Tensor::FromDoubles(tensor.dtype(), tensor.shape(), values);
-  }
-  EXPECT_TRUE(ArmsAgree(original, graph, inputs, sizes));
-  return {decision, remarks[0].description,
-          Expected(WithArmsSwapped(graph), inputs, sizes)[0].values};
-}
-
-Outcome Recognise(const std::string& text, const Given& given = {}) {
-  return Recognise(ParseGraph(text), given);
-}
-
-// The values that a fused site gives.
-Numbers Fused(const std::string& text, const Given& given = {}) {
-  Outcome outcome = Recognise(text, given);
-  EXPECT_TRUE(outcome.decision.admitted()) << outcome.decision.text << "\n"
-                                           << text;
-  return std::move(outcome.output);
-}
-
-// Inputs are rounded to f32.
-auto Is(const Numbers& values) {
-  return testing::Pointwise(testing::NanSensitiveDoubleNear(1e-6), values);
-}
 
 // Two queries. `chain` makes %s of %dots; `weights` makes %w of %p.
 std::string Simple(int keys, const std::string& chain,
@@ -86,7 +35,7 @@ TEST(RecognitionTest, SoftmaxOverQueriesIsNotAttention) {
   const Outcome outcome = Recognise(text, {{"q", {0}}, {"v", {1, 2, 3}}});
   EXPECT_EQ(outcome.decision.reason, Reason::kSoftmaxAxis);
   EXPECT_EQ(outcome.decision.node, "p");
-  EXPECT_THAT(outcome.output, Is({3, 3}));
+  EXPECT_THAT(outcome, Gives({3, 3}));
   EXPECT_EQ(Recognise(Replaced(Simple(2, kPlain), "axis=1", "axis=0"))
                 .decision.reason,
             Reason::kSoftmaxAxis);
@@ -96,9 +45,9 @@ TEST(RecognitionTest, ScaleIsTheGraphsOwn) {
   Numbers keys(128);
   keys[64] = std::log(3);
   const Given given = {{"q", {1}}, {"k", keys}, {"v", {0, 4}}, {"factor", {1}}};
-  EXPECT_THAT(Fused(Simple(2, kPlain), given), Is({3, 3}));
-  EXPECT_THAT(Recognise(Simple(2, "%s = mul(%dots, %factor)"), given).output,
-              Is({3, 3}));
+  EXPECT_THAT(Fused(Simple(2, kPlain), given), Gives({3, 3}));
+  EXPECT_THAT(Fused(Simple(2, "%s = mul(%dots, %factor)"), given),
+              Gives({3, 3}));
 }
 
 TEST(RecognitionTest, AxesComeFromPermutationsNotFromSizes) {
@@ -126,8 +75,12 @@ TEST(RecognitionTest, ScoresAndProbabilitiesMustBePrivate) {
     EXPECT_EQ(decision.reason, Reason::kIntermediateEscapes);
     EXPECT_EQ(decision.node, name);
   }
-  EXPECT_EQ(Recognise(Simple(3, "%s = add(%dots, %dots)")).decision.reason,
-            Reason::kIntermediateEscapes);
+  Fused(Simple(3, "%s = add(%dots, %dots)"));
+  EXPECT_EQ(
+      Recognise(
+          Simple(2, "%t = transpose(%dots) {order=[1,0]} %s = add(%dots, %t)"))
+          .decision.reason,
+      Reason::kIntermediateEscapes);
   EXPECT_EQ(Recognise(Replaced(Simple(2, kPlain), "(%w, %v)", "(%w, %w)"))
                 .decision.reason,
             Reason::kIntermediateEscapes);
@@ -137,23 +90,23 @@ TEST(RecognitionTest, ScoresAndProbabilitiesMustBePrivate) {
 
 TEST(RecognitionTest, MaskIsNeitherALengthNorCausal) {
   Given given = {{"q", {0}}, {"v", {1, 2, 3}}, {"keep", {0, 1, 1}}};
-  EXPECT_THAT(Fused(Simple(3, kMasked), given), Is({2.5, 2.5}));
+  EXPECT_THAT(Fused(Simple(3, kMasked), given), Gives({2.5, 2.5}));
   given["keep"] = {1, 0, 1};
-  EXPECT_THAT(Fused(Simple(3, kMasked), given), Is({2, 2}));
+  EXPECT_THAT(Fused(Simple(3, kMasked), given), Gives({2, 2}));
   EXPECT_THAT(Fused(Simple(2, "%s = add(%dots, %bias)"),
                     {{"q", {0}}, {"v", {1, 3}}, {"bias", {0}}}),
-              Is({2, 2}));
+              Gives({2, 2}));
 }
 
 TEST(RecognitionTest, RowWithoutAVisibleKeyIsWhatTheGraphMakesIt) {
   const Given given = {{"v", {1, 3}}, {"keep", {0}}};
-  EXPECT_THAT(Fused(Simple(2, kMasked), given), Is({kNan, kNan}));
+  EXPECT_THAT(Fused(Simple(2, kMasked), given), Gives({kNan, kNan}));
   EXPECT_THAT(Fused(Replaced(Simple(2, kMasked), "-inf", "-3.4e38"), given),
-              Is({2, 2}));
+              Gives({2, 2}));
   EXPECT_THAT(
       Fused(Simple(2, kMasked, "%bad = isnan(%p) %w = select(%bad, %zero, %p)"),
             given),
-      Is({0, 0}));
+      Gives({0, 0}));
 }
 
 TEST(RecognitionTest, MaskBroadcastsAlongItsOwnAxes) {
@@ -168,9 +121,9 @@ TEST(RecognitionTest, MaskBroadcastsAlongItsOwnAxes) {
       return %o
     })";
   const Given given = {{"v", {1, 3, 1, 3, 1, 3, 1, 3}}, {"keep", {1, 0, 0, 1}}};
-  EXPECT_THAT(Fused(text, given), Is({1, 1, 1, 1, 3, 3, 3, 3}));
+  EXPECT_THAT(Fused(text, given), Gives({1, 1, 1, 1, 3, 3, 3, 3}));
   EXPECT_THAT(Fused(Replaced(text, "bool[2,1,1,2]", "bool[2,1,2]"), given),
-              Is({1, 1, 3, 3, 1, 1, 3, 3}));
+              Gives({1, 1, 3, 3, 1, 1, 3, 3}));
 }
 
 // Four query heads. The shapes say where the two KV heads go before repeating.
@@ -195,8 +148,8 @@ std::string Grouped(const std::string& key_heads,
 
 TEST(RecognitionTest, HeadsAreRepeatedAsTheGraphRepeatsThem) {
   const Given given = {{"v", {10, 10, 10, 20, 20, 20}}};
-  EXPECT_THAT(Fused(Grouped("2,1", "2,1"), given), Is({10, 10, 20, 20}));
-  EXPECT_THAT(Fused(Grouped("1,2", "1,2"), given), Is({10, 20, 10, 20}));
+  EXPECT_THAT(Fused(Grouped("2,1", "2,1"), given), Gives({10, 10, 20, 20}));
+  EXPECT_THAT(Fused(Grouped("1,2", "1,2"), given), Gives({10, 20, 10, 20}));
   for (const char* heads : {"2,1", "1,2"}) {
     EXPECT_THAT(Recognise(Grouped(heads, heads)).description,
                 testing::HasSubstr("heads 4/2"));
@@ -208,36 +161,91 @@ TEST(RecognitionTest, SoftcapAndMaskKeepTheirOrder) {
   const Given given = {{"q", {0}}, {"v", {1, 100}}, {"keep", {1, 0}}};
   EXPECT_THAT(
       Fused(Simple(2, "%c = tanh(%dots) %s = select(%keep, %c, %hide)"), given),
-      Is({1, 1}));
+      Gives({1, 1}));
   const Outcome late = Recognise(
       Simple(2, "%m = select(%keep, %dots, %hide) %s = tanh(%m)"), given);
-  EXPECT_EQ(late.decision.reason, Reason::kScoreFunction);
+  EXPECT_TRUE(late.decision.admitted());
   EXPECT_NEAR(late.output[0], 27.6, 0.05);
 }
 
 TEST(RecognitionTest, NearMissesNameTheirNodeAndARemedy) {
-  const std::vector<std::tuple<std::string, Reason, std::string>> cases = {
-      {Simple(3, "%s = div(%two, %dots)"), Reason::kScoreFunction, "s"},
-      {Simple(3, "%s = sub(%bias, %dots)"), Reason::kScoreFunction, "s"},
-      {Simple(3, "%s = select(%keep, %dots, %bias)"), Reason::kScoreFunction,
-       "s"},
-      {Simple(3, "%i = cast(%dots) {to=i32} %s = cast(%i) {to=f32}"),
-       Reason::kScoreFunction, "i"},
-      {Simple(3, "%s = cumsum(%dots) {axis=1}"), Reason::kNoContraction, "s"},
-      {Simple(3, kPlain, "%w = mul(%p, %bias)"), Reason::kNoContraction, "w"},
-      {Simple(3, kPlain, "%bad = isnan(%p) %w = select(%bad, %two, %p)"),
-       Reason::kNoContraction, "w"},
-      {Simple(3,
-              "%r = reshape(%dots) {shape=[3,2]} %s = transpose(%r) "
-              "{order=[1,0]}"),
-       Reason::kLayout, "r"},
-  };
-  for (const auto& [text, reason, node] : cases) {
-    const Decision decision = Recognise(text).decision;
-    EXPECT_EQ(decision.reason, reason) << text;
-    EXPECT_EQ(decision.node, node) << text;
-    EXPECT_NE(decision.remedy, "");
+  ExpectMiss(Simple(3, "%i = cast(%dots) {to=i8} %s = cast(%i) {to=f32}"),
+             Reason::kScoreFunction, "i");
+  ExpectMiss(Simple(3, "%s = cumsum(%dots) {axis=1}"), Reason::kNoContraction,
+             "s");
+  ExpectMiss(Simple(3, kPlain, "%w = mul(%p, %bias)"), Reason::kNoContraction,
+             "w");
+  ExpectMiss(Simple(3, kPlain, "%w = cumsum(%p) {axis=1}"),
+             Reason::kNoContraction, "w");
+  ExpectMiss(Simple(3, kPlain, "%bad = isnan(%p) %w = select(%bad, %two, %p)"),
+             Reason::kNoContraction, "w");
+  ExpectMiss(
+      Simple(
+          3,
+          "%r = reshape(%dots) {shape=[3,2]} %s = transpose(%r) {order=[1,0]}"),
+      Reason::kLayout, "r");
+  const std::string written_out =
+      Replaced(Simple(2, kPlain), "%p = softmax(%s) {axis=1}", R"(
+      %top = reduce(%s) {kind=max, axis=1} %shifted = sub(%s, %top)
+      %e = exp(%shifted) %sum = reduce(%e) {axis=1} %p = div(%e, %sum))");
+  Fused(written_out);
+  ExpectMiss(Replaced(written_out, "(%e) {axis=1}", "(%e) {axis=0}"),
+             Reason::kNormalisation, "e");
+  ExpectMiss(Replaced(written_out, "%p = div(%e, %sum)",
+                      "%d = add(%sum, %two) %p = div(%e, %d)"),
+             Reason::kNormalisation, "d");
+  ExpectMiss(Replaced(written_out, "max, axis=1", "max, axis=0"),
+             Reason::kIntermediateEscapes, "s");
+}
+
+TEST(RecognitionTest, WorkBeyondAProgramsLimitsIsDeclined) {
+  std::string chain = "%s0 = cast(%dots) {to=f32}";
+  for (int i = 0; i <= kMaxScoreSides; ++i) {
+    chain += fmt::format(R"(
+        %b{0} = cumsum(%{2}) {{axis=1}} %t{0} = tanh(%s{0}) %s{1} = mul(%t{0}, %b{0}))",
+                         i, i + 1, i == 0 ? "bias" : fmt::format("b{}", i - 1));
   }
+  ExpectMiss(Simple(3, chain + " %s = neg(%s7)"), Reason::kScoreFunction, "s");
+}
+
+TEST(RecognitionTest, RouterOfExpertsIsNoCandidate) {
+  Graph graph = ParseGraph(R"(
+    graph(%x: f32[n,2], %experts: f32[n,2,4]) {
+      %gate = constant() {value=f32[2,2] [1, 2, 3, 5]}
+      %logits = matmul(%x, %gate)
+      %p = softmax(%logits) {axis=1}
+      %row = reshape(%p) {shape=[n,1,2]}
+      %o = matmul(%row, %experts)
+      return %o
+    })");
+  EXPECT_THAT(Must(FuseAttention(graph, WithAnyKernels())), testing::IsEmpty());
+}
+
+TEST(RecognitionTest, NearMissesOfLinearAttentionSayWhy) {
+  const std::string text = R"(
+    graph(%x: f32[n,4], %v: f32[n,2], %keep: bool[n,n]) {
+      %zero = constant() {value=f32[] [0]}
+      %epsilon = constant() {value=f32[] [0.5]}
+      %above = max(%x, %zero) %below = min(%x, %zero) %e = exp(%below)
+      %f = add(%above, %e)
+      %ft = transpose(%f) {order=[1,0]}
+      %dots = matmul(%f, %ft)
+      %w = cast(%dots) {to=f32}
+      %weighted = matmul(%w, %v)
+      %sum = reduce(%w) {axis=1}
+      %total = add(%sum, %epsilon)
+      %o = div(%weighted, %total)
+      return %o
+    })";
+  EXPECT_EQ(Fused(text).kind, "linear");
+  const std::string clamped = Replaced(text, "add(%sum", "max(%sum");
+  EXPECT_EQ(Recognise(clamped).kind, "linear");
+  ExpectMiss(clamped, Reason::kNormalisation, "total");
+  ExpectMiss(
+      Replaced(text, "cast(%dots) {to=f32}", "select(%keep, %dots, %zero)"),
+      Reason::kScoreFunction, "weighted");
+  ExpectMiss(Replaced(text, "return %o", "return %o, %w"),
+             Reason::kIntermediateEscapes, "w");
 }
 
 TEST(RecognitionTest, ClassifierIsNoCandidate) {
@@ -269,10 +277,9 @@ TEST(RecognitionTest, SitesNeverShareAProduct) {
   }
 }
 
-TEST(RecognitionTest, RandomScoreChainsAreFusedRightOrDeclined) {
+TEST(RecognitionTest, EveryElementwiseChainIsFused) {
   Random random(2);
-  int fused = 0;
-  for (int trial = 0; trial < 400; ++trial) {
+  for (int trial = 0; trial < 200; ++trial) {
     std::string chain = "%s0 = cast(%dots) {to=f32} ";
     const int64_t steps = random.Int(1, 4);
     for (int64_t i = 0; i < steps; ++i) {
@@ -285,119 +292,8 @@ TEST(RecognitionTest, RandomScoreChainsAreFusedRightOrDeclined) {
                            Replaced(step, "X", fmt::format("%s{}", i)));
     }
     chain += fmt::format("%s = cast(%s{}) {{to=f32}}", steps);
-    fused +=
-        Recognise(Simple(3, chain), {{"keep", {1, 0, 1}}, {"more", {0, 1}}})
-                .decision.admitted()
-            ? 1
-            : 0;
+    Fused(Simple(3, chain), {{"keep", {1, 0, 1}}, {"more", {0, 1}}});
     ASSERT_FALSE(HasFailure()) << chain;
-  }
-  EXPECT_GT(fused, 150);
-}
-
-// Spells grouped-query attention in one of many ways.
-class Speller {
- public:
-  explicit Speller(Random& random) : random_(random) {}
-
-  Graph Spell() {
-    const Dim batch = Size("b");
-    const Dim queries = Size("n");
-    const Dim keys = Size("t");
-    const Dim width = random_.Int(1, 3);
-    const Shape scores = {batch, kv_heads_ * group_, queries, keys};
-    const Value q = Scaled(Stored("q", {batch, scores[1], queries, width}));
-    const Value k =
-        Scaled(Repeated(Stored("k", {batch, kv_heads_, keys, width})));
-    const Value v = Repeated(Stored("v", {batch, kv_heads_, keys, 2}));
-    Value s = Scaled(Product(q, Turned(k)));
-    if (random_.OneIn(2))
-      s = b_.Apply(Fn::kAdd, {Stored("bias", Thinned(scores)), s});
-    if (random_.OneIn(2)) {
-      s = b_.Apply(Fn::kSelect,
-                   {b_.Input("keep", {DType::kBool, Thinned(scores)}), s,
-                    b_.Scalar(DType::kF32, random_.Pick({-kInfinity, -9.0}))});
-    }
-    return Must(b_.Finish({{"o", Product(Normalised(s), v)}}));
-  }
-
- private:
-  Dim Size(const char* symbol) {
-    return random_.OneIn(2) ? Dim::Symbol(symbol) : random_.Int(1, 3);
-  }
-
-  Shape Thinned(Shape shape) {
-    for (Dim& extent : shape) extent = random_.OneIn(2) ? extent : 1;
-    return shape;
-  }
-
-  // An input that is kept with its axes in any order.
-  Value Stored(const char* name, const Shape& shape) {
-    Extents order(shape.size());
-    std::iota(order.begin(), order.end(), 0);
-    std::ranges::shuffle(order, random_.engine());
-    Shape stored(shape.size());
-    for (size_t axis = 0; axis < shape.size(); ++axis)
-      stored[order[axis]] = shape[axis];
-    return b_.Permute(b_.Input(name, {DType::kF32, stored}), order);
-  }
-
-  Value Scaled(Value x) {
-    return random_.OneIn(2)
-               ? x
-               : b_.Apply(random_.Pick({Fn::kMul, Fn::kDiv}), x, -1.5);
-  }
-
-  Value Repeated(Value x) {
-    const Shape from = b_.type(x).shape;
-    Shape split = from;
-    const int64_t axis = random_.Int(1, 2);
-    split.insert(split.begin() + axis, 1);
-    x = b_.ReshapeTo(x, split);
-    split[axis] = group_;
-    return b_.ReshapeTo(b_.Add(Broadcast{split}, {x}),
-                        {from[0], from[1] * group_, from[2], from[3]});
-  }
-
-  Value Turned(Value x) { return b_.Permute(x, {0, 1, 3, 2}); }
-
-  Value Merged(Value x) {
-    const Shape shape = b_.type(x).shape;
-    return b_.ReshapeTo(x, {shape[0] * shape[1], shape[2], shape[3]});
-  }
-
-  Value Product(Value left, Value right) {
-    if (random_.OneIn(3)) return b_.Add(MatMul{}, {left, right});
-    if (random_.OneIn(2))
-      return Turned(b_.Add(MatMul{}, {Turned(right), Turned(left)}));
-    Shape shape = b_.type(left).shape;
-    shape.back() = b_.type(right).shape.back();
-    return b_.ReshapeTo(b_.Add(MatMul{}, {Merged(left), Merged(right)}), shape);
-  }
-
-  Value Normalised(Value s) {
-    if (random_.OneIn(3)) return b_.Add(Softmax{3}, {s});
-    if (random_.OneIn(2)) return Turned(b_.Add(Softmax{2}, {Turned(s)}));
-    const Shape shape = b_.type(s).shape;
-    const Value rows =
-        b_.ReshapeTo(s, {shape[0] * shape[1] * shape[2], shape[3]});
-    return b_.ReshapeTo(b_.Add(Softmax{1}, {rows}), shape);
-  }
-
-  Random& random_;
-  Builder b_;
-  Dim kv_heads_ = random_.Int(1, 3);
-  Dim group_ = random_.Int(1, 3);
-};
-
-TEST(RecognitionTest, EveryRespellingIsFused) {
-  Random random(3);
-  for (int trial = 0; trial < 500; ++trial) {
-    const Graph graph = Speller(random).Spell();
-    const Decision decision = Recognise(graph).decision;
-    ASSERT_TRUE(decision.admitted() && !HasFailure())
-        << decision.node << ": " << decision.text << "\n"
-        << Print(graph);
   }
 }
 

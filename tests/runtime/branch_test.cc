@@ -3,6 +3,7 @@
 #include "graft/frontends/model_file.h"
 #include "graft/ir/text.h"
 #include "graft/passes/decode_flash.h"
+#include "graft/passes/resolve.h"
 #include "graft/runtime/plan.h"
 #include "graft/tests/support/devices.h"
 
@@ -108,6 +109,27 @@ TEST_P(BranchTest, SavedChoiceRunsAndAStaleKernelNameIsReplaced) {
   EXPECT_TRUE(Near(
       logits, Expected(model_, inputs_, Must(BindSizes(model_, inputs_)))[0],
       2e-5));
+}
+
+TEST_P(BranchTest, FusedPromptTakesMemoryInProportionToItsLength) {
+  const Graph graph = FusedFor(device()->info());
+  const auto arena = [&](const Graph& model, int64_t tokens) {
+    const Phase phase{
+        kPromptPhase,
+        {{"batch", {2, 2}}, {"new", {1, tokens}}, {"past", {0, 0}}}};
+    const Graph resolved =
+        Must(ResolveBranches(model, phase, device()->info(), BuiltinKernels()))
+            .graph;
+    LoweringOptions layout;
+    int buffer = 0;
+    for (size_t i = 0; i < resolved.body.parameters().size(); ++i)
+      layout.inputs.push_back({buffer++});
+    for (size_t i = 0; i < resolved.body.results.size(); ++i)
+      layout.outputs.push_back({buffer++});
+    return Must(Lower(resolved, layout)).arena_bytes;
+  };
+  EXPECT_LE(arena(graph, 1 << 16), 16 * arena(graph, 1 << 12));
+  EXPECT_GT(arena(model_, 1 << 16), 200 * arena(model_, 1 << 12));
 }
 
 TEST_P(BranchTest, WorkedExamplesOfThreeStageAttention) {

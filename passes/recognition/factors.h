@@ -1,0 +1,40 @@
+// Takes a term apart into factors, or into addends.
+#pragma once
+
+#include <vector>
+
+#include "graft/passes/recognition/formula.h"
+
+namespace graft::recognition {
+
+// select(keep, kept, 0), which unlike a multiplication also removes NaN.
+struct Guard {
+  Expr keep = 0;
+  Expr kept = 0;
+};
+
+// gain * all of `above` * all `masks` / all of `below`, under all `guards`.
+struct Factors {
+  double gain = 1;
+  std::vector<Expr> above;
+  std::vector<Expr> below;
+  std::vector<Expr> masks;  // Conditions, as 1 or 0.
+  std::vector<Guard> guards;
+
+  // Multiplies by `x`. Casts between float types are dropped.
+  void Include(Formula& f, Expr x);
+};
+
+Factors Factorise(Formula& f, Expr x);
+
+struct Addend {
+  double weight = 1;
+  Expr term = 0;
+};
+
+// `x` as a weighted sum. Only terms for which `divisible` holds are taken
+// apart.
+std::vector<Addend> Addends(const Formula& f, Expr x,
+                            const std::function<bool(Expr)>& divisible);
+
+}  // namespace graft::recognition

@@ -1,0 +1,38 @@
+#include "graft/passes/recognition/probe.h"
+
+#include "graft/ir/support/status.h"
+
+namespace graft::recognition {
+
+std::string Label(const Region& region, int id) {
+  const Node& node = region.nodes[id];
+  return node.name.empty() ? fmt::format("{}.{}", OpName(node.op), id)
+                           : node.name;
+}
+
+Element Probe::AtRoot(Axes& axes) {
+  Element element{{root}, {}};
+  for (const Dim& extent : region.nodes[root].types[0].shape) {
+    axes.push_back(space.Axis(root, static_cast<int>(axes.size()), extent));
+    element.index.push_back(space.Position(axes.back()));
+  }
+  return element;
+}
+
+Vars Probe::InnerAxis(int id) {
+  return space.Axis(id, kMaxRank, InnerExtent(region, region.nodes[id]));
+}
+
+Decision Probe::Stop(Reason reason, int id, std::string text,
+                     std::string remedy) const {
+  return {reason, std::move(text), std::move(remedy), Label(region, id)};
+}
+
+Decision Probe::MixedAxes(int id) const {
+  return Stop(Reason::kLayout, id,
+              fmt::format("this {} mixes axes or uses only part of one",
+                          OpName(region.nodes[id].op)),
+              "split and merge whole axes only, and slice before the product");
+}
+
+}  // namespace graft::recognition

@@ -1,0 +1,70 @@
+// One attempt to match a site: its tools, and what every kind of match finds.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "graft/passes/recognition/lifter.h"
+#include "graft/passes/site.h"
+
+namespace graft::recognition {
+
+// Why there is no match, if there is none.
+using Miss = std::optional<Decision>;
+
+// What remarks call a node.
+std::string Label(const Region& region, int id);
+
+struct Probe {
+  Probe(const Region& graph, const std::vector<bool>& closed,
+        IndexSpace& indices, ConstantInspector& constants, int end)
+      : region(graph),
+        root(end),
+        space(indices),
+        explorer(graph, closed, indices),
+        f(graph, indices, constants),
+        lifter(graph, indices, constants, explorer, f),
+        arm(graph) {}
+
+  // The root's element at new variables, which go into `axes`.
+  Element AtRoot(Axes& axes);
+  // The variables of the axis that a node sums over.
+  Vars InnerAxis(int id);
+  // Whether that axis is as long as `extent`.
+  bool RunsOver(const Node& node, const Dim& extent) const {
+    return space.Known(InnerExtent(region, node)) == extent;
+  }
+  // The node that made `x`.
+  int Origin(Expr x) const { return f.Origin(x).value_or(root); }
+  Decision Stop(Reason reason, int id, std::string text,
+                std::string remedy) const;
+  Decision MixedAxes(int id) const;
+
+  const Region& region;
+  int root;  // The node that the site would replace.
+  IndexSpace& space;
+  Explorer explorer;
+  Formula f;
+  Lifter lifter;
+
+  // What a match leaves behind.
+  ArmBuilder arm;
+  Value result;  // In `arm`.
+  // Products that arm 1 never builds, so nothing else may need them.
+  std::vector<int> skipped;
+};
+
+// The tensors of a site, with every axis identified.
+struct Operands {
+  Axes result;    // Of the root.
+  Vars keys;      // Normalised, and summed against the values.
+  Vars features;  // Summed between query and key.
+  Vars rows;      // Where the graph keeps its queries.
+  Source query;
+  Source key;
+  Source value;
+  DType product_type = DType::kF32;  // Of query times key.
+};
+
+}  // namespace graft::recognition

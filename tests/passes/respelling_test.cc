@@ -1,0 +1,110 @@
+// Random attention must fuse however it is spelled, and whatever is one step
+// away from it must keep its answer.
+#include <cstdlib>
+
+#include "graft/tests/passes/fixtures.h"
+#include "graft/tests/passes/speller.h"
+
+namespace graft::test {
+namespace {
+
+using Spell = Spelling (*)(Random&);
+
+// GRAFT_TRIALS=10 searches ten times as long.
+int Trials(int usual) {
+  const char* factor = std::getenv("GRAFT_TRIALS");
+  return usual * (factor == nullptr ? 1 : std::stoi(factor));
+}
+
+void ExpectProvedForm(const Spelling& spelling, const Region& arm) {
+  const Node& node = *FindAttention(arm);
+  const Shape& keys = arm.type(node.operands[1]).shape;
+  const Graph& graph = spelling.graph;
+  EXPECT_EQ(ElementCount(keys),
+            ElementCount(graph.body.type(graph.FindParameter("k")).shape));
+  if (const auto* op = node.As<Attention>()) {
+    EXPECT_TRUE(op->causal || !spelling.causal);
+    EXPECT_TRUE(op->window == spelling.window || spelling.window == 0);
+  } else {
+    EXPECT_TRUE(node.As<LinearAttention>()->causal || !spelling.causal);
+  }
+  if (spelling.linear_memory) {
+    EXPECT_TRUE(GrowsLinearly(arm, "n"));
+  }
+}
+
+void ExpectEveryRespellingFused(Spell spell, int trials) {
+  for (int seed = 0; seed < Trials(trials); ++seed) {
+    Random random(seed);
+    const Spelling spelling = spell(random);
+    Graph fused = spelling.graph;
+    const std::vector<Remark> remarks =
+        Must(FuseAttention(fused, WithAnyKernels()));
+    ASSERT_EQ(CountBranches(fused), 1)
+        << "seed " << seed << ": "
+        << (remarks.empty() ? ""
+                            : remarks.back().phases[0].decision.node + ": " +
+                                  remarks.back().phases[0].decision.text)
+        << "\n"
+        << Print(spelling.graph);
+    EXPECT_EQ(remarks.size(), 1);
+    ExpectProvedForm(spelling, FusedArm(fused));
+    EXPECT_TRUE(ArmsAgree(spelling.graph, fused,
+                          random.InputsFor(fused, spelling.sizes),
+                          spelling.sizes));
+    ASSERT_FALSE(testing::Test::HasFailure()) << "seed " << seed << "\n"
+                                              << Print(fused);
+  }
+}
+
+// The mutant's inputs, unless the reference refuses them.
+std::optional<TensorMap> InputsIfItRuns(const Graph& graph,
+                                        const SymbolValues& sizes,
+                                        Random& random) {
+  TensorMap inputs = random.InputsFor(graph, sizes);
+  try {
+    Expected(graph, inputs, sizes);
+  } catch (const std::exception&) {
+    return std::nullopt;
+  }
+  return inputs;
+}
+
+void ExpectMutantsKeepTheirAnswer(Spell spell, int trials) {
+  std::array<int, 2> by_branches = {};
+  for (int seed = 0; seed < Trials(trials); ++seed) {
+    Random random(seed);
+    const Spelling spelling = spell(random);
+    std::optional<Graph> mutant;
+    while (!mutant || Print(*mutant) == Print(spelling.graph))
+      mutant = Mutate(spelling.graph, random);
+    const std::optional<TensorMap> inputs =
+        InputsIfItRuns(*mutant, spelling.sizes, random);
+    if (!inputs) continue;
+    Graph fused = *mutant;
+    Must(FuseAttention(fused, WithAnyKernels()));
+    ++by_branches.at(CountBranches(fused));
+    EXPECT_TRUE(ArmsAgree(*mutant, fused, *inputs, spelling.sizes))
+        << "seed " << seed;
+  }
+  EXPECT_THAT(by_branches, testing::Each(testing::Gt(trials / 10)));
+}
+
+TEST(RespellingTest, SoftmaxAttentionIsFusedInEverySpelling) {
+  ExpectEveryRespellingFused(SpellSoftmaxAttention, 400);
+}
+
+TEST(RespellingTest, LinearAttentionIsFusedInEverySpelling) {
+  ExpectEveryRespellingFused(SpellLinearAttention, 150);
+}
+
+TEST(RespellingTest, NearMissesOfSoftmaxAttentionKeepTheirAnswer) {
+  ExpectMutantsKeepTheirAnswer(SpellSoftmaxAttention, 400);
+}
+
+TEST(RespellingTest, NearMissesOfLinearAttentionKeepTheirAnswer) {
+  ExpectMutantsKeepTheirAnswer(SpellLinearAttention, 150);
+}
+
+}  // namespace
+}  // namespace graft::test
