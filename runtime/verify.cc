@@ -152,7 +152,7 @@ class Examiner {
     for (SitePin& pin : fused.pins) pin.policy.reset();
     Graph copy = model_;
     GRAFT_ASSIGN_OR_RETURN(remarks_, FuseFor(copy, *device_, fused, phases_));
-    candidates_ = FindCandidates(model_.body);
+    candidates_ = FindCandidates(model_);
     std::vector<std::string> names;
     names.reserve(remarks_.size());
     for (const Remark& remark : remarks_) names.push_back(remark.node);

@@ -2,7 +2,7 @@
 // away from it must keep its answer.
 #include <cstdlib>
 
-#include "graft/tests/passes/fixtures.h"
+#include "graft/tests/passes/recognised.h"
 #include "graft/tests/passes/speller.h"
 
 namespace graft::test {
