@@ -383,6 +383,19 @@ Dim FloorDiv(const Dim& a, const Dim& b) {
     if (std::optional<Dim> whole = DivideExactly(a - a.offset_, b))
       return *whole + FloorDivide(a.offset_, b.offset_);
   }
+  if (b.is_constant() && b.offset_ > 0 && a.valid_) {
+    // One form for the length after strided windows, however it was derived.
+    if (const int64_t whole = FloorDivide(a.offset_, b.offset_); whole != 0)
+      return FloorDiv(a - b * whole, b) + whole;
+    const Term& term = a.terms()[0];
+    const Atom& inner = term.atoms[0];
+    if (a.terms().size() == 1 && term.atoms.size() == 1 &&
+        term.coefficient == 1 && inner.kind == AtomKind::kFloorDiv &&
+        inner.args[1].is_constant() && inner.args[1].offset_ > 0) {
+      return FloorDiv(inner.args[0] + inner.args[1] * a.offset_,
+                      inner.args[1] * b);
+    }
+  }
   return Dim::Call(AtomKind::kFloorDiv, a, b);
 }
 

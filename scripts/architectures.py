@@ -122,7 +122,7 @@ ARCHITECTURES = {
         | {"conv_dim": [16, 16], "conv_kernel": [10, 3], "conv_stride": [5, 2]}
         | {"num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 4},
     ),
-    "t5": Architecture("text_pair", {"d_kv": 16, "d_ff": 96}, EAGER, sites=6),
+    "t5": Architecture("text_pair", {"d_kv": 16, "d_ff": 96}, EAGER, sites=14),
     "bart": Architecture("text_pair", PAIR, sites=6),
     "whisper": Architecture(
         "speech_pair",

@@ -1,6 +1,7 @@
 #include "graft/frontends/onnx/size_solver.h"
 
 #include <algorithm>
+#include <numeric>
 #include <optional>
 
 namespace graft::onnx {
@@ -128,6 +129,27 @@ bool SizeSolver::AssumeOne(const Dim& dim) {
   if (resolved.Simplify(positive) != 1) return false;
   Adopt(positive);
   return true;
+}
+
+void SizeSolver::AssumePositive(const Dim& dim) {
+  const Dim resolved = Resolve(dim);
+  const std::set<std::string> names = resolved.Symbols();
+  if (names.size() != 1) return;
+  const std::string& name = *names.begin();
+  const Range allowed = Dim::Symbol(name).Bounds(ranges_);
+  // Bisects for the first value up to which `dim` may be positive.
+  Range first = allowed;
+  while (first.min < first.max) {
+    const int64_t middle = std::midpoint(first.min, first.max);
+    if (resolved.Bounds({{name, {allowed.min, middle}}}).max < 1) {
+      first.min = middle + 1;
+    } else {
+      first.max = middle;
+    }
+  }
+  if (first.min == allowed.min) return;
+  ranges_[name] = {first.min, allowed.max};
+  ++facts_;
 }
 
 bool SizeSolver::AssumeAtLeast(const Dim& dim, int64_t least) {

@@ -24,6 +24,9 @@ class SizeSolver {
   // Likewise whether it is 1, as the length of x[:1] or x[-1:] is.
   bool AssumeOne(const Dim& dim);
 
+  // Rules out the small values of a lone symbol for which `dim` is below 1.
+  void AssumePositive(const Dim& dim);
+
   // `dim` without the limits that its sums are taken to stay within.
   Dim Unclamped(const Dim& dim) const;
 

@@ -123,6 +123,7 @@ absl::StatusOr<Slides> ReadSlides(NodeContext& c, const Extents& kernel) {
     slides.push_back(
         {kernel[i], strides[i], dilations[i], pads[i], pads[count + i]});
     Place(c, slides.back(), shape[2 + i], padding);
+    c.solver().AssumePositive(slides.back().stops);
   }
   return slides;
 }

@@ -442,3 +442,18 @@ def test_a_sum_of_sizes_stays_within_the_table_that_it_slices(graft):
     assert "min(" not in (graft.folder / "m.gir").read_text(encoding="utf-8")
     longer = graft.run_arguments("m.gir", inputs | {"x": floats(4)})
     assert "index 6 is outside axis 0" in graft.error(*longer)
+
+
+def test_length_after_strided_convolutions(graft):
+    nodes = [
+        node("Conv", "x,wide", "once", strides=[5]),
+        node("Conv", "once,narrow", strides=[2]),
+    ]
+    weights = {"wide": floats(2, 1, 10), "narrow": floats(3, 2, 3)}
+    model = make_model(nodes, {"x": floats(1)}, weights, {"x": [1, 1, "n"]})
+    graft("opt", graft.save(model), "-o", "m.gir")
+    text = (graft.folder / "m.gir").read_text(encoding="utf-8")
+    assert "symbol n in [20, " in text
+    assert "f32[1,3,floordiv(n, 10) - 1]" in text
+    for length in (20, 29, 30):
+        graft.check(model, {"x": floats(1, 1, length)})
