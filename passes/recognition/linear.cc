@@ -140,17 +140,19 @@ class LinearMatcher {
 
   Miss ReadOperands(const Monomial& above) {
     const VarSet keys = SetOf(operands_.keys);
-    const size_t query = (above.mapped[0].vars() & keys) == 0 ? 0 : 1;
-    const std::array elements = {above.mapped[query], above.mapped[1 - query],
-                                 above.plain[0]};
-    const std::array sources = {&operands_.query, &operands_.key,
-                                &operands_.value};
-    for (size_t i = 0; i < sources.size(); ++i) {
+    std::vector<Source> sources;
+    for (const Element& element :
+         {above.mapped[0], above.mapped[1], above.plain[0]}) {
       const std::optional<Source> source =
-          p_.explorer.Trace(elements[i], Scales::kStop);
-      if (!source) return p_.MixedAxes(elements[i].value.node);
-      *sources[i] = *source;
+          p_.explorer.Trace(element, Scales::kStop);
+      if (!source) return p_.MixedAxes(element.value.node);
+      sources.push_back(*source);
     }
+    operands_.value = sources[2];
+    const size_t query =
+        operands_.QuerySide(sources[0].vars(), sources[1].vars());
+    operands_.query = sources[query];
+    operands_.key = sources[1 - query];
     const VarSet features = SetOf(operands_.features);
     if ((operands_.query.vars() & keys) != 0 ||
         ((operands_.value.vars() | f_[f_.All(above.masks)].vars) & features) !=

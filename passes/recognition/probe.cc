@@ -1,5 +1,7 @@
 #include "graft/passes/recognition/probe.h"
 
+#include <bit>
+
 #include "graft/ir/support/status.h"
 
 namespace graft::recognition {
@@ -21,6 +23,15 @@ Element Probe::AtRoot(Axes& axes) {
 
 Vars Probe::InnerAxis(int id) {
   return space.Axis(id, kMaxRank, InnerExtent(region, region.nodes[id]));
+}
+
+// A lone key looks like a query, but for the heads that it shares with a value.
+size_t Operands::QuerySide(VarSet first, VarSet second) const {
+  if (!keys.empty()) return (first & SetOf(keys)) == 0 ? 0 : 1;
+  return std::popcount(first & ~value.vars()) >=
+                 std::popcount(second & ~value.vars())
+             ? 0
+             : 1;
 }
 
 Decision Probe::Stop(Reason reason, int id, std::string text,

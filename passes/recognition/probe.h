@@ -65,6 +65,9 @@ struct Operands {
   Source key;
   Source value;
   DType product_type = DType::kF32;  // Of query times key.
+
+  // Which of two factors is the query, given the keys and the values.
+  size_t QuerySide(VarSet first, VarSet second) const;
 };
 
 }  // namespace graft::recognition

@@ -31,7 +31,8 @@ Miss ReadProduct(Probe& probe, int anchor, Expr read, Operands& operands) {
     if (!sources[side]) return probe.MixedAxes(id);
   }
   const VarSet keys = SetOf(operands.keys);
-  const size_t query = (sources[0]->vars() & keys) == 0 ? 0 : 1;
+  const size_t query =
+      operands.QuerySide(sources[0]->vars(), sources[1]->vars());
   if ((sources[query]->vars() & keys) != 0) {
     return probe.Stop(
         Reason::kSoftmaxAxis, anchor,

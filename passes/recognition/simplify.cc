@@ -23,7 +23,8 @@ bool Commutes(Fn fn) {
 bool Formula::NonNegative(const Affine& index) const {
   return space_.NonNegative(index) ||
          std::any_of(facts_.begin(), facts_.end(), [&](const Affine& fact) {
-           return space_.NonNegative(index - fact);
+           // Twice a fact decides abs(i), the maximum of i and -i.
+           return space_.NonNegative(index - fact) || index == fact * 2;
          });
 }
 
@@ -222,15 +223,18 @@ std::optional<Expr> Formula::SimplifyArithmetic(Fn fn, Expr a, Expr b) {
     return Apply(Fn::kSub, {a, terms_[b].of[0]});
   if (fn == Fn::kAdd && terms_[a].Is(Fn::kNeg) && terms_[b].cases != 1)
     return Apply(Fn::kSub, {b, terms_[a].of[0]});
+  for (const auto& [x, fills] : {std::pair(a, b), std::pair(b, a)}) {
+    if (fn == Fn::kAdd && IsFloat(type) && terms_[fills].cases > 0 &&
+        Swamps(Bounds(fills).max, type) && IsOrdinary(x))
+      return fills;
+  }
   const std::optional<double> known = AsNumber(b);
   if (!known) return std::nullopt;
   if ((fn == Fn::kAdd || fn == Fn::kSub) && *known == 0) return a;
   if ((fn == Fn::kMul || fn == Fn::kDiv) && *known == 1) return a;
   if (!IsFloat(type)) return std::nullopt;
   if (fn == Fn::kSub) return Apply(Fn::kAdd, {a, Number(type, -*known)});
-  if (fn == Fn::kAdd &&
-      (*known == -kInfinity || (Swamps(*known, type) && IsOrdinary(a))))
-    return b;
+  if (fn == Fn::kAdd && *known == -kInfinity) return b;
   if ((fn == Fn::kMax || fn == Fn::kMin) &&
       Swamps(fn == Fn::kMax ? *known : -*known, type) && IsOrdinary(a))
     return a;

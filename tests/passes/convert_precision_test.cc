@@ -67,6 +67,32 @@ TEST(ConvertPrecisionTest, AttentionIsFusedInTheNewType) {
   EXPECT_TRUE(ArmsAgree(half, fused, Random(1).InputsFor(half)));
 }
 
+TEST(ConvertPrecisionTest, MasksAreStillProved) {
+  const Graph model = ParseGraph(R"(
+    graph(%q: f32[n,2], %kt: f32[2,n], %v: f32[n,2], %padding: bool[n]) {
+      %scale = constant() {value=f32[] [0.5]}
+      %zero = constant() {value=f32[] [0]}
+      %fill = constant() {value=f32[] [-3.4028234e38]}
+      %key = iota() {length=n}
+      %query = reshape(%key) {shape=[n,1]}
+      %causal = le(%key, %query)
+      %keep = and(%causal, %padding)
+      %mask = select(%keep, %zero, %fill)
+      %scaled = mul(%q, %scale)
+      %dots = matmul(%scaled, %kt)
+      %s = add(%dots, %mask)
+      %p = softmax(%s) {axis=1}
+      %o = matmul(%p, %v)
+      return %o
+    })");
+  for (const DType half : {DType::kF16, DType::kBF16}) {
+    Graph graph = Must(ConvertPrecision(model, half));
+    EXPECT_EQ(
+        Must(FuseAttention(graph, With({AnyKernel()}))).at(0).description,
+        fmt::format("{}, heads 1/1, d 2, n x (n), causal, mask", Name(half)));
+  }
+}
+
 TEST(ConvertPrecisionTest, TakesOnlyHalfTypes) {
   EXPECT_ERROR(ConvertPrecision(ParseGraph(kLayer), DType::kI8),
                "f16 or bf16, not i8");

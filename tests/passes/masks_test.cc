@@ -10,7 +10,7 @@ namespace {
 std::string Decoder(const std::string& chain,
                     const std::string& weights = "%w = cast(%p) {to=f32}") {
   return fmt::format(R"(
-    graph(%q: f32[b,2,n,4], %kt: f32[b,2,4,n + t], %v: f32[b,2,n + t,1],
+    graph(%q: f32[b,2,n,4], %kt: f32[b,2,4,n + t], %v: f32[b,2,n + t,4],
           %mask: i64[b,1,1,n + t], %extra: f32[b,1,1,n + t], %len: i64[b,1,1,1],
           %at: i64[n,1], %past: f32[t]) {{
       %zero = constant() {{value=f32[] [0]}}
@@ -50,9 +50,7 @@ constexpr const char* kNanGuard =
 Outcome ExpectProved(const std::string& text, const std::string& features,
                      const Given& given = kLeftPadded) {
   Outcome outcome = Fused(text, given);
-  EXPECT_EQ(outcome.features(),
-            features + (features.empty() ? "" : ", ") + "value_dim")
-      << text;
+  EXPECT_EQ(outcome.features(), features) << text;
   EXPECT_TRUE(outcome.linear_memory) << text;
   return outcome;
 }
@@ -86,7 +84,7 @@ TEST(MasksTest, GuardStillRemovesTheNanOfAQuery) {
   given["mask"] = {1};
   EXPECT_THAT(
       Fused(Decoder("%s = select(%keep, %dots, %low)", kNanGuard), given),
-      Gives(Numbers(18)));
+      Gives(Numbers(72)));
 }
 
 TEST(MasksTest, PaddingReachesTheScoresByAnyArithmetic) {
@@ -200,6 +198,15 @@ TEST(MasksTest, DistancesBecomeAlibiOrATableOfDiagonals) {
                                        "score_program");
   EXPECT_EQ(std::ranges::count(buckets.op.program, Fn::kSqrt, &ScoreTerm::fn),
             0);
+}
+
+TEST(MasksTest, TableIsReadInRangeAtHiddenKeysToo) {
+  ExpectProved(Decoder(R"(
+      %table = constant() {value=f32[3] [0.3, -1, 2]}
+      %far = abs(%ahead) %bucket = min(%far, %two)
+      %bias = gather(%table, %bucket) %t = add(%dots, %bias)
+      %s = select(%causal, %t, %hide))"),
+               "causal, score_program");
 }
 
 std::string Triangle(int side, int hole = -1) {
