@@ -117,18 +117,22 @@ HWY_INLINE V LoadAt(const void* row, int64_t column) {
 
 // Rows that come from main memory are cut into kWide streams, which are read
 // side by side, each strictly in order. Hardware prefetchers follow that, but
-// not several neighbouring rows at once: one core of a Zen 4 streams f32 at
-// 21 GB/s this way, and at 15 that way.
+// not several neighbouring rows at once: on Zen 4, decoding in f32 takes a
+// fifth less time this way.
 template <class S>
 class Streams {
  public:
-  // At row `first` of the first stream.
-  HWY_INLINE Streams(const Rows& rows, int length, int first) {
+  HWY_INLINE Streams(const Rows& rows, int length)
+      : at_(rows.at),
+        length_(length),
+        distance_(static_cast<int>(std::clamp<int64_t>(
+            kBytesAhead / (rows.width * sizeof(S)), 1, kRowsAhead))) {}
+
+  HWY_INLINE void MoveTo(int row) {
     GRAFT_UNROLL
     for (int j = 0; j < kWide; ++j) {
-      now_[j] = static_cast<const S*>(rows.at[j * length + first]);
-      ahead_[j] =
-          static_cast<const S*>(rows.at[j * length + first + kRowsAhead]);
+      now_[j] = static_cast<const S*>(at_[j * length_ + row]);
+      ahead_[j] = static_cast<const S*>(at_[j * length_ + row + distance_]);
     }
   }
 
@@ -138,6 +142,12 @@ class Streams {
   }
 
  private:
+  // Of 1, 2 and 4 KiB, this was best for f32 and for bf16.
+  static constexpr int64_t kBytesAhead = 2048;
+
+  const void* const* at_;
+  int length_;
+  int distance_;
   const S* now_[kWide];
   const S* ahead_[kWide];
 };
@@ -169,8 +179,9 @@ template <class S, int kRows>
 HWY_NOINLINE void DotStreams(Matrix a, const Rows& b, int length, int first,
                              Matrix c) {
   V unfolded[kRows * kWide][kN];
+  Streams<S> streams(b, length);
   for (int k = 0; k < kN; ++k) {
-    const Streams<S> streams(b, length, first + k);
+    streams.MoveTo(first + k);
     V sums[kRows * kWide];
     GRAFT_UNROLL
     for (V& sum : sums) sum = hn::Zero(kD);
@@ -199,8 +210,9 @@ template <class S, int kRows>
 HWY_NOINLINE void SumStreams(Matrix a, const Rows& b, int length, int first,
                              Matrix c) {
   const int64_t width = b.width;
+  Streams<S> streams(b, length);
   for (int k = first; k < std::min(first + kLanes, length); ++k) {
-    const Streams<S> streams(b, length, k);
+    streams.MoveTo(k);
     V weights[kRows * kWide];
     GRAFT_UNROLL
     for (int i = 0; i < kRows * kWide; ++i)

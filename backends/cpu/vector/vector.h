@@ -17,8 +17,8 @@ namespace graft::cpu {
 inline constexpr int kLanes = 16;
 // Keys that are scored together.
 inline constexpr int kTile = 64;
-// How far ahead of a product its rows are fetched.
-inline constexpr int kRowsAhead = 8;
+// The most rows that a product fetches ahead.
+inline constexpr int kRowsAhead = 16;
 inline constexpr float kHidden = -std::numeric_limits<float>::infinity();
 
 constexpr int64_t Padded(int64_t count) {
