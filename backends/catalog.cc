@@ -23,42 +23,82 @@ constexpr std::array<KnownGpu, 7> kKnownGpus = {{
     {120, {1.5, 1.79e6, 105e6, 210e6}},
 }};
 
+KernelEnvelope General() {
+  KernelEnvelope kernel{.name = std::string(kFlashGeneral),
+                        .sm = {70, INT32_MAX},
+                        .dtypes = {DType::kF16, DType::kBF16, DType::kF32},
+                        .head_dim = {1, kMaxHeadDim},
+                        .cost = KernelCost{2.5, 0.7, 0.15, false}};
+  for (size_t i = 0; i < EnumNames(Feature{}).size(); ++i)
+    kernel.features.insert(static_cast<Feature>(i));
+  kernel.features.erase(Feature::kState);
+  return kernel;
+}
+
+KernelEnvelope OnTensorCores(std::string_view name, const KernelCost& cost) {
+  KernelEnvelope kernel = General();
+  kernel.name = name;
+  kernel.sm.min = 80;
+  kernel.dtypes.erase(DType::kF32);
+  kernel.cost = cost;
+  return kernel;
+}
+
+KernelEnvelope Linear(std::string_view name, const KernelCost& cost) {
+  KernelEnvelope kernel = General();
+  kernel.name = name;
+  kernel.kind = AttentionKind::kLinear;
+  if (cost.tensor_cores) kernel.sm.min = 80;
+  kernel.features = {Feature::kCausal, Feature::kValueDim, Feature::kState};
+  kernel.cost = cost;
+  return kernel;
+}
+
+KernelEnvelope OnCpu(std::string_view name, KernelEnvelope kernel) {
+  kernel.name = name;
+  kernel.backend = Backend::kCpu;
+  kernel.sm = {0, 0};
+  kernel.head_dim.max = INT32_MAX;
+  kernel.cost.reset();
+  return kernel;
+}
+
 }  // namespace
 
+// The shares are those that `graft bench` shows on an H100.
 std::vector<KernelEnvelope> BuiltinKernels() {
-  KernelEnvelope general{.name = std::string(kFlashGeneral),
-                         .sm = {70, INT32_MAX},
-                         .dtypes = {DType::kF16, DType::kBF16, DType::kF32},
-                         .head_dim = {1, kMaxHeadDim},
-                         .cost = KernelCost{2.5, 0.7, 0.15, false}};
-  for (size_t i = 0; i < EnumNames(Feature{}).size(); ++i)
-    general.features.insert(static_cast<Feature>(i));
-  general.features.erase(Feature::kState);
-  general.features.erase(Feature::kScoreProgram);
-
-  KernelEnvelope prompt = general;
-  prompt.name = kFlashPrompt;
-  prompt.sm.min = 80;
-  prompt.dtypes.erase(DType::kF32);
-  prompt.cost = {2.5, 0.7, 0.2, true};
-
-  KernelEnvelope decode = prompt;
-  decode.name = kFlashDecode;
+  KernelEnvelope decode = OnTensorCores(kFlashDecode, {2, 0.95, 0.2, true});
   decode.queries.max = kMaxDecodeQueries;
-  decode.cost = {2, 0.95, 0.2, true};
 
-  KernelEnvelope cpu = general;
-  cpu.name = kCpuFlash;
-  cpu.backend = Backend::kCpu;
-  cpu.sm = {0, 0};
-  cpu.head_dim.max = INT32_MAX;
-  cpu.features.insert(Feature::kScoreProgram);
-  cpu.cost.reset();
-  KernelEnvelope cpu_linear = cpu;
-  cpu_linear.name = kCpuLinear;
-  cpu_linear.kind = AttentionKind::kLinear;
-  cpu_linear.features = {Feature::kCausal, Feature::kValueDim, Feature::kState};
-  return {decode, prompt, general, cpu, cpu_linear};
+  KernelEnvelope hopper =
+      OnTensorCores(kFlashHopper, {3, 0.7, 0.58, true, 128});
+  hopper.sm = {90, 90};
+  hopper.features.erase(Feature::kQuantisedKv);
+
+  KernelEnvelope cudnn = OnTensorCores(kCudnn, {4, 0.7, 0.62, true, 128});
+  cudnn.head_dim_step = 8;
+
+  cudnn.features = {Feature::kCausal, Feature::kWindow, Feature::kValueDim};
+  cudnn.fixed_sizes = true;
+  cudnn.library = kCudnn;
+
+  KernelEnvelope tf32 = OnTensorCores(kFlashTf32, {2.5, 0.7, 0.055, true, 64});
+  tf32.dtypes = {DType::kF32};
+  tf32.head_dim.max = 128;
+  tf32.features.erase(Feature::kQuantisedKv);
+
+  const KernelEnvelope recurrent =
+      Linear(kLinearRecurrent, {1.5, 0.5, 0.1, false});
+  return {decode,
+          OnTensorCores(kFlashPrompt, {2.5, 0.7, 0.32, true, 64}),
+          hopper,
+          cudnn,
+          tf32,
+          General(),
+          Linear(kLinearChunked, {3, 0.55, 0.15, true, 32}),
+          recurrent,
+          OnCpu(kCpuFlash, General()),
+          OnCpu(kCpuLinear, recurrent)};
 }
 
 DeviceInfo CpuInfo() { return {.backend = Backend::kCpu, .name = "host"}; }

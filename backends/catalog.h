@@ -11,6 +11,11 @@ namespace graft {
 inline constexpr std::string_view kFlashDecode = "flash_decode";
 inline constexpr std::string_view kFlashPrompt = "flash_prompt";
 inline constexpr std::string_view kFlashGeneral = "flash_general";
+inline constexpr std::string_view kFlashHopper = "flash_hopper";
+inline constexpr std::string_view kFlashTf32 = "flash_tf32";
+inline constexpr std::string_view kCudnn = "cudnn";  // Also its library.
+inline constexpr std::string_view kLinearChunked = "linear_chunked";
+inline constexpr std::string_view kLinearRecurrent = "linear_recurrent";
 inline constexpr std::string_view kCpuFlash = "cpu_flash";
 
 inline constexpr std::string_view kCpuLinear = "cpu_linear";

@@ -1,6 +1,7 @@
 // The interface that both backends implement.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -15,6 +16,9 @@ using Buffer = std::shared_ptr<void>;
 
 // A CUstream or cudaStream_t; empty for the device's own queue.
 using Stream = std::optional<void*>;
+
+// Queues some work.
+using Queued = std::function<absl::Status()>;
 
 // A program made ready to run, at any sizes that it admits.
 class Executable {
@@ -47,6 +51,11 @@ class Device {
   virtual absl::Status Read(void* to, const void* from, int64_t bytes) = 0;
   virtual absl::Status Zero(void* to, int64_t bytes) = 0;
 
+  // The CUstream behind the queue; null on the CPU.
+  virtual void* queue() const { return nullptr; }
+  // A way to queue `work` again and again. A GPU records it now as a graph.
+  virtual absl::StatusOr<Queued> Record(const Queued& work) { return work; }
+
   // `buffers` holds the address of each buffer of `program`, which must outlive
   // the result.
   virtual absl::StatusOr<std::unique_ptr<Executable>> Compile(
@@ -55,6 +64,13 @@ class Device {
   // Direct calls, on arguments that have been checked. Unlike the rest, these
   // may come from several threads, each with its own stream and workspace.
   virtual int64_t WorkspaceBytes(const attention::VarlenCall& packed) const = 0;
+  virtual int64_t WorkspaceBytes(const attention::Call& call) const = 0;
+  virtual int64_t WorkspaceBytes(const attention::LinearCall& call) const = 0;
+  // Without key lengths.
+  virtual absl::Status Attend(const attention::Call& call, void* workspace,
+                              Stream stream) = 0;
+  virtual absl::Status Attend(const attention::LinearCall& call,
+                              void* workspace, Stream stream) = 0;
   // Leaves its verdict on the indices in the workspace.
   virtual absl::Status AttendPacked(const attention::VarlenCall& packed,
                                     void* workspace, Stream stream) = 0;

@@ -7,9 +7,12 @@ if(NOT GRAFT_HAVE_CUDA)
   return()
 endif()
 
-graft_layer(bench cache_cases.cc dense_decode.cc harness.cc yardstick.cc
+graft_layer(bench
+  cache_cases.cc dense_decode.cc harness.cc prompt.cc yardstick.cc
   USES graft::runtime graft::reference)
 
-add_executable(tune_decode tune_decode.cc)
-graft_configure(tune_decode)
-target_link_libraries(tune_decode PRIVATE graft::bench)
+foreach(sweep tune_decode tune_prompt)
+  add_executable(${sweep} ${sweep}.cc)
+  graft_configure(${sweep})
+  target_link_libraries(${sweep} PRIVATE graft::bench)
+endforeach()

@@ -6,20 +6,16 @@ Every figure is the median of CUDA-graph replays on random bf16 data that
 rotates past the L2 cache. Each result is checked before it is timed.
 """
 
-import argparse
 import json
 import math
 import statistics
-import subprocess
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-GRAFT = Path(__file__).parent.parent / "build" / "bin" / "graft"
-ROTATED_BYTES = 400 << 20
-REPLAYS = 15
-TOLERANCE = 2.5e-2
+import peers
+from peers import Attention, Row
+
 COLUMNS = {
     "read": "read",
     "graft": "Graft",
@@ -28,22 +24,9 @@ COLUMNS = {
     "flashinfer": "FlashInfer",
 }
 
-Row = dict[str, Any]
-# Takes query, key and value as [batch, heads, tokens, d].
-Attention = Callable[[Any, Any, Any], Any]
-
 
 def flash_attention_2(row: Row) -> Attention:
-    import torch
-
-    def attend(query: Any, key: Any, value: Any) -> Any:
-        kernels = torch.nn.attention
-        with kernels.sdpa_kernel(kernels.SDPBackend.FLASH_ATTENTION):
-            return torch.nn.functional.scaled_dot_product_attention(
-                query, key, value, enable_gqa=True
-            )
-
-    return attend
+    return peers.pytorch_kernel("FLASH_ATTENTION")
 
 
 def flash_infer(row: Row) -> Attention:
@@ -79,40 +62,19 @@ def time_peer(attend: Attention, row: Row) -> float:
 
     query = random(row["batch"], row["heads"], row["queries"], row["head_dim"])
     shape = (2, row["batch"], row["kv_heads"], row["keys"], row["head_dim"])
-    copies = max(2, ROTATED_BYTES // (2 * math.prod(shape)))
+    copies = max(2, peers.ROTATED_BYTES // (2 * math.prod(shape)))
     caches = [random(*shape) for _ in range(copies)] * math.ceil(8 / copies)
 
     group = row["heads"] // row["kv_heads"]
     key, value = caches[0][:, -1, -1].double()
     scores = query[-1, -group:].double() @ key.T / math.sqrt(row["head_dim"])
     expected = scores.softmax(-1) @ value
-    error = (attend(query, *caches[0])[-1, -group:] - expected).norm() / expected.norm()
-    if not error <= TOLERANCE:
-        raise RuntimeError(f"the result is off by {error:.2g}")
-
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for cache in caches:
-            attend(query, *cache)
-    times: list[float] = []
-    for _ in range(REPLAYS):
-        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        graph.replay()  # Keeps the GPU busy while the timed replay is queued.
-        start.record()
-        graph.replay()
-        stop.record()
-        stop.synchronize()
-        times.append(start.elapsed_time(stop) * 1e3 / len(caches))
-    return statistics.median(times)
+    peers.check(attend(query, *caches[0])[-1, -group:], expected)
+    return peers.microseconds(attend, [(query, *cache) for cache in caches])
 
 
 def measure(graft: Path) -> dict[str, Any]:
-    done = subprocess.run(
-        [graft, "bench", "decode", "--json"], stdout=subprocess.PIPE, check=False
-    )
-    if done.returncode:
-        sys.exit(done.returncode)
-    report: dict[str, Any] = json.loads(done.stdout)
+    report = peers.run_graft(graft, "decode")
     for name, plan in (("fa2", flash_attention_2), ("flashinfer", flash_infer)):
         for row in report["rows"]:
             try:
@@ -140,14 +102,14 @@ def print_table(report: dict[str, Any]) -> None:
     heads = ["Batch × keys, heads × d", *(COLUMNS[name] for name in names)]
     heads += ["Graft / read", "Best peer / Graft"]
     print(f"Microseconds a call on {report['device']}\n")
-    print("| " + " | ".join(heads) + " |\n|---|" + "---:|" * (len(heads) - 1))
+    table = []
     for row in rows:
         times = [row.get(f"{name}_us") for name in names]
         best = min((time for time in times[2:] if time), default=math.nan)
         cells = [f"{time:.1f}" if time else "-" for time in times]
         cells += [f"{times[1] / times[0]:.2f}", f"{best / times[1]:.2f}"]
-        print("| " + " | ".join([label(row), *cells]) + " |")
-    print()
+        table.append([label(row), *cells])
+    peers.print_markdown(heads, table)
     for name in names[2:]:
         ratios = [
             row[f"{name}_us"] / row["graft_us"]
@@ -185,9 +147,7 @@ def plot(report: dict[str, Any], path: Path) -> None:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--graft", type=Path, default=GRAFT)
-    parser.add_argument("--json", type=Path, help="also write the figures here")
+    parser = peers.parser(__doc__)
     parser.add_argument("--plot", type=Path, help="also draw them; needs matplotlib")
     options = parser.parse_args()
     report = measure(options.graft)

@@ -2,16 +2,12 @@
 
 #include <cmath>
 
+#include "graft/backends/catalog.h"
 #include "graft/backends/cpu/reference.h"
 #include "graft/ir/support/status.h"
+#include "graft/passes/gate.h"
 
 namespace graft::bench {
-namespace {
-
-constexpr int64_t kFaultBytes = 256;
-constexpr int64_t kCounterBytes = cuda::kMaxFlashCounters * sizeof(unsigned);
-
-}  // namespace
 
 absl::StatusOr<DenseDecode> DenseDecode::Create(Harness& harness,
                                                 const DecodeShape& shape,
@@ -30,11 +26,6 @@ absl::StatusOr<DenseDecode> DenseDecode::Create(Harness& harness,
                          harness.gpu().Allocate(outputs * SizeOf(shape.dtype)));
   GRAFT_ASSIGN_OR_RETURN(bench.length_, harness.Upload(Tensor::FromInts(
                                             DType::kI64, {}, {shape.keys})));
-  GRAFT_ASSIGN_OR_RETURN(bench.scratch_,
-                         harness.gpu().Allocate(kFaultBytes + kCounterBytes +
-                                                cuda::kMaxFlashPartialBytes));
-  GRAFT_RETURN_IF_ERROR(harness.gpu().Fill(
-      bench.scratch_.get(), 0, kFaultBytes + kCounterBytes, harness.stream()));
   GRAFT_RETURN_IF_ERROR(bench.ComputeExpected());
   return bench;
 }
@@ -43,7 +34,7 @@ float DenseDecode::scale() const {
   return 1 / std::sqrt(static_cast<float>(shape_.head_dim));
 }
 
-cuda::CudnnOperands DenseDecode::Operands(int64_t turn) const {
+DenseDecode::Tensors DenseDecode::Operands(int64_t turn) const {
   const Extents rows = {shape_.batch, shape_.heads, shape_.queries,
                         shape_.head_dim};
   const TensorRef key = TensorRef::Dense(
@@ -55,7 +46,7 @@ cuda::CudnnOperands DenseDecode::Operands(int64_t turn) const {
 }
 
 attention::Call DenseDecode::Call(int64_t turn) const {
-  const cuda::CudnnOperands t = Operands(turn);
+  const Tensors t = Operands(turn);
   Attention op{.scale = scale()};
   if (capacity_ != shape_.keys) op.inputs = {AttentionInput::kKeyLength};
   return attention::MakeCall(
@@ -65,13 +56,22 @@ attention::Call DenseDecode::Call(int64_t turn) const {
       t.output, {});
 }
 
+cuda::DensePlan DenseDecode::Plan(const cuda::FlashTuning& tuning) const {
+  attention::Call call = Call(0);
+  std::vector<KernelEnvelope> own = BuiltinKernels();
+  std::erase_if(
+      own, [](const KernelEnvelope& kernel) { return kernel.name == kCudnn; });
+  const Tensors t = Operands(0);
+  const AttentionProblem problem = DescribeProblem(
+      Attention{}, std::array{t.query.type(), t.key.type(), t.value.type()});
+  call.kernel =
+      ChooseKernel(problem, {own, {harness_->gpu().info()}}, Backend::kCuda)
+          .kernel;
+  return {call, harness_->gpu().limits(), nullptr, tuning};
+}
+
 cuda::FlashConfig DenseDecode::Config(const cuda::FlashTuning& tuning) const {
-  const cuda::GpuLimits& limits = harness_->gpu().limits();
-  return ChooseFlashConfig(
-      Call(0),
-      {.tensor_cores = IsHalf(shape_.dtype) && limits.sm >= 80,
-       .tuning = tuning},
-      limits);
+  return Plan(tuning).config();
 }
 
 cuda::FlashGrid DenseDecode::Grid(const cuda::FlashTuning& tuning) const {
@@ -80,7 +80,7 @@ cuda::FlashGrid DenseDecode::Grid(const cuda::FlashTuning& tuning) const {
 }
 
 absl::Status DenseDecode::ComputeExpected() {
-  const cuda::CudnnOperands t = Operands(0);
+  const Tensors t = Operands(0);
   const Extents rows = {1, shape_.heads / shape_.kv_heads, shape_.queries,
                         shape_.head_dim};
   const Extents keys = {1, 1, shape_.keys, shape_.head_dim};
@@ -101,8 +101,9 @@ absl::Status DenseDecode::ComputeExpected() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<double> DenseDecode::CheckAndTime(
-    const std::function<absl::Status(int64_t)>& call) {
+absl::StatusOr<double> DenseDecode::CheckAndTime(const cuda::DensePlan& plan) {
+  GRAFT_ASSIGN_OR_RETURN(const DenseRunner run, harness_->Prepare(plan));
+  const auto call = [&](int64_t turn) { return run(Call(turn)); };
   const TensorRef output = Operands(0).output;
   GRAFT_RETURN_IF_ERROR(harness_->gpu().Fill(
       output.data, 0xff, output.size() * SizeOf(output.dtype),
@@ -123,27 +124,14 @@ absl::StatusOr<double> DenseDecode::CheckAndTime(
 }
 
 absl::StatusOr<double> DenseDecode::TimeGraft(const cuda::FlashTuning& tuning) {
-  GRAFT_ASSIGN_OR_RETURN(const cuda::Kernel kernel,
-                         harness_->gpu().Load(FlashSource(Config(tuning))));
-  auto* bytes = static_cast<std::byte*>(scratch_.get());
-  const cuda::FlashScratch scratch{
-      reinterpret_cast<unsigned*>(bytes + kFaultBytes),
-      reinterpret_cast<float*>(bytes + kFaultBytes + kCounterBytes),
-      reinterpret_cast<attention::Fault*>(bytes)};
-  const cuda::FlashGrid grid = Grid(tuning);
-  return CheckAndTime([&](int64_t turn) {
-    return LaunchFlash(harness_->gpu(), kernel, Call(turn), grid, scratch,
-                       harness_->stream());
-  });
+  return CheckAndTime(Plan(tuning));
 }
 
 absl::StatusOr<double> DenseDecode::TimeCudnn() {
-  if (!IsHalf(shape_.dtype))
-    return Unimplemented("cuDNN's fused attention takes only f16 and bf16");
-  GRAFT_ASSIGN_OR_RETURN(const cuda::CudnnAttention attend,
-                         PlanCudnnAttention(harness_->gpu(), Operands(0),
-                                            scale(), harness_->stream()));
-  return CheckAndTime([&](int64_t turn) { return attend(Operands(turn)); });
+  attention::Call call = Call(0);
+  call.kernel = kCudnn;
+  GRAFT_RETURN_IF_ERROR(harness_->cudnn().Plan(call).status());
+  return CheckAndTime({call, harness_->gpu().limits(), &harness_->cudnn()});
 }
 
 absl::StatusOr<double> DenseDecode::TimeRead() {

@@ -1,8 +1,6 @@
 // Decode attention over contiguous caches, as the `attention` op runs it.
 #pragma once
 
-#include "graft/backends/cuda/cudnn_attention.h"
-#include "graft/backends/cuda/flash.h"
 #include "graft/bench/harness.h"
 #include "graft/bench/suites.h"
 
@@ -30,12 +28,19 @@ class DenseDecode {
   DenseDecode(Harness& harness, const DecodeShape& shape, int64_t capacity)
       : harness_(&harness), shape_(shape), capacity_(capacity) {}
 
-  cuda::CudnnOperands Operands(int64_t turn) const;
+  struct Tensors {
+    TensorRef query;
+    TensorRef key;
+    TensorRef value;
+    TensorRef output;
+  };
+
+  Tensors Operands(int64_t turn) const;
+  cuda::DensePlan Plan(const cuda::FlashTuning& tuning) const;
   attention::Call Call(int64_t turn) const;
   float scale() const;
   absl::Status ComputeExpected();
-  absl::StatusOr<double> CheckAndTime(
-      const std::function<absl::Status(int64_t)>& call);
+  absl::StatusOr<double> CheckAndTime(const cuda::DensePlan& plan);
 
   Harness* harness_;
   DecodeShape shape_;
@@ -44,7 +49,7 @@ class DenseDecode {
   Buffer query_;
   Buffer output_;
   Buffer length_;
-  Buffer scratch_;
+
   // For the first and the last KV head of the batch.
   std::vector<std::vector<double>> expected_;
   double error_ = 0;

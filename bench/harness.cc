@@ -74,7 +74,28 @@ absl::StatusOr<Harness> Harness::Open(int ordinal) {
   Harness harness;
   GRAFT_ASSIGN_OR_RETURN(harness.gpu_, cuda::Gpu::Open(ordinal));
   GRAFT_ASSIGN_OR_RETURN(harness.stream_, harness.gpu_->NewStream());
+  harness.cudnn_ = std::make_shared<cuda::Cudnn>(*harness.gpu_);
   return harness;
+}
+
+absl::StatusOr<DenseRunner> Harness::Prepare(
+    const cuda::DensePlan& plan) const {
+  constexpr int64_t kFaultBytes = 256;
+  constexpr int64_t kZeroBytes =
+      kFaultBytes + cuda::kMaxFlashCounters * sizeof(unsigned);
+  GRAFT_ASSIGN_OR_RETURN(const std::vector<cuda::Kernel> kernels,
+                         gpu_->Load(plan.Sources()));
+  GRAFT_ASSIGN_OR_RETURN(const Buffer memory,
+                         gpu_->Allocate(kZeroBytes + plan.workspace_bytes()));
+  GRAFT_RETURN_IF_ERROR(gpu_->Fill(memory.get(), 0, kZeroBytes, stream()));
+  return [this, plan, kernels, memory](const attention::Call& call) {
+    auto* bytes = static_cast<std::byte*>(memory.get());
+    return plan.Launch(*gpu_, kernels, call, bytes + kZeroBytes,
+                       {reinterpret_cast<unsigned*>(bytes + kFaultBytes),
+                        reinterpret_cast<float*>(bytes + kZeroBytes),
+                        reinterpret_cast<attention::Fault*>(bytes)},
+                       stream());
+  };
 }
 
 absl::StatusOr<Buffer> Harness::Random(DType dtype, int64_t count,

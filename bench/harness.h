@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "graft/backends/cpu/reference.h"
-#include "graft/backends/cuda/gpu.h"
+#include "graft/backends/cuda/dense.h"
 
 namespace graft::bench {
 
@@ -25,12 +25,20 @@ struct Rotation {
 absl::StatusOr<double> CheckResult(const Tensor& output,
                                    const reference::Array& expected);
 
+// Queues one call of a plan.
+using DenseRunner = std::function<absl::Status(const attention::Call&)>;
+
 class Harness {
  public:
   static absl::StatusOr<Harness> Open(int ordinal);
 
   cuda::Gpu& gpu() const { return *gpu_; }
   cuda::StreamHandle stream() const { return stream_.get(); }
+
+  cuda::Cudnn& cudnn() const { return *cudnn_; }
+  std::unique_ptr<Device> NewDevice() const { return DeviceOn(*gpu_, stream_); }
+  // Loads its kernel, and gives it scratch as a program would.
+  absl::StatusOr<DenseRunner> Prepare(const cuda::DensePlan& plan) const;
 
   // Elements of about normal distribution, times `spread`.
   absl::StatusOr<Buffer> Random(DType dtype, int64_t count, float spread = 1);
@@ -52,6 +60,7 @@ class Harness {
  private:
   cuda::Gpu* gpu_ = nullptr;
   std::shared_ptr<CUstream_st> stream_;
+  std::shared_ptr<cuda::Cudnn> cudnn_;
   unsigned seed_ = 0;
 };
 

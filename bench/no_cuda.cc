@@ -12,4 +12,8 @@ absl::StatusOr<std::vector<Comparison>> MeasureCacheCases(int gpu) {
   return cuda::OpenDevice(gpu).status();
 }
 
+absl::StatusOr<PromptResult> MeasurePrompt(int gpu, const PromptShape&) {
+  return cuda::OpenDevice(gpu).status();
+}
+
 }  // namespace graft::bench

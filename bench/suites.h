@@ -3,11 +3,12 @@
 
 #include <absl/status/statusor.h>
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "graft/ir/dtype.h"
+#include "graft/ir/target.h"
 
 namespace graft::bench {
 
@@ -48,5 +49,50 @@ struct Comparison {
 // Live lengths, pages, ragged batches, 8-bit caches and batch invariance, at
 // 32/8 heads of 128 in bf16. Results are checked as above.
 absl::StatusOr<std::vector<Comparison>> MeasureCacheCases(int gpu);
+
+// Beside the causal mask: a softcap of 50; a window of 1,024; the compiled
+// function score - |position - key| / 256; the compiled mask key <= position or
+// key < 1,024.
+enum class ScoreFunction : uint8_t {
+  kPlain,
+  kSoftcap,
+  kWindow,
+  kDecay,
+  kPrefix
+};
+
+constexpr auto EnumNames(ScoreFunction) {
+  return std::array{"plain", "softcap", "window", "decay", "prefix"};
+}
+
+struct PromptShape {
+  int64_t batch = 1;
+  int64_t heads = 16;
+  int64_t kv_heads = 16;
+  int64_t head_dim = 128;
+  int64_t length = 1024;
+  bool causal = true;
+  DType dtype = DType::kBF16;
+  AttentionKind kind = AttentionKind::kSoftmax;
+  ScoreFunction score = ScoreFunction::kPlain;
+
+  std::string ToString() const;
+};
+
+inline constexpr const char* kRead = "read";
+inline constexpr const char* kThreeStages = "three_stages";
+
+struct PromptResult {
+  PromptShape shape;
+  std::string routed;  // The kernel that the pass chooses.
+  // Microseconds a call of each kernel, and of the two above where they apply.
+  std::map<std::string, double> times;
+};
+
+std::vector<PromptShape> PrefillYardstick();
+std::vector<PromptShape> LinearYardstick();
+
+// Results are checked as above.
+absl::StatusOr<PromptResult> MeasurePrompt(int gpu, const PromptShape& shape);
 
 }  // namespace graft::bench

@@ -9,6 +9,8 @@
 namespace graft {
 namespace {
 
+constexpr int64_t kInvariantLength = 4096;
+
 Feature FeatureOf(AttentionInput input) {
   switch (input) {
     case AttentionInput::kBias:
@@ -139,6 +141,11 @@ AttentionProblem DescribeProblem(const VarlenAttention& op,
       .keys = sizes.capacity,
       .head_dim = sizes.head_dim,
       .value_dim = sizes.value_dim};
+  // The choice of a kernel must not depend on the batch either.
+  if (options.batch_invariant) {
+    problem.batch = 1;
+    problem.queries = problem.keys = kInvariantLength;
+  }
   const Type* mask = op.Find(VarlenInput::kAttnMask, operands);
   for (const auto& [feature, needed] :
        {std::pair(Feature::kPacked, true),

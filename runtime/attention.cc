@@ -1,8 +1,7 @@
 #include "graft/runtime/attention.h"
 
-#include "graft/backends/catalog.h"
-#include "graft/backends/memory_plan.h"
 #include "graft/ir/support/status.h"
+#include "graft/runtime/direct_call.h"
 
 namespace graft {
 namespace {
@@ -28,23 +27,6 @@ constexpr std::array kOptionalInputs = {&VarlenArguments::key,
                                         &VarlenArguments::v_scale,
                                         &VarlenArguments::kv_position_offset};
 static_assert(kOptionalInputs.size() == EnumNames(VarlenInput{}).size());
-
-absl::Status CheckMemory(std::string_view name, const TensorRef& tensor) {
-  if (!tensor.present()) return InvalidArgument("{} is missing", name);
-  GRAFT_RETURN_IF_ERROR(
-      In(name, InferTypes(Parameter{tensor.type()}, {}).status()));
-  if (tensor.strides.size() != tensor.shape.size()) {
-    return InvalidArgument("{} has {} strides for rank {}", name,
-                           tensor.strides.size(), tensor.rank());
-  }
-  if ((tensor.data == nullptr && tensor.size() > 0) ||
-      reinterpret_cast<uintptr_t>(tensor.data) % SizeOf(tensor.dtype) != 0) {
-    return InvalidArgument(
-        "{} is at {}, which is null or not aligned to its {} elements", name,
-        tensor.data, Name(tensor.dtype));
-  }
-  return absl::OkStatus();
-}
 
 absl::StatusOr<attention::VarlenCall> MakeCall(const Device& device,
                                                const VarlenArguments& a) {
@@ -73,23 +55,13 @@ absl::StatusOr<attention::VarlenCall> MakeCall(const Device& device,
       attention::MakeVarlenCall(
           op, operands,
           {a.output, a.log_sum_exp, a.out_present_key, a.out_present_value}));
-  if (const int widest = std::max(packed.call.head_dim, packed.call.value_dim);
-      device.info().backend == Backend::kCuda && widest > kMaxHeadDim) {
-    return InvalidArgument("head dim {} is above the CUDA kernels' limit of {}",
-                           widest, kMaxHeadDim);
-  }
+  std::vector<Type> types;
+  types.reserve(operands.size());
+  for (const TensorRef& operand : operands) types.push_back(operand.type());
+  GRAFT_ASSIGN_OR_RETURN(
+      packed.call.kernel,
+      SelectKernel(DescribeProblem(op, types), device, a.kernel));
   return packed;
-}
-
-absl::Status CheckWorkspace(const CallContext& context, int64_t needed) {
-  if (context.workspace != nullptr &&
-      reinterpret_cast<uintptr_t>(context.workspace) % kBufferAlignment == 0 &&
-      context.workspace_bytes >= needed) {
-    return absl::OkStatus();
-  }
-  return InvalidArgument(
-      "the workspace is {} bytes at {}; it must be {} bytes, aligned to {}",
-      context.workspace_bytes, context.workspace, needed, kBufferAlignment);
 }
 
 absl::Status Attend(Device& device, const VarlenArguments& arguments,

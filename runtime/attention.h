@@ -43,6 +43,8 @@ struct VarlenArguments {
   TensorRef log_sum_exp;  // Optional: f32 [T, heads].
 
   VarlenOptions options;
+  // For the requests of many queries. If empty, the cheapest that admits them.
+  std::string kernel;
 };
 
 // When a bad index is reported. Either way the call has then changed nothing.

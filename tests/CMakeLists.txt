@@ -25,13 +25,15 @@ graft_test(passes_test passes
 graft_test(frontends_test frontends frontends/files_test.cc)
 graft_test(lowering_test backends backends/lowering_test.cc)
 graft_test(session_test runtime runtime/session_test.cc)
-graft_test(backends_test runtime backends/attention_test.cc backends/ops_test.cc)
+graft_test(backends_test runtime backends/linear_attention_test.cc
+  backends/attention_test.cc backends/ops_test.cc)
 graft_test(cpu_test runtime
   backends/cpu/kernels_test.cc backends/cpu/score_program_test.cc)
 target_include_directories(cpu_test SYSTEM PRIVATE "${GRAFT_HIGHWAY_INCLUDE}")
 graft_test(runtime_test runtime runtime/branch_test.cc runtime/decoder_test.cc
   runtime/verify_test.cc)
 graft_test(varlen_test runtime
+  runtime/compat_test.cc runtime/dense_attention_test.cc
   runtime/paged_kv_cache_test.cc runtime/varlen_errors_test.cc
   runtime/varlen_test.cc support/varlen_case.cc)
 add_test(NAME ServeRequestsExample COMMAND serve_requests)

@@ -7,6 +7,7 @@
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 #include "graft/runtime/devices.h"
+#include "graft/tools/bench_prompt.h"
 #include "graft/tools/commands.h"
 #include "graft/tools/output.h"
 
@@ -126,9 +127,7 @@ void Print(const DeviceInfo& gpu, const std::vector<DecodeResult>& results,
 }  // namespace
 
 absl::Status Bench(const Arguments& arguments) {
-  std::vector<DecodeShape> shapes = arguments.shapes.empty()
-                                        ? bench::DecodeYardstick()
-                                        : std::vector<DecodeShape>();
+  std::vector<DecodeShape> shapes;
   for (const std::string& text : arguments.shapes) {
     GRAFT_ASSIGN_OR_RETURN(shapes.emplace_back(),
                            In("--shape", ParseShape(text)));
@@ -140,6 +139,8 @@ absl::Status Bench(const Arguments& arguments) {
   if (gpu.backend != Backend::kCuda)
     return InvalidArgument("bench {} needs a GPU", arguments.suite);
   if (arguments.suite == "caches") return BenchCaches(gpu, arguments);
+  if (arguments.suite != "decode") return BenchPrompts(gpu, shapes, arguments);
+  if (shapes.empty()) shapes = bench::DecodeYardstick();
   std::vector<DecodeResult> results;
   for (DecodeShape& shape : shapes) {
     shape.dtype = EnumFromName<DType>(arguments.dtype).value_or(shape.dtype);

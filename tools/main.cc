@@ -58,7 +58,7 @@ class CommandLine {
         Add("bench", "Time kernels beside the memory limit and cuDNN", Bench));
     bench->add_option("suite", a_.suite, "What to time")
         ->required()
-        ->check(CLI::IsMember({"decode", "caches"}));
+        ->check(CLI::IsMember({"decode", "caches", "prefill", "linear"}));
     bench
         ->add_option("--shape", a_.shapes,
                      "batch,heads,kv_heads,d,keys[,queries] in place of the "

@@ -52,7 +52,9 @@ Call MakeCall(const Attention& op, std::span<const TensorRef> operands,
             .max_queries = Narrow(q[2]),
             .max_keys = Narrow(v[2]),
             .total_queries = q[0] * q[2],
-            .program = op.program};
+            .cache_rows = q[0],
+            .program = op.program,
+            .kernel = op.kernel};
   Params& p = call.params;
   p.query = ToStrided(operands[0]);
   p.key = ToStrided(operands[1]);
@@ -115,7 +117,8 @@ LinearCall MakeCall(const LinearAttention& op,
            .value_dim = dense.value_dim,
            .epsilon = static_cast<float>(op.epsilon),
            .causal = op.causal},
-          dense.dtype};
+          dense.dtype,
+          op.kernel};
 }
 
 }  // namespace graft::attention

@@ -23,15 +23,18 @@ struct Call {
   int max_queries = 0;
   int max_keys = 0;
   int64_t total_queries = 0;
+  int64_t cache_rows = 0;  // Or pages.
   // A request's bits must not depend on the rest of the batch.
   bool batch_invariant = false;
   ScoreProgram program;
   std::vector<DType> side_dtypes;
+  std::string kernel;
 };
 
 struct LinearCall {
   LinearParams params;
   DType dtype = DType::kF32;
+  std::string kernel;
 };
 
 // A rank-4 tensor. Axes of extent 1 get stride 0, which broadcasts them.

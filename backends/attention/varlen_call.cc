@@ -166,6 +166,7 @@ class CallMaker {
     if (!sizes_.has_past) {
       // A request's keys start at its first token, as if that were a cache row.
       p_.slots = p_.query_starts;
+      result_.call.cache_rows = result_.call.total_queries;
       result_.staging_bytes = StagedKeyBytes(result_.call) +
                               result_.call.total_queries * sizes_.kv_heads *
                                   sizes_.value_dim * SizeOf(sizes_.cache_dtype);
@@ -182,6 +183,7 @@ class CallMaker {
     p_.slots = ToIndices(Get(kSlotIds));
     limits_.checks_slots = Get(kSlotIds).present();
     limits_.cache_rows = AtMost32Bits(past.shape[0]);
+    result_.call.cache_rows = limits_.cache_rows;
     if (sizes_.page_size > 0) {
       const TensorRef table = Get(kKvcacheStart);
       p_.page_size = AtMost32Bits(sizes_.page_size);
@@ -234,7 +236,10 @@ absl::StatusOr<VarlenCall> MakeVarlenCall(const VarlenAttention& op,
         CheckOutput("log_sum_exp", outputs.log_sum_exp,
                     {DType::kF32, {sizes.tokens, sizes.heads}}));
   }
-  return CallMaker(op, operands, outputs, sizes).Make();
+  GRAFT_ASSIGN_OR_RETURN(VarlenCall packed,
+                         CallMaker(op, operands, outputs, sizes).Make());
+  packed.call.kernel = op.kernel;
+  return packed;
 }
 
 absl::StatusOr<VarlenCall> MakeStepCall(const VarlenAttention& op,

@@ -143,6 +143,22 @@ class CpuDevice : public Device {
     return sizeof(attention::Fault);
   }
 
+  int64_t WorkspaceBytes(const attention::Call&) const override { return 0; }
+  int64_t WorkspaceBytes(const attention::LinearCall&) const override {
+    return 0;
+  }
+
+  absl::Status Attend(const attention::Call& call, void*, Stream) override {
+    cpu::Attend(call);
+    return absl::OkStatus();
+  }
+
+  absl::Status Attend(const attention::LinearCall& call, void*,
+                      Stream) override {
+    AttendLinearly(call);
+    return absl::OkStatus();
+  }
+
   absl::Status AttendPacked(const attention::VarlenCall& packed,
                             void* workspace, Stream) override {
     *static_cast<attention::Fault*>(workspace) = cpu::AttendPacked(packed);

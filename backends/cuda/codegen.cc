@@ -74,7 +74,7 @@ class Generator {
       operands.reserve(step_.inputs.size());
       for (size_t i = 0; i < step_.inputs.size(); ++i)
         operands.push_back(Widened(i, at));
-      return fmt::format("fn::{}_of({})", Name(op.fn), Join(operands, ", "));
+      return ApplySource(op.fn, operands);
     });
   }
 
@@ -291,6 +291,10 @@ std::string_view DeviceType(DType dtype) {
   return std::array{
       "Bool8",   "Int8",     "int",   "Int64", "Float8",
       "Float16", "BFloat16", "float", "double"}[static_cast<size_t>(dtype)];
+}
+
+std::string ApplySource(Fn fn, const std::vector<std::string>& operands) {
+  return fmt::format("fn::{}_of({})", Name(fn), Join(operands, ", "));
 }
 
 GeneratedKernel Generate(const Step& step, const SymbolRanges& symbols) {

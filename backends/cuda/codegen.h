@@ -11,6 +11,9 @@ namespace graft::cuda {
 // The type that stores `dtype` in kernels/scalar.cuh.
 std::string_view DeviceType(DType dtype);
 
+// An elementwise function of widened operands.
+std::string ApplySource(Fn fn, const std::vector<std::string>& operands);
+
 struct GeneratedKernel {
   KernelSource source;
   // Blocks that would finish the step in one round. Fewer take more rounds.

@@ -65,8 +65,10 @@ const absl::StatusOr<Nvrtc>& LoadNvrtc() {
 }
 
 std::vector<std::string> Options(const CompileTarget& target) {
-  return {fmt::format("--gpu-architecture={}_{}",
-                      target.portable ? "compute" : "sm", target.sm),
+  // The suffix admits the instructions that only Hopper has.
+  return {fmt::format("--gpu-architecture={}_{}{}",
+                      target.portable ? "compute" : "sm", target.sm,
+                      target.sm == 90 && !target.portable ? "a" : ""),
           "--std=c++20", "--device-as-default-execution-space",
           "--ptxas-options=-v"};
 }

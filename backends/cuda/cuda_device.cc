@@ -5,6 +5,7 @@
 #include "graft/backends/cuda/codegen.h"
 #include "graft/backends/cuda/kernels/step_params.h"
 #include "graft/backends/cuda/launchers.h"
+#include "graft/backends/cuda/linear.h"
 #include "graft/backends/cuda/varlen.h"
 #include "graft/ir/support/status.h"
 
@@ -50,19 +51,41 @@ class CudaDevice : public Device {
     return gpu_.Fill(to, 0, bytes, stream_.get());
   }
 
+  void* queue() const override { return stream_.get(); }
+
+  absl::StatusOr<Queued> Record(const Queued& work) override {
+    GRAFT_ASSIGN_OR_RETURN(const Recording recording,
+                           gpu_.Record(stream(), work));
+    return [this, recording] { return gpu_.Replay(recording, stream()); };
+  }
+
   absl::StatusOr<std::unique_ptr<Executable>> Compile(
       const Program& program, std::vector<void*> buffers) override;
 
   int64_t WorkspaceBytes(const attention::VarlenCall& packed) const override {
-    return PlanFor(packed).workspace_bytes();
+    return VarlenPlan(packed, gpu_.limits()).workspace_bytes();
+  }
+  int64_t WorkspaceBytes(const attention::Call& call) const override {
+    return DensePlan(call, gpu_.limits(), &cudnn_).workspace_bytes();
+  }
+  int64_t WorkspaceBytes(const attention::LinearCall& call) const override {
+    return LinearPlan(call, gpu_.limits()).workspace_bytes();
   }
 
+  absl::Status Attend(const attention::Call& call, void* workspace,
+                      Stream stream) override {
+    return LoadAndLaunch(DensePlan(call, gpu_.limits(), &cudnn_), call,
+                         workspace, FlashScratch{}, Resolve(stream));
+  }
+  absl::Status Attend(const attention::LinearCall& call, void* workspace,
+                      Stream stream) override {
+    return LoadAndLaunch(LinearPlan(call, gpu_.limits()), call, workspace,
+                         Resolve(stream));
+  }
   absl::Status AttendPacked(const attention::VarlenCall& packed,
                             void* workspace, Stream stream) override {
-    const VarlenPlan plan = PlanFor(packed);
-    GRAFT_ASSIGN_OR_RETURN(const std::vector<Kernel> kernels,
-                           gpu_.Load(plan.Sources()));
-    return plan.Launch(gpu_, kernels, packed, workspace, {}, Resolve(stream));
+    return LoadAndLaunch(VarlenPlan(packed, gpu_.limits()), packed, workspace,
+                         FlashScratch{}, Resolve(stream));
   }
 
   absl::Status ReadStatus(const void* workspace, Stream stream) override {
@@ -95,6 +118,7 @@ class CudaDevice : public Device {
   }
 
   Gpu& gpu() const { return gpu_; }
+  Cudnn* cudnn() const { return &cudnn_; }
   StreamHandle stream() const { return stream_.get(); }
 
  private:
@@ -102,15 +126,18 @@ class CudaDevice : public Device {
     return stream ? static_cast<StreamHandle>(*stream) : stream_.get();
   }
 
-  VarlenPlan PlanFor(const attention::VarlenCall& packed) const {
-    return {packed, IsHalf(packed.call.dtype) && gpu_.limits().sm >= 80,
-            gpu_.limits()};
+  template <class Plan, class... Arguments>
+  absl::Status LoadAndLaunch(const Plan& plan, const Arguments&... arguments) {
+    GRAFT_ASSIGN_OR_RETURN(const std::vector<Kernel> kernels,
+                           gpu_.Load(plan.Sources()));
+    return plan.Launch(gpu_, kernels, arguments...);
   }
 
   Gpu& gpu_;
   std::shared_ptr<CUstream_st> stream_;
   std::map<std::pair<const void*, int64_t>, std::weak_ptr<void>> shared_;
   Blas blas_;
+  mutable Cudnn cudnn_{gpu_};
   Buffer counters_;
   Buffer partials_;
 };
@@ -140,7 +167,8 @@ class CudaExecutable : public Executable {
       Launcher& launcher = launchers_.emplace_back();
       GRAFT_ASSIGN_OR_RETURN(
           launcher,
-          In(step.label, MakeLauncher(step, program_, device_.gpu().limits())));
+          In(step.label, MakeLauncher(step, program_, device_.gpu().limits(),
+                                      device_.cudnn())));
       workspace_bytes = std::max(workspace_bytes, launcher.workspace_bytes);
       GRAFT_RETURN_IF_ERROR(device_.Provide(launcher, context_));
       first_kernel_.push_back(sources.size());
@@ -243,10 +271,15 @@ absl::StatusOr<std::unique_ptr<Executable>> CudaDevice::Compile(
 
 }  // namespace
 
+std::unique_ptr<Device> DeviceOn(Gpu& gpu,
+                                 std::shared_ptr<CUstream_st> stream) {
+  return std::make_unique<CudaDevice>(gpu, std::move(stream));
+}
+
 absl::StatusOr<std::unique_ptr<Device>> OpenDevice(int ordinal, int as_sm) {
   GRAFT_ASSIGN_OR_RETURN(Gpu* const gpu, Gpu::Open(ordinal, as_sm));
   GRAFT_ASSIGN_OR_RETURN(auto stream, gpu->NewStream());
-  return std::make_unique<CudaDevice>(*gpu, std::move(stream));
+  return DeviceOn(*gpu, std::move(stream));
 }
 
 }  // namespace graft::cuda

@@ -1,6 +1,9 @@
 #include "graft/backends/cuda/cudnn_attention.h"
 
+#include <cstdlib>
+
 #include "graft/backends/cuda/dynamic_library.h"
+#include "graft/backends/cuda/kernel_text.h"
 #include "graft/ir/support/status.h"
 
 #ifdef GRAFT_HAVE_CUDNN
@@ -14,12 +17,13 @@ namespace graft::cuda {
 namespace {
 
 namespace fe = cudnn_frontend;
-
-// Indexes CudnnOperands for cuDNN.
-enum Operand : uint8_t { kQuery = 1, kKey, kValue, kOutput };
+using attention::Call;
 
 const absl::Status& LoadCudnn() {
   static const auto* const kStatus = new absl::Status([]() -> absl::Status {
+    if (const char* setting = std::getenv("GRAFT_CUDNN");
+        setting != nullptr && std::string_view(setting) == "0")
+      return Unavailable("switched off by GRAFT_CUDNN=0");
     GRAFT_ASSIGN_OR_RETURN(const DynamicLibrary library,
                            DynamicLibrary::Open({"libcudnn.so.9"}));
     fe::cudnn_dlhandle = library.handle();
@@ -29,10 +33,10 @@ const absl::Status& LoadCudnn() {
 }
 
 // The front end throws when a library that it needs is missing.
-template <class Call>
-absl::Status Guarded(Call call) {
+template <class Function>
+absl::Status Guarded(Function function) {
   try {
-    fe::error_t error = call();
+    fe::error_t error = function();
     return error.is_good() ? absl::OkStatus()
                            : Unavailable("cuDNN: {}", error.get_message());
   } catch (const std::exception& exception) {
@@ -40,70 +44,155 @@ absl::Status Guarded(Call call) {
   }
 }
 
-std::shared_ptr<fe::graph::Graph> Describe(const CudnnOperands& like,
-                                           float scale) {
+struct Operand {
+  attention::Strided at;
+  Extents shape;
+
+  // cuDNN wants a stride even for an axis of extent 1.
+  Extents Strides() const {
+    Extents strides = {at.batch, at.head, at.token, at.channel};
+    for (size_t axis = strides.size() - 1; axis-- > 0;) {
+      if (shape[axis] == 1) strides[axis] = strides[axis + 1] * shape[axis + 1];
+    }
+    return strides;
+  }
+};
+
+// Query, key, value and output. cuDNN knows them by their places, from 1.
+std::array<Operand, 4> Operands(const Call& call) {
+  const attention::Params& p = call.params;
+  const int64_t heads = int64_t{p.kv_heads} * p.group;
+  return {{{p.query, {p.batch, heads, p.queries, call.head_dim}},
+           {p.key, {p.batch, p.kv_heads, p.keys, call.head_dim}},
+           {p.value, {p.batch, p.kv_heads, p.keys, call.value_dim}},
+           {p.output, {p.batch, heads, p.queries, call.value_dim}}}};
+}
+
+// What the kernel's envelope cannot say.
+absl::Status CheckSupport(const Call& call) {
+  const attention::Params& p = call.params;
+  for (const Operand& operand : Operands(call)) {
+    const Extents strides = operand.Strides();
+    if (CopyBytes(operand.at, call.dtype, static_cast<int>(operand.shape[3])) <
+            16 ||
+        *std::min_element(strides.begin(), strides.end()) <= 0 ||
+        Product(operand.shape) == 0)
+      return Unavailable(
+          "cuDNN needs distinct rows that are aligned to 16 bytes");
+  }
+  for (const auto& [refused, what] :
+       {std::pair(!IsHalf(call.dtype), "this type"),
+        {!(p.scale > 0), "a scale that is not positive"},
+        {p.group_step != 1 && p.group > 1, "tiled heads"},
+        {p.window > 0 && !p.causal, "a window without a causal mask"},
+        {p.causal && p.queries > p.keys, "rows with no visible key"},
+        {p.empty_row == attention::kNanIsZero, "a guard against NaN"},
+        {p.log_sum_exp.data != nullptr, "log-sum-exp"}}) {
+    if (refused) return Unavailable("cuDNN does not take {}", what);
+  }
+  return absl::OkStatus();
+}
+
+std::shared_ptr<fe::graph::Graph> Describe(const Call& call) {
+  const attention::Params& p = call.params;
+  const std::array<Operand, 4> operands = Operands(call);
   auto graph = std::make_shared<fe::graph::Graph>();
   graph
-      ->set_io_data_type(like.query.dtype == DType::kF16
-                             ? fe::DataType_t::HALF
-                             : fe::DataType_t::BFLOAT16)
+      ->set_io_data_type(call.dtype == DType::kF16 ? fe::DataType_t::HALF
+                                                   : fe::DataType_t::BFLOAT16)
       .set_intermediate_data_type(fe::DataType_t::FLOAT)
       .set_compute_data_type(fe::DataType_t::FLOAT);
-  const auto input = [&](Operand id, const TensorRef& tensor) {
+  const auto input = [&](int i) {
     return graph->tensor(fe::graph::Tensor_attributes()
-                             .set_uid(id)
-                             .set_dim(tensor.shape)
-                             .set_stride(tensor.strides));
+                             .set_uid(i + 1)
+                             .set_dim(operands[i].shape)
+                             .set_stride(operands[i].Strides()));
   };
-  const auto results = graph->sdpa(
-      input(kQuery, like.query), input(kKey, like.key),
-      input(kValue, like.value),
-      fe::graph::SDPA_attributes().set_generate_stats(false).set_attn_scale(
-          scale));
+  fe::graph::SDPA_attributes options;
+  options.set_generate_stats(false).set_attn_scale(p.scale);
+  if (p.causal) {
+    options
+        .set_diagonal_alignment(p.queries == p.keys
+                                    ? fe::DiagonalAlignment_t::TOP_LEFT
+                                    : fe::DiagonalAlignment_t::BOTTOM_RIGHT)
+        .set_diagonal_band_right_bound(0);
+  }
+  if (p.window > 0 && p.window < p.keys)
+    options.set_diagonal_band_left_bound(p.window);
+  const auto results = graph->sdpa(input(0), input(1), input(2), options);
   results[0]
       ->set_output(true)
-      .set_uid(kOutput)
-      .set_dim(like.output.shape)
-      .set_stride(like.output.strides);
+      .set_uid(4)
+      .set_dim(operands[3].shape)
+      .set_stride(operands[3].Strides());
   return graph;
+}
+
+std::string KeyOf(const Call& call) {
+  const attention::Params& p = call.params;
+  std::string key =
+      fmt::format("{} {} {} {}", Name(call.dtype), p.scale, p.causal, p.window);
+  for (const Operand& operand : Operands(call)) {
+    const Extents strides = operand.Strides();
+    for (size_t axis = 0; axis < strides.size(); ++axis)
+      key += fmt::format(" {}:{}", operand.shape[axis], strides[axis]);
+  }
+  return key;
 }
 
 }  // namespace
 
 absl::StatusOr<std::string> CudnnVersion() {
   GRAFT_RETURN_IF_ERROR(LoadCudnn());
-  const size_t version = fe::detail::get_backend_version();
+  size_t version = 0;
+  GRAFT_RETURN_IF_ERROR(Guarded([&] {
+    version = fe::detail::get_backend_version();
+    return fe::error_t{};
+  }));
   return fmt::format("{}.{}", version / 10000, version / 100 % 100);
 }
 
-absl::StatusOr<CudnnAttention> PlanCudnnAttention(const Gpu& gpu,
-                                                  const CudnnOperands& like,
-                                                  float scale,
-                                                  StreamHandle stream) {
+absl::StatusOr<CudnnPlan> Cudnn::Plan(const Call& call) {
   GRAFT_RETURN_IF_ERROR(LoadCudnn());
-  const Gpu::Scope scope(gpu);
-  cudnnHandle_t created = nullptr;
-  if (fe::detail::create_handle(&created) != CUDNN_STATUS_SUCCESS)
-    return Unavailable("cuDNN does not start");
-  const std::shared_ptr<cudnnContext> handle(created,
-                                             fe::detail::destroy_handle);
-  fe::detail::set_stream(created, stream);
-  const std::shared_ptr<fe::graph::Graph> graph = Describe(like, scale);
-  GRAFT_RETURN_IF_ERROR(
-      Guarded([&] { return graph->build(created, {fe::HeurMode_t::A}); }));
-  GRAFT_ASSIGN_OR_RETURN(const Buffer workspace,
-                         gpu.Allocate(graph->get_workspace_size()));
-  return [&gpu, handle, graph, workspace](const CudnnOperands& operands) {
-    const Gpu::Scope inner(gpu);
-    std::unordered_map<int64_t, void*> addresses = {
-        {kQuery, operands.query.data},
-        {kKey, operands.key.data},
-        {kValue, operands.value.data},
-        {kOutput, operands.output.data}};
+  GRAFT_RETURN_IF_ERROR(CheckSupport(call));
+  const std::scoped_lock lock(mutex_);
+  const auto [entry, added] = plans_.try_emplace(KeyOf(call));
+  if (added) entry->second = Build(call);
+  return entry->second;
+}
+
+absl::StatusOr<CudnnPlan> Cudnn::Build(const Call& call) {
+  const Gpu::Scope scope(gpu_);
+  if (handle_ == nullptr) {
+    cudnnHandle_t created = nullptr;
+    GRAFT_RETURN_IF_ERROR(Guarded([&] {
+      return fe::detail::create_handle(&created) == CUDNN_STATUS_SUCCESS
+                 ? fe::error_t{}
+                 : fe::error_t{fe::error_code_t::HANDLE_ERROR,
+                               "it does not start"};
+    }));
+    handle_.reset(created, fe::detail::destroy_handle);
+  }
+  std::shared_ptr<fe::graph::Graph> graph;
+  GRAFT_RETURN_IF_ERROR(Guarded([&] {
+    graph = Describe(call);
+    return graph->build(handle_.get(), {fe::HeurMode_t::A});
+  }));
+  const auto launch = [this, graph](const Call& own, void* workspace,
+                                    StreamHandle stream) {
+    const Gpu::Scope inner(gpu_);
+    const attention::Params& p = own.params;
+    std::unordered_map<int64_t, void*> addresses = {{1, p.query.data},
+                                                    {2, p.key.data},
+                                                    {3, p.value.data},
+                                                    {4, p.output.data}};
+    const std::scoped_lock lock(mutex_);
     return Guarded([&] {
-      return graph->execute(handle.get(), addresses, workspace.get());
+      fe::detail::set_stream(handle_.get(), stream);
+      return graph->execute(handle_.get(), addresses, workspace);
     });
   };
+  return CudnnPlan{graph->get_workspace_size(), launch};
 }
 
 }  // namespace graft::cuda
@@ -116,9 +205,7 @@ absl::StatusOr<std::string> CudnnVersion() {
   return Unavailable("this build found no headers of cuDNN and its front end");
 }
 
-absl::StatusOr<CudnnAttention> PlanCudnnAttention(const Gpu&,
-                                                  const CudnnOperands&, float,
-                                                  StreamHandle) {
+absl::StatusOr<CudnnPlan> Cudnn::Plan(const attention::Call&) {
   return CudnnVersion().status();
 }
 

@@ -22,7 +22,7 @@ namespace graft::cuda {
   X(cuModuleLoadData) X(cuModuleGetFunction) X(cuFuncSetAttribute) \
   X(cuLaunchKernelEx) X(cuOccupancyMaxActiveBlocksPerMultiprocessor) \
   X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventSynchronize) \
-  X(cuEventElapsedTime)
+  X(cuEventElapsedTime) X(cuTensorMapEncodeTiled)
 // clang-format on
 
 struct DriverApi {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "graft/ir/support/status.h"
+#include "graft/backends/cuda/hopper.h"
 
 namespace graft::cuda {
 namespace {
@@ -13,9 +13,12 @@ using attention::Call;
 // Fitted to sweeps by bench/tune_decode on an H100.
 constexpr double kBandwidthShare = 0.95;
 constexpr double kBlockBytesPerUs = 50e3;
-// Rows times bytes, where arithmetic is the limit.
-constexpr double kTensorRowBytesPerUs = 2.1e6;
-constexpr double kCoreRowBytesPerUs = 0.2e6;
+// Rows times bytes, where arithmetic is the limit, for each kind of Products.
+constexpr std::array kRowBytesPerUs = {0.2e6, 2.1e6, 0.5e6, 4.6e6};
+// A prompt's last heads bring this many waves of blocks, if their keys and
+// values fit this share of the L2 cache.
+constexpr int64_t kLastWaves = 3;
+constexpr double kLastHeadsShare = 0.65;
 // How sharply a wave turns from the blocks' limit to the memory's.
 constexpr double kSharpness = 48;
 constexpr double kUnevenPairs = 0.45;
@@ -33,10 +36,9 @@ double BlockRate(const FlashConfig& config) {
   };
   const double filled = static_cast<double>(config.key_bytes()) /
                         (pitch(config.head_dim) + pitch(config.value_dim));
-  return std::min(
-      kBlockBytesPerUs * filled,
-      (config.tensor_cores ? kTensorRowBytesPerUs : kCoreRowBytesPerUs) /
-          config.block_rows());
+  return std::min(kBlockBytesPerUs * filled,
+                  kRowBytesPerUs[static_cast<size_t>(config.products)] /
+                      config.block_rows());
 }
 
 // The work of one launch, at the call's bounds.
@@ -92,7 +94,7 @@ FlashGrid ChooseFlashGrid(const Call& call, const FlashConfig& config,
   const int64_t rows = int64_t{p.group} * call.max_queries;
   FlashGrid grid{.partial_rows = static_cast<int>(
                      std::min<int64_t>(rows, config.block_rows()))};
-  if (rows == 0 || p.batch == 0) return grid;
+  if (rows == 0 || p.batch == 0 || p.kv_heads == 0) return grid;
   grid.row_tiles = static_cast<int>(CeilDiv(rows, config.block_rows()));
   const int64_t keys =
       p.window > 0 && p.causal
@@ -108,9 +110,9 @@ FlashGrid ChooseFlashGrid(const Call& call, const FlashConfig& config,
       .multiprocessors = static_cast<double>(limits.multiprocessors),
       .block_bytes_per_us = BlockRate(config),
       .bytes_per_us = kBandwidthShare * limits.bytes_per_us};
-  const int64_t most_blocks =
-      std::min(kMaxFlashCounters, kMaxFlashPartialBytes / grid.partial_rows /
-                                      config.state_bytes());
+  const int64_t most_blocks = std::min(
+      kMaxFlashCounters - 1,
+      kMaxFlashPartialBytes / grid.partial_rows / config.state_bytes());
   const int64_t most_splits =
       std::min(most_blocks / load.units,
                CeilDiv(keys, int64_t{config.tile_keys} * config.teams));
@@ -119,27 +121,25 @@ FlashGrid ChooseFlashGrid(const Call& call, const FlashConfig& config,
           ? static_cast<int>(std::clamp<int64_t>(most_splits, 1, tuning.splits))
           : CheapestSplits(load, most_splits);
   grid.blocks = load.units * grid.splits;
+  const double fitting = kLastHeadsShare *
+                         static_cast<double>(limits.l2_bytes) /
+                         std::max(load.unit_bytes, 1.0);
+  const int64_t wanted = std::min(
+      {CeilDiv(kLastWaves * load.slots, int64_t{grid.row_tiles} * grid.splits),
+       static_cast<int64_t>(fitting), int64_t{p.batch} * p.kv_heads});
+  const bool uneven = p.causal || !config.hidden_tile.empty();
+  grid.last_heads = uneven ? static_cast<int>(std::max<int64_t>(wanted, 1)) : 1;
   return grid;
 }
 
-absl::Status LaunchFlash(const Gpu& gpu, const Kernel& kernel, const Call& call,
-                         const FlashGrid& grid, const FlashScratch& scratch,
+absl::Status LaunchFlash(const Gpu& gpu, const Kernel& kernel,
+                         const FlashConfig& config, const Call& call,
+                         const FlashLaunch& launch, int64_t blocks,
                          StreamHandle stream) {
-  if (int64_t{call.params.group} * call.max_queries > INT32_MAX) {
-    return OutOfRange(
-        "{} queries in groups of {} heads are above the limit of {} rows",
-        call.max_queries, call.params.group, INT32_MAX);
-  }
-  const FlashLaunch launch{.row_tiles = grid.row_tiles,
-                           .splits = grid.splits,
-                           .step = scratch.step,
-                           .partial_rows = grid.partial_rows,
-                           .partials = scratch.partials,
-                           .counters = scratch.counters,
-                           .fault = scratch.fault,
-                           .params = call.params};
-  return gpu.Launch(kernel, grid.blocks, launch, stream,
-                    Ordering::kOverlapsPrevious);
+  return config.hopper()
+             ? LaunchOnHopper(gpu, kernel, config, call, launch, blocks, stream)
+             : gpu.Launch(kernel, blocks, launch, stream,
+                          Ordering::kOverlapsPrevious);
 }
 
 }  // namespace graft::cuda

@@ -9,6 +9,7 @@ namespace graft::cuda {
 struct FlashGrid {
   int row_tiles = 1;
   int splits = 1;
+  int last_heads = 1;
   int64_t blocks = 0;
   int partial_rows = 0;
 };
@@ -29,8 +30,11 @@ struct FlashScratch {
   int step = 1;  // Tells whose a fault is.
 };
 
+// The Hopper kernel needs one counter more than `blocks`, with or without
+// splits.
 absl::Status LaunchFlash(const Gpu& gpu, const Kernel& kernel,
-                         const attention::Call& call, const FlashGrid& grid,
-                         const FlashScratch& scratch, StreamHandle stream);
+                         const FlashConfig& config, const attention::Call& call,
+                         const FlashLaunch& launch, int64_t blocks,
+                         StreamHandle stream);
 
 }  // namespace graft::cuda

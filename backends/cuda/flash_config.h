@@ -14,14 +14,18 @@ struct FlashTuning {
   int tile_keys = 0;
   int stages = 0;
   int splits = 0;
+  int warp_rows = 0;
+  int query_stages = 0;
 };
 
 struct FlashOptions {
-  bool tensor_cores = true;
+  std::string_view kernel;  // One of the catalog's flash kernels.
   // Whether the kernel appends the call's new keys and values itself.
   bool append = false;
   FlashTuning tuning;
 };
+
+enum class Products : uint8_t { kCores, kTensorCores, kTf32, kWarpGroups };
 
 struct FlashConfig {
   DType dtype = DType::kF32;
@@ -29,30 +33,47 @@ struct FlashConfig {
   DType bias_dtype = DType::kF32;
   int head_dim = 0;
   int value_dim = 0;
-  bool tensor_cores = false;
+  Products products = Products::kCores;
+  bool prompt = false;  // Shaped for many rows.
   // A block is `teams` teams of `row_warps` warps, each with `warp_rows` rows.
   int warp_rows = 16;
   int row_warps = 1;
   int teams = 1;
   int tile_keys = 16;
   int stages = 1;
+  int query_stages = 1;
   int query_copy_bytes = 0;
   int cache_copy_bytes = 0;
+  int output_copy_bytes = 0;
   int page_size = 0;
   bool packed = false;
   bool live_lengths = false;
   bool one_query = false;
-  bool vector_output = false;
+  bool window = false;
   bool log_sum_exp = false;
   bool sinks = false;
   bool bias = false;
   bool mask = false;
+  bool key_mask = false;  // All rows of a request share the mask.
   bool alibi = false;
   bool softcap = false;
+  bool fast_tanh = false;
+  bool folds_scale = false;  // The softmax applies the scale.
   bool rotary = false;
   bool append = false;
   bool mean_of_empty_rows = false;
+  // The sources of the score program, and of its test for a hidden tile.
+  std::string program;
+  std::string hidden_tile;
 
+  bool tensor_cores() const { return products != Products::kCores; }
+  bool hopper() const { return products == Products::kWarpGroups; }
+  // Warps write their rows straight from registers.
+  bool finishes_rows() const {
+    return prompt && IsHalf(cache_dtype) && tensor_cores();
+  }
+
+  // Those that compute. On Hopper, another warpgroup loads.
   int threads() const { return 32 * row_warps * teams; }
   int block_rows() const { return warp_rows * row_warps; }
   bool scaled_cache() const { return SizeOf(cache_dtype) == 1; }

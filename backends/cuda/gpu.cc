@@ -6,6 +6,7 @@
 #include <set>
 
 #include "graft/backends/catalog.h"
+#include "graft/backends/cuda/cudnn_attention.h"
 #include "graft/backends/cuda/driver.h"
 #include "graft/ir/support/parallel.h"
 
@@ -39,8 +40,18 @@ GpuLimits GpuLimits::Typical(int sm) {
                         : sm == 80             ? 164
                         : sm >= 90 && sm < 120 ? 228
                                                : 100;
-  return {sm, 128, (kilobytes - (sm < 80 ? 0 : 1)) * 1024, kilobytes * 1024,
-          TypicalGpu(sm).speed.value_or(DeviceSpeed{}).bytes_per_us};
+  return {sm,
+          128,
+          (kilobytes - (sm < 80 ? 0 : 1)) * 1024,
+          kilobytes * 1024,
+          TypicalGpu(sm).speed.value_or(DeviceSpeed{}).bytes_per_us,
+          32 << 20};
+}
+
+int GpuLimits::BlocksSharing(int bytes) const {
+  // The system keeps some of each block's share.
+  constexpr int kReservedBytes = 1024;
+  return std::max(shared_per_multiprocessor / (bytes + kReservedBytes), 1);
 }
 
 absl::StatusOr<DeviceInfo> Gpu::Describe(int ordinal) {
@@ -60,6 +71,7 @@ absl::StatusOr<DeviceInfo> Gpu::Describe(int ordinal) {
       Attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR));
   info.ordinal = ordinal;
   info.name = name.data();
+  if (CudnnVersion().ok()) info.libraries.emplace(kCudnn);
   // Kilohertz and bits, at two transfers a cycle.
   const double bandwidth =
       Attribute(device, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) / 4e3 *
@@ -77,11 +89,13 @@ absl::Status Gpu::Start(int ordinal, int as_sm) {
   GRAFT_RETURN_IF_ERROR(GRAFT_CU(cuDeviceGet, &device, ordinal));
   GRAFT_RETURN_IF_ERROR(GRAFT_CU(cuDevicePrimaryCtxRetain, &context_, device));
   limits_ = {
-      info_.sm, Attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+      info_.sm,
+      Attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
       Attribute(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
       Attribute(device,
                 CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR),
-      info_.speed.value_or(DeviceSpeed{}).bytes_per_us};
+      info_.speed.value_or(DeviceSpeed{}).bytes_per_us,
+      Attribute(device, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)};
   GRAFT_ASSIGN_OR_RETURN(target_, TargetFor(as_sm > 0 ? as_sm : info_.sm));
   if (as_sm > 0 && as_sm != info_.sm) {
     const GpuLimits older = GpuLimits::Typical(as_sm);
@@ -90,6 +104,7 @@ absl::Status Gpu::Start(int ordinal, int as_sm) {
     limits_.shared_per_multiprocessor = std::min(
         limits_.shared_per_multiprocessor, older.shared_per_multiprocessor);
     limits_.sm = info_.sm = as_sm;
+    info_.libraries.clear();
     target_.portable = true;
   }
   return absl::OkStatus();

@@ -32,6 +32,11 @@ struct GpuLimits {
   int shared_per_block = 0;
   int shared_per_multiprocessor = 0;
   double bytes_per_us = 0;
+  int64_t l2_bytes = 0;
+
+  // How many blocks of this much shared memory fit a multiprocessor; at
+  // least 1.
+  int BlocksSharing(int bytes) const;
 
   // Those of a typical GPU of an architecture.
   static GpuLimits Typical(int sm);
@@ -131,5 +136,8 @@ class Gpu {
   std::mutex mutex_;
   std::map<std::string, Kernel> kernels_;
 };
+
+// A device whose queue is `stream`.
+std::unique_ptr<Device> DeviceOn(Gpu& gpu, std::shared_ptr<CUstream_st> stream);
 
 }  // namespace graft::cuda

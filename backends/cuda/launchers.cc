@@ -2,9 +2,9 @@
 
 #include <numeric>
 
-#include "graft/backends/catalog.h"
 #include "graft/backends/cuda/codegen.h"
 #include "graft/backends/cuda/kernels/step_params.h"
+#include "graft/backends/cuda/linear.h"
 #include "graft/backends/cuda/varlen.h"
 #include "graft/backends/memory_plan.h"
 #include "graft/ir/support/status.h"
@@ -103,30 +103,55 @@ bool FollowsLiveKeys(const Step& step, const Attention& op,
       op.Find(AttentionInput::kKeyLength, step.inputs) != nullptr;
   if (keys.Uses(live) && (own_length || (keys - Dim::Symbol(live)).Uses(live)))
     return false;
+  // A look-up is clamped to the extents that its side has at the launch.
+  const std::vector<View> sides = op.Sides(step.inputs);
+  for (const ScoreTerm& term : op.program) {
+    if (term.kind == TermKind::kSide && !term.of.empty() &&
+        sides[term.side].Uses(live))
+      return false;
+  }
   return !op.offset.Uses(live) && !step.output.Uses(live) &&
          std::none_of(step.inputs.begin(), step.inputs.end(),
                       [&](const View& view) { return view.offset.Uses(live); });
 }
 
-Launcher AttentionLauncher(const Step& step, const Program& program,
-                           const GpuLimits& limits) {
-  const auto& op = std::get<Attention>(step.op);
+bool IsFixed(const View& view) {
+  const auto fixed = [](const Dim& dim) { return dim.is_constant(); };
+  return std::all_of(view.shape.begin(), view.shape.end(), fixed) &&
+         std::all_of(view.strides.begin(), view.strides.end(), fixed);
+}
 
-  FlashConfig config = ChooseFlashConfig(
-      attention::MakeCall(op, WorstInputs(step, program),
-                          WorstCase(step.output, program.symbols), {}),
-      {.tensor_cores = op.kernel != kFlashGeneral}, limits);
+template <class Test>
+bool AnyView(const Step& step, Test test) {
+  return test(step.output) ||
+         std::any_of(step.inputs.begin(), step.inputs.end(), test);
+}
+
+bool UsesLiveSymbol(const Step& step, const Program& program) {
+  return program.live && AnyView(step, [&](const View& view) {
+           return view.Uses(program.live->name);
+         });
+}
+
+Launcher AttentionLauncher(const Step& step, const Program& program,
+                           const GpuLimits& limits, Cudnn* cudnn) {
+  const auto& op = std::get<Attention>(step.op);
   const bool replayable =
       !program.live || FollowsLiveKeys(step, op, program.live->name);
   const bool live_keys = program.live && replayable &&
                          step.inputs[1].shape[2].Uses(program.live->name);
-  config.live_lengths = config.live_lengths || live_keys;
-  const auto launch = [&step, &op, &program, config, live_keys](
+  attention::Call worst =
+      attention::MakeCall(op, WorstInputs(step, program),
+                          WorstCase(step.output, program.symbols), {});
+  // Any address will do, to say that lengths are read on the device.
+  if (live_keys) worst.params.key_length.data = worst.params.key.data;
+  const DensePlan plan(worst, limits,
+                       AnyView(step, std::not_fn(IsFixed)) ? nullptr : cudnn);
+  const auto launch = [&step, &op, &program, plan, live_keys](
                           const LaunchContext& context,
                           std::span<const Kernel> kernels, SymbolValues sizes) {
     const std::string live = live_keys ? program.live->name : "";
     if (live_keys) sizes[live] = program.symbols.at(live).max;
-
     attention::Call call =
         attention::MakeCall(op, Inputs(step, context, sizes),
                             step.output.Resolve(context.buffers, sizes), sizes);
@@ -136,14 +161,36 @@ Launcher AttentionLauncher(const Step& step, const Program& program,
       call.params.key_length_offset =
           static_cast<int>(call.max_keys - sizes[live]);
     }
-    return LaunchFlash(*context.gpu, kernels[0], call,
-                       ChooseFlashGrid(call, config, context.gpu->limits()),
+    return plan.Launch(*context.gpu, kernels, call, context.workspace,
                        context.scratch, context.stream);
   };
-  return {.sources = {FlashSource(config)},
+  return {.sources = plan.Sources(),
           .launch = launch,
-          .uses_flash_scratch = true,
+          .uses_flash_scratch = !plan.uses_cudnn(),
+          .workspace_bytes = plan.uses_cudnn() ? plan.workspace_bytes() : 0,
           .replayable = replayable};
+}
+
+Launcher LinearLauncher(const Step& step, const Program& program,
+                        const GpuLimits& limits) {
+  const auto& op = std::get<LinearAttention>(step.op);
+  const LinearPlan plan(
+      attention::MakeCall(op, WorstInputs(step, program),
+                          WorstCase(step.output, program.symbols)),
+      limits);
+  const auto launch = [&step, &op, plan](const LaunchContext& context,
+                                         std::span<const Kernel> kernels,
+                                         const SymbolValues& sizes) {
+    return plan.Launch(
+        *context.gpu, kernels,
+        attention::MakeCall(op, Inputs(step, context, sizes),
+                            step.output.Resolve(context.buffers, sizes)),
+        context.workspace, context.stream);
+  };
+  return {.sources = plan.Sources(),
+          .launch = launch,
+          .workspace_bytes = plan.workspace_bytes(),
+          .replayable = !UsesLiveSymbol(step, program)};
 }
 
 absl::StatusOr<Launcher> VarlenLauncher(const Step& step,
@@ -154,7 +201,7 @@ absl::StatusOr<Launcher> VarlenLauncher(const Step& step,
       const attention::VarlenCall worst,
       attention::MakeStepCall(op, WorstInputs(step, program),
                               WorstCase(step.output, program.symbols)));
-  const VarlenPlan plan(worst, op.kernel != kFlashGeneral, limits);
+  const VarlenPlan plan(worst, limits);
   const auto launch = [&step, &op, plan](
                           const LaunchContext& context,
                           std::span<const Kernel> kernels,
@@ -166,15 +213,10 @@ absl::StatusOr<Launcher> VarlenLauncher(const Step& step,
     return plan.Launch(*context.gpu, kernels, packed, context.workspace,
                        context.scratch, context.stream);
   };
-  const auto is_live = [&](const View& view) {
-    return program.live && view.Uses(program.live->name);
-  };
   return Launcher{.sources = plan.Sources(),
                   .launch = launch,
                   .workspace_bytes = plan.workspace_bytes(),
-                  .replayable = !is_live(step.output) &&
-                                std::none_of(step.inputs.begin(),
-                                             step.inputs.end(), is_live)};
+                  .replayable = !UsesLiveSymbol(step, program)};
 }
 
 }  // namespace
@@ -184,9 +226,11 @@ int64_t SymbolPosition(const Program& program, const std::string& name) {
 }
 
 absl::StatusOr<Launcher> MakeLauncher(const Step& step, const Program& program,
-                                      const GpuLimits& limits) {
+                                      const GpuLimits& limits, Cudnn* cudnn) {
   if (std::holds_alternative<Attention>(step.op))
-    return AttentionLauncher(step, program, limits);
+    return AttentionLauncher(step, program, limits, cudnn);
+  if (std::holds_alternative<LinearAttention>(step.op))
+    return LinearLauncher(step, program, limits);
   if (std::holds_alternative<VarlenAttention>(step.op))
     return VarlenLauncher(step, program, limits);
   // cuBLASLt has no bf16 products before sm_80.

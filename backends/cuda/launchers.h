@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "graft/backends/cuda/blas.h"
-#include "graft/backends/cuda/flash.h"
+#include "graft/backends/cuda/dense.h"
 
 namespace graft::cuda {
 
@@ -34,9 +34,11 @@ struct Launcher {
   bool replayable = true;
 };
 
-// It needs no GPU. `step` and `program` must outlive the result.
+// Without `cudnn` it needs no GPU. `step` and `program` must outlive the
+// result.
 absl::StatusOr<Launcher> MakeLauncher(const Step& step, const Program& program,
-                                      const GpuLimits& limits);
+                                      const GpuLimits& limits,
+                                      Cudnn* cudnn = nullptr);
 
 // The index of a symbol in LaunchContext::sizes.
 int64_t SymbolPosition(const Program& program, const std::string& name);

@@ -4,6 +4,7 @@
 
 #include "graft/backends/catalog.h"
 #include "graft/backends/cuda/codegen.h"
+#include "graft/backends/cuda/kernel_text.h"
 #include "graft/ir/support/status.h"
 
 namespace graft::cuda {
@@ -24,14 +25,8 @@ constexpr int kMaxInvariantSplits = 8;
 
 KernelSource Source(std::string_view header, std::string_view launch,
                     std::string_view function) {
-  return {
-      fmt::format(
-          "#include \"graft/backends/cuda/kernels/flash/{}.cuh\"\nusing "
-          "namespace graft;\nusing namespace graft::cuda;\n"
-          "extern \"C\" __global__ void __launch_bounds__({})\nkernel(const "
-          "__grid_constant__ {} launch) {{ {}(launch); }}\n",
-          header, kThreads, launch, function),
-      kThreads};
+  return EntrySource({fmt::format("flash/{}", header), std::string(function),
+                      std::string(launch), kThreads});
 }
 
 // Pieces if no request is split.
@@ -70,8 +65,7 @@ absl::Status LaunchCopy(const Gpu& gpu, const Kernel& kernel,
 
 }  // namespace
 
-VarlenPlan::VarlenPlan(const VarlenCall& packed, bool tensor_cores,
-                       const GpuLimits& limits)
+VarlenPlan::VarlenPlan(const VarlenCall& packed, const GpuLimits& limits)
     : cache_dtype_(packed.call.cache_dtype),
       appends_(packed.call.params.preparation.new_key.data != nullptr),
       copies_(!packed.copies.empty()) {
@@ -83,9 +77,11 @@ VarlenPlan::VarlenPlan(const VarlenCall& packed, bool tensor_cores,
   const int short_queries = all_short
                                 ? std::max(call.max_queries, 1)
                                 : std::max(kShortRows / call.params.group, 1);
-  AddClass(call, 1, short_queries, {tensor_cores, appends_}, limits);
+  const bool tensor_cores = IsHalf(call.dtype) && call.kernel != kFlashGeneral;
+  AddClass(call, 1, short_queries,
+           {tensor_cores ? kFlashDecode : kFlashGeneral, appends_}, limits);
   if (call.max_queries > short_queries)
-    AddClass(call, short_queries + 1, call.max_queries, {tensor_cores}, limits);
+    AddClass(call, short_queries + 1, call.max_queries, {call.kernel}, limits);
   counters_offset_ = Reserve(counters_ * int64_t{sizeof(unsigned)});
   partials_offset_ = Reserve(partial_bytes_);
   staging_offset_ = Reserve(packed.staging_bytes);
@@ -135,11 +131,11 @@ void VarlenPlan::AddClass(Call call, int min_queries, int max_queries,
       rule.max_splits));
   const int64_t pieces = PieceCount(call, rule);
   added.pieces_offset = Reserve(pieces * int64_t{sizeof(Piece)});
-  if (rule.max_splits == 1) return;
-  counters_ = std::max(counters_, pieces * call.params.kv_heads);
-  partial_bytes_ =
-      std::max(partial_bytes_, pieces * call.params.kv_heads *
-                                   added.partial_rows * config.state_bytes());
+  const int64_t merging =
+      rule.max_splits == 1 ? 0 : pieces * call.params.kv_heads;
+  counters_ = std::max(counters_, merging + (config.hopper() ? 1 : 0));
+  partial_bytes_ = std::max(
+      partial_bytes_, merging * added.partial_rows * config.state_bytes());
 }
 
 std::vector<KernelSource> VarlenPlan::Sources() const {
@@ -196,12 +192,13 @@ absl::Status VarlenPlan::Launch(const Gpu& gpu, std::span<const Kernel> kernels,
         .pieces = rules[i]->pieces,
         .verdicts = prologue.verdicts,
         .params = call.params};
-    for (int left = appends_ && !classes_[i].config.append ? 2 : 1; left > 0;
-         --left) {
-      GRAFT_RETURN_IF_ERROR(
-          gpu.Launch(*kernel++, int64_t{rules[i]->count} * call.params.kv_heads,
-                     launch, stream, Ordering::kOverlapsPrevious));
-    }
+    const FlashConfig& config = classes_[i].config;
+    const int64_t blocks = int64_t{rules[i]->count} * call.params.kv_heads;
+    if (appends_ && !config.append)
+      GRAFT_RETURN_IF_ERROR(gpu.Launch(*kernel++, blocks, launch, stream,
+                                       Ordering::kOverlapsPrevious));
+    GRAFT_RETURN_IF_ERROR(
+        LaunchFlash(gpu, *kernel++, config, call, launch, blocks, stream));
   }
   return absl::OkStatus();
 }

@@ -12,9 +12,9 @@ namespace graft::cuda {
 class VarlenPlan {
  public:
   // It serves every call that differs from this one only in smaller sizes or
-  // better alignment. It needs no GPU.
-  VarlenPlan(const attention::VarlenCall& packed, bool tensor_cores,
-             const GpuLimits& limits);
+  // better alignment. It needs no GPU. The call's kernel takes the long
+  // requests.
+  VarlenPlan(const attention::VarlenCall& packed, const GpuLimits& limits);
 
   // The kernels that Launch takes, in its order.
   std::vector<KernelSource> Sources() const;

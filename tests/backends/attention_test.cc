@@ -12,18 +12,49 @@ constexpr double kLowest = std::numeric_limits<float>::lowest();
 
 class AttentionTest : public DeviceTest {
  protected:
-  // The older architectures differ only in their fused kernels.
-  std::vector<ArmPolicy> Arms() const {
-    return as_sm() > 0 ? std::vector{ArmPolicy::kFused}
-                       : std::vector{ArmPolicy::kFused, ArmPolicy::kDecomposed};
+  std::vector<ArmRequest> Ways(const AttentionCase& c) const {
+    return WaysToRun(c.ToGraph());
+  }
+  std::vector<ArmRequest> Kernels(const AttentionCase& c) const {
+    std::vector<ArmRequest> ways = Ways(c);
+    if (ways.back().kernel.empty()) ways.pop_back();
+    return ways;
+  }
+
+  // The kernels that admit a case take turns over the seeds.
+  void CheckSeeds(size_t count, size_t decomposed,
+                  AttentionCase (*make)(Random&)) {
+    // Each case compiles a kernel of its own, so they run side by side.
+    ParallelFor(count, [&](size_t seed) {
+      Random random(seed);
+      const AttentionCase c = make(random);
+      std::vector<ArmRequest> ways = Kernels(c);
+      // Those for the fewest cases come first, and get more turns.
+      const int64_t last = std::ssize(ways) - 1;
+      ways = {ways[std::min(random.Int(0, last), random.Int(0, last + 2))]};
+      if (seed < decomposed && as_sm() == 0)
+        ways.emplace_back(ArmPolicy::kDecomposed);
+      const reference::Array expected = c.Expected();
+      for (const ArmRequest& way : ways) {
+        try {
+          EXPECT_TRUE(Near(RunPoisoned(c, OpenAnother(), way), expected,
+                           reference::Tolerance(c.operands[0].dtype())))
+              << "seed " << seed << ", kernel " << way.kernel << "\n"
+              << c.ToString();
+        } catch (const std::runtime_error& error) {
+          ADD_FAILURE() << "seed " << seed << ": " << error.what();
+        }
+      }
+    });
   }
 
   // A first run on NaN leaves the output and all scratch poisoned.
   static Tensor RunPoisoned(const AttentionCase& c,
-                            const std::shared_ptr<Device>& on, ArmPolicy arm) {
+                            const std::shared_ptr<Device>& on,
+                            const ArmRequest& way) {
     const TensorMap inputs = c.Inputs();
-    Session session = Must(Session::CreateFor(c.ToGraph(), inputs, on, arm));
-    EXPECT_EQ(session.fused_sites(), arm == ArmPolicy::kFused ? 1 : 0);
+    Session session = Must(Session::CreateFor(c.ToGraph(), inputs, on, way));
+    EXPECT_EQ(session.fused_sites(), way.kernel.empty() ? 0 : 1);
     TensorMap poisoned = inputs;
     poisoned["x2"] = Tensor::FromDoubles(c.operands[2].dtype(),
                                          inputs.at("x2").shape(), {kNan});
@@ -44,9 +75,9 @@ class AttentionTest : public DeviceTest {
     for (int64_t i = 0; i < by_reference.size(); ++i)
       expected.values[i] = rows[i / expected.shape[3]];
     EXPECT_TRUE(Near(by_reference, expected, tolerance)) << "the reference";
-    for (const ArmPolicy arm : Arms()) {
-      EXPECT_TRUE(Near(RunPoisoned(c, device(), arm), expected, tolerance))
-          << Name(arm) << "\n"
+    for (const ArmRequest& way : Ways(c)) {
+      EXPECT_TRUE(Near(RunPoisoned(c, device(), way), expected, tolerance))
+          << "kernel " << way.kernel << "\n"
           << c.ToString();
     }
   }
@@ -57,23 +88,27 @@ Tensor KeyMask(const std::vector<int64_t>& keep) {
 }
 
 TEST_P(AttentionTest, RandomOptionsMatchTheReference) {
-  // Each case compiles a kernel of its own, so they run side by side.
-  ParallelFor(as_sm() > 0 ? 40 : 120, [&](size_t seed) {
-    Random random(seed);
-    const AttentionCase c = RandomCase(random);
-    const std::shared_ptr<Device> own = OpenAnother();
-    for (const ArmPolicy arm : Arms()) {
-      if (arm == ArmPolicy::kDecomposed && seed >= 30) continue;
-      try {
-        EXPECT_TRUE(Near(RunPoisoned(c, own, arm), c.Expected(),
-                         reference::Tolerance(c.operands[0].dtype())))
-            << "seed " << seed << ", " << Name(arm) << "\n"
-            << c.ToString();
-      } catch (const std::runtime_error& error) {
-        ADD_FAILURE() << "seed " << seed << ": " << error.what();
-      }
-    }
-  });
+  CheckSeeds(as_sm() > 0 ? 40 : 120, on_gpu() ? 10 : 40, RandomCase);
+}
+
+TEST_P(AttentionTest, RandomPromptsMatchTheReference) {
+  CheckSeeds(GetParam() == std::string("cuda") ? 48 : 10, 0, RandomPrompt);
+}
+
+// There are more tiles of rows than a GPU has multiprocessors, and the scores
+// grow along the keys, so that the running maxima keep moving.
+TEST_P(AttentionTest, ManyRowsWithGrowingScores) {
+  Random random(5);
+  AttentionCase c{{.scale = 0.2, .causal = true},
+                  {random.Values(DType::kF16, {35, 4, 131, 8}),
+                   random.Values(DType::kF16, {35, 2, 300, 8}),
+                   random.Values(DType::kF16, {35, 2, 300, 8})}};
+  for (int64_t i = 0; i < c.operands[1].size(); i += 8)
+    c.operands[1].SetDouble(i, static_cast<double>(i / 8 % 300));
+  const reference::Array expected = c.Expected();
+  for (const ArmRequest& way : Kernels(c))
+    EXPECT_TRUE(Near(RunPoisoned(c, device(), way), expected, 4e-3))
+        << way.kernel;
 }
 
 TEST_P(AttentionTest, LongContextMatchesTheReference) {
@@ -83,8 +118,12 @@ TEST_P(AttentionTest, LongContextMatchesTheReference) {
                     {random.Values(dtype, {1, 4, 2, 64}),
                      random.Values(dtype, {1, 1, 20011, 64}),
                      random.Values(dtype, {1, 1, 20011, 64})}};
-    EXPECT_TRUE(Near(RunPoisoned(c, device(), ArmPolicy::kFused), c.Expected(),
-                     reference::Tolerance(dtype)));
+    const reference::Array expected = c.Expected();
+    for (const ArmRequest& way : Kernels(c)) {
+      EXPECT_TRUE(Near(RunPoisoned(c, device(), way), expected,
+                       reference::Tolerance(dtype)))
+          << way.kernel;
+    }
   }
 }
 
@@ -147,11 +186,11 @@ TEST_P(AttentionTest, NanQueryStaysInItsRow) {
 }
 
 TEST_P(AttentionTest, BadKeyLengthIsAnError) {
-  for (const ArmPolicy arm : Arms()) {
-    AttentionCase c = FlatCase(DType::kF16, 1, {1, 3});
-    c.Add(AttentionInput::kKeyLength, Tensor(DType::kI64, {1}));
+  AttentionCase c = FlatCase(DType::kF16, 1, {1, 3});
+  c.Add(AttentionInput::kKeyLength, Tensor(DType::kI64, {1}));
+  for (const ArmRequest& way : Ways(c)) {
     Session session =
-        Must(Session::CreateFor(c.ToGraph(), c.Inputs(), device(), arm));
+        Must(Session::CreateFor(c.ToGraph(), c.Inputs(), device(), way));
     for (const int64_t length : {int64_t{-5}, int64_t{3}, int64_t{1} << 32}) {
       c.operands[3].SetInt(0, length);
       EXPECT_ERROR(session.Run(c.Inputs()),
@@ -196,7 +235,8 @@ TEST_P(AttentionTest, HugeScoreMinusItselfIsZero) {
     const Tensor x =
         Tensor::FromDoubles(DType::kBF16, {1, 1, 1, width}, {133120});
     const AttentionCase c{{.scale = 0.3}, {x, x, x}};
-    EXPECT_EQ(RunPoisoned(c, device(), ArmPolicy::kFused), x);
+    for (const ArmRequest& way : Kernels(c))
+      EXPECT_EQ(RunPoisoned(c, device(), way), x) << way.kernel;
   }
 }
 
@@ -237,9 +277,10 @@ TEST_P(AttentionTest, HeadOrder) {
 
 TEST_P(AttentionTest, BatchBeyondTheGridLimit) {
   const Tensor x = Random(4).Values(DType::kF16, {65536, 1, 1, 8});
-  EXPECT_EQ(
-      RunPoisoned({{}, {x, x, x}}, device(), ArmPolicy::kFused).ToDoubles(),
-      x.ToDoubles());
+  const AttentionCase c{{}, {x, x, x}};
+  for (const ArmRequest& way : Kernels(c))
+    EXPECT_TRUE(RunPoisoned(c, device(), way).ToDoubles() == x.ToDoubles())
+        << way.kernel;
 }
 
 GRAFT_ON_EVERY_ARCHITECTURE(AttentionTest);

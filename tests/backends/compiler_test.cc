@@ -19,19 +19,24 @@ namespace {
 
 using cuda::GpuLimits;
 
-// The sources that a GPU of this architecture would compile for a graph.
-std::vector<cuda::KernelSource> SourcesFor(Graph graph, int sm) {
+// The program for a GPU of this architecture.
+Program ProgramFor(Graph graph, int sm, const std::string& kernel = "") {
   const Phase phase{kRunPhase, {{"rows", {2, 9}}}};
   Must(FuseAttention(graph, {Backend::kCuda,
                              {BuiltinKernels(), {TypicalGpu(sm)}},
-                             ArmPolicy::kFused,
+                             {ArmPolicy::kFused, kernel},
                              {phase}}));
   graph = Must(ResolveBranches(graph, phase, TypicalGpu(sm), BuiltinKernels()))
               .graph;
   LoweringOptions layout;
   layout.inputs.resize(graph.body.parameters().size(), {0});
   layout.outputs.resize(graph.body.results.size(), {1});
-  const Program program = Must(Lower(graph, layout));
+  return Must(Lower(graph, layout));
+}
+
+std::vector<cuda::KernelSource> SourcesFor(const Graph& graph, int sm,
+                                           const std::string& kernel = "") {
+  const Program program = ProgramFor(graph, sm, kernel);
   std::vector<cuda::KernelSource> sources;
   for (const Step& step : program.steps) {
     const cuda::Launcher launcher =
@@ -40,6 +45,15 @@ std::vector<cuda::KernelSource> SourcesFor(Graph graph, int sm) {
                    launcher.sources.end());
   }
   return sources;
+}
+
+// Causal attention of 16 heads over a prompt.
+Graph PromptGraph(std::string_view op, DType dtype, int64_t length,
+                  int64_t width) {
+  return ParseGraph(
+      fmt::format("graph(%q: {0}, %k: {0}, %v: {0}) {{ %o = {1}(%q, %k, %v) "
+                  "{{causal=true}} return %o }}",
+                  Type{dtype, {1, 16, length, width}}.ToString(), op));
 }
 
 AttentionCase PlainCase(DType dtype, int64_t group, int64_t queries,
@@ -63,7 +77,9 @@ class CompileTest : public testing::TestWithParam<int> {
           cuda::Compile(sources[i].text, {GetParam()});
       ASSERT_OK(compiled) << sources[i].text;
       logs[i] = compiled->log + sources[i].text;
-      EXPECT_THAT(logs[i], testing::Not(testing::HasSubstr("warning")));
+      // The second is how ptxas says that warpgroup products will not overlap.
+      for (const char* fault : {"warning", "Performance Loss"})
+        EXPECT_THAT(logs[i], testing::Not(testing::HasSubstr(fault)));
     });
     return logs;
   }
@@ -87,11 +103,15 @@ TEST_P(CompileTest, CommonAttentionKernelsDoNotSpill) {
   std::vector<cuda::KernelSource> sources;
   for (const AttentionCase& c :
        {PlainCase(DType::kBF16, 4, 1, 128), PlainCase(DType::kF16, 4, 4, 64),
-        PlainCase(DType::kBF16, 2, 1, 256), PlainCase(DType::kF16, 4, 100, 128),
-        PlainCase(DType::kF32, 4, 1, 128),
+        PlainCase(DType::kBF16, 2, 1, 256), PlainCase(DType::kF32, 4, 1, 128),
         PlainCase(DType::kF32, 1, 100, 256)}) {
     sources.push_back(SourcesFor(c.ToGraph(), GetParam()).at(0));
   }
+  for (const Graph& graph :
+       {PromptGraph("attention", DType::kBF16, 4096, 128),
+        PromptGraph("attention", DType::kF32, 4096, 64),
+        PromptGraph("linear_attention", DType::kBF16, 4096, 64)})
+    sources.push_back(SourcesFor(graph, GetParam()).at(0));
   for (const std::string& log : CompileAll(sources))
     EXPECT_THAT(log, testing::HasSubstr(" 0 bytes spill stores"));
 }
@@ -99,10 +119,51 @@ TEST_P(CompileTest, CommonAttentionKernelsDoNotSpill) {
 TEST_P(CompileTest, AttentionKernelsWithRandomOptions) {
   Random random(GetParam());
   std::vector<cuda::KernelSource> sources;
-  while (sources.size() < 6)
-    sources.push_back(
-        SourcesFor(RandomCase(random).ToGraph(), GetParam()).at(0));
+  while (sources.size() < 4) {
+    const AttentionCase c =
+        sources.empty() ? RandomPrompt(random) : RandomCase(random);
+    sources.push_back(SourcesFor(c.ToGraph(), GetParam()).at(0));
+  }
   CompileAll(sources);
+}
+
+TEST_P(CompileTest, LinearAttentionKernels) {
+  const DType dtype = GetParam() % 3 == 0 ? DType::kF16 : DType::kF32;
+  std::vector<cuda::KernelSource> sources =
+      SourcesFor(PromptGraph("linear_attention", dtype, 999, 72), GetParam());
+  sources.push_back(SourcesFor(PromptGraph("linear_attention", dtype, 1, 256),
+                               GetParam(), "linear_recurrent")
+                        .at(0));
+  EXPECT_EQ(CompileAll(sources).size(), 3);
+}
+
+TEST(CompilerTest, HopperKernels) {
+  for (const int64_t width : {64, 256}) {
+    const cuda::KernelSource source =
+        SourcesFor(PromptGraph("attention", DType::kF16, 4096, width), 90)
+            .at(0);
+    EXPECT_THAT(source.text, testing::HasSubstr("wgmma"));
+    EXPECT_THAT(Must(cuda::Compile(source.text, {90})).log,
+                testing::Not(testing::HasSubstr("Performance Loss")));
+  }
+}
+
+TEST(CompilerTest, ALongPromptNeedsNoMemoryForEachScore) {
+  for (const auto& [op, kernel] : {std::pair("attention", kFlashHopper),
+                                   {"attention", kFlashPrompt},
+                                   {"attention", kFlashGeneral},
+                                   {"linear_attention", kLinearChunked},
+                                   {"linear_attention", kLinearRecurrent}}) {
+    const Program program = ProgramFor(
+        PromptGraph(op, DType::kBF16, 131072, 128), 90, std::string(kernel));
+    ASSERT_EQ(program.steps.size(), 1) << kernel;
+    EXPECT_EQ(program.arena_bytes, 0) << kernel;
+    EXPECT_LT(
+        Must(MakeLauncher(program.steps[0], program, GpuLimits::Typical(90)))
+            .workspace_bytes,
+        64 << 20)
+        << kernel;
+  }
 }
 
 TEST_P(CompileTest, PackedAttentionKernels) {
@@ -122,15 +183,15 @@ TEST_P(CompileTest, PackedAttentionKernels) {
     const TensorRef present = TensorRef::Dense(&memory[1], cache, pool.shape);
     using enum VarlenInput;
     const attention::VarlenCall packed = Must(attention::MakeVarlenCall(
-        {{kKey, kValue, kPastKey, kPastValue, kKvcacheStart, kRopeCos, kRopeSin,
-          kKScale, kVScale}},
+        {.inputs = {kKey, kValue, kPastKey, kPastValue, kKvcacheStart, kRopeCos,
+                    kRopeSin, kKScale, kVScale},
+         .kernel =
+             std::string(GetParam() >= 80 ? kFlashPrompt : kFlashGeneral)},
         std::array{rows, starts, starts, rows, rows, pool, pool,
                    tensor(DType::kI32, {2, 20}), table, table, scale, scale},
         {rows, {}, present, present}));
     const std::vector<cuda::KernelSource> own =
-        cuda::VarlenPlan(packed, GetParam() >= 80,
-                         GpuLimits::Typical(GetParam()))
-            .Sources();
+        cuda::VarlenPlan(packed, GpuLimits::Typical(GetParam())).Sources();
     EXPECT_EQ(own.size(), 5);
     sources.insert(sources.end(), own.begin(), own.end());
   }

@@ -54,6 +54,21 @@ TEST_P(VarlenTest, RandomDirectCallsMatchTheReference) {
   });
 }
 
+TEST_P(VarlenTest, RandomPromptsMatchTheReferenceByEachKernel) {
+  ParallelFor(GetParam() == std::string("cuda") ? 32 : 4, [&](size_t seed) {
+    Random random(1000 + seed);
+    const VarlenCase c = RandomVarlenCase(random, 300);
+    SCOPED_TRACE(fmt::format("seed {}\n{}", seed, Print(c.ToGraph())));
+    const std::shared_ptr<Device> own = OpenAnother();
+    DeviceTensors memory(*own);
+    VarlenArguments arguments = memory.ArgumentsFor(c, &random);
+    arguments.kernel =
+        std::array{kFlashHopper, kFlashHopper, kFlashPrompt}[seed % 3];
+    if (!VarlenWorkspaceBytes(*own, arguments).ok()) arguments.kernel = "";
+    EXPECT_TRUE(c.Accepts(memory.Run(arguments))) << arguments.kernel;
+  });
+}
+
 TEST_P(VarlenTest, RandomOpsMatchTheReferenceInBothArms) {
   if (as_sm() > 0)
     GTEST_SKIP() << "the direct calls cover the older architectures' kernels";

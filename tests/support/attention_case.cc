@@ -64,6 +64,86 @@ void AddRandomSides(Random& random, AttentionCase& c, const Extents& scores) {
   }
 }
 
+// A mask from index arithmetic, which hides whole tiles; then perhaps a term
+// from a table, and a factor for each key.
+void AddRandomProgram(Random& random, AttentionCase& c, const Extents& scores) {
+  using enum TermKind;
+  const DType index = random.Pick({DType::kI32, DType::kI64});
+  ScoreProgram& terms = c.op.program;
+  const auto add = [&](ScoreTerm term) {
+    terms.push_back(std::move(term));
+    return std::ssize(terms) - 1;
+  };
+  const auto number = [&](DType type, auto value) {
+    return add(
+        {.kind = kConstant, .type = type, .value = static_cast<double>(value)});
+  };
+  const auto apply = [&](Fn fn, const std::vector<int64_t>& of) {
+    return add({kApply, IsComparison(fn) ? DType::kBool : terms[of.back()].type,
+                fn, of});
+  };
+  const auto side = [&](Tensor tensor, DType type, std::vector<int64_t> of) {
+    const int64_t place = std::ssize(c.op.Sides(c.operands));
+    c.Add(AttentionInput::kSide, std::move(tensor));
+    return add(
+        {.kind = kSide, .type = type, .of = std::move(of), .side = place});
+  };
+  int64_t score = add({kScore});
+  const int64_t key = add({kKey, index});
+  const int64_t row = add({random.Pick({kPosition, kPosition, kQuery}), index});
+  const int64_t ahead = apply(Fn::kSub, {key, row});
+  const int64_t size = number(index, random.Int(1, scores[3]));
+  if (random.OneIn(2)) {
+    const int64_t zero = number(index, 0);
+    const int64_t entry =
+        side(random.Values(DType::kF16, {1, scores[1], 1, 9}), DType::kF32,
+             {zero, add({kHead, index}), zero, apply(Fn::kNeg, {ahead})});
+    score = apply(Fn::kAdd, {score, entry});
+  }
+  if (random.OneIn(2))
+    score = apply(
+        Fn::kMul,
+        {score,
+         apply(Fn::kTanh,
+               {side(random.Values(DType::kF32, {scores[0], 1, 1, scores[3]}),
+                     DType::kF32, {})})});
+  const std::array<std::function<int64_t()>, 4> masks = {
+      [&] {
+        return apply(Fn::kEq, {apply(Fn::kDiv, {key, size}),
+                               apply(Fn::kDiv, {row, size})});
+      },
+      [&] { return apply(Fn::kLt, {apply(Fn::kAbs, {ahead}), size}); },
+      [&] {
+        return apply(
+            Fn::kOr,
+            {apply(Fn::kLe, {key, row}),
+             apply(Fn::kLt,
+                   {key, side(random.Values(DType::kI32, {scores[0], 1, 1, 1}),
+                              index, {})})});
+      },
+      [&] {
+        return apply(Fn::kNe,
+                     {apply(Fn::kRem, {ahead, size}), add({kBatch, index})});
+      }};
+  apply(Fn::kSelect,
+        {masks[random.Int(0, 3)](), score, number(DType::kF32, -kInfinity)});
+}
+
+AttentionCase RandomOperands(Random& random, const Extents& scores,
+                             int64_t kv_heads) {
+  const DType dtype = random.Pick({DType::kF16, DType::kBF16, DType::kF32});
+  const int64_t width = random.OneIn(4)
+                            ? random.Int(1, 256)
+                            : random.Pick({32, 64, 80, 96, 112, 128, 256});
+  const int64_t value_width = random.OneIn(4) ? random.Int(1, 256) : width;
+  return {{.scale = 1 / std::sqrt(static_cast<double>(width)),
+           .causal = random.OneIn(2)},
+          {random.Values(dtype, {scores[0], scores[1], scores[2], width}),
+           random.Values(dtype, {scores[0], kv_heads, scores[3], width}),
+           random.Values(dtype, {scores[0], kv_heads, scores[3], value_width})},
+          static_cast<AttentionCase::Layout>(random.Pick({0, 0, 0, 1, 1, 2}))};
+}
+
 }  // namespace
 
 Graph AttentionCase::ToGraph() const {
@@ -110,31 +190,53 @@ AttentionCase FlatCase(DType dtype, int64_t queries,
 }
 
 AttentionCase RandomCase(Random& random) {
-  const DType dtype = random.Pick({DType::kF16, DType::kBF16, DType::kF32});
-  const int64_t batch = random.Int(1, 3);
   const int64_t kv_heads = random.Int(1, 2);
-  const int64_t heads = kv_heads * random.Pick({1, 2, 4, 7});
   const int64_t queries = random.Pick({1, 1, 1, 2, 5, 16, 17, 70});
   const int64_t keys = random.Int(1, queries > 5 || random.OneIn(3) ? 90 : 700);
-  const int64_t width = random.OneIn(4)
-                            ? random.Int(1, 256)
-                            : random.Pick({32, 64, 80, 96, 112, 128, 256});
-  const int64_t value_width = random.OneIn(4) ? random.Int(1, 256) : width;
-  AttentionCase c;
-  c.operands = {random.Values(dtype, {batch, heads, queries, width}),
-                random.Values(dtype, {batch, kv_heads, keys, width}),
-                random.Values(dtype, {batch, kv_heads, keys, value_width})};
-  c.op.scale =
-      random.Pick({1, 1, 2, -1}) / std::sqrt(static_cast<double>(width));
+  const Extents scores = {random.Int(1, 3),
+                          kv_heads * random.Pick({1, 2, 4, 7}), queries, keys};
+  AttentionCase c = RandomOperands(random, scores, kv_heads);
+  c.op.scale *= random.Pick({1, 1, 2, -1});
   c.op.softcap = random.OneIn(4) ? 1.5 : 0;
   c.op.mask_fill = random.OneIn(3) ? -2 : -kInfinity;
-  c.op.causal = random.OneIn(2);
   c.op.window = random.OneIn(3) ? random.Int(1, keys) : 0;
+  c.op.kept_prefix = random.OneIn(2) ? random.Int(1, 40) : 0;
   c.op.offset = random.OneIn(4) ? random.Int(-keys, 3) : 0;
   c.op.head_order = random.OneIn(4) ? HeadOrder::kTiled : HeadOrder::kGrouped;
   c.op.empty_row = static_cast<EmptyRow>(random.Int(0, 3));
-  c.layout = static_cast<AttentionCase::Layout>(random.Pick({0, 0, 1, 1, 2}));
-  AddRandomSides(random, c, {batch, heads, queries, keys});
+  AddRandomSides(random, c, scores);
+  if (random.OneIn(4)) AddRandomProgram(random, c, scores);
+  return c;
+}
+
+AttentionCase RandomPrompt(Random& random) {
+  const int64_t queries = random.Int(100, 450);
+  const int64_t keys = random.OneIn(2) ? queries : random.Int(100, 900);
+  const Extents scores = {random.Int(1, 2), random.Int(1, 3), queries, keys};
+  AttentionCase c = RandomOperands(random, scores, 1);
+  switch (random.Int(0, 5)) {
+    case 0:
+      c.op.window = random.Int(1, keys);
+      c.op.kept_prefix = random.Pick({0, 3, 140});
+      break;
+    case 1: {
+      // Padding on the left, which under a causal mask leaves rows empty.
+      Tensor kept(DType::kBool, {scores[0], 1, 1, keys});
+      for (int64_t i = random.Int(0, keys); i < kept.size(); ++i)
+        kept.SetInt(i, 1);
+      c.Add(AttentionInput::kMask, kept);
+      c.op.empty_row = EmptyRow::kMean;
+      break;
+    }
+    case 2:
+      AddRandomSides(random, c, scores);
+      break;
+    case 3:
+      AddRandomProgram(random, c, scores);
+      break;
+    default:
+      break;
+  }
   return c;
 }
 

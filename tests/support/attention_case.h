@@ -34,5 +34,8 @@ AttentionCase FlatCase(DType dtype, int64_t queries,
 
 // Any combination of options, at small and ragged sizes.
 AttentionCase RandomCase(Random& random);
+// The same with several tiles of queries and of keys, and fewer options at
+// once.
+AttentionCase RandomPrompt(Random& random);
 
 }  // namespace graft::test

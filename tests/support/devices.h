@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <memory>
 
+#include "graft/backends/catalog.h"
 #include "graft/backends/cuda/cuda_device.h"
 #include "graft/runtime/session.h"
 #include "graft/tests/support/testing.h"
@@ -48,6 +49,25 @@ class DeviceTest : public testing::TestWithParam<const char*> {
     fused_sites_ = session.fused_sites();
     return Must(session.Run(inputs));
   }
+  // Each kernel that admits the graph's one site. Then, except as an older
+  // architecture, which differs only in its kernels, arm 0.
+  std::vector<ArmRequest> WaysToRun(const Graph& graph) const {
+    std::vector<ArmRequest> ways;
+    for (const KernelEnvelope& kernel : BuiltinKernels()) {
+      Graph copy = graph;
+      const DeviceInfo& info = device_->info();
+      if (kernel.backend == info.backend &&
+          Must(FuseAttention(
+                   copy, {info.backend, {{kernel}, {info}}, ArmPolicy::kFused}))
+              .at(0)
+              .fused())
+        ways.emplace_back(ArmPolicy::kFused, kernel.name);
+    }
+    EXPECT_FALSE(ways.empty());
+    if (as_sm_ == 0) ways.emplace_back(ArmPolicy::kDecomposed);
+    return ways;
+  }
+
   // Of the last Run.
   int fused_sites() const { return fused_sites_; }
 

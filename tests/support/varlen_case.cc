@@ -21,7 +21,7 @@ Extents Shuffled(Random& random, int64_t count, int64_t first = 0) {
 
 class CaseMaker {
  public:
-  explicit CaseMaker(Random& random) : r_(random) {}
+  CaseMaker(Random& random, int64_t prompt) : r_(random), prompt_(prompt) {}
 
   VarlenCase Make() {
     ChooseLengths();
@@ -56,8 +56,10 @@ class CaseMaker {
   }
 
   void ChooseLengths() {
-    const int64_t most_queries = r_.Pick({1, 1, 4, 16, 40});
+    const int64_t most_queries =
+        prompt_ > 0 ? prompt_ : r_.Pick({1, 1, 4, 16, 40});
     const int64_t most_past = !has_past_         ? 0
+                              : prompt_ > 0      ? prompt_
                               : most_queries > 4 ? 60
                                                  : r_.Pick({20, 600});
     int64_t longest_query = 0;
@@ -133,7 +135,10 @@ class CaseMaker {
   }
 
   void AddCache() {
-    const DType dtype = r_.Pick({dtype_, dtype_, DType::kI8, DType::kF8E4M3});
+    const DType dtype =
+        prompt_ > 0 && !r_.OneIn(3)
+            ? dtype_
+            : r_.Pick({dtype_, dtype_, DType::kI8, DType::kF8E4M3});
     const bool paged = r_.OneIn(2);
     std::vector<Extents> rows(Requests());
     const Extents outer = paged ? AssignBlocks(rows) : AssignSlots(rows);
@@ -197,10 +202,12 @@ class CaseMaker {
   }
 
   Random& r_;
+  int64_t prompt_;
   VarlenCase c_;
   DType dtype_ = r_.Pick({DType::kF16, DType::kBF16, DType::kF32});
   int64_t kv_heads_ = r_.Int(1, 2);
-  int64_t heads_ = kv_heads_ * r_.Pick({1, 2, 4, 7, 20});
+  int64_t heads_ =
+      kv_heads_ * (prompt_ > 0 ? r_.Int(1, 3) : r_.Pick({1, 2, 4, 7, 20}));
   int64_t width_ =
       r_.OneIn(4) ? r_.Int(1, 256) : r_.Pick({32, 64, 64, 80, 96, 112, 128});
   int64_t value_width_ = r_.OneIn(5) ? r_.Int(1, 256) : width_;
@@ -322,7 +329,9 @@ testing::AssertionResult VarlenCase::Accepts(
   return Near(results[0], expected[0], reference::Tolerance(query.dtype()));
 }
 
-VarlenCase RandomVarlenCase(Random& random) { return CaseMaker(random).Make(); }
+VarlenCase RandomVarlenCase(Random& random, int64_t prompt) {
+  return CaseMaker(random, prompt).Make();
+}
 
 VarlenCase FlatVarlenCase(const Lengths& lengths, DType dtype) {
   VarlenCase c;

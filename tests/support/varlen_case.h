@@ -29,7 +29,8 @@ struct VarlenCase {
 };
 
 // Any combination of arguments. What must not be read is NaN, as is block 0.
-VarlenCase RandomVarlenCase(Random& random);
+// With `prompt`, requests have few heads and up to that many queries.
+VarlenCase RandomVarlenCase(Random& random, int64_t prompt = 0);
 
 // One head of width 4 and zero queries over a continuous cache of capacity 8,
 // whose key j of every request has the value j + 1. It only reads.

@@ -38,24 +38,24 @@ auto ZeroChunk() {
 // Copies global to shared memory, or writes zeros without reading if not
 // `valid`. Asynchronous where the hardware allows; see AwaitCopies.
 template <int kBytes>
-void CopyChunk(char* to, const char* from, bool valid) {
+void CopyChunk(char* tile, unsigned offset, const char* from, bool valid) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (kBytes == 16) {
     asm volatile(
         "{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global "
-        "[%0], [%1], 16, skip; }" ::"r"(SharedAddress(to)),
+        "[%0], [%1], 16, skip; }" ::"r"(SharedAddress(tile) + offset),
         "l"(from), "r"(unsigned{valid})
         : "memory");
   } else if constexpr (kBytes >= 4) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(
-                     SharedAddress(to)),
+                     SharedAddress(tile) + offset),
                  "l"(from), "n"(kBytes), "r"(valid ? kBytes : 0)
                  : "memory");
   } else
 #endif
   {
     using Chunk = decltype(ZeroChunk<kBytes>());
-    *reinterpret_cast<Chunk*>(to) =
+    *reinterpret_cast<Chunk*>(tile + offset) =
         valid ? *reinterpret_cast<const Chunk*>(from) : Chunk{};
   }
 }
@@ -81,6 +81,22 @@ void SyncThreadsOf(int id) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
 }
 
+// The same, and whether `vote` holds for any of those threads.
+template <int kThreads>
+bool AnyThreadOf(int id, bool vote) {
+  unsigned any;
+  asm volatile(
+      "{ .reg .pred own, any; setp.ne.u32 own, %1, 0; bar.red.or.pred any, %2, "
+      "%3, own; selp.u32 %0, 1, 0, any; }"
+      : "=r"(any)
+      : "r"(unsigned{vote}), "r"(id), "n"(kThreads)
+      : "memory");
+  return any != 0;
+}
+
+// Tells the compiler that all lanes have the same value.
+inline int Uniform(int x) { return __shfl_sync(kAllLanes, x, 0); }
+
 // Counts arrivals modulo `count`; true for the last, which then sees what the
 // others wrote before they arrived.
 inline bool ArriveLast(unsigned* counter, unsigned count) {
@@ -92,40 +108,53 @@ inline bool ArriveLast(unsigned* counter, unsigned count) {
   return earlier == count - 1;
 }
 
-// e^x to about 2 ulp of the exponent.
-inline float FastExp(float x) {
+inline constexpr float kLog2E = 1.44269504088896341F;
+
+// 2^x and e^x to about 2 ulp of the exponent.
+inline float FastExp2(float x) {
   float y;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * 1.44269504088896341F));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
+inline float FastExp(float x) { return FastExp2(x * kLog2E); }
 
 #if __CUDA_ARCH__ >= 800
 
 // Four 8x8 matrices of 16-bit words; each lane gives the address of one row.
-inline uint4 LoadMatrices(const char* row) {
+inline uint4 LoadMatrices(unsigned row) {
   uint4 r;
   asm volatile(
       "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
       : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w)
-      : "r"(SharedAddress(row))
+      : "r"(row)
       : "memory");
   return r;
 }
 
-inline uint4 LoadMatricesTransposed(const char* row) {
+inline uint4 LoadMatricesTransposed(unsigned row) {
   uint4 r;
   asm volatile(
       "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
       : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w)
-      : "r"(SharedAddress(row))
+      : "r"(row)
       : "memory");
   return r;
 }
 
-// c[16x8] += a[16x16] * b[16x8]
-template <class Half>
-void MultiplyAdd(float (&c)[4], const uint4& a, unsigned b0, unsigned b1) {
-  if constexpr (kSame<Half, Float16>) {
+inline unsigned TransposeMatrix(unsigned pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+// c[16x8] += a[16x16] * b[16x8]. Floats count as TF32, and go eight deep.
+template <class T>
+void MultiplyAdd(float* c, const uint4& a, unsigned b0, unsigned b1) {
+  if constexpr (kSame<T, float>) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, "
+        "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+  } else if constexpr (kSame<T, Float16>) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, "
         "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])

@@ -213,6 +213,7 @@ template <class T>
 T rem_of(T a, T b) {
   return fmod(a, b);
 }
+inline int rem_of(int a, int b) { return b == 0 || b == -1 ? 0 : a % b; }
 inline Int64 rem_of(Int64 a, Int64 b) { return b == 0 || b == -1 ? 0 : a % b; }
 template <class T>
 T pow_of(T a, T b) {

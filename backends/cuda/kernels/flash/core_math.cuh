@@ -1,8 +1,8 @@
 // The two products of attention in f32 on ordinary cores: any type, any GPU.
 #pragma once
 
-#include "graft/backends/cuda/kernels/flash/fragment.cuh"
 #include "graft/backends/cuda/kernels/flash/loader.cuh"
+#include "graft/backends/cuda/kernels/fragment.cuh"
 
 namespace graft::cuda {
 

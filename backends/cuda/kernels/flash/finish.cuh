@@ -23,34 +23,48 @@ void AverageValues(const Params& p, const Work<Config>& work, int channel,
   state.total = work.request.keys;
 }
 
-// Adds the sink, which the splits leave out so that it counts once; normalises;
-// and writes four channels.
+// The splits leave the sink out, so that it counts once. Returns the factor
+// that the sums are owed.
+template <class Config>
+float AddSink(const Params& p, const Work<Config>& work, int row,
+              StateSlice& state) {
+  if (!Config::kSinks) return 1;
+  const float sink =
+      p.sinks.data != nullptr ? p.sinks.At(work.Head(p, row)) : 0;
+  const float greatest = fmaxf(state.greatest, sink);
+  const float gain = FastExp(state.greatest - ShiftFor(greatest));
+  state.total = state.total * gain + FastExp(sink - ShiftFor(greatest));
+  state.greatest = greatest;
+  return gain;
+}
+
+template <class Config>
+void WriteLogSumExp(const Params& p, const Work<Config>& work, int row,
+                    const StateSlice& state) {
+  if (!Config::kLogSumExp) return;
+  static_cast<float*>(p.log_sum_exp.data)[work.Offset(p, p.log_sum_exp, row)] =
+      ShiftFor(state.greatest) + logf(state.total);
+}
+
+// Whether the row is zero in place of what its sums give.
+inline bool GivesZero(const Params& p, const StateSlice& state) {
+  return state.total == 0 ? p.empty_row != attention::kEmptyIsNan || p.keys == 0
+                          : state.total != state.total &&
+                                p.empty_row == attention::kNanIsZero;
+}
+
+// Normalises and writes four channels.
 template <class Config>
 void WriteOutput(const Params& p, const Work<Config>& work, int row,
                  int channel, StateSlice state) {
   using Element = typename Config::Element;
-  float gain = 1;
-  if constexpr (Config::kSinks) {
-    const float sink =
-        p.sinks.data != nullptr ? p.sinks.At(work.Head(p, row)) : 0;
-    const float greatest = fmaxf(state.greatest, sink);
-    gain = FastExp(state.greatest - ShiftFor(greatest));
-    state.total = state.total * gain + FastExp(sink - ShiftFor(greatest));
-    state.greatest = greatest;
-  }
-  if (Config::kLogSumExp && channel == 0) {
-    static_cast<float*>(
-        p.log_sum_exp.data)[work.Offset(p, p.log_sum_exp, row)] =
-        ShiftFor(state.greatest) + logf(state.total);
-  }
+  float gain = AddSink(p, work, row, state);
+  if (channel == 0) WriteLogSumExp(p, work, row, state);
   if (Config::kMeanOfEmptyRows && state.total == 0) {
     AverageValues(p, work, channel, state);
     gain = 1;
   }
-  const bool zero =
-      state.total == 0
-          ? p.empty_row != attention::kEmptyIsNan || p.keys == 0
-          : state.total != state.total && p.empty_row == attention::kNanIsZero;
+  const bool zero = GivesZero(p, state);
   gain = __fdividef(gain, state.total);
   Four<Element> result;
 #pragma unroll
@@ -64,7 +78,7 @@ void WriteOutput(const Params& p, const Work<Config>& work, int row,
   }
   Element* to = static_cast<Element*>(p.output.data) +
                 work.Offset(p, p.output, row) + channel * p.output.channel;
-  if constexpr (Config::kVectorOutput) {
+  if constexpr (Config::kOutputCopyBytes >= sizeof(result)) {
     using Chunk = decltype(ZeroChunk<sizeof(result)>());
     __stwb(reinterpret_cast<Chunk*>(to), __builtin_bit_cast(Chunk, result));
   } else {
@@ -107,49 +121,73 @@ StateSlice MergeSplits(const float* row, unsigned stride, int splits,
                        __ldcg(reinterpret_cast<const float2*>(
                            state + Config::kPaddedValueDim))};
   };
-  if (splits <= kMergeBatch / 4)
+  // A prompt has few splits and no registers to spare.
+  if (Config::kPrompt || splits <= kMergeBatch / 4)
     return MergeStates<kMergeBatch / 4>(splits, read);
   return splits <= kMergeBatch / 2 ? MergeStates<kMergeBatch / 2>(splits, read)
                                    : MergeStates<kMergeBatch>(splits, read);
 }
 
-// With several splits each block leaves its part in global memory, and the last
-// to arrive merges them in a fixed order: the bits do not depend on which block
-// that is.
+// Where the splits of one row tile leave their states in global memory.
+template <class Config>
+struct Partials {
+  Partials(const FlashLaunch& launch, const Work<Config>& work)
+      : leader(work.block - work.split * launch.params.kv_heads),
+        stride(launch.params.kv_heads * launch.partial_rows *
+               kStateFloats<Config>),
+        states(launch.partials +
+               Int64{leader} * launch.partial_rows * kStateFloats<Config>) {}
+
+  float* Row(int split, int row) const {
+    return states + Int64{split} * stride + row * kStateFloats<Config>;
+  }
+
+  unsigned leader;  // The block of the first split.
+  unsigned stride;
+  float* states;
+};
+
+// The last block to arrive merges all parts in a fixed order: the bits do not
+// depend on which block that is.
+template <class Config>
+void MergeIfLast(const FlashLaunch& launch, const Work<Config>& work,
+                 const Partials<Config>& partials) {
+  // Barrier 0 is that of the whole block, which on Hopper has more threads.
+  constexpr int kBarrier = Config::kHopper ? 15 : 0;
+  SyncThreadsOf<Config::kThreads>(kBarrier);
+  if (!AnyThreadOf<Config::kThreads>(
+          kBarrier,
+          threadIdx.x == 0 &&
+              ArriveLast(launch.counters + partials.leader, work.splits)))
+    return;
+  ForEachSlice(work, [&](int row, int channel) {
+    WriteOutput(launch.params, work, row, channel,
+                MergeSplits<Config>(partials.Row(0, row), partials.stride,
+                                    work.splits, channel));
+  });
+}
+
 template <class Config>
 void Finish(const FlashLaunch& launch, const Work<Config>& work,
             const float* states) {
-  constexpr int kState = kStateFloats<Config>;
-  const Params& p = launch.params;
   if (work.splits == 1) {
     ForEachSlice(work, [&](int row, int channel) {
-      WriteOutput(p, work, row, channel,
+      WriteOutput(launch.params, work, row, channel,
                   MergeTeams<Config>(states, row, channel));
     });
     return;
   }
-  const unsigned leader = blockIdx.x - work.split * p.kv_heads;
-  float* partials =
-      launch.partials + Int64{leader} * launch.partial_rows * kState;
-  const unsigned stride = p.kv_heads * launch.partial_rows * kState;
+  const Partials<Config> partials(launch, work);
   ForEachSlice(work, [&](int row, int channel) {
     const StateSlice state = MergeTeams<Config>(states, row, channel);
-    float* partial = partials + Int64{work.split} * stride + row * kState;
+    float* partial = partials.Row(work.split, row);
     __stcg(reinterpret_cast<float4*>(partial + channel),
            {state.sums[0], state.sums[1], state.sums[2], state.sums[3]});
     if (channel == 0)
       __stcg(reinterpret_cast<float2*>(partial + Config::kPaddedValueDim),
              {state.greatest, state.total});
   });
-  __syncthreads();
-  if (__syncthreads_or(threadIdx.x == 0 &&
-                       ArriveLast(launch.counters + leader, work.splits)) == 0)
-    return;
-  ForEachSlice(work, [&](int row, int channel) {
-    WriteOutput(p, work, row, channel,
-                MergeSplits<Config>(partials + row * kState, stride,
-                                    work.splits, channel));
-  });
+  MergeIfLast(launch, work, partials);
 }
 
 }  // namespace graft::cuda

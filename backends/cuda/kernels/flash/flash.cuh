@@ -3,10 +3,11 @@
 #pragma once
 
 #include "graft/backends/cuda/kernels/flash/core_math.cuh"
-#include "graft/backends/cuda/kernels/flash/finish.cuh"
+#include "graft/backends/cuda/kernels/flash/finish_rows.cuh"
 #include "graft/backends/cuda/kernels/flash/prepare.cuh"
 #include "graft/backends/cuda/kernels/flash/score_policy.cuh"
 #include "graft/backends/cuda/kernels/flash/tensor_math.cuh"
+#include "graft/backends/cuda/kernels/flash/tf32_math.cuh"
 
 namespace graft::cuda {
 
@@ -19,9 +20,10 @@ struct SharedLayout {
       kQueries + Config::kBlockRows * QueryRows<Config>::kPitch;
   static_assert(kRowScales + Config::kBlockRows * sizeof(float) <=
                 Config::kSharedBytes);
-  static_assert(Config::kTeams * Config::kBlockRows * kStateFloats<Config> *
-                    sizeof(float) <=
-                Config::kSharedBytes);
+  static_assert(Config::kFinishesRows || Config::kTeams * Config::kBlockRows *
+                                                 kStateFloats<Config> *
+                                                 sizeof(float) <=
+                                             Config::kSharedBytes);
 };
 
 // Starts the loads, and leaves the queries ready and the new tokens appended.
@@ -44,7 +46,9 @@ void Begin(const Params& p, const Work<Config>& work, TileRing<Config>& ring,
   __syncthreads();
   if constexpr (Config::kRotary || Config::kScaledCache) {
     PrepareQueries(
-        p, work, queries,
+        p, work,
+        {static_cast<int>(threadIdx.x / 32), work.rows, Config::kThreads / 32},
+        queries,
         reinterpret_cast<float*>(shared + SharedLayout<Config>::kRowScales));
     __syncthreads();
   }
@@ -55,9 +59,10 @@ void Flash(const FlashLaunch& launch) {
   extern __shared__ __align__(128) char shared[];
   using Layout = SharedLayout<Config>;
   const Params& p = launch.params;
-  const Work<Config> work = FindWork<Config>(launch);
+  const Work<Config> work = FindWork<Config>(launch, blockIdx.x);
   if (work.rows == 0) return;
-  const int team = threadIdx.x / 32 / Config::kRowWarps;
+  const int team =
+      Config::kTeams == 1 ? 0 : threadIdx.x / 32 / Config::kRowWarps;
   const int first_row =
       threadIdx.x / 32 % Config::kRowWarps * Config::kWarpRows;
   TileRing<Config> ring(p, work, team, shared);
@@ -69,28 +74,47 @@ void Flash(const FlashLaunch& launch) {
       p, work, first_row,
       reinterpret_cast<const float*>(shared + Layout::kRowScales));
   OnlineSoftmax<Config> softmax;
-  for (int tile = work.first_tile() + team; tile < work.tiles.count;
-       tile += work.tile_step()) {
+  const int seen = Config::kRowWarps == 1
+                       ? 0
+                       : work.TilesSeenBy(p, first_row, Config::kWarpRows);
+  int tile = work.first_tile() + team;
+  for (; tile < work.tiles.count; tile += work.tile_step()) {
     const int first_key = work.tiles.FirstKey(tile);
     const auto sides = policy.ReadSides(first_key);
     ring.Acquire();
-    if (Config::kRowWarps == 1 || first_row < work.rows) {
+    if (Config::kRowWarps == 1 || tile < seen) {
       Scores<Config> scores;
       math.Score(ring.keys(), scores);
       policy.Apply(first_key, sides, scores);
-      softmax.Absorb(scores);
+      if constexpr (Config::kFinishesRows) {
+        if (softmax.Weigh(scores, policy.pending_scale())) softmax.Rescale();
+      } else {
+        softmax.Absorb(scores);
+      }
       math.Accumulate(scores, ring.values(), softmax.sums());
     }
     ring.Release();
   }
+  // A team that is a tile short passes that tile's barriers all the same:
+  // racecheck reports false hazards between teams whose barrier counts differ.
+  if (Config::kTeams > 1 && Config::kRowWarps > 1 &&
+      tile - team < work.tiles.count) {
+    ring.Acquire();
+    ring.Release();
+  }
 
-  __syncthreads();
-  auto* states = reinterpret_cast<float*>(shared);
-  softmax.template Store<Math>(
-      states + (team * Config::kBlockRows + first_row) * kStateFloats<Config>,
-      work.rows - first_row);
-  __syncthreads();
-  Finish(launch, work, states);
+  if constexpr (Config::kFinishesRows) {
+    softmax.ScaleMaxima(policy.pending_scale());
+    FinishRows(launch, work, first_row, softmax);
+  } else {
+    __syncthreads();
+    auto* states = reinterpret_cast<float*>(shared);
+    softmax.template Store<Math>(
+        states + (team * Config::kBlockRows + first_row) * kStateFloats<Config>,
+        work.rows - first_row);
+    __syncthreads();
+    Finish(launch, work, states);
+  }
 }
 
 }  // namespace graft::cuda

@@ -2,13 +2,9 @@
 #pragma once
 
 #include "graft/backends/attention/checks.h"
+#include "graft/backends/cuda/kernels/row_pitch.h"
 
 namespace graft::cuda {
-
-// The distance between rows of `bytes` in shared memory.
-constexpr int RowPitch(int bytes) {
-  return bytes <= 32 ? 32 : bytes <= 64 ? 64 : (bytes + 127) / 128 * 128;
-}
 
 // The splits whose states the merge fetches at a time.
 inline constexpr int kMergeBatch = 16;
@@ -43,7 +39,8 @@ struct FlashLaunch {
   // A dense call gives each request room for `row_tiles` times `splits` pieces.
   int row_tiles = 1;
   int splits = 1;
-  int step = 1;  // For a fault.
+  int last_heads = 1;  // See BlockInTurn.
+  int step = 1;        // For a fault.
   int partial_rows = 0;
   float* partials = nullptr;     // [blocks, partial_rows] softmax states.
   unsigned* counters = nullptr;  // [blocks]; zero before and after a launch.
@@ -52,6 +49,26 @@ struct FlashLaunch {
   const Piece* pieces = nullptr;
   const Verdicts* verdicts = nullptr;
   attention::Params params;
+};
+
+// The driver's description of a tensor for the copy engine.
+struct alignas(128) CopyMap {
+  unsigned char bytes[128];  // NOLINT(modernize-avoid-c-arrays)
+};
+
+struct HopperLaunch {
+  // As [batch, token, head, channel].
+  CopyMap query_map;
+  // As [cache row or page, KV head, token, channel].
+  CopyMap key_map;
+  CopyMap value_map;
+  bool maps_queries = false;
+  bool maps_cache = false;
+  // Blocks draw the numbers of their work from a counter that is zero before
+  // and after a launch.
+  unsigned tickets = 0;
+  unsigned* drawn = nullptr;
+  FlashLaunch flash;
 };
 
 // How the requests with `min_queries` to `max_queries` queries become pieces.

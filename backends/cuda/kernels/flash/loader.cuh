@@ -2,75 +2,22 @@
 #pragma once
 
 #include "graft/backends/cuda/kernels/flash/schedule.cuh"
-#include "graft/backends/cuda/kernels/ptx.cuh"
+#include "graft/backends/cuda/kernels/row_tile.cuh"
 
 namespace graft::cuda {
 
-// Rows of `kWidth` elements in shared memory, padded with zeros to `kPadded`.
-// Rows start on the 128-byte lines that asynchronous copies move whole, and
-// their 16-byte chunks are permuted so that eight rows use different banks.
-template <class T, int kWidth, int kPadded, int kCopyBytes>
-struct RowTile {
-  static constexpr int kPitch = RowPitch(kPadded * sizeof(T));
-  static constexpr int kLine = kPitch < 128 ? kPitch : 128;
-
-  // Where a byte of a row lies.
-  static unsigned Offset(unsigned row, unsigned byte) {
-    return (row * kPitch + byte) ^ (row * kLine / 128 % (kLine / 16) * 16);
-  }
-
-  // The same from the Offset of another place: `rows` is a multiple of 8, and
-  // `bytes` shares no bit with that place's byte. Constants fold into
-  // addresses.
-  static unsigned Move(unsigned offset, unsigned rows, unsigned bytes) {
-    return (offset ^ bytes % kLine) + rows * kPitch + bytes / kLine * kLine;
-  }
-
-  // `kThreads` threads copy `valid_rows` rows and zero the rest. All call
-  // `source(a, b)` alike for the first element of row a + b.
-  template <int kRows, int kThreads, class Source>
-  static void Load(char* tile, unsigned thread, int valid_rows,
-                   Int64 channel_stride, Source source) {
-    constexpr int kPerChunk = kCopyBytes / sizeof(T);
-    // The threads of a row cover one line, or two if that divides the row.
-    constexpr unsigned kSpan = kPitch % 256 == 0 ? 256 : kLine;
-    constexpr unsigned kAcross =
-        kSpan / kCopyBytes < kThreads ? kSpan / kCopyBytes : kThreads;
-    constexpr int kDown = kThreads / kAcross;
-    // Copies that pass through registers must not all be in flight at once.
-    constexpr bool kAsynchronous = __CUDA_ARCH__ >= 800 && kCopyBytes >= 8;
-    const int first_row = thread / kAcross;
-#pragma unroll(kAsynchronous ? kRows : 1)
-    for (int down = 0; down < kRows; down += kDown) {
-      const T* from = source(first_row, down);
-      const int row = first_row + down;
-      if ((kRows % kDown != 0 && row >= kRows) ||
-          (kThreads % kAcross != 0 && first_row == kDown))
-        continue;
-#pragma unroll
-      for (int across = 0; across < kPadded; across += kAcross * kPerChunk) {
-        const int channel = thread % kAcross * kPerChunk + across;
-        if (kPadded % (kAcross * kPerChunk) != 0 && channel >= kPadded)
-          continue;
-        CopyChunk<kCopyBytes>(
-            tile + Offset(row, channel * sizeof(T)),
-            reinterpret_cast<const char*>(
-                from + channel * (kPerChunk == 1 ? channel_stride : 1)),
-            row < valid_rows && (kWidth == kPadded || channel < kWidth));
-      }
-    }
-  }
-};
-
 template <class Config>
-using QueryRows = RowTile<typename Config::Element, Config::kHeadDim,
-                          Config::kPaddedHeadDim, Config::kQueryCopyBytes>;
+using QueryRows =
+    RowTile<typename Config::Element, Config::kHeadDim, Config::kPaddedHeadDim,
+            Config::kQueryCopyBytes, Config::kHopper * Config::kBlockRows>;
 template <class Config>
-using KeyRows = RowTile<typename Config::Cache, Config::kHeadDim,
-                        Config::kPaddedHeadDim, Config::kCacheCopyBytes>;
+using KeyRows =
+    RowTile<typename Config::Cache, Config::kHeadDim, Config::kPaddedHeadDim,
+            Config::kCacheCopyBytes, Config::kHopper * Config::kTileKeys>;
 template <class Config>
-using ValueRows = RowTile<typename Config::Cache, Config::kValueDim,
-                          Config::kPaddedValueDim, Config::kCacheCopyBytes>;
+using ValueRows =
+    RowTile<typename Config::Cache, Config::kValueDim, Config::kPaddedValueDim,
+            Config::kCacheCopyBytes, Config::kHopper * Config::kTileKeys>;
 
 template <class Config>
 void LoadQueries(const Params& p, const Work<Config>& work, char* tile) {
@@ -137,6 +84,8 @@ class TileRing {
   void SyncTeam() const {
     if constexpr (Config::kRowWarps == 1) {
       __syncwarp();
+    } else if constexpr (Config::kTeams == 1) {
+      __syncthreads();
     } else {
       SyncThreadsOf<kTeamThreads>(1 + team_);
     }

@@ -77,12 +77,18 @@ float FoldKeyScales(const Params& p, int kv_head,
   return largest * power_of_two;
 }
 
-// Rewrites the block's queries in shared memory, as Config::Operand.
+struct WarpRows {
+  int first;
+  int end;
+  int step;
+};
+
+// Rewrites a warp's share of the block's queries in shared memory, as
+// Config::Operand.
 template <class Config>
-void PrepareQueries(const Params& p, const Work<Config>& work, char* queries,
-                    float* row_scales) {
-  for (int row = threadIdx.x / 32; row < work.rows;
-       row += Config::kThreads / 32) {
+void PrepareQueries(const Params& p, const Work<Config>& work, WarpRows rows,
+                    char* queries, float* row_scales) {
+  for (int row = rows.first; row < rows.end; row += rows.step) {
     using Element = typename Config::Element;
     const auto at = [&](int channel) {
       return queries +
@@ -165,7 +171,7 @@ void AppendOwnTokens(const Params& p, const Work<Config>& work, int first,
 template <class Config>
 void AppendRowTile(const FlashLaunch& launch) {
   const Params& p = launch.params;
-  const Work<Config> work = FindWork<Config>(launch);
+  const Work<Config> work = FindWork<Config>(launch, blockIdx.x);
   if (work.rows == 0 || work.split != 0) return;
   const int end = 2 * CeilDiv(work.first_row + work.rows, p.group);
   for (int item = 2 * CeilDiv(work.first_row, p.group) + threadIdx.x / 32;

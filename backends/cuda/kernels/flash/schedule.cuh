@@ -3,6 +3,7 @@
 
 #include "graft/backends/cuda/kernels/fault.cuh"
 #include "graft/backends/cuda/kernels/flash/launch.h"
+#include "graft/backends/cuda/kernels/flash/score_bounds.cuh"
 #include "graft/backends/cuda/kernels/ptx.cuh"
 
 namespace graft::cuda {
@@ -28,6 +29,7 @@ struct KeyTiles {
   int tile_keys = 1;
   int prefix = 0;
   int gap = 0;
+  int skipped = 0;  // The first tiles, which a score program hides.
   int count = 0;
   int key_end = 0;
 
@@ -45,6 +47,7 @@ struct KeyTiles {
   }
 
   int FirstKey(int tile) const {
+    tile += skipped;
     return (tile < prefix ? tile : tile + gap) * tile_keys;
   }
 
@@ -59,6 +62,7 @@ struct KeyTiles {
 template <class Config>
 struct Work {
   Request request;
+  unsigned block = 0;  // Its number in the launch.
   int kv_head = 0;
   int first_row = 0;
   int rows = 0;  // 0: this block has nothing to do.
@@ -70,6 +74,26 @@ struct Work {
   // a division of the live length, and memory is read nearly in order.
   int first_tile() const { return split * Config::kTeams; }
   int tile_step() const { return splits * Config::kTeams; }
+
+  // With one team: how many of the first `count` tiles are this block's, and
+  // where the i-th of those starts.
+  int TilesBelow(int count) const {
+    return splits == 1 ? count : CeilDiv(max(count - split, 0), splits);
+  }
+  int FirstKeyOf(int i) const { return tiles.FirstKey(split + i * splits); }
+
+  // The tiles from this number on are hidden from `count` rows from `row` on.
+  int TilesSeenBy(const Params& p, int row, int count) const {
+    if (row >= rows) return 0;
+    const int end =
+        VisibleKeys(p, request, Query(p, min(row + count, rows) - 1)).end;
+    const int all = CeilDiv(end, Config::kTileKeys);
+    const int seen =
+        all <= tiles.prefix ? all : max(all - tiles.gap, tiles.prefix);
+    return Config::kProgramHides
+               ? max(min(seen - tiles.skipped, tiles.count), 0)
+               : seen;
+  }
 
   int Query(const Params& p, int row) const {
     return Config::kOneQuery ? 0
@@ -100,14 +124,64 @@ Request DenseRequest(const FlashLaunch& launch, int index) {
   return request;
 }
 
+// Drops the first and the last tiles, as far as the score program hides them
+// from every row. Whole warps call it.
+template <class Config>
+void DropHiddenTiles(const Params& p, Work<Config>& work) {
+  using bounds::Between;
+  const int first = work.Query(p, 0);
+  const int last = work.Query(p, work.rows - 1);
+  const int head = work.kv_head * p.head_step;
+  KeyTiles& tiles = work.tiles;
+  // How many tiles in a row are hidden, from `start` on in steps of `step`.
+  const auto hidden_from = [&](int start, int step) {
+    int run = 0;
+    for (unsigned shown = 0; shown == 0;) {
+      const int own = run + threadIdx.x % 32;
+      const double key =
+          tiles.FirstKey(own < tiles.count ? start + step * own : 0);
+      const TilePlace place{work.request.index,
+                            Between(head, head + (p.group - 1) * p.group_step),
+                            Between(first, last),
+                            {key, key + (Config::kTileKeys - 1)},
+                            Between(Position(p, work.request, first),
+                                    Position(p, work.request, last))};
+      shown = __ballot_sync(kAllLanes,
+                            own >= tiles.count || !Config::HidesAll(p, place));
+      run += shown == 0 ? 32 : __ffs(shown) - 1;
+    }
+    return run;
+  };
+  tiles.count -= hidden_from(tiles.count - 1, -1);
+  tiles.skipped = hidden_from(0, 1);
+  tiles.count -= tiles.skipped;
+}
+
+// Orders the blocks of a dense prompt: one KV head after another, so that they
+// share its keys in the L2 cache. The last heads go together, longest row tiles
+// first, so that the multiprocessors finish together.
+inline unsigned BlockInTurn(const FlashLaunch& launch, unsigned turn) {
+  const unsigned kv_heads = launch.params.kv_heads;
+  const unsigned pieces = launch.row_tiles * launch.splits;
+  const unsigned single = launch.params.batch * kv_heads - launch.last_heads;
+  const bool late = turn >= single * pieces;
+  const unsigned within = late ? turn - single * pieces : turn;
+  const unsigned size = late ? launch.last_heads : pieces;
+  const unsigned head = late ? single + within % size : within / size;
+  const unsigned piece = late ? within / size : within % size;
+  return (head / kv_heads * pieces + piece) * kv_heads + head % kv_heads;
+}
+
 // Also waits for the previous kernel, as late as it can: what needs no global
 // memory is worked out while that kernel finishes.
 template <class Config>
-Work<Config> FindWork(const FlashLaunch& launch) {
+Work<Config> FindWork(const FlashLaunch& launch, unsigned turn) {
   const Params& p = launch.params;
   Work<Config> work;
-  work.kv_head = blockIdx.x % p.kv_heads;
-  const unsigned number = blockIdx.x / p.kv_heads;
+  work.block =
+      Config::kPrompt && !Config::kPacked ? BlockInTurn(launch, turn) : turn;
+  work.kv_head = work.block % p.kv_heads;
+  const unsigned number = work.block / p.kv_heads;
   Piece piece;
   if constexpr (Config::kPacked) {
     AwaitPreviousKernel(work.kv_head, number);
@@ -131,6 +205,10 @@ Work<Config> FindWork(const FlashLaunch& launch) {
   work.rows = min(rows - work.first_row, Config::kBlockRows);
   work.tiles.Cover(p, work.request, work.Query(p, 0),
                    work.Query(p, work.rows - 1));
+  if constexpr (Config::kProgramHides) {
+    AwaitPreviousKernel();
+    DropHiddenTiles(p, work);
+  }
   work.split = piece.split;
   work.splits =
       max(min(CeilDiv(work.tiles.count, Config::kTeams), piece.splits), 1);

@@ -3,8 +3,7 @@
 // overflow.
 #pragma once
 
-#include "graft/backends/cuda/kernels/flash/fragment.cuh"
-#include "graft/backends/cuda/kernels/ptx.cuh"
+#include "graft/backends/cuda/kernels/fragment.cuh"
 
 namespace graft::cuda {
 
@@ -23,7 +22,8 @@ class OnlineSoftmax {
  public:
   OnlineSoftmax() {
 #pragma unroll
-    for (int half = 0; half < kHalves; ++half) greatest_[half] = -Infinity();
+    for (int half = 0; half < kHalves; ++half)
+      greatest_[half] = limit_[half] = -Infinity();
   }
 
   // Turns scores into weights, and rescales the sums so far to match.
@@ -47,14 +47,62 @@ class OnlineSoftmax {
     }
   }
 
+  // A cheaper Absorb for many rows in half precision, on scores that are still
+  // to be multiplied by a positive `scale`. The maxima follow the scores only
+  // when a weight would pass 2^8, so most tiles need neither shuffles nor
+  // rescaling. Returns whether Rescale must come before these weights are
+  // added.
+  bool Weigh(Scores<Config>& scores, float scale) {
+    const float rate = scale * kLog2E;
+    float most[kHalves];
+    bool exceeds = false;
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      // Two chains, since each step waits for the one before.
+      float pair[2] = {-Infinity(), -Infinity()};
+      scores.ForRow(half, [&](float score, int group, int column) {
+        pair[column] = group == 0 ? score : fmaxf(pair[column], score);
+      });
+      most[half] = fmaxf(pair[0], pair[1]);
+      exceeds |= most[half] > limit_[half];
+    }
+    const bool moved = __any_sync(kAllLanes, exceeds);
+    if (moved) {
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half)
+        Follow(half, most[half], rate, scores);
+    }
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      scores.ForRow(half, [&](float& score, int, int) {
+        total_[half] += score = FastExp2(fmaf(score, rate, -shift_[half]));
+      });
+    }
+    return moved;
+  }
+
+  void Rescale() {
+    sums_.ForEach(
+        [&](float& sum, int, int place) { sum *= decay_[place / 2]; });
+  }
+
+  // Ends a run of Weigh calls with this scale.
+  void ScaleMaxima(float scale) {
+#pragma unroll
+    for (float& greatest : greatest_) greatest = __fmul_rn(greatest, scale);
+  }
+
   Outputs<Config>& sums() { return sums_; }
+  float greatest(int half) const { return greatest_[half]; }
+  // Whole warps call it.
+  float Total(int half) const { return SumAcrossLanes<4>(total_[half]); }
 
   // Writes the first `rows` states. Math says which channel each sum is.
   template <class Math>
   void Store(float* states, int rows) {
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
-      const float total = SumAcrossLanes<4>(total_[half]);
+      const float total = Total(half);
       if (RowInWarp(half) >= rows) continue;
       float* state = states + RowInWarp(half) * kStateFloats<Config>;
       sums_.ForRow(half, [&](float sum, int group, int column) {
@@ -69,9 +117,30 @@ class OnlineSoftmax {
  private:
   static constexpr int kHalves = Scores<Config>::kHalves;
 
+  void Follow(int half, float most, float rate, Scores<Config>& scores) {
+    const float greatest = fmaxf(greatest_[half], MaxAcrossLanes<4>(most));
+    const float base = ShiftFor(greatest);
+    decay_[half] = FastExp2((greatest_[half] - base) * rate);
+    total_[half] *= decay_[half];
+    greatest_[half] = greatest;
+    shift_[half] = base * rate;
+    limit_[half] = greatest + __fdividef(8, rate);
+    if (fabsf(shift_[half]) <= 256) return;
+    // The rounding of so large a shift would show in the weights. Such a row
+    // comes here for every tile, and subtracts first.
+    scores.ForRow(half, [&](float& score, int, int) { score -= base; });
+    shift_[half] = 0;
+    limit_[half] = -Infinity();
+  }
+
   Outputs<Config> sums_;
   float greatest_[kHalves];
   float total_[kHalves] = {};  // Of this lane's columns.
+  // For Weigh: the score that moves the maximum, what is subtracted from the
+  // exponents, and the factor that the sums are owed.
+  float limit_[kHalves];
+  float shift_[kHalves] = {};
+  float decay_[kHalves] = {};
 };
 
 // Four channels of one row's state.

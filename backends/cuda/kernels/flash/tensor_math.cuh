@@ -1,8 +1,8 @@
 // The two products of attention on tensor cores (sm_80 and later).
 #pragma once
 
-#include "graft/backends/cuda/kernels/flash/fragment.cuh"
 #include "graft/backends/cuda/kernels/flash/loader.cuh"
+#include "graft/backends/cuda/kernels/fragment.cuh"
 
 namespace graft::cuda {
 
@@ -16,10 +16,9 @@ class TensorMath {
  public:
   // `queries` is the warp's first row.
   explicit TensorMath(const char* queries) : queries_(queries) {
-    if constexpr (kHoldsQueries) {
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) held_[step] = LoadQueries(step);
-    }
+    for (int i = 0; kHoldsQueries && i < kSlabs * kSteps; ++i)
+      held_[i] = LoadQueries(i / kSteps, i % kSteps);
   }
 
   static int Channel(int group, int column) {
@@ -28,26 +27,24 @@ class TensorMath {
   }
 
   void Score(const char* keys, Scores<Config>& scores) const {
-    using Rows = KeyRows<Config>;
-    const int lane = threadIdx.x % 32;
-    const unsigned own =
-        Rows::Offset(lane % 8 + lane / 16 * 8, lane / 8 % 2 * 16);
 #pragma unroll
     for (int step = 0; step < kSteps; step += kBytes ? 2 : 1) {
-      const uint4 q = Queries(step);
-      const uint4 next = kBytes ? Queries(step + 1) : q;
+      // With bytes, the second is the next step; otherwise, the next slab.
+      const uint4 q = Queries(0, step);
+      const uint4 second = kBytes       ? Queries(0, step + 1)
+                           : kSlabs > 1 ? Queries(1, step)
+                                        : q;
 #pragma unroll
       for (int group = 0; group < Scores<Config>::kGroups; group += 2) {
-        const uint4 k = LoadMatrices(
-            keys + Rows::Move(own, 8 * group, step * 16 * sizeof(Cache)));
+        const uint4 k = LoadMatrices(KeyRows<Config>::Across(
+            keys, 8 * group, step * 16 * sizeof(Cache)));
         if constexpr (kBytes) {
           MultiplyAdd<Half>(scores.at[group], q, Even(k.x), Odd(k.x));
           MultiplyAdd<Half>(scores.at[group + 1], q, Even(k.z), Odd(k.z));
-          MultiplyAdd<Half>(scores.at[group], next, Even(k.y), Odd(k.y));
-          MultiplyAdd<Half>(scores.at[group + 1], next, Even(k.w), Odd(k.w));
+          MultiplyAdd<Half>(scores.at[group], second, Even(k.y), Odd(k.y));
+          MultiplyAdd<Half>(scores.at[group + 1], second, Even(k.w), Odd(k.w));
         } else {
-          MultiplyAdd<Half>(scores.at[group], q, k.x, k.y);
-          MultiplyAdd<Half>(scores.at[group + 1], q, k.z, k.w);
+          MultiplySlabs(scores, group, q, second, k);
         }
       }
     }
@@ -55,32 +52,22 @@ class TensorMath {
 
   static void Accumulate(const Scores<Config>& weights, const char* values,
                          Outputs<Config>& outputs) {
-    using Rows = ValueRows<Config>;
-    const int lane = threadIdx.x % 32;
-    const unsigned own = Rows::Offset(lane % 16, lane / 16 * 16);
 #pragma unroll
-    for (int keys = 0; keys < Scores<Config>::kGroups; keys += 2) {
-      const auto pair = [&](int group, int half) {
-        return half < Scores<Config>::kHalves
-                   ? PackPair<Half>(weights.at[group][2 * half],
-                                    weights.at[group][2 * half + 1])
-                   : 0;
-      };
-      const uint4 w = {pair(keys, 0), pair(keys, 1), pair(keys + 1, 0),
-                       pair(keys + 1, 1)};
+    for (int step = 0; step < Config::kTileKeys / 16; ++step) {
+      const uint4 w = weights.template Operand<Half>(0, step);
+      const uint4 second = weights.template Operand<Half>(kSlabs - 1, step);
 #pragma unroll
       for (int group = 0; group < Outputs<Config>::kGroups;
            group += kBytes ? 4 : 2) {
-        const uint4 v = LoadMatricesTransposed(
-            values + Rows::Move(own, 8 * keys, 8 * group * sizeof(Cache)));
+        const uint4 v = LoadMatricesTransposed(ValueRows<Config>::Down(
+            values, 16 * step, 8 * group * sizeof(Cache)));
         if constexpr (kBytes) {
           MultiplyAdd<Half>(outputs.at[group], w, Even(v.x), Even(v.y));
           MultiplyAdd<Half>(outputs.at[group + 1], w, Odd(v.x), Odd(v.y));
           MultiplyAdd<Half>(outputs.at[group + 2], w, Even(v.z), Even(v.w));
           MultiplyAdd<Half>(outputs.at[group + 3], w, Odd(v.z), Odd(v.w));
         } else {
-          MultiplyAdd<Half>(outputs.at[group], w, v.x, v.y);
-          MultiplyAdd<Half>(outputs.at[group + 1], w, v.z, v.w);
+          MultiplySlabs(outputs, group, w, second, v);
         }
       }
     }
@@ -92,9 +79,24 @@ class TensorMath {
   static constexpr bool kBytes = sizeof(Cache) == 1;
   static constexpr int kSteps = Config::kPaddedHeadDim / 16;
 
+  static constexpr int kSlabs = Scores<Config>::kSlabs;
+  static_assert(kSlabs <= (kBytes ? 1 : 2));
+
   // With wide heads the outputs leave no registers for the queries.
   static constexpr bool kHoldsQueries =
-      4 * (kSteps + Outputs<Config>::kGroups) <= 144;
+      4 * kSlabs * (kSteps + Outputs<Config>::kGroups) <= 144;
+
+  // Two groups of columns, for the one slab or both.
+  template <class Sums>
+  static void MultiplySlabs(Sums& sums, int group, const uint4& first,
+                            const uint4& second, const uint4& right) {
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      const uint4& left = slab == 0 ? first : second;
+      MultiplyAdd<Half>(sums.Tile(slab, group), left, right.x, right.y);
+      MultiplyAdd<Half>(sums.Tile(slab, group + 1), left, right.z, right.w);
+    }
+  }
 
   static unsigned Even(unsigned word) {
     return WidenAlternateBytes<Cache, 0>(word);
@@ -121,23 +123,26 @@ class TensorMath {
     }
   }
 
-  uint4 LoadQueries(int step) const {
+  uint4 LoadQueries(int slab, int step) const {
+    if (!kBytes && Config::kWarpRows > 8)
+      return LoadMatrices(
+          QueryRows<Config>::Down(queries_, 16 * slab, 32 * step));
     const uint2 low = LoadQueryPairs(queries_, 0, step);
     const uint2 high =
         Config::kWarpRows > 8 ? LoadQueryPairs(queries_, 1, step) : uint2{0, 0};
     return {low.x, high.x, low.y, high.y};
   }
 
-  uint4 Queries(int step) const {
+  uint4 Queries(int slab, int step) const {
     if constexpr (kHoldsQueries) {
-      return held_[step];
+      return held_[slab * kSteps + step];
     } else {
-      return LoadQueries(step);
+      return LoadQueries(slab, step);
     }
   }
 
   const char* queries_;
-  uint4 held_[kHoldsQueries ? kSteps : 1];
+  uint4 held_[kHoldsQueries ? kSlabs * kSteps : 1];
 };
 
 #endif

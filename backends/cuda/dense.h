@@ -1,0 +1,41 @@
+// Launches attention over dense tensors, by the kernel that the call names.
+#pragma once
+
+#include <optional>
+
+#include "graft/backends/cuda/cudnn_attention.h"
+#include "graft/backends/cuda/flash.h"
+
+namespace graft::cuda {
+
+class DensePlan {
+ public:
+  // Graft's own kernels serve every call that differs from this one only in
+  // smaller sizes or better alignment, and need no GPU here. One of them stands
+  // in for cuDNN if that is null or refuses the call.
+  DensePlan(const attention::Call& call, const GpuLimits& limits, Cudnn* cudnn,
+            const FlashTuning& tuning = {});
+
+  // The kernels that Launch takes.
+  std::vector<KernelSource> Sources() const;
+  bool uses_cudnn() const { return library_.has_value(); }
+  const FlashConfig& config() const { return config_; }
+
+  // Enough for the planned call itself.
+  int64_t workspace_bytes() const;
+  // The workspace is aligned to 256 bytes and may hold anything. Given scratch
+  // with counters, Graft's own kernels need none.
+  absl::Status Launch(const Gpu& gpu, std::span<const Kernel> kernels,
+                      const attention::Call& call, void* workspace,
+                      FlashScratch scratch, StreamHandle stream) const;
+
+ private:
+  int64_t CounterBytes(const FlashGrid& grid) const;
+
+  std::optional<CudnnPlan> library_;
+  FlashConfig config_;
+  FlashTuning tuning_;
+  FlashGrid planned_;
+};
+
+}  // namespace graft::cuda

@@ -1,0 +1,168 @@
+// What one block of a linear attention kernel does.
+#pragma once
+
+#include "graft/backends/cuda/kernels/linear/launch.h"
+#include "graft/backends/cuda/kernels/ptx.cuh"
+
+namespace graft::cuda {
+
+using attention::LinearParams;
+
+// elu(x) + 1, which does not cancel for negative x.
+inline float FeatureMap(float x) { return x > 0 ? x + 1 : FastExp(x); }
+
+// What a query's sums are multiplied by. A total that underflows counts as
+// zero.
+inline float InverseOf(float total) {
+  return total < 0x1p-126F ? 0 : __fdividef(1, total);
+}
+
+// One head's running sums in global memory; absent if `normaliser` is null.
+struct StoredSums {
+  float* state = nullptr;
+  float* normaliser = nullptr;
+  Int64 feature_step = 0;
+  Int64 channel_step = 0;
+  Int64 normaliser_step = 0;
+
+  bool present() const { return normaliser != nullptr; }
+  float& State(int feature, int channel) const {
+    return state[feature * feature_step + channel * channel_step];
+  }
+  float& Normaliser(int feature) const {
+    return normaliser[feature * normaliser_step];
+  }
+};
+
+// One KV head of one batch entry.
+struct Unit {
+  Unit(const LinearParams& p, unsigned number)
+      : number(number),
+        batch(number / p.kv_heads),
+        kv_head(number % p.kv_heads) {}
+
+  template <class T>
+  T* Row(const attention::Strided& tensor, int head, int token) const {
+    return static_cast<T*>(tensor.data) + batch * tensor.batch +
+           head * tensor.head + token * tensor.token;
+  }
+  int Head(const LinearParams& p, int member) const {
+    return kv_head * p.head_step + member * p.group_step;
+  }
+
+  StoredSums Given(const LinearParams& p) const {
+    if (p.normaliser.data == nullptr) return {};
+    return {Row<float>(p.state, kv_head, 0),
+            Row<float>(p.normaliser, kv_head, 0), p.state.token,
+            p.state.channel, p.normaliser.token};
+  }
+  StoredSums Segment(const LinearLaunch& launch, int segment) const {
+    float* first =
+        launch.sums + (Int64{number} * (launch.summed + 1) + segment) *
+                          launch.params.head_dim * launch.pitch;
+    return {first, first + launch.params.value_dim, launch.pitch, 1,
+            launch.pitch};
+  }
+
+  unsigned number;
+  int batch;
+  int kv_head;
+};
+
+// Starts from `from`, adds some keys, answers some queries (adding the key at
+// each one's position, if causal), and ends in `to`.
+struct Job {
+  explicit Job(const LinearLaunch& launch)
+      : unit(launch.params,
+             blockIdx.x / launch.channel_blocks / launch.segments),
+        channel_block(blockIdx.x % launch.channel_blocks) {
+    const LinearParams& p = launch.params;
+    const int segment = blockIdx.x / launch.channel_blocks % launch.segments;
+    if (launch.pass == LinearPass::kWhole) {
+      keys = launch.lead;
+      queries = p.queries;
+      from = to = unit.Given(p);
+    } else if (launch.pass == LinearPass::kAnswer) {
+      first_query = launch.opening + segment * launch.query_length;
+      queries = min(launch.query_length, p.queries - first_query);
+      from =
+          unit.Segment(launch, launch.lead_segments + (p.causal ? segment : 0));
+    } else if (segment == 0 && launch.opening > 0) {
+      queries = launch.opening;
+      to = unit.Segment(launch, 0);
+    } else {
+      const int own = segment - launch.lead_segments;
+      const int query = launch.opening + own * launch.query_length;
+      const int first =
+          own < 0 ? segment * launch.lead_length : p.keys - p.queries + query;
+      const int count = own < 0 ? min(launch.lead_length, launch.lead - first)
+                                : min(launch.query_length, p.queries - query);
+      first_key = max(first, 0);
+      keys = max(first + count - first_key, 0);
+      to = unit.Segment(launch, segment);
+    }
+  }
+
+  // Calls `visit(first channel, whether those are the last)` for the block's
+  // shares of the values' channels. A block that updates a state in place takes
+  // them all, because each needs the normaliser as it was.
+  template <class Config, class Visit>
+  void ForEachShare(const LinearLaunch& launch, Visit visit) const {
+    constexpr int kShares =
+        (Config::kValueDim + Config::kChannels - 1) / Config::kChannels;
+    if constexpr (kShares == 1) {
+      visit(0, true);
+    } else {
+#pragma unroll 1
+      for (int share = channel_block; share < kShares;
+           share += launch.channel_blocks)
+        visit(share * Config::kChannels, share + 1 == kShares);
+    }
+  }
+
+  Unit unit;
+  int channel_block;
+  int first_key = 0;
+  int keys = 0;
+  int first_query = 0;
+  int queries = 0;
+  StoredSums from;
+  StoredSums to;
+};
+
+// The launch between the other two, with a thread for each element of a state.
+// It also reads and updates the caller's state.
+inline void ScanSums(const LinearLaunch& launch) {
+  constexpr int kBatch = 8;
+  const LinearParams& p = launch.params;
+  const unsigned elements = p.head_dim * launch.pitch;
+  const unsigned blocks = (elements + kScanThreads - 1) / kScanThreads;
+  const Unit unit(p, blockIdx.x / blocks);
+  const unsigned element = blockIdx.x % blocks * kScanThreads + threadIdx.x;
+  const int feature = element / launch.pitch;
+  const int channel = element % launch.pitch;
+  AwaitPreviousKernel();
+  if (feature >= p.head_dim || channel > p.value_dim) return;
+  const StoredSums given = unit.Given(p);
+  float* const own = !given.present()        ? nullptr
+                     : channel < p.value_dim ? &given.State(feature, channel)
+                                             : &given.Normaliser(feature);
+  float* const sums = unit.Segment(launch, 0).state + element;
+  float sum = own != nullptr ? *own : 0;
+#pragma unroll 1
+  for (int first = 0; first < launch.summed; first += kBatch) {
+    float batch[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i)
+      batch[i] = sums[Int64{min(first + i, launch.summed - 1)} * elements];
+#pragma unroll
+    for (int i = 0; i < kBatch && first + i < launch.summed; ++i) {
+      sums[Int64{first + i} * elements] = sum;
+      sum += batch[i];
+    }
+  }
+  sums[Int64{launch.summed} * elements] = sum;
+  if (own != nullptr) *own = sum;
+}
+
+}  // namespace graft::cuda

@@ -1,0 +1,87 @@
+"""What the comparison scripts share: running `graft bench`, and timing a peer
+the way that it times Graft."""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+GRAFT = Path(__file__).parent.parent / "build" / "bin" / "graft"
+ROTATED_BYTES = 400 << 20
+REPLAYS = 15
+TOLERANCE = 2.5e-2
+
+Row = dict[str, Any]
+# Takes query, key and value as [batch, heads, tokens, d].
+Attention = Callable[[Any, Any, Any], Any]
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    result = argparse.ArgumentParser(description=description)
+    result.add_argument("--graft", type=Path, default=GRAFT)
+    result.add_argument("--json", type=Path, help="also write the figures here")
+    return result
+
+
+def run_graft(graft: Path, suite: str) -> dict[str, Any]:
+    done = subprocess.run(
+        [graft, "bench", suite, "--json"], stdout=subprocess.PIPE, check=False
+    )
+    if done.returncode:
+        sys.exit(done.returncode)
+    report: dict[str, Any] = json.loads(done.stdout)
+    return report
+
+
+def pytorch_kernel(backend: str, causal: bool = False) -> Attention:
+    import torch
+
+    def attend(query: Any, key: Any, value: Any) -> Any:
+        kernels = torch.nn.attention
+        with kernels.sdpa_kernel(getattr(kernels.SDPBackend, backend)):
+            return torch.nn.functional.scaled_dot_product_attention(
+                query,
+                key,
+                value,
+                is_causal=causal,
+                enable_gqa=query.shape[1] != key.shape[1],
+            )
+
+    return attend
+
+
+def check(result: Any, expected: Any) -> None:
+    error = (result - expected).norm() / expected.norm()
+    if not error <= TOLERANCE:
+        raise RuntimeError(f"the result is off by {error:.2g}")
+
+
+def microseconds(attend: Attention, inputs: Sequence[Sequence[Any]]) -> float:
+    """The median time of a call, over replays of a graph of one call for each input."""
+    import torch
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for operands in inputs:
+            attend(*operands)
+    times: list[float] = []
+    for _ in range(REPLAYS):
+        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        graph.replay()  # Keeps the GPU busy while the timed replay is queued.
+        start.record()
+        graph.replay()
+        stop.record()
+        stop.synchronize()
+        times.append(start.elapsed_time(stop) * 1e3 / len(inputs))
+    return statistics.median(times)
+
+
+def print_markdown(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    print("| " + " | ".join(heads) + " |\n|---|" + "---:|" * (len(heads) - 1))
+    for cells in rows:
+        print("| " + " | ".join(cells) + " |")
+    print()

@@ -1,0 +1,106 @@
+// Sweeps the configurations of the prompt and linear attention kernels over
+// their yardsticks. The first of each list is the one that Graft picks. With an
+// argument, it sweeps only the kernel of that name.
+#include "graft/backends/catalog.h"
+#include "graft/bench/prompt.h"
+#include "graft/ir/support/status.h"
+
+namespace graft::bench {
+namespace {
+
+std::vector<cuda::FlashTuning> Blocks(std::string_view kernel, int64_t width) {
+  if (kernel == kFlashTf32)
+    return {{}, {.tile_keys = 16}, {.warps = 8}, {.warps = 8, .tile_keys = 64}};
+  if (kernel == kFlashPrompt) {
+    if (width > 128) return {{}, {.warps = 4, .tile_keys = 32}};
+    return {
+        {}, {.tile_keys = 32, .stages = 3}, {.warps = 8}, {.warp_rows = 16}};
+  }
+  if (width > 128) return {{}, {.tile_keys = 64}};
+  if (width > 64)
+    return {{}, {.stages = 3, .query_stages = 1}, {.tile_keys = 176}};
+  return {{}, {.warps = 8}, {.warps = 12}};
+}
+
+std::string Label(const cuda::FlashConfig& c) {
+  return fmt::format("w{}r{}k{}s{}q{}", c.row_warps, c.warp_rows, c.tile_keys,
+                     c.stages, c.query_stages);
+}
+
+struct Variant {
+  std::string label;
+  std::vector<cuda::KernelSource> sources;
+  std::function<absl::StatusOr<double>()> time;
+};
+
+std::vector<Variant> Variants(Prompt& prompt, const PromptShape& shape,
+                              const std::string& kernel) {
+  std::vector<Variant> variants;
+  const auto add = [&](std::string label, const auto& plan) {
+    variants.push_back({std::move(label), plan.Sources(),
+                        [&prompt, plan] { return prompt.Time(plan); }});
+  };
+  if (kernel == kLinearChunked) {
+    for (const cuda::LinearTuning t :
+         {cuda::LinearTuning{}, {0, 1}, {0, 3, 2}, {64, 1, 3}, {64, 2, 2}})
+      add(fmt::format("c{}s{}b{}", t.channels, t.stages, t.resident),
+          prompt.PlanLinear(kernel, t));
+  } else if (kernel == kCudnn) {
+    add(kernel, prompt.Plan(kernel));
+  } else if (kernel != kFlashGeneral && kernel != kLinearRecurrent) {
+    for (const cuda::FlashTuning& tuning : Blocks(kernel, shape.head_dim)) {
+      const cuda::DensePlan plan = prompt.Plan(kernel, tuning);
+      add(Label(plan.config()), plan);
+      if (shape.score != ScoreFunction::kPlain) break;
+    }
+  }
+  return variants;
+}
+
+absl::Status SweepAll(std::string_view only) {
+  GRAFT_ASSIGN_OR_RETURN(Harness harness, Harness::Open(0));
+  std::vector<PromptShape> shapes = PrefillYardstick();
+  for (const PromptShape& shape : LinearYardstick()) shapes.push_back(shape);
+  std::vector<Prompt> prompts;
+  prompts.reserve(shapes.size());
+  std::vector<std::pair<std::string, std::vector<Variant>>> rows;
+  std::vector<cuda::KernelSource> sources;
+  for (const PromptShape& shape : shapes) {
+    if (!only.empty() &&
+        (only == kLinearChunked) != (shape.kind == AttentionKind::kLinear))
+      continue;
+    GRAFT_ASSIGN_OR_RETURN(Prompt prompt, Prompt::Create(harness, shape));
+    prompts.push_back(std::move(prompt));
+    for (const std::string& kernel : prompts.back().Admitted()) {
+      if (!only.empty() && kernel != only) continue;
+      rows.emplace_back(fmt::format("{} {}:", shape.ToString(), kernel),
+                        Variants(prompts.back(), shape, kernel));
+      for (const Variant& variant : rows.back().second)
+        sources.insert(sources.end(), variant.sources.begin(),
+                       variant.sources.end());
+    }
+  }
+  GRAFT_RETURN_IF_ERROR(harness.gpu().Load(sources).status());
+  for (const auto& [name, variants] : rows) {
+    if (variants.empty()) continue;
+    fmt::print("{}", name);
+    for (const Variant& variant : variants) {
+      const absl::StatusOr<double> time = variant.time();
+      fmt::print(
+          " {}={}", variant.label,
+          time.ok() ? fmt::format("{:.1f}", *time) : Message(time.status()));
+    }
+    fmt::print("\n");
+    std::fflush(stdout);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace graft::bench
+
+int main(int argc, char** argv) {
+  const absl::Status status = graft::bench::SweepAll(argc > 1 ? argv[1] : "");
+  if (!status.ok()) fmt::print(stderr, "{}\n", graft::Message(status));
+  return status.ok() ? 0 : 1;
+}

@@ -1,0 +1,144 @@
+#include "graft/runtime/compat/gpu_cuda.h"
+
+#include <mutex>
+
+#include "graft/backends/memory_plan.h"
+#include "graft/ir/support/status.h"
+#include "graft/runtime/compat/shared_gpu.h"
+#include "graft/runtime/devices.h"
+
+namespace graft::compat {
+namespace {
+
+std::string& LastError() {
+  thread_local std::string error;
+  return error;
+}
+
+absl::Status CheckCount(const ml::CudaBuffer& buffer, size_t count) {
+  if (static_cast<int64_t>(count) == buffer.size()) return absl::OkStatus();
+  return InvalidArgument("{} values do not match a buffer of {}", count,
+                         buffer.size());
+}
+
+}  // namespace
+
+absl::StatusOr<CallContext> SharedGpu::Context(int64_t bytes) {
+  if (bytes > workspace_bytes_ || workspaces_.empty()) {
+    bytes = std::max(bytes, 2 * workspace_bytes_);
+    GRAFT_ASSIGN_OR_RETURN(Buffer larger, device_->Allocate(bytes));
+    workspaces_.push_back(std::move(larger));
+    workspace_bytes_ = bytes;
+  }
+  return CallContext{.workspace = workspaces_.back().get(),
+                     .workspace_bytes = workspace_bytes_};
+}
+
+int Report(const absl::Status& status) {
+  if (status.ok()) return 1;
+  LastError() = Message(status);
+  return 0;
+}
+
+int WithGpu(const std::function<absl::Status(SharedGpu&)>& use) {
+  struct State {
+    std::recursive_mutex mutex;
+    absl::StatusOr<std::shared_ptr<Device>> device = OpenDevice("cuda");
+    SharedGpu gpu{device.value_or(nullptr)};
+  };
+  static auto* const kState = new State;
+  const std::scoped_lock lock(kState->mutex);
+  return Report(kState->device.ok() ? use(kState->gpu)
+                                    : kState->device.status());
+}
+
+DType ToDType(ml::CudaDType dtype) {
+  if (dtype == ml::CudaDType::F32) return DType::kF32;
+  return dtype == ml::CudaDType::F16 ? DType::kF16 : DType::kBF16;
+}
+
+}  // namespace graft::compat
+
+namespace ml {
+
+using graft::compat::SharedGpu;
+using graft::compat::ToDType;
+using graft::compat::WithGpu;
+
+const std::string& cuda_last_error() { return graft::compat::LastError(); }
+
+int cuda_available() {
+  return WithGpu([](SharedGpu&) { return absl::OkStatus(); });
+}
+
+void* cuda_stream() {
+  void* stream = nullptr;
+  WithGpu([&](SharedGpu& gpu) {
+    stream = gpu.device().queue();
+    return absl::OkStatus();
+  });
+  return stream;
+}
+
+int cuda_synchronize() {
+  // Even a read of nothing waits for the queue.
+  return WithGpu(
+      [](SharedGpu& gpu) { return gpu.device().Read(nullptr, nullptr, 0); });
+}
+
+CudaBuffer::CudaBuffer(int64_t size, CudaDType dtype) : dtype_(dtype) {
+  WithGpu([&](SharedGpu& gpu) -> absl::Status {
+    if (size < 0 || size > graft::kMaxBufferBytes)
+      return graft::InvalidArgument("a buffer cannot have {} elements", size);
+    GRAFT_ASSIGN_OR_RETURN(
+        memory_, gpu.device().Allocate(size * SizeOf(ToDType(dtype))));
+    size_ = size;
+    return absl::OkStatus();
+  });
+}
+
+int CudaBuffer::upload(std::span<const float> values) const {
+  return WithGpu([&](SharedGpu& gpu) {
+    GRAFT_RETURN_IF_ERROR(graft::compat::CheckCount(*this, values.size()));
+    if (dtype_ == CudaDType::F32)
+      return gpu.device().Write(data(), values.data(), size_ * 4);
+    graft::Tensor host(ToDType(dtype_), {size_});
+    for (int64_t i = 0; i < size_; ++i) host.SetDouble(i, values[i]);
+    return gpu.device().Write(data(), host.data(), host.byte_size());
+  });
+}
+
+int CudaBuffer::download(std::span<float> values) const {
+  return WithGpu([&](SharedGpu& gpu) {
+    GRAFT_RETURN_IF_ERROR(graft::compat::CheckCount(*this, values.size()));
+    if (dtype_ == CudaDType::F32)
+      return gpu.device().Read(values.data(), data(), size_ * 4);
+    graft::Tensor host(ToDType(dtype_), {size_});
+    GRAFT_RETURN_IF_ERROR(
+        gpu.device().Read(host.mutable_data(), data(), host.byte_size()));
+    for (int64_t i = 0; i < size_; ++i)
+      values[i] = static_cast<float>(host.GetDouble(i));
+    return absl::OkStatus();
+  });
+}
+
+int CudaGraph::capture(const std::function<int()>& calls) {
+  return WithGpu([&](SharedGpu& gpu) -> absl::Status {
+    GRAFT_ASSIGN_OR_RETURN(const graft::Queued replay, gpu.device().Record([&] {
+      return calls() != 0 ? absl::OkStatus()
+                          : absl::AbortedError(cuda_last_error());
+    }));
+    replay_ = [replay] {
+      return WithGpu([&](SharedGpu&) { return replay(); });
+    };
+    return absl::OkStatus();
+  });
+}
+
+int CudaGraph::launch() const {
+  return replay_ ? replay_()
+                 : graft::compat::Report(graft::InvalidArgument(
+                       "the graph has captured nothing"));
+}
+
+}  // namespace ml

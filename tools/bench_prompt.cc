@@ -1,0 +1,96 @@
+// `graft bench prefill` and `graft bench linear`.
+#include "graft/tools/bench_prompt.h"
+
+#include <algorithm>
+
+#include "graft/ir/support/status.h"
+#include "graft/tools/output.h"
+
+namespace graft::tools {
+namespace {
+
+using bench::PromptResult;
+using bench::PromptShape;
+
+Json ToJson(const PromptResult& result) {
+  const PromptShape& s = result.shape;
+  return {{"batch", s.batch},        {"heads", s.heads},
+          {"kv_heads", s.kv_heads},  {"head_dim", s.head_dim},
+          {"length", s.length},      {"dtype", Name(s.dtype)},
+          {"causal", s.causal},      {"score", Name(s.score)},
+          {"routed", result.routed}, {"us", result.times}};
+}
+
+// Flash attention is shown as TFLOP/s, where a causal mask halves the work.
+std::string Figure(const PromptResult& result, const std::string& column) {
+  const auto found = result.times.find(column);
+  if (found == result.times.end()) return "-";
+  const PromptShape& s = result.shape;
+  if (s.kind == AttentionKind::kLinear ||
+      s.score != bench::ScoreFunction::kPlain)
+    return fmt::format("{:.0f} us", found->second);
+  const double flops =
+      (s.causal ? 2.0 : 4.0) *
+      static_cast<double>(s.batch * s.heads * s.length * s.head_dim) *
+      static_cast<double>(s.length);
+  return fmt::format("{:.0f}", flops / found->second / 1e6);
+}
+
+std::vector<Row> ToTable(const std::vector<PromptResult>& results) {
+  std::set<std::string> columns;
+  for (const PromptResult& result : results) {
+    for (const auto& [name, time] : result.times) columns.insert(name);
+  }
+  std::vector<Row> rows = {{"batch x length, heads x d", "routed to"}};
+  rows[0].insert(rows[0].end(), columns.begin(), columns.end());
+  for (const PromptResult& result : results) {
+    Row& row = rows.emplace_back(Row{result.shape.ToString(), result.routed});
+    for (const std::string& column : columns)
+      row.push_back(Figure(result, column));
+  }
+  return rows;
+}
+
+}  // namespace
+
+absl::Status BenchPrompts(const DeviceInfo& gpu,
+                          const std::vector<bench::DecodeShape>& sizes,
+                          const Arguments& arguments) {
+  const bool linear = arguments.suite == "linear";
+  std::vector<PromptShape> shapes;
+  for (const bench::DecodeShape& s : sizes) {
+    if (s.queries != 1)
+      return InvalidArgument(
+          "--shape: bench {} has a query for each key, so it takes five "
+          "numbers",
+          arguments.suite);
+    for (const bool causal : {false, true}) {
+      shapes.push_back(
+          {s.batch, s.heads, s.kv_heads, s.head_dim, s.keys, causal, s.dtype,
+           linear ? AttentionKind::kLinear : AttentionKind::kSoftmax});
+    }
+  }
+  if (sizes.empty())
+    shapes = linear ? bench::LinearYardstick() : bench::PrefillYardstick();
+  std::vector<PromptResult> results;
+  Json json = {{"device", gpu.name}, {"rows", Json::array()}};
+  for (PromptShape& shape : shapes) {
+    shape.dtype = EnumFromName<DType>(arguments.dtype).value_or(shape.dtype);
+    GRAFT_ASSIGN_OR_RETURN(
+        results.emplace_back(),
+        In(shape.ToString(), bench::MeasurePrompt(gpu.ordinal, shape)));
+    json["rows"].push_back(ToJson(results.back()));
+  }
+  if (arguments.json) {
+    PrintJson(json);
+    return absl::OkStatus();
+  }
+  fmt::print("{} on {}\n\n",
+             linear ? "Linear attention"
+                    : "Prompt attention, in TFLOP/s unless marked,",
+             gpu.name);
+  PrintTable(ToTable(results));
+  return absl::OkStatus();
+}
+
+}  // namespace graft::tools
