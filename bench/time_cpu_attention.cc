@@ -86,7 +86,7 @@ double ErrorOf(const Attention& op, const std::vector<Tensor>& operands,
 }
 
 int Measure(DType dtype, const Extents& query, const Extents& cache) {
-  std::mt19937 engine(1);
+  std::mt19937 engine(1);  // NOLINT(bugprone-random-generator-seed)
   std::vector operands = {Normal(dtype, query, engine),
                           Normal(dtype, cache, engine),
                           Normal(dtype, cache, engine)};

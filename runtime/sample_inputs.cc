@@ -83,7 +83,7 @@ class Sampler {
   int64_t tokens_;
   int64_t vocabulary_;
   int64_t past_ = 0;
-  std::mt19937_64 engine_{1};
+  std::mt19937_64 engine_{1};  // NOLINT(bugprone-random-generator-seed)
   std::normal_distribution<double> normal_;
 };
 

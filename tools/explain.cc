@@ -151,6 +151,7 @@ std::string Cell(const std::vector<Remark>& remarks, const Group& sites,
 
 std::vector<Group> LikeSites(const std::vector<Remark>& remarks, bool all) {
   std::vector<std::string> keys;
+  keys.reserve(remarks.size());
   for (const Remark& remark : remarks) {
     keys.push_back(
         all || remarks.size() <= kMostSingleRows
