@@ -165,7 +165,9 @@ absl::Status LinearPlan::Launch(const Gpu& gpu, std::span<const Kernel> kernels,
                                 StreamHandle stream) const {
   const int64_t units = int64_t{call.params.batch} * call.params.kv_heads;
   if (units == 0) return absl::OkStatus();
-  LinearLaunch launch = Cut(call.params);
+  LinearParams params = call.params;
+  if (params.group == 0) params.queries = 0;
+  LinearLaunch launch = Cut(params);
   launch.sums = static_cast<float*>(workspace);
   const auto walk = [&](const LinearLaunch& pass) {
     return gpu.Launch(kernels[0], units * pass.segments * pass.channel_blocks,
