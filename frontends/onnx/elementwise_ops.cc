@@ -140,7 +140,6 @@ Lowerings ElementwiseLowerings() {
       {"Dropout", {1, Dropout}},
       {"Equal", Direct(Fn::kEq)},
       {"Erf", Direct(Fn::kErf)},
-      {"Exp", Direct(Fn::kExp)},
       {"Expm1", Direct(Fn::kExpm1)},
       {"Floor", Direct(Fn::kFloor)},
       {"Greater", Direct(Fn::kGt)},

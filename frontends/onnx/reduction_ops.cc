@@ -195,6 +195,28 @@ Value LogSoftmax(NodeContext& c, Value x, int64_t axis) {
   return c.builder().CastTo(c.Apply(Fn::kSub, {shifted, total}), c.dtype(x));
 }
 
+// The exponential of a LogSoftmax is a softmax, which recognition can read. The
+// builder merges equal nodes, so lowering that again tells if it is one.
+Result ExpOp(NodeContext& c) {
+  const auto node = [&](Value value) {
+    return c.builder().region().node(value);
+  };
+  const Value x = c.input(0);
+  const Value power =
+      node(x).Is<Cast>() && IsHalf(c.dtype(x)) ? node(x).operands[0] : x;
+  if (node(power).Is(Fn::kSub) && node(node(power).operands[0]).Is(Fn::kSub)) {
+    const std::vector<Value> shifted = node(node(power).operands[0]).operands;
+    const Node greatest = node(shifted[1]);
+    const auto* reduce = greatest.As<Reduce>();
+    if (reduce != nullptr && greatest.operands[0] == shifted[0] &&
+        IsFloat(c.dtype(power)) &&
+        LogSoftmax(c, shifted[0], reduce->axis) == power)
+      return c.builder().CastTo(
+          c.builder().Add(Softmax{reduce->axis}, {shifted[0]}), c.dtype(x));
+  }
+  return c.Apply(Fn::kExp, {x});
+}
+
 Value Hardmax(NodeContext& c, Value x, int64_t axis) {
   return c.builder().CastTo(IsFirstGreatest(c, x, axis), c.dtype(x));
 }
@@ -206,6 +228,7 @@ Lowerings ReductionLowerings() {
       {"ArgMax", AlongOneAxis(ArgMax)},
       {"ArgMin", AlongOneAxis(ArgMin)},
       {"CumSum", {2, CumSumOp}},
+      {"Exp", {1, ExpOp}},
       {"GlobalAveragePool", OverImage(Plain<Reduction::kMean>)},
       {"GlobalMaxPool", OverImage(Plain<Reduction::kMax>)},
       {"Hardmax", OnRows(Hardmax)},

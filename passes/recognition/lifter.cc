@@ -56,6 +56,7 @@ std::optional<Expr> Lifter::Expand(const Element& element) {
   if (node.Is<Constant>()) return FromConstant(element);
   if (node.Is<Concat>()) return FromConcat(element);
   if (node.Is<Gather>()) return FromGather(element);
+  if (node.Is<Scatter>()) return FromScatter(element);
   if (node.Is<CumSum>()) return FromCumSum(element);
   return std::nullopt;
 }
@@ -164,6 +165,21 @@ std::optional<Expr> Lifter::FromGather(const Element& element) {
   Element picked{node.operands[0], {}};
   for (const Expr along : index) picked.index.push_back(f_[along].index);
   return Lift(picked);
+}
+
+// An assignment to a slice that is the whole tensor.
+std::optional<Expr> Lifter::FromScatter(const Element& element) {
+  const Node& node = explorer_.node(element);
+  const Scatter& scatter = *node.As<Scatter>();
+  if (scatter.kind != ScatterKind::kReplace || !explorer_.AxesOf(element) ||
+      region_.type(node.operands[1]).shape != node.types[0].shape)
+    return std::nullopt;
+  const Term& target = f_[Lift({node.operands[1], element.index})];
+  if (target.form != Form::kIndex ||
+      target.index != element.index[scatter.axis])
+    return std::nullopt;
+  explorer_.Pass(element);
+  return Lift({node.operands[2], element.index});
 }
 
 // Running sums of one integer count.

@@ -28,6 +28,7 @@ class Lifter {
   Expr FromBand(const Element& element, const Band& band);
   std::optional<Expr> FromConcat(const Element& element);
   std::optional<Expr> FromGather(const Element& element);
+  std::optional<Expr> FromScatter(const Element& element);
   std::optional<Expr> FromCumSum(const Element& element);
 
   const Region& region_;

@@ -199,11 +199,12 @@ class Recogniser {
       const auto outsider = std::ranges::find_if(users_[id], [&](int user) {
         return !chain.contains(user) && user != probe.root;
       });
-      std::string text = "this is also used in another role";
+      std::string text = "this node's result is also used in another role";
       if (outsider != users_[id].end()) {
         text = *outsider == kReturned
-                   ? "this is also an output of the graph"
-                   : "this is also read by " + Label(region_, *outsider);
+                   ? "this node's result is also an output of the graph"
+                   : "this node's result is also read by " +
+                         Label(region_, *outsider);
       } else if (std::ranges::count(probe.arm.captured(), id, &Value::node) ==
                  0) {
         continue;

@@ -195,15 +195,34 @@ class Compiler {
            (!rounds && term.type != DType::kF64 && operand != DType::kF64);
   }
 
-  // What depends on key - query alone has one value for each diagonal. The
-  // graph's own ops work them out, so buckets of distances cannot round apart.
+  // Only the graph's own ops are sure to put a distance in the graph's bucket.
+  // A table also spares slow functions, but is not worth it with a cache: one
+  // that grows at every step keeps a decode step from being replayed.
+  bool NeedsTable(const std::vector<Expr>& terms) {
+    const bool cached =
+        !(p_.space.Extent(roles_.keys) - p_.space.Extent(roles_.queries))
+             .is_constant();
+    const auto any = [&](const auto& holds) {
+      return std::ranges::any_of(terms, holds);
+    };
+    const auto is_step = [&](Expr x) {
+      const Term& term = f_[x];
+      return term.Is(Fn::kFloor) || term.Is(Fn::kCeil) ||
+             (!term.of.empty() && IsFloat(f_[term.of.back()].type) &&
+              !IsFloat(term.type));
+    };
+    return any([&](Expr x) {
+             return !CanCompute(f_[x]) ||
+                    (!cached && f_[x].form == Form::kRead && writer_.IsWide(x));
+           }) ||
+           (any([&](Expr x) { return IsSlow(f_[x]); }) &&
+            (!cached || any(is_step)));
+  }
+
+  // What depends on key - query alone has one value for each diagonal.
   std::optional<int64_t> EmitDiagonals(Expr x) {
     const std::vector<Expr> terms = f_.TermsOf(x);
-    if (std::ranges::none_of(terms, [&](Expr at) {
-          return IsSlow(f_[at]) || !CanCompute(f_[at]) ||
-                 (f_[at].form == Form::kRead && writer_.IsWide(at));
-        }))
-      return std::nullopt;
+    if (!NeedsTable(terms)) return std::nullopt;
     const Dim last_query = p_.space.Extent(roles_.queries) - 1;
     const Vars diagonal = p_.space.Axis(
         p_.root, -2, Max(last_query + p_.space.Extent(roles_.keys), 1));

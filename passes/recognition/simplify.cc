@@ -208,9 +208,9 @@ std::optional<Expr> Formula::SimplifyComparison(Fn fn, Expr a, Expr b) {
         terms_[extreme.of[0]].form != Form::kIndex ||
         terms_[extreme.of[1]].form != Form::kIndex)
       continue;
-    std::vector<Expr> tests;
-    for (const Expr part : extreme.of)
-      tests.push_back(Apply(fn, {side == 0 ? part : a, side == 0 ? b : part}));
+    std::vector<Expr> tests = extreme.of;
+    for (Expr& part : tests)
+      part = Apply(fn, {side == 0 ? part : a, side == 0 ? b : part});
     return Apply(extreme.Is(Fn::kMax) == (side == 0) ? Fn::kAnd : Fn::kOr,
                  tests);
   }

@@ -139,7 +139,7 @@ class SoftmaxArm {
   // The keys that some query may see. A live length takes over from an offset
   // that is not constant, so that one launch serves every length.
   Dim LiveKeys(KeyBand& band) {
-    const Dim keys = p_.space.Extent(roles_.keys);
+    Dim keys = p_.space.Extent(roles_.keys);
     const Dim queries = p_.space.Extent(roles_.queries);
     if (op_.averages_empty_rows()) {
       // The mean is over the hidden keys too.

@@ -177,11 +177,6 @@ class WeightsMatcher {
     return f_.Bare(*shift);
   }
 
-  Decision WrongAxis(std::string text) const {
-    return p_.Stop(Reason::kSoftmaxAxis, path_.anchor, std::move(text),
-                   "normalise over the keys, and at most one sink column");
-  }
-
   Miss ReadSoftmax() {
     const Node& node = p_.region.nodes[path_.anchor];
     Element others = *f_.AsElement(exponential_);
@@ -191,17 +186,21 @@ class WeightsMatcher {
     const Dim extent = p_.space.Known(InnerExtent(p_.region, node));
     if (place.vars() != SetOf(keys()) || (others.vars() & place.vars()) != 0 ||
         !p_.space.Digits({0, place.steps}, length)) {
-      return WrongAxis(
-          "the softmax is not over the axis that the values are summed over");
+      return p_.Stop(
+          Reason::kSoftmaxAxis, path_.anchor,
+          "the softmax is not over the axis that the values are summed over",
+          "normalise over the keys");
     }
     std::vector<Column> columns = {{place, LiftInside(exponential_, place)}};
     if (extent == length + 1 && (place.offset == 0 || place.offset == 1)) {
       const Affine spare{place.offset == 0 ? length : 0};
       columns.push_back({spare, LiftInside(exponential_, spare)});
     } else if (extent != length || place.offset != 0) {
-      return WrongAxis(
-          fmt::format("the softmax is over {} columns, not {} keys",
-                      extent.ToString(), length.ToString()));
+      return p_.Stop(
+          Reason::kSoftmaxAxis, path_.anchor,
+          fmt::format("the softmax is over {} columns, but there are {} values",
+                      extent.ToString(), length.ToString()),
+          "give each column a value, except for at most one sink");
     }
     if (total_ && (surplus_ || columns.size() > 1))
       return Unnormalised(*total_);

@@ -108,6 +108,42 @@ TEST(MasksTest, PaddingReachesTheScoresByAnyArithmetic) {
     ExpectProved(Decoder(chain), "causal, mask");
 }
 
+TEST(MasksTest, AssignmentToAWholeTensorIsSeenThrough) {
+  const std::string text = Decoder(R"(
+      %new = select(%keep, %zero, %low)
+      %old = broadcast(%zero) {shape=[b,1,n,n + t]}
+      %places = broadcast(%key) {shape=[b,1,n,n + t]}
+      %m = scatter(%old, %places, %new) {axis=3} %s = add(%dots, %m))");
+  ExpectProved(text, "causal, mask");
+  const std::string reversed =
+      Replaced(text, "%places = broadcast(%key)",
+               "%back = slice(%key) {start=n + t - 1, length=n + t, step=-1} "
+               "%places = broadcast(%back)");
+  EXPECT_EQ(Fused(reversed).features(), "bias");
+}
+
+TEST(MasksTest, MaskOfOnesIsNoMask) {
+  const std::string text = Decoder("%s = select(%keep, %dots, %low)");
+  const Outcome outcome =
+      ExpectProved(Replaced(text, "%padding = cast(%mask)",
+                            "%ones = broadcast(%two) {shape=[b,1,1,n + t]} "
+                            "%padding = cast(%ones)"),
+                   "causal");
+  EXPECT_EQ(outcome.op.empty_row, EmptyRow::kNan);
+}
+
+TEST(MasksTest, LowestF16HidesOnlyWhereItIsAddedInF16) {
+  const std::string added =
+      "%m = select(%causal, %none, %fill) %sum = add(%x, %m) %s = cast(%sum) "
+      "{to=f32}";
+  const std::string operands = R"(
+      %none = constant() {value=T[] [0]} %fill = constant() {value=T[] [-65504]}
+      %x = cast(%dots) {to=T} )";
+  ExpectProved(Decoder(Replaced(operands, "T", "f16") + added), "causal");
+  ExpectProved(Decoder(Replaced(operands, "T", "f32") + added),
+               "score_program");
+}
+
 TEST(MasksTest, FillThatAScoreCouldOutweighIsNotInfinite) {
   Given given = kLeftPadded;
   given["q"] = {100};

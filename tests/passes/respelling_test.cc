@@ -1,5 +1,6 @@
 // Random attention must fuse however it is spelled, and whatever is one step
 // away from it must keep its answer.
+#include <cmath>
 #include <cstdlib>
 
 #include "graft/tests/passes/recognised.h"
@@ -57,13 +58,18 @@ void ExpectEveryRespellingFused(Spell spell, int trials) {
   }
 }
 
-// The mutant's inputs, unless the reference refuses them.
-std::optional<TensorMap> InputsIfItRuns(const Graph& graph,
-                                        const SymbolValues& sizes,
+// Inputs for a mutant. None if the reference refuses them, or if a value would
+// overflow in f32, which the reference does not model.
+std::optional<TensorMap> InputsIfItRuns(Graph graph, const SymbolValues& sizes,
                                         Random& random) {
   TensorMap inputs = random.InputsFor(graph, sizes);
+  for (int id = 0; id < std::ssize(graph.body.nodes); ++id)
+    graph.body.results.push_back({id});
   try {
-    Expected(graph, inputs, sizes);
+    for (const reference::Array& array : Expected(graph, inputs, sizes)) {
+      if (std::ranges::any_of(array.values, [](double x) { return x > 1e38; }))
+        return std::nullopt;
+    }
   } catch (const std::exception&) {
     return std::nullopt;
   }
@@ -80,7 +86,12 @@ void ExpectMutantsKeepTheirAnswer(Spell spell, int trials) {
       mutant = Mutate(spelling.graph, random);
     const std::optional<TensorMap> inputs =
         InputsIfItRuns(*mutant, spelling.sizes, random);
-    if (!inputs) continue;
+    // A zero denominator gives zero in linear attention, not NaN.
+    if (!inputs || (spell == SpellLinearAttention &&
+                    std::ranges::any_of(
+                        Expected(*mutant, *inputs, spelling.sizes)[0].values,
+                        [](double x) { return std::isnan(x); })))
+      continue;
     Graph fused = *mutant;
     Must(FuseAttention(fused, WithAnyKernels()));
     ++by_branches.at(CountBranches(fused));

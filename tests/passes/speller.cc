@@ -354,7 +354,7 @@ class Speller {
           random_.OneIn(3) ? s : Apply(Fn::kSub, s, Highest(s));
       const Value e = Exp(shifted);
       if (random_.OneIn(3)) return Divided(Product(e, v), Sum(e, 3));
-      p = random_.OneIn(2)
+      p = shifted == s || random_.OneIn(2)
               ? Divided(e, Sum(e, 3))
               : Exp(Apply(Fn::kSub, shifted, b_.Apply(Fn::kLog, {Sum(e, 3)})));
     }
