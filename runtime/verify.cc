@@ -137,10 +137,14 @@ class Examiner {
               return QuoteIfNeeded(size.first);
             }));
       }
-      if (const Range range = Dim::Symbol(name).Bounds(model_.symbols);
-          !range.Contains(value)) {
-        return OutOfRange("the size {} must be in {}, not {}",
-                          QuoteIfNeeded(name), range.ToString(), value);
+      const SymbolValues size = {{name, value}};
+      if (std::ranges::none_of(phases_, [&](const Phase& phase) {
+            return Fits(size, RangesIn(model_, phase));
+          })) {
+        return OutOfRange(
+            "the size {} must be in {}, not {}", QuoteIfNeeded(name),
+            Dim::Symbol(name).Bounds(RangesIn(model_, phases_[0])).ToString(),
+            value);
       }
     }
     return absl::OkStatus();
@@ -190,7 +194,9 @@ class Examiner {
       if (report.ok()) report->made_up = true;
       if (report.ok() || model_ran_) return report;
       if (limit == 0) {
-        return In("the model refuses made-up inputs, so give it real ones",
+        return In(options_.sizes.empty()
+                      ? "the model refuses made-up inputs, so give it real ones"
+                      : "the model refuses made-up inputs of these sizes",
                   report.status());
       }
     }

@@ -65,7 +65,7 @@ def test_help_and_version(graft):
         (["explain", TINY_LLAMA, "--size", "new=3"], "need --arm measured"),
         (["verify", TINY_LLAMA, "--size", "3"], "of the form NAME=N"),
         (["verify", TINY_LLAMA, "--size", "n=3"], "it has: batch, new, past"),
-        (["verify", TINY_LLAMA, "--size", "new=-1"], "new must be in"),
+        (["verify", TINY_LLAMA, "--size", "new=9", "--capacity", "8"], "in 1..8"),
         (["verify", TINY_LLAMA, "--size", "past=999999999"], "cannot make up"),
         (["verify", TINY_LLAMA, "--size", "new=3", "--inputs", "x"], "excludes"),
         (["verify", TINY_LLAMA, "--inputs", "absent"], "cannot read absent"),
