@@ -64,6 +64,30 @@ TEST_P(VarlenStreamTest, ReplayFollowsTheLengthsAndIgnoresTheWorkspace) {
   EXPECT_TRUE(Near(replayed, expected, reference::Tolerance(DType::kBF16)));
 }
 
+TEST_P(VarlenStreamTest, ReplayedPromptsFollowTheLengths) {
+  Random random(2);
+  VarlenCase c{random.Values(DType::kBF16, {200, 2, 64})};
+  for (const VarlenInput input : {kPastKey, kPastValue})
+    c.inputs[input] = random.Values(DType::kBF16, {2, 1, 900, 64});
+  for (const std::string_view kernel : {kFlashHopper, kFlashPrompt}) {
+    DeviceTensors memory(*device());
+    c.SetLengths({{1, 1}, {1, 1}});
+    VarlenArguments a = memory.ArgumentsFor(c);
+    a.kernel = kernel;
+    if (!VarlenWorkspaceBytes(*device(), a).ok()) continue;
+    const CallContext context = memory.ContextFor(a);
+    const Queued replay = Must(device()->Record(
+        [&] { return GroupQueryAttentionVarlen(*device(), a, context); }));
+    for (const int64_t first : {199, 70}) {
+      c.SetLengths({{first, 4 * first}, {200 - first, 333}});
+      memory.Overwrite(a.cu_seqlens_q, c.cu_seqlens_q);
+      memory.Overwrite(a.cu_seqlens_k, c.cu_seqlens_k);
+      ASSERT_OK(replay());
+      EXPECT_TRUE(c.Accepts({memory.Get(a.output)})) << kernel;
+    }
+  }
+}
+
 TEST_P(VarlenStreamTest, SeesWhatItsStreamWroteLate) {
   cuda::Gpu& gpu = *Must(cuda::Gpu::Open(0));
   const auto stream = Must(gpu.NewStream());

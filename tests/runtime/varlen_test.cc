@@ -199,25 +199,35 @@ TEST_P(VarlenTest, SplitsMergeInNaturalLogarithms) {
 }
 
 TEST_P(VarlenTest, BlockBeyondTwoToThe31Elements) {
-  constexpr int64_t kBlocks = (int64_t{1} << 20) + 2;
-  const Buffer pool = Must(device()->Allocate(kBlocks * 16 * 128 * 2));
+  constexpr int64_t kBlocks = (int64_t{1} << 17) + 2;
   Random random(3);
-  const Tensor block = random.Values(DType::kF16, {1, 16, 1, 128});
-  VarlenCase c{random.Values(DType::kF16, {1, 4, 128})};
-  c.SetLengths({{1, 16}});
-  c.inputs = {{kPastKey, block},
-              {kPastValue, block},
-              {kKvcacheStart, Tensor(DType::kI32, {1, 1})}};
-  DeviceTensors memory(*device());
-  VarlenArguments arguments = memory.ArgumentsFor(c);
-  const Tensor near = memory.Run(arguments)[0];
-  arguments.past_key = arguments.past_value =
-      TensorRef::Dense(pool.get(), DType::kF16, {kBlocks, 16, 1, 128});
-  ASSERT_OK(device()->Write(arguments.past_key.At((kBlocks - 1) * block.size()),
-                            block.data(), block.byte_size()));
-  memory.Overwrite(arguments.kvcache_start,
-                   Tensor::FromInts(DType::kI32, {1, 1}, {kBlocks - 1}));
-  EXPECT_EQ(memory.Run(arguments)[0], near);
+  const Tensor block = random.Values(DType::kF16, {1, 128, 1, 128});
+  const Buffer pool = Must(device()->Allocate(kBlocks * block.byte_size()));
+  const TensorRef far =
+      TensorRef::Dense(pool.get(), DType::kF16, {kBlocks, 128, 1, 128});
+  ASSERT_OK(device()->Write(far.At((kBlocks - 1) * block.size()), block.data(),
+                            block.byte_size()));
+  // A decode step; a prompt of whole tiles; and one whose tile is not full.
+  for (const auto& [queries, keys] :
+       {std::pair(1, 128), {40, 128}, {40, 100}}) {
+    for (const std::string_view kernel :
+         {kFlashHopper, kFlashPrompt, kFlashGeneral, kCpuFlash}) {
+      VarlenCase c{random.Values(DType::kF16, {queries, 4, 128})};
+      c.SetLengths({{queries, keys}});
+      c.inputs = {{kPastKey, block},
+                  {kPastValue, block},
+                  {kKvcacheStart, Tensor(DType::kI32, {1, 1})}};
+      DeviceTensors memory(*device());
+      VarlenArguments arguments = memory.ArgumentsFor(c);
+      arguments.kernel = kernel;
+      if (!VarlenWorkspaceBytes(*device(), arguments).ok()) continue;
+      const Tensor near = memory.Run(arguments)[0];
+      arguments.past_key = arguments.past_value = far;
+      memory.Overwrite(arguments.kvcache_start,
+                       Tensor::FromInts(DType::kI32, {1, 1}, {kBlocks - 1}));
+      EXPECT_EQ(memory.Run(arguments)[0].bytes(), near.bytes()) << kernel;
+    }
+  }
 }
 
 TEST_P(VarlenTest, BatchBeyondTheGridLimit) {
