@@ -65,30 +65,30 @@ KernelEnvelope OnCpu(std::string_view name, KernelEnvelope kernel) {
 
 }  // namespace
 
-// The shares are those that `graft bench` shows on an H100.
+// The shares of the tensor-core kernels are what `graft bench` shows on an
+// H100. Those of the others are estimates.
 std::vector<KernelEnvelope> BuiltinKernels() {
   KernelEnvelope decode = OnTensorCores(kFlashDecode, {2, 0.95, 0.2, true});
   decode.queries.max = kMaxDecodeQueries;
 
-  KernelEnvelope hopper =
-      OnTensorCores(kFlashHopper, {3, 0.7, 0.58, true, 128});
+  KernelEnvelope hopper = OnTensorCores(kFlashHopper, {3, 0.7, 0.6, true, 128});
   hopper.sm = {90, 90};
   hopper.features.erase(Feature::kQuantisedKv);
 
-  KernelEnvelope cudnn = OnTensorCores(kCudnn, {4, 0.7, 0.62, true, 128});
+  KernelEnvelope cudnn = OnTensorCores(kCudnn, {4, 0.7, 0.57, true, 128});
   cudnn.head_dim_step = 8;
 
   cudnn.features = {Feature::kCausal, Feature::kWindow, Feature::kValueDim};
   cudnn.fixed_sizes = true;
   cudnn.library = kCudnn;
 
-  KernelEnvelope tf32 = OnTensorCores(kFlashTf32, {2.5, 0.7, 0.055, true, 64});
+  KernelEnvelope tf32 = OnTensorCores(kFlashTf32, {2.5, 0.7, 0.06, true, 64});
   tf32.dtypes = {DType::kF32};
   tf32.head_dim.max = 128;
   tf32.features.erase(Feature::kQuantisedKv);
 
   const KernelEnvelope recurrent =
-      Linear(kLinearRecurrent, {1.5, 0.5, 0.1, false});
+      Linear(kLinearRecurrent, {2, 0.5, 0.02, false});
   return {decode,
           OnTensorCores(kFlashPrompt, {2.5, 0.7, 0.32, true, 64}),
           hopper,

@@ -19,6 +19,8 @@ namespace {
 namespace fe = cudnn_frontend;
 using attention::Call;
 
+constexpr int kMaxGridRows = 65535;
+
 const absl::Status& LoadCudnn() {
   static const auto* const kStatus = new absl::Status([]() -> absl::Status {
     if (const char* setting = std::getenv("GRAFT_CUDNN");
@@ -82,6 +84,9 @@ absl::Status CheckSupport(const Call& call) {
   }
   for (const auto& [refused, what] :
        {std::pair(!IsHalf(call.dtype), "this type"),
+        // It plans for those, and then fails to launch.
+        {std::max(p.batch, p.kv_heads * p.group) > kMaxGridRows,
+         "more than 65,535 batch entries or heads"},
         {!(p.scale > 0), "a scale that is not positive"},
         {p.group_step != 1 && p.group > 1, "tiled heads"},
         {p.window > 0 && !p.causal, "a window without a causal mask"},

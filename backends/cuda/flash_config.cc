@@ -98,6 +98,11 @@ void ChoosePromptBlock(const Call& call, const FlashTuning& tuning,
                          ? 32
                          : 64;
   config.stages = 2;
+  // That many scores beside that many outputs spill on all but sm_90.
+  if (config.warp_rows == 32 && config.value_dim > 64 && limits.sm != 90) {
+    config.tile_keys = 32;
+    config.stages = 3;
+  }
   if (tuning.warp_rows > 0) config.warp_rows = tuning.warp_rows;
   if (tuning.warps > 0) config.row_warps = tuning.warps;
 }
