@@ -46,3 +46,8 @@ if(GRAFT_BUILD_RUNTIME)
     add_subdirectory(tests)
   endif()
 endif()
+
+graft_precompile(graft_ir
+  graft_passes graft_frontends graft_backends graft_cpu graft_reference
+  graft_cuda graft_runtime graft_bench graft
+  HEADERS ${GRAFT_COMMON_HEADERS})

@@ -26,3 +26,23 @@ function(graft_layer name)
   graft_configure(graft_${name})
   target_link_libraries(graft_${name} PUBLIC ${layer_USES})
 endfunction()
+
+# Parsing these takes a third of the time to compile a typical source.
+set(GRAFT_COMMON_HEADERS
+  <algorithm> <cmath> <filesystem> <functional> <map> <memory> <set> <span>
+  <variant> <absl/status/statusor.h> <spdlog/fmt/fmt.h>)
+
+# graft_precompile(OWNER TARGETS... HEADERS headers...) precompiles the headers
+# once for targets that have the same flags.
+function(graft_precompile owner)
+  cmake_parse_arguments(with "" "" "HEADERS" ${ARGN})
+  if(NOT PROJECT_IS_TOP_LEVEL)
+    return()
+  endif()
+  target_precompile_headers(${owner} PRIVATE ${with_HEADERS})
+  foreach(target IN LISTS with_UNPARSED_ARGUMENTS)
+    if(TARGET ${target})
+      target_precompile_headers(${target} REUSE_FROM ${owner})
+    endif()
+  endforeach()
+endfunction()

@@ -50,4 +50,7 @@ list(REMOVE_ITEM suites graft_testing)
 foreach(suite IN LISTS suites)
   target_compile_options(${suite} PRIVATE -O0)
 endforeach()
-set_source_files_properties(support/varlen_case.cc PROPERTIES COMPILE_OPTIONS -O1)
+set_source_files_properties(support/varlen_case.cc PROPERTIES
+  COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
+graft_precompile(${suites}
+  HEADERS ${GRAFT_COMMON_HEADERS} <random> <gmock/gmock.h> <gtest/gtest.h>)

@@ -15,8 +15,9 @@ target_include_directories(graft_cpu SYSTEM PRIVATE
   "${GRAFT_CBLAS_INCLUDE}" "${GRAFT_HIGHWAY_INCLUDE}")
 target_link_libraries(graft_cpu PRIVATE "${GRAFT_OPENBLAS}" "${GRAFT_HIGHWAY}")
 # These let the compiler use vectors for score programs, and change no result.
-set_source_files_properties(vector/row_math.cc PROPERTIES COMPILE_OPTIONS
-  "-ftree-vectorize;-fno-math-errno;-fno-trapping-math")
+set_source_files_properties(vector/row_math.cc PROPERTIES
+  COMPILE_OPTIONS "-ftree-vectorize;-fno-math-errno;-fno-trapping-math"
+  SKIP_PRECOMPILE_HEADERS ON)
 
 graft_layer(reference reference.cc reference_attention.cc
   reference_linear.cc reference_varlen.cc

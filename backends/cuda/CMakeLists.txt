@@ -50,6 +50,7 @@ if(GRAFT_CUDNN_INCLUDE AND GRAFT_CUDNN_FRONTEND_INCLUDE)
   # The front end is large and only plans, so optimising it wastes a minute.
   set_source_files_properties(cudnn_attention.cc PROPERTIES
     COMPILE_OPTIONS -O0
+    SKIP_PRECOMPILE_HEADERS ON
     COMPILE_DEFINITIONS "GRAFT_HAVE_CUDNN;NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING;CUDNN_FRONTEND_SKIP_JSON_LIB")
 endif()
 set_source_files_properties(dynamic_library.cc PROPERTIES COMPILE_DEFINITIONS
