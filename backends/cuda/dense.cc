@@ -53,8 +53,8 @@ absl::Status DensePlan::Launch(const Gpu& gpu, std::span<const Kernel> kernels,
   const FlashGrid grid = ChooseFlashGrid(call, config_, gpu.limits(), tuning_);
   if (scratch.counters == nullptr) {
     scratch.counters = static_cast<unsigned*>(workspace);
-    scratch.partials =
-        static_cast<float*>(workspace) + CounterBytes(grid) / sizeof(float);
+    scratch.partials = reinterpret_cast<float*>(
+        static_cast<std::byte*>(workspace) + CounterBytes(grid));
     GRAFT_RETURN_IF_ERROR(gpu.Fill(workspace, 0, CounterBytes(grid), stream));
   }
   if (int64_t{call.params.group} * call.max_queries > INT32_MAX) {
