@@ -17,7 +17,10 @@ std::string Label(const std::vector<std::string>& lines) {
   std::vector<std::string> shown;
   for (std::string line : lines) {
     if (line.empty()) continue;
-    if (line.size() > kLongestLine) line = line.substr(0, kLongestLine) + "...";
+    if (line.size() > kLongestLine) {
+      line.resize(kLongestLine);
+      line += "...";
+    }
     shown.push_back(
         absl::StrReplaceAll(AsUtf8(Printable(line)),
                             {{"\\", "\\\\"}, {"\"", "\\\""}, {"&", "&amp;"}}));

@@ -90,19 +90,16 @@ void ChoosePromptBlock(const Call& call, const FlashTuning& tuning,
   const bool many_rows =
       call.batch_invariant || call.total_queries * p.group * p.kv_heads >=
                                   int64_t{128} * limits.multiprocessors;
-  config.warp_rows =
-      config.finishes_rows() && many_rows && !wide && !sides ? 32 : 16;
+  // More outputs for 32 rows spill on all but sm_90.
+  const bool roomy =
+      !wide && !sides && (config.value_dim <= 64 || limits.sm == 90);
+  config.warp_rows = config.finishes_rows() && many_rows && roomy ? 32 : 16;
   config.row_warps = wide && many_rows ? 2 * kPromptWarps : kPromptWarps;
   config.tile_keys = config.products == Products::kTf32 ||
                              config.page_size % 64 != 0 || (wide && sides)
                          ? 32
                          : 64;
   config.stages = 2;
-  // That many scores beside that many outputs spill on all but sm_90.
-  if (config.warp_rows == 32 && config.value_dim > 64 && limits.sm != 90) {
-    config.tile_keys = 32;
-    config.stages = 3;
-  }
   if (tuning.warp_rows > 0) config.warp_rows = tuning.warp_rows;
   if (tuning.warps > 0) config.row_warps = tuning.warps;
 }
