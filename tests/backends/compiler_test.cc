@@ -168,33 +168,34 @@ TEST(CompilerTest, ALongPromptNeedsNoMemoryForEachScore) {
 
 TEST_P(CompileTest, PackedAttentionKernels) {
   std::vector<cuda::KernelSource> sources = {cuda::RmsNormSource(DType::kBF16)};
-  for (const DType cache : {DType::kI8, DType::kF8E4M3}) {
-    // A prompt and a decode token are appended to a copy of a paged cache.
-    std::array<float, 2> memory = {};
-    const auto tensor = [&](DType dtype, Extents shape) {
-      return TensorRef::Dense(memory.data(), dtype, std::move(shape));
-    };
-    const TensorRef rows = tensor(DType::kBF16, {41, 2, 64});
-    const TensorRef starts = tensor(DType::kI32, {3});
-    const TensorRef pool =
-        tensor(cache, {9, cache == DType::kI8 ? 64 : 3, 2, 64});
-    const TensorRef table = tensor(DType::kF32, {99, 32});
-    const TensorRef scale = tensor(DType::kF32, {});
-    const TensorRef present = TensorRef::Dense(&memory[1], cache, pool.shape);
-    using enum VarlenInput;
-    const attention::VarlenCall packed = Must(attention::MakeVarlenCall(
-        {.inputs = {kKey, kValue, kPastKey, kPastValue, kKvcacheStart, kRopeCos,
-                    kRopeSin, kKScale, kVScale},
-         .kernel =
-             std::string(GetParam() >= 80 ? kFlashPrompt : kFlashGeneral)},
-        std::array{rows, starts, starts, rows, rows, pool, pool,
-                   tensor(DType::kI32, {2, 20}), table, table, scale, scale},
-        {rows, {}, present, present}));
-    const std::vector<cuda::KernelSource> own =
-        cuda::VarlenPlan(packed, GpuLimits::Typical(GetParam())).Sources();
-    EXPECT_EQ(own.size(), 5);
-    sources.insert(sources.end(), own.begin(), own.end());
-  }
+  // The types take turns. Each is compiled with and without the conversions of
+  // sm_89.
+  const DType cache =
+      GetParam() % 20 == 0 || GetParam() == 75 ? DType::kI8 : DType::kF8E4M3;
+  // A prompt and a decode token are appended to a copy of a paged cache.
+  std::array<float, 2> memory = {};
+  const auto tensor = [&](DType dtype, Extents shape) {
+    return TensorRef::Dense(memory.data(), dtype, std::move(shape));
+  };
+  const TensorRef rows = tensor(DType::kBF16, {41, 2, 64});
+  const TensorRef starts = tensor(DType::kI32, {3});
+  const TensorRef pool =
+      tensor(cache, {9, cache == DType::kI8 ? 64 : 3, 2, 64});
+  const TensorRef table = tensor(DType::kF32, {99, 32});
+  const TensorRef scale = tensor(DType::kF32, {});
+  const TensorRef present = TensorRef::Dense(&memory[1], cache, pool.shape);
+  using enum VarlenInput;
+  const attention::VarlenCall packed = Must(attention::MakeVarlenCall(
+      {.inputs = {kKey, kValue, kPastKey, kPastValue, kKvcacheStart, kRopeCos,
+                  kRopeSin, kKScale, kVScale},
+       .kernel = std::string(GetParam() >= 80 ? kFlashPrompt : kFlashGeneral)},
+      std::array{rows, starts, starts, rows, rows, pool, pool,
+                 tensor(DType::kI32, {2, 20}), table, table, scale, scale},
+      {rows, {}, present, present}));
+  const std::vector<cuda::KernelSource> own =
+      cuda::VarlenPlan(packed, GpuLimits::Typical(GetParam())).Sources();
+  EXPECT_EQ(own.size(), 5);
+  sources.insert(sources.end(), own.begin(), own.end());
   CompileAll(sources);
 }
 
