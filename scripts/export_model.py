@@ -31,9 +31,7 @@ class WithFlatCache(torch.nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
-        self.positioned = (
-            "position_ids" in inspect.signature(model.forward).parameters
-        )
+        self.positioned = "position_ids" in inspect.signature(model.forward).parameters
 
     def forward(
         self, input_ids: Any, attention_mask: Any, position_ids: Any, past: list[Any]
