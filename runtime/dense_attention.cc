@@ -22,9 +22,7 @@ class Operands {
 absl::Status CheckOutput(std::string_view name, const TensorRef& tensor,
                          const Type& wanted) {
   GRAFT_RETURN_IF_ERROR(CheckMemory(name, tensor));
-  if (tensor.type() == wanted) return absl::OkStatus();
-  return InvalidArgument("{} is {}, not {}", name, tensor.type().ToString(),
-                         wanted.ToString());
+  return attention::CheckOutput(name, tensor, wanted);
 }
 
 template <class Arguments>

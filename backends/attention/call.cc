@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "graft/ir/support/status.h"
+
 namespace graft::attention {
 namespace {
 
@@ -34,6 +36,17 @@ Table ToTable(const TensorRef& tensor) {
       tensor.dtype == DType::kF16 ? Table::kF16 : Table::kBF16;
   return {tensor.data, Narrow(Stride(tensor, 0)), Narrow(Stride(tensor, 1)),
           IsHalf(tensor.dtype) ? half : Table::kF32};
+}
+
+absl::Status CheckOutput(std::string_view name, const TensorRef& given,
+                         const Type& wanted) {
+  if (!given.present())
+    return InvalidArgument("{} is missing; it takes {}", name,
+                           wanted.ToString());
+  if (given.type() != wanted)
+    return InvalidArgument("{} is {}, not {}", name, given.type().ToString(),
+                           wanted.ToString());
+  return absl::OkStatus();
 }
 
 Call MakeCall(const Attention& op, std::span<const TensorRef> operands,

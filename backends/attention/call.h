@@ -44,6 +44,10 @@ Indices ToIndices(const TensorRef& tensor);
 // A scalar, a vector of rows or a matrix, or absent.
 Table ToTable(const TensorRef& tensor);
 
+// That an output is present, and of the type that the op gives.
+absl::Status CheckOutput(std::string_view name, const TensorRef& given,
+                         const Type& wanted);
+
 // The call for an `attention` op on operands that it accepts.
 Call MakeCall(const Attention& op, std::span<const TensorRef> operands,
               const TensorRef& output, const SymbolValues& sizes);

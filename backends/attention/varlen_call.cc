@@ -30,17 +30,6 @@ Strided Packed(const TensorRef& tensor, int64_t width) {
           tensor.strides[0], channel};
 }
 
-absl::Status CheckOutput(std::string_view name, const TensorRef& given,
-                         const Type& wanted) {
-  if (!given.present())
-    return InvalidArgument("{} is missing; it takes {}", name,
-                           wanted.ToString());
-  if (given.type() != wanted)
-    return InvalidArgument("{} is {}, not {}", name, given.type().ToString(),
-                           wanted.ToString());
-  return absl::OkStatus();
-}
-
 class CallMaker {
  public:
   CallMaker(const VarlenAttention& op, std::span<const TensorRef> operands,
