@@ -16,6 +16,10 @@ function(graft_configure target)
     -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off
     $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict -Wno-maybe-uninitialized>
     $<$<BOOL:${GRAFT_WERROR}>:-Werror>)
+  # One set of objects serves programs and shared libraries. Programs get the
+  # same flags as the layers, whose precompiled headers they reuse.
+  target_compile_options(${target} PRIVATE -fPIC -fvisibility=hidden
+    $<$<COMPILE_LANGUAGE:CXX>:-fvisibility-inlines-hidden>)
 endfunction()
 
 # graft_layer(NAME SOURCES... [USES targets...]) defines graft::NAME.
