@@ -31,7 +31,9 @@ KernelEnvelope General() {
                         .cost = KernelCost{2.5, 0.7, 0.15, false}};
   for (size_t i = 0; i < EnumNames(Feature{}).size(); ++i)
     kernel.features.insert(static_cast<Feature>(i));
-  kernel.features.erase(Feature::kState);
+  for (const Feature feature :
+       {Feature::kState, Feature::kDeterministic, Feature::kNoLogSumExp})
+    kernel.features.erase(feature);
   return kernel;
 }
 
@@ -50,6 +52,22 @@ KernelEnvelope Linear(std::string_view name, const KernelCost& cost) {
   kernel.kind = AttentionKind::kLinear;
   if (cost.tensor_cores) kernel.sm.min = 80;
   kernel.features = {Feature::kCausal, Feature::kValueDim, Feature::kState};
+  kernel.cost = cost;
+  return kernel;
+}
+
+// For the GPUs and types of a forward kernel.
+KernelEnvelope Backward(std::string_view name, KernelEnvelope kernel,
+                        const KernelCost& cost) {
+  kernel.name = name;
+  kernel.kind = AttentionKind::kBackward;
+  kernel.head_dim.max = kMaxBackwardHeadDim;
+  if (kernel.library.empty()) {
+    kernel.features = {Feature::kCausal,     Feature::kWindow,
+                       Feature::kSoftcap,    Feature::kValueDim,
+                       Feature::kOffset,     Feature::kDeterministic,
+                       Feature::kNoLogSumExp};
+  }
   kernel.cost = cost;
   return kernel;
 }
@@ -77,7 +95,6 @@ std::vector<KernelEnvelope> BuiltinKernels() {
 
   KernelEnvelope cudnn = OnTensorCores(kCudnn, {4, 0.7, 0.57, true, 128});
   cudnn.head_dim_step = 8;
-
   cudnn.features = {Feature::kCausal, Feature::kWindow, Feature::kValueDim};
   cudnn.fixed_sizes = true;
   cudnn.library = kCudnn;
@@ -89,6 +106,8 @@ std::vector<KernelEnvelope> BuiltinKernels() {
 
   const KernelEnvelope recurrent =
       Linear(kLinearRecurrent, {2, 0.5, 0.02, false});
+  const KernelEnvelope backward =
+      Backward(kBackwardGeneral, General(), {4, 0.4, 0.1, false});
   return {decode,
           OnTensorCores(kFlashPrompt, {2.5, 0.7, 0.32, true, 64}),
           hopper,
@@ -98,7 +117,8 @@ std::vector<KernelEnvelope> BuiltinKernels() {
           Linear(kLinearChunked, {3, 0.55, 0.15, true, 32}),
           recurrent,
           OnCpu(kCpuFlash, General()),
-          OnCpu(kCpuLinear, recurrent)};
+          OnCpu(kCpuLinear, recurrent),
+          OnCpu(kCpuBackward, backward)};
 }
 
 DeviceInfo CpuInfo() { return {.backend = Backend::kCpu, .name = "host"}; }

@@ -16,11 +16,17 @@ inline constexpr std::string_view kFlashTf32 = "flash_tf32";
 inline constexpr std::string_view kCudnn = "cudnn";  // Also its library.
 inline constexpr std::string_view kLinearChunked = "linear_chunked";
 inline constexpr std::string_view kLinearRecurrent = "linear_recurrent";
+inline constexpr std::string_view kBackwardHopper = "backward_hopper";
+inline constexpr std::string_view kBackwardMma = "backward_mma";
+inline constexpr std::string_view kBackwardTf32 = "backward_tf32";
+inline constexpr std::string_view kBackwardGeneral = "backward_general";
+inline constexpr std::string_view kBackwardCudnn = "backward_cudnn";
 inline constexpr std::string_view kCpuFlash = "cpu_flash";
-
 inline constexpr std::string_view kCpuLinear = "cpu_linear";
+inline constexpr std::string_view kCpuBackward = "cpu_backward";
 
 inline constexpr int64_t kMaxHeadDim = 256;
+inline constexpr int64_t kMaxBackwardHeadDim = 128;
 inline constexpr int64_t kMaxDecodeQueries = 16;
 
 std::vector<KernelEnvelope> BuiltinKernels();

@@ -11,6 +11,10 @@
 
 namespace graft {
 
+namespace attention {
+struct BackwardCall;
+}  // namespace attention
+
 // Device memory; the pointer is an address on the device.
 using Buffer = std::shared_ptr<void>;
 
@@ -66,10 +70,13 @@ class Device {
   virtual int64_t WorkspaceBytes(const attention::VarlenCall& packed) const = 0;
   virtual int64_t WorkspaceBytes(const attention::Call& call) const = 0;
   virtual int64_t WorkspaceBytes(const attention::LinearCall& call) const = 0;
+  virtual int64_t WorkspaceBytes(const attention::BackwardCall& call) const = 0;
   // Without key lengths.
   virtual absl::Status Attend(const attention::Call& call, void* workspace,
                               Stream stream) = 0;
   virtual absl::Status Attend(const attention::LinearCall& call,
+                              void* workspace, Stream stream) = 0;
+  virtual absl::Status Attend(const attention::BackwardCall& call,
                               void* workspace, Stream stream) = 0;
   // Leaves its verdict on the indices in the workspace.
   virtual absl::Status AttendPacked(const attention::VarlenCall& packed,

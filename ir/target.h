@@ -58,20 +58,26 @@ enum class Feature : uint8_t {
   kScoreProgram,
   kOffset,  // Causal or window bounds that are not aligned with the last key.
   kState,   // Of linear attention.
+  // Of gradients: the same bits on every run, and doing without the forward
+  // call's log-sum-exp.
+  kDeterministic,
+  kNoLogSumExp,
 };
 
 constexpr auto EnumNames(Feature) {
-  return std::array{"causal",    "window",      "softcap",       "alibi",
-                    "sinks",     "bias",        "mask",          "capacity_kv",
-                    "value_dim", "packed",      "paged_kv",      "quantised_kv",
-                    "rotary",    "kept_prefix", "score_program", "offset",
-                    "state"};
+  return std::array{
+      "causal",    "window",        "softcap",       "alibi",
+      "sinks",     "bias",          "mask",          "capacity_kv",
+      "value_dim", "packed",        "paged_kv",      "quantised_kv",
+      "rotary",    "kept_prefix",   "score_program", "offset",
+      "state",     "deterministic", "no_log_sum_exp"};
 }
 
-enum class AttentionKind : uint8_t { kSoftmax, kLinear };
+// kBackward is the gradients of softmax attention; no graph holds it.
+enum class AttentionKind : uint8_t { kSoftmax, kLinear, kBackward };
 
 constexpr auto EnumNames(AttentionKind) {
-  return std::array{"softmax", "linear"};
+  return std::array{"softmax", "linear", "backward"};
 }
 
 // time = launch_us * launches + max(bytes / bandwidth, flops / rate), each

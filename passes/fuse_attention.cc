@@ -15,7 +15,9 @@ absl::Status CheckKernelName(const std::string& name,
                              const FuseOptions& options) {
   std::vector<std::string> names;
   for (const KernelEnvelope& kernel : options.capability.kernels) {
-    if (kernel.backend == options.backend) names.push_back(kernel.name);
+    if (kernel.backend == options.backend &&
+        kernel.kind != AttentionKind::kBackward)
+      names.push_back(kernel.name);
   }
   if (name.empty() || std::ranges::count(names, name) > 0)
     return absl::OkStatus();

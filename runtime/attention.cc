@@ -60,7 +60,7 @@ absl::StatusOr<attention::VarlenCall> MakeCall(const Device& device,
   for (const TensorRef& operand : operands) types.push_back(operand.type());
   GRAFT_ASSIGN_OR_RETURN(
       packed.call.kernel,
-      SelectKernel(DescribeProblem(op, types), device, a.kernel));
+      SelectKernel(DescribeProblem(op, types), device.info(), a.kernel));
   return packed;
 }
 

@@ -1,5 +1,7 @@
-// Flash and linear attention over dense tensors, called directly on the
-// caller's buffers and stream. A kernel is compiled at its first use.
+// Flash attention, its gradients, and linear attention over dense tensors,
+// called directly on the caller's buffers and stream. A kernel is compiled at
+// its first use. Threads may share a device if each has its own stream and
+// workspace.
 #pragma once
 
 #include "graft/ir/attention.h"
@@ -41,17 +43,47 @@ struct LinearArguments {
   LinearAttention options;
 };
 
-// It depends on types, shapes, strides and options, and may be 0.
+// For the gradients of a call with FlashArguments that has no optional input.
+struct BackwardArguments {
+  // As that call left them.
+  TensorRef query;
+  TensorRef key;
+  TensorRef value;
+  TensorRef output;
+  // Optional. Only cuDNN needs it; Graft's own kernels recompute it in f32 at
+  // no extra pass.
+  TensorRef log_sum_exp;
+
+  // Each has the type of its tensor. The first is read, and its strides may be
+  // zero. The others are overwritten.
+  TensorRef output_gradient;
+  TensorRef query_gradient;
+  TensorRef key_gradient;
+  TensorRef value_gradient;
+
+  // Those of the forward call, without a program, a kept prefix or another rule
+  // for empty rows. `kernel` may name a backward kernel.
+  Attention options;
+  // The same bits on every run. False also admits cuDNN, which makes a plan for
+  // each shape.
+  bool deterministic = true;
+};
+
+// It depends on types, shapes, strides, alignments and options, and may be 0.
 absl::StatusOr<int64_t> WorkspaceBytes(const Device& device,
                                        const FlashArguments& arguments);
 absl::StatusOr<int64_t> WorkspaceBytes(const Device& device,
                                        const LinearArguments& arguments);
+absl::StatusOr<int64_t> WorkspaceBytes(const Device& device,
+                                       const BackwardArguments& arguments);
 
-// Both only queue work, and can be captured into a CUDA graph. The output must
-// not overlap an input.
+// These only queue work, and can be captured into a CUDA graph. What a call
+// writes must not overlap any other of its tensors.
 absl::Status Attend(Device& device, const FlashArguments& arguments,
                     const CallContext& context);
 absl::Status Attend(Device& device, const LinearArguments& arguments,
                     const CallContext& context);
+absl::Status AttendBackward(Device& device, const BackwardArguments& arguments,
+                            const CallContext& context);
 
 }  // namespace graft

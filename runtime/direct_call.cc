@@ -36,23 +36,23 @@ absl::Status CheckWorkspace(const CallContext& context, int64_t needed) {
 }
 
 absl::StatusOr<std::string> SelectKernel(const AttentionProblem& problem,
-                                         const Device& device,
+                                         const DeviceInfo& device,
                                          const std::string& wanted) {
   static const auto* const kKernels = new std::vector(BuiltinKernels());
-  FlashArmCapability capability{{}, {device.info()}};
+  FlashArmCapability capability{{}, {device}};
   for (const KernelEnvelope& kernel : *kKernels) {
-    if (kernel.backend == device.info().backend &&
-        kernel.kind == problem.kind &&
-        (wanted.empty() ? !kernel.fixed_sizes : kernel.name == wanted))
+    const bool offered =
+        !kernel.fixed_sizes || kernel.kind == AttentionKind::kBackward;
+    if (kernel.backend == device.backend && kernel.kind == problem.kind &&
+        (wanted.empty() ? offered : kernel.name == wanted))
       capability.kernels.push_back(kernel);
   }
   if (capability.kernels.empty()) {
     return InvalidArgument("{} has no {} attention kernel named {}",
-                           device.info().ToString(), Name(problem.kind),
+                           device.ToString(), Name(problem.kind),
                            Quote(wanted));
   }
-  Admission admission =
-      ChooseKernel(problem, capability, device.info().backend);
+  Admission admission = ChooseKernel(problem, capability, device.backend);
   if (!admission.decision.admitted())
     return absl::InvalidArgumentError(admission.decision.text);
   return std::move(admission.kernel);

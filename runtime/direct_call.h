@@ -4,8 +4,9 @@
 #include <string>
 #include <string_view>
 
+#include "graft/backends/attention/backward_call.h"
 #include "graft/passes/gate.h"
-#include "graft/runtime/attention.h"
+#include "graft/runtime/dense_attention.h"
 
 namespace graft {
 
@@ -16,9 +17,19 @@ absl::Status CheckWorkspace(const CallContext& context, int64_t needed);
 
 // The kernel `wanted`, or else the one that the pass would choose; or why that
 // does not admit the problem. A kernel that plans for each shape runs only if
-// it is named.
+// it is named, or for gradients: training repeats its shapes.
 absl::StatusOr<std::string> SelectKernel(const AttentionProblem& problem,
-                                         const Device& device,
+                                         const DeviceInfo& device,
                                          const std::string& wanted);
+
+// Checks the arguments and selects the kernel. The device need not be present,
+// and no tensor is read, so a plan for the result can list its kernels ahead of
+// time.
+absl::StatusOr<attention::Call> MakeCall(const DeviceInfo& device,
+                                         const FlashArguments& arguments);
+absl::StatusOr<attention::LinearCall> MakeCall(
+    const DeviceInfo& device, const LinearArguments& arguments);
+absl::StatusOr<attention::BackwardCall> MakeCall(
+    const DeviceInfo& device, const BackwardArguments& arguments);
 
 }  // namespace graft

@@ -8,7 +8,7 @@ graft_layer(cpu
   cpu_device.cc cursor.cc linear_attention.cc matmul.cc pointwise.cc
   positions.cc row_tile.cc rows.cc varlen.cc
   flash/attention.cc flash/finish.cc flash/prepare.cc flash/score_evaluator.cc
-  flash/tiles.cc
+  flash/backward.cc flash/tiles.cc
   vector/products.cc vector/row_math.cc
   USES graft::backends)
 target_include_directories(graft_cpu SYSTEM PRIVATE

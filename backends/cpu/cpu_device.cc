@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "graft/backends/catalog.h"
+#include "graft/backends/cpu/flash/backward.h"
 #include "graft/backends/cpu/kernels.h"
 #include "graft/ir/support/status.h"
 
@@ -146,6 +147,16 @@ class CpuDevice : public Device {
   int64_t WorkspaceBytes(const attention::Call&) const override { return 0; }
   int64_t WorkspaceBytes(const attention::LinearCall&) const override {
     return 0;
+  }
+
+  int64_t WorkspaceBytes(const attention::BackwardCall& call) const override {
+    return BackwardWorkspaceBytes(call);
+  }
+
+  absl::Status Attend(const attention::BackwardCall& call, void* workspace,
+                      Stream) override {
+    AttendBackward(call, workspace);
+    return absl::OkStatus();
   }
 
   absl::Status Attend(const attention::Call& call, void*, Stream) override {

@@ -72,6 +72,13 @@ class CudaDevice : public Device {
     return LinearPlan(call, gpu_.limits()).workspace_bytes();
   }
 
+  int64_t WorkspaceBytes(const attention::BackwardCall&) const override {
+    return 0;
+  }
+
+  absl::Status Attend(const attention::BackwardCall&, void*, Stream) override {
+    return Unimplemented("no CUDA kernel computes gradients");
+  }
   absl::Status Attend(const attention::Call& call, void* workspace,
                       Stream stream) override {
     return LoadAndLaunch(DensePlan(call, gpu_.limits(), &cudnn_), call,
