@@ -5,6 +5,7 @@ Needs torch, transformers, onnx and onnxscript.
 """
 
 import argparse
+import contextlib
 import inspect
 import json
 import sys
@@ -12,12 +13,16 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+import onnx_ir
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
+from transformers.initialization import no_init_weights
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # Weights above this size go to a file beside the graph.
 INLINE_BYTES = 16 << 20
+# A graph without its weights keeps tensors up to this size, such as frequencies.
+KEPT_BYTES = 1024
 # PyTorch's two exporters, and the opset that each writes unless told otherwise.
 OPSETS = {"dynamo": 20, "script": 17}
 
@@ -72,7 +77,9 @@ def load_model(options: argparse.Namespace) -> Any:
     fields = json.loads(Path(options.model).read_text(encoding="utf-8-sig"))
     torch.manual_seed(0)
     config = AutoConfig.for_model(**fields)
-    return AutoModelForCausalLM.from_config(config, **settings).eval()
+    model = AutoModelForCausalLM.from_config(config, **settings)
+    model.tie_weights()
+    return model.eval()
 
 
 def drop_debug_notes(model: onnx.ModelProto) -> None:
@@ -84,6 +91,23 @@ def drop_debug_notes(model: onnx.ModelProto) -> None:
         item.ClearField("doc_string")
 
 
+def leave_weights_out(graph: Any, location: str) -> None:
+    """Points the weights at a file, without writing it."""
+    offset = 0
+    for name, value in graph.initializers.items():
+        tensor = value.const_value
+        if tensor.nbytes > KEPT_BYTES and tensor.dtype.is_floating_point():
+            value.const_value = onnx_ir.ExternalTensor(
+                location,
+                offset,
+                tensor.nbytes,
+                tensor.dtype,
+                shape=tensor.shape,
+                name=name,
+            )
+            offset += tensor.nbytes
+
+
 def write_onnx(
     module: Any,
     example: tuple[Any, ...],
@@ -92,6 +116,8 @@ def write_onnx(
     path: Path,
     exporter: str,
     opset: int | None = None,
+    *,
+    weights: bool = True,
 ) -> None:
     """`inputs` has an entry for each tensor of `example`, those in lists too."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -114,7 +140,11 @@ def write_onnx(
             module, example, dynamo=True, verbose=False, dynamic_shapes=shapes, **common
         )
         weight_bytes = sum(p.numel() * p.element_size() for p in module.parameters())
-        program.save(path, external_data=weight_bytes > INLINE_BYTES)
+        if weights:
+            program.save(path, external_data=weight_bytes > INLINE_BYTES)
+        else:
+            leave_weights_out(program.model.graph, path.name + ".data")
+            onnx_ir.save(program.model, path)
     saved = onnx.load(path, load_external_data=False)
     drop_debug_notes(saved)
     path.write_bytes(saved.SerializeToString())
@@ -126,7 +156,12 @@ def cache_names(prefix: str, count: int) -> list[str]:
 
 @torch.no_grad()
 def export(
-    model: Any, path: Path, exporter: str = "dynamo", opset: int | None = None
+    model: Any,
+    path: Path,
+    exporter: str = "dynamo",
+    opset: int | None = None,
+    *,
+    weights: bool = True,
 ) -> None:
     # Sizes above 1 that all differ, so that the exporter keeps them apart.
     batch, new, past = 2, 3, 5
@@ -148,7 +183,7 @@ def export(
         inputs[name] = {0: "batch", 2: "past"}
     outputs = ["logits", *cache_names("present", len(cache))]
     module = WithFlatCache(model).eval()
-    write_onnx(module, example, inputs, outputs, path, exporter, opset)
+    write_onnx(module, example, inputs, outputs, path, exporter, opset, weights=weights)
 
 
 def main() -> int:
@@ -157,8 +192,23 @@ def main() -> int:
     parser.add_argument("output", type=Path, help="the .onnx file to write")
     parser.add_argument("--exporter", choices=OPSETS, default="dynamo")
     parser.add_argument("--opset", type=int, help="23 writes ONNX's Attention op")
+    parser.add_argument(
+        "--no-weights",
+        action="store_true",
+        help="write only the graph, for `graft bench step --random-weights`",
+    )
     options = parser.parse_args()
-    export(load_model(options), options.output, options.exporter, options.opset)
+    if options.no_weights and options.exporter != "dynamo":
+        parser.error("--no-weights needs the dynamo exporter")
+    with no_init_weights() if options.no_weights else contextlib.nullcontext():
+        model = load_model(options)
+    export(
+        model,
+        options.output,
+        options.exporter,
+        options.opset,
+        weights=not options.no_weights,
+    )
     print(f"Wrote {options.output}")
     return 0
 
