@@ -37,6 +37,26 @@ class Executable {
   virtual int64_t recordings() const { return 0; }
 };
 
+// A place in a device's queue, to read results while later work runs.
+class Marker {
+ public:
+  virtual ~Marker() = default;
+
+  // Moves it behind the work queued so far.
+  virtual absl::Status Set() = 0;
+  // As Device::Read, but waits only for the work before the marker.
+  virtual absl::Status Read(void* to, const void* from, int64_t bytes) = 0;
+};
+
+// The costly things that have been done so far. Devices on one GPU share them.
+struct DeviceCounts {
+  int64_t allocations = 0;
+  int64_t kernel_loads = 0;  // Compiled, or read from the disk cache.
+  int64_t recordings = 0;
+
+  bool operator==(const DeviceCounts&) const = default;
+};
+
 // A device with one queue: work runs in the order it was asked for. It must
 // outlive its executables, and is not thread-safe.
 class Device {
@@ -44,6 +64,7 @@ class Device {
   virtual ~Device() = default;
 
   virtual const DeviceInfo& info() const = 0;
+  virtual DeviceCounts counts() const = 0;
 
   // Zero-filled. An error if the device does not have that much.
   virtual absl::StatusOr<Buffer> Allocate(int64_t bytes) = 0;
@@ -57,6 +78,10 @@ class Device {
 
   // The CUstream behind the queue; null on the CPU.
   virtual void* queue() const { return nullptr; }
+  // Null on the CPU, where work is done by the time it has been queued.
+  virtual absl::StatusOr<std::unique_ptr<Marker>> NewMarker() {
+    return nullptr;
+  }
   // A way to queue `work` again and again. A GPU records it now as a graph.
   virtual absl::StatusOr<Queued> Record(const Queued& work) { return work; }
 

@@ -237,6 +237,12 @@ class Lowerer {
     return Emit(op, Operands(), NewResult());
   }
 
+  View LowerOp(const Sample& op) {
+    Require(kMaxSymbolValue - Operand(0).shape[1],
+            "the vocabulary is too large");
+    return Emit(op, Operands(), NewResult());
+  }
+
   // Where a step can turn `operand` into `result`: in the operand's own memory
   // if the result is wanted there and nothing else reads it, or else in a copy.
   View ToUpdate(Value operand, int result) {

@@ -13,9 +13,10 @@ namespace graft {
 
 // What is left once layout ops have become views. Backends visit it without a
 // catch-all, so an op that one of them lacks fails to compile.
-using StepOp = std::variant<Reshape, Size, Iota, Cast, Elementwise, Gather,
-                            Scatter, TopK, Reduce, CumSum, Softmax, MatMul,
-                            Attention, VarlenAttention, LinearAttention>;
+using StepOp =
+    std::variant<Reshape, Size, Iota, Cast, Elementwise, Gather, Scatter, TopK,
+                 Reduce, CumSum, Softmax, MatMul, Attention, VarlenAttention,
+                 LinearAttention, Sample>;
 
 // One launch.
 //   Reshape                        copies in row-major order.
@@ -29,7 +30,7 @@ using StepOp = std::variant<Reshape, Size, Iota, Cast, Elementwise, Gather,
 //   TopK, Reduce, CumSum, Softmax  work along the last axis.
 //   MatMul                         leading axes are those of the output, merged
 //                                  into one where the strides allow it.
-//   Attention                      as in the graph.
+//   Attention, Sample              as in the graph.
 //   VarlenAttention                likewise, but it appends in place.
 //   LinearAttention                likewise, but it updates its sums in place.
 struct Step {

@@ -12,6 +12,7 @@ namespace graft {
 inline constexpr std::string_view kInputIds = "input_ids";
 inline constexpr std::string_view kAttentionMask = "attention_mask";
 inline constexpr std::string_view kPositionIds = "position_ids";
+inline constexpr std::string_view kCachePosition = "cache_position";
 inline constexpr std::string_view kLogits = "logits";
 
 // The input `past_key_values.X` and the output `present.X`.

@@ -14,6 +14,7 @@
 #include "graft/ir/elementwise.h"
 #include "graft/ir/linear_attention.h"
 #include "graft/ir/ops.h"
+#include "graft/ir/sample.h"
 #include "graft/ir/target.h"
 #include "graft/ir/varlen_attention.h"
 
@@ -58,7 +59,7 @@ using Op =
     std::variant<Parameter, Constant, Size, Iota, Elementwise, Cast, Reshape,
                  Transpose, Broadcast, Slice, Concat, Gather, Scatter, TopK,
                  Reduce, CumSum, Softmax, MatMul, Attention, VarlenAttention,
-                 LinearAttention, Branch, Opaque>;
+                 LinearAttention, Sample, Branch, Opaque>;
 
 // Result `index` of a node of the same region.
 struct Value {

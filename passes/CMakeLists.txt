@@ -1,7 +1,7 @@
 graft_layer(passes
   arm_request.cc
   convert_precision.cc cost.cc decode_flash.cc fuse_attention.cc gate.cc
-  phase.cc resolve.cc selection.cc site.cc
+  hoist_slice.cc padding.cc phase.cc resolve.cc selection.cc site.cc
   recognition/arm_writer.cc recognition/bounds.cc recognition/constants.cc
   recognition/explorer.cc recognition/factors.cc recognition/feature_map.cc
   recognition/formula.cc recognition/index_space.cc recognition/lifter.cc

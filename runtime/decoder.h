@@ -1,6 +1,7 @@
-// The greedy decode loop, for one sequence.
+// The decode loop, for a batch of sequences.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -10,26 +11,61 @@
 
 namespace graft {
 
+using Tokens = std::vector<int64_t>;
+
 struct DecoderOptions {
   ArmRequest arm;
-  // Tokens that the KV cache holds. A cache of fixed size overrides it.
+  // Tokens that the KV cache holds for each sequence. A cache of fixed size
+  // overrides it.
   int64_t capacity = 2048;
   // Longer prompts are fed in parts of this many tokens, to bound memory.
   int64_t prompt_chunk = 512;
+  // The number of sequences.
+  int64_t batch = 1;
+};
+
+// Applied in this order. Equal logits are kept or dropped together.
+struct Sampling {
+  double temperature = 0;  // 0 takes the likeliest token.
+  int64_t top_k = 0;       // 0 keeps all.
+  double top_p = 1;
+  // Sequence i has the seed `seed + i`. A draw depends only on that and on the
+  // token's position in its sequence.
+  uint64_t seed = 0;
+
+  // Generate does this too.
+  absl::Status Check() const;
+};
+
+struct GenerateOptions {
+  Sampling sampling;
+  // Each ends a sequence, as its last token.
+  Tokens stop;
+  // Called on the caller's thread with each new token, while the device works
+  // ahead. Returning false ends that sequence after the token. It may call only
+  // the decoder's const methods.
+  std::function<bool(int64_t sequence, int64_t token)> on_token;
 };
 
 struct DecoderStats {
   int64_t capacity = 0;
+  int64_t vocabulary = 0;
   // Sites that run arm 1.
   int prompt_fused_sites = 0;
   int decode_fused_sites = 0;
-  // CUDA graphs recorded so far. One serves every step.
+  // Positions that the model has been run on, each for the whole batch.
+  int64_t positions = 0;
+  // CUDA graphs recorded: one for the steps with padding, one for the others.
   int64_t recordings = 0;
+  // On the device since Create returned, by any of its users.
+  int64_t allocations = 0;
+  int64_t kernel_loads = 0;
 };
 
 // The model has the Hugging Face names: input_ids and logits, and any of
 // attention_mask, position_ids, and past_key_values.* with present.*.
-// A call that fails, as on a full cache, leaves the sequence as it was.
+// A call that fails, as on a full cache, leaves the sequences as they were.
+// Not thread-safe.
 class Decoder {
  public:
   static absl::StatusOr<Decoder> Create(const Graph& model,
@@ -40,23 +76,32 @@ class Decoder {
   Decoder& operator=(Decoder&&) noexcept;
   ~Decoder();
 
-  // Adds tokens to the sequence.
+  // Adds the same tokens to every sequence.
   absl::Status Feed(std::span<const int64_t> tokens);
-  // Adds the likeliest token `count` times, and returns those tokens. The last
-  // one takes its place in the cache only when the sequence goes on.
-  absl::StatusOr<std::vector<int64_t>> Generate(int64_t count);
-  // Empties the sequence.
+  // Adds tokens[i] to sequence i. The lengths may differ if the model takes
+  // padding, but no sequence may stay empty.
+  absl::Status FeedEach(std::span<const Tokens> tokens);
+
+  // Adds up to `count` tokens to each sequence, and returns them. The cache
+  // must have room for all but the last.
+  absl::StatusOr<std::vector<Tokens>> Generate(
+      int64_t count, const GenerateOptions& options = {});
+
+  // f32 [batch, vocabulary], for the tokens to come.
+  absl::StatusOr<Tensor> Logits();
+
+  // Keeps the first `length` tokens of a sequence.
+  absl::Status RollBack(int64_t sequence, int64_t length);
+  // Empties every sequence.
   absl::Status Reset();
 
-  // f32 [vocabulary]: after Feed, for the token to come; after Generate, those
-  // that chose its last token.
-  const Tensor& logits() const;
-  int64_t length() const;
+  // All that was fed and generated.
+  const std::vector<Tokens>& sequences() const;
   DecoderStats stats() const;
   const std::vector<Remark>& remarks() const;
 
  private:
-  struct State;
+  class State;
   explicit Decoder(std::unique_ptr<State> state);
 
   std::unique_ptr<State> state_;

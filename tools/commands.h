@@ -22,8 +22,14 @@ struct Arguments {
   std::optional<int64_t> capacity;
   std::optional<std::string> inputs;
   std::string output;
-  std::vector<std::string> tokens;
+  std::vector<std::vector<std::string>> tokens;
   int64_t max_new = 32;
+  std::optional<double> temperature;
+  std::optional<int64_t> top_k;
+  std::optional<double> top_p;
+  uint64_t seed = 0;
+  std::vector<std::string> stop;
+  std::optional<int64_t> prompt_chunk;
   std::string suite;
   std::vector<std::string> shapes;
   bool require_fused = false;
@@ -45,6 +51,10 @@ absl::StatusOr<std::vector<int64_t>> ParseIntegers(const std::string& text);
 
 // What --arm, --kernel and --size ask for.
 absl::StatusOr<VerifyOptions> ParseRequest(const Arguments& arguments);
+
+// Arm 0 runs where a named kernel does not, which must not pass unnoticed.
+absl::Status CheckNamedKernels(const ArmRequest& request,
+                               const std::vector<Remark>& remarks);
 
 bool AsksToMeasure(const ArmRequest& request);
 

@@ -33,16 +33,7 @@ class CommandLine {
     run->add_option("--outputs", a_.output, "The safetensors file to write")
         ->required();
 
-    CLI::App* generate = AddDevice(
-        AddModel(Add("generate", "Decode greedily from a prompt", Generate)));
-    generate
-        ->add_option("--tokens", a_.tokens,
-                     "The prompt's token ids, as in 5,17,42")
-        ->required();
-    generate->add_option("--max-new", a_.max_new, "Tokens to generate")
-        ->check(CLI::Range(int64_t{0}, kMaxSymbolValue))
-        ->capture_default_str();
-    AddCapacity(generate, "Tokens that the KV cache holds (default: enough)");
+    AddGenerate();
 
     CLI::App* verify = AddReport(AddDevice(AddModel(
         Add("verify", "Check each site's arms against fp64, and time them",
@@ -101,6 +92,30 @@ class CommandLine {
         });
     app->add_flag("--json", a_.json, "Print JSON, and nothing else, on stdout");
     return app;
+  }
+
+  void AddGenerate() {
+    CLI::App* app = AddDevice(AddModel(Add(
+        "generate", "Continue prompts, greedily or by sampling", Generate)));
+    app->add_option("--tokens", a_.tokens,
+                    "A prompt's token ids, as in 5,17,42; repeat for a batch")
+        ->type_name("IDS")
+        ->required();
+    app->add_option("--max-new", a_.max_new, "The most tokens to add to each")
+        ->check(CLI::Range(int64_t{0}, kMaxSymbolValue))
+        ->capture_default_str();
+    AddList(app, "--stop", a_.stop, "IDS", "Tokens that end a sequence");
+    app->add_option("--temperature", a_.temperature,
+                    "0 is greedy (default: 0, or 1 with --top-k or --top-p)");
+    app->add_option("--top-k", a_.top_k, "Sample from the K likeliest tokens");
+    app->add_option("--top-p", a_.top_p,
+                    "Sample from the likeliest tokens that hold this share");
+    app->add_option("--seed", a_.seed, "Prompt i draws with this seed plus i")
+        ->capture_default_str();
+    app->add_option("--prompt-chunk", a_.prompt_chunk,
+                    "Feed prompts in parts of this many tokens (default: 512)")
+        ->check(CLI::Range(int64_t{1}, kMaxSymbolValue));
+    AddCapacity(app, "Tokens that the KV cache holds (default: enough)");
   }
 
   CLI::App* AddModel(CLI::App* app) {

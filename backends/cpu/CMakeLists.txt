@@ -6,7 +6,7 @@ find_path(GRAFT_HIGHWAY_INCLUDE hwy/highway.h REQUIRED)
 
 graft_layer(cpu
   cpu_device.cc cursor.cc linear_attention.cc matmul.cc pointwise.cc
-  positions.cc row_tile.cc rows.cc varlen.cc
+  positions.cc row_tile.cc rows.cc sample.cc varlen.cc
   flash/attention.cc flash/finish.cc flash/prepare.cc flash/score_evaluator.cc
   flash/backward.cc flash/tiles.cc
   vector/products.cc vector/row_math.cc
@@ -20,5 +20,5 @@ set_source_files_properties(vector/row_math.cc PROPERTIES
   SKIP_PRECOMPILE_HEADERS ON)
 
 graft_layer(reference reference.cc reference_attention.cc
-  reference_linear.cc reference_varlen.cc
+  reference_linear.cc reference_sample.cc reference_varlen.cc
   USES graft::ir)

@@ -8,6 +8,7 @@
 #include "graft/backends/catalog.h"
 #include "graft/backends/cpu/flash/backward.h"
 #include "graft/backends/cpu/kernels.h"
+#include "graft/backends/cpu/sample.h"
 #include "graft/ir/support/status.h"
 
 namespace graft::cpu {
@@ -46,6 +47,10 @@ class StepRunner {
 
   void operator()(const LinearAttention& op) const {
     AttendLinearly(attention::MakeCall(op, in_, out_));
+  }
+
+  void operator()(const Sample& op) const {
+    SampleRows(in_, op.offset.Evaluate(sizes_).value_or(0), out_);
   }
 
   const absl::Status& status() const { return status_; }
@@ -96,6 +101,7 @@ class CpuExecutable : public Executable {
 class CpuDevice : public Device {
  public:
   const DeviceInfo& info() const override { return info_; }
+  DeviceCounts counts() const override { return counts_; }
 
   absl::StatusOr<Buffer> Allocate(int64_t bytes) override {
     const int64_t room =
@@ -110,6 +116,7 @@ class CpuDevice : public Device {
           "cannot allocate {} bytes on the CPU, which has {} left", bytes,
           room);
     *allocated_ += bytes;
+    ++counts_.allocations;
     return Buffer(data, [size, bytes, allocated = allocated_](void* p) {
       munmap(p, size);
       *allocated -= bytes;
@@ -190,6 +197,7 @@ class CpuDevice : public Device {
 
  private:
   DeviceInfo info_ = CpuInfo();
+  DeviceCounts counts_;
   std::shared_ptr<int64_t> allocated_ = std::make_shared<int64_t>(0);
 };
 

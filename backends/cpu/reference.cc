@@ -7,6 +7,7 @@
 #include <numeric>
 #include <utility>
 
+#include "graft/backends/cpu/reference_sample.h"
 #include "graft/ir/support/status.h"
 
 namespace graft::reference {
@@ -239,6 +240,19 @@ class Element {
     for (int64_t k = 0; k < depth; ++k)
       sum += in_[0].values[left + k] * in_[1].values[right + k * width];
     return sum;
+  }
+
+  double Of(const Sample& op, const Extents&, int64_t row) {
+    const auto number = [&](Sample::Operand i) { return in_[i].values[row]; };
+    const auto integer = [&](Sample::Operand i) {
+      return static_cast<int64_t>(number(i));
+    };
+    return static_cast<double>(
+        TokenAt(Chances(Line(in_[Sample::kLogits], {row, 0}, 1),
+                        number(Sample::kTemperature), number(Sample::kTopP),
+                        integer(Sample::kTopK)),
+                Uniform(integer(Sample::kSeed),
+                        integer(Sample::kDraw) + Number(op.offset))));
   }
 
   template <class T>

@@ -22,6 +22,7 @@ file(GLOB_RECURSE kernel_files RELATIVE "${PROJECT_SOURCE_DIR}"
      CONFIGURE_DEPENDS kernels/*.cuh kernels/*.h)
 list(APPEND kernel_files backends/attention/checks.h
      backends/attention/linear_params.h backends/attention/params.h)
+list(APPEND kernel_files backends/sample_rules.h)
 list(TRANSFORM kernel_files PREPEND "${PROJECT_SOURCE_DIR}/"
      OUTPUT_VARIABLE kernel_paths)
 set(embedded "${CMAKE_CURRENT_BINARY_DIR}/generated/kernel_headers.cc")
@@ -37,6 +38,7 @@ graft_layer(cuda
   blas.cc codegen.cc compiler.cc cuda_device.cc cudnn_attention.cc dense.cc
   driver.cc dynamic_library.cc flash.cc flash_config.cc gpu.cc hopper.cc
   kernel_text.cc launchers.cc linear.cc score_codegen.cc survey.cc varlen.cc
+  marker.cc sample.cc
   "${embedded}"
   USES graft::backends Threads::Threads ${CMAKE_DL_LIBS})
 target_include_directories(graft_cuda SYSTEM PRIVATE "${GRAFT_CUDA_INCLUDE}")

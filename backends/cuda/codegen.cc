@@ -147,7 +147,8 @@ class Generator {
     return End(kProductTile * kProductTile, ElementCount(batch) * tiles);
   }
 
-  // Attention has kernels of its own.
+  // These have kernels of their own.
+  GeneratedKernel operator()(const Sample&) { return {}; }
   GeneratedKernel operator()(const Attention&) { return {}; }
   GeneratedKernel operator()(const VarlenAttention&) { return {}; }
   GeneratedKernel operator()(const LinearAttention&) { return {}; }

@@ -6,6 +6,7 @@
 #include "graft/backends/cuda/kernels/step_params.h"
 #include "graft/backends/cuda/launchers.h"
 #include "graft/backends/cuda/linear.h"
+#include "graft/backends/cuda/marker.h"
 #include "graft/backends/cuda/varlen.h"
 #include "graft/ir/support/status.h"
 
@@ -21,6 +22,7 @@ class CudaDevice : public Device {
       : gpu_(gpu), stream_(std::move(stream)) {}
 
   const DeviceInfo& info() const override { return gpu_.info(); }
+  DeviceCounts counts() const override { return gpu_.counts(); }
 
   absl::StatusOr<Buffer> Allocate(int64_t bytes) override {
     GRAFT_ASSIGN_OR_RETURN(Buffer buffer, gpu_.Allocate(bytes));
@@ -52,6 +54,10 @@ class CudaDevice : public Device {
   }
 
   void* queue() const override { return stream_.get(); }
+
+  absl::StatusOr<std::unique_ptr<Marker>> NewMarker() override {
+    return cuda::NewMarker(gpu_, stream());
+  }
 
   absl::StatusOr<Queued> Record(const Queued& work) override {
     GRAFT_ASSIGN_OR_RETURN(const Recording recording,

@@ -144,6 +144,7 @@ absl::StatusOr<Buffer> Gpu::Allocate(int64_t bytes) const {
         info_.ToString(), free);
   }
   GRAFT_RETURN_IF_ERROR(Check(result, "cuMemAlloc"));
+  ++allocations_;
   // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver gives addresses as
   // integers.
   return Buffer(reinterpret_cast<void*>(address), [this](void* data) {
@@ -172,6 +173,7 @@ absl::StatusOr<Kernel> Gpu::LoadImage(const std::string& image,
   CUmodule module = nullptr;
   Kernel kernel{nullptr, source.threads, source.shared_bytes};
   GRAFT_RETURN_IF_ERROR(GRAFT_CU(cuModuleLoadData, &module, image.c_str()));
+  ++kernel_loads_;
   GRAFT_RETURN_IF_ERROR(
       GRAFT_CU(cuModuleGetFunction, &kernel.function, module, "kernel"));
   GRAFT_RETURN_IF_ERROR(GRAFT_CU(
@@ -293,6 +295,7 @@ absl::StatusOr<Recording> Gpu::Record(
   CUgraphExec executable = nullptr;
   GRAFT_RETURN_IF_ERROR(
       GRAFT_CU(cuGraphInstantiateWithFlags, &executable, graph, 0));
+  ++recordings_;
   return Recording(executable, Driver().cuGraphExecDestroy);
 }
 

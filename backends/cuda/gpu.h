@@ -1,6 +1,7 @@
 // One GPU: its memory, kernels, streams and graphs. No CUDA header shows here.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <map>
 #include <memory>
@@ -85,6 +86,9 @@ class Gpu {
 
   const DeviceInfo& info() const { return info_; }
   const GpuLimits& limits() const { return limits_; }
+  DeviceCounts counts() const {
+    return {allocations_, kernel_loads_, recordings_};
+  }
 
   // The contents are undefined.
   absl::StatusOr<Buffer> Allocate(int64_t bytes) const;
@@ -135,6 +139,9 @@ class Gpu {
   CompileTarget target_;
   std::mutex mutex_;
   std::map<std::string, Kernel> kernels_;
+  mutable std::atomic<int64_t> allocations_ = 0;
+  mutable std::atomic<int64_t> kernel_loads_ = 0;
+  mutable std::atomic<int64_t> recordings_ = 0;
 };
 
 // A device whose queue is `stream`.

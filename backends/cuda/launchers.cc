@@ -5,6 +5,7 @@
 #include "graft/backends/cuda/codegen.h"
 #include "graft/backends/cuda/kernels/step_params.h"
 #include "graft/backends/cuda/linear.h"
+#include "graft/backends/cuda/sample.h"
 #include "graft/backends/cuda/varlen.h"
 #include "graft/backends/memory_plan.h"
 #include "graft/ir/support/status.h"
@@ -233,6 +234,8 @@ absl::StatusOr<Launcher> MakeLauncher(const Step& step, const Program& program,
     return LinearLauncher(step, program, limits);
   if (std::holds_alternative<VarlenAttention>(step.op))
     return VarlenLauncher(step, program, limits);
+  if (std::holds_alternative<Sample>(step.op))
+    return SampleLauncher(step, program);
   // cuBLASLt has no bf16 products before sm_80.
   std::optional<BlasProduct> product =
       step.output.dtype == DType::kBF16 && limits.sm < 80

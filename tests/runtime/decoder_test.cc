@@ -7,8 +7,6 @@
 namespace graft::test {
 namespace {
 
-using Tokens = std::vector<int64_t>;
-
 const Tokens kPrompt = {5, 17, 42};
 // What transformers generates for the bundled model.
 const Tokens kGreedy = {77, 16, 61,  29,  10,  69,  45, 11,  50, 106, 29,
@@ -65,6 +63,11 @@ Graph FixedCapacity() {
                  ", %keys as present.0.key"));
 }
 
+Tokens Next(Decoder& decoder, int64_t count,
+            const GenerateOptions& options = {}) {
+  return Must(decoder.Generate(count, options)).at(0);
+}
+
 class DecoderTest : public DeviceTest {
  protected:
   Decoder Start(const Graph& model, const DecoderOptions& options,
@@ -81,8 +84,7 @@ TEST_P(DecoderTest, GeneratesWhatTransformersDoes) {
   for (const ArmPolicy arm :
        {ArmPolicy::kAuto, ArmPolicy::kDecomposed, ArmPolicy::kFused}) {
     Decoder decoder = Start(model_, {arm, 64});
-    EXPECT_EQ(Must(decoder.Generate(std::ssize(kGreedy))), kGreedy)
-        << Name(arm);
+    EXPECT_EQ(Next(decoder, std::ssize(kGreedy)), kGreedy) << Name(arm);
     EXPECT_EQ(decoder.stats().decode_fused_sites,
               arm == ArmPolicy::kFused || (arm == ArmPolicy::kAuto && on_gpu())
                   ? 2
@@ -93,14 +95,12 @@ TEST_P(DecoderTest, GeneratesWhatTransformersDoes) {
 
 TEST_P(DecoderTest, CallsInPiecesGiveTheSameSequence) {
   Decoder decoder = Start(model_, {ArmPolicy::kFused, 64, 2});
-  EXPECT_EQ(Must(decoder.Generate(1)),
-            Tokens(kGreedy.begin(), kGreedy.begin() + 1));
-  EXPECT_EQ(Must(decoder.Generate(4)),
-            Tokens(kGreedy.begin() + 1, kGreedy.begin() + 5));
+  EXPECT_EQ(Next(decoder, 1), Tokens(kGreedy.begin(), kGreedy.begin() + 1));
+  EXPECT_EQ(Next(decoder, 4), Tokens(kGreedy.begin() + 1, kGreedy.begin() + 5));
   ASSERT_OK(decoder.Feed(std::span(kGreedy).subspan(5, 6)));
-  EXPECT_EQ(Must(decoder.Generate(5)),
+  EXPECT_EQ(Next(decoder, 5),
             Tokens(kGreedy.begin() + 11, kGreedy.begin() + 16));
-  EXPECT_EQ(decoder.length(), 19);
+  EXPECT_EQ(decoder.sequences()[0].size(), 19);
   EXPECT_LE(decoder.stats().recordings, 1);
 }
 
@@ -111,14 +111,12 @@ TEST_P(DecoderTest, FullCacheIsAnErrorThatLosesNothing) {
                "exceed the KV capacity of 8 tokens");
   EXPECT_ERROR(decoder.Feed(Tokens{1, 128}),
                "token 128 is outside the vocabulary of 128 tokens");
-  EXPECT_EQ(Must(decoder.Generate(6)),
-            Tokens(kGreedy.begin(), kGreedy.begin() + 6));
+  EXPECT_EQ(Next(decoder, 6), Tokens(kGreedy.begin(), kGreedy.begin() + 6));
   EXPECT_EQ(decoder.Generate(1).status().code(), absl::StatusCode::kOutOfRange);
   ASSERT_OK(decoder.Reset());
   EXPECT_ERROR(decoder.Generate(1), "feed a prompt");
   ASSERT_OK(decoder.Feed(kPrompt));
-  EXPECT_EQ(Must(decoder.Generate(3)),
-            Tokens(kGreedy.begin(), kGreedy.begin() + 3));
+  EXPECT_EQ(Next(decoder, 3), Tokens(kGreedy.begin(), kGreedy.begin() + 3));
 }
 
 TEST_P(DecoderTest, HalfPrecisionFusedArmStaysNearArmZero) {
@@ -132,7 +130,8 @@ TEST_P(DecoderTest, HalfPrecisionFusedArmStaysNearArmZero) {
       const Tokens token = {random.Int(0, 10)};
       ASSERT_OK(fused.Feed(token));
       ASSERT_OK(oracle.Feed(token));
-      ASSERT_TRUE(Near(fused.logits(), reference::Array::From(oracle.logits()),
+      ASSERT_TRUE(Near(Must(fused.Logits()),
+                       reference::Array::From(Must(oracle.Logits())),
                        reference::Tolerance(dtype)))
           << step;
     }
@@ -141,15 +140,15 @@ TEST_P(DecoderTest, HalfPrecisionFusedArmStaysNearArmZero) {
 
 TEST_P(DecoderTest, EveryKindOfCacheGivesTheSameLogits) {
   Decoder plain = Start(Uncached(), {ArmPolicy::kDecomposed, 24}, {3, 1, 4});
-  const Tokens expected = Must(plain.Generate(12));
+  const Tokens expected = Next(plain, 12);
   for (const Graph& model : {Uncached(), Growing(), FixedCapacity()}) {
     for (const ArmPolicy arm : {ArmPolicy::kDecomposed, ArmPolicy::kFused}) {
       Decoder decoder = Start(model, {arm, 32}, {9, 9, 9, 9, 9});
       ASSERT_OK(decoder.Reset());
       ASSERT_OK(decoder.Feed(Tokens{3, 1, 4}));
-      EXPECT_EQ(Must(decoder.Generate(12)), expected);
-      EXPECT_TRUE(
-          Near(decoder.logits(), reference::Array::From(plain.logits()), 2e-5));
+      EXPECT_EQ(Next(decoder, 12), expected);
+      EXPECT_TRUE(Near(Must(decoder.Logits()),
+                       reference::Array::From(Must(plain.Logits())), 2e-5));
     }
   }
   EXPECT_EQ(Start(FixedCapacity(), {}, {1}).stats().capacity, 24);
@@ -166,9 +165,10 @@ TEST_P(DecoderTest, FaultInAStepLeavesTheSequenceAsItWas) {
   Decoder decoder = Start(model, {ArmPolicy::kFused, 32}, {3, 1, 4});
   EXPECT_ERROR(decoder.Generate(20),
                "%places = gather: index 11 is outside an axis of 11 entries");
-  EXPECT_EQ(decoder.length(), 3);
-  EXPECT_EQ(Must(decoder.Generate(6)),
-            Must(Start(model, {ArmPolicy::kFused, 32}, {3, 1, 4}).Generate(6)));
+  EXPECT_EQ(decoder.sequences()[0].size(), 3);
+  EXPECT_EQ(
+      Next(decoder, 6),
+      Must(Start(model, {ArmPolicy::kFused, 32}, {3, 1, 4}).Generate(6))[0]);
 }
 
 TEST_P(DecoderTest, RefusesWhatItCannotRun) {

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <span>
+
+#include "graft/backends/tensor_ref.h"
+
+namespace graft::cpu {
+
+// The sample op, on its operands and the value of its offset.
+void SampleRows(std::span<const TensorRef> inputs, int64_t offset,
+                const TensorRef& output);
+
+}  // namespace graft::cpu

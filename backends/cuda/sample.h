@@ -1,0 +1,10 @@
+#pragma once
+
+#include "graft/backends/cuda/launchers.h"
+
+namespace graft::cuda {
+
+// For a step of the sample op.
+Launcher SampleLauncher(const Step& step, const Program& program);
+
+}  // namespace graft::cuda

@@ -1,0 +1,229 @@
+// `graft generate`.
+#include <absl/strings/str_split.h>
+
+#include <algorithm>
+#include <bit>
+#include <chrono>
+
+#include "graft/frontends/model_file.h"
+#include "graft/ir/support/status.h"
+#include "graft/ir/support/text.h"
+#include "graft/runtime/decoder.h"
+#include "graft/runtime/sample_inputs.h"
+#include "graft/tools/commands.h"
+#include "graft/tools/output.h"
+
+namespace graft::tools {
+namespace {
+
+constexpr int64_t kLeastCapacity = 256;
+
+class Stopwatch {
+ public:
+  // Milliseconds since the last call, or since the start.
+  double Lap() {
+    const auto now = std::chrono::steady_clock::now();
+    return std::chrono::duration<double, std::milli>(now -
+                                                     std::exchange(start_, now))
+        .count();
+  }
+
+ private:
+  std::chrono::steady_clock::time_point start_ =
+      std::chrono::steady_clock::now();
+};
+
+// Kernels are compiled for a capacity, so powers of two let runs share them.
+int64_t DefaultCapacity(int64_t prompt, int64_t max_new) {
+  const int64_t needed =
+      std::max(prompt + std::min(max_new, kMaxSymbolValue), kLeastCapacity);
+  return std::min(
+      static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(needed))),
+      kMaxSymbolValue);
+}
+
+// At the sizes of this prompt, and of the step halfway through.
+absl::Status MeasureDecoder(const Graph& model,
+                            const std::shared_ptr<Device>& device,
+                            int64_t prompt, int64_t max_new,
+                            DecoderOptions& options) {
+  ArmRequest& request = options.arm;
+  const int64_t chunk = std::min(prompt, options.prompt_chunk);
+  const std::vector<Phase> phases = DefaultPhases(model);
+  for (const auto& [name, shape] :
+       {std::pair(kPromptPhase,
+                  SampleShape{options.batch, chunk,
+                              std::max<int64_t>(prompt - chunk, 1)}),
+        {kDecodePhase, {options.batch, 1, prompt + max_new / 2}}}) {
+    Phase phase =
+        std::string_view(name) == kPromptPhase ? phases.front() : phases.back();
+    phase.name = name;
+    GRAFT_ASSIGN_OR_RETURN(
+        const std::vector<Measurement> times,
+        MeasureSites(model, device,
+                     {.arm = request,
+                      .phases = {phase},
+                      .sizes = SampleSizes(model, phase, shape)}));
+    request.measurements.insert(request.measurements.end(), times.begin(),
+                                times.end());
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<Tokens>> ParsePrompts(const Arguments& arguments) {
+  std::vector<Tokens> prompts;
+  for (const std::vector<std::string>& words : arguments.tokens) {
+    const std::vector<std::string> texts =
+        absl::StrSplit(Join(words, ","), ';');
+    for (const std::string& text : texts) {
+      GRAFT_ASSIGN_OR_RETURN(prompts.emplace_back(), ParseIntegers(text));
+      if (prompts.back().empty()) return InvalidArgument("the prompt is empty");
+    }
+  }
+  if (prompts.empty()) return InvalidArgument("the prompt is empty");
+  return prompts;
+}
+
+absl::StatusOr<GenerateOptions> ParseOptions(const Arguments& arguments) {
+  const bool filters = arguments.top_k || arguments.top_p;
+  GenerateOptions options{
+      .sampling = {arguments.temperature.value_or(filters ? 1 : 0),
+                   arguments.top_k.value_or(0), arguments.top_p.value_or(1),
+                   arguments.seed}};
+  GRAFT_RETURN_IF_ERROR(options.sampling.Check());
+  GRAFT_ASSIGN_OR_RETURN(
+      options.stop, In("--stop", ParseIntegers(Join(arguments.stop, ","))));
+  return options;
+}
+
+absl::StatusOr<Decoder> Load(const Arguments& arguments,
+                             const std::vector<Tokens>& prompts,
+                             const std::shared_ptr<Device>& device) {
+  GRAFT_ASSIGN_OR_RETURN(const VerifyOptions request, ParseRequest(arguments));
+  GRAFT_ASSIGN_OR_RETURN(Graph graph, LoadModel(arguments.model));
+  GRAFT_ASSIGN_OR_RETURN(graph, WithPrecision(std::move(graph), arguments));
+  const int64_t longest =
+      std::ssize(*std::ranges::max_element(prompts, {}, &Tokens::size));
+  DecoderOptions options{.arm = request.arm,
+                         .capacity = arguments.capacity.value_or(
+                             DefaultCapacity(longest, arguments.max_new)),
+                         .batch = std::ssize(prompts)};
+  options.prompt_chunk = arguments.prompt_chunk.value_or(options.prompt_chunk);
+  if (AsksToMeasure(options.arm)) {
+    GRAFT_RETURN_IF_ERROR(
+        MeasureDecoder(graph, device, longest,
+                       std::min(arguments.max_new, options.capacity), options));
+  }
+  GRAFT_ASSIGN_OR_RETURN(
+      Decoder decoder,
+      In(arguments.model, Decoder::Create(graph, device, options)));
+  GRAFT_RETURN_IF_ERROR(CheckNamedKernels(options.arm, decoder.remarks()));
+  return decoder;
+}
+
+// A line for each sequence. That of a lone sequence grows token by token.
+absl::StatusOr<std::vector<Tokens>> GenerateAndPrint(Decoder& decoder,
+                                                     int64_t count,
+                                                     GenerateOptions options) {
+  bool begun = false;
+  if (decoder.sequences().size() == 1) {
+    options.on_token = [&](int64_t, int64_t token) {
+      return std::fputs(
+                 fmt::format("{}{}", std::exchange(begun, true) ? "," : "",
+                             token)
+                     .c_str(),
+                 stdout) >= 0 &&
+             std::fflush(stdout) == 0;
+    };
+  }
+  absl::StatusOr<std::vector<Tokens>> added = decoder.Generate(count, options);
+  if (begun) {
+    std::fputc('\n', stdout);
+  } else if (added.ok()) {
+    for (const Tokens& tokens : *added) fmt::print("{}\n", Join(tokens, ","));
+  }
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
+    return Unavailable("cannot write to stdout");
+  return added;
+}
+
+struct Timings {
+  double load_ms = 0;
+  double prompt_ms = 0;
+  double decode_ms = 0;
+
+  // The first token of each sequence comes from the prompt's pass.
+  double Rate(const std::vector<Tokens>& added) const {
+    double count = 0;
+    for (const Tokens& tokens : added)
+      count += std::max(static_cast<double>(tokens.size()) - 1, 0.0);
+    return count == 0 ? 0 : 1e3 * count / decode_ms;
+  }
+};
+
+Json Report(const Decoder& decoder, const std::vector<Tokens>& added,
+            const GenerateOptions& options, const std::string& where,
+            const Timings& timings) {
+  Json sequences = Json::array();
+  for (const Tokens& tokens : added) {
+    const bool stopped =
+        !tokens.empty() && std::ranges::count(options.stop, tokens.back()) > 0;
+    sequences.push_back({{"tokens", tokens}, {"stopped", stopped}});
+  }
+  const DecoderStats stats = decoder.stats();
+  return {{"tokens", added[0]},
+          {"sequences", sequences},
+          {"sampling",
+           {{"temperature", options.sampling.temperature},
+            {"top_k", options.sampling.top_k},
+            {"top_p", options.sampling.top_p},
+            {"seed", options.sampling.seed}}},
+          {"device", where},
+          {"capacity", stats.capacity},
+          {"sites", decoder.remarks().size()},
+          {"fused_sites", stats.decode_fused_sites},
+          {"prompt_fused_sites", stats.prompt_fused_sites},
+          {"cuda_graphs", stats.recordings},
+          {"allocations", stats.allocations},
+          {"kernel_loads", stats.kernel_loads},
+          {"load_ms", timings.load_ms},
+          {"prompt_ms", timings.prompt_ms},
+          {"decode_ms", timings.decode_ms},
+          {"tokens_per_second", timings.Rate(added)}};
+}
+
+}  // namespace
+
+absl::Status Generate(const Arguments& arguments) {
+  GRAFT_ASSIGN_OR_RETURN(const std::vector<Tokens> prompts,
+                         In("--tokens", ParsePrompts(arguments)));
+  GRAFT_ASSIGN_OR_RETURN(const GenerateOptions options,
+                         ParseOptions(arguments));
+  Stopwatch stopwatch;
+  Timings timings;
+  GRAFT_ASSIGN_OR_RETURN(const std::shared_ptr<Device> device,
+                         OpenDevice(arguments.device));
+  GRAFT_ASSIGN_OR_RETURN(Decoder decoder, Load(arguments, prompts, device));
+  timings.load_ms = stopwatch.Lap();
+  GRAFT_RETURN_IF_ERROR(decoder.FeedEach(prompts));
+  timings.prompt_ms = stopwatch.Lap();
+  GRAFT_ASSIGN_OR_RETURN(
+      const std::vector<Tokens> added,
+      arguments.json ? decoder.Generate(arguments.max_new, options)
+                     : GenerateAndPrint(decoder, arguments.max_new, options));
+  timings.decode_ms = stopwatch.Lap();
+  const std::string where = Describe(*device).ToString();
+  if (arguments.json) {
+    PrintJson(Report(decoder, added, options, where, timings));
+  } else {
+    fmt::print(stderr,
+               "{}: {} of {} sites fused; load {:.0f} ms, prompt {:.1f} ms, "
+               "{:.0f} tokens/s\n",
+               where, decoder.stats().decode_fused_sites,
+               decoder.remarks().size(), timings.load_ms, timings.prompt_ms,
+               timings.Rate(added));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace graft::tools
