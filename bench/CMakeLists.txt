@@ -2,6 +2,10 @@ add_executable(time_cpu_attention time_cpu_attention.cc)
 graft_configure(time_cpu_attention)
 target_link_libraries(time_cpu_attention PRIVATE graft::cpu graft::reference)
 
+add_executable(time_sampling time_sampling.cc)
+graft_configure(time_sampling)
+target_link_libraries(time_sampling PRIVATE graft::runtime)
+
 if(NOT GRAFT_HAVE_CUDA)
   graft_layer(bench no_cuda.cc yardstick.cc USES graft::runtime)
   return()

@@ -20,13 +20,14 @@ graft_test(ir_test ir ir/dim_test.cc ir/graph_test.cc ir/parallel_test.cc
 graft_test(passes_test passes
   passes/arm_request_test.cc
   passes/branch_test.cc passes/convert_precision_test.cc
+  passes/hoist_slice_test.cc
   passes/masks_test.cc passes/recognition_test.cc passes/respelling_test.cc
   passes/speller.cc passes/varlen_gate_test.cc)
 graft_test(frontends_test frontends frontends/files_test.cc)
 graft_test(lowering_test backends backends/lowering_test.cc)
 graft_test(session_test runtime runtime/session_test.cc)
 graft_test(backends_test runtime backends/linear_attention_test.cc
-  backends/attention_test.cc backends/ops_test.cc)
+  backends/attention_test.cc backends/ops_test.cc backends/sample_test.cc)
 graft_test(cpu_test runtime
   backends/cpu/kernels_test.cc backends/cpu/score_program_test.cc)
 target_include_directories(cpu_test SYSTEM PRIVATE "${GRAFT_HIGHWAY_INCLUDE}")

@@ -127,6 +127,15 @@ TEST_P(CompileTest, AttentionKernelsWithRandomOptions) {
   CompileAll(sources);
 }
 
+TEST_P(CompileTest, SamplingKernelDoesNotSpill) {
+  const Graph graph = ParseGraph(fmt::format(
+      "graph(%x: {}[2,999], %f: f32[2], %i: i64[2]) {{ %o = sample(%x, %f, %f, "
+      "%i, %i, %i) return %o }}",
+      std::array{"bf16", "f16", "f32"}[GetParam() % 7 % 3]));
+  EXPECT_THAT(CompileAll(SourcesFor(graph, GetParam())).at(0),
+              testing::HasSubstr(" 0 bytes spill stores"));
+}
+
 TEST_P(CompileTest, LinearAttentionKernels) {
   const DType dtype = GetParam() % 3 == 0 ? DType::kF16 : DType::kF32;
   std::vector<cuda::KernelSource> sources =
