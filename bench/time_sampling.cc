@@ -10,7 +10,7 @@
 namespace graft::bench {
 namespace {
 
-// Ops in one recording, each of which waits for the one before.
+// Ops in one recording on a GPU, each of which waits for the one before.
 constexpr int kChain = 64;
 constexpr std::chrono::milliseconds kDuration(30);
 
@@ -37,7 +37,8 @@ Tensor NormalLogits(int64_t rows, int64_t vocabulary, double spread) {
   return logits;
 }
 
-absl::StatusOr<Graph> Chain(const Tensor& logits, const Setting& setting) {
+absl::StatusOr<Graph> Chain(const Tensor& logits, const Setting& setting,
+                            int length) {
   Builder b;
   const auto column = [&](DType dtype, double value) {
     return b.Add(
@@ -50,8 +51,8 @@ absl::StatusOr<Graph> Chain(const Tensor& logits, const Setting& setting) {
                                        column(DType::kI64, 1),
                                        column(DType::kI64, 0)};
   std::vector<std::pair<std::string, Value>> outputs;
-  outputs.reserve(kChain);
-  for (int i = 0; i < kChain; ++i)
+  outputs.reserve(length);
+  for (int i = 0; i < length; ++i)
     outputs.emplace_back(std::to_string(i), b.Add(Sample{i}, operands));
   return b.Finish(outputs);
 }
@@ -59,13 +60,14 @@ absl::StatusOr<Graph> Chain(const Tensor& logits, const Setting& setting) {
 // Microseconds an op, in the best of the runs that fit the duration.
 absl::StatusOr<double> Time(Device& device, const Tensor& logits,
                             const Setting& setting) {
-  GRAFT_ASSIGN_OR_RETURN(const Graph graph, Chain(logits, setting));
+  const int length = device.info().backend == Backend::kCpu ? 1 : kChain;
+  GRAFT_ASSIGN_OR_RETURN(const Graph graph, Chain(logits, setting, length));
   GRAFT_ASSIGN_OR_RETURN(
       const Buffer tokens,
       AllocateFor(device, {DType::kI64, {logits.shape()[0]}}, {}));
   GRAFT_ASSIGN_OR_RETURN(
       const std::unique_ptr<Plan> plan,
-      Plan::Create(graph, {}, {.outputs = std::vector<Placement>(kChain)},
+      Plan::Create(graph, {}, {.outputs = std::vector<Placement>(length)},
                    {tokens}, device));
   GRAFT_ASSIGN_OR_RETURN(const Queued run,
                          device.Record([&] { return plan->Launch({}); }));
@@ -78,7 +80,7 @@ absl::StatusOr<double> Time(Device& device, const Tensor& logits,
     GRAFT_RETURN_IF_ERROR(plan->Wait());
     best = std::min(best, Clock::now() - start);
   }
-  return std::chrono::duration<double, std::micro>(best).count() / kChain;
+  return std::chrono::duration<double, std::micro>(best).count() / length;
 }
 
 absl::Status Report(std::string_view name) {

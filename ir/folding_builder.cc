@@ -136,6 +136,11 @@ std::optional<Value> FoldingBuilder::Shortcut(const Node& node) {
   }
   if (slice != nullptr && producer.Is<Concat>())
     return SliceOfConcat(*slice, producer);
+  // Every type holds 0 and 1.
+  if (node.Is<Cast>() && producer.Is<Cast>() &&
+      node.types[0].dtype == DType::kBool &&
+      type(producer.operands[0]).dtype == DType::kBool)
+    return producer.operands[0];
   if (node.Is<Reshape>() && producer.Is<Reshape>())
     return Add(node.op, producer.operands, node.name);
   if (const auto* transpose = node.As<Transpose>()) {

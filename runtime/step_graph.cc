@@ -296,11 +296,10 @@ class StepBuilder {
       return Unimplemented("{} does not fit a cache of {} tokens",
                            type.ToString(), step_.capacity);
     }
-    const DType stored = fixed() ? DType::kBool : type.dtype;
-    step_.buffers[StepGraph::kMask] = {stored, {batch_, step_.capacity}};
-    const Value unpadded =
-        b_.PlacedInput(std::string(kAttentionMask), {stored, {batch_, columns}},
-                       {StepGraph::kMask, 0, {step_.capacity, 1}});
+    step_.buffers[StepGraph::kMask] = {DType::kBool, {batch_, step_.capacity}};
+    const Value unpadded = b_.PlacedInput(
+        std::string(kAttentionMask), {DType::kBool, {batch_, columns}},
+        {StepGraph::kMask, 0, {step_.capacity, 1}});
     return AsDeclared(
         fixed() ? b_.Apply(Fn::kAnd, {unpadded, live()}) : unpadded, type);
   }

@@ -147,15 +147,11 @@ absl::Status StepRunner::Align(std::span<const Tokens> sequences) {
 }
 
 absl::Status StepRunner::WriteMask() const {
-  const DType dtype = step_.buffers[StepGraph::kMask].dtype;
-  const int64_t size = SizeOf(dtype);
-  const Tensor ones = Tensor::FromInts(dtype, {capacity()}, {1});
-  auto* to = static_cast<std::byte*>(buffers_[StepGraph::kMask].get());
-  for (size_t row = 0; row < settings_.size(); ++row, to += ones.byte_size()) {
-    GRAFT_RETURN_IF_ERROR(device_->Write(to, ones.data(), ones.byte_size()));
-    GRAFT_RETURN_IF_ERROR(device_->Zero(to, padding(row) * size));
-  }
-  return absl::OkStatus();
+  std::vector<uint8_t> mask(settings_.size() * capacity(), 1);
+  for (size_t row = 0; row < settings_.size(); ++row)
+    std::fill_n(mask.begin() + row * capacity(), padding(row), 0);
+  return device_->Write(buffers_[StepGraph::kMask].get(), mask.data(),
+                        std::ssize(mask));
 }
 
 absl::Status StepRunner::WriteSettings() const {

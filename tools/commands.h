@@ -27,7 +27,7 @@ struct Arguments {
   std::optional<double> temperature;
   std::optional<int64_t> top_k;
   std::optional<double> top_p;
-  uint64_t seed = 0;
+  std::string seed = "0";
   std::vector<std::string> stop;
   std::optional<int64_t> prompt_chunk;
   std::string suite;

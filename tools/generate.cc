@@ -1,4 +1,5 @@
 // `graft generate`.
+#include <absl/strings/numbers.h>
 #include <absl/strings/str_split.h>
 
 #include <algorithm>
@@ -76,6 +77,8 @@ absl::StatusOr<std::vector<Tokens>> ParsePrompts(const Arguments& arguments) {
     const std::vector<std::string> texts =
         absl::StrSplit(Join(words, ","), ';');
     for (const std::string& text : texts) {
+      if (text.find_first_of("0123456789", text.find(']')) != std::string::npos)
+        return InvalidArgument("give one list; repeat the flag for a batch");
       GRAFT_ASSIGN_OR_RETURN(prompts.emplace_back(), ParseIntegers(text));
       if (prompts.back().empty()) return InvalidArgument("the prompt is empty");
     }
@@ -88,8 +91,11 @@ absl::StatusOr<GenerateOptions> ParseOptions(const Arguments& arguments) {
   const bool filters = arguments.top_k || arguments.top_p;
   GenerateOptions options{
       .sampling = {arguments.temperature.value_or(filters ? 1 : 0),
-                   arguments.top_k.value_or(0), arguments.top_p.value_or(1),
-                   arguments.seed}};
+                   arguments.top_k.value_or(0), arguments.top_p.value_or(1)}};
+  if (!absl::SimpleAtoi(arguments.seed, &options.sampling.seed)) {
+    return InvalidArgument("--seed: {} is not a whole number from 0 to {}",
+                           Quote(arguments.seed), UINT64_MAX);
+  }
   GRAFT_RETURN_IF_ERROR(options.sampling.Check());
   GRAFT_ASSIGN_OR_RETURN(
       options.stop, In("--stop", ParseIntegers(Join(arguments.stop, ","))));

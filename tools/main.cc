@@ -97,8 +97,11 @@ class CommandLine {
   void AddGenerate() {
     CLI::App* app = AddDevice(AddModel(Add(
         "generate", "Continue prompts, greedily or by sampling", Generate)));
-    app->add_option("--tokens", a_.tokens,
-                    "A prompt's token ids, as in 5,17,42; repeat for a batch")
+    app->add_option_function<std::vector<std::string>>(
+           "--tokens",
+           [this](const auto& words) { a_.tokens.push_back(words); },
+           "A prompt's token ids, as in 5,17,42; repeat for a batch")
+        ->trigger_on_parse()
         ->type_name("IDS")
         ->required();
     app->add_option("--max-new", a_.max_new, "The most tokens to add to each")
@@ -111,6 +114,7 @@ class CommandLine {
     app->add_option("--top-p", a_.top_p,
                     "Sample from the likeliest tokens that hold this share");
     app->add_option("--seed", a_.seed, "Prompt i draws with this seed plus i")
+        ->type_name("UINT")
         ->capture_default_str();
     app->add_option("--prompt-chunk", a_.prompt_chunk,
                     "Feed prompts in parts of this many tokens (default: 512)")

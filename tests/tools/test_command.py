@@ -76,10 +76,14 @@ def test_help_and_version(graft):
         (["generate", TINY_LLAMA, "--tokens", "1,x"], '"x" is not a whole number'),
         (["generate", TINY_LLAMA, "--tokens", "1.5"], '"1.5" is not a whole number'),
         (["generate", TINY_LLAMA, "--tokens", ","], "the prompt is empty"),
+        (["generate", TINY_LLAMA, "--tokens", "[[1,2],[3]]"], "repeat the flag"),
         (["generate", TINY_LLAMA, "--tokens", "128"], "outside the vocabulary of 128"),
         (["generate", TINY_LLAMA, "--tokens", "-1"], "token -1 is outside"),
         (["generate", TINY_LLAMA, "--tokens", "1", "--max-new", "-1"], "--max-new"),
         (["generate", TINY_LLAMA, *GENERATE, "--capacity", "9"], "KV capacity of 9"),
+        (["generate", TINY_LLAMA, *GENERATE, "--top-p", "2"], "top-p 2 must be"),
+        (["generate", TINY_LLAMA, *GENERATE, "--stop", "128"], "stop token 128"),
+        (["generate", TINY_LLAMA, *GENERATE, "--seed", "-1"], "--seed"),
         (["generate", TINY_LLAMA, *GENERATE, "--device", "tpu"], 'device "tpu"'),
         (["generate", TINY_LLAMA, *GENERATE, "--device", "cuda:999"], "cuda:999"),
     ],
@@ -203,6 +207,33 @@ def test_generate_fills_its_capacity_exactly(graft):
         graft.json("generate", TINY_LLAMA, "--tokens", 5, "--max-new", 0)["tokens"]
         == []
     )
+
+
+def generate(graft, *flags):
+    return graft.json("generate", TINY_LLAMA, "--max-new", len(GREEDY), *flags)
+
+
+def test_sampling_follows_its_seed(graft):
+    flags = ["--tokens", "5,17,42", "--top-k", 40, "--top-p", 0.9, "--seed"]
+    report = generate(graft, *flags, 7)
+    assert report["sampling"] == dict(temperature=1, top_k=40, top_p=0.9, seed=7)
+    assert (report["allocations"], report["kernel_loads"]) == (0, 0)
+    assert generate(graft, *flags, 7)["tokens"] == report["tokens"] != GREEDY
+    assert generate(graft, *flags, 8)["tokens"] != report["tokens"]
+    assert generate(graft, *flags, 7, "--temperature", 0)["tokens"] == GREEDY
+
+
+def test_batch_with_stop_tokens(graft):
+    alone = generate(graft, "--tokens", 9)["tokens"]
+    stop = ["--stop", "0,61", "--stop", 1, "--prompt-chunk", 2]
+    report = generate(graft, "--tokens", 5, 17, 42, "--tokens", 9, *stop)
+    assert report["sequences"] == [
+        {"tokens": GREEDY[:3], "stopped": True},
+        {"tokens": alone, "stopped": False},
+    ]
+    assert report["tokens"] == GREEDY[:3]
+    result = graft("generate", TINY_LLAMA, "--tokens", "9; 5,17,42", "--max-new", 2)
+    assert result.stdout == f"{alone[0]},{alone[1]}\n77,16\n"
 
 
 def test_generate_needs_a_decoder(graft):

@@ -35,10 +35,12 @@ class RowSampler {
         settings_{launch.temperature[row], launch.top_p[row], launch.top_k[row],
                   launch.seed[row], launch.draw[row]} {}
 
-  void Summarise(int block, int blocks) const {
-    for (int tile = block * kSampleWarps + Warp(); tile < tiles_;
-         tile += blocks * kSampleWarps) {
-      const TilePart part = Load(tile);
+  void Summarise(int block, int blocks) {
+    int tile = block * kSampleWarps + Warp();
+    TilePart part = Load(tile);
+    // After that load, so that it does not wait for those of the settings.
+    decay_ = settings_.decay();
+    while (tile < tiles_) {
       float own = part.at[0];
       int place = 0;
 #pragma unroll
@@ -53,6 +55,8 @@ class RowSampler {
               : SumAcrossLanes(Weigh(part, kLowestFloat, greatest).Sum());
       if (Lane() == __ffs(__ballot_sync(kAllLanes, own == greatest)) - 1)
         summaries_[tile] = {greatest, FirstToken(tile) + place, weight};
+      tile += blocks * kSampleWarps;
+      if (tile < tiles_) part = Load(tile);
     }
   }
 
@@ -109,12 +113,12 @@ class RowSampler {
 
   // If a token with the logit `unit` weighs 1.
   float Weight(float logit, float unit) const {
-    return logit == unit ? 1 : FastExp2((logit - unit) * decay_);
+    return FastExp2(logit == unit ? 0 : (logit - unit) * decay_);
   }
 
   TilePart Weigh(TilePart part, float least, float unit) const {
 #pragma unroll
-    for (float& x : part.at) x = x >= least ? Weight(x, unit) : 0;
+    for (float& x : part.at) x = Weight(x, unit) * (x >= least);
     return part;
   }
 
@@ -287,7 +291,7 @@ class RowSampler {
   int tiles_;
   TileSummary* summaries_;
   sampling::Settings settings_;
-  float decay_ = settings_.decay();
+  float decay_ = 0;
   float greatest_ = 0;
 };
 
