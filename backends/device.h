@@ -35,6 +35,11 @@ class Executable {
   virtual absl::Status Wait() = 0;
   // How often the launches were recorded for replay (as a CUDA graph).
   virtual int64_t recordings() const { return 0; }
+  // The microseconds that each step adds to a run. It runs the steps many
+  // times, but none that commits.
+  virtual absl::StatusOr<std::vector<double>> Profile(const SymbolValues&) {
+    return absl::UnimplementedError("only a GPU's steps can be profiled");
+  }
 };
 
 // A place in a device's queue, to read results while later work runs.
@@ -70,6 +75,10 @@ class Device {
   virtual absl::StatusOr<Buffer> Allocate(int64_t bytes) = 0;
   // A tensor's elements, for reading. Asking again gives the same memory.
   virtual absl::StatusOr<Buffer> Share(const Tensor& tensor) = 0;
+  // Likewise for a matrix, column after column. Only fused programs ask.
+  virtual absl::StatusOr<Buffer> ShareTransposed(const Tensor&) {
+    return absl::UnimplementedError("the device keeps weights as they are");
+  }
 
   // Host memory may be reused as soon as these return.
   virtual absl::Status Write(void* to, const void* from, int64_t bytes) = 0;

@@ -3,6 +3,7 @@
 #include <map>
 #include <set>
 
+#include "graft/backends/fusion/groups.h"
 #include "graft/backends/memory_plan.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
@@ -45,23 +46,29 @@ class Lowerer {
     for (const Node& node : body.nodes) {
       if (node.Is<Opaque>() || node.Is<Branch>())
         return Unimplemented("{}: no backend runs this op", node.ToString());
-      Op attributes = node.op;
-      ForEachDim(attributes, [&](Dim& dim) { NoteSymbols(dim); });
       node_ = &node;
-      for (const Dim& extent : node.types[0].shape)
-        Require(extent, "the extent " + extent.ToString() + " is negative");
-      views_.push_back(std::visit(
-          [&](const auto& op) { return std::vector<View>{LowerOp(op)}; },
-          node.op));
+      CheckSizes();
+      if (options_.fusions.contains(Fusion::kProjections) &&
+          WeightsOf(body, node) >= 0 &&
+          body.node(node.operands[1]).Is<Constant>())
+        by_column_.insert(node.operands[1].node);
     }
+    LowerNodes();
     DeliverOutputs();
     GRAFT_RETURN_IF_ERROR(PlanMemory(program_));
     return std::move(program_);
   }
 
  private:
-  const View& Operand(size_t i) const {
-    return views_[node_->operands[i].node][node_->operands[i].index];
+  const View& ViewOf(Value value) const {
+    return views_[value.node][value.index];
+  }
+  const View& Operand(size_t i) const { return ViewOf(node_->operands[i]); }
+  const Shape& OperandShape() const {
+    return graph_.body.type(node_->operands[0]).shape;
+  }
+  int CurrentId() const {
+    return static_cast<int>(node_ - graph_.body.nodes.data());
   }
   const Type& ResultType() const { return node_->types[0]; }
 
@@ -79,6 +86,130 @@ class Lowerer {
         {non_negative, node_->ToString() + ": " + otherwise});
   }
 
+  void CheckSizes() {
+    Op attributes = node_->op;
+    ForEachDim(attributes, [&](Dim& dim) { NoteSymbols(dim); });
+    for (const Dim& extent : ResultType().shape)
+      Require(extent, "the extent " + extent.ToString() + " is negative");
+    if (const auto* op = node_->As<Reshape>()) {
+      const Dim surplus =
+          ElementCount(OperandShape()) - ElementCount(op->shape);
+      for (const int sign : {1, -1}) {
+        Require(surplus * sign,
+                fmt::format("cannot reshape {} to {}", ToString(OperandShape()),
+                            ToString(op->shape)));
+      }
+    }
+    if (const auto* op = node_->As<Slice>()) {
+      const Dim last = op->start + (op->length - 1) * op->step;
+      const Dim& extent = OperandShape()[op->axis];
+      const std::string outside = fmt::format(
+          "{} entries from {} on are outside an axis of {}",
+          op->length.ToString(), op->start.ToString(), extent.ToString());
+      for (const Dim& margin :
+           {op->step > 0 ? op->start : last,
+            extent - 1 - (op->step > 0 ? last : op->start)}) {
+        Require(Max(margin, op->length * -1).Simplify(graph_.symbols), outside);
+      }
+    }
+  }
+
+  // Groups may have all that they need of these, so they wait for a reader.
+  static bool IsOnDemand(const Node& node) {
+    return IsLayout(node) || node.Is<Constant>() || node.Is<Size>() ||
+           node.Is<Iota>();
+  }
+
+  void LowerNode(int id) {
+    node_ = &graph_.body.nodes[id];
+    views_[id] = std::visit(
+        [&](const auto& op) { return std::vector<View>{LowerOp(op)}; },
+        node_->op);
+  }
+
+  void Demand(std::span<const Value> values) {
+    for (const Value value : values) {
+      std::vector<int> chain;
+      for (int id = value.node; views_[id].empty();) {
+        chain.push_back(id);
+        if (!IsLayout(graph_.body.nodes[id])) break;
+        id = graph_.body.nodes[id].operands[0].node;
+      }
+      std::for_each(chain.rbegin(), chain.rend(),
+                    [&](int id) { LowerNode(id); });
+    }
+  }
+
+  void LowerNodes() {
+    const Region& body = graph_.body;
+    for (const Value parameter : body.parameters()) LowerNode(parameter.node);
+    std::vector<Group> groups = FindGroups(body, options_.fusions);
+    std::vector<bool> grouped(body.nodes.size());
+    for (const Group& group : groups) {
+      for (const int member : group.members) grouped[member] = true;
+      if (group.fused.kind == Fused::Kind::kAppend) {
+        for (const int i : {1, 2})
+          appended_.insert(body.nodes[group.position].operands[i].node);
+      }
+    }
+    auto group = groups.begin();
+    for (int id = 0; id < std::ssize(body.nodes); ++id) {
+      const Node& node = body.nodes[id];
+      if (group != groups.end() && group->position == id) {
+        LowerGroup(std::move(*group++));
+      } else if (!grouped[id] && !IsOnDemand(node) && !node.Is<Parameter>()) {
+        Demand(
+            {node.operands.data(), node.operands.size() - appended_.count(id)});
+        LowerNode(id);
+      }
+    }
+    Demand(body.results);
+  }
+
+  // A projection reads rows that it does not stage in aligned pieces.
+  void AlignRows(const Fused& fused, std::vector<View>& inputs) {
+    const Value rows =
+        fused.region.nodes[fused.bundles[0].products[0]].operands[0];
+    const Type& type = fused.region.type(rows);
+    if (IsStaged(type)) return;
+    const std::vector<Value> parameters = fused.region.parameters();
+    View& view = inputs[std::find(parameters.begin(), parameters.end(), rows) -
+                        parameters.begin()];
+    if (view.VectorWidth() * SizeOf(type.dtype) != kPieceBytes)
+      view = Copy(view, NewScratch(type));
+  }
+
+  void LowerGroup(Group group) {
+    const Node& anchor = graph_.body.nodes[group.position];
+    std::vector<View> inputs;
+    std::vector<View> outputs;
+    if (group.fused.kind == Fused::Kind::kAppend) {
+      group.operands.insert(group.operands.end(), anchor.operands.begin() + 1,
+                            anchor.operands.end());
+      group.results = {{group.position}};
+    }
+    Demand(group.operands);
+    for (const Value operand : group.operands)
+      inputs.push_back(ViewOf(operand));
+    for (const Value result : group.results) {
+      node_ = &graph_.body.node(result);
+      views_[result.node] = {outputs.emplace_back(NewResult())};
+    }
+    node_ = &anchor;
+    if (group.fused.kind == Fused::Kind::kProjection)
+      AlignRows(group.fused, inputs);
+    if (group.fused.kind == Fused::Kind::kAppend) {
+      inputs.insert(
+          inputs.end() - (std::ssize(anchor.operands) - 1),
+          Place({outputs[0].buffer}, graph_.body.type(anchor.operands[0])));
+      for (const int i : {1, 2})
+        outputs.push_back(Operand(i).Sliced({2, Operand(i).shape[2] - 1, 1}));
+    }
+    if (!outputs.empty())
+      Emit(std::move(group.fused), std::move(inputs), outputs[0],
+           {outputs.begin() + 1, outputs.end()});
+  }
+
   View NewScratch(const Type& type) {
     Shape room = type.shape;
     for (Dim& extent : room) {
@@ -94,8 +225,7 @@ class Lowerer {
 
   // Where the current node's result is wanted, if it is an output.
   const View* Destination(int result = 0) const {
-    const auto found =
-        destinations_.find({static_cast<int>(views_.size()), result});
+    const auto found = destinations_.find({CurrentId(), result});
     return found == destinations_.end() ? nullptr : &found->second;
   }
 
@@ -106,12 +236,15 @@ class Lowerer {
                : NewScratch(node_->types[result]);
   }
 
-  View Emit(StepOp op, std::vector<View> inputs, const View& output) {
+  View Emit(StepOp op, std::vector<View> inputs, const View& output,
+            std::vector<View> more_outputs = {}) {
     if (ElementCount(output.shape) == 0) return output;
-    NoteSymbols(output.offset);
-    for (const View& input : inputs) NoteSymbols(input.offset);
-    program_.steps.push_back(
-        {std::move(op), node_->ToString(), std::move(inputs), output});
+
+    program_.steps.push_back({std::move(op), node_->ToString(),
+                              std::move(inputs), output, false,
+                              std::move(more_outputs)});
+    for (const View& view : program_.steps.back().Views())
+      NoteSymbols(view.offset);
     return output;
   }
 
@@ -124,20 +257,19 @@ class Lowerer {
   }
 
   View LowerOp(const Constant& op) {
-    program_.buffers.push_back({BufferPlan::Kind::kConstant, op.value});
-    return Place({static_cast<int>(program_.buffers.size() - 1)}, ResultType());
+    const bool transposed = by_column_.contains(CurrentId());
+    program_.buffers.push_back({.kind = BufferPlan::Kind::kConstant,
+                                .constant = op.value,
+                                .transposed = transposed});
+    return Place({static_cast<int>(program_.buffers.size() - 1), 0,
+                  transposed ? Shape{1, ResultType().shape[0]} : Shape{}},
+                 ResultType());
   }
 
   View LowerOp(const Transpose& op) { return Operand(0).Transposed(op.order); }
   View LowerOp(const Broadcast& op) { return Operand(0).BroadcastTo(op.shape); }
 
   View LowerOp(const Reshape& op) {
-    const Dim surplus = ElementCount(Operand(0).shape) - ElementCount(op.shape);
-    for (const int sign : {1, -1}) {
-      Require(surplus * sign,
-              fmt::format("cannot reshape {} to {}", ToString(Operand(0).shape),
-                          ToString(op.shape)));
-    }
     const std::optional<View> view = Operand(0).Reshaped(op.shape);
     const auto is_live = [&](const Dim& stride) {
       return options_.live && stride.Uses(options_.live->name);
@@ -148,18 +280,7 @@ class Lowerer {
     return Copy(Operand(0), NewResult());
   }
 
-  View LowerOp(const Slice& op) {
-    const Dim last = op.start + (op.length - 1) * op.step;
-    const Dim& extent = Operand(0).shape[op.axis];
-    const std::string outside = fmt::format(
-        "{} entries from {} on are outside an axis of {}", op.length.ToString(),
-        op.start.ToString(), extent.ToString());
-    for (const Dim& margin : {op.step > 0 ? op.start : last,
-                              extent - 1 - (op.step > 0 ? last : op.start)}) {
-      Require(Max(margin, op.length * -1).Simplify(graph_.symbols), outside);
-    }
-    return Operand(0).Sliced(op);
-  }
+  View LowerOp(const Slice& op) { return Operand(0).Sliced(op); }
 
   View LowerOp(const Concat& op) {
     const auto part = [&](const View& whole, const Dim& start, size_t i) {
@@ -170,7 +291,8 @@ class Lowerer {
                       ? *wanted
                       : NewResult();
     Dim start;
-    for (size_t i = 0; i < node_->operands.size(); ++i) {
+    for (size_t i = 0;
+         i < node_->operands.size() - appended_.count(CurrentId()); ++i) {
       Copy(Operand(i), part(result, start, i));
       start = start + Operand(i).shape[op.axis];
     }
@@ -246,7 +368,7 @@ class Lowerer {
   // Where a step can turn `operand` into `result`: in the operand's own memory
   // if the result is wanted there and nothing else reads it, or else in a copy.
   View ToUpdate(Value operand, int result) {
-    const View& view = views_[operand.node][operand.index];
+    const View& view = ViewOf(operand);
     const bool in_place = Destination(result) != nullptr &&
                           *Destination(result) == view &&
                           graph_.body.node(operand).Is<Parameter>() &&
@@ -320,7 +442,7 @@ class Lowerer {
     for (size_t i = 0; i < body.results.size(); ++i) {
       node_ = &body.node(body.results[i]);
       const Type& type = body.type(body.results[i]);
-      const View& value = views_[body.results[i].node][body.results[i].index];
+      const View& value = ViewOf(body.results[i]);
       const View wanted = Place(options_.outputs[i], type);
       if (value == wanted || !input_buffers_.contains(wanted.buffer)) {
         Copy(value, wanted);
@@ -342,7 +464,10 @@ class Lowerer {
   const LoweringOptions& options_;
   Program program_;
   const Node* node_ = nullptr;
-  std::vector<std::vector<View>> views_;
+  // Empty until a node is lowered.
+  std::vector<std::vector<View>> views_{graph_.body.nodes.size()};
+  std::set<int> by_column_;  // Constants.
+  std::set<int> appended_;   // Concats whose last part attention writes.
   std::vector<std::vector<int>> users_ = FindUsers(graph_.body);
   size_t next_input_ = 0;
   std::set<int> input_buffers_;

@@ -3,6 +3,7 @@
 #include <optional>
 #include <vector>
 
+#include "graft/backends/fusion.h"
 #include "graft/backends/program.h"
 
 namespace graft {
@@ -21,6 +22,8 @@ struct LoweringOptions {
   // written once everything else has run.
   std::vector<Placement> outputs;
   std::optional<LiveSymbol> live;
+  // Only the CUDA backend runs fused steps.
+  Fusions fusions;
 };
 
 // Turns a resolved graph into steps, and lays out their scratch memory.

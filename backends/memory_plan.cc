@@ -61,23 +61,22 @@ int64_t Padded(const BufferPlan& buffer) {
 absl::Status PlanMemory(Program& program) {
   std::vector<size_t> last_use(program.buffers.size());
   for (size_t i = 0; i < program.steps.size(); ++i) {
-    last_use[program.steps[i].output.buffer] = i;
-    for (const View& input : program.steps[i].inputs)
-      last_use[input.buffer] = i;
+    for (const View& view : program.steps[i].Views()) last_use[view.buffer] = i;
   }
   Arena arena;
   std::vector<bool> placed(program.buffers.size());
   std::vector<std::vector<int>> released_after(program.steps.size());
   for (size_t i = 0; i < program.steps.size(); ++i) {
     const Step& step = program.steps[i];
-    const int id = step.output.buffer;
-    BufferPlan& buffer = program.buffers[id];
-    if (buffer.kind == BufferPlan::Kind::kScratch && !placed[id]) {
+    for (const View& output : step.Outputs()) {
+      const int id = output.buffer;
+      BufferPlan& buffer = program.buffers[id];
+      if (buffer.kind != BufferPlan::Kind::kScratch || placed[id]) continue;
       if (buffer.bytes > kMaxBufferBytes || arena.size() > kMaxBufferBytes) {
         return ResourceExhausted(
             "{}: a result of shape {} is too large to plan for; bound its "
             "sizes",
-            step.label, ToString(step.output.shape));
+            step.label, ToString(output.shape));
       }
       buffer.arena_offset = arena.Take(Padded(buffer));
       placed[id] = true;

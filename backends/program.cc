@@ -6,6 +6,18 @@
 
 namespace graft {
 
+std::vector<View> Step::Outputs() const {
+  std::vector<View> views = {output};
+  views.insert(views.end(), more_outputs.begin(), more_outputs.end());
+  return views;
+}
+
+std::vector<View> Step::Views() const {
+  std::vector<View> views = Outputs();
+  views.insert(views.begin(), inputs.begin(), inputs.end());
+  return views;
+}
+
 absl::Status Program::Admits(const SymbolValues& sizes) const {
   for (const auto& [name, range] : symbols) {
     const auto found = sizes.find(name);
@@ -27,11 +39,14 @@ absl::Status Program::Admits(const SymbolValues& sizes) const {
 }
 
 absl::Status IndexError(const Step& step, const attention::Fault& fault) {
-  if (!std::holds_alternative<Gather>(step.op) &&
+  const auto* fused = std::get_if<Fused>(&step.op);
+  if (fused == nullptr && !std::holds_alternative<Gather>(step.op) &&
       !std::holds_alternative<Scatter>(step.op))
     return In(step.label, attention::Explain(fault));
-  return InvalidArgument("{}: index {} is outside an axis of {} entries",
-                         step.label, fault.index, fault.extent);
+  return InvalidArgument(
+      "{}: index {} is outside an axis of {} entries",
+      fused ? fused->region.nodes[fault.what].ToString() : step.label,
+      fault.index, fault.extent);
 }
 
 }  // namespace graft

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "graft/backends/attention/params.h"
+#include "graft/backends/fusion/fused.h"
 #include "graft/backends/view.h"
-#include "graft/ir/graph.h"
 
 namespace graft {
 
@@ -16,7 +16,7 @@ namespace graft {
 using StepOp =
     std::variant<Reshape, Size, Iota, Cast, Elementwise, Gather, Scatter, TopK,
                  Reduce, CumSum, Softmax, MatMul, Attention, VarlenAttention,
-                 LinearAttention, Sample>;
+                 LinearAttention, Sample, Fused>;
 
 // One launch.
 //   Reshape                        copies in row-major order.
@@ -33,6 +33,10 @@ using StepOp =
 //   Attention, Sample              as in the graph.
 //   VarlenAttention                likewise, but it appends in place.
 //   LinearAttention                likewise, but it updates its sums in place.
+//   Fused                          inputs are the region's parameters, and the
+//                                  outputs its results. With attention, that
+//                                  op's operands follow, the query being only a
+//                                  shape, and its result is the first output.
 struct Step {
   StepOp op;
   std::string label;
@@ -40,6 +44,11 @@ struct Step {
   View output;
   // Overwrites an input of the program, so it must not run after a fault.
   bool commits = false;
+  std::vector<View> more_outputs;
+
+  std::vector<View> Outputs() const;
+  // The inputs, then the outputs.
+  std::vector<View> Views() const;
 };
 
 struct BufferPlan {
@@ -49,6 +58,7 @@ struct BufferPlan {
   Tensor constant;
   int64_t bytes = 0;         // Of scratch, at the largest sizes.
   int64_t arena_offset = 0;  // Of scratch.
+  bool transposed = false;   // The constant, a matrix, is stored by column.
 };
 
 // A condition on the symbols that could not be proved.

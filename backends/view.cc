@@ -11,6 +11,24 @@ Shape DenseStrides(const Shape& shape) {
   return strides;
 }
 
+int64_t CommonFactor(const Dim& dim) {
+  int64_t factor = dim.offset();
+  for (const Dim::Term& term : dim.terms())
+    factor = std::gcd(factor, term.coefficient);
+  return factor;
+}
+
+int64_t View::VectorWidth() const {
+  if (shape.empty() || strides.back() != 1) return 1;
+  int64_t width =
+      std::gcd(16 / SizeOf(dtype),
+               std::gcd(CommonFactor(offset), CommonFactor(shape.back())));
+  for (int axis = 0; axis < rank() - 1; ++axis) {
+    if (shape[axis] != 1) width = std::gcd(width, CommonFactor(strides[axis]));
+  }
+  return width;
+}
+
 bool View::Uses(const std::string& symbol) const {
   const auto uses = [&](const Dim& dim) { return dim.Uses(symbol); };
   return uses(offset) || std::any_of(shape.begin(), shape.end(), uses) ||

@@ -19,6 +19,9 @@ struct View {
   int rank() const { return static_cast<int>(shape.size()); }
   bool operator==(const View&) const = default;
   bool Uses(const std::string& symbol) const;
+  // The most elements, a power of two within 16 bytes, that can move at a time
+  // along the last axis.
+  int64_t VectorWidth() const;
 
   View Transposed(std::span<const int64_t> order) const;
   View WithAxisLast(int64_t axis) const;
@@ -33,5 +36,8 @@ struct View {
 };
 
 Shape DenseStrides(const Shape& shape);
+
+// The greatest number that always divides `dim`.
+int64_t CommonFactor(const Dim& dim);
 
 }  // namespace graft

@@ -12,7 +12,7 @@ if(NOT GRAFT_HAVE_CUDA)
 endif()
 
 graft_layer(bench
-  cache_cases.cc dense_decode.cc harness.cc prompt.cc yardstick.cc
+  cache_cases.cc dense_decode.cc harness.cc prompt.cc step.cc yardstick.cc
   USES graft::runtime graft::reference)
 
 foreach(sweep tune_decode tune_prompt)

@@ -16,4 +16,9 @@ absl::StatusOr<PromptResult> MeasurePrompt(int gpu, const PromptShape&) {
   return cuda::OpenDevice(gpu).status();
 }
 
+absl::StatusOr<StepResult> MeasureStep(int gpu, const Graph&,
+                                       const StepSettings&) {
+  return cuda::OpenDevice(gpu).status();
+}
+
 }  // namespace graft::bench

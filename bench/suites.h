@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "graft/ir/target.h"
+#include "graft/runtime/decoder.h"
 
 namespace graft::bench {
 
@@ -94,5 +94,30 @@ std::vector<PromptShape> LinearYardstick();
 
 // Results are checked as above.
 absl::StatusOr<PromptResult> MeasurePrompt(int gpu, const PromptShape& shape);
+
+struct StepSettings {
+  DecoderOptions decoder;  // The capacity grows to what is needed.
+  int64_t context = 1024;
+  bool profile = false;
+};
+
+// The launches of one kind in a step, together.
+struct KernelProfile {
+  std::string name;
+  int64_t launches = 0;
+  int64_t bytes = 0;
+  double time = 0;  // Only in a profile.
+};
+
+struct StepResult {
+  int64_t context = 0;      // The mean over the timed steps.
+  double time = 0;          // Microseconds a greedy step, by the host's clock.
+  int64_t bytes = 0;        // Of weights and caches.
+  double bytes_per_us = 0;  // Of a kernel that only reads.
+  std::vector<KernelProfile> kernels;
+};
+
+absl::StatusOr<StepResult> MeasureStep(int gpu, const Graph& model,
+                                       const StepSettings& settings);
 
 }  // namespace graft::bench

@@ -34,8 +34,9 @@ absl::StatusOr<Graph> LoadText(const std::filesystem::path& path) {
 
 }  // namespace
 
-absl::StatusOr<Graph> LoadModel(const std::filesystem::path& path) {
-  if (Extension(path) == ".onnx") return ImportOnnx(path);
+absl::StatusOr<Graph> LoadModel(const std::filesystem::path& path,
+                                const StandIn& stand_in) {
+  if (Extension(path) == ".onnx") return ImportOnnx(path, stand_in);
   if (Extension(path) == ".gir") return LoadText(path);
   return InvalidArgument("{}: a model's name ends in .onnx or .gir",
                          path.string());

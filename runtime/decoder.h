@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "graft/backends/fusion.h"
 #include "graft/passes/fuse_attention.h"
 #include "graft/runtime/devices.h"
 
@@ -22,6 +23,7 @@ struct DecoderOptions {
   int64_t prompt_chunk = 512;
   // The number of sequences.
   int64_t batch = 1;
+  Fusions fusions = AllFusions();
 };
 
 // Applied in this order. Equal logits are kept or dropped together.

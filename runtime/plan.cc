@@ -17,13 +17,14 @@ absl::StatusOr<std::vector<Remark>> FuseFor(Graph& graph, const Device& device,
 }
 
 absl::StatusOr<std::unique_ptr<Plan>> Plan::Create(
-    const Graph& graph, const Phase& phase, const LoweringOptions& layout,
+    const Graph& graph, const Phase& phase, LoweringOptions layout,
     std::vector<Buffer> externals, Device& device) {
   std::unique_ptr<Plan> plan(new Plan);
   GRAFT_ASSIGN_OR_RETURN(
       const Resolved resolved,
       ResolveBranches(graph, phase, device.info(), BuiltinKernels()));
   plan->fused_sites_ = resolved.fused_sites;
+  if (device.info().backend != Backend::kCuda) layout.fusions.clear();
   GRAFT_ASSIGN_OR_RETURN(plan->program_, Lower(resolved.graph, layout));
   GRAFT_ASSIGN_OR_RETURN(
       const Buffer arena,
@@ -35,8 +36,10 @@ absl::StatusOr<std::unique_ptr<Plan>> Plan::Create(
     const BufferPlan& wanted = plan->program_.buffers[i];
     Buffer& buffer = plan->buffers_[i];
     if (wanted.kind == BufferPlan::Kind::kConstant) {
-      GRAFT_ASSIGN_OR_RETURN(buffer,
-                             In("weights", device.Share(wanted.constant)));
+      GRAFT_ASSIGN_OR_RETURN(
+          buffer, In("weights", wanted.transposed
+                                    ? device.ShareTransposed(wanted.constant)
+                                    : device.Share(wanted.constant)));
     } else if (wanted.kind == BufferPlan::Kind::kScratch) {
       buffer = Buffer(
           arena, static_cast<std::byte*>(arena.get()) + wanted.arena_offset);

@@ -20,7 +20,7 @@ class Plan {
   // `externals` are the buffers that `layout` refers to. The device must
   // outlive the plan.
   static absl::StatusOr<std::unique_ptr<Plan>> Create(
-      const Graph& graph, const Phase& phase, const LoweringOptions& layout,
+      const Graph& graph, const Phase& phase, LoweringOptions layout,
       std::vector<Buffer> externals, Device& device);
 
   absl::Status Admits(const SymbolValues& sizes) const {
@@ -30,6 +30,11 @@ class Plan {
   absl::Status Launch(const SymbolValues& sizes);
   absl::Status Wait() { return executable_->Wait(); }
 
+  absl::StatusOr<std::vector<double>> Profile(const SymbolValues& sizes) {
+    return executable_->Profile(sizes);
+  }
+
+  const Program& program() const { return program_; }
   int fused_sites() const { return fused_sites_; }
   int64_t recordings() const { return executable_->recordings(); }
 

@@ -131,7 +131,7 @@ absl::StatusOr<Session> Session::Create(Graph graph,
   GRAFT_ASSIGN_OR_RETURN(state->remarks,
                          FuseFor(graph, *device, options.arm, {phase}));
   graph.symbols = RangesIn(graph, phase);
-  LoweringOptions layout;
+  LoweringOptions layout{.fusions = options.fusions};
   for (const auto& [values, placements] :
        {std::pair(graph.body.parameters(), &layout.inputs),
         {graph.body.results, &layout.outputs}}) {
@@ -152,9 +152,10 @@ absl::StatusOr<Session> Session::Create(Graph graph,
 
 absl::StatusOr<Session> Session::CreateFor(Graph graph, const TensorMap& inputs,
                                            std::shared_ptr<Device> device,
-                                           const ArmRequest& arm) {
+                                           const ArmRequest& arm,
+                                           const Fusions& fusions) {
   GRAFT_ASSIGN_OR_RETURN(const SymbolValues sizes, BindSizes(graph, inputs));
-  SessionOptions options{.arm = arm};
+  SessionOptions options{.arm = arm, .fusions = fusions};
   for (const auto& [name, value] : sizes) options.bounds[name] = {value, value};
   return Create(std::move(graph), std::move(device), options);
 }

@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "graft/backends/fusion.h"
 #include "graft/passes/fuse_attention.h"
 #include "graft/runtime/devices.h"
 
@@ -18,6 +19,7 @@ struct SessionOptions {
   ArmRequest arm;
   // Memory is planned for the largest sizes, so bound each symbol.
   SymbolRanges bounds;
+  Fusions fusions = AllFusions();
 };
 
 // Creating one optimises, compiles and allocates; running it at any sizes
@@ -28,9 +30,9 @@ class Session {
                                         std::shared_ptr<Device> device,
                                         const SessionOptions& options = {});
   // With the bounds set to exactly the sizes of `inputs`.
-  static absl::StatusOr<Session> CreateFor(Graph graph, const TensorMap& inputs,
-                                           std::shared_ptr<Device> device,
-                                           const ArmRequest& arm = {});
+  static absl::StatusOr<Session> CreateFor(
+      Graph graph, const TensorMap& inputs, std::shared_ptr<Device> device,
+      const ArmRequest& arm = {}, const Fusions& fusions = AllFusions());
 
   Session(Session&&) noexcept;
   Session& operator=(Session&&) noexcept;

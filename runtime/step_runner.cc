@@ -36,7 +36,7 @@ absl::Status StepRunner::Prepare(const Graph& model,
   chunk_ = std::min(options.prompt_chunk, step_.graph.symbols[kNewSymbol].max);
   settings_.resize(options.batch);
   GRAFT_RETURN_IF_ERROR(AllocateBuffers(step_));
-  GRAFT_ASSIGN_OR_RETURN(unpadded_, MakePlans(step_, options.arm, &remarks_));
+  GRAFT_ASSIGN_OR_RETURN(unpadded_, MakePlans(step_, options, &remarks_));
   // Both sets of plans are made now, so that no later call compiles.
   if (options.batch > 1) GRAFT_RETURN_IF_ERROR(PreparePadded(model, options));
   GRAFT_ASSIGN_OR_RETURN(const StepGraph pick, MakePickGraph(step_));
@@ -64,7 +64,7 @@ absl::Status StepRunner::PreparePadded(const Graph& model,
   }
   GRAFT_RETURN_IF_ERROR(AllocateBuffers(*step));
   step_.buffers = step->buffers;
-  padded_ = MakePlans(*std::move(step), options.arm, nullptr);
+  padded_ = MakePlans(*std::move(step), options, nullptr);
   return padded_.status();
 }
 
@@ -81,16 +81,18 @@ absl::Status StepRunner::AllocateBuffers(const StepGraph& step) {
 }
 
 absl::StatusOr<StepRunner::Plans> StepRunner::MakePlans(
-    StepGraph step, const ArmRequest& arm, std::vector<Remark>* remarks) const {
+    StepGraph step, const DecoderOptions& options,
+    std::vector<Remark>* remarks) const {
   const Phase prompt{kPromptPhase, {{kNewSymbol, {1, chunk_}}}};
   const Phase decode{kDecodePhase,
                      {{kNewSymbol, {1, 1}}, {kLastSymbol, {1, 1}}}};
   GRAFT_ASSIGN_OR_RETURN(
       std::vector<Remark> made,
-      FuseFor(step.graph, *device_, arm,
+      FuseFor(step.graph, *device_, options.arm,
               chunk_ > 1 ? std::vector{prompt, decode} : std::vector{decode}));
   if (remarks != nullptr) *remarks = std::move(made);
   GRAFT_RETURN_IF_ERROR(ComputeOnlyLastLogits(step));
+  step.layout.fusions = options.fusions;
   const auto plan_for = [&](const Phase& phase) {
     return In(phase.name,
               Plan::Create(step.graph, phase, step.layout, buffers_, *device_));
@@ -226,6 +228,15 @@ absl::Status StepRunner::CatchUp(std::span<const Tokens> sequences) {
   absl::Status status = QueuePrompt(sequences);
   status.Update(Wait());
   return status;
+}
+
+absl::StatusOr<std::vector<double>> StepRunner::ProfileLastStep(
+    std::span<const Tokens> sequences) {
+  GRAFT_RETURN_IF_ERROR(CatchUp(sequences));
+  const int64_t past = cached_ - 1;
+  Forget(past);
+  return plans_->decode->Profile(
+      {{kPastSymbol, past}, {kNewSymbol, 1}, {kLastSymbol, 1}});
 }
 
 absl::StatusOr<Tensor> StepRunner::ReadLogits() const {

@@ -43,6 +43,11 @@ class StepRunner {
   // index in it included.
   absl::Status End(std::span<const Tokens> sequences);
 
+  // What each launch adds to the time of the step that ends these sequences.
+  absl::StatusOr<std::vector<double>> ProfileLastStep(
+      std::span<const Tokens> sequences);
+  const Program& decode_program() const { return plans_->decode->program(); }
+
   // Whether queued work is done later.
   bool runs_behind() const { return markers_[0] != nullptr; }
   // How many columns to queue after the last that is known to be wanted.
@@ -67,7 +72,7 @@ class StepRunner {
   absl::Status Prepare(const Graph& model, const DecoderOptions& options);
   absl::Status PreparePadded(const Graph& model, const DecoderOptions& options);
   absl::Status AllocateBuffers(const StepGraph& step);
-  absl::StatusOr<Plans> MakePlans(StepGraph step, const ArmRequest& arm,
+  absl::StatusOr<Plans> MakePlans(StepGraph step, const DecoderOptions& options,
                                   std::vector<Remark>* remarks) const;
 
   absl::Status Align(std::span<const Tokens> sequences);

@@ -2,7 +2,8 @@ find_package(GTest REQUIRED)
 include(GoogleTest)
 
 graft_layer(testing
-  support/attention_case.cc support/every_op.cc support/testing.cc
+  support/attention_case.cc support/every_op.cc support/fusion_case.cc
+  support/testing.cc
   USES graft::reference GTest::gmock GTest::gtest_main)
 target_compile_definitions(graft_testing PRIVATE
   "GRAFT_EXAMPLES=\"${PROJECT_SOURCE_DIR}/examples\"")
@@ -27,7 +28,8 @@ graft_test(frontends_test frontends frontends/files_test.cc)
 graft_test(lowering_test backends backends/lowering_test.cc)
 graft_test(session_test runtime runtime/session_test.cc)
 graft_test(backends_test runtime backends/linear_attention_test.cc
-  backends/attention_test.cc backends/ops_test.cc backends/sample_test.cc)
+  backends/attention_test.cc backends/fusion_test.cc backends/ops_test.cc
+  backends/sample_test.cc)
 graft_test(cpu_test runtime
   backends/cpu/kernels_test.cc backends/cpu/score_program_test.cc)
 target_include_directories(cpu_test SYSTEM PRIVATE "${GRAFT_HIGHWAY_INCLUDE}")

@@ -2,7 +2,7 @@ find_package(CLI11 REQUIRED)
 
 add_executable(graft
   arguments.cc bench.cc devices.cc drawing.cc explain.cc main.cc output.cc run.cc
-  bench_prompt.cc generate.cc site_list.cc verify.cc)
+  bench_prompt.cc bench_step.cc generate.cc site_list.cc verify.cc)
 graft_configure(graft)
 target_link_libraries(graft PRIVATE
   graft::runtime graft::bench CLI11::CLI11 nlohmann_json::nlohmann_json)

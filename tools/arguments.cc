@@ -60,6 +60,15 @@ absl::StatusOr<VerifyOptions> ParseRequest(const Arguments& arguments) {
   return options;
 }
 
+Fusions ChosenFusions(const Arguments& arguments) {
+  Fusions fusions = AllFusions();
+  for (const std::string& name : arguments.fusions_off)
+    std::erase_if(fusions, [&](Fusion fusion) {
+      return name == "all" || name == Name(fusion);
+    });
+  return fusions;
+}
+
 bool AsksToMeasure(const ArmRequest& request) {
   return request.policy == ArmPolicy::kMeasured ||
          std::ranges::any_of(request.pins, [](const SitePin& pin) {

@@ -127,6 +127,8 @@ void Print(const DeviceInfo& gpu, const std::vector<DecodeResult>& results,
 }  // namespace
 
 absl::Status Bench(const Arguments& arguments) {
+  if (arguments.suite.empty())
+    return InvalidArgument("bench needs a suite, or step MODEL (see --help)");
   std::vector<DecodeShape> shapes;
   for (const std::string& text : arguments.shapes) {
     GRAFT_ASSIGN_OR_RETURN(shapes.emplace_back(),
@@ -138,6 +140,7 @@ absl::Status Bench(const Arguments& arguments) {
   const DeviceInfo& gpu = Describe(*device);
   if (gpu.backend != Backend::kCuda)
     return InvalidArgument("bench {} needs a GPU", arguments.suite);
+  if (arguments.suite == "step") return BenchStep(gpu, arguments);
   if (arguments.suite == "caches") return BenchCaches(gpu, arguments);
   if (arguments.suite != "decode") return BenchPrompts(gpu, shapes, arguments);
   if (shapes.empty()) shapes = bench::DecodeYardstick();

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "graft/backends/fusion.h"
 #include "graft/runtime/verify.h"
 
 namespace graft::tools {
@@ -32,6 +33,11 @@ struct Arguments {
   std::optional<int64_t> prompt_chunk;
   std::string suite;
   std::vector<std::string> shapes;
+  std::vector<std::string> fusions_off;
+  int64_t batch = 1;
+  int64_t context = 1024;
+  bool random_weights = false;
+  bool profile = false;
   bool require_fused = false;
   bool all = false;
   bool json = false;
@@ -45,6 +51,7 @@ absl::Status Generate(const Arguments& arguments);
 absl::Status VerifyArms(const Arguments& arguments);
 absl::Status Devices(const Arguments& arguments);
 absl::Status Bench(const Arguments& arguments);
+absl::Status BenchStep(const DeviceInfo& gpu, const Arguments& arguments);
 
 // Whole numbers, separated by commas or spaces, with or without brackets.
 absl::StatusOr<std::vector<int64_t>> ParseIntegers(const std::string& text);
@@ -55,6 +62,9 @@ absl::StatusOr<VerifyOptions> ParseRequest(const Arguments& arguments);
 // Arm 0 runs where a named kernel does not, which must not pass unnoticed.
 absl::Status CheckNamedKernels(const ArmRequest& request,
                                const std::vector<Remark>& remarks);
+
+// All but those of --no-fusion.
+Fusions ChosenFusions(const Arguments& arguments);
 
 bool AsksToMeasure(const ArmRequest& request);
 

@@ -120,6 +120,7 @@ absl::StatusOr<Decoder> Load(const Arguments& arguments,
         MeasureDecoder(graph, device, longest,
                        std::min(arguments.max_new, options.capacity), options));
   }
+  options.fusions = ChosenFusions(arguments);
   GRAFT_ASSIGN_OR_RETURN(
       Decoder decoder,
       In(arguments.model, Decoder::Create(graph, device, options)));

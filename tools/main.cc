@@ -26,7 +26,8 @@ class CommandLine {
                     "The .gir file to write, or a .dot file to draw it in")
         ->required();
 
-    CLI::App* run = AddDevice(AddModel(Add("run", "Run a model once", Run)));
+    CLI::App* run =
+        AddFusions(AddDevice(AddModel(Add("run", "Run a model once", Run))));
     run->add_option("--inputs", a_.inputs,
                     "A safetensors file with the model's inputs, by name")
         ->required();
@@ -47,8 +48,7 @@ class CommandLine {
 
     CLI::App* bench = AddDevice(
         Add("bench", "Time kernels beside the memory limit and cuDNN", Bench));
-    bench->add_option("suite", a_.suite, "What to time")
-        ->required()
+    bench->add_option("suite", a_.suite, "What to time, unless it is a step")
         ->check(CLI::IsMember({"decode", "caches", "prefill", "linear"}));
     bench
         ->add_option("--shape", a_.shapes,
@@ -57,6 +57,7 @@ class CommandLine {
         ->allow_extra_args(false);
     bench->add_option("--dtype", a_.dtype, "Element type (default: bf16)")
         ->check(CLI::IsMember({"f16", "bf16", "f32"}));
+    AddBenchStep(bench);
   }
 
   int Main(int argc, char** argv) {
@@ -120,6 +121,33 @@ class CommandLine {
                     "Feed prompts in parts of this many tokens (default: 512)")
         ->check(CLI::Range(int64_t{1}, kMaxSymbolValue));
     AddCapacity(app, "Tokens that the KV cache holds (default: enough)");
+    AddFusions(app);
+  }
+
+  void AddBenchStep(CLI::App* bench) {
+    CLI::App* app = AddFusions(
+        AddModel(bench->add_subcommand("step", "Time a decoder's whole step")));
+    app->fallthrough()->parse_complete_callback([this] { a_.suite = "step"; });
+    app->add_option("--batch", a_.batch, "Sequences")->capture_default_str();
+    app->add_option("--context", a_.context, "Tokens in the cache")
+        ->check(CLI::Range(int64_t{1}, kMaxSymbolValue))
+        ->capture_default_str();
+    AddCapacity(app, "Tokens that the KV cache holds (default: enough)");
+    app->add_flag("--random-weights", a_.random_weights,
+                  "Make up the weights that a .onnx file keeps in another");
+    app->add_flag("--profile", a_.profile,
+                  "Give each kernel's time, bytes and share of the limit");
+  }
+
+  CLI::App* AddFusions(CLI::App* app) {
+    constexpr auto kNames = EnumNames(Fusion{});
+    std::vector<std::string> names(kNames.begin(), kNames.end());
+    names.emplace_back("all");
+    AddList(app, "--no-fusion", a_.fusions_off, "NAME",
+            "Switch off a way in which ops share a GPU launch")
+        ->delimiter(',')
+        ->check(CLI::IsMember(names));
+    return app;
   }
 
   CLI::App* AddModel(CLI::App* app) {

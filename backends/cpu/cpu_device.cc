@@ -53,6 +53,10 @@ class StepRunner {
     SampleRows(in_, op.offset.Evaluate(sizes_).value_or(0), out_);
   }
 
+  void operator()(const Fused&) {
+    status_ = Internal("{}: the CPU runs no fused step", step_.label);
+  }
+
   const absl::Status& status() const { return status_; }
 
  private:

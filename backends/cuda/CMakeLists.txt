@@ -37,8 +37,8 @@ add_custom_command(
 graft_layer(cuda
   blas.cc codegen.cc compiler.cc cuda_device.cc cudnn_attention.cc dense.cc
   driver.cc dynamic_library.cc flash.cc flash_config.cc gpu.cc hopper.cc
-  kernel_text.cc launchers.cc linear.cc score_codegen.cc survey.cc varlen.cc
-  marker.cc sample.cc
+  kernel_text.cc launchers.cc linear.cc marker.cc projection.cc
+  region_writer.cc sample.cc score_codegen.cc step_writer.cc survey.cc varlen.cc
   "${embedded}"
   USES graft::backends Threads::Threads ${CMAKE_DL_LIBS})
 target_include_directories(graft_cuda SYSTEM PRIVATE "${GRAFT_CUDA_INCLUDE}")

@@ -2,59 +2,31 @@
 
 #include <algorithm>
 #include <bit>
-#include <set>
 
 #include "graft/backends/cuda/kernels/step_params.h"
+#include "graft/backends/cuda/region_writer.h"
 #include "graft/ir/support/status.h"
-#include "graft/ir/support/text.h"
 
 namespace graft::cuda {
 namespace {
 
 constexpr int kThreads = 256;
 
-// An integer expression in C++.
-struct Code {
-  explicit Code(int64_t value) : text(fmt::format("{}LL", value)) {}
-  explicit Code(std::string source) : text(std::move(source)) {}
-
-  Code operator+(const Code& other) const {
-    if (text == "0LL" || other.text == "0LL")
-      return text == "0LL" ? other : *this;
-    return Code(fmt::format("({} + {})", text, other.text));
-  }
-  Code operator*(const Code& other) const {
-    if (text == "0LL" || other.text == "1LL") return *this;
-    if (text == "1LL" || other.text == "0LL") return other;
-    return Code(fmt::format("{} * {}", text, other.text));
-  }
-
-  std::string text;
-};
-
-using Coordinates = std::vector<std::string>;
-
-KernelSource Wrap(const std::string& body, int threads) {
-  return {fmt::format("#include \"graft/backends/cuda/kernels/step.cuh\"\n"
-                      "using namespace graft;\nusing namespace graft::cuda;\n"
-                      "extern \"C\" __global__ void __launch_bounds__({}) "
-                      "kernel(const __grid_constant__ StepParams p) {{\n{}}}\n",
-                      threads, body),
-          threads};
-}
-
 Dim RoundedUp(const Dim& a, int64_t b) { return FloorDiv(a + b - 1, b); }
 
 class Generator {
  public:
   Generator(const Step& step, const SymbolRanges& symbols)
-      : step_(step), out_(step.output), symbols_(symbols) {}
+      : step_(step),
+        out_(step.output),
+        symbols_(symbols),
+        writer_(step, symbols) {}
 
   GeneratedKernel operator()(const Reshape&) {
     const Coordinates at = BeginElements();
     const View& from = step_.inputs[0];
     Line("{} = {};", Output(at),
-         Input(0, from.shape == out_.shape ? at : Split(from.shape, "i", "j")));
+         Input(0, from.shape == out_.shape ? at : Split(from.shape, "i")));
     return EndElements();
   }
 
@@ -100,7 +72,7 @@ class Generator {
     const Dim length = replaces ? 1 : std::exchange(spread[op.axis], 1);
     BeginLoop(ElementCount(spread), "blockIdx.x * blockDim.x + threadIdx.x",
               "gridDim.x * blockDim.x");
-    Coordinates at = Split(spread, "i", "i");
+    Coordinates at = Split(spread, "i");
     Coordinates first = at;
     first[op.axis] = "0LL";
     if (!replaces) at[op.axis] = "x";
@@ -129,6 +101,22 @@ class Generator {
   }
   GeneratedKernel operator()(const CumSum& op) { return Rows(op.kName, 32); }
 
+  GeneratedKernel operator()(const Fused& op) {
+    for (const Node& node : op.region.nodes) {
+      if (const auto* reduce = node.As<Reduce>())
+        return ChainByRows(
+            op.region,
+            op.region.type(node.operands[0]).shape[reduce->axis].offset());
+    }
+    RegionWriter region(writer_);
+    const Coordinates at = BeginElements();
+    const std::string value =
+        region.Element(op.region.results[0], RegionWriter::PlaceOf(at)).text;
+    Line("{{\n{}{}  {} }}", region.Definitions(), region.row_code(),
+         Store(at, value));
+    return EndElements();
+  }
+
   GeneratedKernel operator()(const MatMul&) {
     const Shape batch(out_.shape.begin(), out_.shape.end() - 2);
     const Dim& m = out_.shape.end()[-2];
@@ -136,7 +124,7 @@ class Generator {
     const Dim tiles = RoundedUp(m, kProductTile) * RoundedUp(n, kProductTile);
     BeginLoop(ElementCount(batch) * tiles, "blockIdx.x", "gridDim.x");
     Line("const Index tiles = {};", Number(tiles));
-    Coordinates at = Split(batch, "i / tiles", "b");
+    Coordinates at = Split(batch, "i / tiles");
     at.insert(at.end(), {"y", "x"});
     Line("MultiplyTile(i % tiles, {}, {}, {},", Number(m), Number(n),
          Number(step_.inputs[0].shape.back()));
@@ -159,67 +147,17 @@ class Generator {
     body_ += "  " + fmt::format(text, std::forward<Args>(args)...) + "\n";
   }
 
-  Code ToCode(const Dim& dim) {
-    return dim.Interpret<Code>([&](const Dim::Atom& atom) {
-      if (atom.kind == Dim::AtomKind::kSymbol) {
-        const int64_t position =
-            std::distance(symbols_.begin(), symbols_.find(atom.name));
-        used_.insert(position);
-        return Code(fmt::format("s{}", position));
-      }
-      const char* function = atom.kind == Dim::AtomKind::kFloorDiv ? "FloorDiv"
-                             : atom.kind == Dim::AtomKind::kMin    ? "min"
-                                                                   : "max";
-      return Code(fmt::format("{}({}, {})", function, Number(atom.args[0]),
-                              Number(atom.args[1])));
-    });
+  std::string Number(const Dim& dim) { return writer_.Number(dim); }
+  Coordinates Split(const Shape& shape, const std::string& position) {
+    return writer_.Split(shape, position);
   }
-
-  std::string Number(const Dim& dim) { return ToCode(dim).text; }
-
-  // Declares the coordinates of a row-major position.
-  Coordinates Split(const Shape& shape, const std::string& position,
-                    const std::string& prefix) {
-    Coordinates at(shape.size(), "0LL");
-    const auto outermost =
-        std::find_if(shape.begin(), shape.end(),
-                     [](const Dim& extent) { return extent != 1; }) -
-        shape.begin();
-    std::string rest = position;
-    for (auto axis = std::ssize(shape); axis-- > outermost;) {
-      if (shape[axis] == 1) continue;
-      at[axis] = fmt::format("{}{}", prefix, axis);
-      const std::string extent = fmt::format("Index({})", Number(shape[axis]));
-      Line("const Int64 {} = {}{};", at[axis], rest,
-           axis == outermost ? "" : " % " + extent);
-      rest += " / " + extent;
-    }
-    return at;
-  }
-
-  std::string Element(const View& view, const std::string& pointer,
-                      const Coordinates& at) {
-    Code offset = ToCode(view.offset - view.offset.offset());
-    for (size_t axis = 0; axis < at.size(); ++axis)
-      offset = offset + Code(at[axis]) * ToCode(view.strides[axis]);
-    return fmt::format("{}[{}]", pointer, offset.text);
-  }
-
   std::string Input(size_t i, const Coordinates& at) {
-    const View& view = step_.inputs[i];
-    return Element(view,
-                   fmt::format("static_cast<const {}*>(p.inputs[{}])",
-                               DeviceType(view.dtype), i),
-                   at);
+    return writer_.Input(i, at);
   }
   std::string Widened(size_t i, const Coordinates& at) {
     return fmt::format("Widen({})", Input(i, at));
   }
-  std::string Output(const Coordinates& at) {
-    return Element(
-        out_, fmt::format("static_cast<{}*>(p.output)", DeviceType(out_.dtype)),
-        at);
-  }
+  std::string Output(const Coordinates& at) { return writer_.Output(0, at); }
   std::string Store(const Coordinates& at, const std::string& value) {
     return fmt::format("{} = Narrow<{}>({});", Output(at),
                        DeviceType(out_.dtype), value);
@@ -227,9 +165,7 @@ class Generator {
 
   void BeginLoop(const Dim& count, std::string_view first,
                  std::string_view stride) {
-    // Division is several times faster in 32 bits.
-    Line("using Index = {};",
-         count.Bounds(symbols_).max <= INT32_MAX ? "unsigned" : "UInt64");
+    body_ += writer_.IndexType(count);
     if (step_.commits) Line("if (p.fault->step != 0) return;");
     Line("for (Index i = {}; i < Index({}); i += {}) {{", first, Number(count),
          stride);
@@ -237,16 +173,13 @@ class Generator {
 
   GeneratedKernel End(int threads, const Dim& blocks) {
     Line("}}");
-    std::string sizes;
-    for (const int64_t position : used_)
-      sizes += fmt::format("  const Int64 s{0} = p.sizes[{0}];\n", position);
-    return {Wrap(sizes + body_, threads), blocks};
+    return {StepKernel(writer_.TakeSizes() + body_, threads), blocks};
   }
 
   Coordinates BeginElements() {
     BeginLoop(ElementCount(out_.shape), "blockIdx.x * blockDim.x + threadIdx.x",
               "gridDim.x * blockDim.x");
-    return Split(out_.shape, "i", "i");
+    return Split(out_.shape, "i");
   }
   GeneratedKernel EndElements() {
     return End(kThreads, RoundedUp(ElementCount(out_.shape), kThreads));
@@ -270,7 +203,7 @@ class Generator {
                        std::string_view arguments = "") {
     const Shape rows(out_.shape.begin(), out_.shape.end() - 1);
     BeginLoop(ElementCount(rows), "blockIdx.x", "gridDim.x");
-    Coordinates at = Split(rows, "i", "i");
+    Coordinates at = Split(rows, "i");
     at.emplace_back("x");
     Line("row::{}_of({},{}", name, Number(step_.inputs[0].shape.back()),
          arguments);
@@ -279,32 +212,77 @@ class Generator {
     return End(threads, ElementCount(rows));
   }
 
+  // A block for each row, whose one element may be all there is of the result.
+  GeneratedKernel ChainByRows(const Region& chain, int64_t length) {
+    const Shape rows(out_.shape.begin(),
+                     out_.shape.end() - !out_.shape.empty());
+    const bool whole = !out_.shape.empty() && out_.shape.back() != 1;
+    const int threads = static_cast<int>(
+        std::bit_ceil(std::clamp<uint64_t>(length / 8, 32, 1024)));
+    RegionWriter region(writer_, Team::For(threads, length, out_.dtype,
+                                           {&out_, whole ? 1U : 0U}));
+    BeginLoop(ElementCount(rows), "blockIdx.x", "gridDim.x");
+    const Coordinates row = Split(rows, "i");
+    Coordinates at = row;
+    at.resize(out_.shape.size(), whole ? "x" : "0LL");
+    std::string store;
+    if (whole) {
+      region.WriteRow(chain.results[0], row,
+                      fmt::format("chunk.Store(&{});", Output(at)));
+    } else {
+      store =
+          "if (Team::leads()) " +
+          Store(
+              at,
+              region.Element(chain.results[0], RegionWriter::PlaceOf(at)).text);
+    }
+    Line("{{\n{}{}  {} }}", region.Definitions(), region.row_code(), store);
+    Line("__syncthreads();");
+    return End(threads, ElementCount(rows));
+  }
+
   const Step& step_;
   const View& out_;
   const SymbolRanges& symbols_;
+  StepWriter writer_;
   std::string body_;
-  std::set<int64_t> used_;
 };
 
 }  // namespace
-
-std::string_view DeviceType(DType dtype) {
-  return std::array{
-      "Bool8",   "Int8",     "int",   "Int64", "Float8",
-      "Float16", "BFloat16", "float", "double"}[static_cast<size_t>(dtype)];
-}
-
-std::string ApplySource(Fn fn, const std::vector<std::string>& operands) {
-  return fmt::format("fn::{}_of({})", Name(fn), Join(operands, ", "));
-}
 
 GeneratedKernel Generate(const Step& step, const SymbolRanges& symbols) {
   Generator generator(step, symbols);
   return std::visit(generator, step.op);
 }
 
+std::string AppendFunctions(const Step& step, const SymbolRanges& symbols) {
+  const Region& region = std::get<Fused>(step.op).region;
+  StepWriter writer(step, symbols);
+  std::string text;
+  for (size_t i = 0; i < 3; ++i) {
+    const Type& type = region.type(region.results[i]);
+    RegionWriter row(
+        writer,
+        Team::For(32, type.shape[3].offset(), type.dtype,
+                  std::span(step.more_outputs).subspan(i / 2, i == 0 ? 0 : 1)));
+    const Coordinates head = {"batch", "head", "0LL"};
+    row.WriteRow(
+        region.results[i], head,
+        i == 0 ? "store(x, chunk);"
+               : fmt::format("chunk.Store(&{});",
+                             writer.Output(i, {"batch", "head", "0LL", "x"})));
+    text += fmt::format(
+        "  {}(const StepParams& p, Int64 batch, Int64 head{}) {{\n{}{}{}  }}\n",
+        std::array{"template <class Store> static void Query",
+                   "static void AppendKey", "static void AppendValue"}[i],
+        i == 0 ? ", Store store" : "", row.Definitions(), writer.TakeSizes(),
+        row.row_code());
+  }
+  return text;
+}
+
 KernelSource AdvanceSource(int64_t position, int64_t step) {
-  return Wrap(fmt::format("  p.sizes[{}] += {};\n", position, step), 1);
+  return StepKernel(fmt::format("  p.sizes[{}] += {};\n", position, step), 1);
 }
 
 }  // namespace graft::cuda

@@ -1,18 +1,9 @@
-// Writes the CUDA source of a step. Symbols become s0, s1, ..., which kernels
-// read from device memory; no name from a model reaches the source.
+// Writes the CUDA source of a step.
 #pragma once
 
-#include <string_view>
-
-#include "graft/backends/cuda/gpu.h"
+#include "graft/backends/cuda/step_writer.h"
 
 namespace graft::cuda {
-
-// The type that stores `dtype` in kernels/scalar.cuh.
-std::string_view DeviceType(DType dtype);
-
-// An elementwise function of widened operands.
-std::string ApplySource(Fn fn, const std::vector<std::string>& operands);
 
 struct GeneratedKernel {
   KernelSource source;
@@ -20,9 +11,12 @@ struct GeneratedKernel {
   Dim blocks;
 };
 
-// For any step but attention. The kernel takes StepParams whose pointers have
-// the constant part of each view's offset added.
+// For a chain, or any single op that has no kernel of its own. The kernel takes
+// StepParams, and may be launched before the previous one has finished.
 GeneratedKernel Generate(const Step& step, const SymbolRanges& symbols);
+
+// The functions that kernels/flash/append.cuh wants of its Config.
+std::string AppendFunctions(const Step& step, const SymbolRanges& symbols);
 
 // Adds `step` to the symbol at `position`.
 KernelSource AdvanceSource(int64_t position, int64_t step);

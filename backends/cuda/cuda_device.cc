@@ -7,6 +7,7 @@
 #include "graft/backends/cuda/launchers.h"
 #include "graft/backends/cuda/linear.h"
 #include "graft/backends/cuda/marker.h"
+#include "graft/backends/cuda/projection.h"
 #include "graft/backends/cuda/varlen.h"
 #include "graft/ir/support/status.h"
 
@@ -31,16 +32,22 @@ class CudaDevice : public Device {
   }
 
   absl::StatusOr<Buffer> Share(const Tensor& tensor) override {
-    std::weak_ptr<void>& known = shared_[{tensor.data(), tensor.byte_size()}];
-    if (Buffer buffer = known.lock()) return buffer;
-    GRAFT_ASSIGN_OR_RETURN(const Buffer copy,
-                           gpu_.Allocate(tensor.byte_size()));
-    GRAFT_RETURN_IF_ERROR(Write(copy.get(), tensor.data(), tensor.byte_size()));
-    // Holding the tensor keeps its address from standing for other data.
-    Buffer buffer(std::make_shared<std::pair<Buffer, Tensor>>(copy, tensor),
-                  copy.get());
-    known = buffer;
-    return buffer;
+    return Remembered(tensor, 0, [&] { return Upload(tensor); });
+  }
+
+  absl::StatusOr<Buffer> ShareTransposed(const Tensor& matrix) override {
+    return Remembered(
+        matrix, matrix.shape()[0], [&]() -> absl::StatusOr<Buffer> {
+          GRAFT_ASSIGN_OR_RETURN(const Buffer rows, Upload(matrix));
+          GRAFT_ASSIGN_OR_RETURN(Buffer columns,
+                                 gpu_.Allocate(matrix.byte_size()));
+          GRAFT_RETURN_IF_ERROR(LaunchTranspose(
+              gpu_,
+              TensorRef::Dense(rows.get(), matrix.dtype(), matrix.shape()),
+              columns.get(), stream()));
+          GRAFT_RETURN_IF_ERROR(gpu_.Wait(stream()));
+          return columns;
+        });
   }
 
   absl::Status Write(void* to, const void* from, int64_t bytes) override {
@@ -139,6 +146,27 @@ class CudaDevice : public Device {
     return stream ? static_cast<StreamHandle>(*stream) : stream_.get();
   }
 
+  absl::StatusOr<Buffer> Upload(const Tensor& tensor) {
+    GRAFT_ASSIGN_OR_RETURN(Buffer copy, gpu_.Allocate(tensor.byte_size()));
+    GRAFT_RETURN_IF_ERROR(Write(copy.get(), tensor.data(), tensor.byte_size()));
+    return copy;
+  }
+
+  // `column` is the length of one if the copy is stored by column, else 0.
+  template <class Make>
+  absl::StatusOr<Buffer> Remembered(const Tensor& tensor, int64_t column,
+                                    Make make) {
+    std::weak_ptr<void>& known =
+        shared_[{tensor.data(), tensor.dtype(), tensor.size(), column}];
+    if (Buffer buffer = known.lock()) return buffer;
+    GRAFT_ASSIGN_OR_RETURN(const Buffer copy, make());
+    // Holding the tensor keeps its address from standing for other data.
+    Buffer buffer(std::make_shared<std::pair<Buffer, Tensor>>(copy, tensor),
+                  copy.get());
+    known = buffer;
+    return buffer;
+  }
+
   template <class Plan, class... Arguments>
   absl::Status LoadAndLaunch(const Plan& plan, const Arguments&... arguments) {
     GRAFT_ASSIGN_OR_RETURN(const std::vector<Kernel> kernels,
@@ -148,7 +176,9 @@ class CudaDevice : public Device {
 
   Gpu& gpu_;
   std::shared_ptr<CUstream_st> stream_;
-  std::map<std::pair<const void*, int64_t>, std::weak_ptr<void>> shared_;
+  std::map<std::tuple<const void*, DType, int64_t, int64_t>,
+           std::weak_ptr<void>>
+      shared_;
   Blas blas_;
   mutable Cudnn cudnn_{gpu_};
   Buffer counters_;
@@ -202,14 +232,7 @@ class CudaExecutable : public Executable {
 
   absl::Status Launch(const SymbolValues& sizes) override {
     const Gpu::Scope scope(device_.gpu());
-    std::vector<Int64> values;
-    for (const auto& [name, range] : program_.symbols)
-      values.push_back(sizes.at(name));
-    if (values != std::exchange(on_device_, {})) {
-      GRAFT_RETURN_IF_ERROR(
-          device_.Write(context_.sizes, values.data(),
-                        std::ssize(values) * int64_t{sizeof(Int64)}));
-    }
+    GRAFT_ASSIGN_OR_RETURN(std::vector<Int64> values, SendSizes(sizes));
     GRAFT_RETURN_IF_ERROR(replayable_ ? Replay(sizes, values)
                                       : LaunchSteps(sizes));
     if (live_step_ != 0) values[live_position_] += live_step_;
@@ -227,19 +250,64 @@ class CudaExecutable : public Executable {
 
   int64_t recordings() const override { return recordings_; }
 
+  // Launches overlap, so a step's time is what it adds to the steps before it.
+  absl::StatusOr<std::vector<double>> Profile(
+      const SymbolValues& sizes) override {
+    const Gpu& gpu = device_.gpu();
+    const Gpu::Scope scope(gpu);
+    GRAFT_RETURN_IF_ERROR(SendSizes(sizes).status());
+    std::vector<double> times;
+    double before = 0;
+    for (const Step& step : program_.steps) {
+      if (step.commits) break;
+      GRAFT_ASSIGN_OR_RETURN(const Recording first_steps,
+                             gpu.Record(context_.stream, [&] {
+                               return LaunchFirst(times.size() + 1, sizes);
+                             }));
+      double best = std::numeric_limits<double>::infinity();
+      for (int run = 0; run < kProfileRuns; ++run) {
+        GRAFT_ASSIGN_OR_RETURN(const double time,
+                               gpu.Time(first_steps, context_.stream));
+        best = std::min(best, time);
+      }
+      times.push_back(best - std::exchange(before, best));
+    }
+    GRAFT_RETURN_IF_ERROR(Wait());
+    return times;
+  }
+
  private:
-  absl::Status LaunchSteps(const SymbolValues& sizes) {
-    for (size_t i = 0; i < launchers_.size(); ++i) {
+  static constexpr int kProfileRuns = 3;
+
+  absl::StatusOr<std::vector<Int64>> SendSizes(const SymbolValues& sizes) {
+    std::vector<Int64> values;
+    for (const auto& [name, range] : program_.symbols)
+      values.push_back(sizes.at(name));
+    if (values != std::exchange(on_device_, {})) {
+      GRAFT_RETURN_IF_ERROR(
+          device_.Write(context_.sizes, values.data(),
+                        std::ssize(values) * int64_t{sizeof(Int64)}));
+    }
+    return values;
+  }
+
+  absl::Status LaunchFirst(size_t steps, const SymbolValues& sizes) {
+    for (size_t i = 0; i < steps; ++i) {
       context_.scratch.step = static_cast<int>(i + 1);
       GRAFT_RETURN_IF_ERROR(In(
           program_.steps[i].label,
           launchers_[i].launch(
               context_, std::span(kernels_).subspan(first_kernel_[i]), sizes)));
     }
+    return absl::OkStatus();
+  }
+
+  absl::Status LaunchSteps(const SymbolValues& sizes) {
+    GRAFT_RETURN_IF_ERROR(LaunchFirst(launchers_.size(), sizes));
     if (live_step_ == 0) return absl::OkStatus();
     return device_.gpu().Launch(kernels_.back(), 1,
                                 StepParams{.sizes = context_.sizes},
-                                context_.stream);
+                                context_.stream, Ordering::kOverlapsPrevious);
   }
 
   absl::Status Replay(const SymbolValues& sizes, std::vector<Int64> fixed) {

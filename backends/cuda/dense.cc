@@ -47,8 +47,8 @@ int64_t DensePlan::workspace_bytes() const {
 
 absl::Status DensePlan::Launch(const Gpu& gpu, std::span<const Kernel> kernels,
                                const attention::Call& call, void* workspace,
-                               FlashScratch scratch,
-                               StreamHandle stream) const {
+                               FlashScratch scratch, StreamHandle stream,
+                               const StepParams* append) const {
   if (library_) return library_->launch(call, workspace, stream);
   const FlashGrid grid = ChooseFlashGrid(call, config_, gpu.limits(), tuning_);
   if (scratch.counters == nullptr) {
@@ -62,17 +62,20 @@ absl::Status DensePlan::Launch(const Gpu& gpu, std::span<const Kernel> kernels,
         "{} queries in groups of {} heads are above the limit of {} rows",
         call.max_queries, call.params.group, INT32_MAX);
   }
-  return LaunchFlash(gpu, kernels[0], config_, call,
-                     {.row_tiles = grid.row_tiles,
-                      .splits = grid.splits,
-                      .last_heads = grid.last_heads,
-                      .step = scratch.step,
-                      .partial_rows = grid.partial_rows,
-                      .partials = scratch.partials,
-                      .counters = scratch.counters,
-                      .fault = scratch.fault,
-                      .params = call.params},
-                     grid.blocks, stream);
+  const FlashLaunch launch{.row_tiles = grid.row_tiles,
+                           .splits = grid.splits,
+                           .last_heads = grid.last_heads,
+                           .step = scratch.step,
+                           .partial_rows = grid.partial_rows,
+                           .partials = scratch.partials,
+                           .counters = scratch.counters,
+                           .fault = scratch.fault,
+                           .params = call.params};
+  return append == nullptr ? LaunchFlash(gpu, kernels[0], config_, call, launch,
+                                         grid.blocks, stream)
+                           : gpu.Launch(kernels[0], grid.blocks,
+                                        AppendLaunch{launch, *append}, stream,
+                                        Ordering::kOverlapsPrevious);
 }
 
 }  // namespace graft::cuda

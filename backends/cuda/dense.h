@@ -24,10 +24,12 @@ class DensePlan {
   // Enough for the planned call itself.
   int64_t workspace_bytes() const;
   // The workspace is aligned to 256 bytes and may hold anything. Given scratch
-  // with counters, Graft's own kernels need none.
+  // with counters, Graft's own kernels need none. `append` is for a kernel
+  // that has the functions of kernels/flash/append.cuh.
   absl::Status Launch(const Gpu& gpu, std::span<const Kernel> kernels,
                       const attention::Call& call, void* workspace,
-                      FlashScratch scratch, StreamHandle stream) const;
+                      FlashScratch scratch, StreamHandle stream,
+                      const StepParams* append = nullptr) const;
 
  private:
   int64_t CounterBytes(const FlashGrid& grid) const;

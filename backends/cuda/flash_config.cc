@@ -276,7 +276,8 @@ FlashConfig ChooseFlashConfig(const Call& call, const FlashOptions& options,
   return config;
 }
 
-KernelSource FlashSource(const FlashConfig& config) {
+KernelSource FlashSource(const FlashConfig& config,
+                         std::string_view append_functions) {
   ConfigText text = Text(config);
   if (config.hopper()) {
     AddHopperConfig(config, text);
@@ -288,11 +289,14 @@ KernelSource FlashSource(const FlashConfig& config) {
                        text);
   }
   constexpr std::array kMath = {"CoreMath", "TensorMath", "Tf32Math"};
+  const bool appends = !append_functions.empty();
+  text.AddFunction(append_functions);
   return EntrySource(
-      {.header = "flash/flash",
-       .function = fmt::format("Flash<Config, {}<Config>>",
+      {.header = appends ? "flash/append" : "flash/flash",
+       .function = fmt::format("{}<Config, {}<Config>>",
+                               appends ? "FlashAndAppend" : "Flash",
                                kMath[static_cast<size_t>(config.products)]),
-       .launch = "FlashLaunch",
+       .launch = appends ? "AppendLaunch" : "FlashLaunch",
        .threads = config.threads(),
        .shared_bytes = config.shared_bytes()},
       text);

@@ -94,7 +94,10 @@ FlashConfig ChooseFlashConfig(const attention::Call& call,
                               const FlashOptions& options,
                               const GpuLimits& limits);
 
-KernelSource FlashSource(const FlashConfig& config);
+// Given the functions of kernels/flash/append.cuh, the kernel takes
+// AppendLaunch.
+KernelSource FlashSource(const FlashConfig& config,
+                         std::string_view append_functions = "");
 // The launch that appends for a kernel which does not do so itself.
 KernelSource AppendSource(const FlashConfig& config);
 

@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "graft/backends/cuda/codegen.h"
+#include "graft/backends/cuda/step_writer.h"
 #include "graft/ir/support/status.h"
 
 namespace graft::cuda {
@@ -12,7 +12,7 @@ void ConfigText::AddTypes(Members<DType> types) {
     text_ += fmt::format("  using {} = {};\n", name, DeviceType(dtype));
 }
 
-void ConfigText::AddIntegers(Members<int> integers) {
+void ConfigText::AddIntegers(Members<int64_t> integers) {
   for (const auto& [name, value] : integers)
     text_ += fmt::format("  static constexpr int k{} = {};\n", name, value);
 }

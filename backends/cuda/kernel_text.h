@@ -19,7 +19,7 @@ class ConfigText {
   using Members = std::initializer_list<std::pair<std::string_view, T>>;
 
   void AddTypes(Members<DType> types);
-  void AddIntegers(Members<int> integers);
+  void AddIntegers(Members<int64_t> integers);
   void AddFlags(Members<bool> flags);
   void AddFunction(std::string_view definition) { text_ += definition; }
 

@@ -5,6 +5,7 @@
 #include "graft/backends/cuda/codegen.h"
 #include "graft/backends/cuda/kernels/step_params.h"
 #include "graft/backends/cuda/linear.h"
+#include "graft/backends/cuda/projection.h"
 #include "graft/backends/cuda/sample.h"
 #include "graft/backends/cuda/varlen.h"
 #include "graft/backends/memory_plan.h"
@@ -27,39 +28,40 @@ int64_t Bound(const Dim& dim, const Program& program,
   return dim.Bounds(ranges).max;
 }
 
-Launcher GeneratedLauncher(const Step& step, const Program& program) {
-  GeneratedKernel generated = Generate(step, program.symbols);
+StepParams ParamsOf(const Step& step, size_t inputs,
+                    const LaunchContext& context) {
+  static_assert(kMaxFusedInputs <= kMaxStepInputs &&
+                kMaxFusedOutputs <= kMaxStepOutputs);
+  const auto address = [&](const View& view) {
+    return TensorRef{context.buffers[view.buffer], view.dtype}.At(
+        view.offset.offset());
+  };
+  StepParams params{.outputs = {address(step.output)},
+                    .sizes = context.sizes,
+                    .fault = context.scratch.fault,
+                    .step = context.scratch.step};
+  std::transform(step.inputs.begin(), step.inputs.begin() + inputs,
+                 params.inputs, address);
+  std::transform(step.more_outputs.begin(), step.more_outputs.end(),
+                 params.outputs + 1, address);
+  return params;
+}
+
+Launcher GeneratedLauncher(GeneratedKernel generated, const Step& step,
+                           const Program& program) {
   return {{std::move(generated.source)},
           [&step, &program, blocks = generated.blocks](
               const LaunchContext& context, std::span<const Kernel> kernels,
               const SymbolValues& sizes) {
-            const auto address = [&](const View& view) {
-              return TensorRef{context.buffers[view.buffer], view.dtype}.At(
-                  view.offset.offset());
-            };
-            StepParams params{{},
-                              address(step.output),
-                              context.sizes,
-                              context.scratch.fault,
-                              context.scratch.step};
-            std::transform(step.inputs.begin(), step.inputs.end(),
-                           params.inputs, address);
             const int64_t most = kMaxWaves *
                                  context.gpu->limits().multiprocessors *
                                  kernels[0].blocks_per_multiprocessor;
             return context.gpu->Launch(
                 kernels[0],
                 std::clamp<int64_t>(Bound(blocks, program, sizes), 0, most),
-                params, context.stream);
+                ParamsOf(step, step.inputs.size(), context), context.stream,
+                Ordering::kOverlapsPrevious);
           }};
-}
-
-// The greatest number that always divides `dim`.
-int64_t CommonFactor(const Dim& dim) {
-  int64_t factor = dim.offset();
-  for (const Dim::Term& term : dim.terms())
-    factor = std::gcd(factor, term.coefficient);
-  return factor;
 }
 
 // A tensor as large, and as badly aligned, as the view can be.
@@ -134,8 +136,21 @@ bool UsesLiveSymbol(const Step& step, const Program& program) {
          });
 }
 
-Launcher AttentionLauncher(const Step& step, const Program& program,
+// The attention of a fused step, as a step of its own.
+Step AttentionOf(const Step& step) {
+  const auto* fused = std::get_if<Fused>(&step.op);
+  if (fused == nullptr) return step;
+  return {fused->attention,
+          step.label,
+          {step.inputs.begin() + std::ssize(fused->region.parameters()),
+           step.inputs.end()},
+          step.output};
+}
+
+Launcher AttentionLauncher(const Step& whole, const Program& program,
                            const GpuLimits& limits, Cudnn* cudnn) {
+  const Step step = AttentionOf(whole);
+  const bool appends = std::holds_alternative<Fused>(whole.op);
   const auto& op = std::get<Attention>(step.op);
   const bool replayable =
       !program.live || FollowsLiveKeys(step, op, program.live->name);
@@ -148,7 +163,7 @@ Launcher AttentionLauncher(const Step& step, const Program& program,
   if (live_keys) worst.params.key_length.data = worst.params.key.data;
   const DensePlan plan(worst, limits,
                        AnyView(step, std::not_fn(IsFixed)) ? nullptr : cudnn);
-  const auto launch = [&step, &op, &program, plan, live_keys](
+  const auto launch = [&whole, step, op, &program, plan, live_keys, appends](
                           const LaunchContext& context,
                           std::span<const Kernel> kernels, SymbolValues sizes) {
     const std::string live = live_keys ? program.live->name : "";
@@ -162,10 +177,16 @@ Launcher AttentionLauncher(const Step& step, const Program& program,
       call.params.key_length_offset =
           static_cast<int>(call.max_keys - sizes[live]);
     }
+    const StepParams params =
+        ParamsOf(whole, whole.inputs.size() - step.inputs.size(), context);
     return plan.Launch(*context.gpu, kernels, call, context.workspace,
-                       context.scratch, context.stream);
+                       context.scratch, context.stream,
+                       appends ? &params : nullptr);
   };
-  return {.sources = plan.Sources(),
+  return {.sources = appends ? std::vector{FlashSource(
+                                   plan.config(),
+                                   AppendFunctions(whole, program.symbols))}
+                             : plan.Sources(),
           .launch = launch,
           .uses_flash_scratch = !plan.uses_cudnn(),
           .workspace_bytes = plan.uses_cudnn() ? plan.workspace_bytes() : 0,
@@ -228,7 +249,12 @@ int64_t SymbolPosition(const Program& program, const std::string& name) {
 
 absl::StatusOr<Launcher> MakeLauncher(const Step& step, const Program& program,
                                       const GpuLimits& limits, Cudnn* cudnn) {
-  if (std::holds_alternative<Attention>(step.op))
+  const auto* fused = std::get_if<Fused>(&step.op);
+  if (fused != nullptr && fused->kind == Fused::Kind::kProjection)
+    return GeneratedLauncher(GenerateProjection(step, program, limits), step,
+                             program);
+  if (std::holds_alternative<Attention>(step.op) ||
+      (fused != nullptr && fused->kind == Fused::Kind::kAppend))
     return AttentionLauncher(step, program, limits, cudnn);
   if (std::holds_alternative<LinearAttention>(step.op))
     return LinearLauncher(step, program, limits);
@@ -241,7 +267,8 @@ absl::StatusOr<Launcher> MakeLauncher(const Step& step, const Program& program,
       step.output.dtype == DType::kBF16 && limits.sm < 80
           ? std::nullopt
           : BlasProduct::For(step, program);
-  if (!product) return GeneratedLauncher(step, program);
+  if (!product)
+    return GeneratedLauncher(Generate(step, program.symbols), step, program);
   return Launcher{.launch =
                       [product = *product](const LaunchContext& context,
                                            std::span<const Kernel>,

@@ -354,7 +354,7 @@ void AssumeDecoderSizes(const Graph& graph, SizeSolver& solver) {
 }
 
 absl::StatusOr<Graph> Import(const std::filesystem::path& path,
-                             const MappedFile& file) {
+                             const MappedFile& file, const StandIn& stand_in) {
   auto model = std::make_shared<pb::ModelProto>();
   if (file.bytes.size() > INT_MAX ||
       !model->ParseFromArray(file.bytes.data(),
@@ -368,7 +368,7 @@ absl::StatusOr<Graph> Import(const std::filesystem::path& path,
   if (!model->has_graph())
     return InvalidArgument("not an ONNX model: it holds no graph");
   GRAFT_ASSIGN_OR_RETURN(const Functions functions, Functions::Of(*model));
-  TensorReader tensors(path, model);
+  TensorReader tensors(path, model, stand_in);
   SizeSolver solver;
   for (int round = 1;; ++round) {
     const int64_t facts = solver.facts();
@@ -383,9 +383,10 @@ absl::StatusOr<Graph> Import(const std::filesystem::path& path,
 }  // namespace
 }  // namespace onnx
 
-absl::StatusOr<Graph> ImportOnnx(const std::filesystem::path& path) {
+absl::StatusOr<Graph> ImportOnnx(const std::filesystem::path& path,
+                                 const StandIn& stand_in) {
   GRAFT_ASSIGN_OR_RETURN(const MappedFile file, MapFile(path));
-  return In(path.string(), onnx::Import(path, file));
+  return In(path.string(), onnx::Import(path, file, stand_in));
 }
 
 }  // namespace graft

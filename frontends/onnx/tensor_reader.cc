@@ -58,7 +58,8 @@ absl::StatusOr<Tensor> TensorReader::Read(const pb::TensorProto& proto) {
   GRAFT_ASSIGN_OR_RETURN(const DType dtype, ToDType(proto.data_type()));
   const Extents shape(proto.dims().begin(), proto.dims().end());
   if (proto.data_location() == pb::TensorProto::EXTERNAL)
-    return ReadExternal(proto, dtype, shape);
+    return stand_in_ ? stand_in_(dtype, shape)
+                     : ReadExternal(proto, dtype, shape);
   const auto view = [&](std::string_view bytes) {
     return Tensor::FromBytes(dtype, shape, bytes, model_);
   };

@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 
+#include "graft/frontends/model_file.h"
 #include "graft/ir/support/file.h"
 #include "graft/ir/tensor.h"
 
@@ -21,8 +22,10 @@ class TensorReader {
  public:
   // `model` owns the protos that Read is given.
   TensorReader(std::filesystem::path model_path,
-               std::shared_ptr<const void> model)
-      : model_path_(std::move(model_path)), model_(std::move(model)) {}
+               std::shared_ptr<const void> model, StandIn stand_in)
+      : model_path_(std::move(model_path)),
+        model_(std::move(model)),
+        stand_in_(std::move(stand_in)) {}
 
   absl::StatusOr<Tensor> Read(const pb::TensorProto& proto);
 
@@ -33,6 +36,7 @@ class TensorReader {
 
   std::filesystem::path model_path_;
   std::shared_ptr<const void> model_;
+  StandIn stand_in_;
   std::map<std::string, MappedFile> files_;
 };
 

@@ -5,12 +5,19 @@
 
 namespace graft::cuda {
 
-// Lets the next kernel of the stream take its place on the SMs, then waits for
-// the previous one to finish. No global memory may be touched before this.
-// The arguments are values that must be computed before the wait, not after.
-inline void AwaitPreviousKernel(int a = 0, int b = 0, int c = 0) {
+// Lets the next kernel of the stream take its place on the SMs.
+inline void LetNextKernelStart() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// The same, then waits for the previous kernel to finish. Before this, the only
+// global memory that may be touched is what no kernel writes.
+// The arguments are values that must be computed before the wait, not after.
+inline void AwaitPreviousKernel(int a = 0, int b = 0, int c = 0) {
+  LetNextKernelStart();
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::"r"(a), "r"(b), "r"(c) : "memory");
 #endif
 }
@@ -58,6 +65,23 @@ void CopyChunk(char* tile, unsigned offset, const char* from, bool valid) {
     *reinterpret_cast<Chunk*>(tile + offset) =
         valid ? *reinterpret_cast<const Chunk*>(from) : Chunk{};
   }
+}
+
+// The same for 16 bytes that are read once, and so should leave the L2 cache
+// first.
+inline void StreamChunk(char* tile, unsigned offset, const char* from,
+                        bool valid) {
+#if __CUDA_ARCH__ >= 800
+  UInt64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
+          SharedAddress(tile) + offset),
+      "l"(from), "r"(valid ? 16 : 0), "l"(policy)
+      : "memory");
+#else
+  CopyChunk<16>(tile, offset, from, valid);
+#endif
 }
 
 // Closes a group of this thread's copies.

@@ -205,6 +205,10 @@ template <class T>
 T mul_of(T a, T b) {
   return Wrapping(a) * Wrapping(b);
 }
+// The same, but never merged with a sum into one rounding.
+inline Int64 Product(Int64 a, Int64 b) { return mul_of(a, b); }
+inline float Product(float a, float b) { return __fmul_rn(a, b); }
+inline double Product(double a, double b) { return __dmul_rn(a, b); }
 template <class T>
 T div_of(T a, T b) {
   return kIsInteger<T> && (b == 0 || b == -1) ? mul_of(a, b) : a / b;
@@ -217,7 +221,7 @@ inline int rem_of(int a, int b) { return b == 0 || b == -1 ? 0 : a % b; }
 inline Int64 rem_of(Int64 a, Int64 b) { return b == 0 || b == -1 ? 0 : a % b; }
 template <class T>
 T pow_of(T a, T b) {
-  return b == 2 ? a * a : pow(a, b);
+  return b == 2 ? Product(a, a) : pow(a, b);
 }
 template <class T>
 T min_of(T a, T b) {

@@ -3,16 +3,18 @@
 #pragma once
 
 #include "graft/backends/cuda/kernels/fault.cuh"
-#include "graft/backends/cuda/kernels/scalar.cuh"
+#include "graft/backends/cuda/kernels/row_team.cuh"
 #include "graft/backends/cuda/kernels/step_params.h"
 
 namespace graft::cuda {
 
-// Adds an index's offset to `offset`; false if it is out of range.
+// Adds an index's offset to `offset`; false if it is out of range. In a fused
+// step, `node` says whose index it is.
 inline bool Seek(const StepParams& p, Int64 index, Int64 extent, Int64 stride,
-                 bool wrap, Int64& offset) {
+                 bool wrap, Int64& offset, int node = 0) {
   if (index >= extent || index < (wrap ? -extent : 0)) {
-    Report(p.fault, {.step = p.step, .index = index, .extent = extent});
+    Report(p.fault,
+           {.step = p.step, .what = node, .index = index, .extent = extent});
     return false;
   }
   offset += (index < 0 ? index + extent : index) * stride;

@@ -5,17 +5,26 @@
 
 namespace graft::cuda {
 
-// A gather's data, indexed axes and eight indices.
-inline constexpr int kMaxStepInputs = 10;
+inline constexpr int kMaxStepInputs = 32;
+inline constexpr int kMaxStepOutputs = 8;
 // The side of the square of a product that one block computes.
 inline constexpr int kProductTile = 16;
 
 struct StepParams {
   const void* inputs[kMaxStepInputs];  // NOLINT(modernize-avoid-c-arrays)
-  void* output;
+  void* outputs[kMaxStepOutputs];      // NOLINT(modernize-avoid-c-arrays)
   attention::Int64* sizes;  // The symbols' values, in the order of their names.
   attention::Fault* fault;
   int step;  // From 1.
+};
+
+inline constexpr int kTransposeSide = 32;
+
+struct TransposeLaunch {
+  const void* from;
+  void* to;
+  attention::Int64 rows;
+  attention::Int64 columns;
 };
 
 }  // namespace graft::cuda

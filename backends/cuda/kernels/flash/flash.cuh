@@ -54,8 +54,9 @@ void Begin(const Params& p, const Work<Config>& work, TileRing<Config>& ring,
   }
 }
 
-template <class Config, class Math>
-void Flash(const FlashLaunch& launch) {
+// `begin(work, ring)` does what Begin does.
+template <class Config, class Math, class Start>
+void FlashAfter(const FlashLaunch& launch, Start begin) {
   extern __shared__ __align__(128) char shared[];
   using Layout = SharedLayout<Config>;
   const Params& p = launch.params;
@@ -66,7 +67,7 @@ void Flash(const FlashLaunch& launch) {
   const int first_row =
       threadIdx.x / 32 % Config::kRowWarps * Config::kWarpRows;
   TileRing<Config> ring(p, work, team, shared);
-  Begin(p, work, ring, shared);
+  begin(work, ring);
 
   const Math math(shared + Layout::kQueries +
                   first_row * QueryRows<Config>::kPitch);
@@ -115,6 +116,14 @@ void Flash(const FlashLaunch& launch) {
     __syncthreads();
     Finish(launch, work, states);
   }
+}
+
+template <class Config, class Math>
+void Flash(const FlashLaunch& launch) {
+  extern __shared__ __align__(128) char shared[];
+  FlashAfter<Config, Math>(launch, [&](const auto& work, auto& ring) {
+    Begin(launch.params, work, ring, shared);
+  });
 }
 
 }  // namespace graft::cuda

@@ -3,6 +3,7 @@
 
 #include "graft/backends/attention/checks.h"
 #include "graft/backends/cuda/kernels/row_pitch.h"
+#include "graft/backends/cuda/kernels/step_params.h"
 
 namespace graft::cuda {
 
@@ -49,6 +50,12 @@ struct FlashLaunch {
   const Piece* pieces = nullptr;
   const Verdicts* verdicts = nullptr;
   attention::Params params;
+};
+
+// For a kernel that works out its query, last key and last value itself.
+struct AppendLaunch {
+  FlashLaunch flash;
+  StepParams step;
 };
 
 // The driver's description of a tensor for the copy engine.

@@ -1,0 +1,408 @@
+// Grows groups backward: an op joins the group that alone reads it, and
+// otherwise starts a chain. So what several launches share is worked out once.
+#include "graft/backends/fusion/groups.h"
+
+#include <algorithm>
+#include <map>
+
+#include "graft/backends/catalog.h"
+#include "graft/backends/fusion/draft.h"
+
+namespace graft {
+namespace fusion {
+namespace {
+
+// An inlined op is written out once for each route to it, and its coordinates
+// grow with each op on the route that moves elements.
+constexpr size_t kMaxRoutes = 12;
+constexpr size_t kMaxMoves = 8;
+constexpr size_t kMaxParts = 4;
+
+// How a launch gets at a value.
+struct Use {
+  int group = kNone;  // kNone: it needs the value in memory.
+  int position = 0;
+  bool in_epilogue = false;
+  // The axes whose coordinates differ between the threads of a row's team.
+  unsigned varying = 0;
+  std::vector<int> moves;  // The ops on the route that move elements.
+
+  bool operator==(const Use&) const = default;
+};
+
+unsigned Bit(int64_t axis) { return 1U << axis; }
+
+unsigned LastAxis(const Shape& shape) {
+  return shape.empty() || shape.back() == 1 ? 0 : Bit(std::ssize(shape) - 1);
+}
+
+// The varying axes of an operand, from those of the node's result.
+unsigned VaryingAxes(const Node& node, const Shape& operand, unsigned result) {
+  const Shape& shape = node.types[0].shape;
+  unsigned axes = 0;
+  if (const auto* reduce = node.As<Reduce>()) return Bit(reduce->axis);
+  if (const auto* transpose = node.As<Transpose>()) {
+    for (size_t axis = 0; axis < shape.size(); ++axis) {
+      if ((result >> axis & 1) != 0) axes |= Bit(transpose->order[axis]);
+    }
+    return axes;
+  }
+  if (node.Is<Reshape>()) {
+    for (const AxisRun& run : RunsOfReshape(operand, shape)) {
+      if (std::none_of(run.to.begin(), run.to.end(),
+                       [&](int axis) { return (result & Bit(axis)) != 0; }))
+        continue;
+      for (const int axis : run.from) axes |= Bit(axis);
+    }
+    return axes;
+  }
+  // Where a gather's indices lie among its axes is not followed.
+  if (node.Is<Gather>()) return ~0U;
+  return result >> (shape.size() - operand.size());
+}
+
+class Grower {
+ public:
+  Grower(const Region& body, const Fusions& fusions)
+      : body_(body),
+        fusions_(fusions),
+        users_(FindUsers(body)),
+        drafts_(FindProjections(body, fusions)),
+        uses_(body.nodes.size()),
+        appended_(body.nodes.size()) {}
+
+  Drafts Run() {
+    const int count = static_cast<int>(body_.nodes.size());
+    for (const Value result : body_.results) Note(result, {.position = count});
+    for (int id = count; id-- > 0;) {
+      const Node& node = body_.nodes[id];
+      if (drafts_.owner[id] != kNone) {
+        VisitProjected(id);
+      } else if (IsLayout(node)) {
+        PassOn(id, uses_[id]);
+      } else if (IsPointwise(body_, node) || IsRowReduction(body_, node)) {
+        Place(id);
+      } else if (!StartAppend(id)) {
+        for (size_t i = 0; i < node.operands.size() - appended_[id]; ++i)
+          Note(node.operands[i], {.position = id});
+      }
+      uses_[id] = {};
+    }
+    return std::move(drafts_);
+  }
+
+ private:
+  void Note(Value value, Use use) {
+    const Shape& shape = body_.type(value).shape;
+    unsigned moving = 0;
+    for (size_t axis = 0; axis < shape.size(); ++axis)
+      moving |= shape[axis] == 1 ? 0 : 1U << axis;
+    use.varying &= moving;
+    std::vector<Use>& uses = uses_[value.node];
+    if (std::find(uses.begin(), uses.end(), use) != uses.end()) return;
+    uses.push_back(std::move(use));
+    if (uses.size() <= kMaxRoutes && uses.back().moves.size() <= kMaxMoves)
+      return;
+    uses = {{.position = Earliest(uses).position}};
+  }
+
+  static const Use& Earliest(const std::vector<Use>& uses) {
+    return *std::min_element(
+        uses.begin(), uses.end(),
+        [](const Use& a, const Use& b) { return a.position < b.position; });
+  }
+
+  // A launch that works out whole rows of `value`.
+  Use RowsOf(Value value, int group) const {
+    return {group, drafts_.all[group].position, false,
+            LastAxis(body_.type(value).shape)};
+  }
+
+  void PassOn(int id, const std::vector<Use>& uses) {
+    const Node& node = body_.nodes[id];
+    for (size_t i = 0; i < node.operands.size(); ++i) {
+      for (Use use : uses) {
+        if (use.group == kNone || (node.Is<Gather>() && i == 0)) {
+          use = {.position = use.position};
+        } else {
+          use.varying = VaryingAxes(node, body_.type(node.operands[i]).shape,
+                                    use.varying);
+          if (!node.Is<Elementwise>() && !node.Is<Cast>())
+            use.moves.push_back(id);
+        }
+        Note(node.operands[i], std::move(use));
+      }
+    }
+  }
+
+  void VisitProjected(int id) {
+    const Node& node = body_.nodes[id];
+    const int group = drafts_.owner[id];
+    const Draft& draft = drafts_.all[group];
+    if (!node.Is<MatMul>()) {
+      PassOn(id, {{group, draft.position, true}});
+      return;
+    }
+    const Value input = node.operands[0];
+    Note(input,
+         fusions_.contains(Fusion::kPrologues) && IsStaged(body_.type(input))
+             ? RowsOf(input, group)
+             : Use{.position = draft.position});
+  }
+
+  // The new token of a cache that only this attention and the caller read.
+  Value AppendedTo(Value cache, int attention) const {
+    const Node& node = body_.node(cache);
+    const std::vector<int>& users = users_[cache.node];
+    const bool appends =
+        node.Is<Concat>() && node.As<Concat>()->axis == 2 &&
+        node.operands.size() == 2 && !IsPointwise(body_, node) &&
+        body_.type(node.operands[1]).shape[2] == 1 &&
+        std::count(users.begin(), users.end(), attention) == 1 &&
+        std::count(users.begin(), users.end(), kReturned) ==
+            std::ssize(users) - 1;
+    return appends ? node.operands[1] : Value{};
+  }
+
+  bool StartAppend(int id) {
+    const Node& node = body_.nodes[id];
+    const auto* op = node.As<Attention>();
+    if (op == nullptr || !fusions_.contains(Fusion::kAppend) ||
+        (op->kernel != kFlashDecode && op->kernel != kFlashGeneral) ||
+        op->Find(AttentionInput::kKeyLength, node.operands) != nullptr)
+      return false;
+    const Shape& shape = body_.type(node.operands[0]).shape;
+    const std::vector<Value> results = {node.operands[0],
+                                        AppendedTo(node.operands[1], id),
+                                        AppendedTo(node.operands[2], id)};
+    if (shape[2] != 1 || !results[1].valid() || !results[2].valid() ||
+        !ConstantExtents(node.types[0].shape) || !shape[3].is_constant() ||
+        ElementCount(node.types[0].shape) == 0)
+      return false;
+    const int group = static_cast<int>(drafts_.all.size());
+    drafts_.all.push_back({.kind = Fused::Kind::kAppend,
+                           .position = id,
+                           .members = {id},
+                           .results = results,
+                           .inputs = 3,
+                           .length = shape[3]});
+    if (node.types[0].shape[3] != shape[3]) drafts_.all.back().length = 0;
+    drafts_.owner[id] = group;
+    for (const Value result : results) Note(result, RowsOf(result, group));
+    for (size_t i = 1; i < node.operands.size(); ++i)
+      Note(node.operands[i], {.position = id});
+    appended_[node.operands[1].node] = appended_[node.operands[2].node] = true;
+    return true;
+  }
+
+  // A team works a reduction out once for its row.
+  bool CanReduce(const Node& node, const std::vector<Use>& uses,
+                 const Draft& draft) const {
+    const Dim& length =
+        body_.type(node.operands[0]).shape[node.As<Reduce>()->axis];
+    const bool chain = draft.kind == Fused::Kind::kChain;
+    return std::none_of(uses.begin(), uses.end(),
+                        [](const Use& use) {
+                          return use.in_epilogue || use.varying != 0;
+                        }) &&
+           (length == draft.length || (chain && draft.length == 1)) &&
+           (!chain || ElementCount(node.types[0].shape) == draft.rows);
+  }
+
+  // Whether a projection can store, for later launches, a value that its
+  // prologue works out anyway.
+  static bool CanExport(const Node& node, const std::vector<Use>& uses,
+                        const Draft& draft) {
+    const Shape& shape = node.types[0].shape;
+    return draft.kind == Fused::Kind::kProjection &&
+           std::ssize(draft.results) < kMaxFusedOutputs && !shape.empty() &&
+           shape.back() == draft.length &&
+           ElementCount(shape) == draft.rows * draft.length &&
+           std::all_of(
+               uses.begin(), uses.end(),
+               [&](const Use& use) {
+                 return use.position > draft.position ||
+                        (use.group != kNone && !use.in_epilogue);
+               });
+  }
+
+  // Leaves the uses that the node passes on.
+  bool JoinReader(int id, std::vector<Use>& uses) {
+    const Node& node = body_.nodes[id];
+    const int group = uses.empty() ? kNone : Earliest(uses).group;
+    if (group == kNone) return false;
+    Draft& draft = drafts_.all[group];
+    const auto other = [&](const Use& use) { return use.group != group; };
+    const bool shared = std::any_of(uses.begin(), uses.end(), other);
+    const int inputs = InputsOf(body_, node) - 1;
+    if (!draft.HasRoomFor(inputs) ||
+        (draft.kind == Fused::Kind::kChain &&
+         !fusions_.contains(Fusion::kChains)) ||
+        (shared && !CanExport(node, uses, draft)) ||
+        (node.Is<Reduce>() && !CanReduce(node, uses, draft)))
+      return false;
+    if (shared) {
+      std::erase_if(uses, other);
+      uses.push_back(RowsOf({id}, group));
+      draft.results.push_back({id});
+    }
+    draft.inputs += inputs;
+    drafts_.owner[id] = group;
+    return true;
+  }
+
+  void Place(int id) {
+    const Node& node = body_.nodes[id];
+    std::vector<Use> uses = std::move(uses_[id]);
+    if (!JoinReader(id, uses)) {
+      const Shape& shape = node.types[0].shape;
+      drafts_.owner[id] = static_cast<int>(drafts_.all.size());
+      drafts_.all.push_back(
+          {.position = id,
+           .results = {{id}},
+           .inputs = InputsOf(body_, node),
+           .rows = ElementCount({shape.begin(), shape.end() - !shape.empty()}),
+           .length = shape.empty() ? 1 : shape.back()});
+      uses = {RowsOf({id}, drafts_.owner[id])};
+      if (node.Is<Reduce>() && !CanReduce(node, uses, drafts_.all.back())) {
+        drafts_.all.pop_back();
+        drafts_.owner[id] = kNone;
+        Note(node.operands[0], {.position = id});
+        return;
+      }
+    }
+    Draft& draft = drafts_.all[drafts_.owner[id]];
+    draft.members.push_back(id);
+    if (const auto* reduce = node.As<Reduce>())
+      draft.length = body_.type(node.operands[0]).shape[reduce->axis];
+    PassOn(id, uses);
+  }
+
+  const Region& body_;
+  const Fusions& fusions_;
+  const std::vector<std::vector<int>> users_;
+  Drafts drafts_;
+  std::vector<std::vector<Use>> uses_;
+  std::vector<bool> appended_;  // Concats whose last part attention writes.
+};
+
+// Copies a group's ops out of the graph.
+class RegionCutter {
+ public:
+  RegionCutter(const Region& body, const Drafts& drafts, int group)
+      : body_(body), owner_(drafts.owner), number_(group) {}
+
+  Group Cut(const Draft& draft) {
+    group_ = {.fused = {.kind = draft.kind, .bundles = draft.bundles},
+              .position = draft.position,
+              .members = draft.members,
+              .results = draft.results};
+    for (const Value result : draft.results) {
+      const Value copy = Copy(result);
+      group_.fused.region.results.push_back(copy);
+    }
+    for (Bundle& bundle : group_.fused.bundles) {
+      for (int& product : bundle.products) product = Copy({product}).node;
+    }
+    if (draft.kind == Fused::Kind::kAppend)
+      group_.fused.attention = *body_.nodes[draft.position].As<Attention>();
+    return std::move(group_);
+  }
+
+ private:
+  // A layout of what is in memory stays outside, as a view.
+  bool IsInside(Value value) const {
+    for (size_t moves = 0; moves <= kMaxMoves; ++moves) {
+      const Node& node = body_.node(value);
+      if (owner_[value.node] == number_ || IsFree(node)) return true;
+      if (!IsLayout(node) || owner_[value.node] != kNone) break;
+      value = node.operands[0];
+    }
+    return false;
+  }
+
+  Value Add(Node node) {
+    std::vector<Node>& nodes = group_.fused.region.nodes;
+    nodes.push_back(std::move(node));
+    return {static_cast<int>(nodes.size() - 1)};
+  }
+
+  Value Read(Value value) {
+    const auto [entry, added] = parameters_.try_emplace(value);
+    if (!added) return entry->second;
+    group_.operands.push_back(value);
+    const Type& type = body_.type(value);
+    return entry->second = Add({.op = Parameter{type}, .types = {type}});
+  }
+
+  Value Copy(Value value) {
+    if (!IsInside(value)) return Read(value);
+    if (const auto found = copies_.find(value); found != copies_.end())
+      return found->second;
+    Node node = body_.node(value);
+    for (size_t i = 0; i < node.operands.size(); ++i) {
+      Value& operand = node.operands[i];
+      const bool in_memory =
+          i == 0 && (node.Is<Gather>() ||
+                     (node.Is<MatMul>() && !IsStaged(body_.type(operand))));
+      operand = in_memory ? Read(operand) : Copy(operand);
+    }
+    return copies_[value] = Add(std::move(node));
+  }
+
+  const Region& body_;
+  const std::vector<int>& owner_;
+  int number_;
+  Group group_;
+  std::map<Value, Value> parameters_;
+  std::map<Value, Value> copies_;
+};
+
+}  // namespace
+
+bool IsPointwise(const Region& body, const Node& node) {
+  const auto* concat = node.As<Concat>();
+  if (concat == nullptr)
+    return node.Is<Elementwise>() || node.Is<Cast>() || node.Is<Gather>();
+  return node.operands.size() <= kMaxParts &&
+         !body.node(node.operands[0]).Is<Parameter>() &&
+         std::all_of(node.operands.begin(), node.operands.end(), [&](Value v) {
+           const Dim& extent = body.type(v).shape[concat->axis];
+           return extent.is_constant() && extent.offset() > 0;
+         });
+}
+
+bool IsRowReduction(const Region& body, const Node& node) {
+  const auto* op = node.As<Reduce>();
+  if (op == nullptr || op->kind == Reduction::kArgMax) return false;
+  const Dim& length = body.type(node.operands[0]).shape[op->axis];
+  return length.is_constant() &&
+         Range{2, INT32_MAX / 2}.Contains(length.offset());
+}
+
+int InputsOf(const Region& body, const Node& node) {
+  return static_cast<int>(
+      node.Is<Gather>() +
+      std::count_if(
+          node.operands.begin(), node.operands.end(),
+          [&](Value operand) { return !IsFree(body.node(operand)); }));
+}
+
+}  // namespace fusion
+
+std::vector<Group> FindGroups(const Region& body, const Fusions& fusions) {
+  std::vector<Group> groups;
+  if (fusions.empty()) return groups;
+  const fusion::Drafts drafts = fusion::Grower(body, fusions).Run();
+  for (int i = 0; i < std::ssize(drafts.all); ++i) {
+    const fusion::Draft& draft = drafts.all[i];
+    if (draft.kind != Fused::Kind::kChain || fusions.contains(Fusion::kChains))
+      groups.push_back(fusion::RegionCutter(body, drafts, i).Cut(draft));
+  }
+  std::sort(groups.begin(), groups.end(), [](const Group& a, const Group& b) {
+    return a.position < b.position;
+  });
+  return groups;
+}
+
+}  // namespace graft

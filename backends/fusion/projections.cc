@@ -1,0 +1,208 @@
+// Finds the projections, and grows each forward over the ops that follow it.
+#include <algorithm>
+#include <map>
+
+#include "graft/backends/fusion/draft.h"
+
+namespace graft {
+
+int WeightsOf(const Region& body, const Node& product) {
+  if (!product.Is<MatMul>()) return fusion::kNone;
+  Value weights = product.operands[1];
+  const Type& type = body.type(weights);
+  if (body.node(weights).Is<Transpose>())
+    weights = body.node(weights).operands[0];
+  if (!body.node(weights).Is<Constant>() || type.rank() != 2 ||
+      !(IsHalf(type.dtype) || type.dtype == DType::kF32))
+    return fusion::kNone;
+  const int64_t column_bytes = type.shape[0].offset() * SizeOf(type.dtype);
+  const Range sizes{1, INT32_MAX / 2};
+  return sizes.Contains(column_bytes) &&
+                 sizes.Contains(type.shape[1].offset()) &&
+                 column_bytes % kPieceBytes == 0
+             ? weights.node
+             : fusion::kNone;
+}
+
+namespace fusion {
+namespace {
+
+constexpr size_t kMaxSiblings = 4;
+constexpr size_t kMaxBundled = 2;
+
+class ProjectionFinder {
+ public:
+  ProjectionFinder(const Region& body, const Fusions& fusions)
+      : body_(body), fusions_(fusions), users_(FindUsers(body)) {
+    drafts_.owner.assign(body.nodes.size(), kNone);
+  }
+
+  Drafts Run() {
+    if (!fusions_.contains(Fusion::kProjections)) return std::move(drafts_);
+    for (int id = 0; id < std::ssize(body_.nodes); ++id) {
+      const Node& node = body_.nodes[id];
+      const bool given = node.Is<Parameter>() || node.Is<Constant>();
+      ready_.push_back(IsLayout(node)          ? ready_[node.operands[0].node]
+                       : given || IsFree(node) ? kNone
+                                               : id);
+      if (IsProjection(node)) {
+        AddProduct(id);
+      } else if (fusions_.contains(Fusion::kEpilogues)) {
+        AddToEpilogue(id);
+      }
+    }
+    for (Draft& draft : drafts_.all) Finish(draft);
+    return std::move(drafts_);
+  }
+
+ private:
+  bool IsProjection(const Node& node) const {
+    if (WeightsOf(body_, node) == kNone) return false;
+    const Shape& shape = node.types[0].shape;
+    const Dim rows = ElementCount({shape.begin(), shape.end() - 1});
+    return rows.is_constant() &&
+           Range{1, kMaxProjectionRows}.Contains(rows.offset());
+  }
+
+  void Join(int id, int group, int inputs) {
+    drafts_.owner[id] = group;
+    drafts_.all[group].members.push_back(id);
+    drafts_.all[group].inputs += inputs;
+  }
+
+  void AddProduct(int id) {
+    const Value input = body_.nodes[id].operands[0];
+    int& group = by_input_.try_emplace(input, kNone).first->second;
+    if (group == kNone || !fusions_.contains(Fusion::kSiblings) ||
+        drafts_.all[group].bundles.size() == kMaxSiblings ||
+        !drafts_.all[group].HasRoomFor(1)) {
+      const Shape& shape = body_.type(input).shape;
+      group = static_cast<int>(drafts_.all.size());
+      drafts_.all.push_back(
+          {.kind = Fused::Kind::kProjection,
+           .position = id,
+           .inputs = 1,
+           .rows = ElementCount({shape.begin(), shape.end() - 1}),
+           .length = shape.back()});
+    }
+    Join(id, group, 1);
+    drafts_.all[group].bundles.push_back({.products = {id}});
+    product_of_[id] = id;
+  }
+
+  Bundle& BundleOf(int id) {
+    std::vector<Bundle>& bundles = drafts_.all[drafts_.owner[id]].bundles;
+    return *std::find_if(bundles.begin(), bundles.end(), [&](const Bundle& b) {
+      return std::count(b.products.begin(), b.products.end(), product_of_[id]);
+    });
+  }
+
+  static bool HasSameColumns(const Shape& a, const Shape& b) {
+    return !a.empty() && a.back() == b.back() &&
+           ElementCount(a) == ElementCount(b);
+  }
+
+  void AddToEpilogue(int id) {
+    const Node& node = body_.nodes[id];
+    if (!node.Is<Elementwise>() && !node.Is<Cast>() && !node.Is<Reshape>())
+      return;
+    int group = kNone;
+    for (const Value operand : node.operands)
+      group = std::max(group, drafts_.owner[operand.node]);
+    if (group == kNone) return;
+    std::vector<Bundle*> bundles;
+    size_t products = 0;
+    int inputs = InputsOf(body_, node);
+    for (const Value operand : node.operands) {
+      if (drafts_.owner[operand.node] != group) {
+        if (ready_[operand.node] >= drafts_.all[group].position) return;
+        continue;
+      }
+      if (!HasSameColumns(node.types[0].shape, body_.type(operand).shape))
+        return;
+      --inputs;
+      Bundle* bundle = &BundleOf(operand.node);
+      if (std::count(bundles.begin(), bundles.end(), bundle) != 0) continue;
+      bundles.push_back(bundle);
+      products += bundle->products.size();
+    }
+    if (products > kMaxBundled || !drafts_.all[group].HasRoomFor(inputs))
+      return;
+    if (bundles.size() == 2)
+      bundles[0]->products.push_back(
+          std::exchange(bundles[1]->products, {})[0]);
+    Join(id, group, inputs);
+    product_of_[id] = bundles[0]->products[0];
+  }
+
+  // Whether anything outside its group reads a member, but for `ignored`.
+  bool IsStored(int id, int ignored = kReturned - 1) const {
+    return std::any_of(users_[id].begin(), users_[id].end(), [&](int user) {
+      return user != ignored &&
+             (user == kReturned || drafts_.owner[user] != drafts_.owner[id] ||
+              body_.nodes[user].Is<MatMul>());
+    });
+  }
+
+  // Whether the launch after this one had better take a last op of an epilogue:
+  // a norm's widening and squaring would only add to what is stored.
+  bool ShouldLeave(int id) const {
+    const Node& node = body_.nodes[id];
+    const int group = drafts_.owner[id];
+    bool inlined_there = true;
+    for (const int user : users_[id]) {
+      if (user != kReturned && drafts_.owner[user] == group) return false;
+      inlined_there = inlined_there && user != kReturned &&
+                      (IsPointwise(body_, body_.nodes[user]) ||
+                       IsRowReduction(body_, body_.nodes[user]));
+    }
+    int64_t instead = 0;
+    for (const Value operand : node.operands) {
+      if (drafts_.owner[operand.node] == group && !IsStored(operand.node, id))
+        instead += SizeOf(body_.type(operand).dtype);
+    }
+    return node.Is<Reshape>() ||
+           (inlined_there && instead < SizeOf(node.types[0].dtype));
+  }
+
+  void Finish(Draft& draft) {
+    const auto leave_if = [&](auto should) {
+      for (size_t i = draft.members.size(); i-- > 0;) {
+        const int id = draft.members[i];
+        if (!body_.nodes[id].Is<MatMul>() && should(id))
+          drafts_.owner[id] = kNone;
+      }
+      std::erase_if(draft.members,
+                    [&](int id) { return drafts_.owner[id] == kNone; });
+    };
+    leave_if([&](int id) { return ShouldLeave(id); });
+    if (std::count_if(draft.members.begin(), draft.members.end(),
+                      [&](int id) { return IsStored(id); }) > kMaxFusedOutputs)
+      leave_if([](int) { return true; });
+    for (const int id : draft.members) {
+      if (!IsStored(id)) continue;
+      BundleOf(id).results.push_back(static_cast<int>(draft.results.size()));
+      draft.results.push_back({id});
+    }
+    std::erase_if(draft.bundles,
+                  [](const Bundle& bundle) { return bundle.products.empty(); });
+  }
+
+  const Region& body_;
+  const Fusions& fusions_;
+  const std::vector<std::vector<int>> users_;
+  Drafts drafts_;
+  // The position after which each node's value can be had.
+  std::vector<int> ready_;
+  std::map<Value, int> by_input_;
+  std::map<int, int> product_of_;  // A product of each member's bundle.
+};
+
+}  // namespace
+
+Drafts FindProjections(const Region& body, const Fusions& fusions) {
+  return ProjectionFinder(body, fusions).Run();
+}
+
+}  // namespace fusion
+}  // namespace graft

@@ -1,0 +1,151 @@
+// Times whole decode steps beside a read of their weights and caches.
+#include <algorithm>
+#include <chrono>
+#include <random>
+#include <set>
+
+#include "graft/bench/harness.h"
+#include "graft/bench/suites.h"
+#include "graft/ir/support/status.h"
+#include "graft/ir/support/text.h"
+#include "graft/runtime/step_runner.h"
+
+namespace graft::bench {
+namespace {
+
+constexpr int64_t kTimedTokens = 64;
+constexpr int kRounds = 7;
+// A larger read streams at the same rate, and might not fit beside the model.
+constexpr int64_t kMaxReadBytes = int64_t{2} << 30;
+
+// What a step reads of the weights and the caches. Of a table, a gather reads
+// only some rows, which are left out.
+int64_t BytesOf(const Step& step, const Program& program,
+                const SymbolValues& sizes) {
+  std::set<size_t> tables;
+  if (std::holds_alternative<Gather>(step.op)) tables = {0, 1};
+  if (const auto* fused = std::get_if<Fused>(&step.op)) {
+    const std::vector<Value> inputs = fused->region.parameters();
+    for (const Node& node : fused->region.nodes) {
+      if (node.Is<Gather>())
+        tables.insert(std::ranges::find(inputs, node.operands[0]) -
+                      inputs.begin());
+    }
+  }
+  std::map<int, int64_t> of_buffer;
+  for (size_t i = 0; i < step.inputs.size(); ++i) {
+    const View& view = step.inputs[i];
+    const BufferPlan::Kind kind = program.buffers[view.buffer].kind;
+    if (tables.contains(i) || kind == BufferPlan::Kind::kScratch ||
+        (kind == BufferPlan::Kind::kExternal &&
+         view.buffer < StepGraph::kFirstCache))
+      continue;
+    int64_t bytes = SizeOf(view.dtype);
+    for (int axis = 0; axis < view.rank(); ++axis) {
+      if (view.strides[axis] != 0)
+        bytes *= view.shape[axis].Evaluate(sizes).value_or(0);
+    }
+    of_buffer[view.buffer] = std::max(of_buffer[view.buffer], bytes);
+  }
+  int64_t total = 0;
+  for (const auto& [buffer, bytes] : of_buffer) total += bytes;
+  return total;
+}
+
+// The same for the steps that do the same work in each layer.
+std::string KernelOf(const Step& step) {
+  const auto* fused = std::get_if<Fused>(&step.op);
+  if (fused == nullptr) {
+    return fmt::format("{} {}", step.label.substr(step.label.rfind(' ') + 1),
+                       ToString(step.output.shape));
+  }
+  if (fused->kind == Fused::Kind::kChain)
+    return "chain " + ToString(step.output.shape);
+  if (fused->kind == Fused::Kind::kAppend)
+    return fmt::format("append and {}", fused->attention.kernel);
+  const Region& region = fused->region;
+  std::vector<std::string> columns;
+  Dim depth;
+  for (const Node& node : region.nodes) {
+    if (!node.Is<MatMul>()) continue;
+    depth = region.type(node.operands[1]).shape[0];
+    columns.push_back(node.types[0].shape.back().ToString());
+  }
+  return fmt::format("projection {} to {}", depth.ToString(),
+                     Join(columns, " + "));
+}
+
+absl::StatusOr<double> TimeSteps(Decoder& decoder, int64_t length) {
+  std::array<double, kRounds> times = {};
+  for (double& time : times) {
+    for (int64_t row = 0; row < std::ssize(decoder.sequences()); ++row)
+      GRAFT_RETURN_IF_ERROR(decoder.RollBack(row, length));
+    // After this, each token takes one step.
+    GRAFT_RETURN_IF_ERROR(decoder.Generate(1).status());
+    const auto start = std::chrono::steady_clock::now();
+    GRAFT_RETURN_IF_ERROR(decoder.Generate(kTimedTokens).status());
+    time = std::chrono::duration<double, std::micro>(
+               std::chrono::steady_clock::now() - start)
+               .count();
+  }
+  std::ranges::sort(times);
+  return times[kRounds / 2] / kTimedTokens;
+}
+
+absl::StatusOr<double> ReadRate(Harness& harness, int64_t bytes) {
+  bytes = std::clamp<int64_t>(bytes, 16, kMaxReadBytes);
+  GRAFT_ASSIGN_OR_RETURN(const Rotation rotation,
+                         harness.RandomRotation(DType::kBF16, bytes / 2));
+  GRAFT_ASSIGN_OR_RETURN(const double time, harness.ReadLimit(rotation, bytes));
+  return static_cast<double>(bytes) / time;
+}
+
+}  // namespace
+
+absl::StatusOr<StepResult> MeasureStep(int gpu, const Graph& model,
+                                       const StepSettings& settings) {
+  GRAFT_ASSIGN_OR_RETURN(Harness harness, Harness::Open(gpu));
+  const std::shared_ptr<Device> device = harness.NewDevice();
+  // The timed steps lie around the context that was asked for.
+  const int64_t length =
+      std::max<int64_t>(settings.context - kTimedTokens / 2, 1);
+  DecoderOptions options = settings.decoder;
+  options.capacity = std::max(options.capacity, length + kTimedTokens + 1);
+  GRAFT_ASSIGN_OR_RETURN(Decoder decoder,
+                         Decoder::Create(model, device, options));
+  std::mt19937_64 random(options.batch);
+  Tokens prompt(length);
+  for (int64_t& token : prompt)
+    token = static_cast<int64_t>(random() % decoder.stats().vocabulary);
+  GRAFT_RETURN_IF_ERROR(decoder.Feed(prompt));
+  StepResult result{.context = length + kTimedTokens / 2};
+  GRAFT_ASSIGN_OR_RETURN(result.time, TimeSteps(decoder, length));
+
+  GRAFT_ASSIGN_OR_RETURN(const std::unique_ptr<StepRunner> runner,
+                         StepRunner::Create(model, device, options));
+  const Program& program = runner->decode_program();
+  std::vector<double> times;
+  if (settings.profile) {
+    std::vector<Tokens> sequences = decoder.sequences();
+    for (Tokens& sequence : sequences) sequence.resize(result.context);
+    GRAFT_ASSIGN_OR_RETURN(times, runner->ProfileLastStep(sequences));
+  }
+  times.resize(program.steps.size());
+  for (size_t i = 0; i < times.size(); ++i) {
+    const std::string name = KernelOf(program.steps[i]);
+    auto kernel = std::ranges::find(result.kernels, name, &KernelProfile::name);
+    if (kernel == result.kernels.end())
+      kernel = result.kernels.insert(kernel, {name});
+    const int64_t bytes =
+        BytesOf(program.steps[i], program,
+                {{kPastSymbol, result.context - 1}, {kNewSymbol, 1}});
+    ++kernel->launches;
+    kernel->time += times[i];
+    kernel->bytes += bytes;
+    result.bytes += bytes;
+  }
+  GRAFT_ASSIGN_OR_RETURN(result.bytes_per_us, ReadRate(harness, result.bytes));
+  return result;
+}
+
+}  // namespace graft::bench

@@ -1,0 +1,288 @@
+#include "graft/backends/fusion/groups.h"
+#include "graft/backends/lowering.h"
+#include "graft/ir/builder.h"
+#include "graft/passes/resolve.h"
+#include "graft/tests/support/devices.h"
+#include "graft/tests/support/fusion_case.h"
+
+namespace graft::test {
+namespace {
+
+Fusions Without(Fusion fusion) {
+  Fusions fusions = AllFusions();
+  fusions.erase(fusion);
+  return fusions;
+}
+
+// A letter for each launch on a GPU: chain, projection, append, or a single op.
+std::string Launches(Graph graph, const Fusions& fusions = AllFusions()) {
+  Must(FuseAttention(graph, {Backend::kCuda,
+                             {BuiltinKernels(), {TypicalGpu(90)}},
+                             ArmPolicy::kFused}));
+  graph = Must(ResolveBranches(graph, {kRunPhase}, TypicalGpu(90),
+                               BuiltinKernels()))
+              .graph;
+  LoweringOptions layout{.fusions = fusions};
+  // Each cache grows in its own buffer.
+  std::map<std::string, Placement> places;
+  const auto place = [&](const std::string& name, const Type& type) {
+    Shape room = type.shape;
+    if (room.size() == 4) room[2] = 64;
+    return places
+        .try_emplace(
+            name.starts_with("past_") ? name.substr(5) : name,
+            Placement{static_cast<int>(places.size()), 0, DenseStrides(room)})
+        .first->second;
+  };
+  for (const Value input : graph.body.parameters())
+    layout.inputs.push_back(
+        place(graph.body.node(input).name, graph.body.type(input)));
+  for (size_t i = 0; i < graph.result_names.size(); ++i)
+    layout.outputs.push_back(
+        place(graph.result_names[i], graph.body.type(graph.body.results[i])));
+  std::string letters;
+  for (const Step& step : Must(Lower(graph, layout)).steps) {
+    const auto* fused = std::get_if<Fused>(&step.op);
+    letters += fused == nullptr ? '.' : "cpa"[static_cast<int>(fused->kind)];
+  }
+  return letters;
+}
+
+TEST(GroupsTest, ALayerIsFiveLaunches) {
+  Random random(1);
+  // Cosines and sines are worked out once, for both layers.
+  EXPECT_EQ(Launches(DecoderLayers({.layers = 2}, random)),
+            "ccpappppappp"
+            "p");
+  EXPECT_EQ(Launches(DecoderLayers(
+                {.batch = 8, .layers = 2, .extra_norms = true}, random)),
+            "ccpappppapppp");
+  EXPECT_EQ(Launches(DecoderLayers(
+                {.dtype = DType::kF32, .layers = 2, .classic = true}, random)),
+            "pappppapppp");
+}
+
+TEST(GroupsTest, EachFusionCanBeSwitchedOff) {
+  Random random(1);
+  const Graph graph = DecoderLayers({}, random);
+  EXPECT_EQ(Launches(graph), "papppp");
+  EXPECT_EQ(Launches(graph, Without(Fusion::kSiblings)), "pppappppp");
+  EXPECT_EQ(Launches(graph, Without(Fusion::kPrologues)), "cpapcppcp");
+  EXPECT_EQ(Launches(graph, Without(Fusion::kAppend)), "ccpcc...pppp");
+  EXPECT_EQ(Launches(graph, Without(Fusion::kProjections)), "c...a.cc..c.c.");
+  const Graph bias = ParseGraph(R"(graph(%x: f32[1,4], %b: f32[2]) {
+    %w = constant() {value=f32[4,2] [1, 2, 3, 4, 5, 6, 7, 8]}
+    %p = matmul(%x, %w)  %s = add(%p, %b)  %y = tanh(%s)  return %y })");
+  EXPECT_EQ(Launches(bias), "p");
+  EXPECT_EQ(Launches(bias, Without(Fusion::kEpilogues)), "pc");
+  EXPECT_EQ(Launches(bias, {Fusion::kProjections}), "p..");
+  EXPECT_EQ(Launches(bias, {}), "...");
+}
+
+TEST(GroupsTest, AReductionThatEachElementWouldRepeatIsStored) {
+  EXPECT_EQ(Launches(ParseGraph(R"(graph(%x: f32[64,64]) {
+    %m = reduce(%x) {kind=max, axis=1}  %y = sub(%x, %m)  return %y })")),
+            "c");
+  EXPECT_EQ(Launches(ParseGraph(R"(graph(%x: f32[64,64]) {
+    %m = reduce(%x) {kind=max, axis=0}  %y = sub(%x, %m)  return %y })")),
+            ".c");
+}
+
+// The graph that runs each group's region at its position. A value that is read
+// before it is there, or that no group stores, is an error.
+Graph Regrouped(const Graph& graph, const Fusions& fusions) {
+  const Region& body = graph.body;
+  const std::vector<Group> groups = FindGroups(body, fusions);
+  std::set<int> members;
+  for (const Group& group : groups)
+    members.insert(group.members.begin(), group.members.end());
+  Builder b;
+  std::map<Value, Value> made;
+  const std::function<std::vector<Value>(std::vector<Value>)> get =
+      [&](std::vector<Value> values) {
+        for (Value& value : values) {
+          const Node& node = body.node(value);
+          const bool anywhere = IsLayout(node) || (node.operands.empty() &&
+                                                   !node.Is<Parameter>());
+          value = anywhere && !members.contains(value.node)
+                      ? b.Add(node.op, get(node.operands))
+                      : made.at(value);
+        }
+        return values;
+      };
+  auto group = groups.begin();
+  for (int id = 0; id < std::ssize(body.nodes); ++id) {
+    const Node& node = body.nodes[id];
+    if (group != groups.end() && group->position == id) {
+      EXPECT_LE(group->operands.size(), kMaxFusedInputs);
+      const std::vector<Value> results =
+          b.Inline(group->fused.region, get(group->operands));
+      for (size_t i = 0; i < results.size(); ++i)
+        made[group->results[i]] = results[i];
+      ++group;
+    } else if (!members.contains(id) && !IsLayout(node)) {
+      made[{id}] = b.Add(node.op, get(node.operands), node.name);
+    }
+  }
+  return {Must(b.FinishRegion(get(body.results))), graph.result_names};
+}
+
+Fusions RandomFusions(Random& random) {
+  Fusions fusions = AllFusions();
+  if (random.OneIn(2))
+    std::erase_if(fusions, [&](Fusion) { return random.OneIn(4); });
+  return fusions;
+}
+
+TEST(GroupsTest, RandomGraphsKeepTheirMeaning) {
+  for (int seed = 0; seed < 150; ++seed) {
+    Random random(seed);
+    const Graph graph = RandomFusable(DType::kBF16, random);
+    const TensorMap inputs = random.InputsFor(graph);
+    const std::vector<reference::Array> expected = Expected(graph, inputs);
+    const std::vector<reference::Array> regrouped =
+        Expected(Regrouped(graph, RandomFusions(random)), inputs);
+    for (size_t i = 0; i < expected.size(); ++i)
+      ASSERT_EQ(regrouped[i].values, expected[i].values) << "seed " << seed;
+  }
+}
+
+TEST(GroupsTest, ALongChainIsCutIntoSeveral) {
+  Builder b;
+  Value x = b.Input("x", {DType::kF32, {4, 6}});
+  for (int i = 0; i < 3000; ++i) {
+    x = i < 1000 ? b.Apply(Fn::kTanh, {x})
+                 : b.ReshapeTo(b.Permute(x, {1, 0}), {4, 6});
+    if (i >= 2000) x = b.Apply(Fn::kNeg, {x});
+  }
+  const Graph graph = Must(b.Finish({{"y", x}}));
+  for (const Group& group : FindGroups(graph.body, AllFusions()))
+    ASSERT_LT(group.fused.region.nodes.size(), 100);
+}
+
+class FusionTest : public DeviceTest {
+ protected:
+  TensorMap RunWith(const Graph& graph, const TensorMap& inputs,
+                    const Fusions& fusions) {
+    return Must(
+        Must(Session::Create(graph, device(),
+                             {.arm = ArmPolicy::kFused, .fusions = fusions}))
+            .Run(inputs));
+  }
+
+  // The reference never rounds, so half precision may be as far from it as the
+  // graph is without fusions.
+  void Check(const Graph& graph, Random& random,
+             const std::vector<Fusions>& ways = {AllFusions()}) {
+    const TensorMap inputs = random.InputsFor(graph);
+    const std::vector<reference::Array> expected = Expected(graph, inputs);
+    const TensorMap plain = RunWith(graph, inputs, {});
+    for (const Fusions& fusions : ways) {
+      const TensorMap fused = RunWith(graph, inputs, fusions);
+      for (size_t i = 0; i < expected.size(); ++i) {
+        const std::string& name = graph.result_names[i];
+        const double tolerance = reference::Tolerance(plain.at(name).dtype());
+        const reference::Error error =
+            reference::Compare(plain.at(name), expected[i]);
+        EXPECT_TRUE(Near(fused.at(name), expected[i],
+                         std::max(error.max, error.relative) + tolerance))
+            << name;
+        EXPECT_TRUE(Near(fused.at(name), reference::Array::From(plain.at(name)),
+                         tolerance))
+            << name;
+      }
+    }
+  }
+};
+
+TEST_P(FusionTest, EachFusionMatchesTheUnfusedGraph) {
+  Random random(2);
+  std::vector<Fusions> ways = {AllFusions()};
+  for (const Fusion fusion : AllFusions()) ways.push_back(Without(fusion));
+  Check(DecoderLayers({.dtype = DType::kF16}, random), random, ways);
+}
+
+TEST_P(FusionTest, LayersOfManyShapes) {
+  Random random(3);
+  for (const LayerShape& shape : std::vector<LayerShape>{
+           {.batch = 3, .head_dim = 40, .past = 700, .extra_norms = true},
+           {.dtype = DType::kF32, .batch = 2, .past = 0, .classic = true},
+           {.dtype = DType::kF16,
+            .batch = 8,
+            .heads = 20,
+            .kv_heads = 1,
+            .past = 300,
+            .window = 64}}) {
+    SCOPED_TRACE(shape.batch);
+    Check(DecoderLayers(shape, random), random);
+  }
+}
+
+// Several tiles to a block, several parts to a tile, ragged ends of both, and
+// rows that are too long to stage.
+TEST_P(FusionTest, ProjectionsOfManyShapes) {
+  Random random(4);
+  for (const auto& [dtype, rows, depth, columns] :
+       {std::tuple(DType::kBF16, 1, 1160, 5003),
+        {DType::kF16, 5, 2056, 75},
+        {DType::kBF16, 7, 3000, 4300},
+        {DType::kF32, 8, 1028, 33},
+        {DType::kF32, 3, 36, 2500}}) {
+    SCOPED_TRACE(depth);
+    Builder b;
+    const Value x = b.Input("x", {dtype, {rows, depth + 1}});
+    const Value weights =
+        b.Add(Constant{random.Values(dtype, {depth, columns})});
+    const Graph graph = Must(b.Finish(
+        {{"y", b.Add(MatMul{}, {b.Add(Slice{1, 1, depth}, {x}), weights})}}));
+    const TensorMap inputs = random.InputsFor(graph);
+    EXPECT_TRUE(Near(RunWith(graph, inputs, AllFusions()).at("y"),
+                     Expected(graph, inputs)[0],
+                     dtype == DType::kF32   ? 2e-6
+                     : dtype == DType::kF16 ? 0x1p-10
+                                            : 0x1p-7));
+  }
+}
+
+TEST_P(FusionTest, RandomGraphs) {
+  for (int seed = 0; seed < (as_sm() == 0 ? 16 : 3); ++seed) {
+    SCOPED_TRACE(seed);
+    Random random(seed + 100 * as_sm());
+    Check(RandomFusable(seed % 3 == 2 ? DType::kF16 : DType::kF32, random),
+          random, {RandomFusions(random)});
+  }
+}
+
+TEST_P(FusionTest, AChainRoundsAsItsOpsDo) {
+  Random random(5);
+  for (const char* dtype : {"f32", "bf16"}) {
+    const Graph graph = ParseGraph(Replaced(R"(graph(%a: T[5,300], %b: T[300]) {
+      %p = mul(%a, %b)  %s = add(%p, %a)  %t = tanh(%s)  %q = mul(%t, %t)
+      %y = sub(%q, %b)  return %y })",
+                                            "T", dtype));
+    const TensorMap inputs = random.InputsFor(graph);
+    EXPECT_EQ(RunWith(graph, inputs, AllFusions()), RunWith(graph, inputs, {}));
+  }
+}
+
+TEST_P(FusionTest, ABadIndexNamesItsGather) {
+  Session session =
+      Must(Session::Create(ParseGraph(R"(graph(%table: f32[3,4], %ids: i64[1]) {
+    %w = constant() {value=f32[4,2] [1, 2, 3, 4, 5, 6, 7, 8]}
+    %embedding = gather(%table, %ids)  %y = matmul(%embedding, %w)  return %y })"),
+                           device()));
+  TensorMap inputs = {{"table", Tensor::FromDoubles(DType::kF32, {3, 4}, {1})},
+                      {"ids", Tensor::FromInts(DType::kI64, {1}, {3})}};
+  EXPECT_ERROR(session.Run(inputs),
+               "%embedding = gather: index 3 is outside an axis of 3");
+  inputs["ids"] = Tensor::FromInts(DType::kI64, {1}, {2});
+  EXPECT_THAT(Must(session.Run(inputs)).at("y").ToDoubles(),
+              testing::ElementsAre(16, 20));
+}
+
+// The CPU runs each op alone.
+INSTANTIATE_TEST_SUITE_P(, FusionTest,
+                         testing::Values("cuda", "sm_86", "sm_75"), DeviceName);
+
+}  // namespace
+}  // namespace graft::test

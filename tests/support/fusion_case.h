@@ -1,0 +1,32 @@
+// Graphs with much to fuse.
+#pragma once
+
+#include "graft/tests/support/testing.h"
+
+namespace graft::test {
+
+struct LayerShape {
+  DType dtype = DType::kBF16;
+  int64_t batch = 1;
+  int64_t hidden = 64;
+  int64_t inner = 96;
+  int64_t heads = 4;
+  int64_t kv_heads = 2;
+  int64_t head_dim = 16;
+  int64_t past = 37;
+  int64_t window = 0;
+  int64_t layers = 1;
+  // Biases, centred norms and a GELU, in place of rotary, RMS norms and a gate.
+  bool classic = false;
+  // Norms on queries and keys, and on what is added to the residual.
+  bool extra_norms = false;
+};
+
+// One decode step, from the residual stream `x` and the caches to both again.
+Graph DecoderLayers(const LayerShape& shape, Random& random);
+
+// Products with weights, norms, layout ops, gathers and elementwise ops on a
+// few rows, joined at random.
+Graph RandomFusable(DType dtype, Random& random);
+
+}  // namespace graft::test

@@ -1,0 +1,131 @@
+// `graft bench step`.
+#include <random>
+
+#include "graft/bench/suites.h"
+#include "graft/frontends/model_file.h"
+#include "graft/ir/support/status.h"
+#include "graft/tools/commands.h"
+#include "graft/tools/output.h"
+
+namespace graft::tools {
+namespace {
+
+// Tensors are windows on one pool, each a little further on, so that a large
+// model takes little host memory. Vectors, such as a norm's gains, are larger
+// than the entries of matrices.
+class RandomWeights {
+ public:
+  absl::StatusOr<Tensor> operator()(DType dtype, const Extents& shape) {
+    const Type type{dtype, Shape(shape.begin(), shape.end())};
+    const Dim count = ElementCount(type.shape);
+    if (!IsFloat(dtype) || !count.valid() ||
+        !Range{0, kMaxElements}.Contains(count.offset()))
+      return InvalidArgument("--random-weights cannot make up {}",
+                             type.ToString());
+    first_ = (first_ + kStep) % kSlack;
+    Tensor& pool = pools_[{dtype, shape.size() < 2}];
+    if (pool.size() < count.offset() + kSlack)
+      pool = Pool(dtype, count.offset() + kSlack, shape.size() < 2 ? 1 : 0.02);
+    return Tensor::FromBytes(
+        dtype, shape,
+        pool.bytes().substr(first_ * SizeOf(dtype),
+                            count.offset() * SizeOf(dtype)),
+        std::make_shared<Tensor>(pool));
+  }
+
+ private:
+  static constexpr int64_t kMaxElements = int64_t{1} << 32;
+  static constexpr int64_t kStep = 32;
+  static constexpr int64_t kSlack = 1 << 20;
+  // A prime, so that no two rows of a matrix are alike.
+  static constexpr int64_t kPeriod = 1'000'003;
+
+  Tensor Pool(DType dtype, int64_t count, double spread) {
+    Tensor pool(dtype, {count});
+    std::normal_distribution<double> normal(0, spread);
+    for (int64_t i = 0; i < kPeriod; ++i) pool.SetDouble(i, normal(random_));
+    auto* bytes = static_cast<char*>(pool.mutable_data());
+    const int64_t period = kPeriod * SizeOf(dtype);
+    for (int64_t at = period; at < pool.byte_size(); at += period)
+      std::copy_n(bytes, std::min(period, pool.byte_size() - at), bytes + at);
+    return pool;
+  }
+
+  std::map<std::pair<DType, bool>, Tensor> pools_;
+  std::mt19937_64 random_{std::random_device()()};
+  int64_t first_ = 0;
+};
+
+void PrintProfile(const bench::StepResult& result) {
+  std::vector<Row> rows = {{"kernel", "launches", "us each", "us in all",
+                            "MB each", "of the limit"}};
+  for (const auto& [name, launches, bytes, time] : result.kernels) {
+    const auto count = static_cast<double>(launches);
+    const double read = static_cast<double>(bytes) / result.bytes_per_us;
+    rows.push_back(
+        {name, std::to_string(launches), fmt::format("{:.1f}", time / count),
+         fmt::format("{:.1f}", time),
+         fmt::format("{:.2f}", static_cast<double>(bytes) / 1e6 / count),
+         time > 0 ? fmt::format("{:.0f}%", 100 * read / time) : "-"});
+  }
+  fmt::print("\n");
+  PrintTable(rows);
+  fmt::print(
+      "\nA kernel's time is what it adds to those before it. One that reads "
+      "its weights\n"
+      "while they run can be above 100%.\n");
+}
+
+}  // namespace
+
+absl::Status BenchStep(const DeviceInfo& gpu, const Arguments& arguments) {
+  GRAFT_ASSIGN_OR_RETURN(const VerifyOptions request, ParseRequest(arguments));
+  GRAFT_ASSIGN_OR_RETURN(
+      Graph graph,
+      LoadModel(arguments.model,
+                arguments.random_weights ? StandIn(RandomWeights()) : nullptr));
+  GRAFT_ASSIGN_OR_RETURN(graph, WithPrecision(std::move(graph), arguments));
+  GRAFT_ASSIGN_OR_RETURN(
+      const bench::StepResult result,
+      In(arguments.model,
+         bench::MeasureStep(gpu.ordinal, graph,
+                            {{.arm = request.arm,
+                              .capacity = arguments.capacity.value_or(1),
+                              .batch = arguments.batch,
+                              .fusions = ChosenFusions(arguments)},
+                             arguments.context,
+                             arguments.profile})));
+  const double read = static_cast<double>(result.bytes) / result.bytes_per_us;
+  int64_t launches = 0;
+  Json kernels = Json::array();
+  for (const bench::KernelProfile& kernel : result.kernels) {
+    launches += kernel.launches;
+    kernels.push_back({{"kernel", kernel.name},
+                       {"launches", kernel.launches},
+                       {"bytes", kernel.bytes},
+                       {"us", arguments.profile ? Json(kernel.time) : Json()}});
+  }
+  if (arguments.json) {
+    PrintJson({{"device", gpu.name},
+               {"batch", arguments.batch},
+               {"context", result.context},
+               {"bytes", result.bytes},
+               {"read_us", read},
+               {"graft_us", result.time},
+               {"launches", launches},
+               {"kernels", kernels}});
+    return absl::OkStatus();
+  }
+  fmt::print(
+      "A decode step on {}, batch {}, {} tokens of context\n\n"
+      "{:.0f} us in {} launches, {:.0f} tokens/s\n"
+      "{:.0f} us to read its {:.0f} MB of weights and cache; the step takes "
+      "{:.2f} times that\n",
+      gpu.name, arguments.batch, result.context, result.time, launches,
+      1e6 * static_cast<double>(arguments.batch) / result.time, read,
+      static_cast<double>(result.bytes) / 1e6, result.time / read);
+  if (arguments.profile) PrintProfile(result);
+  return absl::OkStatus();
+}
+
+}  // namespace graft::tools
