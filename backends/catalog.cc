@@ -62,6 +62,8 @@ KernelEnvelope Backward(std::string_view name, KernelEnvelope kernel,
   kernel.name = name;
   kernel.kind = AttentionKind::kBackward;
   kernel.head_dim.max = kMaxBackwardHeadDim;
+  // Sums of two lengths are 32-bit.
+  kernel.queries.max = kernel.keys.max = 1 << 29;
   if (kernel.library.empty()) {
     kernel.features = {Feature::kCausal,     Feature::kWindow,
                        Feature::kSoftcap,    Feature::kValueDim,
@@ -89,6 +91,9 @@ std::vector<KernelEnvelope> BuiltinKernels() {
   KernelEnvelope decode = OnTensorCores(kFlashDecode, {2, 0.95, 0.2, true});
   decode.queries.max = kMaxDecodeQueries;
 
+  const KernelEnvelope prompt =
+      OnTensorCores(kFlashPrompt, {2.5, 0.7, 0.32, true, 64});
+
   KernelEnvelope hopper = OnTensorCores(kFlashHopper, {3, 0.7, 0.6, true, 128});
   hopper.sm = {90, 90};
   hopper.features.erase(Feature::kQuantisedKv);
@@ -109,13 +114,18 @@ std::vector<KernelEnvelope> BuiltinKernels() {
   const KernelEnvelope backward =
       Backward(kBackwardGeneral, General(), {4, 0.4, 0.1, false});
   return {decode,
-          OnTensorCores(kFlashPrompt, {2.5, 0.7, 0.32, true, 64}),
+          prompt,
           hopper,
           cudnn,
           tf32,
           General(),
           Linear(kLinearChunked, {3, 0.55, 0.15, true, 32}),
           recurrent,
+          Backward(kBackwardMma, prompt, {4, 0.4, 0.26, true}),
+          Backward(kBackwardHopper, hopper, {5, 0.4, 0.48, true}),
+          Backward(kBackwardCudnn, cudnn, {8, 0.2, 0.53, true}),
+          Backward(kBackwardTf32, tf32, {4, 0.4, 0.04, true}),
+          backward,
           OnCpu(kCpuFlash, General()),
           OnCpu(kCpuLinear, recurrent),
           OnCpu(kCpuBackward, backward)};

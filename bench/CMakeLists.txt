@@ -12,10 +12,11 @@ if(NOT GRAFT_HAVE_CUDA)
 endif()
 
 graft_layer(bench
-  cache_cases.cc dense_decode.cc harness.cc prompt.cc step.cc yardstick.cc
+  backward.cc cache_cases.cc dense_decode.cc harness.cc prompt.cc step.cc
+  yardstick.cc
   USES graft::runtime graft::reference)
 
-foreach(sweep tune_decode tune_prompt)
+foreach(sweep tune_backward tune_decode tune_prompt)
   add_executable(${sweep} ${sweep}.cc)
   graft_configure(${sweep})
   target_link_libraries(${sweep} PRIVATE graft::bench)

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Times attention over whole prompts side by side: Graft's kernels, cuDNN,
-FlashAttention-2 and the memory-efficient kernel (both through PyTorch),
-FlexAttention and, where it is installed, flash-linear-attention.
+"""Times attention over whole prompts, or its gradients, side by side: Graft's
+kernels, cuDNN, FlashAttention-2 and the memory-efficient kernel (both through
+PyTorch), FlexAttention and, where it is installed, flash-linear-attention.
 
 Every figure is the median of CUDA-graph replays on random data that rotates past
 the L2 cache. Each result is checked before it is timed.
@@ -24,6 +24,8 @@ PAIRS = [
     ("flash_prompt", "fa2"),
     ("flash_tf32", "efficient"),
     ("routed", "flex"),
+    ("backward_mma", "fa2"),
+    ("backward_tf32", "efficient"),
     ("linear_chunked", "read"),
     ("linear_chunked", "fla"),
 ]
@@ -100,17 +102,40 @@ def peer_for(row: Row) -> tuple[str, Callable[[Row], Attention]]:
     return "fa2", lambda r: peers.pytorch_kernel("FLASH_ATTENTION", r["causal"])
 
 
-def time_peer(name: str, attend: Attention, row: Row) -> float:
+def random_inputs(row: Row) -> list[Any]:
+    """Copies of query, key and value, stacked."""
     import torch
 
     dtype = torch.float32 if row["dtype"] == "f32" else torch.bfloat16
     shape = (3, row["batch"], row["heads"], row["length"], row["head_dim"])
     copies = max(2, peers.ROTATED_BYTES // (2 * math.prod(shape)))
-    inputs = [torch.randn(*shape, device="cuda", dtype=dtype) for _ in range(copies)]
+    return [torch.randn(*shape, device="cuda", dtype=dtype) for _ in range(copies)]
+
+
+def time_forward(name: str, attend: Attention, row: Row) -> float:
+    inputs = random_inputs(row)
     if name == "fla":  # Its own layout has tokens before heads.
         inputs = [x.transpose(2, 3).contiguous().transpose(2, 3) for x in inputs]
     peers.check(attend(*inputs[0])[-1, -1, -1], last_answer(row, *inputs[0]))
     return peers.microseconds(attend, inputs)
+
+
+def time_backward(name: str, attend: Attention, row: Row) -> float:
+    """Autograd cannot be recorded without its forward call, so that is subtracted."""
+    import torch
+
+    inputs = [[x.requires_grad_() for x in stack] for stack in random_inputs(row)]
+    upstream = torch.randn_like(inputs[0][0])
+
+    def gradients(query: Any, key: Any, value: Any) -> Any:
+        operands = (query, key, value)
+        return torch.autograd.grad(attend(*operands), operands, upstream)
+
+    (expected,) = torch.autograd.grad(
+        last_answer(row, *inputs[0]), inputs[0][0], upstream[-1, -1, -1].double()
+    )
+    peers.check(gradients(*inputs[0])[0][-1, -1, -1].double(), expected[-1, -1, -1])
+    return peers.microseconds(gradients, inputs) - peers.microseconds(attend, inputs)
 
 
 def label(row: Row) -> str:
@@ -130,7 +155,9 @@ def print_report(rows: list[Row]) -> None:
     times = [row["us"] | {"routed": row["us"][row["routed"]]} for row in rows]
     for us in times:
         if "fa2" in us:
-            us["best_peer"] = min(us["fa2"], us.get("cudnn", math.inf))
+            us["best_peer"] = min(
+                us.get(peer, math.inf) for peer in ("fa2", "cudnn", "backward_cudnn")
+            )
     for own, peer in PAIRS:
         if ratios := [us[peer] / us[own] for us in times if own in us and peer in us]:
             mean = statistics.geometric_mean(ratios)
@@ -139,11 +166,14 @@ def print_report(rows: list[Row]) -> None:
 
 def main() -> int:
     parser = peers.parser(__doc__)
-    parser.add_argument("suite", choices=["prefill", "linear"])
+    parser.add_argument("suite", choices=["prefill", "backward", "linear"])
     options = parser.parse_args()
     report = peers.run_graft(options.graft, options.suite)
+    time_peer = time_backward if options.suite == "backward" else time_forward
     for row in report["rows"]:
         name, plan = peer_for(row)
+        if options.suite == "backward" and name == "flex":
+            continue
         try:
             row["us"][name] = time_peer(name, plan(row), row)
         except (ImportError, RuntimeError, TypeError, ValueError) as error:

@@ -16,6 +16,10 @@ absl::StatusOr<PromptResult> MeasurePrompt(int gpu, const PromptShape&) {
   return cuda::OpenDevice(gpu).status();
 }
 
+absl::StatusOr<PromptResult> MeasureBackward(int gpu, const PromptShape&) {
+  return cuda::OpenDevice(gpu).status();
+}
+
 absl::StatusOr<StepResult> MeasureStep(int gpu, const Graph&,
                                        const StepSettings&) {
   return cuda::OpenDevice(gpu).status();

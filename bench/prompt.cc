@@ -69,14 +69,16 @@ absl::StatusOr<Graph> ThreeStages(const std::array<TensorRef, 4>& tensors,
 
 }  // namespace
 
-Prompt::Prompt(Harness& harness, const PromptShape& shape)
-    : harness_(&harness),
-      shape_(shape),
-      op_{.scale = 1 / std::sqrt(shape.head_dim),
+Attention OptionsOf(const PromptShape& shape) {
+  return {.scale = 1 / std::sqrt(shape.head_dim),
           .softcap = shape.score == ScoreFunction::kSoftcap ? 50.0 : 0,
           .causal = shape.causal,
           .window = shape.score == ScoreFunction::kWindow ? 1024 : 0,
-          .program = ProgramOf(shape.score)} {}
+          .program = ProgramOf(shape.score)};
+}
+
+Prompt::Prompt(Harness& harness, const PromptShape& shape)
+    : harness_(&harness), shape_(shape), op_(OptionsOf(shape)) {}
 
 absl::StatusOr<Prompt> Prompt::Create(Harness& harness,
                                       const PromptShape& shape) {

@@ -9,6 +9,8 @@
 
 namespace graft::bench {
 
+Attention OptionsOf(const PromptShape& shape);
+
 class Prompt {
  public:
   static absl::StatusOr<Prompt> Create(Harness& harness,

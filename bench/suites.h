@@ -91,9 +91,11 @@ struct PromptResult {
 
 std::vector<PromptShape> PrefillYardstick();
 std::vector<PromptShape> LinearYardstick();
+std::vector<PromptShape> BackwardYardstick();
 
 // Results are checked as above.
 absl::StatusOr<PromptResult> MeasurePrompt(int gpu, const PromptShape& shape);
+absl::StatusOr<PromptResult> MeasureBackward(int gpu, const PromptShape& shape);
 
 struct StepSettings {
   DecoderOptions decoder;  // The capacity grows to what is needed.

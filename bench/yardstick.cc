@@ -1,3 +1,4 @@
+#include "graft/backends/catalog.h"
 #include "graft/bench/suites.h"
 #include "graft/ir/support/status.h"
 
@@ -43,6 +44,17 @@ std::vector<PromptShape> LinearYardstick() {
   std::vector<PromptShape> shapes = {
       {4, 16, 16, 64, 4096}, {4, 16, 16, 128, 4096}, {1, 16, 16, 128, 32768}};
   for (PromptShape& shape : shapes) shape.kind = AttentionKind::kLinear;
+  return shapes;
+}
+
+std::vector<PromptShape> BackwardYardstick() {
+  std::vector<PromptShape> shapes = PrefillYardstick();
+  std::erase_if(shapes, [](const PromptShape& shape) {
+    return shape.head_dim > kMaxBackwardHeadDim ||
+           shape.score == ScoreFunction::kDecay ||
+           shape.score == ScoreFunction::kPrefix;
+  });
+  for (PromptShape& shape : shapes) shape.kind = AttentionKind::kBackward;
   return shapes;
 }
 

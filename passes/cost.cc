@@ -40,7 +40,14 @@ double Flops(const AttentionProblem& problem, const KernelCost& cost) {
     return 2 * (rows + count({problem.kv_heads, problem.keys})) *
            count({problem.batch, problem.head_dim, problem.value_dim});
   }
-  return 2 * rows *
+  // Gradients are five products, where attention itself is two. Their kernels
+  // differ in what a short row costs, so the hidden half of a prompt matters.
+  const bool halved = problem.features.contains(Feature::kCausal) &&
+                      problem.queries == problem.keys;
+  const double factor = problem.kind != AttentionKind::kBackward ? 2
+                        : halved                                 ? 2.5
+                                                                 : 5;
+  return factor * rows *
          count({problem.batch, problem.keys,
                 problem.head_dim + problem.value_dim});
 }
@@ -61,7 +68,9 @@ std::optional<double> FusedCost(const AttentionProblem& problem,
   const DeviceSpeed& speed = *device.speed;
   const Dim widths = problem.head_dim + problem.value_dim;
   const Dim rows = problem.heads * problem.queries;
+  // Each tensor has a gradient.
   const double bytes =
+      (problem.kind == AttentionKind::kBackward ? 2 : 1) *
       Bytes({problem.dtype,
              {problem.batch, rows + problem.kv_heads * problem.keys, widths}},
             problem.typical);

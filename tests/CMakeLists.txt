@@ -36,6 +36,7 @@ target_include_directories(cpu_test SYSTEM PRIVATE "${GRAFT_HIGHWAY_INCLUDE}")
 graft_test(runtime_test runtime runtime/branch_test.cc runtime/decoder_test.cc
   runtime/verify_test.cc)
 graft_test(varlen_test runtime
+  runtime/backward_test.cc
   runtime/compat_test.cc runtime/dense_attention_test.cc
   runtime/paged_kv_cache_test.cc runtime/varlen_errors_test.cc
   runtime/varlen_test.cc support/varlen_case.cc)

@@ -1,4 +1,4 @@
-// `graft bench prefill` and `graft bench linear`.
+// `graft bench prefill`, `backward` and `linear`.
 #include "graft/tools/bench_prompt.h"
 
 #include <algorithm>
@@ -22,6 +22,8 @@ Json ToJson(const PromptResult& result) {
 }
 
 // Flash attention is shown as TFLOP/s, where a causal mask halves the work.
+// Gradients count as five products to the forward call's two, however many a
+// kernel takes.
 std::string Figure(const PromptResult& result, const std::string& column) {
   const auto found = result.times.find(column);
   if (found == result.times.end()) return "-";
@@ -30,7 +32,7 @@ std::string Figure(const PromptResult& result, const std::string& column) {
       s.score != bench::ScoreFunction::kPlain)
     return fmt::format("{:.0f} us", found->second);
   const double flops =
-      (s.causal ? 2.0 : 4.0) *
+      (s.kind == AttentionKind::kBackward ? 5 : 2) * (s.causal ? 1.0 : 2.0) *
       static_cast<double>(s.batch * s.heads * s.length * s.head_dim) *
       static_cast<double>(s.length);
   return fmt::format("{:.0f}", flops / found->second / 1e6);
@@ -51,12 +53,32 @@ std::vector<Row> ToTable(const std::vector<PromptResult>& results) {
   return rows;
 }
 
+struct Suite {
+  AttentionKind kind;
+  const char* title;
+  std::vector<PromptShape> (*shapes)();
+  absl::StatusOr<PromptResult> (*measure)(int gpu, const PromptShape&);
+};
+
+Suite SuiteNamed(std::string_view name) {
+  if (name == "linear")
+    return {AttentionKind::kLinear, "Linear attention", bench::LinearYardstick,
+            bench::MeasurePrompt};
+  if (name == "backward")
+    return {AttentionKind::kBackward,
+            "Gradients of attention, in TFLOP/s unless marked,",
+            bench::BackwardYardstick, bench::MeasureBackward};
+  return {AttentionKind::kSoftmax,
+          "Prompt attention, in TFLOP/s unless marked,",
+          bench::PrefillYardstick, bench::MeasurePrompt};
+}
+
 }  // namespace
 
 absl::Status BenchPrompts(const DeviceInfo& gpu,
                           const std::vector<bench::DecodeShape>& sizes,
                           const Arguments& arguments) {
-  const bool linear = arguments.suite == "linear";
+  const Suite suite = SuiteNamed(arguments.suite);
   std::vector<PromptShape> shapes;
   for (const bench::DecodeShape& s : sizes) {
     if (s.queries != 1)
@@ -65,30 +87,25 @@ absl::Status BenchPrompts(const DeviceInfo& gpu,
           "numbers",
           arguments.suite);
     for (const bool causal : {false, true}) {
-      shapes.push_back(
-          {s.batch, s.heads, s.kv_heads, s.head_dim, s.keys, causal, s.dtype,
-           linear ? AttentionKind::kLinear : AttentionKind::kSoftmax});
+      shapes.push_back({s.batch, s.heads, s.kv_heads, s.head_dim, s.keys,
+                        causal, s.dtype, suite.kind});
     }
   }
-  if (sizes.empty())
-    shapes = linear ? bench::LinearYardstick() : bench::PrefillYardstick();
+  if (sizes.empty()) shapes = suite.shapes();
   std::vector<PromptResult> results;
   Json json = {{"device", gpu.name}, {"rows", Json::array()}};
   for (PromptShape& shape : shapes) {
     shape.dtype = EnumFromName<DType>(arguments.dtype).value_or(shape.dtype);
     GRAFT_ASSIGN_OR_RETURN(
         results.emplace_back(),
-        In(shape.ToString(), bench::MeasurePrompt(gpu.ordinal, shape)));
+        In(shape.ToString(), suite.measure(gpu.ordinal, shape)));
     json["rows"].push_back(ToJson(results.back()));
   }
   if (arguments.json) {
     PrintJson(json);
     return absl::OkStatus();
   }
-  fmt::print("{} on {}\n\n",
-             linear ? "Linear attention"
-                    : "Prompt attention, in TFLOP/s unless marked,",
-             gpu.name);
+  fmt::print("{} on {}\n\n", suite.title, gpu.name);
   PrintTable(ToTable(results));
   return absl::OkStatus();
 }

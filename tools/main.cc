@@ -49,7 +49,8 @@ class CommandLine {
     CLI::App* bench = AddDevice(
         Add("bench", "Time kernels beside the memory limit and cuDNN", Bench));
     bench->add_option("suite", a_.suite, "What to time, unless it is a step")
-        ->check(CLI::IsMember({"decode", "caches", "prefill", "linear"}));
+        ->check(CLI::IsMember(
+            {"decode", "caches", "prefill", "backward", "linear"}));
     bench
         ->add_option("--shape", a_.shapes,
                      "batch,heads,kv_heads,d,keys[,queries] in place of the "

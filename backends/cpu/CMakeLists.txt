@@ -20,5 +20,5 @@ set_source_files_properties(vector/row_math.cc PROPERTIES
   SKIP_PRECOMPILE_HEADERS ON)
 
 graft_layer(reference reference.cc reference_attention.cc
-  reference_linear.cc reference_sample.cc reference_varlen.cc
+  reference_backward.cc reference_linear.cc reference_sample.cc reference_varlen.cc
   USES graft::ir)

@@ -37,6 +37,12 @@ absl::StatusOr<Array> Attend(const Attention& op,
                              std::span<const Array> operands,
                              const SymbolValues& sizes = {});
 
+// The gradients of the query, the key and the value, for an op without optional
+// inputs, a program or a kept prefix.
+std::vector<Array> AttendBackward(const Attention& op,
+                                  std::span<const Array> operands,
+                                  const Array& output_gradient);
+
 // The op's results for valid indices. What the op itself rounds (embedded
 // queries and keys, and what it stores) is rounded to the operands' `types`.
 absl::StatusOr<std::vector<Array>> AttendPacked(const VarlenAttention& op,

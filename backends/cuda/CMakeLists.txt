@@ -35,6 +35,7 @@ add_custom_command(
   VERBATIM)
 
 graft_layer(cuda
+  backward.cc backward_config.cc
   blas.cc codegen.cc compiler.cc cuda_device.cc cudnn_attention.cc dense.cc
   driver.cc dynamic_library.cc flash.cc flash_config.cc gpu.cc hopper.cc
   kernel_text.cc launchers.cc linear.cc marker.cc projection.cc

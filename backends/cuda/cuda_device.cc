@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "graft/backends/cuda/backward.h"
 #include "graft/backends/cuda/codegen.h"
 #include "graft/backends/cuda/kernels/step_params.h"
 #include "graft/backends/cuda/launchers.h"
@@ -84,13 +85,14 @@ class CudaDevice : public Device {
   int64_t WorkspaceBytes(const attention::LinearCall& call) const override {
     return LinearPlan(call, gpu_.limits()).workspace_bytes();
   }
-
-  int64_t WorkspaceBytes(const attention::BackwardCall&) const override {
-    return 0;
+  int64_t WorkspaceBytes(const attention::BackwardCall& call) const override {
+    return BackwardPlan(call, gpu_.limits(), &cudnn_).workspace_bytes();
   }
 
-  absl::Status Attend(const attention::BackwardCall&, void*, Stream) override {
-    return Unimplemented("no CUDA kernel computes gradients");
+  absl::Status Attend(const attention::BackwardCall& call, void* workspace,
+                      Stream stream) override {
+    return LoadAndLaunch(BackwardPlan(call, gpu_.limits(), &cudnn_), call,
+                         workspace, Resolve(stream));
   }
   absl::Status Attend(const attention::Call& call, void* workspace,
                       Stream stream) override {

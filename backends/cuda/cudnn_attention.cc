@@ -17,6 +17,7 @@ namespace graft::cuda {
 namespace {
 
 namespace fe = cudnn_frontend;
+using attention::BackwardCall;
 using attention::Call;
 
 constexpr int kMaxGridRows = 65535;
@@ -60,20 +61,56 @@ struct Operand {
   }
 };
 
-// Query, key, value and output. cuDNN knows them by their places, from 1.
-std::array<Operand, 4> Operands(const Call& call) {
+// The places of a call's operands. cuDNN knows them by those, from 1.
+enum Place : uint8_t {
+  kQuery,
+  kKey,
+  kValue,
+  kOutput,
+  kOutputGradient,
+  kQueryGradient,
+  kKeyGradient,
+  kValueGradient,
+  kLogSumExp
+};
+
+std::vector<Operand> Operands(const Call& call) {
   const attention::Params& p = call.params;
   const int64_t heads = int64_t{p.kv_heads} * p.group;
-  return {{{p.query, {p.batch, heads, p.queries, call.head_dim}},
-           {p.key, {p.batch, p.kv_heads, p.keys, call.head_dim}},
-           {p.value, {p.batch, p.kv_heads, p.keys, call.value_dim}},
-           {p.output, {p.batch, heads, p.queries, call.value_dim}}}};
+  return {{p.query, {p.batch, heads, p.queries, call.head_dim}},
+          {p.key, {p.batch, p.kv_heads, p.keys, call.head_dim}},
+          {p.value, {p.batch, p.kv_heads, p.keys, call.value_dim}},
+          {p.output, {p.batch, heads, p.queries, call.value_dim}}};
+}
+
+std::vector<Operand> Operands(const BackwardCall& call) {
+  const attention::Params& p = call.forward.params;
+  std::vector<Operand> all = Operands(call.forward);
+  attention::Strided log_sum_exp = p.log_sum_exp;
+  log_sum_exp.channel = 1;
+  all.insert(all.end(), {{call.output_gradient, all[kOutput].shape},
+                         {call.query_gradient, all[kQuery].shape},
+                         {call.key_gradient, all[kKey].shape},
+                         {call.value_gradient, all[kValue].shape},
+                         {log_sum_exp, {p.batch, call.heads(), p.queries, 1}}});
+  return all;
+}
+
+const Call& Forward(const Call& call) { return call; }
+const Call& Forward(const BackwardCall& call) { return call.forward; }
+
+bool IsDenseAndAligned(const Operand& operand) {
+  return operand.at.data != nullptr &&
+         reinterpret_cast<uintptr_t>(operand.at.data) % 16 == 0 &&
+         operand.Strides() ==
+             TensorRef::Dense(nullptr, DType::kF32, operand.shape).strides;
 }
 
 // What the kernel's envelope cannot say.
-absl::Status CheckSupport(const Call& call) {
+absl::Status CheckSupport(const Call& call, std::span<const Operand> operands) {
   const attention::Params& p = call.params;
-  for (const Operand& operand : Operands(call)) {
+  const bool backward = operands.size() > kLogSumExp;
+  for (const Operand& operand : operands.first(operands.size() - backward)) {
     const Extents strides = operand.Strides();
     if (CopyBytes(operand.at, call.dtype, static_cast<int>(operand.shape[3])) <
             16 ||
@@ -82,6 +119,8 @@ absl::Status CheckSupport(const Call& call) {
       return Unavailable(
           "cuDNN needs distinct rows that are aligned to 16 bytes");
   }
+  if (backward && !IsDenseAndAligned(operands[kLogSumExp]))
+    return Unavailable("cuDNN needs a dense, aligned log-sum-exp");
   for (const auto& [refused, what] :
        {std::pair(!IsHalf(call.dtype), "this type"),
         // It plans for those, and then fails to launch.
@@ -92,29 +131,16 @@ absl::Status CheckSupport(const Call& call) {
         {p.window > 0 && !p.causal, "a window without a causal mask"},
         {p.causal && p.queries > p.keys, "rows with no visible key"},
         {p.empty_row == attention::kNanIsZero, "a guard against NaN"},
-        {p.log_sum_exp.data != nullptr, "log-sum-exp"}}) {
+        {!backward && p.log_sum_exp.data != nullptr, "log-sum-exp"}}) {
     if (refused) return Unavailable("cuDNN does not take {}", what);
   }
   return absl::OkStatus();
 }
 
-std::shared_ptr<fe::graph::Graph> Describe(const Call& call) {
-  const attention::Params& p = call.params;
-  const std::array<Operand, 4> operands = Operands(call);
-  auto graph = std::make_shared<fe::graph::Graph>();
-  graph
-      ->set_io_data_type(call.dtype == DType::kF16 ? fe::DataType_t::HALF
-                                                   : fe::DataType_t::BFLOAT16)
-      .set_intermediate_data_type(fe::DataType_t::FLOAT)
-      .set_compute_data_type(fe::DataType_t::FLOAT);
-  const auto input = [&](int i) {
-    return graph->tensor(fe::graph::Tensor_attributes()
-                             .set_uid(i + 1)
-                             .set_dim(operands[i].shape)
-                             .set_stride(operands[i].Strides()));
-  };
-  fe::graph::SDPA_attributes options;
-  options.set_generate_stats(false).set_attn_scale(p.scale);
+template <class Options>
+Options OptionsFor(const attention::Params& p) {
+  Options options;
+  options.set_attn_scale(p.scale);
   if (p.causal) {
     options
         .set_diagonal_alignment(p.queries == p.keys
@@ -124,20 +150,47 @@ std::shared_ptr<fe::graph::Graph> Describe(const Call& call) {
   }
   if (p.window > 0 && p.window < p.keys)
     options.set_diagonal_band_left_bound(p.window);
-  const auto results = graph->sdpa(input(0), input(1), input(2), options);
-  results[0]
-      ->set_output(true)
-      .set_uid(4)
-      .set_dim(operands[3].shape)
-      .set_stride(operands[3].Strides());
-  return graph;
+  return options;
 }
 
-std::string KeyOf(const Call& call) {
+void Describe(const Call& call, std::span<const Operand> operands,
+              fe::graph::Graph& graph) {
+  graph
+      .set_io_data_type(call.dtype == DType::kF16 ? fe::DataType_t::HALF
+                                                  : fe::DataType_t::BFLOAT16)
+      .set_intermediate_data_type(fe::DataType_t::FLOAT)
+      .set_compute_data_type(fe::DataType_t::FLOAT);
+  const auto place = [&](Place i, auto tensor) {
+    tensor->set_uid(i + 1)
+        .set_dim(operands[i].shape)
+        .set_stride(operands[i].Strides());
+    if (i == kLogSumExp) tensor->set_data_type(fe::DataType_t::FLOAT);
+    return tensor;
+  };
+  const auto input = [&](Place i) {
+    return place(i, graph.tensor(fe::graph::Tensor_attributes()));
+  };
+  if (operands.size() <= kLogSumExp) {
+    const auto results =
+        graph.sdpa(input(kQuery), input(kKey), input(kValue),
+                   OptionsFor<fe::graph::SDPA_attributes>(call.params)
+                       .set_generate_stats(false));
+    place(kOutput, results[0])->set_output(true);
+    return;
+  }
+  const auto results = graph.sdpa_backward(
+      input(kQuery), input(kKey), input(kValue), input(kOutput),
+      input(kOutputGradient), input(kLogSumExp),
+      OptionsFor<fe::graph::SDPA_backward_attributes>(call.params));
+  for (const Place i : {kQueryGradient, kKeyGradient, kValueGradient})
+    place(i, results[i - kQueryGradient])->set_output(true);
+}
+
+std::string KeyOf(const Call& call, std::span<const Operand> operands) {
   const attention::Params& p = call.params;
   std::string key =
       fmt::format("{} {} {} {}", Name(call.dtype), p.scale, p.causal, p.window);
-  for (const Operand& operand : Operands(call)) {
+  for (const Operand& operand : operands) {
     const Extents strides = operand.Strides();
     for (size_t axis = 0; axis < strides.size(); ++axis)
       key += fmt::format(" {}:{}", operand.shape[axis], strides[axis]);
@@ -157,16 +210,12 @@ absl::StatusOr<std::string> CudnnVersion() {
   return fmt::format("{}.{}", version / 10000, version / 100 % 100);
 }
 
-absl::StatusOr<CudnnPlan> Cudnn::Plan(const Call& call) {
-  GRAFT_RETURN_IF_ERROR(LoadCudnn());
-  GRAFT_RETURN_IF_ERROR(CheckSupport(call));
-  const std::scoped_lock lock(mutex_);
-  const auto [entry, added] = plans_.try_emplace(KeyOf(call));
-  if (added) entry->second = Build(call);
-  return entry->second;
-}
+struct Cudnn::Built {
+  fe::graph::Graph graph;
+};
 
-absl::StatusOr<CudnnPlan> Cudnn::Build(const Call& call) {
+template <class Either>
+Cudnn::Outcome Cudnn::Build(const Either& call) {
   const Gpu::Scope scope(gpu_);
   if (handle_ == nullptr) {
     cudnnHandle_t created = nullptr;
@@ -178,26 +227,47 @@ absl::StatusOr<CudnnPlan> Cudnn::Build(const Call& call) {
     }));
     handle_.reset(created, fe::detail::destroy_handle);
   }
-  std::shared_ptr<fe::graph::Graph> graph;
+  std::shared_ptr<Built> built;
   GRAFT_RETURN_IF_ERROR(Guarded([&] {
-    graph = Describe(call);
-    return graph->build(handle_.get(), {fe::HeurMode_t::A});
+    built = std::make_shared<Built>();
+    Describe(Forward(call), Operands(call), built->graph);
+    return built->graph.build(handle_.get(), {fe::HeurMode_t::A});
   }));
-  const auto launch = [this, graph](const Call& own, void* workspace,
+  return built;
+}
+
+template <class Either>
+absl::StatusOr<CudnnPlan<Either>> Cudnn::PlanEither(const Either& call) {
+  GRAFT_RETURN_IF_ERROR(LoadCudnn());
+  const std::vector<Operand> operands = Operands(call);
+  GRAFT_RETURN_IF_ERROR(CheckSupport(Forward(call), operands));
+  const std::scoped_lock lock(mutex_);
+  const auto [entry, added] =
+      plans_.try_emplace(KeyOf(Forward(call), operands));
+  if (added) entry->second = Build(call);
+  GRAFT_RETURN_IF_ERROR(entry->second.status());
+  const std::shared_ptr<Built> built = *entry->second;
+  const auto launch = [this, built](const Either& own, void* workspace,
                                     StreamHandle stream) {
-    const Gpu::Scope inner(gpu_);
-    const attention::Params& p = own.params;
-    std::unordered_map<int64_t, void*> addresses = {{1, p.query.data},
-                                                    {2, p.key.data},
-                                                    {3, p.value.data},
-                                                    {4, p.output.data}};
-    const std::scoped_lock lock(mutex_);
+    const Gpu::Scope scope(gpu_);
+    std::unordered_map<int64_t, void*> addresses;
+    for (const Operand& operand : Operands(own))
+      addresses.emplace(addresses.size() + 1, operand.at.data);
+    const std::scoped_lock inner(mutex_);
     return Guarded([&] {
       fe::detail::set_stream(handle_.get(), stream);
-      return graph->execute(handle_.get(), addresses, workspace);
+      return built->graph.execute(handle_.get(), addresses, workspace);
     });
   };
-  return CudnnPlan{graph->get_workspace_size(), launch};
+  return CudnnPlan<Either>{built->graph.get_workspace_size(), launch};
+}
+
+absl::StatusOr<CudnnPlan<Call>> Cudnn::Plan(const Call& call) {
+  return PlanEither(call);
+}
+
+absl::StatusOr<CudnnPlan<BackwardCall>> Cudnn::Plan(const BackwardCall& call) {
+  return PlanEither(call);
 }
 
 }  // namespace graft::cuda
@@ -210,7 +280,12 @@ absl::StatusOr<std::string> CudnnVersion() {
   return Unavailable("this build found no headers of cuDNN and its front end");
 }
 
-absl::StatusOr<CudnnPlan> Cudnn::Plan(const attention::Call&) {
+absl::StatusOr<CudnnPlan<attention::Call>> Cudnn::Plan(const attention::Call&) {
+  return CudnnVersion().status();
+}
+
+absl::StatusOr<CudnnPlan<attention::BackwardCall>> Cudnn::Plan(
+    const attention::BackwardCall&) {
   return CudnnVersion().status();
 }
 

@@ -1,4 +1,4 @@
-// cuDNN's fused attention.
+// cuDNN's fused attention and its gradients.
 #pragma once
 
 #include <functional>
@@ -6,7 +6,7 @@
 #include <mutex>
 #include <string>
 
-#include "graft/backends/attention/call.h"
+#include "graft/backends/attention/backward_call.h"
 #include "graft/backends/cuda/gpu.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming): cuDNN's own handle type.
@@ -17,11 +17,11 @@ namespace graft::cuda {
 // The version of the library, or why it is missing or switched off.
 absl::StatusOr<std::string> CudnnVersion();
 
+template <class Call>
 struct CudnnPlan {
   int64_t workspace_bytes = 0;
   // For a call that differs from the planned one only in its addresses.
-  std::function<absl::Status(const attention::Call&, void* workspace,
-                             StreamHandle)>
+  std::function<absl::Status(const Call&, void* workspace, StreamHandle)>
       launch;
 };
 
@@ -32,15 +32,23 @@ class Cudnn {
 
   // By the engine that cuDNN's heuristics prefer, or why it does not take the
   // call. Both answers are remembered.
-  absl::StatusOr<CudnnPlan> Plan(const attention::Call& call);
+  absl::StatusOr<CudnnPlan<attention::Call>> Plan(const attention::Call& call);
+  absl::StatusOr<CudnnPlan<attention::BackwardCall>> Plan(
+      const attention::BackwardCall& call);
 
  private:
-  absl::StatusOr<CudnnPlan> Build(const attention::Call& call);
+  struct Built;
+  using Outcome = absl::StatusOr<std::shared_ptr<Built>>;
+
+  template <class Either>
+  absl::StatusOr<CudnnPlan<Either>> PlanEither(const Either& call);
+  template <class Either>
+  Outcome Build(const Either& call);
 
   const Gpu& gpu_;
   std::mutex mutex_;
   std::shared_ptr<cudnnContext> handle_;
-  std::map<std::string, absl::StatusOr<CudnnPlan>> plans_;
+  std::map<std::string, Outcome> plans_;
 };
 
 }  // namespace graft::cuda

@@ -12,7 +12,7 @@ DensePlan::DensePlan(const attention::Call& call, const GpuLimits& limits,
     : tuning_(tuning) {
   std::string_view kernel = call.kernel;
   if (kernel == kCudnn) {
-    absl::StatusOr<CudnnPlan> plan =
+    absl::StatusOr<CudnnPlan<attention::Call>> plan =
         cudnn != nullptr ? cudnn->Plan(call) : Unavailable("the sizes vary");
     if (plan.ok()) {
       library_ = *std::move(plan);

@@ -34,7 +34,7 @@ class DensePlan {
  private:
   int64_t CounterBytes(const FlashGrid& grid) const;
 
-  std::optional<CudnnPlan> library_;
+  std::optional<CudnnPlan<attention::Call>> library_;
   FlashConfig config_;
   FlashTuning tuning_;
   FlashGrid planned_;

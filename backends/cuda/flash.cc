@@ -88,6 +88,15 @@ int CheapestSplits(const Load& load, int64_t most) {
 
 }  // namespace
 
+int LastHeads(const Heads& heads, int64_t slots, const GpuLimits& limits) {
+  const double fitting = kLastHeadsShare *
+                         static_cast<double>(limits.l2_bytes) /
+                         std::max(heads.bytes, 1.0);
+  const int64_t wanted = std::min({CeilDiv(kLastWaves * slots, heads.blocks),
+                                   static_cast<int64_t>(fitting), heads.count});
+  return static_cast<int>(std::max<int64_t>(wanted, 1));
+}
+
 FlashGrid ChooseFlashGrid(const Call& call, const FlashConfig& config,
                           const GpuLimits& limits, const FlashTuning& tuning) {
   const attention::Params& p = call.params;
@@ -121,14 +130,12 @@ FlashGrid ChooseFlashGrid(const Call& call, const FlashConfig& config,
           ? static_cast<int>(std::clamp<int64_t>(most_splits, 1, tuning.splits))
           : CheapestSplits(load, most_splits);
   grid.blocks = load.units * grid.splits;
-  const double fitting = kLastHeadsShare *
-                         static_cast<double>(limits.l2_bytes) /
-                         std::max(load.unit_bytes, 1.0);
-  const int64_t wanted = std::min(
-      {CeilDiv(kLastWaves * load.slots, int64_t{grid.row_tiles} * grid.splits),
-       static_cast<int64_t>(fitting), int64_t{p.batch} * p.kv_heads});
-  const bool uneven = p.causal || !config.hidden_tile.empty();
-  grid.last_heads = uneven ? static_cast<int>(std::max<int64_t>(wanted, 1)) : 1;
+  if (p.causal || !config.hidden_tile.empty()) {
+    grid.last_heads =
+        LastHeads({int64_t{p.batch} * p.kv_heads,
+                   int64_t{grid.row_tiles} * grid.splits, load.unit_bytes},
+                  load.slots, limits);
+  }
   return grid;
 }
 

@@ -14,6 +14,15 @@ struct FlashGrid {
   int partial_rows = 0;
 };
 
+struct Heads {
+  int64_t count = 0;
+  int64_t blocks = 0;  // Of each.
+  double bytes = 0;    // That the blocks of each share.
+};
+
+// How many heads run together at the end, if blocks differ in length.
+int LastHeads(const Heads& heads, int64_t slots, const GpuLimits& limits);
+
 // A dense call's grid needs no more scratch than this.
 inline constexpr int64_t kMaxFlashCounters = 8192;
 inline constexpr int64_t kMaxFlashPartialBytes = int64_t{32} << 20;

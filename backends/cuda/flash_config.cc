@@ -38,14 +38,12 @@ void DescribeScores(const Call& call, FlashConfig& config) {
   config.key_mask = config.mask && p.mask.head == 0 && p.mask.token == 0;
   config.alibi = p.alibi.data != nullptr;
   config.softcap = p.softcap > 0;
-  // Its error, times the cap, must stay far below that of half precision.
-  config.fast_tanh = config.softcap && IsHalf(call.dtype) && p.softcap <= 256;
+  config.fast_tanh = TakesFastTanh(call);
   config.program = ScoreProgramSource(call);
   config.hidden_tile = HiddenTileSource(call);
   config.folds_scale =
-      config.finishes_rows() && p.scale > 1e-20 && p.scale < 1e20 &&
-      !config.softcap && !config.alibi && !config.bias &&
-      call.program.empty() &&
+      config.finishes_rows() && CanFoldScale(p) && !config.alibi &&
+      !config.bias && call.program.empty() &&
       (!config.mask || p.mask_fill == -std::numeric_limits<float>::infinity());
 }
 
@@ -226,11 +224,25 @@ ConfigText Text(const FlashConfig& c) {
 
 }  // namespace
 
-int FlashConfig::Padded(int width) const {
-  const int step = hopper()                                        ? 64
-                   : scaled_cache() || products == Products::kTf32 ? 32
-                                                                   : 16;
+int PaddedWidth(Products products, int width) {
+  const int step = products == Products::kWarpGroups ? 64
+                   : products == Products::kTf32     ? 32
+                                                     : 16;
   return (width + step - 1) / step * step;
+}
+
+bool TakesFastTanh(const Call& call) {
+  // Its error, times the cap, must stay far below that of half precision.
+  return call.params.softcap > 0 && call.params.softcap <= 256 &&
+         IsHalf(call.dtype);
+}
+
+bool CanFoldScale(const attention::Params& p) {
+  return p.scale > 1e-20 && p.scale < 1e20 && p.softcap <= 0;
+}
+
+int FlashConfig::Padded(int width) const {
+  return PaddedWidth(products, scaled_cache() ? (width + 31) / 32 * 32 : width);
 }
 
 int FlashConfig::shared_bytes() const {

@@ -27,6 +27,12 @@ struct FlashOptions {
 
 enum class Products : uint8_t { kCores, kTensorCores, kTf32, kWarpGroups };
 
+// A width as it lies in shared memory: a whole number of product steps.
+int PaddedWidth(Products products, int width);
+bool TakesFastTanh(const attention::Call& call);
+// Whether the scale and the softcap let the softmax apply the former.
+bool CanFoldScale(const attention::Params& p);
+
 struct FlashConfig {
   DType dtype = DType::kF32;
   DType cache_dtype = DType::kF32;
@@ -77,7 +83,6 @@ struct FlashConfig {
   int threads() const { return 32 * row_warps * teams; }
   int block_rows() const { return warp_rows * row_warps; }
   bool scaled_cache() const { return SizeOf(cache_dtype) == 1; }
-  // A width as it lies in shared memory: a whole number of product steps.
   int Padded(int width) const;
   int key_bytes() const {
     return (head_dim + value_dim) * static_cast<int>(SizeOf(cache_dtype));

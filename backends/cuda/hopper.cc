@@ -25,8 +25,8 @@ int BoxKeys(const FlashConfig& config) {
 // An instruction names each register of its accumulator, which no template can
 // do. `rest` is the instruction's other operands, numbered from {0} on.
 std::string ProductSource(std::string_view name, std::string_view parameters,
-                          const FlashConfig& config, int columns,
-                          std::string_view rest, std::string_view inputs) {
+                          DType dtype, int columns, std::string_view rest,
+                          std::string_view inputs) {
   const int count = columns / 2;
   std::vector<std::string> registers;
   std::vector<std::string> outputs;
@@ -39,7 +39,7 @@ std::string ProductSource(std::string_view name, std::string_view parameters,
       "    asm volatile(\"{{ .reg .pred adds; setp.ne.u32 adds, %{3}, 0; "
       "wgmma.mma_async.sync.aligned.m64n{4}k16.f32.{5}.{5} {{{6}}}, {7}; }}\"\n"
       "        : {8} : {9});\n  }}\n",
-      name, columns / 8, parameters, count, columns, Name(config.dtype),
+      name, columns / 8, parameters, count, columns, Name(dtype),
       Join(registers, ", "),
       fmt::format(fmt::runtime(rest), count + 1, count + 2, count + 3,
                   count + 4, count + 5),
@@ -84,12 +84,10 @@ bool DescribeCache(const attention::Strided& cache, int width,
                    const FlashConfig& config, const Call& call, CopyMap& map) {
   const attention::Params& p = call.params;
   return BoxKeys(config) > 0 &&
-         Describe(cache.data, width,
-                  {{{cache.token, p.page_size > 0 ? p.page_size : p.keys,
-                     BoxKeys(config)},
-                    {cache.head, p.kv_heads},
-                    {cache.batch, call.cache_rows}}},
-                  map);
+         DescribeTokens(cache,
+                        {call.cache_rows, p.kv_heads,
+                         p.page_size > 0 ? p.page_size : p.keys, width},
+                        BoxKeys(config), map);
 }
 
 // A box is a tile of rows: some tokens, each with a group of neighbouring
@@ -110,6 +108,30 @@ bool DescribeQueries(const FlashConfig& config, const Call& call,
 }
 
 }  // namespace
+
+std::string KeyProductSource(DType dtype, int keys) {
+  return ProductSource("MultiplyKeys", "UInt64 a, UInt64 b, bool adds", dtype,
+                       keys, "%{0}, %{1}, adds, 1, 1, 0, 0",
+                       R"("r"(unsigned{adds}), "l"(a), "l"(b))");
+}
+
+std::string ValueProductSource(DType dtype, int channels) {
+  // The last 1 transposes the values.
+  return ProductSource(
+      "MultiplyValues", "uint4 a, UInt64 b", dtype, channels,
+      "{{%{0}, %{1}, %{2}, %{3}}}, %{4}, adds, 1, 1, 1",
+      R"("r"(1), "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))");
+}
+
+bool DescribeTokens(const attention::Strided& tensor,
+                    const std::array<int64_t, 4>& shape, int box_tokens,
+                    CopyMap& map) {
+  return Describe(tensor.data, static_cast<int>(shape[3]),
+                  {{{tensor.token, shape[2], box_tokens},
+                    {tensor.head, shape[1]},
+                    {tensor.batch, shape[0]}}},
+                  map);
+}
 
 void ChooseHopperBlock(const Call& call, const FlashTuning& tuning,
                        const GpuLimits& limits, FlashConfig& config) {
@@ -159,16 +181,9 @@ void AddHopperConfig(const FlashConfig& config, ConfigText& text) {
        {"BoxKeys", BoxKeys(config)},
        {"ProducerRegisters", consumer == 160 ? 32 : 504 - 2 * consumer},
        {"ConsumerRegisters", consumer}});
+  text.AddFunction(KeyProductSource(config.dtype, config.tile_keys));
   text.AddFunction(
-      ProductSource("MultiplyKeys", "UInt64 a, UInt64 b, bool adds", config,
-                    config.tile_keys, "%{0}, %{1}, adds, 1, 1, 0, 0",
-                    R"("r"(unsigned{adds}), "l"(a), "l"(b))"));
-  // The last 1 transposes the values.
-  text.AddFunction(ProductSource(
-      "MultiplyValues", "uint4 a, UInt64 b", config,
-      config.Padded(config.value_dim),
-      "{{%{0}, %{1}, %{2}, %{3}}}, %{4}, adds, 1, 1, 1",
-      R"("r"(1), "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))"));
+      ValueProductSource(config.dtype, config.Padded(config.value_dim)));
 }
 
 absl::Status LaunchOnHopper(const Gpu& gpu, const Kernel& kernel,

@@ -1,4 +1,4 @@
-// What the host does for the Hopper flash kernel alone.
+// What the host does for the Hopper kernels alone.
 #pragma once
 
 #include "graft/backends/cuda/flash_config.h"
@@ -6,6 +6,18 @@
 #include "graft/backends/cuda/kernels/flash/launch.h"
 
 namespace graft::cuda {
+
+// Config::MultiplyKeys and Config::MultiplyValues: one warpgroup instruction
+// each, for 64 rows of that many columns.
+std::string KeyProductSource(DType dtype, int keys);
+std::string ValueProductSource(DType dtype, int channels);
+
+// Describes [batch, head, token, channel] of a half type to the copy engine, in
+// boxes of one panel; false if that cannot address it. The kernel takes index 0
+// on an axis of stride 0.
+bool DescribeTokens(const attention::Strided& tensor,
+                    const std::array<int64_t, 4>& shape, int box_tokens,
+                    CopyMap& map);
 
 // Fills in the shape of the block.
 void ChooseHopperBlock(const attention::Call& call, const FlashTuning& tuning,

@@ -1,9 +1,12 @@
 // Compiles kernels for every architecture. It needs NVRTC, but no GPU.
 #include "graft/backends/cuda/compiler.h"
 
+#include <absl/strings/match.h>
+
 #include <fstream>
 
 #include "graft/backends/catalog.h"
+#include "graft/backends/cuda/backward.h"
 #include "graft/backends/cuda/codegen.h"
 #include "graft/backends/cuda/launchers.h"
 #include "graft/backends/cuda/varlen.h"
@@ -11,6 +14,7 @@
 #include "graft/ir/support/parallel.h"
 #include "graft/passes/fuse_attention.h"
 #include "graft/passes/resolve.h"
+#include "graft/runtime/direct_call.h"
 #include "graft/tests/support/attention_case.h"
 #include "graft/tests/support/every_op.h"
 
@@ -61,6 +65,19 @@ AttentionCase PlainCase(DType dtype, int64_t group, int64_t queries,
   const Tensor cache(dtype, {1, 1, 64, width});
   return {{.causal = true},
           {Tensor(dtype, {1, group, queries, width}), cache, cache}};
+}
+
+// For `tokens` causal tokens of 16 heads, by the kernel that the gate picks
+// unless the options name one.
+cuda::BackwardPlan BackwardPlanFor(int sm, DType dtype, int64_t tokens,
+                                   int64_t width, Attention options = {}) {
+  alignas(16) std::array<char, 16> memory = {};
+  const TensorRef x = TensorRef::Dense(&memory, dtype, {1, 16, tokens, width});
+  options.causal = true;
+  return {
+      Must(MakeCall(TypicalGpu(sm),
+                    BackwardArguments{x, x, x, x, {}, x, x, x, x, options})),
+      GpuLimits::Typical(sm), nullptr};
 }
 
 class CompileTest : public testing::TestWithParam<int> {
@@ -144,6 +161,51 @@ TEST_P(CompileTest, LinearAttentionKernels) {
                                GetParam(), "linear_recurrent")
                         .at(0));
   EXPECT_EQ(CompileAll(sources).size(), 3);
+}
+
+// The widths take turns, so that each is compiled for some architecture.
+TEST_P(CompileTest, BackwardKernelsDoNotSpill) {
+  const int sm = GetParam();
+  const auto width = [&](int turn) { return 32 << (sm % 7 + turn) % 3; };
+  std::vector<cuda::KernelSource> sources;
+  int turn = 0;
+  for (const KernelEnvelope& kernel : BuiltinKernels()) {
+    if (kernel.kind != AttentionKind::kBackward || !kernel.library.empty() ||
+        !kernel.sm.Contains(sm))
+      continue;
+    const DType dtype =
+        *std::next(kernel.dtypes.begin(), sm % 11 % std::ssize(kernel.dtypes));
+    std::ranges::move(
+        BackwardPlanFor(sm, dtype, 4096, width(turn++), {.kernel = kernel.name})
+            .Sources(),
+        std::back_inserter(sources));
+    // All kernels share the last, which adds up splits.
+    if (turn > 1) sources.pop_back();
+  }
+  EXPECT_EQ(turn, sm == 75 ? 1 : sm == 90 ? 4 : 3);
+  for (const std::string& log : CompileAll(sources)) {
+    // Wide f32 keys spill a little; smaller tiles spill less, and are slower.
+    if (absl::StrContains(log, "Tf32Math<Pair, true>") &&
+        absl::StrContains(log, "{128, 128}"))
+      continue;
+    EXPECT_THAT(log, testing::HasSubstr(" 0 bytes spill stores"));
+  }
+}
+
+TEST_P(CompileTest, BackwardBlocksFitAndTheirWorkspaceIsLinear) {
+  for (const DType dtype : {DType::kF16, DType::kF32}) {
+    for (const int64_t tokens : {1024, 131072}) {
+      for (const int64_t width : {1, 32, 64, 96, 128}) {
+        const cuda::BackwardPlan plan =
+            BackwardPlanFor(GetParam(), dtype, tokens, width);
+        EXPECT_LT(plan.workspace_bytes(), (40 << 20) + 12 * 16 * tokens);
+        for (const cuda::KernelSource& source : plan.Sources()) {
+          EXPECT_LE(source.shared_bytes,
+                    GpuLimits::Typical(GetParam()).shared_per_block);
+        }
+      }
+    }
+  }
 }
 
 TEST(CompilerTest, HopperKernels) {

@@ -13,9 +13,14 @@ inline void InitBarrier(unsigned barrier, unsigned count) {
                : "memory");
 }
 
-inline void Arrive(unsigned barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier)
-               : "memory");
+// A branch in place of the predicate can make the compiler take the loop around
+// it for divergent, and then give up its uniform registers.
+inline void ArriveIf(bool arrives, unsigned barrier) {
+  asm volatile(
+      "{ .reg .pred own; setp.ne.u32 own, %1, 0;\n"
+      "@own mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(barrier),
+      "r"(unsigned{arrives})
+      : "memory");
 }
 
 inline void ArriveExpecting(unsigned barrier, unsigned bytes) {
@@ -56,6 +61,16 @@ inline void CopyBox(unsigned to, const void* map, int x, int y, int z, int w,
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::"
       "bytes [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
       "l"(map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(barrier)
+      : "memory");
+}
+
+// Likewise for a run of bytes, all in multiples of 16.
+inline void CopyRun(unsigned to, const void* from, unsigned bytes,
+                    unsigned barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], "
+      "[%1], %2, [%3];" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier)
       : "memory");
 }
 

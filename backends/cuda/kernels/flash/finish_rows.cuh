@@ -42,7 +42,7 @@ void WriteMeans(const Params& p, const Work<Config>& work, int first_row,
 
 // Writes this lane's part of a row; `to` is null for a row of padding.
 template <class Config>
-void WriteRow(const Params& p, const Outputs<Config>& sums, int half,
+void WriteRow(Int64 channel_stride, const Outputs<Config>& sums, int half,
               float gain, bool zero, typename Config::Element* to) {
   using Element = typename Config::Element;
   const auto output = [&](int group, int column) {
@@ -67,7 +67,7 @@ void WriteRow(const Params& p, const Outputs<Config>& sums, int half,
     for (int i = 0; i < 2 * kGroups; ++i) {
       const int channel = KeyInTile(i / 2, i % 2);
       if (to != nullptr && channel < Config::kValueDim)
-        to[channel * p.output.channel] =
+        to[channel * channel_stride] =
             Narrow<Element>(zero ? 0 : output(i / 2, i % 2));
     }
   }
@@ -98,8 +98,9 @@ void FinishRows(const FlashLaunch& launch, const Work<Config>& work,
     empty_rows |= unsigned{averaged} << RowInWarp(half);
     auto* to = static_cast<typename Config::Element*>(p.output.data) +
                work.Offset(p, p.output, row);
-    WriteRow<Config>(p, softmax.sums(), half, __fdividef(gain, state.total),
-                     GivesZero(p, state), real && !averaged ? to : nullptr);
+    WriteRow<Config>(p.output.channel, softmax.sums(), half,
+                     __fdividef(gain, state.total), GivesZero(p, state),
+                     real && !averaged ? to : nullptr);
   }
   if constexpr (Config::kMeanOfEmptyRows) {
     empty_rows = __reduce_or_sync(kAllLanes, empty_rows);

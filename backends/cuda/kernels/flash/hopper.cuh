@@ -5,6 +5,7 @@
 
 #include "graft/backends/cuda/kernels/flash/finish_rows.cuh"
 #include "graft/backends/cuda/kernels/flash/hopper_producer.cuh"
+#include "graft/backends/cuda/kernels/flash/hopper_products.cuh"
 #include "graft/backends/cuda/kernels/flash/prepare.cuh"
 #include "graft/backends/cuda/kernels/flash/score_policy.cuh"
 
@@ -17,10 +18,11 @@ class Consumer {
       : launch_(launch),
         p_(launch.flash.params),
         group_(group),
+        turns_(group),
         pipeline_(shared) {}
 
   void Run() {
-    if (group_ == kGroups - 1) PassTurn();
+    turns_.Open();
 #pragma unroll 1
     for (unsigned number = 0;; ++number) {
       pipeline_.queries.AwaitFull();
@@ -28,19 +30,14 @@ class Consumer {
       if (task.work.rows == 0) break;
       Attend(task);
     }
-    if (group_ == 0) AwaitTurn();
+    turns_.Close();
   }
 
  private:
   static constexpr int kGroups = Config::kRowWarps / 4;
-  static constexpr int kKeySteps = Config::kTileKeys / 16;
-  using Weights = uint4[kKeySteps];
+  using Weights = uint4[Config::kTileKeys / 16];
 
   static int first_row() { return threadIdx.x / 32 * Config::kWarpRows; }
-  void AwaitTurn() const { SyncThreadsOf<2 * kGroupThreads>(1 + group_); }
-  void PassTurn() const {
-    SignalThreadsOf<2 * kGroupThreads>(group_ + 1 == kGroups ? 1 : 2 + group_);
-  }
 
   void Attend(const Task<Config>& task) {
     const Work<Config>& work = task.work;
@@ -90,23 +87,23 @@ class Consumer {
     const auto first_sides = policy.ReadSides(first_key);
     AwaitProducts<0>();
     weigh(first_sides, count == 1);
-    Pack(scores, weights);
+    PackFactors<typename Config::Operand>(scores, weights);
 #pragma unroll 1
     for (int i = 1; i < count; ++i) {
       const int earlier_key = first_key;
       first_key = work.FirstKeyOf(i);
       await(pipeline_.keys, first_key);
-      AwaitTurn();
+      turns_.Await();
       StartScores(scores);
       await(pipeline_.values, earlier_key);
       StartOutputs(weights, softmax.sums());
-      PassTurn();
+      turns_.Pass();
       const auto sides = policy.ReadSides(first_key);
       AwaitProducts<1>();
       const bool moved = weigh(sides, i + 1 == count);
       EndOutputs(softmax.sums());
       if (moved) softmax.Rescale();
-      Pack(scores, weights);
+      PackFactors<typename Config::Operand>(scores, weights);
     }
     await(pipeline_.values, first_key);
     StartOutputs(weights, softmax.sums());
@@ -118,40 +115,23 @@ class Consumer {
     pipeline_.keys.AwaitFull();
     pipeline_.keys.Release();
     if (tile > 0) {
-      AwaitTurn();
-      PassTurn();
+      turns_.Await();
+      turns_.Pass();
     }
     pipeline_.values.AwaitFull();
     pipeline_.values.Release();
   }
 
   void StartScores(Scores<Config>& scores) const {
-    const unsigned queries = pipeline_.queries.address() + group_ * 64 * 128;
-    const unsigned keys = pipeline_.keys.address();
-    Pin(scores.at);
-    BeginProducts();
-#pragma unroll
-    for (int step = 0; 16 * step < Config::kHeadDim; ++step) {
-      const auto within = [&](int rows) {
-        return step / 4 * rows * 128 + step % 4 * 32;
-      };
-      Config::MultiplyKeys(
-          scores.at, DescribeOperand(queries + within(Config::kBlockRows)),
-          DescribeOperand(keys + within(Config::kTileKeys)), step > 0);
-    }
-    CommitProducts();
+    StartDotProducts<Config>(pipeline_.queries.address(), group_,
+                             pipeline_.keys.address(), scores);
   }
 
   void StartOutputs(const Weights& weights, Outputs<Config>& outputs) const {
     const unsigned values = pipeline_.values.address();
     Pin(outputs.at);
     BeginProducts();
-#pragma unroll
-    for (int step = 0; step < kKeySteps; ++step) {
-      Config::MultiplyValues(
-          outputs.at, weights[step],
-          DescribeOperand(values + step * 16 * 128, Config::kTileKeys * 128));
-    }
+    AddRows<Config>(weights, values, outputs);
     CommitProducts();
   }
 
@@ -161,20 +141,10 @@ class Consumer {
     pipeline_.values.Release();
   }
 
-  static void Pack(const Scores<Config>& scores, Weights& weights) {
-#pragma unroll
-    for (int step = 0; step < kKeySteps; ++step) {
-      weights[step] =
-          scores.template Operand<typename Config::Operand>(0, step);
-      uint4& w = weights[step];
-      // As Pin: the next BeginProducts must come after these are written.
-      asm volatile("" : "+r"(w.x), "+r"(w.y), "+r"(w.z), "+r"(w.w));
-    }
-  }
-
   const HopperLaunch& launch_;
   const Params& p_;
   int group_;
+  Turns<kGroups> turns_;
   Pipeline<Config> pipeline_;
 };
 

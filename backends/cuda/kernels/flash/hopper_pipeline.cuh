@@ -23,14 +23,15 @@ class BarrierRing {
   BarrierRing(char* buffers, char* barriers)
       : buffers_(buffers), barriers_(SharedAddress(barriers)) {}
 
-  void Init(int reading_warps) const {
+  void Init(int reading_warps, int loading_warps = kLoadingWarps) const {
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
-      InitBarrier(barriers_ + 16 * stage, kLanes * kLoadingWarps);
+      InitBarrier(barriers_ + 16 * stage, kLanes * loading_warps);
       InitBarrier(barriers_ + 16 * stage + 8, kLanes * reading_warps);
     }
   }
 
+  unsigned stage() const { return turn_ % kStages; }
   char* buffer() const { return buffers_ + stage() * kStageBytes; }
   unsigned address() const {
     return SharedAddress(buffers_) + stage() * kStageBytes;
@@ -48,14 +49,14 @@ class BarrierRing {
   }
   void Release() {
     __syncwarp();
-    if (threadIdx.x % 32 < kLanes) Arrive(full() + 8);
+    ArriveIf(threadIdx.x % 32 < kLanes, full() + 8);
     Advance();
   }
 
- private:
-  unsigned stage() const { return turn_ % kStages; }
+  // For a reader that releases its buffers later, through a copy of the ring.
   void Advance() { turn_ = (turn_ + 1) % (2 * kStages); }
 
+ private:
   char* buffers_;
   unsigned barriers_;
   unsigned turn_ = 0;

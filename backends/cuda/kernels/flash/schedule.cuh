@@ -157,18 +157,29 @@ void DropHiddenTiles(const Params& p, Work<Config>& work) {
   tiles.count -= tiles.skipped;
 }
 
-// Orders the blocks of a dense prompt: one KV head after another, so that they
+struct PieceOfHead {
+  unsigned head;
+  unsigned piece;
+};
+
+// Orders the blocks of a dense prompt: one head after another, so that they
 // share its keys in the L2 cache. The last heads go together, longest row tiles
 // first, so that the multiprocessors finish together.
+inline PieceOfHead PieceInTurn(unsigned turn, unsigned heads, unsigned pieces,
+                               unsigned last_heads) {
+  const unsigned single = heads - last_heads;
+  const bool late = turn >= single * pieces;
+  const unsigned within = late ? turn - single * pieces : turn;
+  const unsigned size = late ? last_heads : pieces;
+  return {late ? single + within % size : within / size,
+          late ? within / size : within % size};
+}
+
 inline unsigned BlockInTurn(const FlashLaunch& launch, unsigned turn) {
   const unsigned kv_heads = launch.params.kv_heads;
   const unsigned pieces = launch.row_tiles * launch.splits;
-  const unsigned single = launch.params.batch * kv_heads - launch.last_heads;
-  const bool late = turn >= single * pieces;
-  const unsigned within = late ? turn - single * pieces : turn;
-  const unsigned size = late ? launch.last_heads : pieces;
-  const unsigned head = late ? single + within % size : within / size;
-  const unsigned piece = late ? within / size : within % size;
+  const auto [head, piece] = PieceInTurn(turn, launch.params.batch * kv_heads,
+                                         pieces, launch.last_heads);
   return (head / kv_heads * pieces + piece) * kv_heads + head % kv_heads;
 }
 

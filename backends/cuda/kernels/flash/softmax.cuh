@@ -49,10 +49,10 @@ class OnlineSoftmax {
 
   // A cheaper Absorb for many rows in half precision, on scores that are still
   // to be multiplied by a positive `scale`. The maxima follow the scores only
-  // when a weight would pass 2^8, so most tiles need neither shuffles nor
-  // rescaling. Returns whether Rescale must come before these weights are
+  // when a weight would pass 2^headroom, so most tiles need neither shuffles
+  // nor rescaling. Returns whether Rescale must come before these weights are
   // added.
-  bool Weigh(Scores<Config>& scores, float scale) {
+  bool Weigh(Scores<Config>& scores, float scale, float headroom = 8) {
     const float rate = scale * kLog2E;
     float most[kHalves];
     bool exceeds = false;
@@ -70,7 +70,7 @@ class OnlineSoftmax {
     if (moved) {
 #pragma unroll
       for (int half = 0; half < kHalves; ++half)
-        Follow(half, most[half], rate, scores);
+        Follow(half, most[half], rate, headroom, scores);
     }
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
@@ -117,14 +117,15 @@ class OnlineSoftmax {
  private:
   static constexpr int kHalves = Scores<Config>::kHalves;
 
-  void Follow(int half, float most, float rate, Scores<Config>& scores) {
+  void Follow(int half, float most, float rate, float headroom,
+              Scores<Config>& scores) {
     const float greatest = fmaxf(greatest_[half], MaxAcrossLanes<4>(most));
     const float base = ShiftFor(greatest);
     decay_[half] = FastExp2((greatest_[half] - base) * rate);
     total_[half] *= decay_[half];
     greatest_[half] = greatest;
     shift_[half] = base * rate;
-    limit_[half] = greatest + __fdividef(8, rate);
+    limit_[half] = greatest + __fdividef(headroom, rate);
     if (fabsf(shift_[half]) <= 256) return;
     // The rounding of so large a shift would show in the weights. Such a row
     // comes here for every tile, and subtracts first.

@@ -11,7 +11,10 @@ namespace graft::cuda {
 // An 8-bit cache is read with the same instructions as a 16-bit one, which
 // gives each lane four neighbouring channels instead of two. The order of
 // channels is free as long as queries and outputs follow it.
-template <class Config>
+//
+// The queries stay in registers if they and the outputs need at most
+// `kRegisters`.
+template <class Config, int kRegisters = 144>
 class TensorMath {
  public:
   // `queries` is the warp's first row.
@@ -84,7 +87,7 @@ class TensorMath {
 
   // With wide heads the outputs leave no registers for the queries.
   static constexpr bool kHoldsQueries =
-      4 * kSlabs * (kSteps + Outputs<Config>::kGroups) <= 144;
+      4 * kSlabs * (kSteps + Outputs<Config>::kGroups) <= kRegisters;
 
   // Two groups of columns, for the one slab or both.
   template <class Sums>

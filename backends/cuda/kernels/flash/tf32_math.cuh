@@ -12,7 +12,10 @@ namespace graft::cuda {
 
 // Tensor cores round their sums towards zero. So that this does not build up,
 // small terms have sums of their own, and a tile's outputs start from zero.
-template <class Config>
+//
+// With `kMirrored`, a score has the bits that it has without when the queries
+// and the keys change places.
+template <class Config, bool kMirrored = false>
 class Tf32Math {
  public:
   // `queries` is the warp's first row.
@@ -106,9 +109,10 @@ class Tf32Math {
 
   static void Multiply(float* large, float* small, const Parts& a, uint2 high,
                        uint2 low) {
-    MultiplyAdd<float>(small, a.low, high.x, high.y);
+    if (!kMirrored) MultiplyAdd<float>(small, a.low, high.x, high.y);
     MultiplyAdd<float>(large, a.high, high.x, high.y);
     MultiplyAdd<float>(small, a.high, low.x, low.y);
+    if (kMirrored) MultiplyAdd<float>(small, a.low, high.x, high.y);
   }
 
   const char* queries_;

@@ -1,0 +1,102 @@
+// Sweeps the blocks of each backward pass over the yardstick, while the other
+// pass keeps its own. The first of each list is the one that Graft picks. With
+// an argument, it sweeps only the kernel of that name.
+#include "graft/backends/catalog.h"
+#include "graft/bench/backward.h"
+#include "graft/ir/support/status.h"
+
+namespace graft::bench {
+namespace {
+
+using cuda::BackwardBlock;
+using cuda::Pass;
+
+std::vector<BackwardBlock> Blocks(std::string_view kernel, Pass pass,
+                                  int64_t width) {
+  const bool wide = width > 64;
+  if (kernel == kBackwardTf32) return {{8, 16, 32, 2}};
+  if (kernel == kBackwardMma)
+    return {wide ? BackwardBlock{8, 16, 64, 2} : BackwardBlock{4, 16, 64, 2}};
+  if (pass == Pass::kQueries) {
+    if (wide) return {{8, 16, 96, 3, 1}, {8, 16, 64, 5, 1}};
+    return {{8, 16, 128, 5, 2}, {12, 16, 64, 8, 2}};
+  }
+  if (wide) return {{8, 16, 64, 4, 1}, {8, 16, 64, 3, 2, true}};
+  return {
+      {8, 16, 128, 4, 2, true}, {8, 16, 128, 4, 2}, {8, 16, 128, 4, 2, true}};
+}
+
+std::string Label(const BackwardBlock& b) {
+  return fmt::format("w{}r{}t{}s{}o{}{}", b.warps, b.warp_rows, b.tile,
+                     b.stages, b.own_stages, b.fence ? "F" : "");
+}
+
+struct Row {
+  std::string name;
+  Backward* backward;
+  Pass pass;
+  std::vector<cuda::BackwardPlan> plans;
+};
+
+void AddRows(Backward& backward, const PromptShape& shape,
+             std::string_view kernel, std::vector<Row>& rows) {
+  const absl::StatusOr<cuda::BackwardPlan> chosen = backward.Plan(kernel);
+  if (!chosen.ok()) return;
+  for (const Pass pass : {Pass::kQueries, Pass::kKeys}) {
+    Row& row = rows.emplace_back(
+        Row{fmt::format("{} {}, {}:", shape.ToString(), kernel,
+                        pass == Pass::kKeys ? "keys" : "queries"),
+            &backward,
+            pass,
+            {*chosen}});
+    for (const BackwardBlock& block : Blocks(kernel, pass, shape.head_dim)) {
+      cuda::BackwardTuning tuning;
+      tuning[static_cast<size_t>(pass)] = block;
+      row.plans.push_back(*backward.Plan(kernel, tuning));
+    }
+  }
+}
+
+absl::Status SweepAll(std::string_view only) {
+  GRAFT_ASSIGN_OR_RETURN(Harness harness, Harness::Open(0));
+  const std::vector<PromptShape> shapes = BackwardYardstick();
+  std::vector<Backward> cases;
+  cases.reserve(shapes.size());
+  std::vector<Row> rows;
+  for (const PromptShape& shape : shapes) {
+    if (shape.score != ScoreFunction::kPlain) continue;
+    GRAFT_ASSIGN_OR_RETURN(Backward backward, Backward::Create(harness, shape));
+    cases.push_back(std::move(backward));
+    for (const auto kernel : {kBackwardHopper, kBackwardMma, kBackwardTf32}) {
+      if (only.empty() || kernel == only)
+        AddRows(cases.back(), shape, kernel, rows);
+    }
+  }
+  std::vector<cuda::KernelSource> sources;
+  for (const Row& row : rows) {
+    for (const cuda::BackwardPlan& plan : row.plans)
+      std::ranges::move(plan.Sources(), std::back_inserter(sources));
+  }
+  GRAFT_RETURN_IF_ERROR(harness.gpu().Load(sources).status());
+  for (const Row& row : rows) {
+    fmt::print("{}", row.name);
+    for (const cuda::BackwardPlan& plan : row.plans) {
+      const absl::StatusOr<double> time = row.backward->Time(plan);
+      fmt::print(
+          " {}={}", Label(plan.config(row.pass).block),
+          time.ok() ? fmt::format("{:.0f}", *time) : Message(time.status()));
+    }
+    fmt::print("\n");
+    std::fflush(stdout);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace graft::bench
+
+int main(int argc, char** argv) {
+  const absl::Status status = graft::bench::SweepAll(argc > 1 ? argv[1] : "");
+  if (!status.ok()) fmt::print(stderr, "{}\n", graft::Message(status));
+  return status.ok() ? 0 : 1;
+}
