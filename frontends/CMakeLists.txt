@@ -33,4 +33,4 @@ graft_layer(frontends
 add_dependencies(graft_frontends graft_onnx_schema)
 target_include_directories(graft_frontends SYSTEM PRIVATE "${generated}")
 target_link_libraries(graft_frontends PRIVATE
-  nlohmann_json::nlohmann_json protobuf::libprotobuf-lite)
+  $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> protobuf::libprotobuf-lite)

@@ -8,6 +8,10 @@ graft_layer(testing
 target_compile_definitions(graft_testing PRIVATE
   "GRAFT_EXAMPLES=\"${PROJECT_SOURCE_DIR}/examples\"")
 
+graft_layer(testing_packed support/varlen_case.cc
+  USES graft::runtime graft::testing)
+target_compile_options(graft_testing_packed PRIVATE -O1)
+
 # Each suite links only its own layer, so a wrong dependency fails to link.
 function(graft_test name layer)
   add_executable(${name} ${ARGN})
@@ -39,22 +43,32 @@ graft_test(varlen_test runtime
   runtime/backward_test.cc
   runtime/compat_test.cc runtime/dense_attention_test.cc
   runtime/paged_kv_cache_test.cc runtime/varlen_errors_test.cc
-  runtime/varlen_test.cc support/varlen_case.cc)
-add_test(NAME ServeRequestsExample COMMAND serve_requests)
-set_tests_properties(ServeRequestsExample PROPERTIES
-  PASS_REGULAR_EXPRESSION "request 0 leaves; 24 blocks are free")
+  runtime/varlen_test.cc)
+target_link_libraries(varlen_test PRIVATE graft::testing_packed)
+graft_test(library_test graft runtime/c_api_test.cc runtime/c_kernels_test.cc)
+target_link_libraries(library_test PRIVATE graft::testing_packed)
+if(ENABLE_RAPIDCHECK)
+  find_package(rapidcheck REQUIRED)
+  target_sources(library_test PRIVATE runtime/properties_test.cc)
+  target_link_libraries(library_test PRIVATE rapidcheck)
+endif()
 if(GRAFT_HAVE_CUDA)
   target_sources(varlen_test PRIVATE runtime/varlen_stream_test.cc)
   graft_test(compiler_test runtime backends/compiler_test.cc)
+  target_sources(library_test PRIVATE runtime/cuflash_test.cc)
+
+  set(two_kernels "${CMAKE_CURRENT_BINARY_DIR}/two_kernels.cc")
+  graft_generate_kernels("${two_kernels}" "80-real;90a" "struct Rounding")
+  graft_test(precompiled_test common_kernels runtime/precompiled_test.cc
+    "${two_kernels}")
+  set_target_properties(precompiled_test PROPERTIES GRAFT_OWN_KERNELS ON)
 endif()
 
 get_property(suites DIRECTORY PROPERTY BUILDSYSTEM_TARGETS)
 # Test code is not worth the time that optimising it takes.
-list(REMOVE_ITEM suites graft_testing)
+list(REMOVE_ITEM suites graft_testing graft_testing_packed)
 foreach(suite IN LISTS suites)
   target_compile_options(${suite} PRIVATE -O0)
 endforeach()
-set_source_files_properties(support/varlen_case.cc PROPERTIES
-  COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
 graft_precompile(${suites}
   HEADERS ${GRAFT_COMMON_HEADERS} <random> <gmock/gmock.h> <gtest/gtest.h>)

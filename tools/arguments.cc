@@ -1,8 +1,6 @@
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_split.h>
 
-#include <algorithm>
-
 #include "graft/frontends/safetensors.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
@@ -67,13 +65,6 @@ Fusions ChosenFusions(const Arguments& arguments) {
       return name == "all" || name == Name(fusion);
     });
   return fusions;
-}
-
-bool AsksToMeasure(const ArmRequest& request) {
-  return request.policy == ArmPolicy::kMeasured ||
-         std::ranges::any_of(request.pins, [](const SitePin& pin) {
-           return pin.policy == ArmPolicy::kMeasured;
-         });
 }
 
 absl::StatusOr<Graph> WithPrecision(Graph graph, const Arguments& arguments) {

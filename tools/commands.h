@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "graft/backends/fusion.h"
+#include "graft/runtime/optimise.h"
 #include "graft/runtime/verify.h"
 
 namespace graft::tools {
@@ -65,8 +66,6 @@ absl::Status CheckNamedKernels(const ArmRequest& request,
 
 // All but those of --no-fusion.
 Fusions ChosenFusions(const Arguments& arguments);
-
-bool AsksToMeasure(const ArmRequest& request);
 
 // The file of --inputs, if there is one. It has the types of `model`, and the
 // result those that --dtype gave to `converted`.

@@ -1,15 +1,12 @@
 // `graft explain` and `graft opt`.
 #include <absl/strings/match.h>
-#include <absl/strings/numbers.h>
 
 #include <algorithm>
 
-#include "graft/backends/catalog.h"
 #include "graft/frontends/model_file.h"
 #include "graft/ir/support/file.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
-#include "graft/runtime/devices.h"
 #include "graft/tools/commands.h"
 #include "graft/tools/drawing.h"
 #include "graft/tools/output.h"
@@ -18,12 +15,8 @@
 namespace graft::tools {
 namespace {
 
-constexpr std::string_view kAssumedGpu = "cuda:sm_";
-
-struct Optimised {
+struct Optimised : Explanation {
   Graph graph;
-  std::string target;
-  std::vector<Remark> remarks;
 
   int64_t fused() const {
     return std::count_if(remarks.begin(), remarks.end(),
@@ -31,99 +24,21 @@ struct Optimised {
   }
 };
 
-absl::StatusOr<FuseOptions> OptionsFor(const std::string& target) {
-  if (target == "cpu")
-    return FuseOptions{Backend::kCpu, {BuiltinKernels(), {CpuInfo()}}};
-  if (target == "auto" || target == "cuda") {
-    FuseOptions options{.capability = ProductionCapability()};
-    if (target == "auto")
-      options.backend = options.capability.topology[0].backend;
-    return options;
-  }
-  int sm = 0;
-  if (!target.starts_with(kAssumedGpu) ||
-      !absl::SimpleAtoi(target.substr(kAssumedGpu.size()), &sm) || sm < 10) {
-    return InvalidArgument(
-        "target {} is not auto, cpu, cuda or of the form cuda:sm_90",
-        Quote(target));
-  }
-  return FuseOptions{Backend::kCuda, {BuiltinKernels(), {TypicalGpu(sm)}}};
-}
-
-// Adds the times that the request needs, from the target's device.
-absl::Status Measure(const Arguments& arguments, const Graph& model,
-                     const Graph& graph, VerifyOptions& request) {
-  if (!AsksToMeasure(request.arm)) {
-    return arguments.inputs || !arguments.sizes.empty()
-               ? InvalidArgument("--inputs and --size need --arm measured")
-               : absl::OkStatus();
-  }
-  if (arguments.target.starts_with(kAssumedGpu)) {
-    return InvalidArgument(
-        "--arm measured needs a real device, but {} is assumed; use --target "
-        "cuda",
-        arguments.target);
-  }
-  GRAFT_ASSIGN_OR_RETURN(const std::shared_ptr<Device> device,
-                         OpenDevice(arguments.target));
-  GRAFT_ASSIGN_OR_RETURN(request.inputs, ReadInputs(arguments, model, graph));
-  GRAFT_ASSIGN_OR_RETURN(request.arm.measurements,
-                         MeasureSites(graph, device, request));
-  return absl::OkStatus();
-}
-
 absl::StatusOr<Optimised> LoadAndOptimise(const Arguments& arguments) {
-  GRAFT_ASSIGN_OR_RETURN(VerifyOptions request, ParseRequest(arguments));
-  GRAFT_ASSIGN_OR_RETURN(FuseOptions options, OptionsFor(arguments.target));
-  Optimised result{.target = arguments.target == "auto"
-                                 ? std::string(Name(options.backend))
-                                 : arguments.target};
+  GRAFT_ASSIGN_OR_RETURN(const VerifyOptions request, ParseRequest(arguments));
+  if (!AsksToMeasure(request.arm) &&
+      (arguments.inputs || !arguments.sizes.empty()))
+    return InvalidArgument("--inputs and --size need --arm measured");
+  OptimiseOptions options{
+      .target = arguments.target,
+      .arm = request.arm,
+      .capacity = arguments.capacity.value_or(kMaxSymbolValue),
+      .sizes = request.sizes};
   GRAFT_ASSIGN_OR_RETURN(const Graph model, LoadModel(arguments.model));
-  GRAFT_ASSIGN_OR_RETURN(result.graph, WithPrecision(model, arguments));
-  options.phases = request.phases =
-      DefaultPhases(result.graph, arguments.capacity.value_or(kMaxSymbolValue));
-  GRAFT_RETURN_IF_ERROR(Measure(arguments, model, result.graph, request));
-  options.arm = request.arm;
-  GRAFT_ASSIGN_OR_RETURN(result.remarks, FuseAttention(result.graph, options));
-  return result;
-}
-
-// The phase that speaks for a site: one that declined it, else the last.
-const PhaseOutcome& Verdict(const Remark& remark) {
-  return *std::find_if(
-      remark.phases.begin(), remark.phases.end() - 1,
-      [](const PhaseOutcome& outcome) { return !outcome.decision.admitted(); });
-}
-
-Json ToJson(const PhaseOutcome& outcome) {
-  const Decision& decision = outcome.decision;
-  return {{"kernel", OrNull(outcome.kernel)},
-          {"reason", decision.text},
-          {"code", Name(decision.reason)},
-          {"stopped_at", OrNull(decision.node)},
-          {"remedy", OrNull(decision.remedy)}};
-}
-
-Json ToJson(const Optimised& result) {
-  Json sites = Json::array();
-  for (const Remark& remark : result.remarks) {
-    Json site = {{"site", sites.size()},
-                 {"node", remark.node},
-                 {"kind", remark.kind},
-                 {"fused", remark.fused()}};
-    site.update(ToJson(Verdict(remark)));
-    site["description"] = OrNull(remark.description);
-    for (const PhaseOutcome& outcome : remark.phases) {
-      Json& phase = site["phases"][outcome.phase] = {
-          {"arm", outcome.arm},
-          {"measured", outcome.measured},
-          {"fused_us", OrNull(outcome.fused_us)},
-          {"decomposed_us", OrNull(outcome.decomposed_us)}};
-      phase.update(ToJson(outcome));
-    }
-    sites.push_back(std::move(site));
-  }
-  return {{"target", result.target}, {"sites", sites}};
+  GRAFT_ASSIGN_OR_RETURN(Graph graph, WithPrecision(model, arguments));
+  GRAFT_ASSIGN_OR_RETURN(options.inputs, ReadInputs(arguments, model, graph));
+  GRAFT_ASSIGN_OR_RETURN(Explanation explanation, OptimiseFor(graph, options));
+  return Optimised{std::move(explanation), std::move(graph)};
 }
 
 std::string Choice(const PhaseOutcome& outcome) {
@@ -198,7 +113,7 @@ void PrintSites(const Optimised& result, bool all) {
 }
 
 absl::Status Report(const Optimised& result, const Arguments& arguments) {
-  arguments.json ? PrintJson(ToJson(result))
+  arguments.json ? fmt::print("{}\n", result.ToJson())
                  : PrintSites(result, arguments.all);
   if (!arguments.require_fused ||
       (result.fused() > 0 && result.fused() == std::ssize(result.remarks)))

@@ -9,14 +9,9 @@
 
 namespace graft::tools {
 
-void PrintJson(const Json& json) {
-  fmt::print("{}\n", json.dump(2, ' ', false, Json::error_handler_t::replace));
-}
+void PrintJson(const Json& json) { fmt::print("{}\n", Dump(json)); }
 
-std::string AsUtf8(const std::string& text) {
-  return Json::parse(
-      Json(text).dump(-1, ' ', false, Json::error_handler_t::replace));
-}
+std::string AsUtf8(const std::string& text) { return Json::parse(Dump(text)); }
 
 double Median(std::vector<double> values) {
   std::ranges::sort(values);

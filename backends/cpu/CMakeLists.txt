@@ -13,7 +13,9 @@ graft_layer(cpu
   USES graft::backends)
 target_include_directories(graft_cpu SYSTEM PRIVATE
   "${GRAFT_CBLAS_INCLUDE}" "${GRAFT_HIGHWAY_INCLUDE}")
-target_link_libraries(graft_cpu PRIVATE "${GRAFT_OPENBLAS}" "${GRAFT_HIGHWAY}")
+target_link_libraries(graft_cpu PRIVATE
+  "$<BUILD_INTERFACE:${GRAFT_OPENBLAS}>" $<INSTALL_INTERFACE:openblas>
+  "$<BUILD_INTERFACE:${GRAFT_HIGHWAY}>" $<INSTALL_INTERFACE:hwy>)
 # These let the compiler use vectors for score programs, and change no result.
 set_source_files_properties(vector/row_math.cc PROPERTIES
   COMPILE_OPTIONS "-ftree-vectorize;-fno-math-errno;-fno-trapping-math"

@@ -35,7 +35,7 @@ add_custom_command(
   VERBATIM)
 
 graft_layer(cuda
-  backward.cc backward_config.cc
+  backward.cc backward_config.cc caller.cc
   blas.cc codegen.cc compiler.cc cuda_device.cc cudnn_attention.cc dense.cc
   driver.cc dynamic_library.cc flash.cc flash_config.cc gpu.cc hopper.cc
   kernel_text.cc launchers.cc linear.cc marker.cc projection.cc
@@ -55,6 +55,10 @@ if(GRAFT_CUDNN_INCLUDE AND GRAFT_CUDNN_FRONTEND_INCLUDE)
     COMPILE_OPTIONS -O0
     SKIP_PRECOMPILE_HEADERS ON
     COMPILE_DEFINITIONS "GRAFT_HAVE_CUDNN;NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING;CUDNN_FRONTEND_SKIP_JSON_LIB")
+endif()
+if(GRAFT_FAST_MATH)
+  set_source_files_properties(compiler.cc PROPERTIES
+                              COMPILE_DEFINITIONS GRAFT_FAST_MATH)
 endif()
 set_source_files_properties(dynamic_library.cc PROPERTIES COMPILE_DEFINITIONS
   "GRAFT_CUDA_ROOT=\"${cuda_root}\";GRAFT_CUDNN_ROOT=\"${cudnn_root}\"")

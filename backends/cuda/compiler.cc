@@ -25,7 +25,8 @@ namespace {
 struct Nvrtc {
   GRAFT_NVRTC_FUNCTIONS(GRAFT_DECLARE_FUNCTION)
   CompilerInfo info;
-  std::string digest;  // Of the version and the headers.
+  std::string major_version;
+  std::string digest;  // Of the headers.
 };
 
 absl::StatusOr<Nvrtc> Load() {
@@ -51,8 +52,8 @@ absl::StatusOr<Nvrtc> Load() {
   api.nvrtcGetNumSupportedArchs(&count);
   api.info = {fmt::format("{}.{}", major, minor), std::vector<int>(count)};
   api.nvrtcGetSupportedArchs(api.info.architectures.data());
+  api.major_version = std::to_string(major);
   Digest digest;
-  digest.Add(api.info.version);
   for (const EmbeddedFile& header : KernelHeaders())
     digest.Add(header.name).Add(header.text);
   api.digest = digest.Hex();
@@ -69,6 +70,9 @@ std::vector<std::string> Options(const CompileTarget& target) {
   return {fmt::format("--gpu-architecture={}_{}{}",
                       target.portable ? "compute" : "sm", target.sm,
                       target.sm == 90 && !target.portable ? "a" : ""),
+#ifdef GRAFT_FAST_MATH
+          "--use_fast_math",
+#endif
           "--std=c++20", "--device-as-default-execution-space",
           "--ptxas-options=-v"};
 }
@@ -136,15 +140,27 @@ std::filesystem::path DefaultCacheFolder() {
   return {};
 }
 
+absl::StatusOr<std::string> PrecompiledKey(const std::string& source,
+                                           const CompileTarget& target) {
+  GRAFT_RETURN_IF_ERROR(LoadNvrtc().status());
+  return Digest()
+      .Add(LoadNvrtc()->major_version)
+      .Add(LoadNvrtc()->digest)
+      .Add(Join(Options(target), " "))
+      .Add(source)
+      .Hex();
+}
+
 absl::StatusOr<std::string> CompileCached(const std::string& source,
                                           const CompileTarget& target,
                                           const std::filesystem::path& folder) {
-  GRAFT_RETURN_IF_ERROR(LoadNvrtc().status());
-  const std::string key = Digest()
-                              .Add(LoadNvrtc()->digest)
-                              .Add(Join(Options(target), " "))
-                              .Add(source)
-                              .Hex();
+  GRAFT_ASSIGN_OR_RETURN(const std::string wanted,
+                         PrecompiledKey(source, target));
+  for (const PrecompiledKernel& kernel : PrecompiledKernels()) {
+    if (kernel.key == wanted) return std::string(kernel.image);
+  }
+  const std::string key =
+      Digest().Add(wanted).Add(LoadNvrtc()->info.version).Hex();
   const std::filesystem::path path = folder / (key + ".kernel");
   // An entry is a digest of its key and its image, then the image.
   const auto seal = [&](std::string_view image) {

@@ -44,8 +44,22 @@ absl::StatusOr<Compiled> Compile(const std::string& source,
 // $GRAFT_CACHE_DIR, else graft under $XDG_CACHE_HOME or ~/.cache; else empty.
 std::filesystem::path DefaultCacheFolder();
 
-// The image from the cache in `folder`, compiled and stored if it is missing or
-// damaged. A folder that cannot be written only costs time.
+// A kernel that was compiled when the library was built.
+struct PrecompiledKernel {
+  std::string_view key;
+  std::string_view image;
+};
+
+// Those for CMAKE_CUDA_ARCHITECTURES; none by default.
+std::span<const PrecompiledKernel> PrecompiledKernels();
+
+// It holds for every NVRTC of the loaded one's major version.
+absl::StatusOr<std::string> PrecompiledKey(const std::string& source,
+                                           const CompileTarget& target);
+
+// The precompiled image, or else the one from the cache in `folder`, compiled
+// and stored if it is missing or damaged. A folder that cannot be written only
+// costs time.
 absl::StatusOr<std::string> CompileCached(const std::string& source,
                                           const CompileTarget& target,
                                           const std::filesystem::path& folder);

@@ -21,6 +21,8 @@ namespace graft::cuda {
   X(cuGraphLaunch) X(cuGraphDestroy) X(cuGraphExecDestroy) \
   X(cuModuleLoadData) X(cuModuleGetFunction) X(cuFuncSetAttribute) \
   X(cuLaunchKernelEx) X(cuOccupancyMaxActiveBlocksPerMultiprocessor) \
+  X(cuCtxGetDevice) X(cuMemPoolCreate) X(cuMemPoolSetAttribute) \
+  X(cuMemAllocFromPoolAsync) X(cuMemFreeAsync) \
   X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventSynchronize) \
   X(cuEventElapsedTime) X(cuTensorMapEncodeTiled)
 // clang-format on
@@ -35,6 +37,19 @@ const absl::StatusOr<DriverApi>& LoadDriver();
 inline const DriverApi& Driver() { return *LoadDriver(); }
 
 absl::Status Check(CUresult result, const char* call);
+
+// While it lives, this thread may load kernels and allocate even if a stream is
+// being captured, as a call's first use inside a capture must.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { Driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { Driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
 
 inline CUdeviceptr ToDevicePointer(const void* pointer) {
   return reinterpret_cast<CUdeviceptr>(pointer);

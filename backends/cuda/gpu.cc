@@ -164,12 +164,7 @@ absl::StatusOr<std::shared_ptr<CUstream_st>> Gpu::NewStream() const {
 absl::StatusOr<Kernel> Gpu::LoadImage(const std::string& image,
                                       const KernelSource& source) const {
   const Scope scope(*this);
-  // A kernel's first use may come while its stream is being recorded.
-  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-  Driver().cuThreadExchangeStreamCaptureMode(&mode);
-  const absl::Cleanup restore = [&] {
-    Driver().cuThreadExchangeStreamCaptureMode(&mode);
-  };
+  const RelaxedCapture relaxed;
   CUmodule module = nullptr;
   Kernel kernel{nullptr, source.threads, source.shared_bytes};
   GRAFT_RETURN_IF_ERROR(GRAFT_CU(cuModuleLoadData, &module, image.c_str()));

@@ -1,4 +1,5 @@
 // Stands in for the backend in a build without CUDA.
+#include "graft/backends/cuda/caller.h"
 #include "graft/backends/cuda/cuda_device.h"
 
 namespace graft::cuda {
@@ -15,6 +16,16 @@ Topology UsableGpus() { return {}; }
 std::vector<Finding> Survey() { return {{"CUDA backend", NotBuilt()}}; }
 
 absl::StatusOr<std::unique_ptr<Device>> OpenDevice(int, int) {
+  return NotBuilt();
+}
+
+absl::StatusOr<int> CurrentGpu() { return NotBuilt(); }
+
+absl::StatusOr<Buffer> AllocateOnStream(int, int64_t, void*) {
+  return NotBuilt();
+}
+
+absl::Status RoundToHalf(int, const float*, const TensorRef&, void*) {
   return NotBuilt();
 }
 

@@ -23,32 +23,20 @@ absl::Status CheckCount(const ml::CudaBuffer& buffer, size_t count) {
 
 }  // namespace
 
-absl::StatusOr<CallContext> SharedGpu::Context(int64_t bytes) {
-  if (bytes > workspace_bytes_ || workspaces_.empty()) {
-    bytes = std::max(bytes, 2 * workspace_bytes_);
-    GRAFT_ASSIGN_OR_RETURN(Buffer larger, device_->Allocate(bytes));
-    workspaces_.push_back(std::move(larger));
-    workspace_bytes_ = bytes;
-  }
-  return CallContext{.workspace = workspaces_.back().get(),
-                     .workspace_bytes = workspace_bytes_};
-}
-
 int Report(const absl::Status& status) {
   if (status.ok()) return 1;
   LastError() = Message(status);
   return 0;
 }
 
-int WithGpu(const std::function<absl::Status(SharedGpu&)>& use) {
+int WithGpu(const std::function<absl::Status(Device&)>& use) {
   struct State {
     std::recursive_mutex mutex;
     absl::StatusOr<std::shared_ptr<Device>> device = OpenDevice("cuda");
-    SharedGpu gpu{device.value_or(nullptr)};
   };
   static auto* const kState = new State;
   const std::scoped_lock lock(kState->mutex);
-  return Report(kState->device.ok() ? use(kState->gpu)
+  return Report(kState->device.ok() ? use(**kState->device)
                                     : kState->device.status());
 }
 
@@ -61,20 +49,20 @@ DType ToDType(ml::CudaDType dtype) {
 
 namespace ml {
 
-using graft::compat::SharedGpu;
+using graft::Device;
 using graft::compat::ToDType;
 using graft::compat::WithGpu;
 
 const std::string& cuda_last_error() { return graft::compat::LastError(); }
 
 int cuda_available() {
-  return WithGpu([](SharedGpu&) { return absl::OkStatus(); });
+  return WithGpu([](Device&) { return absl::OkStatus(); });
 }
 
 void* cuda_stream() {
   void* stream = nullptr;
-  WithGpu([&](SharedGpu& gpu) {
-    stream = gpu.device().queue();
+  WithGpu([&](Device& gpu) {
+    stream = gpu.queue();
     return absl::OkStatus();
   });
   return stream;
@@ -82,40 +70,39 @@ void* cuda_stream() {
 
 int cuda_synchronize() {
   // Even a read of nothing waits for the queue.
-  return WithGpu(
-      [](SharedGpu& gpu) { return gpu.device().Read(nullptr, nullptr, 0); });
+  return WithGpu([](Device& gpu) { return gpu.Read(nullptr, nullptr, 0); });
 }
 
 CudaBuffer::CudaBuffer(int64_t size, CudaDType dtype) : dtype_(dtype) {
-  WithGpu([&](SharedGpu& gpu) -> absl::Status {
+  WithGpu([&](Device& gpu) -> absl::Status {
     if (size < 0 || size > graft::kMaxBufferBytes)
       return graft::InvalidArgument("a buffer cannot have {} elements", size);
-    GRAFT_ASSIGN_OR_RETURN(
-        memory_, gpu.device().Allocate(size * SizeOf(ToDType(dtype))));
+    GRAFT_ASSIGN_OR_RETURN(memory_,
+                           gpu.Allocate(size * SizeOf(ToDType(dtype))));
     size_ = size;
     return absl::OkStatus();
   });
 }
 
 int CudaBuffer::upload(std::span<const float> values) const {
-  return WithGpu([&](SharedGpu& gpu) {
+  return WithGpu([&](Device& gpu) {
     GRAFT_RETURN_IF_ERROR(graft::compat::CheckCount(*this, values.size()));
     if (dtype_ == CudaDType::F32)
-      return gpu.device().Write(data(), values.data(), size_ * 4);
+      return gpu.Write(data(), values.data(), size_ * 4);
     graft::Tensor host(ToDType(dtype_), {size_});
     for (int64_t i = 0; i < size_; ++i) host.SetDouble(i, values[i]);
-    return gpu.device().Write(data(), host.data(), host.byte_size());
+    return gpu.Write(data(), host.data(), host.byte_size());
   });
 }
 
 int CudaBuffer::download(std::span<float> values) const {
-  return WithGpu([&](SharedGpu& gpu) {
+  return WithGpu([&](Device& gpu) {
     GRAFT_RETURN_IF_ERROR(graft::compat::CheckCount(*this, values.size()));
     if (dtype_ == CudaDType::F32)
-      return gpu.device().Read(values.data(), data(), size_ * 4);
+      return gpu.Read(values.data(), data(), size_ * 4);
     graft::Tensor host(ToDType(dtype_), {size_});
     GRAFT_RETURN_IF_ERROR(
-        gpu.device().Read(host.mutable_data(), data(), host.byte_size()));
+        gpu.Read(host.mutable_data(), data(), host.byte_size()));
     for (int64_t i = 0; i < size_; ++i)
       values[i] = static_cast<float>(host.GetDouble(i));
     return absl::OkStatus();
@@ -123,14 +110,12 @@ int CudaBuffer::download(std::span<float> values) const {
 }
 
 int CudaGraph::capture(const std::function<int()>& calls) {
-  return WithGpu([&](SharedGpu& gpu) -> absl::Status {
-    GRAFT_ASSIGN_OR_RETURN(const graft::Queued replay, gpu.device().Record([&] {
+  return WithGpu([&](Device& gpu) -> absl::Status {
+    GRAFT_ASSIGN_OR_RETURN(const graft::Queued replay, gpu.Record([&] {
       return calls() != 0 ? absl::OkStatus()
                           : absl::AbortedError(cuda_last_error());
     }));
-    replay_ = [replay] {
-      return WithGpu([&](SharedGpu&) { return replay(); });
-    };
+    replay_ = [replay] { return WithGpu([&](Device&) { return replay(); }); };
     return absl::OkStatus();
   });
 }

@@ -6,7 +6,7 @@
 #include "graft/backends/memory_plan.h"
 #include "graft/ir/support/status.h"
 #include "graft/runtime/compat/shared_gpu.h"
-#include "graft/runtime/dense_attention.h"
+#include "graft/runtime/managed_call.h"
 
 namespace graft::compat {
 namespace {
@@ -82,24 +82,21 @@ absl::Status CheckBuffers(const Buffers& buffers, const Request& request,
 }
 
 template <class Arguments>
-absl::Status Queue(SharedGpu& gpu, const Buffers& buffers,
-                   const Request& request, Arguments arguments) {
+absl::Status Queue(Device& gpu, const Buffers& buffers, const Request& request,
+                   Arguments arguments) {
   const std::array tensors = {&arguments.query, &arguments.key,
                               &arguments.value, &arguments.output};
   for (size_t i = 0; i < buffers.size(); ++i)
     *tensors[i] = TensorRef::Dense(
         buffers[i].data(), ToDType(buffers[i].dtype()), request.ShapeOf(i));
   arguments.options.causal = request.causal;
-  GRAFT_ASSIGN_OR_RETURN(const int64_t bytes,
-                         WorkspaceBytes(gpu.device(), arguments));
-  GRAFT_ASSIGN_OR_RETURN(const CallContext context, gpu.Context(bytes));
-  return Attend(gpu.device(), arguments, context);
+  return ManagedCall(gpu, arguments, gpu.queue());
 }
 
 int OnDevice(const Buffers& buffers, const Request& request,
              Precision precision = Precision::kSingle) {
   if (Report(CheckShape(request)) == 0) return 0;
-  return WithGpu([&](SharedGpu& gpu) {
+  return WithGpu([&](Device& gpu) {
     GRAFT_RETURN_IF_ERROR(CheckBuffers(buffers, request, precision));
     if (!request.scale) return Queue(gpu, buffers, request, LinearArguments{});
     const double scale = *request.scale <= 0

@@ -1,0 +1,14 @@
+# The runtime needs ONNX's schema and DLPack's header, which scripts/setup takes
+# from pinned packages. A fresh checkout, as FetchContent makes, has neither.
+
+set(GRAFT_DLPACK_HEADER "${GRAFT_DEPS_DIR}/dlpack/tvm_ffi/include/dlpack/dlpack.h"
+    CACHE FILEPATH "dlpack.h of DLPack 1.1 or a later 1.x")
+
+if(NOT EXISTS "${GRAFT_DLPACK_HEADER}" AND NOT FETCHCONTENT_FULLY_DISCONNECTED
+   AND GRAFT_DEPS_DIR STREQUAL "${PROJECT_SOURCE_DIR}/.deps")
+  execute_process(COMMAND "${PROJECT_SOURCE_DIR}/scripts/setup" --headers)
+endif()
+if(NOT EXISTS "${GRAFT_DLPACK_HEADER}")
+  message(FATAL_ERROR "DLPack's header is missing: run scripts/setup, or set "
+                      "GRAFT_DLPACK_HEADER to dlpack.h of DLPack 1.1 or later")
+endif()

@@ -1,0 +1,85 @@
+#include "graft/runtime/c/arguments.h"
+
+#include <algorithm>
+#include <cstring>
+#include <span>
+
+#include "graft/ir/support/text.h"
+
+namespace graft::c {
+namespace {
+
+// A larger size is a field that was never set, and must not be read that far.
+constexpr size_t kMostStructBytes = 4096;
+
+absl::StatusOr<SymbolRanges> ReadBounds(const graft_options& given) {
+  SymbolRanges bounds;
+  if (given.bound_count == 0) return bounds;
+  GRAFT_RETURN_IF_ERROR(NotNull({{"options.bounds", given.bounds}}));
+  for (const graft_bound& bound : std::span(given.bounds, given.bound_count)) {
+    GRAFT_RETURN_IF_ERROR(NotNull({{"a bound's symbol", bound.symbol}}));
+    if (bound.min < 0 || bound.min > bound.max || bound.max > kMaxSymbolValue) {
+      return InvalidArgument(
+          "the bounds [{}, {}] of {} are no range in [0, {}]", bound.min,
+          bound.max, Quote(bound.symbol), kMaxSymbolValue);
+    }
+    bounds[bound.symbol] = {bound.min, bound.max};
+  }
+  return bounds;
+}
+
+}  // namespace
+
+absl::Status NotNull(
+    std::initializer_list<std::pair<const char*, const void*>> pointers) {
+  for (const auto& [name, pointer] : pointers) {
+    if (pointer == nullptr) return InvalidArgument("{} is null", name);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CopySized(const char* name, const void* from, void* to,
+                       size_t first_bytes, size_t known_bytes) {
+  const size_t size = *static_cast<const size_t*>(from);
+  if (size < first_bytes || size > kMostStructBytes)
+    return InvalidArgument("{}.size is {}; set it to the struct's sizeof", name,
+                           size);
+  const std::string_view bytes(static_cast<const char*>(from), size);
+  if (bytes.find_first_not_of('\0', known_bytes) != std::string_view::npos) {
+    return Unimplemented(
+        "{} sets a field after the {} bytes that Graft {} knows", name,
+        known_bytes, graft_version());
+  }
+  std::memcpy(to, from, std::min(size, known_bytes));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Options> ReadOptions(const graft_options* given) {
+  GRAFT_ASSIGN_OR_RETURN(const graft_options known,
+                         ReadSized("options", given));
+  const std::string arm = TextOr(known.arm, "auto");
+  const std::optional<ArmPolicy> policy = EnumFromName<ArmPolicy>(arm);
+  if (!policy) {
+    return InvalidArgument("options.arm {} is not one of {}", Quote(arm),
+                           Join(EnumNames(ArmPolicy{}), ", "));
+  }
+  if (known.capacity < 0 || known.capacity > kMaxSymbolValue)
+    return InvalidArgument("options.capacity {} is not in [0, {}]",
+                           known.capacity, kMaxSymbolValue);
+  Options options{TextOr(known.device, "auto"),
+                  {*policy, TextOr(known.kernel)}};
+  if (known.capacity > 0) options.capacity = known.capacity;
+  if (known.batch != 0) options.batch = known.batch;
+  GRAFT_ASSIGN_OR_RETURN(options.bounds, ReadBounds(known));
+  return options;
+}
+
+absl::StatusOr<Options> ReadRunOptions(const graft_options* given) {
+  GRAFT_ASSIGN_OR_RETURN(Options options, ReadOptions(given));
+  if (options.arm.policy != ArmPolicy::kMeasured) return options;
+  return InvalidArgument(
+      "options.arm is measured: give that to graft_model_optimise, and run the "
+      "result with auto");
+}
+
+}  // namespace graft::c

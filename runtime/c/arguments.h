@@ -1,0 +1,61 @@
+// Checks what C callers pass, and turns it into the library's own types.
+#pragma once
+
+#include <initializer_list>
+#include <string>
+#include <string_view>
+
+#include "graft/c_api.h"
+#include "graft/ir/graph.h"
+#include "graft/ir/support/status.h"
+#include "graft/passes/arm_request.h"
+
+struct graft_model {  // NOLINT(readability-identifier-naming)
+  graft::Graph graph;
+  std::vector<std::string> input_names;
+};
+
+namespace graft::c {
+
+absl::Status NotNull(
+    std::initializer_list<std::pair<const char*, const void*>> pointers);
+
+// Also sets `*output` to null, which is how a failure leaves it.
+template <class T>
+absl::Status ClearOutput(const char* name, T** output) {
+  if (output != nullptr) *output = nullptr;
+  return NotNull({{name, output}});
+}
+
+inline std::string TextOr(const char* text, const char* otherwise = "") {
+  return text != nullptr ? text : otherwise;
+}
+
+absl::Status CopySized(const char* name, const void* from, void* to,
+                       size_t first_bytes, size_t known_bytes);
+
+// A copy of a struct that starts with its size; zeros for null. All of a
+// struct's fields are of one width, so that it has no padding to check. One
+// that gains a field must name the size that it was first released with.
+template <class Struct, size_t FirstBytes = sizeof(Struct)>
+absl::StatusOr<Struct> ReadSized(const char* name, const Struct* given) {
+  Struct known = {};
+  if (given != nullptr)
+    GRAFT_RETURN_IF_ERROR(
+        CopySized(name, given, &known, FirstBytes, sizeof(known)));
+  return known;
+}
+
+struct Options {
+  std::string device;
+  ArmRequest arm;
+  std::optional<int64_t> capacity;
+  int64_t batch = 1;
+  SymbolRanges bounds;
+};
+
+absl::StatusOr<Options> ReadOptions(const graft_options* given);
+// The same, for a session or a decoder, which measure nothing.
+absl::StatusOr<Options> ReadRunOptions(const graft_options* given);
+
+}  // namespace graft::c

@@ -1,0 +1,280 @@
+// Graft in plain C. Include it as "graft/c_api.h", and link graft::graft.
+//
+// A function that can fail returns a graft_status, and sets its output pointers
+// to null if it does. No exception leaves it.
+//
+// Option structs start as zeros, which are the defaults, with `size` set to
+// their sizeof. Later releases only append fields, so a program and a library
+// of different releases work together as long as the fields that the library
+// does not know are zero.
+//
+// One thread at a time may use a handle, except that a const model may be
+// shared. The direct kernels are thread-safe.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+// If the program has included its own dlpack.h, that one counts.
+#include "graft/dlpack.h"
+
+#if !defined(DLPACK_MAJOR_VERSION) || DLPACK_MAJOR_VERSION != 1
+#error "graft/c_api.h needs DLPack 1.x, but another version came before it"
+#endif
+
+// NOLINTBEGIN(*-identifier-naming, *-use-using): this is C.
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+// Later releases may add codes.
+typedef enum {
+  GRAFT_OK = 0,
+  GRAFT_INVALID_ARGUMENT = 1,
+  GRAFT_NOT_FOUND = 2,
+  GRAFT_OUT_OF_RANGE = 3,  // As a full cache, or a size above its bound.
+  GRAFT_UNSUPPORTED = 4,
+  GRAFT_UNAVAILABLE = 5,  // No such device, driver or library.
+  GRAFT_OUT_OF_MEMORY = 6,
+  GRAFT_FAILED = 7  // Any other cause.
+} graft_status;
+
+// Why this thread's latest failed call failed. The text holds until the next
+// one does, and is empty before the first.
+const char* graft_last_error(void);
+
+// As "0.1.0".
+const char* graft_version(void);
+
+// Models
+
+typedef struct graft_model graft_model;
+
+typedef struct {
+  const char* symbol;  // A size's name in the model, as "batch".
+  int64_t min;
+  int64_t max;
+} graft_bound;
+
+// A null pointer to these stands for the defaults.
+typedef struct {
+  size_t size;
+  // "auto" (the default), "cpu", "cuda" or "cuda:N". To optimise or explain,
+  // "cuda:sm_90" assumes such a GPU, and "cuda:N" is not taken.
+  const char* device;
+  // "auto" (the default), "decomposed" or "fused"; to optimise or explain, also
+  // "measured". "auto" keeps the choices of an optimised model.
+  const char* arm;
+  const char* kernel;  // The only one that arm 1 may use.
+  // For a decoder: the most tokens of a sequence (2048), and how many sequences
+  // it has (1). To optimise or explain, the capacity has no default limit.
+  int64_t capacity;
+  int64_t batch;
+  // For a session: the sizes to plan for.
+  const graft_bound* bounds;
+  size_t bound_count;
+} graft_options;
+
+// A .onnx or .gir file.
+graft_status graft_model_load(const char* path, graft_model** model);
+// Writes a .gir file, with its large constants in a file beside it.
+graft_status graft_model_save(const graft_model* model, const char* path);
+// Like every graft_*_free, it takes null.
+void graft_model_free(graft_model* model);
+
+// Null past the last. A name holds until the model is changed or freed.
+const char* graft_model_input_name(const graft_model* model, size_t index);
+const char* graft_model_output_name(const graft_model* model, size_t index);
+
+// Puts products, weights and the KV cache in f16 or bf16. It undoes optimising.
+graft_status graft_model_convert(graft_model* model, DLDataType dtype);
+// Adds fused arms and selects among them. Sessions and decoders do this
+// themselves; it serves to save the result, or to select by measurement.
+graft_status graft_model_optimise(graft_model* model,
+                                  const graft_options* options);
+// What optimising would decide, as the JSON of `graft explain --json`.
+graft_status graft_model_explain(const graft_model* model,
+                                 const graft_options* options, char** json);
+void graft_string_free(char* text);
+
+// Running a model
+
+// It does not need the model to stay alive.
+typedef struct graft_session graft_session;
+
+// If the options bound every size of the inputs, this compiles and allocates,
+// and no run does. Otherwise a run does, whenever an unbounded size is not what
+// it was in the run before.
+graft_status graft_session_create(const graft_model* model,
+                                  const graft_options* options,
+                                  graft_session** session);
+void graft_session_free(graft_session* session);
+
+// Inputs are in host memory, with any strides. Each of `outputs` gets a dense
+// host tensor, which the caller releases by calling its deleter.
+graft_status graft_session_run(graft_session* session,
+                               const char* const* input_names,
+                               const DLTensor* inputs, size_t input_count,
+                               const char* const* output_names,
+                               DLManagedTensorVersioned** outputs,
+                               size_t output_count);
+
+// Generating
+
+// A model with the Hugging Face names, its KV cache, and its sequences. It does
+// not need the model to stay alive. A call that fails leaves the sequences as
+// they were.
+typedef struct graft_decoder graft_decoder;
+
+// A null pointer to these stands for the defaults.
+typedef struct {
+  size_t size;
+  double temperature;  // 0 takes the likeliest token.
+  int64_t top_k;       // 0 keeps all.
+  double top_p;        // 0 keeps all.
+  uint64_t seed;
+  const int64_t* stop;  // Each ends a sequence, as its last token.
+  size_t stop_count;
+  // Gets each new token, on the caller's thread, and must not use the decoder.
+  // Returning other than 0 ends that sequence.
+  int (*on_token)(void* context, size_t sequence, int64_t token);
+  void* context;
+} graft_generate_options;
+
+graft_status graft_decoder_create(const graft_model* model,
+                                  const graft_options* options,
+                                  graft_decoder** decoder);
+void graft_decoder_free(graft_decoder* decoder);
+
+// Adds counts[i] tokens to sequence i. `tokens` has them all, in that order.
+graft_status graft_decoder_feed(graft_decoder* decoder, const int64_t* tokens,
+                                const size_t* counts);
+// Adds up to `max_new` tokens to each sequence. Those of sequence i go to
+// tokens + i * max_new, and their number to counts[i]; either may be null.
+graft_status graft_decoder_generate(graft_decoder* decoder, size_t max_new,
+                                    const graft_generate_options* options,
+                                    int64_t* tokens, size_t* counts);
+// A host tensor, f32 [batch, vocabulary], for the tokens to come. The caller
+// releases it by calling its deleter.
+graft_status graft_decoder_logits(graft_decoder* decoder,
+                                  DLManagedTensorVersioned** logits);
+// Empties every sequence.
+graft_status graft_decoder_reset(graft_decoder* decoder);
+
+// Direct kernels
+//
+// They run where the tensors are, all on the CPU or all on one GPU. Tensors may
+// have any strides; an absent one is null. On a GPU a call only queues work on
+// `stream`, a cudaStream_t, takes its workspace in that order, and can be
+// captured. What a call writes must not overlap its other tensors.
+
+// softmax(scale * q k^T) v. Query i of n is at position keys - n + i, and a row
+// that sees no key gives zeros.
+typedef struct {
+  size_t size;
+  const DLTensor* query;        // [batch, heads, queries, d]
+  const DLTensor* key;          // [batch, kv_heads, keys, d]
+  const DLTensor* value;        // [batch, kv_heads, keys, dv]
+  const DLTensor* output;       // [batch, heads, queries, dv]
+  const DLTensor* log_sum_exp;  // Optional output: f32 [batch, heads, queries].
+  // Optional. The first two broadcast to [batch, heads, queries, keys].
+  const DLTensor* bias;
+  const DLTensor* mask;   // Bool; true keeps a score.
+  const DLTensor* sinks;  // f32 [heads]
+  const DLTensor* alibi;  // f32 [heads]
+  double scale;           // 0 means 1 / sqrt(d).
+  double softcap;
+  int64_t causal;
+  int64_t window;      // If positive, hides keys up to position - window.
+  const char* kernel;  // By default, the cheapest that admits the call.
+} graft_attention_args;
+
+graft_status graft_attention(const graft_attention_args* args, void* stream);
+
+typedef struct {
+  size_t size;
+  // Each has the type of its tensor. The first is read; the others are
+  // overwritten.
+  const DLTensor* output_gradient;
+  const DLTensor* query_gradient;
+  const DLTensor* key_gradient;
+  const DLTensor* value_gradient;
+  // Admits kernels whose bits may differ from run to run.
+  int64_t nondeterministic;
+  const char* kernel;
+} graft_backward_args;
+
+// `forward` is as graft_attention left it, and has no bias, mask, sinks or
+// alibi. Its kernel is not read.
+graft_status graft_attention_backward(const graft_attention_args* forward,
+                                      const graft_backward_args* args,
+                                      void* stream);
+
+// Attention with the feature map elu + 1.
+typedef struct {
+  size_t size;
+  const DLTensor* query;  // These four are as for graft_attention.
+  const DLTensor* key;
+  const DLTensor* value;
+  const DLTensor* output;
+  // Both or neither: the f32 sums over earlier keys, updated in place.
+  const DLTensor* state;       // [batch, kv_heads, d, dv]
+  const DLTensor* normaliser;  // [batch, kv_heads, d]
+  int64_t causal;
+  const char* kernel;
+} graft_linear_args;
+
+graft_status graft_linear_attention(const graft_linear_args* args,
+                                    void* stream);
+
+// B requests bring T new tokens in all, and append them to a continuous or
+// paged cache. docs/varlen-attention.md defines each argument. Queries, keys
+// and values have rank 3.
+typedef struct {
+  size_t size;
+  const DLTensor* query;
+  const DLTensor* key;
+  const DLTensor* value;
+  const DLTensor* output;
+  const DLTensor* log_sum_exp;
+  const DLTensor* cu_seqlens_q;
+  const DLTensor* cu_seqlens_k;
+  const DLTensor* past_key;  // New keys and values are appended in place.
+  const DLTensor* past_value;
+  const DLTensor* kvcache_start;
+  const DLTensor* slot_ids;
+  const DLTensor* rope_cos;
+  const DLTensor* rope_sin;
+  const DLTensor* position_ids;
+  const DLTensor* q_norm_gain;
+  const DLTensor* k_norm_gain;
+  const DLTensor* attn_mask;
+  const DLTensor* head_sink;
+  const DLTensor* kept_prefix;
+  const DLTensor* k_scale;
+  const DLTensor* v_scale;
+  const DLTensor* kv_position_offset;
+  double scale;  // 0 means 1 / sqrt(d).
+  double softcap;
+  double qk_norm_eps;  // Read only with the gains.
+  int64_t causal;      // Unlike is_causal there, it is off by default.
+  int64_t window;
+  int64_t rotary_interleaved;
+  int64_t max_seqlen_q;  // 0 means no bound.
+  int64_t max_seqlen_k;
+  int64_t batch_invariant;
+  // A call with a bad index changes nothing. To report one, the call waits for
+  // the stream, unless that is being captured or this is set.
+  int64_t asynchronous;
+  const char* kernel;
+} graft_varlen_args;
+
+graft_status graft_varlen_attention(const graft_varlen_args* args,
+                                    void* stream);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}  // extern "C"
+#endif
+// NOLINTEND(*-identifier-naming, *-use-using)

@@ -1,0 +1,137 @@
+// The graft_decoder functions.
+#include "graft/runtime/decoder.h"
+
+#include <algorithm>
+
+#include "graft/runtime/c/arguments.h"
+#include "graft/runtime/c/errors.h"
+#include "graft/runtime/c/tensors.h"
+
+struct graft_decoder {  // NOLINT(readability-identifier-naming)
+  graft::Decoder decoder;
+};
+
+namespace graft::c {
+namespace {
+
+absl::Status CreateDecoder(const graft_model* model, const graft_options* given,
+                           graft_decoder** result) {
+  GRAFT_RETURN_IF_ERROR(ClearOutput("decoder", result));
+  GRAFT_RETURN_IF_ERROR(NotNull({{"model", model}}));
+  GRAFT_ASSIGN_OR_RETURN(const Options options, ReadRunOptions(given));
+  GRAFT_ASSIGN_OR_RETURN(std::shared_ptr<Device> device,
+                         OpenDevice(options.device));
+  DecoderOptions wanted{.arm = options.arm, .batch = options.batch};
+  if (options.capacity) wanted.capacity = *options.capacity;
+  GRAFT_ASSIGN_OR_RETURN(
+      Decoder decoder,
+      Decoder::Create(model->graph, std::move(device), wanted));
+  *result = new graft_decoder{std::move(decoder)};
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Tokens> ReadTokens(const char* name, const int64_t* tokens,
+                                  size_t count) {
+  if (count > kMaxSymbolValue)
+    return OutOfRange("{}: {} are above the limit of {}", name, count,
+                      kMaxSymbolValue);
+  if (count > 0) GRAFT_RETURN_IF_ERROR(NotNull({{name, tokens}}));
+  return Tokens(tokens, tokens + count);
+}
+
+absl::Status Feed(graft_decoder* handle, const int64_t* tokens,
+                  const size_t* counts) {
+  GRAFT_RETURN_IF_ERROR(NotNull({{"decoder", handle}, {"counts", counts}}));
+  std::vector<Tokens> each(handle->decoder.sequences().size());
+  for (Tokens& part : each) {
+    GRAFT_ASSIGN_OR_RETURN(part, ReadTokens("tokens", tokens, *counts++));
+    tokens += part.size();
+  }
+  return handle->decoder.FeedEach(each);
+}
+
+absl::StatusOr<GenerateOptions> ReadGenerateOptions(
+    const graft_generate_options* given) {
+  GRAFT_ASSIGN_OR_RETURN(const graft_generate_options o,
+                         ReadSized("options", given));
+  GenerateOptions options{.sampling = {.temperature = o.temperature,
+                                       .top_k = o.top_k,
+                                       .top_p = o.top_p == 0 ? 1 : o.top_p,
+                                       .seed = o.seed}};
+  GRAFT_ASSIGN_OR_RETURN(options.stop,
+                         ReadTokens("options.stop", o.stop, o.stop_count));
+  if (o.on_token != nullptr) {
+    options.on_token = [o](int64_t sequence, int64_t token) {
+      return o.on_token(o.context, sequence, token) == 0;
+    };
+  }
+  return options;
+}
+
+absl::Status Generate(graft_decoder* handle, size_t max_new,
+                      const graft_generate_options* given, int64_t* tokens,
+                      size_t* counts) {
+  GRAFT_RETURN_IF_ERROR(NotNull({{"decoder", handle}}));
+  Decoder& decoder = handle->decoder;
+  if (counts != nullptr) std::fill_n(counts, decoder.sequences().size(), 0);
+  if (max_new > kMaxSymbolValue)
+    return OutOfRange("max_new {} is above the limit of {}", max_new,
+                      kMaxSymbolValue);
+  GRAFT_ASSIGN_OR_RETURN(const GenerateOptions options,
+                         ReadGenerateOptions(given));
+  GRAFT_ASSIGN_OR_RETURN(
+      const std::vector<Tokens> made,
+      decoder.Generate(static_cast<int64_t>(max_new), options));
+  for (size_t i = 0; i < made.size(); ++i) {
+    if (tokens != nullptr) std::ranges::copy(made[i], tokens + i * max_new);
+    if (counts != nullptr) counts[i] = made[i].size();
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Logits(graft_decoder* handle, DLManagedTensorVersioned** logits) {
+  GRAFT_RETURN_IF_ERROR(ClearOutput("logits", logits));
+  GRAFT_RETURN_IF_ERROR(NotNull({{"decoder", handle}}));
+  GRAFT_ASSIGN_OR_RETURN(Tensor tensor, handle->decoder.Logits());
+  *logits = Export(std::move(tensor)).release();
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace graft::c
+
+using graft::c::Guard;
+
+graft_status graft_decoder_create(const graft_model* model,
+                                  const graft_options* options,
+                                  graft_decoder** decoder) {
+  return Guard(
+      [&] { return graft::c::CreateDecoder(model, options, decoder); });
+}
+
+void graft_decoder_free(graft_decoder* decoder) { delete decoder; }
+
+graft_status graft_decoder_feed(graft_decoder* decoder, const int64_t* tokens,
+                                const size_t* counts) {
+  return Guard([&] { return graft::c::Feed(decoder, tokens, counts); });
+}
+
+graft_status graft_decoder_generate(graft_decoder* decoder, size_t max_new,
+                                    const graft_generate_options* options,
+                                    int64_t* tokens, size_t* counts) {
+  return Guard([&] {
+    return graft::c::Generate(decoder, max_new, options, tokens, counts);
+  });
+}
+
+graft_status graft_decoder_logits(graft_decoder* decoder,
+                                  DLManagedTensorVersioned** logits) {
+  return Guard([&] { return graft::c::Logits(decoder, logits); });
+}
+
+graft_status graft_decoder_reset(graft_decoder* decoder) {
+  return Guard([&] {
+    GRAFT_RETURN_IF_ERROR(graft::c::NotNull({{"decoder", decoder}}));
+    return decoder->decoder.Reset();
+  });
+}

@@ -1,0 +1,209 @@
+// The direct kernels.
+#include <cmath>
+
+#include "graft/runtime/c/arguments.h"
+#include "graft/runtime/c/errors.h"
+#include "graft/runtime/c/tensors.h"
+#include "graft/runtime/managed_call.h"
+
+namespace graft::c {
+namespace {
+
+// Reads the tensors of one call. The first error sticks.
+class CallTensors {
+ public:
+  TensorRef View(std::string_view name, const DLTensor* tensor) {
+    if (tensor == nullptr) return {};
+    const absl::StatusOr<TensorRef> view = In(name, Read(*tensor));
+    status_.Update(view.status());
+    return view.value_or(TensorRef{});
+  }
+
+  // Where they all are.
+  absl::StatusOr<Device*> device() const {
+    GRAFT_RETURN_IF_ERROR(status_);
+    if (!place_) return InvalidArgument("query is missing");
+    return SharedDevice(place_->first, place_->second);
+  }
+
+ private:
+  using Place = std::pair<Backend, int>;
+
+  static std::string ToString(Place place) {
+    return place.first == Backend::kCpu ? "the CPU"
+                                        : fmt::format("cuda:{}", place.second);
+  }
+
+  absl::StatusOr<TensorRef> Read(const DLTensor& tensor) {
+    GRAFT_ASSIGN_OR_RETURN(const Backend backend, BackendOf(tensor.device));
+    const Place place(backend,
+                      backend == Backend::kCpu ? 0 : tensor.device.device_id);
+    if (place_.value_or(place) != place)
+      return InvalidArgument("it is on {}, but the tensors before it are on {}",
+                             ToString(place), ToString(*place_));
+    place_ = place;
+    return ViewOf(tensor);
+  }
+
+  std::optional<Place> place_;
+  absl::Status status_;
+};
+
+template <class Struct>
+absl::StatusOr<Struct> ReadRequired(const char* name, const Struct* given) {
+  GRAFT_RETURN_IF_ERROR(NotNull({{name, given}}));
+  return ReadSized(name, given);
+}
+
+template <class T>
+std::optional<T> UnlessZero(T value) {
+  return value != 0 ? std::optional(value) : std::nullopt;
+}
+
+FlashArguments ReadFlash(const graft_attention_args& a, CallTensors& t) {
+  FlashArguments call{.query = t.View("query", a.query),
+                      .key = t.View("key", a.key),
+                      .value = t.View("value", a.value),
+                      .bias = t.View("bias", a.bias),
+                      .mask = t.View("mask", a.mask),
+                      .sinks = t.View("sinks", a.sinks),
+                      .alibi = t.View("alibi", a.alibi),
+                      .output = t.View("output", a.output),
+                      .log_sum_exp = t.View("log_sum_exp", a.log_sum_exp),
+                      .options = {.softcap = a.softcap,
+                                  .causal = a.causal != 0,
+                                  .window = a.window,
+                                  .kernel = TextOr(a.kernel)}};
+  const int64_t width = call.query.shape.empty() ? 0 : call.query.shape.back();
+  call.options.scale =
+      UnlessZero(a.scale).value_or(1 / std::sqrt(std::max<int64_t>(width, 1)));
+  return call;
+}
+
+absl::Status QueueFlash(const graft_attention_args* args, void* stream) {
+  GRAFT_ASSIGN_OR_RETURN(const auto a, ReadRequired("args", args));
+  CallTensors t;
+  const FlashArguments call = ReadFlash(a, t);
+  GRAFT_ASSIGN_OR_RETURN(Device* const device, t.device());
+  return ManagedCall(*device, call, stream);
+}
+
+absl::Status QueueBackward(const graft_attention_args* forward,
+                           const graft_backward_args* args, void* stream) {
+  GRAFT_ASSIGN_OR_RETURN(const auto f, ReadRequired("forward", forward));
+  GRAFT_ASSIGN_OR_RETURN(const auto a, ReadRequired("args", args));
+  if (f.bias != nullptr || f.mask != nullptr || f.sinks != nullptr ||
+      f.alibi != nullptr)
+    return Unimplemented("gradients take no bias, mask, sinks or alibi");
+  CallTensors t;
+  const FlashArguments flash = ReadFlash(f, t);
+  BackwardArguments call{
+      .query = flash.query,
+      .key = flash.key,
+      .value = flash.value,
+      .output = flash.output,
+      .log_sum_exp = flash.log_sum_exp,
+      .output_gradient = t.View("output_gradient", a.output_gradient),
+      .query_gradient = t.View("query_gradient", a.query_gradient),
+      .key_gradient = t.View("key_gradient", a.key_gradient),
+      .value_gradient = t.View("value_gradient", a.value_gradient),
+      .options = flash.options,
+      .deterministic = a.nondeterministic == 0};
+  call.options.kernel = TextOr(a.kernel);
+  GRAFT_ASSIGN_OR_RETURN(Device* const device, t.device());
+  return ManagedCall(*device, call, stream);
+}
+
+absl::Status QueueLinear(const graft_linear_args* args, void* stream) {
+  GRAFT_ASSIGN_OR_RETURN(const auto a, ReadRequired("args", args));
+  CallTensors t;
+  const LinearArguments call{
+      .query = t.View("query", a.query),
+      .key = t.View("key", a.key),
+      .value = t.View("value", a.value),
+      .state = t.View("state", a.state),
+      .normaliser = t.View("normaliser", a.normaliser),
+      .output = t.View("output", a.output),
+      .options = {.causal = a.causal != 0, .kernel = TextOr(a.kernel)}};
+  GRAFT_ASSIGN_OR_RETURN(Device* const device, t.device());
+  return ManagedCall(*device, call, stream);
+}
+
+VarlenOptions ReadVarlenOptions(const graft_varlen_args& a) {
+  VarlenOptions options{.is_causal = a.causal != 0,
+                        .q_scale = UnlessZero(a.scale),
+                        .softcap = a.softcap,
+                        .sliding_window = a.window,
+                        .rotary_mode = a.rotary_interleaved != 0
+                                           ? RotaryMode::kInterleaved
+                                           : RotaryMode::kHalfSplit,
+                        .max_seqlen_q = UnlessZero(a.max_seqlen_q),
+                        .max_seqlen_k = UnlessZero(a.max_seqlen_k),
+                        .batch_invariant = a.batch_invariant != 0};
+  if (a.q_norm_gain != nullptr || a.k_norm_gain != nullptr)
+    options.qk_norm_eps = a.qk_norm_eps;
+  return options;
+}
+
+absl::Status QueueVarlen(const graft_varlen_args* args, void* stream) {
+  GRAFT_ASSIGN_OR_RETURN(const auto a, ReadRequired("args", args));
+  CallTensors t;
+  VarlenArguments call{
+      .query = t.View("query", a.query),
+      .key = t.View("key", a.key),
+      .value = t.View("value", a.value),
+      .cu_seqlens_q = t.View("cu_seqlens_q", a.cu_seqlens_q),
+      .cu_seqlens_k = t.View("cu_seqlens_k", a.cu_seqlens_k),
+      .past_key = t.View("past_key", a.past_key),
+      .past_value = t.View("past_value", a.past_value),
+      .kvcache_start = t.View("kvcache_start", a.kvcache_start),
+      .slot_ids = t.View("slot_ids", a.slot_ids),
+      .rope_cos = t.View("rope_cos", a.rope_cos),
+      .rope_sin = t.View("rope_sin", a.rope_sin),
+      .position_ids = t.View("position_ids", a.position_ids),
+      .q_norm_gain = t.View("q_norm_gain", a.q_norm_gain),
+      .k_norm_gain = t.View("k_norm_gain", a.k_norm_gain),
+      .attn_mask = t.View("attn_mask", a.attn_mask),
+      .head_sink = t.View("head_sink", a.head_sink),
+      .kept_prefix = t.View("kept_prefix", a.kept_prefix),
+      .k_scale = t.View("k_scale", a.k_scale),
+      .v_scale = t.View("v_scale", a.v_scale),
+      .kv_position_offset = t.View("kv_position_offset", a.kv_position_offset),
+      .output = t.View("output", a.output),
+      .log_sum_exp = t.View("log_sum_exp", a.log_sum_exp),
+      .options = ReadVarlenOptions(a),
+      .kernel = TextOr(a.kernel)};
+  if (call.key.present()) {
+    call.out_present_key = call.past_key;
+    call.out_present_value = call.past_value;
+  }
+  GRAFT_ASSIGN_OR_RETURN(Device* const device, t.device());
+  return ManagedCall(
+      *device, call, stream,
+      a.asynchronous != 0 ? IndexErrors::kDeferred : IndexErrors::kReturned);
+}
+
+}  // namespace
+}  // namespace graft::c
+
+using graft::c::Guard;
+
+graft_status graft_attention(const graft_attention_args* args, void* stream) {
+  return Guard([&] { return graft::c::QueueFlash(args, stream); });
+}
+
+graft_status graft_attention_backward(const graft_attention_args* forward,
+                                      const graft_backward_args* args,
+                                      void* stream) {
+  return Guard([&] { return graft::c::QueueBackward(forward, args, stream); });
+}
+
+graft_status graft_linear_attention(const graft_linear_args* args,
+                                    void* stream) {
+  return Guard([&] { return graft::c::QueueLinear(args, stream); });
+}
+
+graft_status graft_varlen_attention(const graft_varlen_args* args,
+                                    void* stream) {
+  return Guard([&] { return graft::c::QueueVarlen(args, stream); });
+}

@@ -1,0 +1,106 @@
+// The graft_model functions.
+#include <cstring>
+
+#include "graft/frontends/model_file.h"
+#include "graft/passes/convert_precision.h"
+#include "graft/runtime/c/arguments.h"
+#include "graft/runtime/c/errors.h"
+#include "graft/runtime/c/tensors.h"
+#include "graft/runtime/optimise.h"
+
+namespace graft::c {
+namespace {
+
+absl::Status Load(const char* path, graft_model** model) {
+  GRAFT_RETURN_IF_ERROR(ClearOutput("model", model));
+  GRAFT_RETURN_IF_ERROR(NotNull({{"path", path}}));
+  GRAFT_ASSIGN_OR_RETURN(Graph graph, LoadModel(path));
+  std::vector<std::string> names;
+  for (const Value parameter : graph.body.parameters())
+    names.push_back(graph.body.node(parameter).name);
+  *model = new graft_model{std::move(graph), std::move(names)};
+  return absl::OkStatus();
+}
+
+absl::Status Save(const graft_model* model, const char* path) {
+  GRAFT_RETURN_IF_ERROR(NotNull({{"model", model}, {"path", path}}));
+  return SaveModel(model->graph, path);
+}
+
+absl::Status ConvertModel(graft_model* model, DLDataType wanted) {
+  GRAFT_RETURN_IF_ERROR(NotNull({{"model", model}}));
+  GRAFT_ASSIGN_OR_RETURN(const DType dtype, FromDlpack(wanted));
+  if (!IsHalf(dtype))
+    return InvalidArgument("dtype {} is not f16 or bf16", Name(dtype));
+  GRAFT_ASSIGN_OR_RETURN(model->graph, ConvertPrecision(model->graph, dtype));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Explanation> Optimise(Graph& graph, const graft_options* given) {
+  GRAFT_ASSIGN_OR_RETURN(const Options options, ReadOptions(given));
+  return OptimiseFor(graph, {options.device, options.arm,
+                             options.capacity.value_or(kMaxSymbolValue)});
+}
+
+absl::Status OptimiseModel(graft_model* model, const graft_options* options) {
+  GRAFT_RETURN_IF_ERROR(NotNull({{"model", model}}));
+  return Optimise(model->graph, options).status();
+}
+
+absl::Status Explain(const graft_model* model, const graft_options* options,
+                     char** json) {
+  GRAFT_RETURN_IF_ERROR(ClearOutput("json", json));
+  GRAFT_RETURN_IF_ERROR(NotNull({{"model", model}}));
+  Graph copy = model->graph;
+  GRAFT_ASSIGN_OR_RETURN(const Explanation explanation,
+                         Optimise(copy, options));
+  const std::string text = explanation.ToJson();
+  *json = new char[text.size() + 1];
+  std::memcpy(*json, text.c_str(), text.size() + 1);
+  return absl::OkStatus();
+}
+
+const char* NameAt(const std::vector<std::string>& names, size_t index) {
+  return index < names.size() ? names[index].c_str() : nullptr;
+}
+
+}  // namespace
+}  // namespace graft::c
+
+using graft::c::Guard;
+
+graft_status graft_model_load(const char* path, graft_model** model) {
+  return Guard([&] { return graft::c::Load(path, model); });
+}
+
+graft_status graft_model_save(const graft_model* model, const char* path) {
+  return Guard([&] { return graft::c::Save(model, path); });
+}
+
+void graft_model_free(graft_model* model) { delete model; }
+
+const char* graft_model_input_name(const graft_model* model, size_t index) {
+  return model != nullptr ? graft::c::NameAt(model->input_names, index)
+                          : nullptr;
+}
+
+const char* graft_model_output_name(const graft_model* model, size_t index) {
+  return model != nullptr ? graft::c::NameAt(model->graph.result_names, index)
+                          : nullptr;
+}
+
+graft_status graft_model_convert(graft_model* model, DLDataType dtype) {
+  return Guard([&] { return graft::c::ConvertModel(model, dtype); });
+}
+
+graft_status graft_model_optimise(graft_model* model,
+                                  const graft_options* options) {
+  return Guard([&] { return graft::c::OptimiseModel(model, options); });
+}
+
+graft_status graft_model_explain(const graft_model* model,
+                                 const graft_options* options, char** json) {
+  return Guard([&] { return graft::c::Explain(model, options, json); });
+}
+
+void graft_string_free(char* text) { delete[] text; }

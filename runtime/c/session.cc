@@ -1,0 +1,150 @@
+// The graft_session functions.
+#include "graft/runtime/session.h"
+
+#include <algorithm>
+#include <set>
+
+#include "graft/ir/support/text.h"
+#include "graft/runtime/c/arguments.h"
+#include "graft/runtime/c/errors.h"
+#include "graft/runtime/c/tensors.h"
+
+struct graft_session {  // NOLINT(readability-identifier-naming)
+  graft::Graph graph;
+  std::shared_ptr<graft::Device> device;
+  graft::SessionOptions options;
+  std::optional<graft::Session> planned;
+  graft::SymbolValues unbounded;  // The other sizes that it is planned for.
+};
+
+namespace graft::c {
+namespace {
+
+std::set<std::string> InputSymbols(const Graph& graph) {
+  std::set<std::string> names;
+  for (const Value parameter : graph.body.parameters()) {
+    for (const Dim& extent : graph.body.type(parameter).shape) {
+      for (const std::string& name : extent.Symbols()) names.insert(name);
+    }
+  }
+  return names;
+}
+
+absl::Status PlanFor(graft_session& session, SymbolValues sizes) {
+  std::erase_if(sizes, [&](const auto& size) {
+    return session.options.bounds.contains(size.first);
+  });
+  if (session.planned && sizes == session.unbounded) return absl::OkStatus();
+  SessionOptions options = session.options;
+  for (const auto& [name, value] : sizes) options.bounds[name] = {value, value};
+  // While the old plan lives, the new one finds its weights on the device.
+  GRAFT_ASSIGN_OR_RETURN(
+      session.planned, Session::Create(session.graph, session.device, options));
+  session.unbounded = std::move(sizes);
+  return absl::OkStatus();
+}
+
+absl::Status CreateSession(const graft_model* model, const graft_options* given,
+                           graft_session** result) {
+  GRAFT_RETURN_IF_ERROR(ClearOutput("session", result));
+  GRAFT_RETURN_IF_ERROR(NotNull({{"model", model}}));
+  GRAFT_ASSIGN_OR_RETURN(const Options options, ReadRunOptions(given));
+  const std::set<std::string> symbols = InputSymbols(model->graph);
+  for (const auto& [name, range] : options.bounds) {
+    if (!symbols.contains(name))
+      return InvalidArgument("the inputs have no size {}; they have [{}]",
+                             Quote(name), Join(symbols, ", "));
+  }
+  auto session = std::make_unique<graft_session>();
+  session->graph = model->graph;
+  session->options = {.arm = options.arm, .bounds = options.bounds};
+  GRAFT_ASSIGN_OR_RETURN(session->device, OpenDevice(options.device));
+  for (const auto& [name, range] : model->graph.symbols) {
+    if (range.min == range.max)
+      session->options.bounds.try_emplace(name, range);
+  }
+  if (std::ranges::all_of(symbols, [&](const std::string& name) {
+        return session->options.bounds.contains(name);
+      }))
+    GRAFT_RETURN_IF_ERROR(PlanFor(*session, {}));
+  *result = session.release();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<TensorMap> ReadInputs(const Graph& graph,
+                                     const char* const* names,
+                                     const DLTensor* tensors, size_t count) {
+  TensorMap inputs;
+  for (size_t i = 0; i < count; ++i) {
+    GRAFT_RETURN_IF_ERROR(
+        NotNull({{"input_names", names}, {"inputs", tensors}}));
+    GRAFT_RETURN_IF_ERROR(NotNull({{"an input's name", names[i]}}));
+    const std::string where = "input " + Quote(names[i]);
+    if (!graph.FindParameter(names[i]).valid())
+      return InvalidArgument("the model has no {}", where);
+    if (inputs.contains(names[i]))
+      return InvalidArgument("{} is given twice", where);
+    GRAFT_ASSIGN_OR_RETURN(inputs[names[i]],
+                           In(where, HostTensorOf(tensors[i])));
+  }
+  return inputs;
+}
+
+absl::Status CheckOutputNames(const Graph& graph, const char* const* names,
+                              size_t count) {
+  for (size_t i = 0; i < count; ++i) {
+    GRAFT_RETURN_IF_ERROR(NotNull({{"output_names", names}}));
+    GRAFT_RETURN_IF_ERROR(NotNull({{"an output's name", names[i]}}));
+    if (!graph.FindResult(names[i]).valid())
+      return InvalidArgument("the model has no output {}", Quote(names[i]));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RunSession(graft_session* session, const char* const* input_names,
+                        const DLTensor* inputs, size_t input_count,
+                        const char* const* output_names,
+                        DLManagedTensorVersioned** outputs,
+                        size_t output_count) {
+  if (output_count > 0) GRAFT_RETURN_IF_ERROR(NotNull({{"outputs", outputs}}));
+  std::fill_n(outputs, output_count, nullptr);
+  GRAFT_RETURN_IF_ERROR(NotNull({{"session", session}}));
+  const Graph& graph = session->graph;
+  GRAFT_RETURN_IF_ERROR(CheckOutputNames(graph, output_names, output_count));
+  GRAFT_ASSIGN_OR_RETURN(const TensorMap given,
+                         ReadInputs(graph, input_names, inputs, input_count));
+  GRAFT_ASSIGN_OR_RETURN(const SymbolValues sizes, BindSizes(graph, given));
+  GRAFT_RETURN_IF_ERROR(PlanFor(*session, sizes));
+  GRAFT_ASSIGN_OR_RETURN(const TensorMap results, session->planned->Run(given));
+  std::vector<Exported> exported(output_count);
+  for (size_t i = 0; i < output_count; ++i)
+    exported[i] = Export(results.at(output_names[i]));
+  for (size_t i = 0; i < output_count; ++i) outputs[i] = exported[i].release();
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace graft::c
+
+using graft::c::Guard;
+
+graft_status graft_session_create(const graft_model* model,
+                                  const graft_options* options,
+                                  graft_session** session) {
+  return Guard(
+      [&] { return graft::c::CreateSession(model, options, session); });
+}
+
+void graft_session_free(graft_session* session) { delete session; }
+
+graft_status graft_session_run(graft_session* session,
+                               const char* const* input_names,
+                               const DLTensor* inputs, size_t input_count,
+                               const char* const* output_names,
+                               DLManagedTensorVersioned** outputs,
+                               size_t output_count) {
+  return Guard([&] {
+    return graft::c::RunSession(session, input_names, inputs, input_count,
+                                output_names, outputs, output_count);
+  });
+}

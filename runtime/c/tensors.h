@@ -1,0 +1,33 @@
+// DLPack tensors, to and from the library's own.
+#pragma once
+
+#include <memory>
+
+#include "graft/backends/tensor_ref.h"
+#include "graft/c_api.h"
+#include "graft/ir/target.h"
+
+namespace graft::c {
+
+absl::StatusOr<DType> FromDlpack(DLDataType dtype);
+
+// Whose kernels can address that memory.
+absl::StatusOr<Backend> BackendOf(DLDevice device);
+
+// The same memory.
+absl::StatusOr<TensorRef> ViewOf(const DLTensor& tensor);
+
+// Of a tensor in host memory. It borrows the elements if they are dense.
+absl::StatusOr<Tensor> HostTensorOf(const DLTensor& tensor);
+
+struct CallDeleter {
+  void operator()(DLManagedTensorVersioned* tensor) const {
+    tensor->deleter(tensor);
+  }
+};
+using Exported = std::unique_ptr<DLManagedTensorVersioned, CallDeleter>;
+
+// It shares the elements, and keeps them alive.
+Exported Export(Tensor tensor);
+
+}  // namespace graft::c

@@ -1,0 +1,114 @@
+#include "graft/runtime/optimise.h"
+
+#include <absl/strings/numbers.h>
+
+#include <algorithm>
+
+#include "graft/backends/catalog.h"
+#include "graft/ir/support/status.h"
+#include "graft/ir/support/text.h"
+#include "graft/runtime/json.h"
+#include "graft/runtime/verify.h"
+
+namespace graft {
+namespace {
+
+constexpr std::string_view kAssumedGpu = "cuda:sm_";
+
+absl::StatusOr<FuseOptions> OptionsFor(const std::string& target) {
+  if (target == "cpu")
+    return FuseOptions{Backend::kCpu, {BuiltinKernels(), {CpuInfo()}}};
+  if (target == "auto" || target == "cuda") {
+    FuseOptions options{.capability = ProductionCapability()};
+    if (target == "auto")
+      options.backend = options.capability.topology[0].backend;
+    return options;
+  }
+  int sm = 0;
+  if (!target.starts_with(kAssumedGpu) ||
+      !absl::SimpleAtoi(target.substr(kAssumedGpu.size()), &sm) || sm < 10) {
+    return InvalidArgument(
+        "target {} is not auto, cpu, cuda or of the form cuda:sm_90",
+        Quote(target));
+  }
+  return FuseOptions{Backend::kCuda, {BuiltinKernels(), {TypicalGpu(sm)}}};
+}
+
+absl::StatusOr<std::vector<Measurement>> MeasureOnTarget(
+    const Graph& graph, const OptimiseOptions& options,
+    const std::vector<Phase>& phases) {
+  if (options.target.starts_with(kAssumedGpu)) {
+    return InvalidArgument(
+        "the measured arm needs a real device, but {} is assumed; use the "
+        "target cuda",
+        options.target);
+  }
+  GRAFT_ASSIGN_OR_RETURN(const std::shared_ptr<Device> device,
+                         OpenDevice(options.target));
+  return MeasureSites(graph, device,
+                      {options.arm, phases, options.inputs, options.sizes});
+}
+
+// The phase that speaks for a site: one that declined it, else the last.
+const PhaseOutcome& Verdict(const Remark& remark) {
+  return *std::find_if(
+      remark.phases.begin(), remark.phases.end() - 1,
+      [](const PhaseOutcome& outcome) { return !outcome.decision.admitted(); });
+}
+
+Json PhaseJson(const PhaseOutcome& outcome) {
+  const Decision& decision = outcome.decision;
+  return {{"kernel", OrNull(outcome.kernel)},
+          {"reason", decision.text},
+          {"code", Name(decision.reason)},
+          {"stopped_at", OrNull(decision.node)},
+          {"remedy", OrNull(decision.remedy)}};
+}
+
+}  // namespace
+
+std::string Explanation::ToJson() const {
+  Json sites = Json::array();
+  for (const Remark& remark : remarks) {
+    Json site = {{"site", sites.size()},
+                 {"node", remark.node},
+                 {"kind", remark.kind},
+                 {"fused", remark.fused()}};
+    site.update(PhaseJson(Verdict(remark)));
+    site["description"] = OrNull(remark.description);
+    for (const PhaseOutcome& outcome : remark.phases) {
+      Json& phase = site["phases"][outcome.phase] = {
+          {"arm", outcome.arm},
+          {"measured", outcome.measured},
+          {"fused_us", OrNull(outcome.fused_us)},
+          {"decomposed_us", OrNull(outcome.decomposed_us)}};
+      phase.update(PhaseJson(outcome));
+    }
+    sites.push_back(std::move(site));
+  }
+  return Dump({{"target", target}, {"sites", sites}});
+}
+
+absl::StatusOr<Explanation> OptimiseFor(Graph& graph,
+                                        const OptimiseOptions& options) {
+  GRAFT_ASSIGN_OR_RETURN(FuseOptions fuse, OptionsFor(options.target));
+  fuse.arm = options.arm;
+  fuse.phases = DefaultPhases(graph, options.capacity);
+  if (AsksToMeasure(options.arm) && options.arm.measurements.empty()) {
+    GRAFT_ASSIGN_OR_RETURN(fuse.arm.measurements,
+                           MeasureOnTarget(graph, options, fuse.phases));
+  }
+  Explanation result{options.target == "auto" ? std::string(Name(fuse.backend))
+                                              : options.target};
+  GRAFT_ASSIGN_OR_RETURN(result.remarks, FuseAttention(graph, fuse));
+  return result;
+}
+
+bool AsksToMeasure(const ArmRequest& request) {
+  return request.policy == ArmPolicy::kMeasured ||
+         std::ranges::any_of(request.pins, [](const SitePin& pin) {
+           return pin.policy == ArmPolicy::kMeasured;
+         });
+}
+
+}  // namespace graft

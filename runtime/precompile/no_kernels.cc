@@ -1,0 +1,7 @@
+#include "graft/backends/cuda/compiler.h"
+
+namespace graft::cuda {
+
+std::span<const PrecompiledKernel> PrecompiledKernels() { return {}; }
+
+}  // namespace graft::cuda
