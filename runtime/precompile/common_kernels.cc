@@ -1,6 +1,7 @@
 #include "graft/runtime/precompile/common_kernels.h"
 
 #include "graft/backends/catalog.h"
+#include "graft/backends/cuda/backward.h"
 #include "graft/backends/cuda/caller.h"
 #include "graft/backends/cuda/dense.h"
 #include "graft/ir/support/status.h"
@@ -45,6 +46,8 @@ class Collector {
     FlashArguments f = ForwardCall(shape);
     f.log_sum_exp = Placeholder(DType::kF32, {shape.batch, 1, shape.queries});
     Add<cuda::DensePlan>(f);
+    const TensorRef& x = f.query;
+    Add<cuda::BackwardPlan>(BackwardArguments{x, x, x, x, {}, x, x, x, x});
     if (IsHalf(shape.dtype))
       sources_.insert(cuda::RoundToHalfSource(shape.dtype));
   }

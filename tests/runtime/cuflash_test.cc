@@ -185,56 +185,41 @@ class TrainingStep {
 
   void ExpectRight() {
     const std::vector<Tensor> got = Read();
-    const std::vector<reference::Array> expected = Reference(got);
-    for (const size_t i : {3, 4, 6, 7, 8}) {
-      EXPECT_TRUE(Near(got[i], expected[i], reference::Tolerance(form_.dtype)))
+    std::array<reference::Array, 3> inputs;
+    for (size_t i = 0; i < inputs.size(); ++i)
+      inputs[i] = reference::Array::From(got[i]);
+    const Attention op{.scale = sizes_.scale, .causal = sizes_.causal};
+    const std::vector<reference::Array> gradients =
+        reference::AttendBackward(op, inputs, reference::Array::From(got[5]));
+    for (const auto& [i, expected] :
+         {std::pair(3, Must(reference::Attend(op, inputs))),
+          {4, LogSumExp(inputs[0], inputs[1])},
+          {6, gradients[0]},
+          {7, gradients[1]},
+          {8, gradients[2]}}) {
+      EXPECT_TRUE(Near(got[i], expected, reference::Tolerance(form_.dtype)))
           << "tensor " << i << " of " << got[0].type().ToString();
     }
   }
 
  private:
-  // The outputs in fp64, from the definition.
-  std::vector<reference::Array> Reference(
-      const std::vector<Tensor>& got) const {
-    std::vector<reference::Array> arrays;
-    for (size_t i = 0; i < got.size(); ++i) {
-      arrays.push_back(reference::Array::From(got[i]));
-      if (i >= 3 && i != 5) std::ranges::fill(arrays[i].values, 0);
-    }
-    for (int64_t row = 0; row < got[4].size(); ++row) AddRow(row, arrays);
-    return arrays;
-  }
-
-  void AddRow(int64_t row, std::vector<reference::Array>& arrays) const {
+  reference::Array LogSumExp(const reference::Array& query,
+                             const reference::Array& key) const {
+    reference::Array sums{tensors_[4].shape};
     const int64_t width = sizes_.head_dim;
-    const auto at = [&](int tensor, int64_t i) {
-      return &arrays[tensor].values[i * width];
-    };
-    const auto dot = [&](const double* a, const double* b) {
-      return std::inner_product(a, a + width, b, 0.0);
-    };
-    const auto add = [&](double* to, double factor, const double* from) {
-      for (int64_t c = 0; c < width; ++c) to[c] += factor * from[c];
-    };
-    const int64_t first = row - row % sizes_.length;
-    const int64_t end = sizes_.causal ? row + 1 : first + sizes_.length;
-    const auto weight = [&](int64_t key) {
-      return std::exp(sizes_.scale * dot(at(0, row), at(1, key)));
-    };
-    double sum = 0;
-    for (int64_t key = first; key < end; ++key) sum += weight(key);
-    arrays[4].values[row] = std::log(sum);
-    for (int64_t key = first; key < end; ++key)
-      add(at(3, row), weight(key) / sum, at(2, key));
-    for (int64_t key = first; key < end; ++key) {
-      const double p = weight(key) / sum;
-      const double score_gradient =
-          sizes_.scale * p *
-          (dot(at(5, row), at(2, key)) - dot(at(5, row), at(3, row)));
-      add(at(6, row), score_gradient, at(1, key));
-      add(at(7, key), score_gradient, at(0, row));
-      add(at(8, key), p, at(5, row));
+    for (int64_t row = 0; row < tensors_[4].size(); ++row) {
+      const double* q = &query.values[row * width];
+      const int64_t first = row - row % sizes_.length;
+      const int64_t end = sizes_.causal ? row + 1 : first + sizes_.length;
+      double sum = 0;
+      for (int64_t j = first; j < end; ++j) {
+        sum += std::exp(
+            sizes_.scale *
+            std::inner_product(q, q + width, &key.values[j * width], 0.0));
+      }
+      sums.values.push_back(std::log(sum));
     }
+    return sums;
   }
 
   DeviceTensors memory_;

@@ -1,6 +1,7 @@
 // The kernels that CMAKE_CUDA_ARCHITECTURES embeds. This program has only the
 // smallest of them, for sm_80 and sm_90. It needs NVRTC, but no GPU.
 #include "graft/backends/catalog.h"
+#include "graft/backends/cuda/backward.h"
 #include "graft/backends/cuda/caller.h"
 #include "graft/backends/cuda/dense.h"
 #include "graft/runtime/direct_call.h"
@@ -70,6 +71,8 @@ TEST_P(CommonKernelsTest, ServeEveryCuflashShapeAndGroupedDecodeStep) {
                        .output = x,
                        .log_sum_exp = Unread(DType::kF32, rows),
                        .options = options});
+    ExpectCovered<cuda::BackwardPlan>(
+        BackwardArguments{x, x, x, x, {}, x, x, x, x, options});
     if (!IsHalf(x.dtype) || x.shape[3] < 64) continue;
     const TensorRef step =
         Unread(x.dtype, {rows[0], rows[1] * random_.Int(1, 8), 1, x.shape[3]});
