@@ -13,6 +13,8 @@ namespace {
 using reference::Array;
 
 constexpr int64_t kSampleQueries = 8;
+// So few queries would leave long rows of keys with subnormal f16 gradients.
+constexpr double kSampleGain = 64;
 
 // Each copy starts on 16 bytes.
 int64_t LogSumExpPitch(const PromptShape& shape) {
@@ -114,6 +116,7 @@ absl::Status Backward::PrepareCheck() {
     GRAFT_ASSIGN_OR_RETURN(const Tensor head, LastHead(*tensor));
     arrays.push_back(Array::From(head));
   }
+  for (double& x : arrays[3].values) x *= kSampleGain;
   const int64_t width = shape_.head_dim;
   Tensor sparse(shape_.dtype, arrays[3].shape);
   expected_.assign(3, Array::From(sparse));

@@ -21,14 +21,13 @@ std::vector<BackwardBlock> Blocks(std::string_view kernel, Pass pass,
     if (wide) return {{8, 16, 96, 3, 1}, {8, 16, 64, 5, 1}};
     return {{8, 16, 128, 5, 2}, {12, 16, 64, 8, 2}};
   }
-  if (wide) return {{8, 16, 64, 4, 1}, {8, 16, 64, 3, 2, true}};
-  return {
-      {8, 16, 128, 4, 2, true}, {8, 16, 128, 4, 2}, {8, 16, 128, 4, 2, true}};
+  if (wide) return {{8, 16, 64, 4, 1}, {8, 16, 80, 3, 1}};
+  return {{8, 16, 96, 5, 2}, {12, 16, 64, 6, 2}};
 }
 
 std::string Label(const BackwardBlock& b) {
-  return fmt::format("w{}r{}t{}s{}o{}{}", b.warps, b.warp_rows, b.tile,
-                     b.stages, b.own_stages, b.fence ? "F" : "");
+  return fmt::format("w{}r{}t{}s{}o{}", b.warps, b.warp_rows, b.tile, b.stages,
+                     b.own_stages);
 }
 
 struct Row {

@@ -100,7 +100,6 @@ ConfigText Text(const BackwardConfig& c) {
   text.AddIntegers({{"OwnStages", block.own_stages},
                     {"ProducerRegisters", block.warps > 8 ? 32 : 24},
                     {"ConsumerRegisters", block.warps > 8 ? 160 : 240}});
-  text.AddFlags({{"Fence", block.fence}});
   text.AddFunction(KeyProductSource(c.dtype, block.tile));
   text.AddFunction(ValueProductSource(c.dtype, padded(0)));
   if (padded(1) != padded(0))

@@ -28,7 +28,6 @@ struct BackwardBlock {
   int tile = 32;  // The columns of a step.
   int stages = 2;
   int own_stages = 1;  // On Hopper: the jobs whose own rows fit at once.
-  bool fence = false;
 
   int threads() const { return 32 * warps; }
   int rows() const { return warps * warp_rows; }

@@ -259,6 +259,47 @@ TEST_P(BackwardTest, ManyBlocksAndFew) {
        {DType::kF32, {1, 6, 2, 400, 400, 32}, causal}});
 }
 
+// A grid's second and third axes end at 65,535.
+TEST_P(BackwardTest, AHugeBatch) {
+  ExpectRightWithCudnn(
+      {{DType::kF16, {on_gpu() ? 65536 : 99, 1, 1, 1, 2, 8}, {.scale = 0.3}}});
+}
+
+TEST_P(BackwardTest, OffsetsBeyond32Bits) {
+  if (!on_gpu()) GTEST_SKIP() << "needs 4 GiB";
+  constexpr int64_t kFar = int64_t{1} << 31;
+  constexpr int64_t kHead = int64_t{70} * 64;
+  Calls calls(device());
+  const GradientCase c(DType::kF16, {2, 1, 1, 70, 70}, {.scale = 0.125});
+  const Buffer memory = Must(device()->Allocate(2 * (kFar + 8 * kHead)));
+  for (BackwardArguments& a : calls.ByEachKernel(calls.Forward(c))) {
+    auto* next = static_cast<uint16_t*>(memory.get());
+    for (TensorRef* tensor :
+         {&a.query, &a.key, &a.value, &a.output, &a.output_gradient,
+          &a.query_gradient, &a.key_gradient, &a.value_gradient}) {
+      const Tensor values = calls.memory().Get(*tensor);
+      tensor->data = std::exchange(next, next + kHead);
+      tensor->strides[0] = kFar;
+      for (int64_t batch = 0; batch < 2; ++batch) {
+        ASSERT_OK(device()->Write(tensor->At(batch * kFar),
+                                  &values.bytes()[batch * 2 * kHead],
+                                  2 * kHead));
+      }
+    }
+    ASSERT_OK(AttendBackward(*device(), a, calls.ContextFor(a)));
+    std::vector<Array> expected = c.Expected();
+    for (Array& array : expected) {
+      array.shape[0] = 1;
+      array.values.erase(array.values.begin(), array.values.begin() + kHead);
+    }
+    for (TensorRef* far :
+         {&a.query_gradient, &a.key_gradient, &a.value_gradient})
+      *far = TensorRef::Dense(far->At(kFar), DType::kF16, expected[0].shape);
+    SCOPED_TRACE(a.options.kernel);
+    ExpectNear(calls.Gradients(a), expected);
+  }
+}
+
 // With one key its weight is 1 whatever the score, so only the value has a
 // gradient. The reference is exactly zero for the others, and so must they be.
 TEST_P(BackwardTest, OneKeyWithAHugeScore) {
@@ -513,6 +554,17 @@ TEST(BackwardGateTest, CudnnNeedsLeaveToVaryAndTheLogSumExp) {
   const auto as_is = [](BackwardArguments&) {};
   const auto varying = [](BackwardArguments& a) { a.deterministic = false; };
   EXPECT_EQ(route(90, DType::kBF16, 128, as_is), kBackwardHopper);
+  EXPECT_EQ(route(90, DType::kBF16, 128, varying), kBackwardCudnn);
+  EXPECT_EQ(route(90, DType::kBF16, 128,
+                  [&](BackwardArguments& a) {
+                    varying(a);
+                    for (TensorRef* tensor :
+                         {&a.query, &a.key, &a.value, &a.output, &a.log_sum_exp,
+                          &a.output_gradient, &a.query_gradient,
+                          &a.key_gradient, &a.value_gradient})
+                      tensor->shape[2] = 1024;
+                  }),
+            kBackwardHopper);
   EXPECT_EQ(route(100, DType::kF16, 64, as_is), kBackwardMma);
   EXPECT_EQ(route(100, DType::kF16, 64, varying), kBackwardCudnn);
   EXPECT_EQ(route(80, DType::kF32, 32, varying), kBackwardTf32);

@@ -136,8 +136,8 @@ class BackwardConsumer {
     const auto await_slopes = [&] {
       Pin(terms.scores.at);
       // The branch in this keeps ptxas from putting the wait before the
-      // exponentials.
-      if constexpr (Config::kFence) ring.AwaitFull();
+      // exponentials; that gains 2% with narrow heads.
+      if constexpr (Config::kOwnsKeys) ring.AwaitFull();
       AwaitProducts<kOwes>();
       Pin(terms.slopes.at);
     };
