@@ -56,9 +56,10 @@ class Generator {
     Line("Int64 offset = 0;");
     Line("bool found = true;");
     for (int axis = 0; axis < axes.rank(); ++axis) {
-      Line("found = found && Seek(p, {}, {}, {}, {}, offset);",
-           Input(2 + axis, at), Number(axes.shape[axis]),
-           Number(axes.strides[axis]), op.wrap);
+      Line("const Int64 entry{} = Seek(p, {}, {}, {});", axis,
+           Input(2 + axis, at), Number(axes.shape[axis]), op.wrap);
+      Line("found = found && entry{} >= 0;", axis);
+      Line("offset += entry{} * {};", axis, Number(axes.strides[axis]));
     }
     Line("{} = found ? (&{})[offset] : {}();", Output(at), Input(0, at),
          DeviceType(out_.dtype));
@@ -77,10 +78,11 @@ class Generator {
     first[op.axis] = "0LL";
     if (!replaces) at[op.axis] = "x";
     Line("for (Int64 x = 0; x < {}; ++x) {{", Number(length));
-    Line("  Int64 offset = 0;");
-    Line("  if (!Seek(p, {}, {}, {}, true, offset)) continue;", Input(0, at),
-         Number(out_.shape[op.axis]), Number(out_.strides[op.axis]));
-    Line("  auto& target = (&{})[offset];", Output(first));
+    Line("  const Int64 entry = Seek(p, {}, {}, true);", Input(0, at),
+         Number(out_.shape[op.axis]));
+    Line("  if (entry < 0) continue;");
+    Line("  auto& target = (&{})[entry * {}];", Output(first),
+         Number(out_.strides[op.axis]));
     Line("  target = {};",
          replaces ? Input(1, at)
                   : fmt::format("Narrow<{}>(fn::{}_of(Widen(target), {}))",

@@ -228,22 +228,24 @@ Term RegionWriter::Pick(int id, const Place& at) {
   Place first(at.begin(), at.begin() + op.axis);
   first.insert(first.end(), indices, {"0LL"});
   first.insert(first.end(), at.end() - trailing, at.end());
-  bool varies = Varies(first);
-  std::string seeks;
+  Term offset = {"0LL"};
+  std::string found = "true";
   for (int64_t i = 0; i < indices; ++i) {
     const Term index =
         Element(node.operands[1 + i], {at.begin(), at.end() - trailing});
-    varies = varies || index.varies;
-    seeks +=
-        fmt::format("Seek(p, {}, {}, {}, {}, offset, {}) && ", index.text,
-                    writer_.Number(data.shape[op.axis + i]),
-                    writer_.Number(data.strides[op.axis + i]), op.wrap, id);
+    const Term entry = Define(
+        fmt::format("Seek(p, {}, {}, {}, {})", index.text,
+                    writer_.Number(data.shape[op.axis + i]), op.wrap, id),
+        index.varies);
+    found += fmt::format(" && {} >= 0", entry.text);
+    offset = {fmt::format("{} + {} * {}", offset.text, entry.text,
+                          writer_.Number(data.strides[op.axis + i])),
+              offset.varies || entry.varies};
   }
-  return Define(fmt::format("[&] {{ Int64 offset = 0; return Widen({}true ? "
-                            "(&{})[offset] : {}()); }}()",
-                            seeks, writer_.Input(input, Texts(first)),
+  return Define(fmt::format("Widen({} ? (&{})[{}] : {}())", found,
+                            writer_.Input(input, Texts(first)), offset.text,
                             DeviceType(data.dtype)),
-                varies);
+                Varies(first) || offset.varies);
 }
 
 // Every part is worked out, at its nearest place, so that no load waits for a

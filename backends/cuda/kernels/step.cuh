@@ -8,17 +8,16 @@
 
 namespace graft::cuda {
 
-// Adds an index's offset to `offset`; false if it is out of range. In a fused
-// step, `node` says whose index it is.
-inline bool Seek(const StepParams& p, Int64 index, Int64 extent, Int64 stride,
-                 bool wrap, Int64& offset, int node = 0) {
+// The entry of an axis that an index stands for, or -1 if it is out of range.
+// In a fused step, `node` says whose index it is.
+inline Int64 Seek(const StepParams& p, Int64 index, Int64 extent, bool wrap,
+                  int node = 0) {
   if (index >= extent || index < (wrap ? -extent : 0)) {
     Report(p.fault,
            {.step = p.step, .what = node, .index = index, .extent = extent});
-    return false;
+    return -1;
   }
-  offset += (index < 0 ? index + extent : index) * stride;
-  return true;
+  return index < 0 ? index + extent : index;
 }
 
 // Combines one value from each thread of the block, through shared memory.

@@ -49,6 +49,7 @@ void FlashAndAppend(const AppendLaunch& launch) {
   extern __shared__ __align__(128) char shared[];
   char* queries = shared + SharedLayout<Config>::kQueries;
   // Rows and channels that are only padding stay zero.
+#pragma unroll 1
   for (int i = threadIdx.x;
        i < Config::kBlockRows * QueryRows<Config>::kPitch / 16;
        i += Config::kThreads)
