@@ -122,7 +122,7 @@ std::vector<KernelEnvelope> BuiltinKernels() {
           Linear(kLinearChunked, {3, 0.55, 0.15, true, 32}),
           recurrent,
           Backward(kBackwardMma, prompt, {4, 0.4, 0.26, true}),
-          Backward(kBackwardHopper, hopper, {5, 0.4, 0.43, true}),
+          Backward(kBackwardHopper, hopper, {4, 0.5, 0.43, true}),
           Backward(kBackwardCudnn, cudnn, {8, 0.15, 0.5, true}),
           Backward(kBackwardTf32, tf32, {4, 0.4, 0.044, true}),
           backward,

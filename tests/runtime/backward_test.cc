@@ -259,6 +259,14 @@ TEST_P(BackwardTest, ManyBlocksAndFew) {
        {DType::kF32, {1, 6, 2, 400, 400, 32}, causal}});
 }
 
+// Every stage of a block's ring of tiles is filled more than once.
+TEST_P(BackwardTest, LongRows) {
+  ExpectRightWithCudnn(
+      {{DType::kBF16, {1, 1, 1, 40, 1100, 64}, {.scale = 0.1}},
+       {DType::kBF16, {1, 1, 1, 1000, 40, 64}, {.scale = 0.1}},
+       {DType::kBF16, {1, 1, 1, 400, 400, 128}, {.scale = 0.1}}});
+}
+
 // A grid's second and third axes end at 65,535.
 TEST_P(BackwardTest, AHugeBatch) {
   ExpectRightWithCudnn(

@@ -16,7 +16,9 @@ template <class Config>
 struct BackwardPipeline {
   using Layout = BackwardLayout<Config>;
   using OwnRing = BarrierRing<Config::kOwnStages, Layout::kOwnBytes, 32>;
-  using TileRing = BarrierRing<Config::kStages, Layout::kTileBytes>;
+  // Ordinary loads read the Summaries.
+  using TileRing = BarrierRing<Config::kStages, Layout::kTileBytes,
+                               Config::kOwnsKeys ? 32 : 1>;
   static constexpr int kSummaries = OwnRing::kBytes + TileRing::kBytes;
   static constexpr int kBarriers =
       kSummaries + Config::kStages * Layout::kSummaryBytes;
@@ -150,7 +152,7 @@ class BackwardProducer {
                   Layout::kSummaryBytes, ring.full());
         }
       }
-      ring.Publish(Layout::kTileBytes + Layout::kSummaryBytes);
+      ring.Publish(issues() ? Layout::kTileBytes + Layout::kSummaryBytes : 0);
       cursor.Advance(p_);
     }
   }
