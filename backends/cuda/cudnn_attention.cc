@@ -96,8 +96,8 @@ std::vector<Operand> Operands(const BackwardCall& call) {
   return all;
 }
 
-const Call& Forward(const Call& call) { return call; }
-const Call& Forward(const BackwardCall& call) { return call.forward; }
+const Call* Forward(const Call& call) { return &call; }
+const Call* Forward(const BackwardCall& call) { return &call.forward; }
 
 bool IsDenseAndAligned(const Operand& operand) {
   return operand.at.data != nullptr &&
@@ -230,7 +230,7 @@ Cudnn::Outcome Cudnn::Build(const Either& call) {
   std::shared_ptr<Built> built;
   GRAFT_RETURN_IF_ERROR(Guarded([&] {
     built = std::make_shared<Built>();
-    Describe(Forward(call), Operands(call), built->graph);
+    Describe(*Forward(call), Operands(call), built->graph);
     return built->graph.build(handle_.get(), {fe::HeurMode_t::A});
   }));
   return built;
@@ -240,10 +240,10 @@ template <class Either>
 absl::StatusOr<CudnnPlan<Either>> Cudnn::PlanEither(const Either& call) {
   GRAFT_RETURN_IF_ERROR(LoadCudnn());
   const std::vector<Operand> operands = Operands(call);
-  GRAFT_RETURN_IF_ERROR(CheckSupport(Forward(call), operands));
+  GRAFT_RETURN_IF_ERROR(CheckSupport(*Forward(call), operands));
   const std::scoped_lock lock(mutex_);
   const auto [entry, added] =
-      plans_.try_emplace(KeyOf(Forward(call), operands));
+      plans_.try_emplace(KeyOf(*Forward(call), operands));
   if (added) entry->second = Build(call);
   GRAFT_RETURN_IF_ERROR(entry->second.status());
   const std::shared_ptr<Built> built = *entry->second;
