@@ -49,8 +49,7 @@ def code(text: str) -> str:
 
 
 def declared(text: str) -> set[str]:
-    names = (kind or other for kind, other in DECLARATION.findall(code(text)))
-    return set(names)
+    return {kind or other for kind, other in DECLARATION.findall(code(text))}
 
 
 @cache
@@ -73,7 +72,8 @@ def headers(path: Path) -> set[Path]:
 @cache
 def private_names(source: Path) -> set[str]:
     text = read(source)
-    return set(USING.findall(code(text))).union(*map(declared, PRIVATE.findall(text)))
+    names = set(USING.findall(code(text))) | ({"main"} & declared(text))
+    return names.union(*map(declared, PRIVATE.findall(text)))
 
 
 @dataclass

@@ -34,11 +34,12 @@ def read_flags(build: Path) -> dict[Path, Flags]:
 
 
 def join(sources: list[Path]) -> str:
-    """Only a source that repeats its own include is still seen to repeat one."""
+    """An include is repeated only where a source repeats its own."""
     lines: list[str] = []
     for source in sources:
+        own = read(source).splitlines()
         earlier = {line for line in lines if line.startswith("#include ")}
-        lines += [line for line in read(source).splitlines() if line not in earlier]
+        lines += [line for line in own if line not in earlier or own.count(line) > 1]
     return "\n".join(lines) + "\n"
 
 

@@ -1,6 +1,7 @@
 #include "graft/runtime/c/tensors.h"
 
 #include <cstring>
+#include <optional>
 
 #include "graft/backends/memory_plan.h"
 #include "graft/ir/support/status.h"
@@ -121,26 +122,27 @@ Exported Export(Tensor tensor) {
   struct Owner {
     Tensor tensor;
     TensorRef view;
-    DLManagedTensorVersioned managed = {};
+    std::optional<DLManagedTensorVersioned> managed;
   };
   TensorRef view = TensorRef::Dense(const_cast<void*>(tensor.data()),
                                     tensor.dtype(), tensor.shape());
   const bool writable = tensor.mutable_data() == tensor.data();
   auto* owner = new Owner{std::move(tensor), std::move(view)};
-  owner->managed = {.version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION},
-                    .manager_ctx = owner,
-                    .deleter =
-                        [](DLManagedTensorVersioned* self) {
-                          delete static_cast<Owner*>(self->manager_ctx);
-                        },
-                    .flags = writable ? 0 : DLPACK_FLAG_BITMASK_READ_ONLY,
-                    .dl_tensor = {.data = owner->view.data,
-                                  .device = {kDLCPU, 0},
-                                  .ndim = owner->view.rank(),
-                                  .dtype = ToDlpack(owner->view.dtype),
-                                  .shape = owner->view.shape.data(),
-                                  .strides = owner->view.strides.data()}};
-  return Exported(&owner->managed);
+  owner->managed = DLManagedTensorVersioned{
+      .version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION},
+      .manager_ctx = owner,
+      .deleter =
+          [](DLManagedTensorVersioned* self) {
+            delete static_cast<Owner*>(self->manager_ctx);
+          },
+      .flags = writable ? 0 : DLPACK_FLAG_BITMASK_READ_ONLY,
+      .dl_tensor = {.data = owner->view.data,
+                    .device = {kDLCPU, 0},
+                    .ndim = owner->view.rank(),
+                    .dtype = ToDlpack(owner->view.dtype),
+                    .shape = owner->view.shape.data(),
+                    .strides = owner->view.strides.data()}};
+  return Exported(&*owner->managed);
 }
 
 }  // namespace graft::c

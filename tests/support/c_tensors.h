@@ -63,7 +63,7 @@ class CTensors {
  private:
   struct Entry {
     TensorRef tensor;
-    DLTensor dlpack = {};
+    DLTensor dlpack = {.device = {kDLCPU, 0}};
   };
 
   Device& device_;
