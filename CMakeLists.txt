@@ -48,7 +48,7 @@ endif()
 graft_precompile(graft_ir
   graft_passes graft_frontends graft_backends graft_cpu graft_reference
   graft_cuda graft_runtime graft_library graft_bench graft
-  graft_common_kernels make_kernels time_cpu_attention tune_decode tune_prompt
+  graft_common_kernels make_kernels tune_decode tune_prompt
   HEADERS ${GRAFT_COMMON_HEADERS})
 graft_batch_sources()
 

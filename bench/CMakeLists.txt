@@ -1,18 +1,15 @@
-add_executable(time_cpu_attention time_cpu_attention.cc)
-graft_configure(time_cpu_attention)
-target_link_libraries(time_cpu_attention PRIVATE graft::cpu graft::reference)
-
 add_executable(time_sampling time_sampling.cc)
 graft_configure(time_sampling)
 target_link_libraries(time_sampling PRIVATE graft::runtime)
 
 if(NOT GRAFT_HAVE_CUDA)
-  graft_layer(bench no_cuda.cc yardstick.cc USES graft::runtime)
+  graft_layer(bench cpu.cc no_cuda.cc yardstick.cc
+    USES graft::runtime graft::reference)
   return()
 endif()
 
 graft_layer(bench
-  backward.cc cache_cases.cc dense_decode.cc harness.cc prompt.cc step.cc
+  backward.cc cache_cases.cc cpu.cc dense_decode.cc harness.cc prompt.cc step.cc
   yardstick.cc
   USES graft::runtime graft::reference)
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "graft/ir/storage.h"
+#include "graft/ir/support/file.h"
 #include "graft/ir/support/status.h"
 
 namespace graft {
@@ -70,6 +71,7 @@ absl::StatusOr<Tensor> Tensor::FromBytes(DType dtype, Extents shape,
     tensor = Tensor(dtype, std::move(shape));
     std::memcpy(std::exchange(tensor.mutable_data_, nullptr), bytes.data(),
                 bytes.size());
+    ReleasePages(owner, bytes);
     return tensor;
   }
   tensor.dtype_ = dtype;
@@ -112,6 +114,7 @@ Tensor Tensor::Cast(DType dtype) const {
                      Convert<To, From>);
     });
   });
+  ReleasePages(owner_, bytes());
   return result;
 }
 

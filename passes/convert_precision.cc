@@ -6,6 +6,7 @@
 
 #include "graft/ir/decoder_names.h"
 #include "graft/ir/folding_builder.h"
+#include "graft/ir/support/progress.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/verifier.h"
 
@@ -50,9 +51,12 @@ class Converter {
           name, {cached.contains(name) ? half_ : type.dtype, type.shape}));
       if (cached.contains(name)) caches_.insert(inputs.back());
     }
-    const std::vector<Value> results = b_.Inline(
-        body, inputs,
-        [this](int id, const Node& node) { return Convert(id, node); });
+    Progress progress("Converting weights", std::ssize(body.nodes));
+    const std::vector<Value> results =
+        b_.Inline(body, inputs, [&](int id, const Node& node) {
+          progress.Advance();
+          return Convert(id, node);
+        });
     std::vector<std::pair<std::string, Value>> outputs;
     for (size_t i = 0; i < results.size(); ++i) {
       const std::string& name = graph_.result_names[i];

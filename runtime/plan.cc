@@ -2,10 +2,31 @@
 
 #include "graft/backends/catalog.h"
 #include "graft/backends/memory_plan.h"
+#include "graft/ir/support/progress.h"
 #include "graft/ir/support/status.h"
 #include "graft/passes/resolve.h"
 
 namespace graft {
+namespace {
+
+absl::Status LoadWeights(const Program& program, Device& device,
+                         std::vector<Buffer>& buffers) {
+  int64_t bytes = 0;
+  for (const BufferPlan& wanted : program.buffers)
+    bytes += wanted.constant.byte_size();
+  Progress progress("Loading weights", bytes);
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    const BufferPlan& wanted = program.buffers[i];
+    if (wanted.kind != BufferPlan::Kind::kConstant) continue;
+    GRAFT_ASSIGN_OR_RETURN(
+        buffers[i], wanted.transposed ? device.ShareTransposed(wanted.constant)
+                                      : device.Share(wanted.constant));
+    progress.Advance(wanted.constant.byte_size());
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
 
 absl::StatusOr<std::vector<Remark>> FuseFor(Graph& graph, const Device& device,
                                             const ArmRequest& arm,
@@ -31,16 +52,13 @@ absl::StatusOr<std::unique_ptr<Plan>> Plan::Create(
       In("intermediate results", device.Allocate(plan->program_.arena_bytes)));
   plan->buffers_ = std::move(externals);
   plan->buffers_.resize(plan->program_.buffers.size());
+  GRAFT_RETURN_IF_ERROR(
+      In("weights", LoadWeights(plan->program_, device, plan->buffers_)));
   std::vector<void*> addresses;
   for (size_t i = 0; i < plan->buffers_.size(); ++i) {
     const BufferPlan& wanted = plan->program_.buffers[i];
     Buffer& buffer = plan->buffers_[i];
-    if (wanted.kind == BufferPlan::Kind::kConstant) {
-      GRAFT_ASSIGN_OR_RETURN(
-          buffer, In("weights", wanted.transposed
-                                    ? device.ShareTransposed(wanted.constant)
-                                    : device.Share(wanted.constant)));
-    } else if (wanted.kind == BufferPlan::Kind::kScratch) {
+    if (wanted.kind == BufferPlan::Kind::kScratch) {
       buffer = Buffer(
           arena, static_cast<std::byte*>(arena.get()) + wanted.arena_offset);
     }

@@ -35,7 +35,8 @@ graft_test(backends_test runtime backends/linear_attention_test.cc
   backends/attention_test.cc backends/fusion_test.cc backends/ops_test.cc
   backends/sample_test.cc)
 graft_test(cpu_test runtime
-  backends/cpu/kernels_test.cc backends/cpu/score_program_test.cc)
+  backends/cpu/kernels_test.cc backends/cpu/score_program_test.cc
+  backends/cpu/steps_test.cc)
 target_include_directories(cpu_test SYSTEM PRIVATE "${GRAFT_HIGHWAY_INCLUDE}")
 graft_test(runtime_test runtime runtime/branch_test.cc runtime/decoder_test.cc
   runtime/verify_test.cc)

@@ -7,6 +7,7 @@
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 #include "graft/runtime/devices.h"
+#include "graft/tools/bench_cpu.h"
 #include "graft/tools/bench_prompt.h"
 #include "graft/tools/commands.h"
 #include "graft/tools/output.h"
@@ -128,12 +129,14 @@ void Print(const DeviceInfo& gpu, const std::vector<DecodeResult>& results,
 
 absl::Status Bench(const Arguments& arguments) {
   if (arguments.suite.empty())
-    return InvalidArgument("bench needs a suite, or step MODEL (see --help)");
+    return InvalidArgument(
+        "bench needs a suite, cpu, or step MODEL (see --help)");
   std::vector<DecodeShape> shapes;
   for (const std::string& text : arguments.shapes) {
     GRAFT_ASSIGN_OR_RETURN(shapes.emplace_back(),
                            In("--shape", ParseShape(text)));
   }
+  if (arguments.suite == "cpu") return BenchCpu(shapes, arguments);
   GRAFT_ASSIGN_OR_RETURN(
       const std::shared_ptr<Device> device,
       OpenDevice(arguments.device == "auto" ? "cuda" : arguments.device));

@@ -3,6 +3,7 @@
 
 #include "graft/ir/support/status.h"
 #include "graft/tools/commands.h"
+#include "graft/tools/progress_line.h"
 
 namespace graft::tools {
 namespace {
@@ -48,7 +49,7 @@ class CommandLine {
 
     CLI::App* bench = AddDevice(
         Add("bench", "Time kernels beside the memory limit and cuDNN", Bench));
-    bench->add_option("suite", a_.suite, "What to time, unless it is a step")
+    bench->add_option("suite", a_.suite, "Which of the GPU's kernels to time")
         ->check(CLI::IsMember(
             {"decode", "caches", "prefill", "backward", "linear"}));
     bench
@@ -59,6 +60,7 @@ class CommandLine {
     bench->add_option("--dtype", a_.dtype, "Element type (default: bf16)")
         ->check(CLI::IsMember({"f16", "bf16", "f32"}));
     AddBenchStep(bench);
+    AddBenchCpu(bench);
   }
 
   int Main(int argc, char** argv) {
@@ -72,6 +74,7 @@ class CommandLine {
       fmt::print(stderr, "{}", app_.help());
       return kBadInput;
     }
+    const ProgressListener listener(ProgressLine());
     const absl::Status status = command_(a_);
     if (!status.ok())
       return Fail(absl::IsDataLoss(status) ? kFailedCheck : kBadInput,
@@ -162,6 +165,21 @@ class CommandLine {
     AddList(app, "--kernel", a_.kernels, "[SITES=]NAME",
             "Use this kernel, and no other, for arm 1 (see: graft devices)");
     return app;
+  }
+
+  void AddBenchCpu(CLI::App* bench) {
+    CLI::App* app = bench->add_subcommand(
+        "cpu", "Time the CPU's kernels, or a decoder with each arm");
+    app->fallthrough()->parse_complete_callback([this] { a_.suite = "cpu"; });
+    CLI::Option* model =
+        app->add_option("model", a_.model, "A .onnx or .gir file");
+    for (CLI::Option* count :
+         {app->add_option("--context", a_.context, "Tokens in the prompt"),
+          app->add_option("--max-new", a_.max_new, "Tokens to generate")}) {
+      count->check(CLI::Range(int64_t{1}, kMaxSymbolValue))
+          ->capture_default_str()
+          ->needs(model);
+    }
   }
 
   CLI::App* AddTarget(CLI::App* app) {

@@ -5,11 +5,12 @@ find_library(GRAFT_HIGHWAY hwy REQUIRED)
 find_path(GRAFT_HIGHWAY_INCLUDE hwy/highway.h REQUIRED)
 
 graft_layer(cpu
-  cpu_device.cc cursor.cc linear_attention.cc matmul.cc pointwise.cc
-  positions.cc row_tile.cc rows.cc sample.cc varlen.cc
+  cpu_device.cc cursor.cc executable.cc linear_attention.cc matmul.cc
+  matmul_wide.cc pointwise.cc positions.cc relayout.cc row_tile.cc rows.cc
+  sample.cc varlen.cc
   flash/attention.cc flash/finish.cc flash/prepare.cc flash/score_evaluator.cc
   flash/backward.cc flash/tiles.cc
-  vector/products.cc vector/row_math.cc
+  vector/products.cc vector/row_math.cc vector/streams.cc
   USES graft::backends)
 target_include_directories(graft_cpu SYSTEM PRIVATE
   "${GRAFT_CBLAS_INCLUDE}" "${GRAFT_HIGHWAY_INCLUDE}")

@@ -6,101 +6,25 @@
 #include <cstring>
 
 #include "graft/backends/catalog.h"
+#include "graft/backends/cpu/executable.h"
 #include "graft/backends/cpu/flash/backward.h"
 #include "graft/backends/cpu/kernels.h"
-#include "graft/backends/cpu/sample.h"
+#include "graft/backends/cpu/tasks.h"
 #include "graft/ir/support/status.h"
 
 namespace graft::cpu {
 namespace {
 
-class StepRunner {
- public:
-  StepRunner(const Step& step, Inputs in, const TensorRef& out,
-             const SymbolValues& sizes)
-      : step_(step), in_(in), out_(out), sizes_(sizes) {}
-
-  void operator()(const Reshape&) const { Copy(in_[0], out_); }
-  void operator()(const Size& op) const {
-    Count(op.value.Evaluate(sizes_).value_or(0), out_);
-  }
-  void operator()(const Iota&) const { Count(0, out_); }
-  void operator()(const Cast&) const { CastElements(in_[0], out_); }
-  void operator()(const Elementwise& op) const { Apply(op.fn, in_, out_); }
-  void operator()(const Gather& op) { Note(Pick(op, in_, out_)); }
-  void operator()(const Scatter& op) { Note(Put(op, in_[0], in_[1], out_)); }
-  void operator()(const TopK&) const { RankRows(in_[0], out_); }
-  void operator()(const Reduce& op) const { ReduceRows(op.kind, in_[0], out_); }
-  void operator()(const CumSum&) const { SumUpRows(in_[0], out_); }
-  void operator()(const Softmax&) const { SoftmaxRows(in_[0], out_); }
-  void operator()(const MatMul&) const { Multiply(in_[0], in_[1], out_); }
-  void operator()(const Attention& op) {
-    Note(Attend(attention::MakeCall(op, in_, out_, sizes_)));
-  }
-
-  void operator()(const VarlenAttention& op) {
-    const absl::StatusOr<attention::VarlenCall> packed =
-        attention::MakeStepCall(op, in_, out_);
-    status_ = In(step_.label, packed.status());
-    if (packed.ok()) Note(AttendPacked(*packed));
-  }
-
-  void operator()(const LinearAttention& op) const {
-    AttendLinearly(attention::MakeCall(op, in_, out_));
-  }
-
-  void operator()(const Sample& op) const {
-    SampleRows(in_, op.offset.Evaluate(sizes_).value_or(0), out_);
-  }
-
-  void operator()(const Fused&) {
-    status_ = Internal("{}: the CPU runs no fused step", step_.label);
-  }
-
-  const absl::Status& status() const { return status_; }
-
- private:
-  void Note(const attention::Fault& fault) {
-    if (fault.step != 0) status_ = IndexError(step_, fault);
-  }
-
-  const Step& step_;
-  Inputs in_;
-  const TensorRef& out_;
-  const SymbolValues& sizes_;
-  absl::Status status_;
-};
-
-class CpuExecutable : public Executable {
- public:
-  CpuExecutable(const Program& program, std::vector<void*> buffers)
-      : program_(program), buffers_(std::move(buffers)) {}
-
-  absl::Status Launch(const SymbolValues& sizes) override {
-    std::vector<TensorRef> inputs;
-    for (size_t i = 0; i < program_.steps.size() && fault_.ok(); ++i) {
-      const Step& step = program_.steps[i];
-      const TensorRef output = step.output.Resolve(buffers_, sizes);
-      if (output.size() == 0) continue;
-      inputs.clear();
-      for (const View& input : step.inputs)
-        inputs.push_back(input.Resolve(buffers_, sizes));
-      StepRunner runner(step, inputs, output, sizes);
-      std::visit(runner, step.op);
-      fault_ = runner.status();
-    }
-    return absl::OkStatus();
-  }
-
-  absl::Status Wait() override {
-    return std::exchange(fault_, absl::OkStatus());
-  }
-
- private:
-  const Program& program_;
-  std::vector<void*> buffers_;
-  absl::Status fault_;
-};
+// Maps the pages of a file now, and not in the first run.
+void Touch(std::string_view bytes) {
+  constexpr int64_t kPage = 4096;
+  constexpr double kFaultWork = 1e4;
+  RunRanges(std::ssize(bytes) / kPage, kFaultWork, 1,
+            [&](int64_t begin, int64_t end) {
+              const volatile char* data = bytes.data();
+              for (int64_t page = begin; page < end; ++page) data[page * kPage];
+            });
+}
 
 class CpuDevice : public Device {
  public:
@@ -128,6 +52,7 @@ class CpuDevice : public Device {
   }
 
   absl::StatusOr<Buffer> Share(const Tensor& tensor) override {
+    Touch(tensor.bytes());
     return Buffer(std::make_shared<Tensor>(tensor),
                   const_cast<void*>(tensor.data()));
   }
@@ -148,7 +73,7 @@ class CpuDevice : public Device {
 
   absl::StatusOr<std::unique_ptr<Executable>> Compile(
       const Program& program, std::vector<void*> buffers) override {
-    return std::make_unique<CpuExecutable>(program, std::move(buffers));
+    return MakeExecutable(program, buffers);
   }
 
   int64_t WorkspaceBytes(const attention::VarlenCall&) const override {

@@ -2,29 +2,26 @@
 
 namespace graft::cpu {
 
-Cursor::Cursor(const TensorRef& tensor)
-    : tensor_{tensor.data, tensor.dtype, {1}, {0}} {
-  for (int axis = 0; axis < tensor.rank(); ++axis) {
-    const int64_t extent = tensor.shape[axis];
-    const int64_t stride = tensor.strides[axis];
-    if (extent == 1) continue;
-    if (tensor_.shape.back() != 1 &&
-        tensor_.strides.back() != extent * stride) {
-      tensor_.shape.push_back(1);
-      tensor_.strides.push_back(0);
+Cursor::Cursor(const TensorRef& tensor, int64_t position)
+    : data_(static_cast<std::byte*>(tensor.data)), dtype_(tensor.dtype) {
+  axes_[0] = {1, 1, 0};
+  for (int i = tensor.rank() - 1; i >= 0; --i) {
+    const Axis outer{tensor.shape[i], tensor.strides[i], 0};
+    Axis& inner = axes_[rank_ - 1];
+    if (outer.extent == 1) continue;
+    if (inner.extent == 1) {
+      inner = outer;
+    } else if (outer.stride == inner.extent * inner.stride) {
+      inner.extent *= outer.extent;
+    } else {
+      axes_[rank_++] = outer;
     }
-    tensor_.shape.back() *= extent;
-    tensor_.strides.back() = stride;
   }
-  index_.resize(tensor_.shape.size());
-}
-
-void Cursor::Advance(int64_t count) {
-  for (size_t axis = index_.size(); axis-- > 0; count = 1) {
-    index_[axis] += count;
-    offset_ += count * tensor_.strides[axis];
-    if (index_[axis] < tensor_.shape[axis]) return;
-    offset_ -= std::exchange(index_[axis], 0) * tensor_.strides[axis];
+  for (int i = 0; i < rank_ && position > 0; ++i) {
+    Axis& axis = axes_[i];
+    axis.index = position % axis.extent;
+    offset_ += axis.index * axis.stride;
+    position /= axis.extent;
   }
 }
 

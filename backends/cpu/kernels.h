@@ -28,6 +28,10 @@ void SoftmaxRows(const TensorRef& input, const TensorRef& output);
 void Multiply(const TensorRef& left, const TensorRef& right,
               const TensorRef& output);
 
+// What Multiply does for f64 and integers, at a depth of at least one.
+void MultiplyWide(const TensorRef& left, const TensorRef& right,
+                  const TensorRef& output);
+
 // Fused attention, in memory that is linear in the number of keys. Checks the
 // key lengths before it writes anything.
 attention::Fault Attend(const attention::Call& call);

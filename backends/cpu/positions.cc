@@ -59,8 +59,10 @@ void RankRows(const TensorRef& input, const TensorRef& output) {
     Cursor from(input);
     Cursor to(output);
     const int64_t count = output.shape.back();
-    std::vector<T> row(input.shape.back());
-    Extents order(row.size());
+    thread_local std::vector<T> row;
+    thread_local Extents order;
+    row.resize(input.shape.back());
+    order.resize(row.size());
     const auto before = [&](int64_t a, int64_t b) {
       if (std::isnan(row[a]) != std::isnan(row[b])) return std::isnan(row[a]);
       return row[a] == row[b] || std::isnan(row[a]) ? a < b : row[a] > row[b];

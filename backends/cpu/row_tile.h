@@ -17,6 +17,10 @@ inline void* Address(const attention::Strided& tensor, DType dtype,
 void LoadRow(DType dtype, const void* from, int64_t stride, int64_t width,
              float* to);
 
+// Few rows wait for memory, which is fastest in long runs. So they are
+// multiplied with up to this many at a time.
+inline constexpr int kLongestRun = 16 * kTile;
+
 using RowAddresses = std::vector<const void*>;
 
 // The first `count` rows of a matrix; `table` keeps their addresses.
@@ -34,11 +38,9 @@ class RowTile {
   bool loadable() const { return stride_ == 1 && width_ % kLanes == 0; }
 
   // Returns room for the address of each new row.
-  const void** Replace(int count) {
-    count_ = count;
-    at_.resize(count);
-    return at_.data();
-  }
+  const void** Replace(int count);
+  // With rows that are `stride` elements apart.
+  void Replace(int count, const void* first, int64_t stride);
 
   // As Copied unless they are loadable.
   Rows InPlace();

@@ -9,6 +9,7 @@
 #include "graft/backends/cuda/cudnn_attention.h"
 #include "graft/backends/cuda/driver.h"
 #include "graft/ir/support/parallel.h"
+#include "graft/ir/support/progress.h"
 
 namespace graft::cuda {
 namespace {
@@ -193,8 +194,10 @@ absl::StatusOr<std::vector<Kernel>> Gpu::Load(
     }
   }
   std::vector<absl::StatusOr<std::string>> images(missing.size());
+  Progress progress("Compiling kernels", std::ssize(missing));
   ParallelFor(missing.size(), [&](size_t i) {
     images[i] = CompileCached(missing[i]->text, target_, DefaultCacheFolder());
+    progress.Advance();
   });
   const std::scoped_lock lock(mutex_);
   for (size_t i = 0; i < missing.size(); ++i) {

@@ -2,10 +2,9 @@
 
 #include <absl/container/flat_hash_map.h>
 
-#include <climits>
-
 #include "graft/frontends/onnx/op_index.h"
 #include "graft/ir/decoder_names.h"
+#include "graft/ir/support/progress.h"
 #include "graft/ir/support/text.h"
 
 namespace graft {
@@ -33,6 +32,8 @@ struct Scope {
   Attributes attributes;  // Those of the function.
   std::string prefix;
   absl::flat_hash_map<std::string_view, Item> items;
+
+  bool is_main() const { return outer == nullptr && prefix.empty(); }
 
   absl::StatusOr<Item> Find(std::string_view name) const {
     if (const auto found = items.find(name); found != items.end())
@@ -125,11 +126,13 @@ Result Choose(NodeContext& c, Value condition, Value then, Value other) {
 // One walk over the model, with the sizes as the solver knows them now.
 class Round {
  public:
-  Round(const Functions& functions, SizeSolver& solver, TensorReader& tensors)
+  Round(const Functions& functions, SizeSolver& solver, TensorReader& tensors,
+        Progress& progress)
       : builder_(solver.ranges()),
         functions_(functions),
         solver_(solver),
-        tensors_(tensors) {}
+        tensors_(tensors),
+        progress_(progress) {}
 
   absl::StatusOr<Graph> Import(const pb::ModelProto& model) {
     const pb::GraphProto& graph = model.graph();
@@ -185,6 +188,7 @@ class Round {
           builder_.Add(Constant{std::move(tensor)}, {}, proto.name());
       GRAFT_RETURN_IF_ERROR(builder_.status());
       GRAFT_RETURN_IF_ERROR(scope.Define(proto.name(), {value}));
+      if (scope.is_main()) progress_.Advance();
     }
     GRAFT_RETURN_IF_ERROR(AddNodes(graph.node(), scope));
     Items results;
@@ -207,6 +211,7 @@ class Round {
                               QuoteIfNeeded(node.op_type())),
                   status);
       }
+      if (scope.is_main()) progress_.Advance();
     }
     return absl::OkStatus();
   }
@@ -332,6 +337,7 @@ class Round {
   const Functions& functions_;
   SizeSolver& solver_;
   TensorReader& tensors_;
+  Progress& progress_;
 };
 
 // A decoder's mask covers its past and new tokens, though exports only index
@@ -356,9 +362,8 @@ void AssumeDecoderSizes(const Graph& graph, SizeSolver& solver) {
 absl::StatusOr<Graph> Import(const std::filesystem::path& path,
                              const MappedFile& file, const StandIn& stand_in) {
   auto model = std::make_shared<pb::ModelProto>();
-  if (file.bytes.size() > INT_MAX ||
-      !model->ParseFromArray(file.bytes.data(),
-                             static_cast<int>(file.bytes.size()))) {
+  RawData raw;
+  if (!ParseModel(file.bytes, *model, raw)) {
     if (file.bytes.starts_with("version https://git-lfs")) {
       return InvalidArgument(
           "this is a Git LFS pointer; fetch the model with `git lfs pull`");
@@ -368,12 +373,15 @@ absl::StatusOr<Graph> Import(const std::filesystem::path& path,
   if (!model->has_graph())
     return InvalidArgument("not an ONNX model: it holds no graph");
   GRAFT_ASSIGN_OR_RETURN(const Functions functions, Functions::Of(*model));
-  TensorReader tensors(path, model, stand_in);
+  TensorReader tensors(path, model, file.owner, std::move(raw), stand_in);
   SizeSolver solver;
   for (int round = 1;; ++round) {
     const int64_t facts = solver.facts();
+    Progress progress("Reading the model",
+                      int64_t{model->graph().initializer_size()} +
+                          model->graph().node_size());
     absl::StatusOr<Graph> graph =
-        Round(functions, solver, tensors).Import(*model);
+        Round(functions, solver, tensors, progress).Import(*model);
     if (graph.ok() && solver.facts() == facts)
       AssumeDecoderSizes(*graph, solver);
     if (solver.facts() == facts || round == kMaxRounds) return graph;

@@ -55,11 +55,20 @@ absl::StatusOr<DType> ToDType(int64_t onnx_type) {
 }
 
 absl::StatusOr<Tensor> TensorReader::Read(const pb::TensorProto& proto) {
+  if (const auto found = read_.find(&proto); found != read_.end())
+    return found->second;
+  GRAFT_ASSIGN_OR_RETURN(Tensor tensor, Decode(proto));
+  return read_[&proto] = std::move(tensor);
+}
+
+absl::StatusOr<Tensor> TensorReader::Decode(const pb::TensorProto& proto) {
   GRAFT_ASSIGN_OR_RETURN(const DType dtype, ToDType(proto.data_type()));
   const Extents shape(proto.dims().begin(), proto.dims().end());
   if (proto.data_location() == pb::TensorProto::EXTERNAL)
     return stand_in_ ? stand_in_(dtype, shape)
                      : ReadExternal(proto, dtype, shape);
+  if (const auto found = raw_.find(&proto); found != raw_.end())
+    return Tensor::FromBytes(dtype, shape, found->second, file_);
   const auto view = [&](std::string_view bytes) {
     return Tensor::FromBytes(dtype, shape, bytes, model_);
   };

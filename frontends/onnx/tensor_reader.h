@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "graft/frontends/model_file.h"
+#include "graft/frontends/onnx/model_parser.h"
 #include "graft/ir/support/file.h"
 #include "graft/ir/tensor.h"
 
@@ -12,7 +13,6 @@ namespace graft::onnx {
 
 namespace pb {
 class AttributeProto;
-class TensorProto;
 }  // namespace pb
 
 absl::StatusOr<DType> ToDType(int64_t onnx_type);
@@ -20,16 +20,20 @@ absl::StatusOr<DType> ToDType(int64_t onnx_type);
 // Turns a model's TensorProtos into tensors, without copies where it can.
 class TensorReader {
  public:
-  // `model` owns the protos that Read is given.
+  // `model` owns the protos that Read is given, and `file` their `raw` data.
   TensorReader(std::filesystem::path model_path,
-               std::shared_ptr<const void> model, StandIn stand_in)
+               std::shared_ptr<const void> model,
+               std::shared_ptr<const void> file, RawData raw, StandIn stand_in)
       : model_path_(std::move(model_path)),
         model_(std::move(model)),
-        stand_in_(std::move(stand_in)) {}
+        stand_in_(std::move(stand_in)),
+        file_(std::move(file)),
+        raw_(std::move(raw)) {}
 
   absl::StatusOr<Tensor> Read(const pb::TensorProto& proto);
 
  private:
+  absl::StatusOr<Tensor> Decode(const pb::TensorProto& proto);
   absl::StatusOr<Tensor> ReadExternal(const pb::TensorProto& proto, DType dtype,
                                       Extents shape);
   absl::StatusOr<MappedFile> Open(const std::string& location);
@@ -37,7 +41,11 @@ class TensorReader {
   std::filesystem::path model_path_;
   std::shared_ptr<const void> model_;
   StandIn stand_in_;
+  std::shared_ptr<const void> file_;
+  RawData raw_;
   std::map<std::string, MappedFile> files_;
+  // So that what must be copied is copied once.
+  std::map<const pb::TensorProto*, Tensor> read_;
 };
 
 }  // namespace graft::onnx

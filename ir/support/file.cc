@@ -24,6 +24,12 @@ absl::Status SystemError(std::string_view action,
                       std::generic_category().message(error))};
 }
 
+struct Unmapper {
+  size_t size;
+
+  void operator()(void* data) const { munmap(data, size); }
+};
+
 bool WriteAll(int file, std::span<const std::string_view> pieces) {
   for (std::string_view rest : pieces) {
     while (!rest.empty()) {
@@ -51,9 +57,18 @@ absl::StatusOr<MappedFile> MapFile(const std::filesystem::path& path) {
   if (size == 0) return MappedFile{};
   void* data = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file, 0);
   if (data == MAP_FAILED) return SystemError("map", path);
-  return MappedFile{
-      std::shared_ptr<void>(data, [size](void* p) { munmap(p, size); }),
-      {static_cast<const char*>(data), size}};
+  return MappedFile{std::shared_ptr<void>(data, Unmapper{size}),
+                    {static_cast<const char*>(data), size}};
+}
+
+void ReleasePages(const std::shared_ptr<const void>& owner,
+                  std::string_view bytes) {
+  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  if (bytes.size() < page || std::get_deleter<Unmapper>(owner) == nullptr)
+    return;
+  const size_t before = reinterpret_cast<uintptr_t>(bytes.data()) % page;
+  madvise(const_cast<char*>(bytes.data()) - before, before + bytes.size(),
+          MADV_DONTNEED);
 }
 
 absl::Status WriteFileAtomically(const std::filesystem::path& path,

@@ -18,6 +18,11 @@ struct MappedFile {
 
 absl::StatusOr<MappedFile> MapFile(const std::filesystem::path& path);
 
+// If `owner` is that of a MappedFile, takes these bytes of it out of the
+// resident set. They can still be read.
+void ReleasePages(const std::shared_ptr<const void>& owner,
+                  std::string_view bytes);
+
 // Writes the pieces in order. The file appears whole, or stays as it was.
 absl::Status WriteFileAtomically(const std::filesystem::path& path,
                                  std::span<const std::string_view> pieces);

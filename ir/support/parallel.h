@@ -8,7 +8,8 @@
 namespace graft {
 
 // The threads that share a loop, the caller's among them: GRAFT_THREADS if that
-// is a positive number, else one for each core that the process may use.
+// is a positive number, else one for each core that the process may use,
+// within the quota of its container.
 int ThreadCount();
 
 // Calls `task(i)` for each i below `count`, starting them in that order, and

@@ -3,6 +3,7 @@
 #include "graft/frontends/safetensors.h"
 #include "graft/ir/builder.h"
 #include "graft/ir/support/file.h"
+#include "graft/ir/support/progress.h"
 #include "graft/ir/text.h"
 #include "graft/tests/support/testing.h"
 
@@ -141,6 +142,26 @@ TEST(ModelFileTest, DamagedWeightsNameTheCause) {
   EXPECT_ERROR(LoadModel(model), "@w0 is stored as f32[1], not bf16[10,10]");
   fs::remove(weights);
   EXPECT_ERROR(LoadModel(model), "cannot read " + weights.string());
+}
+
+TEST(ModelFileTest, ReadingReportsItsProgress) {
+  std::vector<double> shares;
+  {
+    const ProgressListener listener([&](std::string_view task, double share) {
+      EXPECT_EQ(task, "Reading the model");
+      shares.push_back(share);
+    });
+    ASSERT_OK(LoadModel(Example("tiny-llama/model.onnx")));
+  }
+  const size_t reports = shares.size();
+  const auto end = std::ranges::find(shares, 1);
+  ASSERT_GT(end - shares.begin(), 100);
+  EXPECT_TRUE(std::is_sorted(shares.begin(), end));
+  EXPECT_EQ(shares.front(), 0);
+  EXPECT_GT(end[-1], 0.99);
+  EXPECT_EQ(shares.back(), 1);
+  ASSERT_OK(LoadModel(Example("tiny-llama/model.onnx")));
+  EXPECT_EQ(shares.size(), reports);
 }
 
 TEST(ModelFileTest, GoesByTheExtension) {

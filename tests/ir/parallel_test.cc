@@ -34,6 +34,20 @@ TEST(ParallelTest, LoopsNestAndComeFromSeveralThreads) {
   }
 }
 
+TEST(ParallelTest, SleepingThreadsWakeAndAreWaitedFor) {
+  constexpr std::chrono::milliseconds kLong(5);
+  for (int round = 0; round < 5; ++round) {
+    MeetOnEveryThread();
+    std::atomic<int> finished = 0;
+    ParallelFor(2, [&](size_t i) {
+      std::this_thread::sleep_for(kLong * (1 + i));
+      ++finished;
+    });
+    EXPECT_EQ(finished, 2);
+    std::this_thread::sleep_for(kLong);
+  }
+}
+
 TEST(ParallelTest, ExceptionReachesTheCaller) {
   EXPECT_THROW(ParallelFor(100, [](size_t) { throw std::bad_alloc(); }),
                std::bad_alloc);

@@ -13,10 +13,13 @@ using attention::Call;
 using attention::Params;
 using attention::Request;
 
-// A request's keys are split until it has this many tasks, or until a split
-// would have too few tiles to be worth its merge.
-constexpr int64_t kTasksWanted = 64;
-constexpr int kLeastTiles = 8;
+// A request's keys are split until it has one of these many tasks, or until a
+// split would have too few tiles to be worth its merge.
+struct SplitRule {
+  int64_t tasks;
+  int64_t least_tiles;
+};
+constexpr std::array<SplitRule, 2> kSplitRules = {{{16, 2}, {64, 8}}};
 // Tasks are run in waves, which bounds the memory for them and their results.
 constexpr size_t kWaveTasks = 4096;
 constexpr int64_t kWaveFloats = 1 << 21;
@@ -24,21 +27,33 @@ constexpr int64_t kWaveFloats = 1 << 21;
 class Partials {
  public:
   Partial Take(int64_t rows, int64_t width) {
-    states_.resize(rows);
+    states_.resize(std::max(rows, kLeastRows));
     return {states_.data(), sums_.Take(rows, width)};
   }
 
  private:
+  static constexpr int64_t kLeastRows = 4096;
+
   std::vector<SoftmaxState> states_;
   Scratch sums_;
 };
 
 class Wave {
  public:
-  void Add(const Call& call, const Block& block, int64_t most_splits) {
+  // A growing sequence must not make them allocate.
+  Wave() {
+    tasks_.reserve(kWaveTasks);
+    merges_.reserve(kWaveTasks);
+  }
+
+  // The request has this many `blocks`, over all KV heads.
+  void Add(const Call& call, const Block& block, int64_t blocks) {
     const int tiles = KeyTiles(call.params, block).size();
-    const auto splits = static_cast<int>(std::max<int64_t>(
-        1, std::min<int64_t>(most_splits, tiles / kLeastTiles)));
+    int splits = 1;
+    for (const auto& [tasks, least_tiles] : kSplitRules) {
+      splits = std::max(splits, static_cast<int>(std::min(
+                                    tasks / blocks, tiles / least_tiles)));
+    }
     for (int split = 0; split < splits; ++split)
       tasks_.push_back({block, tiles, split, splits, partial_rows_});
     if (splits > 1) {
@@ -136,7 +151,7 @@ attention::Fault Attend(const Call& call) {
         const auto count = static_cast<int>(
             std::min<int64_t>(kBlockRows, rows - i * kBlockRows));
         wave.Add(call, {request, kv_head, i * kBlockRows, count},
-                 kTasksWanted / (blocks * p.kv_heads));
+                 blocks * p.kv_heads);
       }
     }
   }

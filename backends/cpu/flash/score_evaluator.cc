@@ -166,12 +166,16 @@ void ScoreEvaluator::Run(const ScoreRow& row, int first_key, int count,
     if ((instruction.sources & changed) == 0) continue;
     if (instruction.leaf != nullptr) {
       RunLeaf(instruction, registers_[i]);
-    } else {
-      const std::array<int, 4>& of = instruction.operands;
-      instruction.kernel(&registers_[of[0]], &registers_[of[1]],
-                         &registers_[of[2]], &registers_[i],
-                         instruction.uniform());
+      continue;
     }
+    const std::array<int, 4>& of = instruction.operands;
+    Register& to = registers_[i];
+    instruction.kernel(&registers_[of[0]], &registers_[of[1]],
+                       &registers_[of[2]], &to,
+                       instruction.uniform() ? kLanes : kTile);
+    if (!instruction.uniform()) continue;
+    instruction.type == DType::kF32 ? to.real.fill(float{to.real[0]})
+                                    : to.whole.fill(int64_t{to.whole[0]});
   }
   std::copy_n(registers_[register_of_term_.back()].real.begin(), kTile, scores);
 }

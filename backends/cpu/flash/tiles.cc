@@ -17,9 +17,6 @@ using Tile = KeyTiles::Tile;
 // Up to here, keys and values are multiplied where they lie. For more rows it
 // pays to transpose the keys and to widen the values first.
 constexpr int kFewRows = 16;
-// Few rows wait for memory, which is fastest in long runs. So their tiles are
-// joined, up to this many keys.
-constexpr int kLongestRun = 16 * kTile;
 
 // What a thread keeps from task to task, so that it rarely allocates.
 struct Workspace {

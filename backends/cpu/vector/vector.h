@@ -2,9 +2,11 @@
 // sets, and the best that the processor has is picked at run time.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <limits>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -19,6 +21,8 @@ inline constexpr int kLanes = 16;
 inline constexpr int kTile = 64;
 // The most rows that a product fetches ahead.
 inline constexpr int kRowsAhead = 16;
+// The rows of c that MultiplyAdd keeps in registers.
+inline constexpr int kHighestBlock = 6;
 inline constexpr float kHidden = -std::numeric_limits<float>::infinity();
 
 constexpr int64_t Padded(int64_t count) {
@@ -46,16 +50,30 @@ class Scratch {
   // Its contents are left over from earlier uses.
   Matrix Take(int64_t rows, int64_t width) {
     const auto lines = static_cast<size_t>(rows * Padded(width) / kLanes);
-    if (lines > lines_.size()) lines_.resize(lines);
-    return {reinterpret_cast<float*>(lines_.data()), Padded(width)};
+    if (lines > capacity_) {
+      capacity_ = std::max({lines, 2 * capacity_, kLeastLines});
+      lines_ = std::make_unique_for_overwrite<Lines>(capacity_);
+    }
+    return {reinterpret_cast<float*>(lines_.get()), Padded(width)};
   }
 
  private:
   struct alignas(kLanes * sizeof(float)) Line {
     std::array<float, kLanes> values;
   };
-  std::vector<Line> lines_;
+  using Lines = Line[];  // NOLINT(modernize-avoid-c-arrays)
+
+  // Pages cost nothing until they are touched. With this many, uses that grow
+  // with a sequence rarely allocate a second time.
+  static constexpr size_t kLeastLines = 8192;
+
+  std::unique_ptr<Lines> lines_;
+  size_t capacity_ = 0;
 };
+
+constexpr bool IsRowType(DType dtype) {
+  return dtype == DType::kI8 || (IsFloat(dtype) && dtype != DType::kF64);
+}
 
 // Contiguous rows anywhere in memory, of f32, f16, bf16, fp8 or i8. `at` has
 // WholeTiles(count) + kRowsAhead entries, all of which can be read.
@@ -78,6 +96,7 @@ void DotRows(Matrix a, int rows, const Rows& b, Matrix c);
 // c[i] += the sum of a[i][j] * b[j].
 void AddRows(Matrix a, int rows, const Rows& b, Matrix c);
 
+void WidenRows(const Rows& from, Matrix to);
 // It may write Padded(from.count) columns.
 void Transpose(const Rows& from, Matrix to);
 
@@ -111,18 +130,26 @@ struct SoftmaxState {
 float Weigh(float scale, int begin, int end, int count, float* scores,
             SoftmaxState& state);
 
-// The counts of these three are multiples of kLanes.
+// The counts of these four are multiples of kLanes.
 void Divide(int64_t count, float divisor, float* x);
 // x becomes elu(x) + 1.
 void MapFeatures(int64_t count, float* x);
+void Accumulate(int64_t count, const float* addend, float* sum);
 // sum += addend, where `lost` carries what rounding has dropped from the sum.
 void AddCompensated(int64_t count, const float* addend, float* sum,
                     float* lost);
 
-// Computes kTile elements from up to three arrays of as many, none of which is
-// the result. If they are `uniform`, all elements of an array are equal.
+// Along a row of any length. Sums are taken in f64.
+double Total(const float* x, int64_t count);
+// The first NaN, else the first of the greatest; `count` is positive.
+int64_t FindGreatest(const float* x, int64_t count);
+// In place, on a row that has room for Padded(count) entries.
+void Normalise(int64_t count, float* x);
+
+// Computes `count` elements, a multiple of kLanes, from up to three arrays of
+// as many, none of which is the result.
 using TermKernel = void (*)(const void* a, const void* b, const void* c,
-                            void* result, bool uniform);
+                            void* result, int64_t count);
 
 // Operands and result are floats for f32, and int64_t for any other type.
 TermKernel KernelFor(Fn fn, DType type);

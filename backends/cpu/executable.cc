@@ -1,0 +1,188 @@
+#include "graft/backends/cpu/executable.h"
+
+#include <absl/container/flat_hash_map.h>
+
+#include "graft/backends/cpu/kernels.h"
+#include "graft/backends/cpu/relayout.h"
+#include "graft/backends/cpu/sample.h"
+#include "graft/ir/support/status.h"
+
+namespace graft::cpu {
+namespace {
+
+class StepRunner {
+ public:
+  StepRunner(const Step& step, Inputs in, const TensorRef& out,
+             const SymbolValues& sizes)
+      : step_(step), in_(in), out_(out), sizes_(sizes) {}
+
+  void operator()(const Reshape&) const { Copy(in_[0], out_); }
+  void operator()(const Size& op) const {
+    Count(op.value.Evaluate(sizes_).value_or(0), out_);
+  }
+  void operator()(const Iota&) const { Count(0, out_); }
+  void operator()(const Cast&) const { CastElements(in_[0], out_); }
+  void operator()(const Elementwise& op) const { Apply(op.fn, in_, out_); }
+  void operator()(const Gather& op) { Note(Pick(op, in_, out_)); }
+  void operator()(const Scatter& op) { Note(Put(op, in_[0], in_[1], out_)); }
+  void operator()(const TopK&) const { RankRows(in_[0], out_); }
+  void operator()(const Reduce& op) const { ReduceRows(op.kind, in_[0], out_); }
+  void operator()(const CumSum&) const { SumUpRows(in_[0], out_); }
+  void operator()(const Softmax&) const { SoftmaxRows(in_[0], out_); }
+  void operator()(const MatMul&) const { Multiply(in_[0], in_[1], out_); }
+  void operator()(const Attention& op) {
+    Note(Attend(attention::MakeCall(op, in_, out_, sizes_)));
+  }
+
+  void operator()(const VarlenAttention& op) {
+    const absl::StatusOr<attention::VarlenCall> packed =
+        attention::MakeStepCall(op, in_, out_);
+    status_ = In(step_.label, packed.status());
+    if (packed.ok()) Note(AttendPacked(*packed));
+  }
+
+  void operator()(const LinearAttention& op) const {
+    AttendLinearly(attention::MakeCall(op, in_, out_));
+  }
+
+  void operator()(const Sample& op) const {
+    SampleRows(in_, op.offset.Evaluate(sizes_).value_or(0), out_);
+  }
+
+  void operator()(const Fused&) {
+    status_ = Internal("{}: the CPU runs no fused step", step_.label);
+  }
+
+  const absl::Status& status() const { return status_; }
+
+ private:
+  void Note(const attention::Fault& fault) {
+    if (fault.step != 0) status_ = IndexError(step_, fault);
+  }
+
+  const Step& step_;
+  Inputs in_;
+  const TensorRef& out_;
+  const SymbolValues& sizes_;
+  absl::Status status_;
+};
+
+// A size that depends on symbols, and everywhere that it is used.
+struct Variable {
+  // The address of a view's first element.
+  struct Start {
+    TensorRef* tensor;
+    std::byte* buffer;
+  };
+
+  Dim dim;
+  std::optional<int64_t> value;
+  std::vector<int64_t*> entries;  // Of shapes and strides.
+  std::vector<Start> starts;
+
+  void Update(const SymbolValues& sizes) {
+    const int64_t now = dim.Evaluate(sizes).value_or(0);
+    if (std::exchange(value, now) == now) return;
+    for (int64_t* entry : entries) *entry = now;
+    for (const auto& [tensor, buffer] : starts)
+      tensor->data = buffer + now * SizeOf(tensor->dtype);
+  }
+};
+
+// Views are resolved once. A launch evaluates each distinct size, and rewrites
+// only what has changed since the launch before.
+class CpuExecutable : public Executable {
+ public:
+  CpuExecutable(const Program& program, const std::vector<void*>& buffers)
+      : steps_(Relayout(program)) {
+    size_t views = 0;
+    for (const Step& step : steps_) views += step.inputs.size() + 1;
+    tensors_.reserve(views);  // Variables point into it.
+    Index index;
+    for (const Step& step : steps_) {
+      Add(step.output, buffers, index);
+      for (const View& input : step.inputs) Add(input, buffers, index);
+    }
+  }
+
+  absl::Status Launch(const SymbolValues& sizes) override {
+    for (Variable& variable : variables_) variable.Update(sizes);
+    const TensorRef* next = tensors_.data();
+    for (size_t i = 0; i < steps_.size() && fault_.ok(); ++i) {
+      const Step& step = steps_[i];
+      const TensorRef& output = *next;
+      const Inputs inputs(next + 1, step.inputs.size());
+      next += inputs.size() + 1;
+      Prefetch(i + 1, next);
+      if (output.size() == 0) continue;
+      StepRunner runner(step, inputs, output, sizes);
+      std::visit(runner, step.op);
+      fault_ = runner.status();
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Wait() override {
+    return std::exchange(fault_, absl::OkStatus());
+  }
+
+ private:
+  using Index = absl::flat_hash_map<std::string, size_t>;
+
+  Variable& VariableFor(const Dim& dim, Index& index) {
+    const auto [entry, added] =
+        index.try_emplace(dim.ToString(), variables_.size());
+    if (added) variables_.push_back({dim});
+    return variables_[entry->second];
+  }
+
+  void Add(const View& view, const std::vector<void*>& buffers, Index& index) {
+    auto* buffer = static_cast<std::byte*>(buffers[view.buffer]);
+    TensorRef& tensor = tensors_.emplace_back(TensorRef{
+        buffer, view.dtype, Extents(view.rank()), Extents(view.rank())});
+    const auto set = [&](const Dim& dim, int64_t& entry) {
+      entry = dim.offset();
+      if (!dim.is_constant()) VariableFor(dim, index).entries.push_back(&entry);
+    };
+    for (int axis = 0; axis < view.rank(); ++axis) {
+      set(view.shape[axis], tensor.shape[axis]);
+      set(view.strides[axis], tensor.strides[axis]);
+    }
+    if (buffer == nullptr) return;
+    if (view.offset.is_constant()) {
+      tensor.data = tensor.At(view.offset.offset());
+    } else {
+      VariableFor(view.offset, index).starts.push_back({&tensor, buffer});
+    }
+  }
+
+  // Weights push all of this out of the caches between one launch and the next.
+  void Prefetch(size_t index, const TensorRef* tensors) const {
+    constexpr int64_t kUsualViews = 3;
+    if (index + 1 >= steps_.size() ||
+        tensors_.data() + tensors_.size() - tensors < 2 * kUsualViews)
+      return;
+    __builtin_prefetch(&steps_[index + 1].op);
+    __builtin_prefetch(&steps_[index + 1].inputs);
+    for (int64_t i = 0; i < kUsualViews; ++i) {
+      __builtin_prefetch(tensors[i].shape.data());
+      __builtin_prefetch(tensors[i].strides.data());
+      __builtin_prefetch(tensors + kUsualViews + i);
+    }
+  }
+
+  std::vector<Step> steps_;
+  std::vector<TensorRef>
+      tensors_;  // Of each step: its output, then its inputs.
+  std::vector<Variable> variables_;
+  absl::Status fault_;
+};
+
+}  // namespace
+
+std::unique_ptr<Executable> MakeExecutable(const Program& program,
+                                           const std::vector<void*>& buffers) {
+  return std::make_unique<CpuExecutable>(program, buffers);
+}
+
+}  // namespace graft::cpu
