@@ -15,12 +15,6 @@ namespace attention {
 struct BackwardCall;
 }  // namespace attention
 
-// Device memory; the pointer is an address on the device.
-using Buffer = std::shared_ptr<void>;
-
-// A CUstream or cudaStream_t; empty for the device's own queue.
-using Stream = std::optional<void*>;
-
 // Queues some work.
 using Queued = std::function<absl::Status()>;
 

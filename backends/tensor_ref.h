@@ -1,10 +1,19 @@
+// Memory and queues, on the host or a device.
 #pragma once
 
 #include <cstddef>
+#include <memory>
+#include <optional>
 
 #include "graft/ir/tensor.h"
 
 namespace graft {
+
+// Device memory; the pointer is an address on the device.
+using Buffer = std::shared_ptr<void>;
+
+// A CUstream or cudaStream_t; empty for the device's own queue.
+using Stream = std::optional<void*>;
 
 // A strided tensor in memory that someone else owns, on the host or a device.
 // The default value stands for an absent tensor.

@@ -69,9 +69,9 @@ class Server {
  private:
   absl::StatusOr<TensorRef> Upload(const Tensor& tensor) {
     GRAFT_ASSIGN_OR_RETURN(buffers_.emplace_back(),
-                           device_->Allocate(tensor.byte_size()));
-    GRAFT_RETURN_IF_ERROR(device_->Write(buffers_.back().get(), tensor.data(),
-                                         tensor.byte_size()));
+                           graft::Allocate(*device_, tensor.byte_size()));
+    GRAFT_RETURN_IF_ERROR(graft::CopyToDevice(
+        *device_, buffers_.back().get(), tensor.data(), tensor.byte_size()));
     return TensorRef::Dense(buffers_.back().get(), tensor.dtype(),
                             tensor.shape());
   }
@@ -101,7 +101,8 @@ class Server {
     }
     GRAFT_ASSIGN_OR_RETURN(call_.rope_cos, Upload(cos));
     GRAFT_ASSIGN_OR_RETURN(call_.rope_sin, Upload(sin));
-    GRAFT_ASSIGN_OR_RETURN(workspace_, device_->Allocate(kWorkspaceBytes));
+    GRAFT_ASSIGN_OR_RETURN(workspace_,
+                           graft::Allocate(*device_, kWorkspaceBytes));
     return absl::OkStatus();
   }
 

@@ -4,9 +4,8 @@
 
 #include <absl/status/statusor.h>
 
-#include "graft/backends/device.h"
-#include "graft/backends/tensor_ref.h"
 #include "graft/ir/varlen_attention.h"
+#include "graft/runtime/devices.h"
 
 namespace graft {
 

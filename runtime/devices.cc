@@ -9,6 +9,19 @@
 #include "graft/ir/support/text.h"
 
 namespace graft {
+namespace {
+
+absl::Status CheckBytes(int64_t bytes) {
+  return bytes >= 0 ? absl::OkStatus()
+                    : InvalidArgument("{} bytes is a negative size", bytes);
+}
+
+// A read waits for the work before it.
+absl::Status AwaitQueue(Device& device) {
+  return device.Read(nullptr, nullptr, 0);
+}
+
+}  // namespace
 
 absl::StatusOr<std::shared_ptr<Device>> OpenDevice(std::string_view name) {
   if (name == "cpu") return cpu::OpenDevice();
@@ -31,6 +44,26 @@ absl::StatusOr<std::shared_ptr<Device>> OpenDevice(std::string_view name) {
 }
 
 const DeviceInfo& Describe(const Device& device) { return device.info(); }
+
+absl::StatusOr<Buffer> Allocate(Device& device, int64_t bytes) {
+  GRAFT_RETURN_IF_ERROR(CheckBytes(bytes));
+  GRAFT_ASSIGN_OR_RETURN(Buffer buffer, device.Allocate(bytes));
+  GRAFT_RETURN_IF_ERROR(AwaitQueue(device));
+  return buffer;
+}
+
+absl::Status CopyToDevice(Device& device, void* to, const void* from,
+                          int64_t bytes) {
+  GRAFT_RETURN_IF_ERROR(CheckBytes(bytes));
+  GRAFT_RETURN_IF_ERROR(device.Write(to, from, bytes));
+  return AwaitQueue(device);
+}
+
+absl::Status CopyToHost(Device& device, void* to, const void* from,
+                        int64_t bytes) {
+  GRAFT_RETURN_IF_ERROR(CheckBytes(bytes));
+  return device.Read(to, from, bytes);
+}
 
 FlashArmCapability ProductionCapability() {
   FlashArmCapability capability{BuiltinKernels(), cuda::UsableGpus()};

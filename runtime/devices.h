@@ -4,6 +4,7 @@
 #include <memory>
 #include <string_view>
 
+#include "graft/backends/tensor_ref.h"
 #include "graft/passes/gate.h"
 
 namespace graft {
@@ -17,6 +18,14 @@ absl::StatusOr<std::shared_ptr<Device>> OpenDevice(
     std::string_view name = "auto");
 
 const DeviceInfo& Describe(const Device& device);
+
+// For programs that have no device memory of their own. These go through the
+// device's own queue, and are done when they return. New memory holds zeros.
+absl::StatusOr<Buffer> Allocate(Device& device, int64_t bytes);
+absl::Status CopyToDevice(Device& device, void* to, const void* from,
+                          int64_t bytes);
+absl::Status CopyToHost(Device& device, void* to, const void* from,
+                        int64_t bytes);
 
 // The built-in kernels, and the CPU and each usable GPU of this machine.
 FlashArmCapability ProductionCapability();

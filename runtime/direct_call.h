@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "graft/backends/attention/backward_call.h"
+#include "graft/backends/device.h"
 #include "graft/passes/gate.h"
 #include "graft/runtime/dense_attention.h"
 

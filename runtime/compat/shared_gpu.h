@@ -3,6 +3,7 @@
 
 #include <functional>
 
+#include "graft/backends/device.h"
 #include "graft/runtime/attention.h"
 #include "graft/runtime/compat/gpu_cuda.h"
 

@@ -79,6 +79,30 @@ TEST_P(SessionTest, RunsAtAnySizeWithinItsBounds) {
   }
 }
 
+TEST_P(SessionTest, MemoryThatRunsOutIsAnErrorThatLosesNothing) {
+  Session session = Start();
+  // Within the limit for a buffer, and above any device's memory.
+  const absl::StatusOr<Session> large = Session::Create(
+      ParseGraph("graph(%x: f32[1]) { %a = broadcast(%x) "
+                 "{shape=[500000,1000000]} %b = cumsum(%a) {axis=1} "
+                 "%y = reduce(%b) {kind=max, axis=0} return %y }"),
+      device());
+  EXPECT_TRUE(absl::IsResourceExhausted(large.status())) << large.status();
+  EXPECT_ERROR(large, "intermediate results: cannot allocate");
+  EXPECT_EQ(Must(session.Run(Inputs())).at("y"), Answer());
+  EXPECT_EQ(Must(Start().Run(Inputs())).at("y"), Answer());
+}
+
+TEST_P(SessionTest, MemoryOfTheCallersOwn) {
+  const std::array<int32_t, 2> given = {7, 9};
+  std::array<int32_t, 3> taken = {1, 1, 1};
+  const Buffer buffer = Must(Allocate(*device(), sizeof(taken)));
+  ASSERT_OK(CopyToDevice(*device(), buffer.get(), &given, sizeof(given)));
+  ASSERT_OK(CopyToHost(*device(), &taken, buffer.get(), sizeof(taken)));
+  EXPECT_THAT(taken, testing::ElementsAre(7, 9, 0));
+  EXPECT_ERROR(Allocate(*device(), -1), "negative");
+}
+
 TEST_P(SessionTest, BoundsMustBeUsable) {
   const Graph square = ParseGraph(
       "symbol n in [2, 1000000000] graph(%x: f32[n,n]) { return %x }");

@@ -3,6 +3,7 @@
 
 #include <deque>
 
+#include "graft/backends/device.h"
 #include "graft/c_api.h"
 #include "graft/tests/support/varlen_case.h"
 

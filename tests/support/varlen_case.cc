@@ -4,6 +4,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "graft/backends/device.h"
 #include "graft/ir/builder.h"
 
 namespace graft::test {
