@@ -1,9 +1,8 @@
 graft_layer(runtime
-  attention.cc decoder.cc devices.cc paged_kv_cache.cc plan.cc session.cc step_graph.cc
-  sample_inputs.cc site_probe.cc step_runner.cc verify.cc
-  dense_attention.cc direct_call.cc
-  managed_call.cc optimise.cc
-  compat/gpu_cuda.cc compat/gpu_cuda_attention.cc
+  attention.cc decoder.cc dense_attention.cc devices.cc direct_call.cc
+  managed_call.cc optimise.cc paged_kv_cache.cc plan.cc sample_inputs.cc
+  session.cc site_probe.cc step_graph.cc step_runner.cc verify.cc
+  verify_report.cc compat/gpu_cuda.cc compat/gpu_cuda_attention.cc
   USES graft::reference graft::passes graft::frontends graft::cpu graft::cuda)
 target_link_libraries(graft_runtime PRIVATE
   $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

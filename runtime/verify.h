@@ -43,6 +43,8 @@ struct SiteReport {
   std::vector<ArmReport> arms;  // Arm 0, then each kernel that admits the site.
   double tolerance = 0;
   double nan_share = 0;  // Of the fp64 results: that much was not compared.
+
+  bool passed() const;  // Every arm did.
 };
 
 struct PhaseReport {
@@ -57,6 +59,10 @@ struct PhaseReport {
 absl::StatusOr<std::vector<PhaseReport>> VerifySites(
     const Graph& model, const std::shared_ptr<Device>& device,
     const VerifyOptions& options = {});
+
+// As docs/command-line.md describes it. Bytes that are not UTF-8 are replaced.
+std::string ToJson(const std::vector<PhaseReport>& phases,
+                   const DeviceInfo& device);
 
 // For ArmRequest::measurements: times the sites whose policy is kMeasured, in
 // every phase. Made-up inputs have a batch of 1 and lengths of 512.

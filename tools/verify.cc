@@ -12,10 +12,6 @@
 namespace graft::tools {
 namespace {
 
-bool Passed(const SiteReport& site) {
-  return std::ranges::all_of(site.arms, &ArmReport::passed);
-}
-
 struct Tally {
   size_t checks = 0;  // One for each kernel at each site in each phase.
   size_t failures = 0;
@@ -35,50 +31,12 @@ struct Tally {
       if (arm.passed || ++failures > 1) continue;
       first_failure = fmt::format(
           "{} at site {} ({}) in the {} phase, with error {:.1e} where {:.1e} "
-          "is "
-          "allowed",
+          "is allowed",
           arm.kernel, site.site, Printable(site.node), phase.phase,
           std::max(arm.max_error, arm.relative_error), site.tolerance);
     }
   }
 };
-
-Json ToJson(const SiteReport& site, const std::string& phase) {
-  Json arms = Json::array();
-  for (const ArmReport& arm : site.arms) {
-    arms.push_back({{"arm", arm.kernel.empty() ? 0 : 1},
-                    {"kernel", OrNull(arm.kernel)},
-                    {"max_error", arm.max_error},
-                    {"relative_error", arm.relative_error},
-                    {"us", arm.microseconds},
-                    {"passed", arm.passed}});
-  }
-  const bool fused = !site.arms.empty();
-  return {{"site", site.site},
-          {"node", site.node},
-          {"phase", phase},
-          {"description", OrNull(site.description)},
-          {"fused", fused},
-          {"passed", Passed(site)},
-          {"reason", fused ? Json() : Json(site.decision.text)},
-          {"tolerance", fused ? Json(site.tolerance) : Json()},
-          {"nan_share", site.nan_share},
-          {"arms", arms}};
-}
-
-Json ToJson(const std::vector<PhaseReport>& phases, const std::string& device) {
-  Json json = {{"device", device},
-               {"passed", Tally(phases).failures == 0},
-               {"phases", Json::object()},
-               {"sites", Json::array()}};
-  for (const PhaseReport& phase : phases) {
-    json["phases"][phase.phase] = {{"sizes", phase.sizes},
-                                   {"made_up", phase.made_up}};
-    for (const SiteReport& site : phase.sites)
-      json["sites"].push_back(ToJson(site, phase.phase));
-  }
-  return json;
-}
 
 // The worst errors and the median time of one arm over a group.
 ArmReport Summary(const PhaseReport& phase, const Group& group, size_t arm) {
@@ -134,7 +92,7 @@ bool PrintPhase(const PhaseReport& phase, bool all) {
   Group spoiled;
   for (const SiteReport& site : phase.sites) {
     const bool single =
-        all || phase.sites.size() <= kMostSingleRows || !Passed(site);
+        all || phase.sites.size() <= kMostSingleRows || !site.passed();
     keys.push_back(single ? std::to_string(site.site)
                           : site.description +
                                 Join(site.arms, ",", [](const ArmReport& arm) {
@@ -190,7 +148,7 @@ void PrintReport(const std::vector<PhaseReport>& phases,
 absl::Status VerifyArms(const Arguments& arguments) {
   GRAFT_ASSIGN_OR_RETURN(VerifyOptions options, ParseRequest(arguments));
   GRAFT_ASSIGN_OR_RETURN(const std::shared_ptr<Device> device,
-                         OpenDevice(arguments.device));
+                         ChosenDevice(arguments));
   GRAFT_ASSIGN_OR_RETURN(const Graph model, LoadModel(arguments.model));
   GRAFT_ASSIGN_OR_RETURN(const Graph graph, WithPrecision(model, arguments));
   GRAFT_ASSIGN_OR_RETURN(options.inputs, ReadInputs(arguments, model, graph));
@@ -198,9 +156,9 @@ absl::Status VerifyArms(const Arguments& arguments) {
       DefaultPhases(graph, arguments.capacity.value_or(kMaxSymbolValue));
   GRAFT_ASSIGN_OR_RETURN(const std::vector<PhaseReport> phases,
                          VerifySites(graph, device, options));
-  const std::string where = Describe(*device).ToString();
-  arguments.json ? PrintJson(ToJson(phases, where))
-                 : PrintReport(phases, where, arguments.all);
+  const DeviceInfo& where = Describe(*device);
+  arguments.json ? fmt::print("{}\n", ToJson(phases, where))
+                 : PrintReport(phases, where.ToString(), arguments.all);
   const Tally tally(phases);
   if (tally.failures > 0) {
     return absl::DataLossError(fmt::format("{} failed; the first is {}",

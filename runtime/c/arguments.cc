@@ -5,6 +5,8 @@
 #include <span>
 
 #include "graft/ir/support/text.h"
+#include "graft/runtime/c/tensors.h"
+#include "graft/runtime/optimise.h"
 
 namespace graft::c {
 namespace {
@@ -26,6 +28,30 @@ absl::StatusOr<SymbolRanges> ReadBounds(const graft_options& given) {
     bounds[bound.symbol] = {bound.min, bound.max};
   }
   return bounds;
+}
+
+absl::StatusOr<ArmPolicy> ReadPolicy(const char* field, const char* arm) {
+  if (const auto policy = EnumFromName<ArmPolicy>(arm)) return *policy;
+  return InvalidArgument("{} {} is not one of {}", field, Quote(arm),
+                         Join(EnumNames(ArmPolicy{}), ", "));
+}
+
+absl::StatusOr<ArmRequest> ReadRequest(const graft_options& given) {
+  ArmRequest request(ArmPolicy::kAuto, TextOr(given.kernel));
+  if (given.arm != nullptr) {
+    GRAFT_ASSIGN_OR_RETURN(request.policy,
+                           ReadPolicy("options.arm", given.arm));
+  }
+  if (given.pin_count == 0) return request;
+  GRAFT_RETURN_IF_ERROR(NotNull({{"options.pins", given.pins}}));
+  for (const graft_pin& pin : std::span(given.pins, given.pin_count)) {
+    GRAFT_RETURN_IF_ERROR(NotNull({{"a pin's sites", pin.sites}}));
+    SitePin& read = request.pins.emplace_back(SitePin{pin.sites});
+    if (pin.kernel != nullptr) read.kernel = pin.kernel;
+    if (pin.arm == nullptr) continue;
+    GRAFT_ASSIGN_OR_RETURN(read.policy, ReadPolicy("a pin's arm", pin.arm));
+  }
+  return request;
 }
 
 }  // namespace
@@ -57,26 +83,39 @@ absl::Status CopySized(const char* name, const void* from, void* to,
 absl::StatusOr<Options> ReadOptions(const graft_options* given) {
   GRAFT_ASSIGN_OR_RETURN(const graft_options known,
                          ReadSized("options", given));
-  const std::string arm = TextOr(known.arm, "auto");
-  const std::optional<ArmPolicy> policy = EnumFromName<ArmPolicy>(arm);
-  if (!policy) {
-    return InvalidArgument("options.arm {} is not one of {}", Quote(arm),
-                           Join(EnumNames(ArmPolicy{}), ", "));
-  }
   if (known.capacity < 0 || known.capacity > kMaxSymbolValue)
     return InvalidArgument("options.capacity {} is not in [0, {}]",
                            known.capacity, kMaxSymbolValue);
-  Options options{TextOr(known.device, "auto"),
-                  {*policy, TextOr(known.kernel)}};
+  Options options{TextOr(known.device, "auto")};
+  GRAFT_ASSIGN_OR_RETURN(options.arm, ReadRequest(known));
   if (known.capacity > 0) options.capacity = known.capacity;
   if (known.batch != 0) options.batch = known.batch;
   GRAFT_ASSIGN_OR_RETURN(options.bounds, ReadBounds(known));
   return options;
 }
 
+absl::StatusOr<TensorMap> ReadInputs(const Graph& graph,
+                                     const char* const* names,
+                                     const DLTensor* tensors, size_t count) {
+  TensorMap inputs;
+  for (size_t i = 0; i < count; ++i) {
+    GRAFT_RETURN_IF_ERROR(
+        NotNull({{"input_names", names}, {"inputs", tensors}}));
+    GRAFT_RETURN_IF_ERROR(NotNull({{"an input's name", names[i]}}));
+    const std::string where = "input " + Quote(names[i]);
+    if (!graph.FindParameter(names[i]).valid())
+      return InvalidArgument("the model has no {}", where);
+    if (inputs.contains(names[i]))
+      return InvalidArgument("{} is given twice", where);
+    GRAFT_ASSIGN_OR_RETURN(inputs[names[i]],
+                           In(where, HostTensorOf(tensors[i])));
+  }
+  return inputs;
+}
+
 absl::StatusOr<Options> ReadRunOptions(const graft_options* given) {
   GRAFT_ASSIGN_OR_RETURN(Options options, ReadOptions(given));
-  if (options.arm.policy != ArmPolicy::kMeasured) return options;
+  if (!AsksToMeasure(options.arm)) return options;
   return InvalidArgument(
       "options.arm is measured: give that to graft_model_optimise, and run the "
       "result with auto");

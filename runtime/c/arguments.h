@@ -58,4 +58,9 @@ absl::StatusOr<Options> ReadOptions(const graft_options* given);
 // The same, for a session or a decoder, which measure nothing.
 absl::StatusOr<Options> ReadRunOptions(const graft_options* given);
 
+// They borrow the caller's memory.
+absl::StatusOr<TensorMap> ReadInputs(const Graph& graph,
+                                     const char* const* names,
+                                     const DLTensor* tensors, size_t count);
+
 }  // namespace graft::c

@@ -57,6 +57,15 @@ typedef struct {
   int64_t max;
 } graft_bound;
 
+// Overrides an option at some sites, unless the field is null.
+typedef struct {
+  // A name from graft_model_explain, in which * stands for any text; or a
+  // number, as "3", or a range, as "0-15".
+  const char* sites;
+  const char* arm;
+  const char* kernel;
+} graft_pin;
+
 // A null pointer to these stands for the defaults.
 typedef struct {
   size_t size;
@@ -74,6 +83,8 @@ typedef struct {
   // For a session: the sizes to plan for.
   const graft_bound* bounds;
   size_t bound_count;
+  const graft_pin* pins;  // A later one wins.
+  size_t pin_count;
 } graft_options;
 
 // A .onnx or .gir file.
@@ -96,6 +107,14 @@ graft_status graft_model_optimise(graft_model* model,
 // What optimising would decide, as the JSON of `graft explain --json`.
 graft_status graft_model_explain(const graft_model* model,
                                  const graft_options* options, char** json);
+// Checks each site's arms against fp64, and gives the JSON of `graft verify
+// --json`. A site that fails is no error. Inputs are as for graft_session_run;
+// without any, they are made up.
+graft_status graft_model_verify(const graft_model* model,
+                                const graft_options* options,
+                                const char* const* input_names,
+                                const DLTensor* inputs, size_t input_count,
+                                char** json);
 void graft_string_free(char* text);
 
 // Running a model
@@ -159,6 +178,9 @@ graft_status graft_decoder_generate(graft_decoder* decoder, size_t max_new,
 // releases it by calling its deleter.
 graft_status graft_decoder_logits(graft_decoder* decoder,
                                   DLManagedTensorVersioned** logits);
+// Keeps the first `length` tokens of a sequence.
+graft_status graft_decoder_roll_back(graft_decoder* decoder, int64_t sequence,
+                                     int64_t length);
 // Empties every sequence.
 graft_status graft_decoder_reset(graft_decoder* decoder);
 

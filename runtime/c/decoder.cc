@@ -129,6 +129,14 @@ graft_status graft_decoder_logits(graft_decoder* decoder,
   return Guard([&] { return graft::c::Logits(decoder, logits); });
 }
 
+graft_status graft_decoder_roll_back(graft_decoder* decoder, int64_t sequence,
+                                     int64_t length) {
+  return Guard([&] {
+    GRAFT_RETURN_IF_ERROR(graft::c::NotNull({{"decoder", decoder}}));
+    return decoder->decoder.RollBack(sequence, length);
+  });
+}
+
 graft_status graft_decoder_reset(graft_decoder* decoder) {
   return Guard([&] {
     GRAFT_RETURN_IF_ERROR(graft::c::NotNull({{"decoder", decoder}}));

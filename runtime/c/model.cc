@@ -7,6 +7,7 @@
 #include "graft/runtime/c/errors.h"
 #include "graft/runtime/c/tensors.h"
 #include "graft/runtime/optimise.h"
+#include "graft/runtime/verify.h"
 
 namespace graft::c {
 namespace {
@@ -47,6 +48,10 @@ absl::Status OptimiseModel(graft_model* model, const graft_options* options) {
   return Optimise(model->graph, options).status();
 }
 
+char* NewString(const std::string& text) {
+  return std::strcpy(new char[text.size() + 1], text.c_str());
+}
+
 absl::Status Explain(const graft_model* model, const graft_options* options,
                      char** json) {
   GRAFT_RETURN_IF_ERROR(ClearOutput("json", json));
@@ -54,9 +59,29 @@ absl::Status Explain(const graft_model* model, const graft_options* options,
   Graph copy = model->graph;
   GRAFT_ASSIGN_OR_RETURN(const Explanation explanation,
                          Optimise(copy, options));
-  const std::string text = explanation.ToJson();
-  *json = new char[text.size() + 1];
-  std::memcpy(*json, text.c_str(), text.size() + 1);
+  *json = NewString(explanation.ToJson());
+  return absl::OkStatus();
+}
+
+absl::Status VerifyModel(const graft_model* model, const graft_options* given,
+                         const char* const* names, const DLTensor* inputs,
+                         size_t count, char** json) {
+  GRAFT_RETURN_IF_ERROR(ClearOutput("json", json));
+  GRAFT_RETURN_IF_ERROR(NotNull({{"model", model}}));
+  const Graph& graph = model->graph;
+  GRAFT_ASSIGN_OR_RETURN(const Options options, ReadOptions(given));
+  VerifyOptions wanted{
+      options.arm,
+      DefaultPhases(graph, options.capacity.value_or(kMaxSymbolValue))};
+  if (count > 0) {
+    GRAFT_ASSIGN_OR_RETURN(wanted.inputs,
+                           ReadInputs(graph, names, inputs, count));
+  }
+  GRAFT_ASSIGN_OR_RETURN(const std::shared_ptr<Device> device,
+                         OpenDevice(options.device));
+  GRAFT_ASSIGN_OR_RETURN(const std::vector<PhaseReport> phases,
+                         VerifySites(graph, device, wanted));
+  *json = NewString(ToJson(phases, Describe(*device)));
   return absl::OkStatus();
 }
 
@@ -101,6 +126,17 @@ graft_status graft_model_optimise(graft_model* model,
 graft_status graft_model_explain(const graft_model* model,
                                  const graft_options* options, char** json) {
   return Guard([&] { return graft::c::Explain(model, options, json); });
+}
+
+graft_status graft_model_verify(const graft_model* model,
+                                const graft_options* options,
+                                const char* const* input_names,
+                                const DLTensor* inputs, size_t input_count,
+                                char** json) {
+  return Guard([&] {
+    return graft::c::VerifyModel(model, options, input_names, inputs,
+                                 input_count, json);
+  });
 }
 
 void graft_string_free(char* text) { delete[] text; }

@@ -71,25 +71,6 @@ absl::Status CreateSession(const graft_model* model, const graft_options* given,
   return absl::OkStatus();
 }
 
-absl::StatusOr<TensorMap> ReadInputs(const Graph& graph,
-                                     const char* const* names,
-                                     const DLTensor* tensors, size_t count) {
-  TensorMap inputs;
-  for (size_t i = 0; i < count; ++i) {
-    GRAFT_RETURN_IF_ERROR(
-        NotNull({{"input_names", names}, {"inputs", tensors}}));
-    GRAFT_RETURN_IF_ERROR(NotNull({{"an input's name", names[i]}}));
-    const std::string where = "input " + Quote(names[i]);
-    if (!graph.FindParameter(names[i]).valid())
-      return InvalidArgument("the model has no {}", where);
-    if (inputs.contains(names[i]))
-      return InvalidArgument("{} is given twice", where);
-    GRAFT_ASSIGN_OR_RETURN(inputs[names[i]],
-                           In(where, HostTensorOf(tensors[i])));
-  }
-  return inputs;
-}
-
 absl::Status CheckOutputNames(const Graph& graph, const char* const* names,
                               size_t count) {
   for (size_t i = 0; i < count; ++i) {
