@@ -35,7 +35,9 @@ def step_logits(model: Any, inputs: dict[str, Any], past: list[Any]) -> Any:
     return export_model.WithFlatCache(model)(*given, cache)[0].double().cpu()
 
 
-def logit_errors(graft: Path, export: Path, model: Any, prompt: Any) -> dict[str, float]:
+def logit_errors(
+    graft: Path, export: Path, model: Any, prompt: Any
+) -> dict[str, float]:
     """Of the step after the prompt, from the same cache."""
     filled = model(prompt, past_key_values=DynamicCache(), use_cache=True)
     past = [x.cpu().contiguous() for x in export_model.flatten(filled.past_key_values)]
@@ -55,7 +57,9 @@ def logit_errors(graft: Path, export: Path, model: Any, prompt: Any) -> dict[str
         logits = {"graft": load_file(taken)["logits"].double()}
     logits["transformers"] = step_logits(model, inputs, past)
     exact = step_logits(copy.deepcopy(model).float(), inputs, past)
-    return {name: float((x - exact).norm() / exact.norm()) for name, x in logits.items()}
+    return {
+        name: float((x - exact).norm() / exact.norm()) for name, x in logits.items()
+    }
 
 
 def peer_step(model: Any, run: Any, prompt: Any) -> Callable[[], Any]:
@@ -96,16 +100,23 @@ def main() -> int:
         tuning = {"coordinate_descent_tuning": True}
         compiled = torch.compile(model, dynamic=False, options=tuning)
         steps["transformers, compiled"] = peer_step(model, compiled, prompt)
-    report = peers.run_graft(options.graft, "step", str(options.export), "--context", str(options.context))
+    report = peers.run_graft(
+        options.graft, "step", str(options.export), "--context", str(options.context)
+    )
     times = {"read": report["read_us"], "Graft": report["graft_us"]}
     for name, step in steps.items():
         times[name] = peers.microseconds(step, [()] * 3)
     if options.json:
-        options.json.write_text(json.dumps({"us": times, "errors": errors}, indent=2) + "\n")
+        options.json.write_text(
+            json.dumps({"us": times, "errors": errors}, indent=2) + "\n"
+        )
     print(f"\nA decode step on {report['device']}\n")
     peers.print_markdown(
         ["", "Microseconds", "Over read"],
-        [[name, f"{us:.0f}", f"{us / times['read']:.2f}"] for name, us in times.items()],
+        [
+            [name, f"{us:.0f}", f"{us / times['read']:.2f}"]
+            for name, us in times.items()
+        ],
     )
     return 0
 

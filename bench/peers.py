@@ -27,9 +27,9 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return result
 
 
-def run_graft(graft: Path, suite: str) -> dict[str, Any]:
+def run_graft(graft: Path, *arguments: str) -> dict[str, Any]:
     done = subprocess.run(
-        [graft, "bench", suite, "--json"], stdout=subprocess.PIPE, check=False
+        [graft, "bench", *arguments, "--json"], stdout=subprocess.PIPE, check=False
     )
     if done.returncode:
         sys.exit(done.returncode)

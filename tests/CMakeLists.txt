@@ -29,8 +29,8 @@ graft_test(passes_test passes
   passes/masks_test.cc passes/recognition_test.cc passes/respelling_test.cc
   passes/speller.cc passes/varlen_gate_test.cc)
 graft_test(frontends_test frontends frontends/files_test.cc)
+graft_test(threads_test runtime runtime/threads_test.cc)
 graft_test(lowering_test backends backends/lowering_test.cc)
-graft_test(session_test runtime runtime/session_test.cc)
 graft_test(backends_test runtime backends/linear_attention_test.cc
   backends/attention_test.cc backends/fusion_test.cc backends/ops_test.cc
   backends/sample_test.cc)
@@ -39,7 +39,10 @@ graft_test(cpu_test runtime
   backends/cpu/steps_test.cc)
 target_include_directories(cpu_test SYSTEM PRIVATE "${GRAFT_HIGHWAY_INCLUDE}")
 graft_test(runtime_test runtime runtime/branch_test.cc runtime/decoder_test.cc
-  runtime/verify_test.cc)
+  runtime/session_test.cc runtime/verify_test.cc docs/snippets_test.cc
+  fuzz/replay_test.cc)
+add_subdirectory(fuzz)
+target_link_libraries(runtime_test PRIVATE graft::fuzzing)
 graft_test(varlen_test runtime
   runtime/backward_test.cc
   runtime/compat_test.cc runtime/dense_attention_test.cc
@@ -55,7 +58,8 @@ if(ENABLE_RAPIDCHECK)
 endif()
 if(GRAFT_HAVE_CUDA)
   target_sources(varlen_test PRIVATE runtime/varlen_stream_test.cc)
-  graft_test(compiler_test runtime backends/compiler_test.cc)
+  graft_test(compiler_test runtime backends/compiler_test.cc
+    backends/kernel_cache_test.cc)
   target_sources(library_test PRIVATE runtime/cuflash_test.cc)
 
   set(two_kernels "${CMAKE_CURRENT_BINARY_DIR}/two_kernels.cc")

@@ -64,6 +64,10 @@ absl::StatusOr<VerifyOptions> ParseRequest(const Arguments& arguments);
 absl::Status CheckNamedKernels(const ArmRequest& request,
                                const std::vector<Remark>& remarks);
 
+// That of --device. If `auto` must pass over a GPU, stderr says why.
+absl::StatusOr<std::shared_ptr<Device>> ChosenDevice(
+    const Arguments& arguments);
+
 // All but those of --no-fusion.
 Fusions ChosenFusions(const Arguments& arguments);
 

@@ -12,6 +12,18 @@
 
 namespace graft::tools {
 
+absl::StatusOr<std::shared_ptr<Device>> ChosenDevice(
+    const Arguments& arguments) {
+  GRAFT_ASSIGN_OR_RETURN(std::shared_ptr<Device> device,
+                         OpenDevice(arguments.device));
+  if (arguments.device == "auto" &&
+      Describe(*device).backend == Backend::kCpu) {
+    for (const absl::Status& cause : cuda::UnusableGpus())
+      fmt::print(stderr, "Running on the CPU, because of {}\n", Message(cause));
+  }
+  return device;
+}
+
 absl::Status Devices(const Arguments& arguments) {
   const FlashArmCapability capability = ProductionCapability();
   Json json = {{"devices", Json::array()},

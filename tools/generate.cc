@@ -209,7 +209,7 @@ absl::Status Generate(const Arguments& arguments) {
   Stopwatch stopwatch;
   Timings timings;
   GRAFT_ASSIGN_OR_RETURN(const std::shared_ptr<Device> device,
-                         OpenDevice(arguments.device));
+                         ChosenDevice(arguments));
   GRAFT_ASSIGN_OR_RETURN(Decoder decoder, Load(arguments, prompts, device));
   timings.load_ms = stopwatch.Lap();
   GRAFT_RETURN_IF_ERROR(decoder.FeedEach(prompts));

@@ -13,6 +13,12 @@ constexpr int kBadInput = 2;
 
 using Command = absl::Status (*)(const Arguments&);
 
+absl::Status NeedsPython(const Arguments&) {
+  return Unavailable(
+      "chat comes with the Python package; in Graft's source folder, run: "
+      "pip install '.[chat]'");
+}
+
 class CommandLine {
  public:
   CommandLine() {
@@ -43,6 +49,13 @@ class CommandLine {
     AddSamples(verify, "check");
     verify->get_option("--arm")->description(
         "SITES=decomposed leaves those sites out; SITES=fused takes them in");
+
+    // The Python package's launcher takes this one before it gets here.
+    app_.add_subcommand("chat",
+                        "Stream a Hugging Face model's answer to a text")
+        ->prefix_command()
+        ->callback([this] { command_ = NeedsPython; })
+        ->set_help_flag();
 
     Add("devices", "List GPUs, libraries and kernels, and why any is missing",
         Devices);

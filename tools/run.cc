@@ -40,7 +40,7 @@ absl::Status CheckNamedKernels(const ArmRequest& request,
 absl::Status Run(const Arguments& arguments) {
   GRAFT_ASSIGN_OR_RETURN(VerifyOptions options, ParseRequest(arguments));
   GRAFT_ASSIGN_OR_RETURN(const std::shared_ptr<Device> device,
-                         OpenDevice(arguments.device));
+                         ChosenDevice(arguments));
   GRAFT_ASSIGN_OR_RETURN(const Graph model, LoadModel(arguments.model));
   GRAFT_ASSIGN_OR_RETURN(const Graph graph, WithPrecision(model, arguments));
   GRAFT_ASSIGN_OR_RETURN(options.inputs, ReadInputs(arguments, model, graph));

@@ -17,6 +17,8 @@ struct Finding {
 
 // The GPUs that kernels can be compiled for and run on.
 Topology UsableGpus();
+// Why each of the others that the driver sees cannot be used.
+std::vector<absl::Status> UnusableGpus();
 // The libraries, and each GPU that is not usable.
 std::vector<Finding> Survey();
 

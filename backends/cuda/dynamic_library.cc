@@ -1,5 +1,6 @@
 #include "graft/backends/cuda/dynamic_library.h"
 
+#include <absl/strings/str_split.h>
 #include <dlfcn.h>
 
 #include <cstdlib>
@@ -11,7 +12,12 @@ namespace graft::cuda {
 
 absl::StatusOr<DynamicLibrary> DynamicLibrary::Open(
     const std::vector<std::string>& names) {
-  std::vector<std::string> folders = {""};
+  std::vector<std::string> folders;
+  if (const char* path = std::getenv("GRAFT_LIBRARY_PATH")) {
+    for (const auto folder : absl::StrSplit(path, ':', absl::SkipEmpty()))
+      folders.push_back(std::string(folder) + "/");
+  }
+  folders.emplace_back();
   for (const char* root :
        {static_cast<const char*>(std::getenv("CUDA_HOME")), GRAFT_CUDA_ROOT,
         GRAFT_CUDNN_ROOT, "/usr/local/cuda"}) {

@@ -11,8 +11,9 @@ namespace graft::cuda {
 // A library that stays loaded for the life of the process.
 class DynamicLibrary {
  public:
-  // The first of `names` that the loader finds, or that is in a toolkit folder:
-  // under $CUDA_HOME, the one this was built with, or /usr/local/cuda.
+  // The first of `names` that is in a folder of $GRAFT_LIBRARY_PATH, that the
+  // loader finds, or that is in a toolkit folder: under $CUDA_HOME, the one
+  // this was built with, or /usr/local/cuda.
   static absl::StatusOr<DynamicLibrary> Open(
       const std::vector<std::string>& names);
 

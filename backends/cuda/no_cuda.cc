@@ -12,6 +12,7 @@ absl::Status NotBuilt() {
 }  // namespace
 
 Topology UsableGpus() { return {}; }
+std::vector<absl::Status> UnusableGpus() { return {}; }
 
 std::vector<Finding> Survey() { return {{"CUDA backend", NotBuilt()}}; }
 

@@ -38,14 +38,21 @@ Topology UsableGpus() {
   return gpus;
 }
 
+std::vector<absl::Status> UnusableGpus() {
+  std::vector<absl::Status> causes;
+  for (const absl::StatusOr<DeviceInfo>& gpu : DescribeGpus()) {
+    if (!gpu.ok()) causes.push_back(gpu.status());
+  }
+  return causes;
+}
+
 std::vector<Finding> Survey() {
   std::vector<Finding> findings = {{"driver", DriverVersion()},
                                    {"NVRTC", CompilerVersion()},
                                    {"cuBLASLt", BlasVersion()},
                                    {"cuDNN", CudnnVersion()}};
-  for (const absl::StatusOr<DeviceInfo>& gpu : DescribeGpus()) {
-    if (!gpu.ok()) findings.push_back({"GPU", gpu.status()});
-  }
+  for (const absl::Status& cause : UnusableGpus())
+    findings.push_back({"GPU", cause});
   return findings;
 }
 

@@ -41,6 +41,13 @@ bool WriteAll(int file, std::span<const std::string_view> pieces) {
   return true;
 }
 
+constexpr const char* kOpenFiles = "/proc/self/fd";
+
+bool GiveName(int file, const std::filesystem::path& name) {
+  return linkat(AT_FDCWD, fmt::format("{}/{}", kOpenFiles, file).c_str(),
+                AT_FDCWD, name.c_str(), AT_SYMLINK_FOLLOW) == 0;
+}
+
 }  // namespace
 
 absl::StatusOr<MappedFile> MapFile(const std::filesystem::path& path) {
@@ -84,11 +91,19 @@ absl::Status WriteFileAtomically(const std::filesystem::path& path,
   const std::filesystem::path draft =
       path.parent_path() /
       fmt::format(".graft-{}-{:08x}.tmp", getpid(), std::random_device()());
-  const int file =
-      open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  // Where the file system allows it, the draft has no name until it is whole,
+  // so a process that is killed leaves nothing behind.
+  int file = access(kOpenFiles, F_OK) != 0
+                 ? -1
+                 : open((path.parent_path() / ".").c_str(),
+                        O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666);
+  const bool nameless = file >= 0;
+  if (!nameless)
+    file = open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   if (file < 0) return SystemError("write", path);
   absl::Status status;
   if (!WriteAll(file, pieces) || fsync(file) != 0 ||
+      (nameless && !GiveName(file, draft)) ||
       rename(draft.c_str(), path.c_str()) != 0) {
     status = SystemError("write", path);
     unlink(draft.c_str());

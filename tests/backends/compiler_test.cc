@@ -1,7 +1,7 @@
 // Compiles kernels for every architecture. It needs NVRTC, but no GPU.
 #include "graft/backends/cuda/compiler.h"
 
-#include <fstream>
+#include <absl/strings/match.h>
 
 #include "graft/backends/catalog.h"
 #include "graft/backends/cuda/backward.h"
@@ -15,6 +15,7 @@
 #include "graft/runtime/direct_call.h"
 #include "graft/tests/support/attention_case.h"
 #include "graft/tests/support/every_op.h"
+#include "graft/tests/support/fusion_case.h"
 
 namespace graft::test {
 namespace {
@@ -22,7 +23,8 @@ namespace {
 using cuda::GpuLimits;
 
 // The program for a GPU of this architecture.
-Program ProgramFor(Graph graph, int sm, const std::string& kernel = "") {
+Program ProgramFor(Graph graph, int sm, const std::string& kernel = "",
+                   const Fusions& fusions = {}) {
   const Phase phase{kRunPhase, {{"rows", {2, 9}}}};
   Must(FuseAttention(graph, {Backend::kCuda,
                              {BuiltinKernels(), {TypicalGpu(sm)}},
@@ -30,15 +32,16 @@ Program ProgramFor(Graph graph, int sm, const std::string& kernel = "") {
                              {phase}}));
   graph = Must(ResolveBranches(graph, phase, TypicalGpu(sm), BuiltinKernels()))
               .graph;
-  LoweringOptions layout;
+  LoweringOptions layout{.fusions = fusions};
   layout.inputs.resize(graph.body.parameters().size(), {0});
   layout.outputs.resize(graph.body.results.size(), {1});
   return Must(Lower(graph, layout));
 }
 
 std::vector<cuda::KernelSource> SourcesFor(const Graph& graph, int sm,
-                                           const std::string& kernel = "") {
-  const Program program = ProgramFor(graph, sm, kernel);
+                                           const std::string& kernel = "",
+                                           const Fusions& fusions = {}) {
+  const Program program = ProgramFor(graph, sm, kernel, fusions);
   std::vector<cuda::KernelSource> sources;
   for (const Step& step : program.steps) {
     const cuda::Launcher launcher =
@@ -140,6 +143,27 @@ TEST_P(CompileTest, AttentionKernelsWithRandomOptions) {
     sources.push_back(SourcesFor(c.ToGraph(), GetParam()).at(0));
   }
   CompileAll(sources);
+}
+
+TEST_P(CompileTest, FusedStepsDoNotSpill) {
+  const int sm = GetParam();
+  Random random(sm);
+  const LayerShape shape = {
+      .dtype = std::array{DType::kBF16, DType::kF16, DType::kF32}[sm % 7 % 3],
+      .batch = sm % 2 == 0 ? 1 : 8};
+  const std::string kernel(shape.dtype == DType::kF32 ? kFlashGeneral
+                                                      : kFlashDecode);
+  std::vector<cuda::KernelSource> sources =
+      SourcesFor(DecoderLayers(shape, random), sm, kernel, AllFusions());
+  std::erase_if(sources, [](const cuda::KernelSource& source) {
+    return !absl::StrContains(source.text, "Project<") &&
+           !absl::StrContains(source.text, "FlashAndAppend<");
+  });
+  EXPECT_EQ(sources.size(), 6);
+  // The others differ from these three only in sizes and arithmetic.
+  sources.resize(3);
+  for (const std::string& log : CompileAll(sources))
+    EXPECT_THAT(log, testing::HasSubstr(" 0 bytes spill stores"));
 }
 
 TEST_P(CompileTest, SamplingKernelDoesNotSpill) {
@@ -299,38 +323,6 @@ TEST(CodegenTest, NamesFromAModelStayOutOfTheSource) {
 TEST(CompilerTest, AFailureIncludesTheLog) {
   EXPECT_ERROR(cuda::Compile("int x = undeclared_name;", {90}),
                "undeclared_name");
-}
-
-TEST(KernelCacheTest, EntriesAreKeyedReusedAndRepaired) {
-  const TemporaryFolder folder;
-  const std::string source = cuda::AdvanceSource(0, 1).text;
-  const std::string image =
-      Must(cuda::CompileCached(source, {90}, folder.path()));
-  const std::filesystem::path entry = folder.Files().at(0);
-  const uintmax_t size = std::filesystem::file_size(entry);
-
-  const auto old =
-      std::filesystem::last_write_time(entry) - std::chrono::hours(1);
-  std::filesystem::last_write_time(entry, old);
-  EXPECT_EQ(Must(cuda::CompileCached(source, {90}, folder.path())), image);
-  EXPECT_EQ(std::filesystem::last_write_time(entry), old);
-
-  std::fstream(entry).seekp(200).write("damage", 6);
-  EXPECT_EQ(Must(cuda::CompileCached(source, {90}, folder.path())), image);
-  std::filesystem::resize_file(entry, 10);
-  EXPECT_EQ(Must(cuda::CompileCached(source, {90}, folder.path())), image);
-  EXPECT_EQ(std::filesystem::file_size(entry), size);
-
-  ASSERT_OK(cuda::CompileCached(source, {80}, folder.path()));
-  ASSERT_OK(
-      cuda::CompileCached(cuda::AdvanceSource(0, 2).text, {90}, folder.path()));
-  EXPECT_EQ(folder.Files().size(), 3);
-}
-
-TEST(KernelCacheTest, AFolderThatCannotBeMadeOnlyCostsTime) {
-  const TemporaryFolder folder;
-  EXPECT_OK(cuda::CompileCached(cuda::AdvanceSource(0, 1).text, {90},
-                                folder.Write("file", "") / "cache"));
 }
 
 }  // namespace

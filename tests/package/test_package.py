@@ -4,15 +4,11 @@ import ctypes
 import json
 import os
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
-
-ROOT = Path(__file__).resolve().parents[2]
-BUILD = Path(os.environ.get("GRAFT_BUILD", ROOT / "build")).resolve()
-TINY_LLAMA = ROOT / "examples/tiny-llama/model.onnx"
+from building import BUILD, ROOT, TINY_LLAMA, cached, run
 
 # One worker takes them all, so that the package is made once.
 pytestmark = pytest.mark.xdist_group("package")
@@ -30,6 +26,7 @@ C_FUNCTIONS = {
     "graft_decoder_generate",
     "graft_decoder_logits",
     "graft_decoder_reset",
+    "graft_decoder_roll_back",
     "graft_last_error",
     "graft_linear_attention",
     "graft_model_convert",
@@ -40,6 +37,7 @@ C_FUNCTIONS = {
     "graft_model_optimise",
     "graft_model_output_name",
     "graft_model_save",
+    "graft_model_verify",
     "graft_session_create",
     "graft_session_free",
     "graft_session_run",
@@ -49,18 +47,6 @@ C_FUNCTIONS = {
 }
 
 
-def run(*command, codes=(0,)):
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-    assert result.returncode in codes, result.stdout + result.stderr
-    return result
-
-
-def cached(name):
-    cache = (BUILD / "CMakeCache.txt").read_text(encoding="utf-8")
-    found = re.search(rf"^{name}:\w+=(.*)", cache, re.M)
-    return found[1] if found else ""
-
-
 def configure(source, build, *options, codes=(0,)):
     # A program that links a library with sanitizers needs them too.
     flags = " ".join(re.findall(r"-fsanitize\S+", cached("CMAKE_CXX_FLAGS_RELEASE")))
@@ -68,17 +54,6 @@ def configure(source, build, *options, codes=(0,)):
     if cuda := cached("GRAFT_CUDA_INCLUDE"):
         common.append(f"-DCUDAToolkit_ROOT={Path(cuda).parent}")
     return run("cmake", "-S", source, "-B", build, *common, *options, codes=codes)
-
-
-@pytest.fixture(scope="module")
-def prefix(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("package")
-    run("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", folder / "made")
-    (archive,) = (folder / "made").glob("graft-*.tar.gz")
-    run("tar", "-xf", archive, "-C", folder)
-    shutil.rmtree(folder / "made")
-    (unpacked,) = folder.iterdir()
-    return unpacked.rename(folder / "moved here é")
 
 
 @pytest.fixture(scope="module")
@@ -129,7 +104,10 @@ def test_the_c_interface_explains_as_the_command_does(prefix, library):
 def test_the_headers_are_few_and_complete(prefix, tmp_path):
     include = prefix / "include"
     headers = [str(path.relative_to(include)) for path in include.rglob("*.h")]
-    internal = re.compile(r"/(recognition|onnx|cpu|cuda|c|precompile|tools)/")
+    internal = re.compile(
+        r"/(recognition|onnx|cpu|cuda|c|precompile|tools|attention|fusion)/"
+        r"|/backends/(device|program|view)"
+    )
     assert not list(filter(internal.search, headers))
     source = tmp_path / "all.cc"
     source.write_text("".join(f'#include "{header}"\n' for header in headers))

@@ -94,11 +94,14 @@ class Graft:
 
     def __init__(self, folder):
         self.folder = folder
+        self.prepare = None  # Runs in the child, before the command.
 
     def __call__(self, *arguments, code=0):
         result = subprocess.run(
             [BINARY, *map(str, arguments)],
             cwd=self.folder,
+            preexec_fn=self.prepare,
+            restore_signals=False,
             capture_output=True,
             encoding="utf-8",
             errors="replace",

@@ -90,18 +90,26 @@ def as_array(value):
     return numpy_helper.to_array(value) if is_proto else np.asarray(value)
 
 
-def run_and_compare(graft, case, *flags):
+def prepared(case):
+    """The model, with its fixed inputs as initializers, and the other inputs."""
     model = onnx.ModelProto()
     model.CopyFrom(case.model)
     graph = model.graph
-    given, expected = case.data_sets[0]
+    given, _ = case.data_sets[0]
     inputs = {v.name: as_array(x) for v, x in zip(graph.input, given, strict=True)}
+    for name in fixed_names(graph) & set(inputs):
+        graph.initializer.append(numpy_helper.from_array(inputs.pop(name), name))
+    return model, inputs
+
+
+def run_and_compare(graft, case, *flags):
+    model, inputs = prepared(case)
+    graph = model.graph
+    _, expected = case.data_sets[0]
     if case.name == COARSE:
         op = helper.make_node("Attention", list(inputs), ["Y"], is_causal=1)
         wide = {name: x.astype(np.float64) for name, x in inputs.items()}
         expected = [ReferenceEvaluator(op).run(None, wide)[0].astype(np.float16)]
-    for name in fixed_names(graph) & set(inputs):
-        graph.initializer.append(numpy_helper.from_array(inputs.pop(name), name))
     report = graft.json(*graft.run_arguments(graft.save(model), inputs), *flags)
     outputs = graft.outputs()
     for output, want in zip(graph.output, map(as_array, expected), strict=True):

@@ -1,0 +1,35 @@
+# The Python package's compiled parts. pip builds this within Graft's own build.
+# It is also a project of its own, for a Graft that is already installed:
+#   pip wheel . -Ccmake.source-dir=python -Ccmake.define.CMAKE_PREFIX_PATH=...
+cmake_minimum_required(VERSION 3.22)
+project(graft_python LANGUAGES C CXX)
+
+if(TARGET graft)
+  set(command "$<TARGET_FILE:graft>")
+else()
+  find_package(graft REQUIRED COMPONENTS graft)
+  find_program(command graft REQUIRED NO_DEFAULT_PATH
+               PATHS "${graft_DIR}/../../.." "${graft_DIR}/../../../.."
+               PATH_SUFFIXES bin)
+endif()
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
+             OPTIONAL_COMPONENTS ${SKBUILD_SABI_COMPONENT})
+execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS
+  native/kernels.cc native/models.cc native/module.cc)
+target_compile_features(_native PRIVATE cxx_std_20)
+target_link_libraries(_native PRIVATE graft::graft)
+set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN")
+
+install(TARGETS _native DESTINATION graft COMPONENT python)
+install(PROGRAMS "${command}" DESTINATION graft/bin COMPONENT python)
+get_target_property(library_type graft::graft TYPE)
+if(library_type STREQUAL SHARED_LIBRARY)
+  # A wheel holds no links, so the file takes the name that the loader asks for.
+  install(FILES "$<TARGET_FILE:graft::graft>" DESTINATION graft COMPONENT python
+          RENAME "$<TARGET_SONAME_FILE_NAME:graft::graft>")
+endif()

@@ -1,0 +1,31 @@
+"""Finds the attention in a model and grafts a fused kernel beside it."""
+
+from . import _libraries, _native
+from ._decoder import Decoder, generate
+from ._errors import Error
+from ._kernels import (
+    attention,
+    attention_backward,
+    linear_attention,
+    varlen_attention,
+)
+from ._model import Model, Pin, explain, verify
+from ._session import Session
+
+__all__ = [
+    "Decoder",
+    "Error",
+    "Model",
+    "Pin",
+    "Session",
+    "attention",
+    "attention_backward",
+    "explain",
+    "generate",
+    "linear_attention",
+    "varlen_attention",
+    "verify",
+]
+__version__: str = _native.version()
+
+_libraries.announce()

@@ -1,0 +1,103 @@
+"""NumPy arrays and PyTorch tensors, to and from the library."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from ._errors import Error
+
+# A NumPy array or a PyTorch tensor. PyTorch is optional, so it has no type here.
+Array: TypeAlias = Any
+Operands: TypeAlias = dict[str, tuple[Any, int | None]]
+
+# DLPack's code and bits for each type, under the name that both frameworks use.
+DLPACK = {
+    "bool": (6, 8),
+    "int8": (0, 8),
+    "int32": (0, 32),
+    "int64": (0, 64),
+    "float8_e4m3fn": (10, 8),
+    "float16": (2, 16),
+    "bfloat16": (4, 16),
+    "float32": (2, 32),
+    "float64": (2, 64),
+}
+NAMES = {code: name for name, code in DLPACK.items()}
+# NumPy has these only through ml_dtypes, and exports neither.
+EXTENSIONS = {np.dtype(ml_dtypes.bfloat16), np.dtype(ml_dtypes.float8_e4m3fn)}
+
+
+def is_torch(x: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(x, torch.Tensor)
+
+
+def operand(name: str, x: Array, written: bool) -> tuple[Any, int | None]:
+    if is_torch(x):
+        # Unlike __dlpack__, this makes no stream wait for another.
+        return sys.modules["torch"].to_dlpack(x.detach()), None
+    if not isinstance(x, np.ndarray):
+        kind = type(x).__name__
+        raise TypeError(f"{name} is a {kind}, not a NumPy array or a PyTorch tensor")
+    if x.dtype.name not in DLPACK:
+        raise Error(f"{name}: {x.dtype} is none of {', '.join(DLPACK)}", "unsupported")
+    plain = x.dtype.isnative and x.flags.aligned
+    if written and not (plain and x.flags.writeable):
+        raise Error(f"{name} must be writeable, aligned and in native byte order")
+    if not plain:
+        x = x.astype(x.dtype.newbyteorder("="))
+    if x.dtype in EXTENSIONS:
+        return x.view(f"u{x.itemsize}"), DLPACK[x.dtype.name][0]
+    return x, None
+
+
+def operands(
+    read: Mapping[str, Array | None], written: Mapping[str, Array | None] | None = None
+) -> Operands:
+    """Views of the tensors that are present."""
+    return {
+        name: operand(name, x, tensors is written)
+        for tensors in (read, written or {})
+        for name, x in tensors.items()
+        if x is not None
+    }
+
+
+def on_host(inputs: Mapping[str, Array]) -> Operands:
+    """A model's inputs, which may also be lists and numbers."""
+    return operands(
+        {name: x.cpu() if is_torch(x) else np.asarray(x) for name, x in inputs.items()}
+    )
+
+
+def empty(like: Array, shape: Sequence[int], dtype: str | None = None) -> Array:
+    """In the framework and on the device of `like`; by default of its type."""
+    if is_torch(like):
+        return like.new_empty(
+            shape, dtype=dtype and getattr(sys.modules["torch"], dtype)
+        )
+    return np.empty(shape, dtype or like.dtype.newbyteorder("="))
+
+
+def stream_of(x: Array) -> int:
+    if is_torch(x) and x.is_cuda:
+        return int(sys.modules["torch"].cuda.current_stream(x.device).cuda_stream)
+    return 0
+
+
+def from_result(
+    result: tuple[NDArray[np.uint8], int, int, list[int]], like: Array = None
+) -> Array:
+    """A NumPy array, unless `like` is a PyTorch tensor."""
+    data, code, bits, shape = result
+    name = NAMES[code, bits]
+    if not is_torch(like):
+        return data.view(name).reshape(shape)
+    if data.size == 0:
+        return empty(like, shape, name)
+    torch = sys.modules["torch"]
+    return torch.from_numpy(data).view(getattr(torch, name)).view(shape).to(like.device)

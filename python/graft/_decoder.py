@@ -1,0 +1,145 @@
+"""Generates tokens."""
+
+import contextlib
+import operator
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _arrays, _native
+from ._errors import Error
+from ._model import Arm, Model, Path, Pin, loaded, request
+
+LEAST_CAPACITY = 256
+
+
+def token_ids(tokens: Iterable[int]) -> list[int]:
+    return [operator.index(token) for token in tokens]
+
+
+def capacity_for(tokens: int) -> int:
+    """Kernels are compiled for a capacity, so powers of two let runs share them."""
+    return max(1 << (tokens - 1).bit_length(), LEAST_CAPACITY)
+
+
+class Decoder:
+    """A model with the Hugging Face names, its KV cache, and `batch` sequences.
+
+    The cache holds `capacity` tokens of each. Calls from several threads take turns.
+    """
+
+    def __init__(
+        self,
+        model: Model | Path,
+        *,
+        device: str = "auto",
+        capacity: int = 2048,
+        batch: int = 1,
+        arm: Arm = "auto",
+        kernel: str | None = None,
+        pins: Sequence[Pin] = (),
+    ) -> None:
+        model = loaded(model)
+        options = request(device, arm, kernel, pins, capacity, batch)
+        with model._lock:
+            self._handle = _native.Decoder(model._handle, options)
+        self._batch = batch
+        self._lock = threading.RLock()
+        self._busy = False
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[_native.Decoder]:
+        with self._lock:
+            if self._busy:
+                raise Error("on_token must not use the decoder")
+            try:
+                self._busy = True
+                yield self._handle
+            finally:
+                self._busy = False
+
+    def feed(self, *prompts: Iterable[int]) -> None:
+        """Adds a list of token ids to each sequence, or one list to all."""
+        lists = [token_ids(prompt) for prompt in prompts]
+        if len(lists) not in (1, self._batch):
+            raise Error(f"{len(lists)} prompts do not fit a batch of {self._batch}")
+        with self._alone() as handle:
+            handle.feed(lists * (self._batch // len(lists)))
+
+    def generate(
+        self,
+        max_new: int,
+        *,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = 0,
+        stop: Iterable[int] = (),
+        on_token: Callable[[int, int], bool | None] | None = None,
+    ) -> list[list[int]]:
+        """Adds up to `max_new` tokens to each sequence, and returns them.
+
+        The temperature is 0, which is greedy, or 1 with `top_k` or `top_p`.
+        `on_token(sequence, token)` sees each token as it comes, and ends that
+        sequence by returning False. If it raises, or on Ctrl-C, the sequences keep
+        the tokens made so far.
+        """
+        if max_new < 0 or not 0 <= seed < 2**64:
+            raise Error(f"max_new {max_new} or seed {seed} is out of range")
+        if top_p is not None and not 0 < top_p <= 1:
+            raise Error(f"top_p {top_p} is not above 0 and at most 1")
+        if temperature is None:
+            temperature = 0 if top_k is None and top_p is None else 1
+        added: list[list[int]] = [[] for _ in range(self._batch)]
+
+        def ends(sequence: int, token: int) -> bool:
+            added[sequence].append(token)
+            answer = on_token(sequence, token) if on_token else None
+            return answer is not None and not answer
+
+        with self._alone() as handle:
+            handle.generate(
+                max_new,
+                temperature,
+                top_k or 0,
+                top_p or 1,
+                seed,
+                token_ids(stop),
+                ends,
+            )
+        return added
+
+    def logits(self) -> NDArray[np.float32]:
+        """[batch, vocabulary], for the tokens to come."""
+        with self._alone() as handle:
+            return np.asarray(_arrays.from_result(handle.logits()))
+
+    def roll_back(self, length: int, *, sequence: int = 0) -> None:
+        """Keeps the first `length` tokens of a sequence."""
+        with self._alone() as handle:
+            handle.roll_back(sequence, length)
+
+    def reset(self) -> None:
+        """Empties every sequence."""
+        with self._alone() as handle:
+            handle.reset()
+
+
+def generate(
+    model: Model | Path,
+    tokens: Iterable[int],
+    max_new: int = 32,
+    *,
+    device: str = "auto",
+    arm: Arm = "auto",
+    **options: Any,
+) -> list[int]:
+    """The tokens that follow one prompt. `options` go to `Decoder.generate`."""
+    prompt = token_ids(tokens)
+    capacity = capacity_for(len(prompt) + max_new)
+    decoder = Decoder(model, device=device, arm=arm, capacity=capacity)
+    decoder.feed(prompt)
+    return decoder.generate(max_new, **options)[0]

@@ -1,0 +1,224 @@
+"""Attention kernels, called directly.
+
+They read and write the caller's memory, with any strides. On a GPU they only queue
+work on PyTorch's current stream, and can be captured into a CUDA graph.
+"""
+
+import sys
+from collections.abc import Callable, Mapping
+
+from . import _arrays, _native
+from ._arrays import Array
+from ._errors import Error
+
+
+def call(
+    function: Callable[..., None],
+    read: Mapping[str, Array | None],
+    written: Mapping[str, Array | None],
+    kernel: str | None,
+    **settings: float | None,
+) -> None:
+    tracked = any(getattr(x, "requires_grad", False) for x in read.values())
+    if tracked and sys.modules["torch"].is_grad_enabled():
+        raise Error(
+            "this call records no gradients; use graft.torch.attention, or "
+            "torch.no_grad()"
+        )
+    # To the library, zero would mean the default.
+    if settings.get("scale") == 0:
+        raise Error("the scale is 0; leave it out for 1 / sqrt(d)")
+    given = {name: value for name, value in settings.items() if value is not None}
+    stream = _arrays.stream_of(read["query"])
+    function(_arrays.operands(read, written), kernel, stream, **given)
+
+
+def output_for(query: Array, value: Array) -> Array:
+    if not (hasattr(query, "shape") and hasattr(value, "shape")):
+        raise TypeError("queries and values must be NumPy arrays or PyTorch tensors")
+    return _arrays.empty(query, (*query.shape[:-1], *value.shape[-1:]))
+
+
+def attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    sinks: Array | None = None,
+    alibi: Array | None = None,
+    kernel: str | None = None,
+    out: Array | None = None,
+    log_sum_exp: Array | None = None,
+) -> Array:
+    """softmax(scale * query @ key.T) @ value, over [batch, heads, tokens, d].
+
+    Keys and values may have fewer heads. The last query is at the position of the
+    last key, and a row that sees no key gives zeros. `log_sum_exp`, float32
+    [batch, heads, queries], is filled in if it is given.
+    """
+    out = output_for(query, value) if out is None else out
+    call(
+        _native.attention,
+        dict(query=query, key=key, value=value)
+        | dict(bias=bias, mask=mask, sinks=sinks, alibi=alibi),
+        dict(output=out, log_sum_exp=log_sum_exp),
+        kernel,
+        causal=bool(causal),
+        scale=scale,
+        window=window,
+        softcap=softcap,
+    )
+    return out
+
+
+def attention_backward(
+    output_gradient: Array,
+    query: Array,
+    key: Array,
+    value: Array,
+    output: Array,
+    log_sum_exp: Array | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    deterministic: bool = True,
+    kernel: str | None = None,
+) -> tuple[Array, Array, Array]:
+    """The gradients of query, key and value, for `attention` with these options."""
+    d_query, d_key, d_value = (output_for(x, x) for x in (query, key, value))
+    call(
+        _native.attention_backward,
+        dict(query=query, key=key, value=value, output=output)
+        | dict(log_sum_exp=log_sum_exp, output_gradient=output_gradient),
+        dict(query_gradient=d_query, key_gradient=d_key, value_gradient=d_value),
+        kernel,
+        causal=bool(causal),
+        scale=scale,
+        window=window,
+        softcap=softcap,
+        nondeterministic=not deterministic,
+    )
+    return d_query, d_key, d_value
+
+
+def linear_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    *,
+    causal: bool = False,
+    state: Array | None = None,
+    normaliser: Array | None = None,
+    kernel: str | None = None,
+    out: Array | None = None,
+) -> Array:
+    """Attention with the feature map elu + 1, over [batch, heads, tokens, d].
+
+    `state` [batch, kv_heads, d, dv] and `normaliser` [batch, kv_heads, d] are the
+    float32 sums over earlier keys, and are updated in place.
+    """
+    out = output_for(query, value) if out is None else out
+    call(
+        _native.linear_attention,
+        dict(query=query, key=key, value=value),
+        dict(output=out, state=state, normaliser=normaliser),
+        kernel,
+        causal=bool(causal),
+    )
+    return out
+
+
+def varlen_attention(
+    query: Array,
+    key: Array | None,
+    value: Array | None,
+    cu_seqlens_q: Array,
+    cu_seqlens_k: Array,
+    *,
+    past_key: Array | None = None,
+    past_value: Array | None = None,
+    kvcache_start: Array | None = None,
+    slot_ids: Array | None = None,
+    rope_cos: Array | None = None,
+    rope_sin: Array | None = None,
+    position_ids: Array | None = None,
+    q_norm_gain: Array | None = None,
+    k_norm_gain: Array | None = None,
+    attn_mask: Array | None = None,
+    head_sink: Array | None = None,
+    kept_prefix: Array | None = None,
+    k_scale: Array | None = None,
+    v_scale: Array | None = None,
+    kv_position_offset: Array | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    qk_norm_eps: float = 1e-6,
+    rotary_interleaved: bool = False,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    batch_invariant: bool = False,
+    asynchronous: bool = False,
+    kernel: str | None = None,
+    out: Array | None = None,
+    log_sum_exp: Array | None = None,
+) -> Array:
+    """Attention for packed requests, over [tokens, heads, d].
+
+    New keys and values are appended in place to a continuous or paged cache. A bad
+    index changes nothing; to report it the call waits for the stream, unless it is
+    `asynchronous`. The manual's page on packed attention defines each argument.
+    """
+    if value is None and past_value is None:
+        raise Error("there is neither value nor past_value")
+    if out is None:
+        out = output_for(query, past_value if value is None else value)
+    cache = dict(past_key=past_key, past_value=past_value)
+    read = dict(
+        query=query,
+        key=key,
+        value=value,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        kvcache_start=kvcache_start,
+        slot_ids=slot_ids,
+        rope_cos=rope_cos,
+        rope_sin=rope_sin,
+        position_ids=position_ids,
+        q_norm_gain=q_norm_gain,
+        k_norm_gain=k_norm_gain,
+        attn_mask=attn_mask,
+        head_sink=head_sink,
+        kept_prefix=kept_prefix,
+        k_scale=k_scale,
+        v_scale=v_scale,
+        kv_position_offset=kv_position_offset,
+    )
+    written = dict(output=out, log_sum_exp=log_sum_exp)
+    (read if key is None else written).update(cache)
+    call(
+        _native.varlen_attention,
+        read,
+        written,
+        kernel,
+        causal=bool(causal),
+        scale=scale,
+        window=window,
+        softcap=softcap,
+        qk_norm_eps=qk_norm_eps,
+        rotary_interleaved=bool(rotary_interleaved),
+        max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k,
+        batch_invariant=bool(batch_invariant),
+        asynchronous=bool(asynchronous),
+    )
+    return out

@@ -1,0 +1,125 @@
+"""Models, and what the attention pass says of them."""
+
+import json
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from . import _arrays, _native
+from ._arrays import Array
+from ._errors import Error
+
+Arm: TypeAlias = Literal["auto", "decomposed", "fused", "measured"]
+Path: TypeAlias = str | os.PathLike[str]
+HALVES = {"f16": "float16", "bf16": "bfloat16"}
+
+
+class Pin(NamedTuple):
+    """An arm or a kernel for some sites: a name with any `*`, "3" or "0-15"."""
+
+    sites: str | int
+    arm: Arm | None = None
+    kernel: str | None = None
+
+
+def request(
+    device: str,
+    arm: Arm,
+    kernel: str | None,
+    pins: Sequence[Pin],
+    capacity: int | None = None,
+    batch: int = 1,
+    bounds: Sequence[tuple[str, int, int]] = (),
+) -> "_native._Request":
+    # To the library, zero would mean the default.
+    for name, size in (("capacity", capacity), ("batch", batch)):
+        if size is not None and size < 1:
+            raise Error(f"{name} {size} is not positive")
+    named = [(str(pin.sites), pin.arm, pin.kernel) for pin in pins]
+    return str(device), arm, kernel, capacity or 0, batch, bounds, named
+
+
+def encoded(path: Path) -> bytes:
+    name = os.fsencode(path)
+    if b"\0" in name:
+        raise Error(f"the path {path!r} holds a null byte")
+    return name
+
+
+class Model:
+    """A graph from a .onnx or .gir file. `dtype` converts it to half precision."""
+
+    def __init__(
+        self, path: Path, *, dtype: Literal["f16", "bf16"] | None = None
+    ) -> None:
+        if dtype is not None and dtype not in HALVES:
+            raise Error(f"dtype {dtype!r} is not f16 or bf16")
+        self._lock = threading.Lock()
+        self._handle = _native.Model(encoded(path))
+        if dtype is not None:
+            self._handle.convert(*_arrays.DLPACK[HALVES[dtype]])
+        self.input_names: list[str] = self._handle.input_names()
+        self.output_names: list[str] = self._handle.output_names()
+
+    def optimise(
+        self,
+        target: str = "auto",
+        *,
+        arm: Arm = "auto",
+        kernel: str | None = None,
+        pins: Sequence[Pin] = (),
+        capacity: int | None = None,
+    ) -> None:
+        """Adds fused arms and selects among them, as `graft opt` does.
+
+        Sessions and decoders do this themselves. It serves to save the result, or
+        to select by measurement.
+        """
+        with self._lock:
+            self._handle.optimise(request(target, arm, kernel, pins, capacity))
+
+    def save(self, path: Path) -> None:
+        """Writes a .gir file, with its large constants in a file beside it."""
+        with self._lock:
+            self._handle.save(encoded(path))
+
+
+def loaded(model: Model | Path) -> Model:
+    return model if isinstance(model, Model) else Model(model)
+
+
+def explain(
+    model: Model | Path,
+    target: str = "auto",
+    *,
+    arm: Arm = "auto",
+    kernel: str | None = None,
+    pins: Sequence[Pin] = (),
+    capacity: int | None = None,
+) -> dict[str, Any]:
+    """The report of `graft explain --json`. The target "cuda:sm_90" needs no GPU."""
+    model = loaded(model)
+    with model._lock:
+        text = model._handle.explain(request(target, arm, kernel, pins, capacity))
+    return dict(json.loads(text))
+
+
+def verify(
+    model: Model | Path,
+    inputs: Mapping[str, Array] | None = None,
+    *,
+    device: str = "auto",
+    kernel: str | None = None,
+    pins: Sequence[Pin] = (),
+    capacity: int | None = None,
+) -> dict[str, Any]:
+    """The report of `graft verify --json`: each site's arms against fp64.
+
+    Without inputs it makes some up. A failed check raises nothing: read "passed".
+    """
+    model = loaded(model)
+    options = request(device, "auto", kernel, pins, capacity)
+    with model._lock:
+        text = model._handle.verify(options, _arrays.on_host(inputs or {}))
+    return dict(json.loads(text))

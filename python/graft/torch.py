@@ -1,0 +1,95 @@
+"""Attention as a PyTorch operator, with autograd and torch.compile."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _kernels
+
+__all__ = ["attention"]
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+) -> Tensor:
+    """As `graft.attention`, with gradients for query, key and value.
+
+    The last query is at the position of the last key. With fewer queries than keys
+    that differs from `is_causal` of PyTorch's own attention.
+    """
+    return _forward(query, key, value, causal, scale, window, softcap)
+
+
+@torch.library.custom_op("graft::attention", mutates_args=())
+def _forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    causal: bool,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+) -> Tensor:
+    with torch.no_grad():
+        return _kernels.attention(
+            query,
+            key,
+            value,
+            causal=causal,
+            scale=scale,
+            window=window,
+            softcap=softcap,
+        )
+
+
+@torch.library.custom_op("graft::attention_backward", mutates_args=())
+def _backward(
+    gradient: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    causal: bool,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    with torch.no_grad():
+        return _kernels.attention_backward(
+            *(gradient, query, key, value, output),
+            causal=causal,
+            scale=scale,
+            window=window,
+            softcap=softcap,
+        )
+
+
+@_forward.register_fake
+def _forward_shape(query: Tensor, _key: Tensor, value: Tensor, *_: Any) -> Tensor:
+    return query.new_empty((*query.shape[:-1], value.shape[-1]))
+
+
+@_backward.register_fake
+def _backward_shapes(_gradient: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape) for x in rest[:3])
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:3], output)
+    ctx.options = inputs[3:]
+
+
+def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    gradients = _backward(gradient, *ctx.saved_tensors, *ctx.options)
+    return *gradients, *(None for _ in ctx.options)
+
+
+_forward.register_autograd(_differentiate, setup_context=_remember)

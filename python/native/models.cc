@@ -1,0 +1,204 @@
+// Models, sessions and decoders. Python keeps two threads off one handle.
+#include <exception>
+
+#include "native.h"
+
+namespace graft::python {
+namespace {
+
+template <class T>
+using Handle = std::unique_ptr<T, void (*)(T*)>;
+using Tokens = std::vector<int64_t>;
+
+// device, arm, kernel, capacity, batch, bounds as (symbol, min, max), and pins
+// as (sites, arm, kernel).
+using Request =
+    std::tuple<std::string, std::string, Text, int64_t, int64_t,
+               std::vector<std::tuple<std::string, int64_t, int64_t>>,
+               std::vector<std::tuple<std::string, Text, Text>>>;
+
+// Points into the request.
+class Options {
+ public:
+  explicit Options(const Request& request) {
+    const auto& [device, arm, kernel, capacity, batch, bounds, pins] = request;
+    for (const auto& [symbol, min, max] : bounds)
+      bounds_.push_back({symbol.c_str(), min, max});
+    for (const auto& [sites, its_arm, its_kernel] : pins)
+      pins_.push_back({sites.c_str(), OrNull(its_arm), OrNull(its_kernel)});
+    options_ = {sizeof(options_), device.c_str(), arm.c_str(),
+                OrNull(kernel),   capacity,       batch,
+                bounds_.data(),   bounds_.size(), pins_.data(),
+                pins_.size()};
+  }
+
+  const graft_options* get() const { return &options_; }
+
+ private:
+  std::vector<graft_bound> bounds_;
+  std::vector<graft_pin> pins_;
+  graft_options options_ = {};
+};
+
+template <class T, class Create, class... Arguments>
+Handle<T> Make(Create create, void (*free)(T*), Arguments... arguments) {
+  T* made = nullptr;
+  Call(create, arguments..., &made);
+  return {made, free};
+}
+
+struct Model {
+  explicit Model(const nb::bytes& path)
+      : handle(Make(graft_model_load, graft_model_free, path.c_str())) {}
+
+  template <auto NameAt>
+  std::vector<std::string> Names() const {
+    std::vector<std::string> names;
+    while (const char* name = NameAt(handle.get(), names.size()))
+      names.emplace_back(name);
+    return names;
+  }
+
+  void Save(const nb::bytes& path) const {
+    Call(graft_model_save, handle.get(), path.c_str());
+  }
+
+  void Convert(uint8_t code, uint8_t bits) const {
+    Call(graft_model_convert, handle.get(), DLDataType{code, bits, 1});
+  }
+
+  void Optimise(const Request& request) const {
+    Call(graft_model_optimise, handle.get(), Options(request).get());
+  }
+
+  std::string Explain(const Request& request) const {
+    return Make(graft_model_explain, graft_string_free, handle.get(),
+                Options(request).get())
+        .get();
+  }
+
+  std::string Verify(const Request& request, const Operands& operands) const {
+    const Tensors inputs(operands);
+    return Make(graft_model_verify, graft_string_free, handle.get(),
+                Options(request).get(), inputs.names(), inputs.data(),
+                inputs.size())
+        .get();
+  }
+
+  Handle<graft_model> handle;
+};
+
+struct Session {
+  Session(const Model& model, const Request& request)
+      : handle(Make(graft_session_create, graft_session_free,
+                    model.handle.get(), Options(request).get())) {}
+
+  nb::list Run(const Operands& operands,
+               const std::vector<std::string>& wanted) const {
+    const Tensors inputs(operands);
+    std::vector<const char*> names;
+    names.reserve(wanted.size());
+    for (const std::string& name : wanted) names.push_back(name.c_str());
+    std::vector<DLManagedTensorVersioned*> outputs(names.size());
+    Call(graft_session_run, handle.get(), inputs.names(), inputs.data(),
+         inputs.size(), names.data(), outputs.data(), outputs.size());
+    std::vector<Result> owned(outputs.begin(), outputs.end());
+    nb::list results;
+    for (Result& result : owned) results.append(ToPython(std::move(result)));
+    return results;
+  }
+
+  Handle<graft_session> handle;
+};
+
+// Hands tokens to Python, and looks for Ctrl-C. An exception ends every
+// sequence, and is raised once the library has returned.
+struct Listener {
+  nb::handle callback;
+  std::exception_ptr error;
+
+  static int OnToken(void* context, size_t sequence, int64_t token) {
+    auto& self = *static_cast<Listener*>(context);
+    const nb::gil_scoped_acquire acquire;
+    try {
+      if (self.error) return 1;
+      if (PyErr_CheckSignals() != 0) throw nb::python_error();
+      return nb::cast<bool>(self.callback(sequence, token));
+    } catch (...) {
+      self.error = std::current_exception();
+      return 1;
+    }
+  }
+};
+
+struct Decoder {
+  Decoder(const Model& model, const Request& request)
+      : batch(std::get<4>(request)),
+        handle(Make(graft_decoder_create, graft_decoder_free,
+                    model.handle.get(), Options(request).get())) {}
+
+  void Feed(const std::vector<Tokens>& each) const {
+    if (each.size() != batch)
+      throw nb::value_error("there must be a list for each sequence");
+    Tokens tokens;
+    std::vector<size_t> counts;
+    for (const Tokens& part : each) {
+      tokens.insert(tokens.end(), part.begin(), part.end());
+      counts.push_back(part.size());
+    }
+    Call(graft_decoder_feed, handle.get(), tokens.data(), counts.data());
+  }
+
+  // `on_token` gets every token, and returns whether to end its sequence.
+  void Generate(size_t max_new, double temperature, int64_t top_k, double top_p,
+                uint64_t seed, const Tokens& stop, nb::handle on_token) const {
+    Listener listener{on_token};
+    const graft_generate_options options = {
+        sizeof(options), temperature,       top_k,    top_p, seed, stop.data(),
+        stop.size(),     Listener::OnToken, &listener};
+    Call(graft_decoder_generate, handle.get(), max_new, &options, nullptr,
+         nullptr);
+    if (listener.error) std::rethrow_exception(listener.error);
+  }
+
+  nb::tuple Logits() const {
+    DLManagedTensorVersioned* logits = nullptr;
+    Call(graft_decoder_logits, handle.get(), &logits);
+    return ToPython(Result(logits));
+  }
+
+  void RollBack(int64_t sequence, int64_t length) const {
+    Call(graft_decoder_roll_back, handle.get(), sequence, length);
+  }
+
+  void Reset() const { Call(graft_decoder_reset, handle.get()); }
+
+  size_t batch;
+  Handle<graft_decoder> handle;
+};
+
+}  // namespace
+
+void BindModels(nb::module_& module) {
+  nb::class_<Model>(module, "Model")
+      .def(nb::init<const nb::bytes&>())
+      .def("input_names", &Model::Names<graft_model_input_name>)
+      .def("output_names", &Model::Names<graft_model_output_name>)
+      .def("save", &Model::Save)
+      .def("convert", &Model::Convert)
+      .def("optimise", &Model::Optimise)
+      .def("explain", &Model::Explain)
+      .def("verify", &Model::Verify);
+  nb::class_<Session>(module, "Session")
+      .def(nb::init<const Model&, const Request&>())
+      .def("run", &Session::Run);
+  nb::class_<Decoder>(module, "Decoder")
+      .def(nb::init<const Model&, const Request&>())
+      .def("feed", &Decoder::Feed)
+      .def("generate", &Decoder::Generate)
+      .def("logits", &Decoder::Logits)
+      .def("roll_back", &Decoder::RollBack)
+      .def("reset", &Decoder::Reset);
+}
+
+}  // namespace graft::python

@@ -1,0 +1,61 @@
+// The module itself, its errors and its tensors.
+#include "native.h"
+
+namespace graft::python {
+
+void Check(graft_status status) {
+  if (status == GRAFT_OK) return;
+  // As bytes: a message may quote a name that is not UTF-8.
+  const nb::object error =
+      nb::module_::import_("graft._errors")
+          .attr("from_status")(static_cast<int>(status),
+                               nb::bytes(graft_last_error()));
+  PyErr_SetObject(error.type().ptr(), error.ptr());
+  throw nb::python_error();
+}
+
+Tensors::Tensors(const Operands& operands) {
+  for (const auto& [name, operand] : operands) {
+    const auto& [array, code] = operand;
+    const nb::dlpack::dtype type = array.dtype();
+    names_.push_back(name.c_str());
+    tensors_.push_back(
+        {.data = const_cast<void*>(array.data()),
+         .device = {static_cast<DLDeviceType>(array.device_type()),
+                    array.device_id()},
+         .ndim = static_cast<int32_t>(array.ndim()),
+         .dtype = {code.value_or(type.code), type.bits, type.lanes},
+         .shape = const_cast<int64_t*>(array.shape_ptr()),
+         .strides = const_cast<int64_t*>(array.stride_ptr())});
+  }
+}
+
+const DLTensor* Tensors::operator[](std::string_view name) const {
+  for (size_t i = 0; i < names_.size(); ++i) {
+    if (names_[i] == name) return &tensors_[i];
+  }
+  return nullptr;
+}
+
+nb::tuple ToPython(Result result) {
+  const DLTensor& tensor = result->dl_tensor;
+  const bool shared = (result->flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0;
+  const std::vector<int64_t> shape(tensor.shape, tensor.shape + tensor.ndim);
+  size_t size = tensor.dtype.bits / 8;
+  for (const int64_t extent : shape) size *= extent;
+  const nb::capsule owner(result.release(), [](void* managed) noexcept {
+    Release()(static_cast<DLManagedTensorVersioned*>(managed));
+  });
+  nb::ndarray<nb::numpy, uint8_t> bytes(tensor.data, {size}, owner);
+  return nb::make_tuple(
+      shared ? bytes.cast().attr("copy")() : nb::object(bytes.cast()),
+      tensor.dtype.code, tensor.dtype.bits, shape);
+}
+
+}  // namespace graft::python
+
+NB_MODULE(_native, module) {  // NOLINT
+  module.def("version", graft_version);
+  graft::python::BindKernels(module);
+  graft::python::BindModels(module);
+}

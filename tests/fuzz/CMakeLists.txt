@@ -1,0 +1,12 @@
+graft_layer(fuzzing targets.cc USES graft::runtime)
+
+if(GRAFT_BUILD_FUZZERS)
+  foreach(target Gir Onnx Safetensors)
+    string(TOLOWER "fuzz_${target}" name)
+    add_executable(${name} fuzzer.cc)
+    graft_configure(${name})
+    target_compile_definitions(${name} PRIVATE GRAFT_FUZZ_TARGET=${target})
+    target_link_libraries(${name} PRIVATE graft::fuzzing)
+    target_link_options(${name} PRIVATE -fsanitize=fuzzer)
+  endforeach()
+endif()

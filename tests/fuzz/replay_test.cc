@@ -1,0 +1,64 @@
+// Keeps the fuzzers' targets working, and what they have found fixed.
+#include "graft/frontends/safetensors.h"
+#include "graft/ir/support/file.h"
+#include "graft/ir/text.h"
+#include "graft/tests/fuzz/targets.h"
+#include "graft/tests/support/every_op.h"
+#include "graft/tests/support/testing.h"
+
+namespace graft::test {
+namespace {
+
+using Target = bool (*)(std::string_view);
+
+std::string Contents(const std::filesystem::path& path) {
+  return std::string(Must(MapFile(path)).bytes);
+}
+
+// The target aborts if one of them breaks a promise.
+int CountMutantsThatLoad(Target target, const std::string& original,
+                         int count) {
+  EXPECT_TRUE(target(original));
+  Random random(original.size());
+  int loaded = 0;
+  for (int i = 0; i < count; ++i) {
+    std::string bytes = original;
+    const auto place = [&] { return random.Int(0, std::ssize(bytes) - 1); };
+    const char copied = bytes[place()];
+    bytes[place()] = copied;
+    loaded += target(bytes) ? 1 : 0;
+  }
+  return loaded;
+}
+
+TEST(FuzzTest, MutantsLoadOrAreRefused) {
+  const TemporaryFolder folder;
+  Must(WriteSafetensors(folder.path() / "t",
+                        {{"a", Tensor(DType::kF16, {9, 3})}, {"b", Tensor()}}));
+  EXPECT_GT(CountMutantsThatLoad(fuzz::Safetensors,
+                                 Contents(folder.path() / "t"), 300),
+            0);
+  EXPECT_GT(CountMutantsThatLoad(fuzz::Gir,
+                                 Print(EveryStructuralOp(DType::kF32)), 200),
+            0);
+  EXPECT_GT(CountMutantsThatLoad(fuzz::Onnx,
+                                 Contents(Example("tiny-llama/model.onnx")), 3),
+            0);
+}
+
+TEST(FuzzTest, PastFindingsStayFixed) {
+  const std::map<std::string, Target> targets = {
+      {".gir", fuzz::Gir},
+      {".onnx", fuzz::Onnx},
+      {".safetensors", fuzz::Safetensors}};
+  int files = 0;
+  for (const auto& entry :
+       std::filesystem::directory_iterator(Example("../tests/fuzz/findings"))) {
+    targets.at(entry.path().extension())(Contents(entry));
+    ++files;
+  }
+  EXPECT_GT(files, 0);
+}
+
+}  // namespace
+}  // namespace graft::test
