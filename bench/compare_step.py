@@ -2,7 +2,7 @@
 """Times a whole decode step side by side: Graft on the exported model, and
 transformers in a CUDA graph, with and without a tuned torch.compile.
 
-First it checks Graft's logits against transformers in f32, on the same weights.
+It also checks Graft's logits against transformers in f32, on the same weights.
 """
 
 import copy
@@ -90,16 +90,16 @@ def main() -> int:
         export_model.export(model, options.export)
     model.cuda()
     prompt = torch.randint(model.config.vocab_size, (1, options.context), device="cuda")
-    errors = logit_errors(options.graft, options.export, model, prompt)
-    for name, error in errors.items():
-        print(f"Relative error of the logits, {name}: {error:.2g}")
-    if not errors["graft"] <= max(ERROR_FACTOR * errors["transformers"], LEAST_BOUND):
-        return 1
     steps = {"transformers, CUDA graph": peer_step(model, model, prompt)}
     if not options.no_compile:
         tuning = {"coordinate_descent_tuning": True}
         compiled = torch.compile(model, dynamic=False, options=tuning)
         steps["transformers, compiled"] = peer_step(model, compiled, prompt)
+    errors = logit_errors(options.graft, options.export, model, prompt)
+    for name, error in errors.items():
+        print(f"Relative error of the logits, {name}: {error:.2g}")
+    if not errors["graft"] <= max(ERROR_FACTOR * errors["transformers"], LEAST_BOUND):
+        return 1
     report = peers.run_graft(
         options.graft, "step", str(options.export), "--context", str(options.context)
     )

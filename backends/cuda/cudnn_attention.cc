@@ -131,6 +131,11 @@ absl::Status CheckSupport(const Call& call, std::span<const Operand> operands) {
         {p.window > 0 && !p.causal, "a window without a causal mask"},
         {p.causal && p.queries > p.keys, "rows with no visible key"},
         {p.empty_row == attention::kNanIsZero, "a guard against NaN"},
+        // There the front end uploads the lengths from a temporary, which a
+        // captured call would read after it is gone.
+        {backward && p.keys % 128 != 0 &&
+             fe::detail::get_backend_version() <= 91500,
+         "keys that are no multiple of 128, up to version 9.15"},
         {!backward && p.log_sum_exp.data != nullptr, "log-sum-exp"}}) {
     if (refused) return Unavailable("cuDNN does not take {}", what);
   }

@@ -29,7 +29,7 @@ int64_t Bound(const Dim& dim, const Program& program,
 }
 
 StepParams ParamsOf(const Step& step, size_t inputs,
-                    const LaunchContext& context) {
+                    const LaunchContext& context, const ReadAhead& ahead = {}) {
   static_assert(kMaxFusedInputs <= kMaxStepInputs &&
                 kMaxFusedOutputs <= kMaxStepOutputs);
   const auto address = [&](const View& view) {
@@ -39,7 +39,10 @@ StepParams ParamsOf(const Step& step, size_t inputs,
   StepParams params{.outputs = {address(step.output)},
                     .sizes = context.sizes,
                     .fault = context.scratch.fault,
-                    .step = context.scratch.step};
+                    .step = context.scratch.step,
+                    .ahead_bytes = ahead.bytes};
+  if (ahead.bytes > 0)
+    std::ranges::transform(ahead.starts, params.ahead, address);
   std::transform(step.inputs.begin(), step.inputs.begin() + inputs,
                  params.inputs, address);
   std::transform(step.more_outputs.begin(), step.more_outputs.end(),
@@ -48,9 +51,10 @@ StepParams ParamsOf(const Step& step, size_t inputs,
 }
 
 Launcher GeneratedLauncher(GeneratedKernel generated, const Step& step,
-                           const Program& program) {
+                           const Program& program,
+                           const ReadAhead& ahead = {}) {
   return {{std::move(generated.source)},
-          [&step, &program, blocks = generated.blocks](
+          [&step, &program, ahead, blocks = generated.blocks](
               const LaunchContext& context, std::span<const Kernel> kernels,
               const SymbolValues& sizes) {
             const int64_t most = kMaxWaves *
@@ -59,8 +63,8 @@ Launcher GeneratedLauncher(GeneratedKernel generated, const Step& step,
             return context.gpu->Launch(
                 kernels[0],
                 std::clamp<int64_t>(Bound(blocks, program, sizes), 0, most),
-                ParamsOf(step, step.inputs.size(), context), context.stream,
-                Ordering::kOverlapsPrevious);
+                ParamsOf(step, step.inputs.size(), context, ahead),
+                context.stream, Ordering::kOverlapsPrevious);
           }};
 }
 
@@ -252,7 +256,7 @@ absl::StatusOr<Launcher> MakeLauncher(const Step& step, const Program& program,
   const auto* fused = std::get_if<Fused>(&step.op);
   if (fused != nullptr && fused->kind == Fused::Kind::kProjection)
     return GeneratedLauncher(GenerateProjection(step, program, limits), step,
-                             program);
+                             program, ReadAheadOf(step, program, limits));
   if (std::holds_alternative<Attention>(step.op) ||
       (fused != nullptr && fused->kind == Fused::Kind::kAppend))
     return AttentionLauncher(step, program, limits, cudnn);

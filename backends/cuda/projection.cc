@@ -14,12 +14,28 @@ namespace {
 // These were chosen from sweeps of whole decode steps on an H100.
 constexpr int kWarps = 8;
 constexpr int kStageBytes = 16 << 10;
-constexpr int kStages = 3;
+// A deeper ring pays in a block that streams at least twice as much as it
+// holds.
+constexpr int64_t kStages = 3;
+constexpr int64_t kDeepStages = 4;
 // Blocks are made to share a multiprocessor in twos. With more, later kernels
 // start reading too early, and crowd onto the multiprocessors that free up
 // first.
 constexpr int kResident = 2;
 constexpr double kSharedShare = 0.375;
+// Of the L2 cache and of the weights, whichever is less. More outlasts the
+// attention that it should hide behind.
+constexpr double kAheadShare = 0.25;
+
+size_t PositionOf(const Fused& fused, Value parameter) {
+  const std::vector<Value> all = fused.region.parameters();
+  return std::find(all.begin(), all.end(), parameter) - all.begin();
+}
+
+bool Is(const Step& step, Fused::Kind kind) {
+  const auto* fused = std::get_if<Fused>(&step.op);
+  return fused != nullptr && fused->kind == kind;
+}
 
 class ProjectionWriter {
  public:
@@ -49,24 +65,32 @@ class ProjectionWriter {
     const int64_t blocks =
         std::min(tiles, int64_t{kResident} * limits.multiprocessors);
     const int64_t staged_bytes = IsStaged(type_) ? rows_ * Pitch() : 0;
-    const int64_t room = limits.shared_per_block - staged_bytes -
-                         (2 * kWarps * rows_ * tile_columns_ + 1024) * 4;
-    const int64_t stages = std::min(
-        {int64_t{kStages}, parts * CeilDiv(tiles, blocks), room / stage_bytes});
+    const int64_t other_bytes =
+        staged_bytes + (2 * kWarps * rows_ * tile_columns_ + 1024) * 4;
+    const int64_t streamed = parts * CeilDiv(tiles, blocks);
+    const bool deep =
+        streamed >= 2 * kDeepStages &&
+        limits.BlocksSharing(static_cast<int>(kDeepStages * stage_bytes +
+                                              other_bytes)) >= kResident;
+    const int64_t stages =
+        std::min({deep ? kDeepStages : kStages, streamed,
+                  (limits.shared_per_block - other_bytes) / stage_bytes});
     const auto shared_bytes = static_cast<int>(std::max<int64_t>(
         stages * stage_bytes + staged_bytes,
         limits.sm >= 90 ? kSharedShare * limits.shared_per_multiprocessor : 0));
     ConfigText text;
     text.AddTypes({{"Element", type_.dtype}});
-    text.AddIntegers({{"Rows", rows_},
-                      {"Depth", depth_},
-                      {"Tiles", tiles},
-                      {"TileColumns", tile_columns_},
-                      {"Warps", kWarps},
-                      {"Steps", steps},
-                      {"Stages", stages},
-                      {"EarlyStages", limits.sm >= 90 ? stages : 0},
-                      {"SharedBytes", shared_bytes}});
+    text.AddIntegers(
+        {{"Rows", rows_},
+         {"Depth", depth_},
+         {"Tiles", tiles},
+         {"TileColumns", tile_columns_},
+         {"FirstBlocks", std::min<int64_t>(blocks, limits.multiprocessors)},
+         {"Warps", kWarps},
+         {"Steps", steps},
+         {"Stages", stages},
+         {"EarlyStages", limits.sm >= 90 ? stages : 0},
+         {"SharedBytes", shared_bytes}});
     text.AddFunction(ColumnFunction());
     text.AddFunction(RowsFunction());
     text.AddFunction(FinishFunction());
@@ -95,10 +119,6 @@ class ProjectionWriter {
   int64_t Pitch() const {
     return CeilDiv(depth_ * SizeOf(type_.dtype), 128) * 128 + 64;
   }
-  size_t InputOf(Value parameter) const {
-    const std::vector<Value> all = fused_.region.parameters();
-    return std::find(all.begin(), all.end(), parameter) - all.begin();
-  }
 
   // Of a value that has one row for each of the projection's.
   Coordinates RowOf(Value value) {
@@ -126,8 +146,9 @@ class ProjectionWriter {
     for (size_t i = 0; i < fused_.bundles.size(); ++i) {
       const Bundle& bundle = fused_.bundles[i];
       const auto column = [&](size_t product) {
-        return writer_.Input(InputOf(Product(bundle, product).operands[1]),
-                             {"0LL", NearestColumn(i)});
+        return writer_.Input(
+            PositionOf(fused_, Product(bundle, product).operands[1]),
+            {"0LL", NearestColumn(i)});
       };
       if (i + 1 < fused_.bundles.size())
         choice += fmt::format("tile < {} ? ", first_tiles_[i + 1]);
@@ -149,7 +170,8 @@ class ProjectionWriter {
         "  template <class Await> static auto Rows(const StepParams& p, char* "
         "staged, Await await) {\n";
     if (!IsStaged(type_)) {
-      const std::string row = writer_.Input(InputOf(input_), At(input_, "0LL"));
+      const std::string row =
+          writer_.Input(PositionOf(fused_, input_), At(input_, "0LL"));
       return fmt::format(
           "{}{}  await();\n{}  return [=, &p](int row) {{ return "
           "reinterpret_cast<const char*>(&{}); }}; }}\n",
@@ -233,6 +255,33 @@ class ProjectionWriter {
 GeneratedKernel GenerateProjection(const Step& step, const Program& program,
                                    const GpuLimits& limits) {
   return ProjectionWriter(step, program).Write(limits);
+}
+
+ReadAhead ReadAheadOf(const Step& step, const Program& program,
+                      const GpuLimits& limits) {
+  using enum Fused::Kind;
+  if (limits.sm < 90 || &step == &program.steps.front() ||
+      &step == &program.steps.back() || !Is(*(&step - 1), kAppend) ||
+      !Is(step, kProjection) || !Is(*(&step + 1), kProjection))
+    return {};
+  const Step& next = *(&step + 1);
+  const auto& fused = std::get<Fused>(next.op);
+  const std::vector<int>& products = fused.bundles[0].products;
+  const auto weights = [&](int product) {
+    return next
+        .inputs[PositionOf(fused, fused.region.nodes[product].operands[1])];
+  };
+  ReadAhead ahead{{weights(products.front()), weights(products.back())}};
+  View& second = ahead.starts[1];
+  const int64_t size = SizeOf(second.dtype);
+  const int64_t all =
+      ElementCount(second.shape).offset() * size * std::ssize(products);
+  constexpr int64_t kLine = 128;
+  ahead.bytes = static_cast<int>(
+      static_cast<int64_t>(kAheadShare * std::min(all, limits.l2_bytes)) / 2 /
+      kLine * kLine);
+  if (products.size() == 1) second.offset = second.offset + ahead.bytes / size;
+  return ahead;
 }
 
 absl::Status LaunchTranspose(Gpu& gpu, const TensorRef& matrix, void* to,

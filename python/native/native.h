@@ -10,6 +10,9 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <memory>
+#include <string_view>
+
 #include "graft/c_api.h"
 
 namespace graft::python {

@@ -198,6 +198,8 @@ class BackwardTest : public DeviceTest {
       calls.ExpectRight(cases[i], WithCudnn(calls.Forward(cases[i])));
     });
   }
+
+  void ExpectLateWritesSeen(int64_t keys) const;
 };
 
 TEST(BackwardReferenceTest, AgreesWithFiniteDifferences) {
@@ -478,8 +480,14 @@ TEST_P(BackwardTest, ReplaysAndThreadsGiveTheSameBits) {
 }
 
 TEST_P(BackwardTest, SeesWhatItsStreamWroteLate) {
+  // cuDNN treats keys that do not fill its tiles in a way of its own.
+  ExpectLateWritesSeen(200);
+  ExpectLateWritesSeen(256);
+}
+
+void BackwardTest::ExpectLateWritesSeen(int64_t keys) const {
   Calls calls(device());
-  GradientCase c(DType::kBF16, {1, 2, 2, 200, 200}, {.scale = 0.125});
+  GradientCase c(DType::kBF16, {1, 2, 2, 200, keys}, {.scale = 0.125});
   const BackwardArguments base = WithCudnn(calls.Forward(c));
   const Tensor early = std::exchange(
       c.upstream, Random(9).Values(DType::kBF16, c.upstream.shape()));

@@ -39,7 +39,7 @@ class BranchTest : public DeviceTest {
     Phase phase;
     for (const auto& [name, value] : Must(BindSizes(model_, inputs_)))
       phase.ranges[name] = {value, value};
-    LoweringOptions layout;
+    LoweringOptions layout{.fusions = AllFusions()};
     std::vector<Buffer> buffers;
     for (const Value input : model_.body.parameters()) {
       layout.inputs.push_back({static_cast<int>(buffers.size())});

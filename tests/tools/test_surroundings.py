@@ -11,10 +11,10 @@ from driver import TINY_LLAMA, floats, make_model, node
 
 GENERATE = ["--tokens", "5,17,42", "--max-new", 6]
 LIBRARIES = {
-    "driver": ["libcuda.so.1"],
-    "NVRTC": ["libnvrtc.so.13"],
-    "cuBLASLt": ["libcublasLt.so.13"],
-    "cuDNN": ["libcudnn.so.9"],
+    "driver": "libcuda.so.1",
+    "NVRTC": "libnvrtc.so.13",
+    "cuBLASLt": "libcublasLt.so.13",
+    "cuDNN": "libcudnn.so.9",
 }
 
 
@@ -29,9 +29,8 @@ def limit(kind, amount):
 @pytest.mark.parametrize("name", LIBRARIES)
 def test_a_useless_library_is_named_and_changes_no_token(graft, monkeypatch, name):
     expected = graft.json("generate", TINY_LLAMA, *GENERATE)
-    for library in LIBRARIES[name]:
-        empty = ["cc", "-shared", "-xc", os.devnull, "-o", graft.folder / library]
-        subprocess.run(empty, check=True)
+    empty = ["cc", "-shared", "-xc", os.devnull, "-o", graft.folder / LIBRARIES[name]]
+    subprocess.run(empty, check=True)
     monkeypatch.setenv("GRAFT_LIBRARY_PATH", str(graft.folder))
     found = {entry["name"]: entry for entry in graft.json("devices")["libraries"]}
     if name not in found:
@@ -41,7 +40,7 @@ def test_a_useless_library_is_named_and_changes_no_token(graft, monkeypatch, nam
     assert result.stdout.strip() == ",".join(map(str, expected["tokens"]))
     if name in ("driver", "NVRTC"):
         message = graft.error("generate", TINY_LLAMA, *GENERATE, "--device", "cuda")
-        assert name in message or "no NVIDIA driver" in message
+        assert LIBRARIES[name] in message or "no NVIDIA driver" in message
     if name == "NVRTC" and expected["device"] != "cpu":
         assert "Running on the CPU" in result.stderr
 

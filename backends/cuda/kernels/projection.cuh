@@ -185,6 +185,23 @@ class TileSums {
   float sums_[kTensorCores ? 2 : Config::kRows][kTensorCores ? 4 : 2] = {};
 };
 
+// Keeps memory busy while a previous kernel that reads little is running. Only
+// the first blocks have room beside it. Each waits for one round of lines
+// before it asks for the next, so that kernel's own reads meet no long queue.
+template <class Config>
+void ReadAhead(const StepParams& p) {
+  constexpr int kLine = 128;
+  constexpr int kLines = 64;  // Of each run, for a block and a round.
+  if (p.ahead_bytes == 0 || blockIdx.x >= Config::kFirstBlocks) return;
+  AwaitCopies<0>();
+  if (threadIdx.x >= 2 * kLines) return;
+  const auto* run = static_cast<const char*>(p.ahead[threadIdx.x / kLines]);
+#pragma unroll 1
+  for (int byte = (blockIdx.x * kLines + threadIdx.x % kLines) * kLine;
+       byte < p.ahead_bytes; byte += Config::kFirstBlocks * kLines * kLine)
+    PrefetchAndWait(run + byte);
+}
+
 template <class Config>
 void Project(const StepParams& p) {
   extern __shared__ __align__(128) char shared[];
@@ -203,6 +220,7 @@ void Project(const StepParams& p) {
     AwaitCopies<0>();
     ring.Request();
   }
+  ReadAhead<Config>(p);
   const auto rows = Config::Rows(p, staged, [&] {
     AwaitPreviousKernel();
 #pragma unroll 1

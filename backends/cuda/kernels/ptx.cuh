@@ -74,13 +74,33 @@ inline void StreamChunk(char* tile, unsigned offset, const char* from,
 #if __CUDA_ARCH__ >= 800
   UInt64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  // ptxas 13.0 emits an illegal instruction for a hinted copy whose address it
+  // takes as a register plus a uniform one. An exclusive or with the thread's
+  // second index, which is zero, keeps the address whole.
   asm volatile(
       "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
-          SharedAddress(tile) + offset),
+          (SharedAddress(tile) + offset) ^ threadIdx.y),
       "l"(from), "r"(valid ? 16 : 0), "l"(policy)
       : "memory");
 #else
   CopyChunk<16>(tile, offset, from, valid);
+#endif
+}
+
+// Has the L2 cache fetch a line.
+inline void Prefetch(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line) : "memory");
+}
+
+// The same for a whole warp, which goes on only once its lines are there.
+inline void PrefetchAndWait(const void* line) {
+#if __CUDA_ARCH__ >= 800
+  unsigned word;
+  asm volatile("ld.volatile.global.L2::128B.u32 %0, [%1];"
+               : "=r"(word)
+               : "l"(line)
+               : "memory");
+  __any_sync(__activemask(), word != 0);
 #endif
 }
 

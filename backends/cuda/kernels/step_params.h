@@ -16,6 +16,9 @@ struct StepParams {
   attention::Int64* sizes;  // The symbols' values, in the order of their names.
   attention::Fault* fault;
   int step;  // From 1.
+  // Two runs of a later step's weights, for the L2 cache.
+  int ahead_bytes;       // Of each.
+  const void* ahead[2];  // NOLINT(modernize-avoid-c-arrays)
 };
 
 inline constexpr int kTransposeSide = 32;

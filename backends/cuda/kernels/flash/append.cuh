@@ -44,10 +44,46 @@ void BeginByAppending(const AppendLaunch& launch, const Work<Config>& work,
   if (fills_late) ring.Fill();
 }
 
+// Brings the first keys and values into the L2 cache while the previous kernel
+// runs. The live length may still change, which would only waste the effort.
+template <class Config>
+void PrefetchCache(const FlashLaunch& launch) {
+  constexpr int kBlockBytes = 64 << 10;
+  using Cache = typename Config::Cache;
+  constexpr int kBlockKeys =
+      kBlockBytes / ((Config::kHeadDim + Config::kValueDim) * sizeof(Cache));
+  const Params& p = launch.params;
+  const unsigned piece = blockIdx.x / p.kv_heads;
+  const unsigned request = piece / launch.splits / launch.row_tiles;
+  const Int64 live =
+      Config::kLiveLengths
+          ? __ldcg(static_cast<const Int64*>(p.key_length.data)) +
+                p.key_length_offset
+          : p.keys;
+  const int keys = max(min(live, Int64{p.keys}), 0LL);
+  const int key = (Config::kWindow ? max(keys - p.window, 0) : 0) +
+                  threadIdx.x * launch.splits + piece % launch.splits;
+  if (key >= keys || threadIdx.x >= kBlockKeys) return;
+  const auto fetch = [&](const attention::Strided& cache, int width) {
+    const Cache* row = static_cast<const Cache*>(cache.data) +
+                       request * cache.batch +
+                       blockIdx.x % p.kv_heads * cache.head + key * cache.token;
+#pragma unroll
+    for (int channel = 0; channel < width; channel += 128 / sizeof(Cache))
+      Prefetch(row + channel * cache.channel);
+  };
+  fetch(p.key, Config::kHeadDim);
+  fetch(p.value, Config::kValueDim);
+}
+
 template <class Config, class Math>
 void FlashAndAppend(const AppendLaunch& launch) {
   extern __shared__ __align__(128) char shared[];
   char* queries = shared + SharedLayout<Config>::kQueries;
+#if __CUDA_ARCH__ >= 900
+  LetNextKernelStart();
+  PrefetchCache<Config>(launch.flash);
+#endif
   // Rows and channels that are only padding stay zero.
 #pragma unroll 1
   for (int i = threadIdx.x;
