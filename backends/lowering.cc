@@ -189,6 +189,7 @@ class Lowerer {
       group.results = {{group.position}};
     }
     Demand(group.operands);
+    inputs.reserve(group.operands.size());
     for (const Value operand : group.operands)
       inputs.push_back(ViewOf(operand));
     for (const Value result : group.results) {
@@ -239,7 +240,6 @@ class Lowerer {
   View Emit(StepOp op, std::vector<View> inputs, const View& output,
             std::vector<View> more_outputs = {}) {
     if (ElementCount(output.shape) == 0) return output;
-
     program_.steps.push_back({std::move(op), node_->ToString(),
                               std::move(inputs), output, false,
                               std::move(more_outputs)});

@@ -60,7 +60,7 @@ def check(result: Any, expected: Any) -> None:
         raise RuntimeError(f"the result is off by {error:.2g}")
 
 
-def microseconds(attend: Attention, inputs: Sequence[Sequence[Any]]) -> float:
+def microseconds(attend: Callable[..., Any], inputs: Sequence[Sequence[Any]]) -> float:
     """The median time of a call, over replays of a graph of one call for each input."""
     import torch
 

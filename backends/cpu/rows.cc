@@ -18,13 +18,14 @@ enum class Access : uint8_t { kRead, kChange };
 template <class T, class Visit>
 void ForEachRow(const TensorRef& input, const TensorRef& output, Access access,
                 double work, const Visit& visit) {
+  constexpr int64_t kFloatsEach = int64_t{sizeof(T)} / 4;
   const int64_t width = input.shape.back();
   const int64_t results = output.shape.back();
   RunRanges(output.size() / results, work * static_cast<double>(width), 1,
             [&](int64_t begin, int64_t end) {
               thread_local Scratch scratch;
-              auto* copy = reinterpret_cast<T*>(
-                  scratch.Take(sizeof(T) / sizeof(float), width).data);
+              auto* copy =
+                  reinterpret_cast<T*>(scratch.Take(kFloatsEach, width).data);
               Cursor from(input, begin * width);
               Cursor to(output, begin * results);
               for (int64_t i = begin; i < end; ++i) {

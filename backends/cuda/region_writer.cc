@@ -88,7 +88,7 @@ std::string RegionWriter::Definitions() const {
     const Dim count = ElementCount(node.types[0].shape);
     most = std::max(most.offset(), count.Bounds(writer_.symbols()).max);
   }
-  const std::string index = writer_.IndexType(most);
+  std::string index = writer_.IndexType(most);
   if (team_.threads == 0) return index;
   return fmt::format("{}  using Team = RowTeam<{}, {}, {}, {}>;\n", index,
                      team_.threads, team_.length, team_.width,

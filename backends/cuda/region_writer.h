@@ -34,7 +34,7 @@ class RegionWriter {
   };
   using Place = std::vector<Term>;
 
-  RegionWriter(StepWriter& writer, const Team& team = {});
+  explicit RegionWriter(StepWriter& writer, const Team& team = {});
 
   // Stands for a node at every place.
   void Bind(int node, Term term) { bound_[node] = std::move(term); }

@@ -26,9 +26,10 @@ class ManualTest : public testing::Test {
     return *static_cast<const float*>(tensor.data);
   }
 
-  const Graph model =
-      Must(LoadModel(Example("tiny-llama/model.onnx")));           // NOLINT
-  const std::shared_ptr<Device> device = Must(OpenDevice("cpu"));  // NOLINT
+  // NOLINTBEGIN(readability-identifier-naming): the manual's names.
+  const Graph model = Must(LoadModel(Example("tiny-llama/model.onnx")));
+  const std::shared_ptr<Device> device = Must(OpenDevice("cpu"));
+  // NOLINTEND(readability-identifier-naming)
 
  private:
   std::vector<Tensor> tensors_;
