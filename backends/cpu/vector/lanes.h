@@ -31,7 +31,6 @@ inline constexpr Floats kD;
 inline constexpr int kN = HWY_LANES(float);
 // An eighth of the vector registers.
 inline constexpr int kWide = kN == 1 ? 1 : kN == 8 ? 2 : 4;
-inline constexpr int kLineBytes = 64;
 
 // NOLINTBEGIN(modernize-avoid-c-arrays)
 
