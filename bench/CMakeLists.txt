@@ -1,4 +1,5 @@
-add_executable(time_sampling time_sampling.cc)
+# This and the sweeps are built only on request.
+add_executable(time_sampling EXCLUDE_FROM_ALL time_sampling.cc)
 graft_configure(time_sampling)
 target_link_libraries(time_sampling PRIVATE graft::runtime)
 
@@ -14,7 +15,7 @@ graft_layer(bench
   USES graft::runtime graft::reference)
 
 foreach(sweep tune_backward tune_decode tune_prompt)
-  add_executable(${sweep} ${sweep}.cc)
+  add_executable(${sweep} EXCLUDE_FROM_ALL ${sweep}.cc)
   graft_configure(${sweep})
   target_link_libraries(${sweep} PRIVATE graft::bench)
 endforeach()
