@@ -17,10 +17,12 @@ target_include_directories(graft_cpu SYSTEM PRIVATE
 target_link_libraries(graft_cpu PRIVATE
   "$<BUILD_INTERFACE:${GRAFT_OPENBLAS}>" $<INSTALL_INTERFACE:openblas>
   "$<BUILD_INTERFACE:${GRAFT_HIGHWAY}>" $<INSTALL_INTERFACE:hwy>)
+# Unoptimised, GCC refuses Highway's AVX-512 code, so Debug builds optimise these.
+set_source_files_properties(vector/products.cc vector/row_math.cc vector/streams.cc
+  PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
 # These let the compiler use vectors for score programs, and change no result.
-set_source_files_properties(vector/row_math.cc PROPERTIES
-  COMPILE_OPTIONS "-ftree-vectorize;-fno-math-errno;-fno-trapping-math"
-  SKIP_PRECOMPILE_HEADERS ON)
+set_property(SOURCE vector/row_math.cc APPEND PROPERTY
+  COMPILE_OPTIONS -ftree-vectorize -fno-math-errno -fno-trapping-math)
 
 graft_layer(reference reference.cc reference_attention.cc
   reference_backward.cc reference_linear.cc reference_sample.cc reference_varlen.cc
