@@ -16,6 +16,8 @@ function(graft_configure target)
   target_compile_options(${target} PRIVATE
     -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off
     $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict -Wno-maybe-uninitialized>
+    # A unity build includes sources, whose private types then look exported.
+    $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>
     $<$<BOOL:${GRAFT_WERROR}>:-Werror>)
   # One set of objects serves programs and shared libraries. Programs get the
   # same flags as the layers, whose precompiled headers they reuse.
