@@ -172,9 +172,7 @@ class Lowerer {
         fused.region.nodes[fused.bundles[0].products[0]].operands[0];
     const Type& type = fused.region.type(rows);
     if (IsStaged(type)) return;
-    const std::vector<Value> parameters = fused.region.parameters();
-    View& view = inputs[std::find(parameters.begin(), parameters.end(), rows) -
-                        parameters.begin()];
+    View& view = inputs[fused.PositionOf(rows)];
     if (view.VectorWidth() * SizeOf(type.dtype) != kPieceBytes)
       view = Copy(view, NewScratch(type));
   }

@@ -18,7 +18,7 @@ constexpr double kSampleGain = 64;
 
 // Each copy starts on 16 bytes.
 int64_t LogSumExpPitch(const PromptShape& shape) {
-  return cuda::CeilDiv(shape.batch * shape.heads * shape.length, 4) * 4;
+  return RoundUp(shape.batch * shape.heads * shape.length, 4);
 }
 
 std::array<TensorRef, 3> GradientsOf(const BackwardArguments& a) {
@@ -120,7 +120,7 @@ absl::Status Backward::PrepareCheck() {
   const int64_t width = shape_.head_dim;
   Tensor sparse(shape_.dtype, arrays[3].shape);
   expected_.assign(3, Array::From(sparse));
-  const int64_t step = cuda::CeilDiv(shape_.length, kSampleQueries) | 1;
+  const int64_t step = CeilDiv(shape_.length, kSampleQueries) | 1;
   for (int64_t query = shape_.length - 1; query >= 0; query -= step) {
     const auto row_of = [&](const Array& array) {
       const auto first = array.values.begin() + query * width;

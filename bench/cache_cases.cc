@@ -79,10 +79,10 @@ class PackedDecode {
   // Hands out the pool's pages in a shuffled order.
   absl::Status PutTable() {
     const int64_t size = shape_.page_size;
-    const int64_t entries = cuda::CeilDiv(Longest(), size);
+    const int64_t entries = CeilDiv(Longest(), size);
     Extents pool;
     for (const int64_t length : shape_.lengths)
-      pool.resize(pool.size() + cuda::CeilDiv(length, size));
+      pool.resize(pool.size() + CeilDiv(length, size));
     std::iota(pool.begin(), pool.end(), 0);
     std::shuffle(pool.begin(), pool.end(), std::mt19937(pool.size()));
     cache_shape_ = {std::ssize(pool), size, kKvHeads, kWidth};
@@ -92,7 +92,7 @@ class PackedDecode {
       for (int64_t entry = 0; entry * size < shape_.lengths[b]; ++entry)
         table.SetInt(b * entries + entry, *next++);
     }
-    last_pages_.assign(next - cuda::CeilDiv(shape_.lengths.back(), size), next);
+    last_pages_.assign(next - CeilDiv(shape_.lengths.back(), size), next);
     return Put(base_.kvcache_start, table);
   }
 

@@ -9,6 +9,7 @@
 #include "graft/backends/cpu/reference.h"
 #include "graft/backends/cpu/vector/vector.h"
 #include "graft/backends/device.h"
+#include "graft/ir/support/arithmetic.h"
 #include "graft/ir/support/parallel.h"
 #include "graft/ir/support/status.h"
 #include "graft/runtime/decoder.h"
@@ -36,8 +37,7 @@ class Rotation {
   static absl::StatusOr<Rotation> Create(int64_t bytes) {
     Rotation rotation;
     rotation.bytes_ = bytes;
-    rotation.count_ =
-        std::min((kRotatedBytes + bytes - 1) / bytes, kMostCopies);
+    rotation.count_ = std::min(CeilDiv(kRotatedBytes, bytes), kMostCopies);
     GRAFT_ASSIGN_OR_RETURN(const std::shared_ptr<Device> device,
                            OpenDevice("cpu"));
     GRAFT_ASSIGN_OR_RETURN(rotation.memory_,
@@ -103,7 +103,7 @@ class Rotation {
 // Uniform, with a variance of 1.
 void Randomise(DType dtype, void* to, int64_t count) {
   constexpr int64_t kPiece = 1 << 16;
-  ParallelFor((count + kPiece - 1) / kPiece, [&](size_t piece) {
+  ParallelFor(CeilDiv(count, kPiece), [&](size_t piece) {
     const int64_t first = static_cast<int64_t>(piece) * kPiece;
     std::mt19937 engine(count + piece);
     std::uniform_real_distribution<float> uniform(-std::numbers::sqrt3_v<float>,

@@ -18,7 +18,7 @@ struct Rotation {
     return static_cast<std::byte*>(memory.get()) + turn % copies * bytes;
   }
   // Calls to a timed graph; short calls need many to hide its own start.
-  int64_t turns() const { return (8 + copies - 1) / copies * copies; }
+  int64_t turns() const { return RoundUp(8, copies); }
 };
 
 // The larger of the two errors; a DataLoss status if it is above the tolerance.

@@ -25,11 +25,8 @@ int64_t BytesOf(const Step& step, const Program& program,
   std::set<size_t> tables;
   if (std::holds_alternative<Gather>(step.op)) tables = {0, 1};
   if (const auto* fused = std::get_if<Fused>(&step.op)) {
-    const std::vector<Value> inputs = fused->region.parameters();
     for (const Node& node : fused->region.nodes) {
-      if (node.Is<Gather>())
-        tables.insert(std::ranges::find(inputs, node.operands[0]) -
-                      inputs.begin());
+      if (node.Is<Gather>()) tables.insert(fused->PositionOf(node.operands[0]));
     }
   }
   std::map<int, int64_t> of_buffer;

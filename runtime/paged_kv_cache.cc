@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "graft/ir/support/arithmetic.h"
 #include "graft/ir/support/status.h"
 #include "graft/runtime/plan.h"
 
@@ -105,7 +106,7 @@ void PagedKvCache::DropHiddenBlocks(Request& request,
                                     std::vector<int64_t>& pool) const {
   if (options_.sliding_window == 0) return;
   const int64_t size = options_.block_size;
-  const int64_t kept = (options_.kept_prefix + size - 1) / size;
+  const int64_t kept = CeilDiv(options_.kept_prefix, size);
   // The next query is at `length`, and sees the keys from here on.
   const int64_t first_seen =
       request.length - request.dropped - options_.sliding_window + 1;

@@ -34,10 +34,6 @@ constexpr int64_t kPanelDepth = 384;
 constexpr int64_t kTileRows = 512;
 constexpr int64_t kTileColumns = 512;
 
-int64_t PartsOf(int64_t count, int64_t size) {
-  return (count + size - 1) / size;
-}
-
 struct Span {
   int64_t first = 0;
   int64_t count = 0;
@@ -53,11 +49,11 @@ class Cut {
   Cut(int64_t count, int64_t parts, int64_t unit)
       : count_(count),
         unit_(unit),
-        units_(PartsOf(count, unit)),
+        units_(CeilDiv(count, unit)),
         parts_(std::max<int64_t>(std::min(parts, units_), 1)) {}
 
   int64_t size() const { return parts_; }
-  int64_t longest() const { return PartsOf(units_, parts_) * unit_; }
+  int64_t longest() const { return CeilDiv(units_, parts_) * unit_; }
   Span operator[](int64_t i) const {
     const int64_t first = units_ * i / parts_ * unit_;
     return {first, std::min(count_, units_ * (i + 1) / parts_ * unit_) - first};
@@ -234,13 +230,13 @@ class StreamedProduct {
             kStreams);
     const int64_t threads = batch.threads();
     int64_t tiles =
-        PartsOf(batch.n, dots_ ? kLongestRun : kStreamedSums / batch.m);
+        CeilDiv(batch.n, dots_ ? kLongestRun : kStreamedSums / batch.m);
     apart_ = depths_.size() > 1 && batch.count * tiles < threads &&
              batch.count * tiles * depths_.size() <= kMostTasksApart;
     const int64_t others = batch.count * (apart_ ? depths_.size() : 1);
     // Equal shares for the threads, unless there are many tasks anyway.
     const int64_t step = threads / std::gcd(threads, others);
-    if (others * tiles < 8 * threads) tiles = PartsOf(tiles, step) * step;
+    if (others * tiles < 8 * threads) tiles = RoundUp(tiles, step);
     if (apart_) tiles = std::min(tiles, kMostTasksApart / others);
     columns_ = Cut(batch.n, tiles, dots_ ? kStreams : kLanes);
   }
@@ -352,7 +348,7 @@ void MultiplyTile(const Operands& x, Span rows, Span columns, int64_t k) {
   Matrix sums = x.c.InPlace(rows.first, columns.first);
   const bool in_place = sums.data != nullptr && columns.count % kLanes == 0;
   if (!in_place) sums = space.sums.Take(rows.count, columns.count + kLanes);
-  const Cut depths(k, PartsOf(k, kPanelDepth), kLanes);
+  const Cut depths(k, CeilDiv(k, kPanelDepth), kLanes);
   for (int64_t part = 0; part < depths.size(); ++part) {
     const Span depth = depths[part];
     const Matrix left = space.Left(x.a, rows, depth);
@@ -375,8 +371,8 @@ std::pair<Cut, Cut> ChooseTiles(const Batch& batch) {
   // Copying a panel takes as long as multiplying it by this many rows.
   constexpr int64_t kCopyRows = 40;
   const int64_t threads = batch.threads();
-  const int64_t least_rows = PartsOf(batch.m, kTileRows);
-  const int64_t least_columns = PartsOf(batch.n, kTileColumns);
+  const int64_t least_rows = CeilDiv(batch.m, kTileRows);
+  const int64_t least_columns = CeilDiv(batch.n, kTileColumns);
   std::pair<Cut, Cut> best;
   int64_t shortest = INT64_MAX;
   for (int64_t i = least_rows; i < least_rows + threads; ++i) {
@@ -384,7 +380,7 @@ std::pair<Cut, Cut> ChooseTiles(const Batch& batch) {
     for (int64_t j = least_columns; j < least_columns + threads; ++j) {
       const Cut columns(batch.n, j, kTile);
       const int64_t time =
-          PartsOf(batch.count * rows.size() * columns.size(), threads) *
+          CeilDiv(batch.count * rows.size() * columns.size(), threads) *
           (rows.longest() + kCopyRows) * (columns.longest() + 4);
       if (time < shortest) best = {rows, columns};
       shortest = std::min(shortest, time);

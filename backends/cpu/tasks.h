@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "graft/ir/support/arithmetic.h"
 #include "graft/ir/support/parallel.h"
 
 namespace graft::cpu {
@@ -25,7 +26,7 @@ template <class Task>
 void RunRanges(int64_t count, double work, int64_t unit, const Task& task) {
   const double worth = static_cast<double>(count) * work / kLeastSharedWork;
   if (worth < 2) return task(0, count);
-  const int64_t units = (count + unit - 1) / unit;
+  const int64_t units = CeilDiv(count, unit);
   const int64_t parts = std::min(
       units, static_cast<int64_t>(std::min<double>(worth, ThreadCount())));
   ParallelFor(parts, [&](size_t i) {

@@ -12,6 +12,7 @@
 
 #include "graft/backends/cuda/compiler.h"
 #include "graft/backends/device.h"
+#include "graft/ir/support/arithmetic.h"
 
 // NOLINTBEGIN(readability-identifier-naming): the driver's own handle types.
 struct CUctx_st;
@@ -23,8 +24,6 @@ struct CUstream_st;
 namespace graft::cuda {
 
 using StreamHandle = CUstream_st*;
-
-constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // What kernels are configured for.
 struct GpuLimits {

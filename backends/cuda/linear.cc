@@ -21,13 +21,11 @@ constexpr double kOpeningShare = 0.45;
 // resident.
 constexpr int kOtherRegisters = 88;
 
-int RoundUp(int64_t value, int64_t step) {
-  return static_cast<int>(CeilDiv(value, step) * step);
-}
-
 // The length of at most `wanted` equal segments.
 int SegmentLength(int tokens, int64_t wanted) {
-  return std::max(RoundUp(CeilDiv(tokens, wanted), kLinearChunk), kMinSegment);
+  return std::max(
+      static_cast<int>(RoundUp(CeilDiv(tokens, wanted), kLinearChunk)),
+      kMinSegment);
 }
 
 }  // namespace
@@ -64,7 +62,7 @@ int LinearPlan::terms() const {
 
 void LinearPlan::ChooseChunks(const GpuLimits& limits,
                               const LinearTuning& tuning) {
-  features_ = RoundUp(head_dim_, head_dim_ > 128 ? 64 : 32);
+  features_ = static_cast<int>(RoundUp(head_dim_, head_dim_ > 128 ? 64 : 32));
   // Wider blocks repeat less of the work on queries and keys.
   channels_ = value_dim_ > 64 && features_ <= 128 && terms() == 1 ? 128 : 64;
   if (tuning.channels > 0) channels_ = tuning.channels;
@@ -84,8 +82,9 @@ void LinearPlan::ChooseChunks(const GpuLimits& limits,
 
 void LinearPlan::ChooseTokens() {
   chunked_ = false;
-  features_ = RoundUp(head_dim_, 32);
-  channels_ = std::min(RoundUp(value_dim_, 32), head_dim_ > 128 ? 64 : 128);
+  features_ = static_cast<int>(RoundUp(head_dim_, 32));
+  channels_ = std::min(static_cast<int>(RoundUp(value_dim_, 32)),
+                       head_dim_ > 128 ? 64 : 128);
   resident_ = head_dim_ > 128 ? 1 : 512 / threads();
 }
 

@@ -27,11 +27,6 @@ constexpr double kSharedShare = 0.375;
 // attention that it should hide behind.
 constexpr double kAheadShare = 0.25;
 
-size_t PositionOf(const Fused& fused, Value parameter) {
-  const std::vector<Value> all = fused.region.parameters();
-  return std::find(all.begin(), all.end(), parameter) - all.begin();
-}
-
 bool Is(const Step& step, Fused::Kind kind) {
   const auto* fused = std::get_if<Fused>(&step.op);
   return fused != nullptr && fused->kind == kind;
@@ -147,7 +142,7 @@ class ProjectionWriter {
       const Bundle& bundle = fused_.bundles[i];
       const auto column = [&](size_t product) {
         return writer_.Input(
-            PositionOf(fused_, Product(bundle, product).operands[1]),
+            fused_.PositionOf(Product(bundle, product).operands[1]),
             {"0LL", NearestColumn(i)});
       };
       if (i + 1 < fused_.bundles.size())
@@ -171,7 +166,7 @@ class ProjectionWriter {
         "staged, Await await) {\n";
     if (!IsStaged(type_)) {
       const std::string row =
-          writer_.Input(PositionOf(fused_, input_), At(input_, "0LL"));
+          writer_.Input(fused_.PositionOf(input_), At(input_, "0LL"));
       return fmt::format(
           "{}{}  await();\n{}  return [=, &p](int row) {{ return "
           "reinterpret_cast<const char*>(&{}); }}; }}\n",
@@ -269,7 +264,7 @@ ReadAhead ReadAheadOf(const Step& step, const Program& program,
   const std::vector<int>& products = fused.bundles[0].products;
   const auto weights = [&](int product) {
     return next
-        .inputs[PositionOf(fused, fused.region.nodes[product].operands[1])];
+        .inputs[fused.PositionOf(fused.region.nodes[product].operands[1])];
   };
   ReadAhead ahead{{weights(products.front()), weights(products.back())}};
   View& second = ahead.starts[1];

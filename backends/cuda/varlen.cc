@@ -89,7 +89,7 @@ VarlenPlan::VarlenPlan(const VarlenCall& packed, const GpuLimits& limits)
 
 int64_t VarlenPlan::Reserve(int64_t bytes) {
   return std::exchange(workspace_bytes_,
-                       workspace_bytes_ + CeilDiv(bytes, 256) * 256);
+                       workspace_bytes_ + RoundUp(bytes, 256));
 }
 
 void VarlenPlan::AddClass(Call call, int min_queries, int max_queries,

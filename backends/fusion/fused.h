@@ -1,6 +1,7 @@
 // Several ops as one launch.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "graft/ir/graph.h"
@@ -44,6 +45,12 @@ struct Fused {
   Region region;
   std::vector<Bundle> bundles;
   Attention attention;
+
+  // Among the inputs of the step.
+  size_t PositionOf(Value parameter) const {
+    const std::vector<Value> all = region.parameters();
+    return std::find(all.begin(), all.end(), parameter) - all.begin();
+  }
 };
 
 // Ops that only say where elements are.

@@ -5,6 +5,7 @@
 #include "graft/backends/cpu/flash/prepare.h"
 #include "graft/backends/cpu/kernels.h"
 #include "graft/backends/cpu/tasks.h"
+#include "graft/ir/support/arithmetic.h"
 
 namespace graft::cpu {
 namespace {
@@ -144,7 +145,7 @@ attention::Fault Attend(const Call& call) {
   for (int index = 0; index < p.batch; ++index) {
     const Request request = FindRequest(p, index);
     const int64_t rows = int64_t{request.queries} * p.group;
-    const int64_t blocks = (rows + kBlockRows - 1) / kBlockRows;
+    const int64_t blocks = CeilDiv(rows, kBlockRows);
     for (int kv_head = 0; kv_head < p.kv_heads; ++kv_head) {
       // Under a causal mask the last rows take longest, so they start first.
       for (int64_t i = blocks - 1; i >= 0; --i) {

@@ -7,6 +7,7 @@
 
 #include "graft/backends/cpu/row_tile.h"
 #include "graft/backends/cpu/tasks.h"
+#include "graft/ir/support/arithmetic.h"
 
 namespace graft::cpu {
 namespace {
@@ -29,7 +30,7 @@ struct Tokens {
   int count = 0;
 };
 
-int64_t TilesOf(int64_t tokens) { return (tokens + kTile - 1) / kTile; }
+int64_t TilesOf(int64_t tokens) { return CeilDiv(tokens, kTile); }
 
 Tokens TileOf(int head, int64_t first, int64_t end) {
   return {head, static_cast<int>(first),
