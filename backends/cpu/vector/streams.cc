@@ -219,7 +219,7 @@ void StoreDots(const Pass& pass, Unfolded& unfolded, float* to) {
     float lanes[kN];
     for (int k = count; k < kN; ++k) unfolded[j][k] = hn::Zero(kD);
     Store(Fold<kN>(unfolded[j]), lanes + 0);
-    std::copy_n(lanes, count, first);
+    std::copy_n(lanes, std::min<int>(count, kN), first);
   }
 }
 
