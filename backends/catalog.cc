@@ -101,8 +101,13 @@ std::vector<KernelEnvelope> BuiltinKernels() {
   KernelEnvelope cudnn = OnTensorCores(kCudnn, {4, 0.7, 0.57, true, 128});
   cudnn.head_dim_step = 8;
   cudnn.features = {Feature::kCausal, Feature::kWindow, Feature::kValueDim};
-  cudnn.fixed_sizes = true;
   cudnn.library = kCudnn;
+  // The copies pay only on GPUs whose tensor cores mma.sync cannot fill.
+  KernelEnvelope padded = cudnn;
+  padded.name = kCudnnPadded;
+  padded.sm = {90, 119};
+  padded.cost = {8, 0.25, 0.45, true, 128};
+  cudnn.fixed_sizes = true;
 
   KernelEnvelope tf32 = OnTensorCores(kFlashTf32, {2.5, 0.7, 0.06, true, 64});
   tf32.dtypes = {DType::kF32};
@@ -117,6 +122,7 @@ std::vector<KernelEnvelope> BuiltinKernels() {
           prompt,
           hopper,
           cudnn,
+          padded,
           tf32,
           General(),
           Linear(kLinearChunked, {3, 0.55, 0.15, true, 32}),

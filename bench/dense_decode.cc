@@ -59,8 +59,9 @@ attention::Call DenseDecode::Call(int64_t turn) const {
 cuda::DensePlan DenseDecode::Plan(const cuda::FlashTuning& tuning) const {
   attention::Call call = Call(0);
   std::vector<KernelEnvelope> own = BuiltinKernels();
-  std::erase_if(
-      own, [](const KernelEnvelope& kernel) { return kernel.name == kCudnn; });
+  std::erase_if(own, [](const KernelEnvelope& kernel) {
+    return kernel.library == kCudnn;
+  });
   const Tensors t = Operands(0);
   const AttentionProblem problem = DescribeProblem(
       Attention{}, std::array{t.query.type(), t.key.type(), t.value.type()});
@@ -68,15 +69,6 @@ cuda::DensePlan DenseDecode::Plan(const cuda::FlashTuning& tuning) const {
       ChooseKernel(problem, {own, {harness_->gpu().info()}}, Backend::kCuda)
           .kernel;
   return {call, harness_->gpu().limits(), nullptr, tuning};
-}
-
-cuda::FlashConfig DenseDecode::Config(const cuda::FlashTuning& tuning) const {
-  return Plan(tuning).config();
-}
-
-cuda::FlashGrid DenseDecode::Grid(const cuda::FlashTuning& tuning) const {
-  return ChooseFlashGrid(Call(0), Config(tuning), harness_->gpu().limits(),
-                         tuning);
 }
 
 absl::Status DenseDecode::ComputeExpected() {

@@ -14,8 +14,7 @@ class DenseDecode {
                                             const DecodeShape& shape,
                                             int64_t capacity);
 
-  cuda::FlashConfig Config(const cuda::FlashTuning& tuning) const;
-  cuda::FlashGrid Grid(const cuda::FlashTuning& tuning) const;
+  cuda::DensePlan Plan(const cuda::FlashTuning& tuning) const;
 
   // Each checks its result first.
   absl::StatusOr<double> TimeGraft(const cuda::FlashTuning& tuning = {});
@@ -36,7 +35,6 @@ class DenseDecode {
   };
 
   Tensors Operands(int64_t turn) const;
-  cuda::DensePlan Plan(const cuda::FlashTuning& tuning) const;
   attention::Call Call(int64_t turn) const;
   float scale() const;
   absl::Status ComputeExpected();

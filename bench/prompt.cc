@@ -254,8 +254,8 @@ absl::StatusOr<PromptResult> MeasurePrompt(int gpu, const PromptShape& shape) {
     if (kernel != result.routed &&
         (kernel == kFlashGeneral || kernel == kLinearRecurrent))
       continue;
-    if (kernel == kCudnn && kernel != result.routed &&
-        !prompt.Plan(kernel).uses_cudnn())
+    if ((kernel == kCudnn || kernel == kCudnnPadded) &&
+        kernel != result.routed && !prompt.Plan(kernel).uses_cudnn())
       continue;
     GRAFT_ASSIGN_OR_RETURN(
         result.times[kernel],

@@ -3,7 +3,7 @@
 // an argument, it sweeps only the kernel of that name.
 #include "graft/backends/catalog.h"
 #include "graft/bench/backward.h"
-#include "graft/ir/support/status.h"
+#include "graft/bench/sweep.h"
 
 namespace graft::bench {
 namespace {
@@ -30,38 +30,33 @@ std::string Label(const BackwardBlock& b) {
                      b.own_stages);
 }
 
-struct Row {
-  std::string name;
-  Backward* backward;
-  Pass pass;
-  std::vector<cuda::BackwardPlan> plans;
-};
-
 void AddRows(Backward& backward, const PromptShape& shape,
-             std::string_view kernel, std::vector<Row>& rows) {
+             std::string_view kernel, std::vector<SweepRow>& rows) {
   const absl::StatusOr<cuda::BackwardPlan> chosen = backward.Plan(kernel);
   if (!chosen.ok()) return;
   for (const Pass pass : {Pass::kQueries, Pass::kKeys}) {
-    Row& row = rows.emplace_back(
-        Row{fmt::format("{} {}, {}:", shape.ToString(), kernel,
-                        pass == Pass::kKeys ? "keys" : "queries"),
-            &backward,
-            pass,
-            {*chosen}});
+    SweepRow& row = rows.emplace_back(
+        SweepRow{fmt::format("{} {}, {}", shape.ToString(), kernel,
+                             pass == Pass::kKeys ? "keys" : "queries")});
+    const auto add = [&](const cuda::BackwardPlan& plan) {
+      row.variants.push_back(
+          {Label(plan.config(pass).block), plan.Sources(),
+           [&backward, plan] { return backward.Time(plan); }});
+    };
+    add(*chosen);
     for (const BackwardBlock& block : Blocks(kernel, pass, shape.head_dim)) {
       cuda::BackwardTuning tuning;
       tuning[static_cast<size_t>(pass)] = block;
-      row.plans.push_back(*backward.Plan(kernel, tuning));
+      add(*backward.Plan(kernel, tuning));
     }
   }
 }
 
-absl::Status SweepAll(std::string_view only) {
-  GRAFT_ASSIGN_OR_RETURN(Harness harness, Harness::Open(0));
+absl::Status SweepAll(Harness& harness, std::string_view only) {
   const std::vector<PromptShape> shapes = BackwardYardstick();
   std::vector<Backward> cases;
   cases.reserve(shapes.size());
-  std::vector<Row> rows;
+  std::vector<SweepRow> rows;
   for (const PromptShape& shape : shapes) {
     if (shape.score != ScoreFunction::kPlain) continue;
     GRAFT_ASSIGN_OR_RETURN(Backward backward, Backward::Create(harness, shape));
@@ -71,31 +66,14 @@ absl::Status SweepAll(std::string_view only) {
         AddRows(cases.back(), shape, kernel, rows);
     }
   }
-  std::vector<cuda::KernelSource> sources;
-  for (const Row& row : rows) {
-    for (const cuda::BackwardPlan& plan : row.plans)
-      std::ranges::move(plan.Sources(), std::back_inserter(sources));
-  }
-  GRAFT_RETURN_IF_ERROR(harness.gpu().Load(sources).status());
-  for (const Row& row : rows) {
-    fmt::print("{}", row.name);
-    for (const cuda::BackwardPlan& plan : row.plans) {
-      const absl::StatusOr<double> time = row.backward->Time(plan);
-      fmt::print(
-          " {}={}", Label(plan.config(row.pass).block),
-          time.ok() ? fmt::format("{:.0f}", *time) : Message(time.status()));
-    }
-    fmt::print("\n");
-    std::fflush(stdout);
-  }
-  return absl::OkStatus();
+  return PrintSweep(harness, rows);
 }
 
 }  // namespace
 }  // namespace graft::bench
 
 int main(int argc, char** argv) {
-  const absl::Status status = graft::bench::SweepAll(argc > 1 ? argv[1] : "");
-  if (!status.ok()) fmt::print(stderr, "{}\n", graft::Message(status));
-  return status.ok() ? 0 : 1;
+  return graft::bench::RunSweep([&](graft::bench::Harness& harness) {
+    return graft::bench::SweepAll(harness, argc > 1 ? argv[1] : "");
+  });
 }

@@ -1,69 +1,91 @@
-// Sweeps the flash kernel's configurations over the decode yardstick, beside
-// the one that the cost model picks. The constants of flash_config.cc and
-// flash.cc are fitted to its output.
+// Sweeps the flash kernel's configurations over decode shapes. The first of
+// each list is the one that the cost model picks; the constants of
+// flash_config.cc and flash.cc are fitted to the output. With the argument
+// "merge", it sweeps the splits and their merge for shapes with few KV heads.
 #include <algorithm>
 #include <set>
 
 #include "graft/bench/dense_decode.h"
-#include "graft/ir/support/status.h"
+#include "graft/bench/sweep.h"
 
 namespace graft::bench {
 namespace {
 
-std::vector<cuda::FlashTuning> Blocks() {
-  return {{4, 16, 3}, {4, 32, 2}, {8, 16, 2},
-          {8, 32, 2}, {6, 16, 2}, {12, 16, 2}};
+using cuda::FlashTuning;
+
+std::vector<DecodeShape> FewKvHeads() {
+  return {{1, 32, 1, 128, 32768},   {1, 32, 1, 128, 2048},
+          {1, 8, 1, 128, 32768},    {1, 4, 1, 256, 8192},
+          {1, 71, 1, 64, 2048},     {1, 12, 2, 128, 32768},
+          {1, 28, 4, 128, 16384},   {4, 48, 1, 128, 8192},
+          {1, 32, 8, 128, 8192, 4}, {1, 32, 8, 128, 8192, 16}};
 }
 
-absl::Status Sweep(Harness& harness, const DecodeShape& s) {
-  GRAFT_ASSIGN_OR_RETURN(DenseDecode bench,
-                         DenseDecode::Create(harness, s, s.keys));
-  std::vector<cuda::KernelSource> sources;
-  for (const cuda::FlashTuning& block : Blocks())
-    sources.push_back(FlashSource(bench.Config(block)));
-  GRAFT_RETURN_IF_ERROR(harness.gpu().Load(sources).status());
-  const auto label = [&](const cuda::FlashTuning& tuning) {
-    const cuda::FlashConfig config = bench.Config(tuning);
-    return fmt::format("w{}k{}s{}/{}", config.threads() / 32, config.tile_keys,
-                       config.stages, bench.Grid(tuning).splits);
-  };
+SweepRow Row(DenseDecode& bench, const DecodeShape& s, bool merge,
+             int64_t multiprocessors) {
+  SweepRow row{fmt::format("B={} H={}/{} D={} L={} q={}", s.batch, s.heads,
+                           s.kv_heads, s.head_dim, s.keys, s.queries)};
   std::set<std::string> seen;
-  std::multimap<double, std::string> times;
-  for (cuda::FlashTuning tuning : Blocks()) {
-    for (const int64_t blocks : {1, 2, 4}) {
-      tuning.splits = static_cast<int>(
-          std::max<int64_t>(blocks * harness.gpu().limits().multiprocessors /
-                                2 / (s.batch * s.kv_heads),
-                            1));
-      if (!seen.insert(label(tuning)).second) continue;
-      GRAFT_ASSIGN_OR_RETURN(const double time,
-                             In(label(tuning), bench.TimeGraft(tuning)));
-      times.emplace(time, label(tuning));
+  const auto add = [&](const FlashTuning& tuning) {
+    const cuda::DensePlan plan = bench.Plan(tuning);
+    const cuda::FlashConfig& config = plan.config();
+    const std::string label =
+        fmt::format("w{}k{}s{}/{}{}", config.threads() / 32, config.tile_keys,
+                    config.stages, plan.grid().splits,
+                    plan.grid().merges_apart ? "+merge" : "");
+    if (seen.insert(label).second)
+      row.variants.push_back({label, plan.Sources(), [&bench, tuning] {
+                                return bench.TimeGraft(tuning);
+                              }});
+  };
+  const auto splits = [&](int64_t eighths) {
+    return static_cast<int>(std::max<int64_t>(
+        eighths * multiprocessors / 8 / (s.batch * s.kv_heads), 1));
+  };
+  add({});
+  if (merge) {
+    for (const int64_t eighths : {1, 2, 4, 8}) {
+      for (const int launches : {1, 2})
+        add({.splits = splits(eighths), .launches = launches});
+    }
+  } else {
+    for (FlashTuning tuning : {FlashTuning{4, 16, 3},
+                               {4, 32, 2},
+                               {8, 16, 2},
+                               {8, 32, 2},
+                               {6, 16, 2},
+                               {12, 16, 2}}) {
+      for (const int64_t eighths : {4, 8, 16}) {
+        tuning.splits = splits(eighths);
+        add(tuning);
+      }
     }
   }
-  GRAFT_ASSIGN_OR_RETURN(const double read, bench.TimeRead());
-  GRAFT_ASSIGN_OR_RETURN(const double chosen, bench.TimeGraft());
-  fmt::print("B={} H={}/{} D={} L={} q={} read={:.2f} chosen {}={:.2f} |",
-             s.batch, s.heads, s.kv_heads, s.head_dim, s.keys, s.queries, read,
-             label({}), chosen);
-  for (const auto& [time, name] : times) fmt::print(" {}={:.2f}", name, time);
-  fmt::print("\n");
-  std::fflush(stdout);
-  return absl::OkStatus();
+  row.variants.push_back({"read", {}, [&bench] { return bench.TimeRead(); }});
+  return row;
 }
 
-absl::Status SweepAll() {
-  GRAFT_ASSIGN_OR_RETURN(Harness harness, Harness::Open(0));
-  for (const DecodeShape& shape : DecodeYardstick())
-    GRAFT_RETURN_IF_ERROR(Sweep(harness, shape));
-  return absl::OkStatus();
+absl::Status SweepAll(Harness& harness, std::string_view only) {
+  const bool merge = only == "merge";
+  const std::vector<DecodeShape> shapes =
+      merge ? FewKvHeads() : DecodeYardstick();
+  std::vector<DenseDecode> cases;
+  cases.reserve(shapes.size());
+  std::vector<SweepRow> rows;
+  for (const DecodeShape& shape : shapes) {
+    GRAFT_ASSIGN_OR_RETURN(DenseDecode bench,
+                           DenseDecode::Create(harness, shape, shape.keys));
+    rows.push_back(Row(cases.emplace_back(std::move(bench)), shape, merge,
+                       harness.gpu().limits().multiprocessors));
+  }
+  return PrintSweep(harness, rows);
 }
 
 }  // namespace
 }  // namespace graft::bench
 
-int main() {
-  const absl::Status status = graft::bench::SweepAll();
-  if (!status.ok()) fmt::print(stderr, "{}\n", graft::Message(status));
-  return status.ok() ? 0 : 1;
+int main(int argc, char** argv) {
+  return graft::bench::RunSweep([&](graft::bench::Harness& harness) {
+    return graft::bench::SweepAll(harness, argc > 1 ? argv[1] : "");
+  });
 }

@@ -3,7 +3,7 @@
 // argument, it sweeps only the kernel of that name.
 #include "graft/backends/catalog.h"
 #include "graft/bench/prompt.h"
-#include "graft/ir/support/status.h"
+#include "graft/bench/sweep.h"
 
 namespace graft::bench {
 namespace {
@@ -27,12 +27,6 @@ std::string Label(const cuda::FlashConfig& c) {
                      c.stages, c.query_stages);
 }
 
-struct Variant {
-  std::string label;
-  std::vector<cuda::KernelSource> sources;
-  std::function<absl::StatusOr<double>()> time;
-};
-
 std::vector<Variant> Variants(Prompt& prompt, const PromptShape& shape,
                               const std::string& kernel) {
   std::vector<Variant> variants;
@@ -45,7 +39,7 @@ std::vector<Variant> Variants(Prompt& prompt, const PromptShape& shape,
          {cuda::LinearTuning{}, {0, 1}, {0, 3, 2}, {64, 1, 3}, {64, 2, 2}})
       add(fmt::format("c{}s{}b{}", t.channels, t.stages, t.resident),
           prompt.PlanLinear(kernel, t));
-  } else if (kernel == kCudnn) {
+  } else if (kernel == kCudnn || kernel == kCudnnPadded) {
     add(kernel, prompt.Plan(kernel));
   } else if (kernel != kFlashGeneral && kernel != kLinearRecurrent) {
     for (const cuda::FlashTuning& tuning : Blocks(kernel, shape.head_dim)) {
@@ -57,14 +51,12 @@ std::vector<Variant> Variants(Prompt& prompt, const PromptShape& shape,
   return variants;
 }
 
-absl::Status SweepAll(std::string_view only) {
-  GRAFT_ASSIGN_OR_RETURN(Harness harness, Harness::Open(0));
+absl::Status SweepAll(Harness& harness, std::string_view only) {
   std::vector<PromptShape> shapes = PrefillYardstick();
   for (const PromptShape& shape : LinearYardstick()) shapes.push_back(shape);
   std::vector<Prompt> prompts;
   prompts.reserve(shapes.size());
-  std::vector<std::pair<std::string, std::vector<Variant>>> rows;
-  std::vector<cuda::KernelSource> sources;
+  std::vector<SweepRow> rows;
   for (const PromptShape& shape : shapes) {
     if (!only.empty() &&
         (only == kLinearChunked) != (shape.kind == AttentionKind::kLinear))
@@ -73,34 +65,18 @@ absl::Status SweepAll(std::string_view only) {
     prompts.push_back(std::move(prompt));
     for (const std::string& kernel : prompts.back().Admitted()) {
       if (!only.empty() && kernel != only) continue;
-      rows.emplace_back(fmt::format("{} {}:", shape.ToString(), kernel),
-                        Variants(prompts.back(), shape, kernel));
-      for (const Variant& variant : rows.back().second)
-        sources.insert(sources.end(), variant.sources.begin(),
-                       variant.sources.end());
+      rows.push_back({fmt::format("{} {}", shape.ToString(), kernel),
+                      Variants(prompts.back(), shape, kernel)});
     }
   }
-  GRAFT_RETURN_IF_ERROR(harness.gpu().Load(sources).status());
-  for (const auto& [name, variants] : rows) {
-    if (variants.empty()) continue;
-    fmt::print("{}", name);
-    for (const Variant& variant : variants) {
-      const absl::StatusOr<double> time = variant.time();
-      fmt::print(
-          " {}={}", variant.label,
-          time.ok() ? fmt::format("{:.1f}", *time) : Message(time.status()));
-    }
-    fmt::print("\n");
-    std::fflush(stdout);
-  }
-  return absl::OkStatus();
+  return PrintSweep(harness, rows);
 }
 
 }  // namespace
 }  // namespace graft::bench
 
 int main(int argc, char** argv) {
-  const absl::Status status = graft::bench::SweepAll(argc > 1 ? argv[1] : "");
-  if (!status.ok()) fmt::print(stderr, "{}\n", graft::Message(status));
-  return status.ok() ? 0 : 1;
+  return graft::bench::RunSweep([&](graft::bench::Harness& harness) {
+    return graft::bench::SweepAll(harness, argc > 1 ? argv[1] : "");
+  });
 }

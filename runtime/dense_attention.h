@@ -25,8 +25,8 @@ struct FlashArguments {
   TensorRef output;       // [batch, heads, queries, dv]
   TensorRef log_sum_exp;  // Optional: f32 [batch, heads, queries].
 
-  // `inputs` is ignored. `kernel` may name one; cuDNN runs only then, since it
-  // makes a plan for each shape.
+  // `inputs` is ignored. `kernel` may name one; `cudnn` runs only then, since
+  // it makes a plan for each shape.
   Attention options;
 };
 

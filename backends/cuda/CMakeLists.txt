@@ -35,8 +35,8 @@ add_custom_command(
   VERBATIM)
 
 graft_layer(cuda
-  backward.cc backward_config.cc caller.cc
-  blas.cc codegen.cc compiler.cc cuda_device.cc cudnn_attention.cc dense.cc
+  backward.cc backward_config.cc blas.cc caller.cc codegen.cc compiler.cc
+  copy.cc cuda_device.cc cudnn_attention.cc cudnn_padded.cc dense.cc
   driver.cc dynamic_library.cc flash.cc flash_config.cc gpu.cc hopper.cc
   kernel_text.cc launchers.cc linear.cc marker.cc projection.cc
   region_writer.cc sample.cc score_codegen.cc step_writer.cc survey.cc varlen.cc

@@ -10,6 +10,8 @@
 
 #include <cudnn_frontend.h>
 
+#include "graft/backends/cuda/driver.h"
+
 // The front end looks cuDNN's functions up through this.
 void* cudnn_frontend::cudnn_dlhandle = nullptr;
 
@@ -71,16 +73,29 @@ enum Place : uint8_t {
   kQueryGradient,
   kKeyGradient,
   kValueGradient,
-  kLogSumExp
+  kLogSumExp,
+  // A forward call may have these in place of the gradients.
+  kKeyLengths = kOutputGradient,
+  kQueryLengths = kQueryGradient
 };
+
+bool HasLengths(const attention::Params& p) {
+  return p.key_length.data != nullptr;
+}
 
 std::vector<Operand> Operands(const Call& call) {
   const attention::Params& p = call.params;
   const int64_t heads = int64_t{p.kv_heads} * p.group;
-  return {{p.query, {p.batch, heads, p.queries, call.head_dim}},
-          {p.key, {p.batch, p.kv_heads, p.keys, call.head_dim}},
-          {p.value, {p.batch, p.kv_heads, p.keys, call.value_dim}},
-          {p.output, {p.batch, heads, p.queries, call.value_dim}}};
+  std::vector<Operand> all = {
+      {p.query, {p.batch, heads, p.queries, call.head_dim}},
+      {p.key, {p.batch, p.kv_heads, p.keys, call.head_dim}},
+      {p.value, {p.batch, p.kv_heads, p.keys, call.value_dim}},
+      {p.output, {p.batch, heads, p.queries, call.value_dim}}};
+  if (!HasLengths(p)) return all;
+  auto* lengths = static_cast<int*>(const_cast<void*>(p.key_length.data));
+  for (int* first : {lengths, lengths + RoundUp(p.batch, 4)})
+    all.push_back({{first, 1, 1, 1, 1}, {p.batch, 1, 1, 1}});
+  return all;
 }
 
 std::vector<Operand> Operands(const BackwardCall& call) {
@@ -110,7 +125,8 @@ bool IsDenseAndAligned(const Operand& operand) {
 absl::Status CheckSupport(const Call& call, std::span<const Operand> operands) {
   const attention::Params& p = call.params;
   const bool backward = operands.size() > kLogSumExp;
-  for (const Operand& operand : operands.first(operands.size() - backward)) {
+  for (const Operand& operand :
+       operands.first(backward ? kLogSumExp : kKeyLengths)) {
     const Extents strides = operand.Strides();
     if (CopyBytes(operand.at, call.dtype, static_cast<int>(operand.shape[3])) <
             16 ||
@@ -148,7 +164,7 @@ Options OptionsFor(const attention::Params& p) {
   options.set_attn_scale(p.scale);
   if (p.causal) {
     options
-        .set_diagonal_alignment(p.queries == p.keys
+        .set_diagonal_alignment(p.queries == p.keys && !HasLengths(p)
                                     ? fe::DiagonalAlignment_t::TOP_LEFT
                                     : fe::DiagonalAlignment_t::BOTTOM_RIGHT)
         .set_diagonal_band_right_bound(0);
@@ -176,10 +192,19 @@ void Describe(const Call& call, std::span<const Operand> operands,
     return place(i, graph.tensor(fe::graph::Tensor_attributes()));
   };
   if (operands.size() <= kLogSumExp) {
-    const auto results =
-        graph.sdpa(input(kQuery), input(kKey), input(kValue),
-                   OptionsFor<fe::graph::SDPA_attributes>(call.params)
-                       .set_generate_stats(false));
+    auto options = OptionsFor<fe::graph::SDPA_attributes>(call.params);
+    if (HasLengths(call.params)) {
+      const auto lengths = [&](Place i) {
+        auto tensor = input(i);
+        tensor->set_data_type(fe::DataType_t::INT32);
+        return tensor;
+      };
+      options.set_padding_mask(true)
+          .set_seq_len_kv(lengths(kKeyLengths))
+          .set_seq_len_q(lengths(kQueryLengths));
+    }
+    const auto results = graph.sdpa(input(kQuery), input(kKey), input(kValue),
+                                    options.set_generate_stats(false));
     place(kOutput, results[0])->set_output(true);
     return;
   }
@@ -215,6 +240,10 @@ absl::StatusOr<std::string> CudnnVersion() {
   return fmt::format("{}.{}", version / 10000, version / 100 % 100);
 }
 
+absl::Status CheckCudnnSupport(const Call& call) {
+  return CheckSupport(call, Operands(call));
+}
+
 struct Cudnn::Built {
   fe::graph::Graph graph;
 };
@@ -222,6 +251,7 @@ struct Cudnn::Built {
 template <class Either>
 Cudnn::Outcome Cudnn::Build(const Either& call) {
   const Gpu::Scope scope(gpu_);
+  const RelaxedCapture relaxed;
   if (handle_ == nullptr) {
     cudnnHandle_t created = nullptr;
     GRAFT_RETURN_IF_ERROR(Guarded([&] {
@@ -283,6 +313,10 @@ namespace graft::cuda {
 
 absl::StatusOr<std::string> CudnnVersion() {
   return Unavailable("this build found no headers of cuDNN and its front end");
+}
+
+absl::Status CheckCudnnSupport(const attention::Call&) {
+  return CudnnVersion().status();
 }
 
 absl::StatusOr<CudnnPlan<attention::Call>> Cudnn::Plan(const attention::Call&) {

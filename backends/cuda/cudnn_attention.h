@@ -17,6 +17,9 @@ namespace graft::cuda {
 // The version of the library, or why it is missing or switched off.
 absl::StatusOr<std::string> CudnnVersion();
 
+// Why cuDNN does not take a call, as far as is known without asking it.
+absl::Status CheckCudnnSupport(const attention::Call& call);
+
 template <class Call>
 struct CudnnPlan {
   int64_t workspace_bytes = 0;
@@ -31,7 +34,8 @@ class Cudnn {
   explicit Cudnn(const Gpu& gpu) : gpu_(gpu) {}
 
   // By the engine that cuDNN's heuristics prefer, or why it does not take the
-  // call. Both answers are remembered.
+  // call. Both answers are remembered. A `key_length` is one i32 for each
+  // request, followed by as many query lengths from the next multiple of 4 on.
   absl::StatusOr<CudnnPlan<attention::Call>> Plan(const attention::Call& call);
   absl::StatusOr<CudnnPlan<attention::BackwardCall>> Plan(
       const attention::BackwardCall& call);

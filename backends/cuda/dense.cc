@@ -6,39 +6,55 @@
 #include "graft/ir/support/status.h"
 
 namespace graft::cuda {
+namespace {
+
+template <class Plan>
+absl::Status Take(absl::StatusOr<Plan> plan, std::optional<Plan>& into) {
+  GRAFT_ASSIGN_OR_RETURN(into, std::move(plan));
+  return absl::OkStatus();
+}
+
+}  // namespace
 
 DensePlan::DensePlan(const attention::Call& call, const GpuLimits& limits,
                      Cudnn* cudnn, const FlashTuning& tuning)
     : tuning_(tuning) {
   std::string_view kernel = call.kernel;
-  if (kernel == kCudnn) {
-    absl::StatusOr<CudnnPlan<attention::Call>> plan =
-        cudnn != nullptr ? cudnn->Plan(call) : Unavailable("the sizes vary");
-    if (plan.ok()) {
-      library_ = *std::move(plan);
-      return;
-    }
+  if (kernel == kCudnn || kernel == kCudnnPadded) {
+    const absl::Status refusal =
+        cudnn == nullptr   ? Unavailable("no one plan serves these sizes")
+        : kernel == kCudnn ? Take(cudnn->Plan(call), library_)
+                           : Take(PaddedCudnn::Create(*cudnn, call), padded_);
+    if (refusal.ok()) return;
     kernel = limits.sm == 90 ? kFlashHopper : kFlashPrompt;
-    spdlog::debug("{} stands in for cuDNN: {}", kernel, Message(plan.status()));
+    spdlog::debug("{} stands in for cuDNN: {}", kernel, Message(refusal));
   }
   config_ =
       ChooseFlashConfig(call, {.kernel = kernel, .tuning = tuning}, limits);
   planned_ = ChooseFlashGrid(call, config_, limits, tuning);
+  // Smaller calls have only the kernels of this one.
+  if (!planned_.merges_apart) tuning_.launches = 1;
 }
 
-std::vector<KernelSource> DensePlan::Sources() const {
+std::vector<KernelSource> DensePlan::Sources(
+    std::string_view append_functions) const {
   if (library_) return {};
-  return {FlashSource(config_)};
+  if (padded_) return {PaddedCudnn::Source()};
+  std::vector sources = {FlashSource(config_, append_functions)};
+  if (planned_.merges_apart) sources.push_back(MergeSource(config_));
+  return sources;
 }
 
 int64_t DensePlan::CounterBytes(const FlashGrid& grid) const {
   const int64_t count =
-      (grid.splits > 1 ? grid.blocks : 0) + (config_.hopper() ? 1 : 0);
-  return CeilDiv(count * int64_t{sizeof(unsigned)}, 256) * 256;
+      (grid.splits > 1 && !grid.merges_apart ? grid.blocks : 0) +
+      (config_.hopper() ? 1 : 0);
+  return RoundUp(count * int64_t{sizeof(unsigned)}, 256);
 }
 
 int64_t DensePlan::workspace_bytes() const {
   if (library_) return library_->workspace_bytes;
+  if (padded_) return padded_->workspace_bytes();
   return CounterBytes(planned_) +
          (planned_.splits > 1
               ? planned_.blocks * planned_.partial_rows * config_.state_bytes()
@@ -48,8 +64,9 @@ int64_t DensePlan::workspace_bytes() const {
 absl::Status DensePlan::Launch(const Gpu& gpu, std::span<const Kernel> kernels,
                                const attention::Call& call, void* workspace,
                                FlashScratch scratch, StreamHandle stream,
-                               const StepParams* append) const {
+                               const std::optional<StepParams>& append) const {
   if (library_) return library_->launch(call, workspace, stream);
+  if (padded_) return padded_->Launch(gpu, kernels[0], call, workspace, stream);
   const FlashGrid grid = ChooseFlashGrid(call, config_, gpu.limits(), tuning_);
   if (scratch.counters == nullptr) {
     scratch.counters = static_cast<unsigned*>(workspace);
@@ -67,15 +84,20 @@ absl::Status DensePlan::Launch(const Gpu& gpu, std::span<const Kernel> kernels,
                            .last_heads = grid.last_heads,
                            .step = scratch.step,
                            .partial_rows = grid.partial_rows,
+                           .merges_apart = grid.merges_apart,
                            .partials = scratch.partials,
                            .counters = scratch.counters,
                            .fault = scratch.fault,
                            .params = call.params};
-  return append == nullptr ? LaunchFlash(gpu, kernels[0], config_, call, launch,
-                                         grid.blocks, stream)
-                           : gpu.Launch(kernels[0], grid.blocks,
-                                        AppendLaunch{launch, *append}, stream,
-                                        Ordering::kOverlapsPrevious);
+  GRAFT_RETURN_IF_ERROR(!append
+                            ? LaunchFlash(gpu, kernels[0], config_, call,
+                                          launch, grid.blocks, stream)
+                            : gpu.Launch(kernels[0], grid.blocks,
+                                         AppendLaunch{launch, *append}, stream,
+                                         Ordering::kOverlapsPrevious));
+  if (!grid.merges_apart) return absl::OkStatus();
+  return gpu.Launch(kernels[1], grid.blocks, launch, stream,
+                    Ordering::kOverlapsPrevious);
 }
 
 }  // namespace graft::cuda

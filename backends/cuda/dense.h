@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "graft/backends/cuda/cudnn_attention.h"
+#include "graft/backends/cuda/cudnn_padded.h"
 #include "graft/backends/cuda/flash.h"
 
 namespace graft::cuda {
@@ -16,10 +16,12 @@ class DensePlan {
   DensePlan(const attention::Call& call, const GpuLimits& limits, Cudnn* cudnn,
             const FlashTuning& tuning = {});
 
-  // The kernels that Launch takes.
-  std::vector<KernelSource> Sources() const;
-  bool uses_cudnn() const { return library_.has_value(); }
+  // The kernels that Launch takes. The functions are those of FlashSource.
+  std::vector<KernelSource> Sources(
+      std::string_view append_functions = "") const;
+  bool uses_cudnn() const { return library_ || padded_; }
   const FlashConfig& config() const { return config_; }
+  const FlashGrid& grid() const { return planned_; }
 
   // Enough for the planned call itself.
   int64_t workspace_bytes() const;
@@ -29,12 +31,13 @@ class DensePlan {
   absl::Status Launch(const Gpu& gpu, std::span<const Kernel> kernels,
                       const attention::Call& call, void* workspace,
                       FlashScratch scratch, StreamHandle stream,
-                      const StepParams* append = nullptr) const;
+                      const std::optional<StepParams>& append = {}) const;
 
  private:
   int64_t CounterBytes(const FlashGrid& grid) const;
 
   std::optional<CudnnPlan<attention::Call>> library_;
+  std::optional<PaddedCudnn> padded_;
   FlashConfig config_;
   FlashTuning tuning_;
   FlashGrid planned_;

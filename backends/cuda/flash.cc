@@ -26,6 +26,9 @@ constexpr double kWaveUs = 1.5;
 constexpr double kArrivalUs = 0.7;
 constexpr double kMergeRoundUs = 0.5;
 constexpr double kMergeStateUs = 0.02;
+// Above the 0.8 measured: the launch also costs when live lengths need no
+// split.
+constexpr double kMergeLaunchUs = 1.2;
 
 // The bytes a microsecond that one block gets through. Rows that fill their
 // lines only in part take as long as full ones, and many rows are bound by
@@ -45,13 +48,34 @@ double BlockRate(const FlashConfig& config) {
 struct Load {
   int64_t units = 0;  // Row tiles of all requests and KV heads.
   double unit_bytes = 0;
-  int64_t merge_rounds = 0;  // For the threads to cover a unit's outputs.
+  int64_t slices = 0;  // Of four channels, in a unit's outputs.
+  int64_t threads = 0;
   int64_t slots = 0;
   double multiprocessors = 0;
   double block_bytes_per_us = 0;
   double bytes_per_us = 0;
 
-  double Microseconds(int64_t splits) const {
+  double MergeMicroseconds(int splits, bool apart) const {
+    if (splits == 1) return 0;
+    const int lanes = apart ? MergeLanes(splits) : 1;
+    const int64_t states = CeilDiv(splits, lanes);
+    const double round =
+        kMergeRoundUs * static_cast<double>(CeilDiv(states, kMergeBatch)) +
+        kMergeStateUs * static_cast<double>(states);
+    const int64_t rounds =
+        CeilDiv(slices * lanes, threads * (apart ? splits : 1));
+    return (apart ? kMergeLaunchUs : kArrivalUs) +
+           static_cast<double>(rounds) * round;
+  }
+
+  // `launches` is that of FlashTuning.
+  bool MergesApart(int splits, int launches) const {
+    return splits > 1 && (launches > 0 ? launches == 2
+                                       : MergeMicroseconds(splits, true) <
+                                             MergeMicroseconds(splits, false));
+  }
+
+  double Microseconds(int splits, int launches) const {
     const auto wave = [&](int64_t running) {
       if (running == 0) return 0.0;
       const double demand =
@@ -67,21 +91,20 @@ struct Load {
                            block_bytes_per_us * slowdown;
     };
     const int64_t full_waves = units * splits / slots;
-    const double round =
-        kMergeRoundUs * static_cast<double>(CeilDiv(splits, kMergeBatch)) +
-        kMergeStateUs * static_cast<double>(splits);
     return static_cast<double>(full_waves) * wave(slots) +
            wave(units * splits % slots) +
-           (splits == 1
-                ? 0
-                : kArrivalUs + static_cast<double>(merge_rounds) * round);
+           MergeMicroseconds(splits, MergesApart(splits, launches));
   }
 };
 
-int CheapestSplits(const Load& load, int64_t most) {
+int CheapestSplits(const Load& load, int64_t most, int launches) {
   int best = 1;
+  double least = load.Microseconds(best, launches);
   for (int splits = 2; splits <= std::min(most, load.slots); ++splits) {
-    if (load.Microseconds(splits) < load.Microseconds(best)) best = splits;
+    if (const double time = load.Microseconds(splits, launches); time < least) {
+      best = splits;
+      least = time;
+    }
   }
   return best;
 }
@@ -113,8 +136,8 @@ FlashGrid ChooseFlashGrid(const Call& call, const FlashConfig& config,
   const Load load{
       .units = int64_t{p.batch} * p.kv_heads * grid.row_tiles,
       .unit_bytes = static_cast<double>(keys * config.key_bytes()),
-      .merge_rounds = CeilDiv(int64_t{grid.partial_rows} * config.value_dim,
-                              int64_t{4} * config.threads()),
+      .slices = grid.partial_rows * CeilDiv(config.value_dim, 4),
+      .threads = config.threads(),
       .slots = config.Slots(limits),
       .multiprocessors = static_cast<double>(limits.multiprocessors),
       .block_bytes_per_us = BlockRate(config),
@@ -128,7 +151,8 @@ FlashGrid ChooseFlashGrid(const Call& call, const FlashConfig& config,
   grid.splits =
       tuning.splits > 0
           ? static_cast<int>(std::clamp<int64_t>(most_splits, 1, tuning.splits))
-          : CheapestSplits(load, most_splits);
+          : CheapestSplits(load, most_splits, tuning.launches);
+  grid.merges_apart = load.MergesApart(grid.splits, tuning.launches);
   grid.blocks = load.units * grid.splits;
   if (p.causal || !config.hidden_tile.empty()) {
     grid.last_heads =

@@ -12,6 +12,7 @@ struct FlashGrid {
   int last_heads = 1;
   int64_t blocks = 0;
   int partial_rows = 0;
+  bool merges_apart = false;
 };
 
 struct Heads {

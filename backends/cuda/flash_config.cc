@@ -228,7 +228,7 @@ int PaddedWidth(Products products, int width) {
   const int step = products == Products::kWarpGroups ? 64
                    : products == Products::kTf32     ? 32
                                                      : 16;
-  return (width + step - 1) / step * step;
+  return static_cast<int>(RoundUp(width, step));
 }
 
 bool TakesFastTanh(const Call& call) {
@@ -318,6 +318,12 @@ KernelSource AppendSource(const FlashConfig& config) {
   return EntrySource({"flash/prepare", "AppendRowTile<Config>", "FlashLaunch",
                       config.threads()},
                      Text(config));
+}
+
+KernelSource MergeSource(const FlashConfig& config) {
+  return EntrySource(
+      {"flash/merge", "MergeApart<Config>", "FlashLaunch", config.threads()},
+      Text(config));
 }
 
 }  // namespace graft::cuda

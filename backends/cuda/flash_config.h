@@ -16,6 +16,7 @@ struct FlashTuning {
   int splits = 0;
   int warp_rows = 0;
   int query_stages = 0;
+  int launches = 0;  // 2 merges the splits in a launch of their own.
 };
 
 struct FlashOptions {
@@ -105,5 +106,7 @@ KernelSource FlashSource(const FlashConfig& config,
                          std::string_view append_functions = "");
 // The launch that appends for a kernel which does not do so itself.
 KernelSource AppendSource(const FlashConfig& config);
+// The launch that follows one with `merges_apart`.
+KernelSource MergeSource(const FlashConfig& config);
 
 }  // namespace graft::cuda

@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "graft/backends/catalog.h"
 #include "graft/backends/cuda/codegen.h"
 #include "graft/backends/cuda/kernels/step_params.h"
 #include "graft/backends/cuda/linear.h"
@@ -140,6 +141,19 @@ bool UsesLiveSymbol(const Step& step, const Program& program) {
          });
 }
 
+// Whether one plan of cuDNN's serves the step at all its sizes.
+bool OnePlanServes(const Step& step, const Attention& op,
+                   const Program& program) {
+  if (op.kernel != kCudnnPadded) return !AnyView(step, std::not_fn(IsFixed));
+  const Shape& query = step.inputs[0].shape;
+  const Dim& keys = step.inputs[1].shape[2];
+  return query[0].is_constant() && query[1].is_constant() &&
+         step.inputs[1].shape[1].is_constant() &&
+         !UsesLiveSymbol(step, program) &&
+         keys.Bounds(program.symbols).min > 0 &&
+         (!op.causal || (keys - query[2]).Bounds(program.symbols).min >= 0);
+}
+
 // The attention of a fused step, as a step of its own.
 Step AttentionOf(const Step& step) {
   const auto* fused = std::get_if<Fused>(&step.op);
@@ -166,7 +180,7 @@ Launcher AttentionLauncher(const Step& whole, const Program& program,
   // Any address will do, to say that lengths are read on the device.
   if (live_keys) worst.params.key_length.data = worst.params.key.data;
   const DensePlan plan(worst, limits,
-                       AnyView(step, std::not_fn(IsFixed)) ? nullptr : cudnn);
+                       OnePlanServes(step, op, program) ? cudnn : nullptr);
   const auto launch = [&whole, step, op, &program, plan, live_keys, appends](
                           const LaunchContext& context,
                           std::span<const Kernel> kernels, SymbolValues sizes) {
@@ -181,16 +195,15 @@ Launcher AttentionLauncher(const Step& whole, const Program& program,
       call.params.key_length_offset =
           static_cast<int>(call.max_keys - sizes[live]);
     }
-    const StepParams params =
-        ParamsOf(whole, whole.inputs.size() - step.inputs.size(), context);
+    std::optional<StepParams> append;
+    if (appends)
+      append =
+          ParamsOf(whole, whole.inputs.size() - step.inputs.size(), context);
     return plan.Launch(*context.gpu, kernels, call, context.workspace,
-                       context.scratch, context.stream,
-                       appends ? &params : nullptr);
+                       context.scratch, context.stream, append);
   };
-  return {.sources = appends ? std::vector{FlashSource(
-                                   plan.config(),
-                                   AppendFunctions(whole, program.symbols))}
-                             : plan.Sources(),
+  return {.sources = plan.Sources(
+              appends ? AppendFunctions(whole, program.symbols) : ""),
           .launch = launch,
           .uses_flash_scratch = !plan.uses_cudnn(),
           .workspace_bytes = plan.uses_cudnn() ? plan.workspace_bytes() : 0,

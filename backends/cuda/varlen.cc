@@ -4,6 +4,7 @@
 
 #include "graft/backends/catalog.h"
 #include "graft/backends/cuda/codegen.h"
+#include "graft/backends/cuda/copy.h"
 #include "graft/backends/cuda/kernel_text.h"
 #include "graft/ir/support/status.h"
 
@@ -44,23 +45,6 @@ int64_t PieceCount(const Call& call, const PieceRule& rule) {
   return std::min(
       unsplit * rule.max_splits,
       rule.balanced_pieces > 0 ? unsplit + rule.balanced_pieces : INT32_MAX);
-}
-
-absl::Status LaunchCopy(const Gpu& gpu, const Kernel& kernel,
-                        const attention::CacheCopy& copy,
-                        const Verdicts* verdicts, StreamHandle stream) {
-  const Extents& shape = copy.to.shape;
-  const CopyLaunch launch{verdicts,
-                          attention::ToStrided(copy.from),
-                          attention::ToStrided(copy.to),
-                          copy.to.size(),
-                          static_cast<int>(shape[1]),
-                          static_cast<int>(shape[2]),
-                          static_cast<int>(shape[3])};
-  const int64_t blocks = std::min(CeilDiv(launch.count, kThreads),
-                                  int64_t{32} * gpu.limits().multiprocessors);
-  return gpu.Launch(kernel, blocks, launch, stream,
-                    Ordering::kOverlapsPrevious);
 }
 
 }  // namespace
@@ -117,14 +101,15 @@ void VarlenPlan::AddClass(Call call, int min_queries, int max_queries,
     // When blocks come in waves, smaller pieces even out the last one.
     const bool waves = !is_long && call.params.batch > slots;
     int64_t pieces = waves ? kWavePieces * slots : slots;
+    const FlashGrid model = ChooseFlashGrid(call, config, limits);
     // With a tight bound, requests of about that length get the model's splits.
-    if (!is_long && call.max_keys < call.params.keys) {
-      pieces =
-          std::max(pieces, int64_t{call.params.batch} *
-                               ChooseFlashGrid(call, config, limits).splits);
-    }
+    if (!is_long && call.max_keys < call.params.keys)
+      pieces = std::max(pieces, int64_t{call.params.batch} * model.splits);
+    added.merges_apart = model.merges_apart;
     rule.balanced_pieces = static_cast<int>(pieces);
-    rule.max_splits = std::min(kMaxBalancedSplits, rule.balanced_pieces);
+    rule.max_splits = added.merges_apart
+                          ? rule.balanced_pieces
+                          : std::min(kMaxBalancedSplits, rule.balanced_pieces);
   }
   rule.max_splits = static_cast<int>(std::clamp<int64_t>(
       CeilDiv(call.max_keys, int64_t{rule.split_tiles} * rule.tile_keys), 1,
@@ -141,14 +126,12 @@ void VarlenPlan::AddClass(Call call, int min_queries, int max_queries,
 std::vector<KernelSource> VarlenPlan::Sources() const {
   std::vector<KernelSource> sources = {
       Source("prologue", "PrologueLaunch", "Prologue")};
-  if (copies_)
-    sources.push_back(
-        Source("utilities", "CopyLaunch",
-               fmt::format("CopyCache<{}>", DeviceType(cache_dtype_))));
+  if (copies_) sources.push_back(CopySource(DeviceType(cache_dtype_)));
   for (const Class& each : classes_) {
     if (appends_ && !each.config.append)
       sources.push_back(AppendSource(each.config));
     sources.push_back(FlashSource(each.config));
+    if (each.merges_apart) sources.push_back(MergeSource(each.config));
   }
   return sources;
 }
@@ -180,13 +163,17 @@ absl::Status VarlenPlan::Launch(const Gpu& gpu, std::span<const Kernel> kernels,
   GRAFT_RETURN_IF_ERROR(gpu.Launch(*kernel++, kCheckBlocks + rules.size(),
                                    prologue, stream,
                                    Ordering::kOverlapsPrevious));
-  for (const attention::CacheCopy& copy : packed.copies)
-    GRAFT_RETURN_IF_ERROR(
-        LaunchCopy(gpu, *kernel, copy, prologue.verdicts, stream));
+  for (const auto& [from, to] : packed.copies) {
+    CopyLaunch copy =
+        CopyOf(attention::ToStrided(from), attention::ToStrided(to), to.shape);
+    copy.verdicts = prologue.verdicts;
+    GRAFT_RETURN_IF_ERROR(LaunchCopy(gpu, *kernel, copy, stream));
+  }
   if (copies_) ++kernel;
   for (size_t i = 0; i < classes_.size(); ++i) {
     const FlashLaunch launch{
         .partial_rows = classes_[i].partial_rows,
+        .merges_apart = classes_[i].merges_apart,
         .partials = static_cast<float*>(at(partials_offset_)),
         .counters = prologue.counters,
         .pieces = rules[i]->pieces,
@@ -199,6 +186,9 @@ absl::Status VarlenPlan::Launch(const Gpu& gpu, std::span<const Kernel> kernels,
                                        Ordering::kOverlapsPrevious));
     GRAFT_RETURN_IF_ERROR(
         LaunchFlash(gpu, *kernel++, config, call, launch, blocks, stream));
+    if (launch.merges_apart)
+      GRAFT_RETURN_IF_ERROR(gpu.Launch(*kernel++, blocks, launch, stream,
+                                       Ordering::kOverlapsPrevious));
   }
   return absl::OkStatus();
 }

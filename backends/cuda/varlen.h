@@ -32,6 +32,7 @@ class VarlenPlan {
     FlashConfig config;
     PieceRule rule;
     int partial_rows = 0;
+    bool merges_apart = false;
     int64_t pieces_offset = 0;
   };
 

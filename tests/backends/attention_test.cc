@@ -127,6 +127,57 @@ TEST_P(AttentionTest, LongContextMatchesTheReference) {
   }
 }
 
+// The splits are so many, and so large, that a second launch merges them. The
+// live lengths leave all of them, some, one and none.
+TEST_P(AttentionTest, ManyHeadsOnOneLongCache) {
+  Random random(6);
+  AttentionCase c{{.scale = 0.3, .causal = true},
+                  {random.Values(DType::kF16, {1, 23, 2, 16}),
+                   random.Values(DType::kF16, {1, 1, 9001, 16}),
+                   random.Values(DType::kF16, {1, 1, 9001, 70})}};
+  c.Add(AttentionInput::kSinks, random.Values(DType::kF32, {23}));
+  c.Add(AttentionInput::kKeyLength, Tensor(DType::kI32, {}));
+  for (const int64_t length : {9001, 1100, 300, 5, 0}) {
+    c.operands.back().SetInt(0, length);
+    const reference::Array expected = c.Expected();
+    for (const ArmRequest& way : Kernels(c))
+      EXPECT_TRUE(Near(RunPoisoned(c, device(), way), expected, 4e-3))
+          << way.kernel << ", " << length << " keys";
+  }
+}
+
+// A long run on NaN comes first, and leaves it in all scratch.
+TEST_P(AttentionTest, OneSessionServesAnyLengths) {
+  const auto graph_of = [](std::string_view queries, std::string_view past) {
+    return ParseGraph(
+        fmt::format("graph(%q: f16[2,4,{0},32], %sizes_past: f16[{1}], %k: "
+                    "f16[2,2,{0}+{1},32], "
+                    "%v: f16[2,2,{0}+{1},32]) {{ %out = attention(%q, %k, %v) "
+                    "{{scale=0.25, "
+                    "causal=true, window=400}} return %out }}",
+                    queries, past));
+  };
+  const Graph graph = graph_of("n", "past");
+  Random random(7);
+  for (const ArmRequest& way : WaysToRun(graph_of("200", "900"))) {
+    if (way.kernel == kCudnn) continue;
+    Session session = Must(Session::Create(
+        graph, device(), {way, {{"n", {1, 200}}, {"past", {0, 900}}}}));
+    EXPECT_EQ(session.fused_sites(), way.kernel.empty() ? 0 : 1);
+    TensorMap poisoned = random.InputsFor(graph, {{"n", 200}, {"past", 900}});
+    poisoned["v"] =
+        Tensor::FromDoubles(DType::kF16, poisoned["v"].shape(), {kNan});
+    Must(session.Run(poisoned));
+    for (const auto& [n, past] : {std::pair(1, 0), {131, 0}, {7, 506}}) {
+      const SymbolValues sizes = {{"n", n}, {"past", past}};
+      const TensorMap inputs = random.InputsFor(graph, sizes);
+      EXPECT_TRUE(Near(Must(session.Run(inputs)).at("out"),
+                       Expected(graph, inputs, sizes)[0], 4e-3))
+          << way.kernel << ", " << n << " after " << past;
+    }
+  }
+}
+
 TEST_P(AttentionTest, RowWithNoVisibleKeyFollowsItsRule) {
   for (const auto& [rule, answer] : {std::pair(EmptyRow::kZero, 0.0),
                                      {EmptyRow::kNan, kNan},

@@ -104,7 +104,8 @@ class CompileTest : public testing::TestWithParam<int> {
 };
 
 TEST_P(CompileTest, GeneratedKernels) {
-  std::vector<cuda::KernelSource> sources = {cuda::AdvanceSource(0, 1)};
+  std::vector<cuda::KernelSource> sources = {cuda::AdvanceSource(0, 1),
+                                             cuda::PaddedCudnn::Source()};
   // The types take turns, so each is compiled for some architecture.
   const DType dtype =
       std::array{DType::kBF16, DType::kF16, DType::kF32, DType::kF64,
@@ -132,6 +133,20 @@ TEST_P(CompileTest, CommonAttentionKernelsDoNotSpill) {
     sources.push_back(SourcesFor(graph, GetParam()).at(0));
   for (const std::string& log : CompileAll(sources))
     EXPECT_THAT(log, testing::HasSubstr(" 0 bytes spill stores"));
+}
+
+TEST_P(CompileTest, OnlyALargeMergeHasALaunchOfItsOwn) {
+  const auto sources = [](int heads, int kv_heads) {
+    return SourcesFor(
+        ParseGraph(fmt::format(
+            "graph(%q: f16[1,{},1,128], %k: f16[1,{},32768,128]) {{ %o = "
+            "attention(%q, %k, %k) return %o }}",
+            heads, kv_heads)),
+        GetParam());
+  };
+  EXPECT_EQ(sources(32, 16).size(), 1);
+  EXPECT_THAT(CompileAll({sources(32, 1).at(1)}).at(0),
+              testing::HasSubstr(" 0 bytes spill stores"));
 }
 
 TEST_P(CompileTest, AttentionKernelsWithRandomOptions) {

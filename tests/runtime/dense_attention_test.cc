@@ -94,6 +94,43 @@ TEST_P(DenseCallTest, FollowsStridesAndCanBeRecorded) {
   }
 }
 
+// The workspace tells that one padded plan serves them, and no kernel of
+// Graft's own.
+TEST_P(DenseCallTest, CudnnServesManyLengthsWithOnePlan) {
+  Random random(4);
+  std::set<int64_t> workspaces;
+  for (const auto& [queries, keys] :
+       {std::pair(129, 1025), {256, 2048}, {200, 1500}}) {
+    const std::array operands = {
+        random.Values(DType::kBF16, {3, 2, queries, 24}),
+        random.Values(DType::kBF16, {3, 1, keys, 24}),
+        random.Values(DType::kBF16, {3, 1, keys, 24})};
+    DeviceTensors memory(*device());
+    const FlashArguments arguments{
+        .query = memory.Put(operands[0]),
+        .key = memory.Put(operands[1]),
+        .value = memory.Put(operands[2]),
+        .output = memory.Poisoned(DType::kBF16, operands[0].shape()),
+        .options = {
+            .scale = 0.5, .causal = true, .kernel = std::string(kCudnnPadded)}};
+    if (const auto bytes = WorkspaceBytes(*device(), arguments); !bytes.ok())
+      GTEST_SKIP() << bytes.status().message();
+    const CallContext context = ContextFor(memory, arguments);
+    workspaces.insert(context.workspace_bytes);
+    ASSERT_OK(Attend(*device(), arguments, context));
+    EXPECT_TRUE(
+        Near(memory.Get(arguments.output),
+             Must(reference::Attend(
+                 arguments.options,
+                 std::array{Array::From(operands[0]), Array::From(operands[1]),
+                            Array::From(operands[2])})),
+             reference::Tolerance(DType::kBF16)));
+  }
+  EXPECT_THAT(
+      workspaces,
+      testing::ElementsAre(testing::Ge(3 * 2 * (2 * 2 * 256 + 2 * 2048) * 24)));
+}
+
 TEST_P(DenseCallTest, LinearStepsContinueAPromptInPlace) {
   Random random(3);
   const std::array operands = {random.Values(DType::kF16, {1, 4, 303, 96}),

@@ -113,6 +113,20 @@ TEST_P(VarlenTest, OneSessionServesAnySizes) {
   }
 }
 
+// A second launch merges the splits, which the short request does not have.
+TEST_P(VarlenTest, ManyHeadsOnOneLongCache) {
+  Random random(2);
+  VarlenCase c;
+  c.SetLengths({{1, 8000}, {1, 3}});
+  c.query = random.Values(DType::kF16, {2, 48, 64});
+  for (const VarlenInput input : {kKey, kValue})
+    c.inputs[input] = random.Values(DType::kF16, {2, 1, 64});
+  for (const VarlenInput input : {kPastKey, kPastValue})
+    c.inputs[input] = random.Values(DType::kF16, {2, 1, 8000, 64});
+  DeviceTensors memory(*device());
+  EXPECT_TRUE(c.Accepts(memory.Run(memory.ArgumentsFor(c))));
+}
+
 TEST_P(VarlenTest, RotaryModeAndWidthAreKept) {
   for (const auto& [mode, pairs, turned] :
        {std::tuple(RotaryMode::kInterleaved, 2,

@@ -111,15 +111,20 @@ StateSlice MergeTeams(const float* states, int row, int channel) {
   });
 }
 
+// Of a state that another block wrote.
+template <class Config>
+StoredSlice ReadSlice(const float* state, int channel) {
+  return {
+      __ldcg(reinterpret_cast<const float4*>(state + channel)),
+      __ldcg(reinterpret_cast<const float2*>(state + Config::kPaddedValueDim))};
+}
+
 // A small batch for few splits: the merge is on the critical path of the call.
 template <class Config>
 StateSlice MergeSplits(const float* row, unsigned stride, int splits,
                        int channel) {
   const auto read = [&](unsigned split) {
-    const float* state = row + UInt64{split} * stride;
-    return StoredSlice{__ldcg(reinterpret_cast<const float4*>(state + channel)),
-                       __ldcg(reinterpret_cast<const float2*>(
-                           state + Config::kPaddedValueDim))};
+    return ReadSlice<Config>(row + UInt64{split} * stride, channel);
   };
   // A prompt has few splits and no registers to spare.
   if (Config::kPrompt || splits <= kMergeBatch / 4)
@@ -152,6 +157,7 @@ struct Partials {
 template <class Config>
 void MergeIfLast(const FlashLaunch& launch, const Work<Config>& work,
                  const Partials<Config>& partials) {
+  if (launch.merges_apart) return;
   // Barrier 0 is that of the whole block, which on Hopper has more threads.
   constexpr int kBarrier = Config::kHopper ? 15 : 0;
   SyncThreadsOf<Config::kThreads>(kBarrier);

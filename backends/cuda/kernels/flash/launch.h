@@ -10,6 +10,14 @@ namespace graft::cuda {
 // The splits whose states the merge fetches at a time.
 inline constexpr int kMergeBatch = 16;
 
+// The lanes that share the splits of one slice in a merge launch. With more,
+// each load would touch too many cache lines.
+constexpr int MergeLanes(int splits) {
+  int lanes = 1;
+  while (lanes < 8 && lanes * (kMergeBatch / 2) < splits) lanes *= 2;
+  return lanes;
+}
+
 // The rows of a request are its (query, head of the group) pairs. A piece is
 // one tile of those rows against one split of the keys, and has a block for
 // every KV head.
@@ -43,6 +51,7 @@ struct FlashLaunch {
   int last_heads = 1;  // See BlockInTurn.
   int step = 1;        // For a fault.
   int partial_rows = 0;
+  bool merges_apart = false;     // A second launch merges the splits.
   float* partials = nullptr;     // [blocks, partial_rows] softmax states.
   unsigned* counters = nullptr;  // [blocks]; zero before and after a launch.
   attention::Fault* fault = nullptr;
@@ -108,13 +117,15 @@ struct PrologueLaunch {
 
 // Copies [a, b, c, d] elements, unless a verdict is bad.
 struct CopyLaunch {
-  const Verdicts* verdicts = nullptr;
+  const Verdicts* verdicts = nullptr;  // Optional.
   attention::Strided from;
   attention::Strided to;
   attention::Int64 count = 0;
   int b = 0;
   int c = 0;
   int d = 0;
+  int length = 0;          // Of `from` on axis c. Zeros follow it in `to`.
+  int* lengths = nullptr;  // If set, it gets `length` for each of axis a.
 };
 
 struct NormLaunch {

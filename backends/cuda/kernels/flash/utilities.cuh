@@ -6,9 +6,9 @@
 namespace graft::cuda {
 
 template <class T>
-void CopyCache(const CopyLaunch& launch) {
+void Copy(const CopyLaunch& launch) {
   AwaitPreviousKernel();
-  if (Refused(launch.verdicts)) return;
+  if (launch.verdicts != nullptr && Refused(launch.verdicts)) return;
   for (Int64 i = Int64{blockIdx.x} * blockDim.x + threadIdx.x; i < launch.count;
        i += Int64{gridDim.x} * blockDim.x) {
     const Int64 row = i / launch.d;
@@ -18,7 +18,10 @@ void CopyCache(const CopyLaunch& launch) {
              plane % launch.b * t.head + row % launch.c * t.token +
              i % launch.d * t.channel;
     };
-    *at(launch.to) = *at(launch.from);
+    *at(launch.to) = row % launch.c < launch.length ? *at(launch.from) : T{};
+    if (launch.lengths != nullptr && row % launch.c == 0 && i % launch.d == 0 &&
+        plane % launch.b == 0)
+      launch.lengths[plane / launch.b] = launch.length;
   }
 }
 
