@@ -116,7 +116,7 @@ class Lowerer {
 
   // Groups may have all that they need of these, so they wait for a reader.
   static bool IsOnDemand(const Node& node) {
-    return IsLayout(node) || node.Is<Constant>() || node.Is<Size>() ||
+    return node.IsLayout() || node.Is<Constant>() || node.Is<Size>() ||
            node.Is<Iota>();
   }
 
@@ -132,7 +132,7 @@ class Lowerer {
       std::vector<int> chain;
       for (int id = value.node; views_[id].empty();) {
         chain.push_back(id);
-        if (!IsLayout(graph_.body.nodes[id])) break;
+        if (!graph_.body.nodes[id].IsLayout()) break;
         id = graph_.body.nodes[id].operands[0].node;
       }
       std::for_each(chain.rbegin(), chain.rend(),

@@ -102,6 +102,10 @@ struct Node {
   bool Is(Fn fn) const {
     return Is<Elementwise>() && As<Elementwise>()->fn == fn;
   }
+  // An op that only says where elements are.
+  bool IsLayout() const {
+    return Is<Reshape>() || Is<Transpose>() || Is<Broadcast>() || Is<Slice>();
+  }
   // An op that a fused kernel may run, and that has a decomposition.
   bool IsAttention() const {
     return Is<Attention>() || Is<VarlenAttention>() || Is<LinearAttention>();

@@ -15,11 +15,6 @@ namespace {
 
 constexpr int kMaxLayoutDepth = 8;
 
-bool IsLayoutOp(const Node& node) {
-  return node.Is<Reshape>() || node.Is<Transpose>() || node.Is<Broadcast>() ||
-         node.Is<Slice>();
-}
-
 std::vector<bool> FindAngles(const Region& region) {
   std::vector<bool> angle(region.nodes.size());
   for (size_t id = angle.size(); id-- > 0;) {
@@ -78,7 +73,7 @@ class Converter {
   std::optional<Value> AsWeight(Value value, int depth = 0) {
     if (!value.valid() || depth > kMaxLayoutDepth) return std::nullopt;
     const Node node = b_.region().node(value);
-    if (IsLayoutOp(node)) {
+    if (node.IsLayout()) {
       const std::optional<Value> inner = AsWeight(node.operands[0], depth + 1);
       return inner ? std::optional(b_.Add(node.op, {*inner}, node.name))
                    : std::nullopt;
@@ -111,7 +106,7 @@ class Converter {
 
   bool IsTooLargeWeight(Value source) {
     for (int depth = 0; depth < kMaxLayoutDepth && source.valid() &&
-                        IsLayoutOp(b_.region().node(source));
+                        b_.region().node(source).IsLayout();
          ++depth) {
       source = b_.region().node(source).operands[0];
     }
@@ -135,7 +130,7 @@ class Converter {
     if (node.Is<Opaque>() || node.Is<VarlenAttention>())
       return As(value,
                 graph_.body.type(graph_.body.nodes[id].operands[i]).dtype);
-    if (IsLayoutOp(node) || node.Is<Cast>()) return value;
+    if (node.IsLayout() || node.Is<Cast>()) return value;
     if (node.Is<Gather>())
       return angle_[id] ? value : AsWeight(value).value_or(value);
     const bool product = node.Is<MatMul>() || (node.IsAttention() && i < 3);

@@ -173,7 +173,7 @@ Term RegionWriter::Compute(int id, const Place& at) {
   Place operands;
   for (size_t i = 0; i < node.operands.size(); ++i)
     operands.push_back(Element(node.operands[i], OperandPlace(node, i, at)));
-  if (IsLayout(node)) return operands[0];
+  if (node.IsLayout()) return operands[0];
   const auto* op = node.As<Elementwise>();
   const std::string expression =
       op == nullptr ? operands[0].text

@@ -53,12 +53,6 @@ struct Fused {
   }
 };
 
-// Ops that only say where elements are.
-inline bool IsLayout(const Node& node) {
-  return node.Is<Reshape>() || node.Is<Transpose>() || node.Is<Broadcast>() ||
-         node.Is<Slice>();
-}
-
 // Neighbouring axes of a reshape's operand and result that hold the same
 // elements. Axes of extent 1 are in no run.
 struct AxisRun {

@@ -78,7 +78,7 @@ class Grower {
       const Node& node = body_.nodes[id];
       if (drafts_.owner[id] != kNone) {
         VisitProjected(id);
-      } else if (IsLayout(node)) {
+      } else if (node.IsLayout()) {
         PassOn(id, uses_[id]);
       } else if (IsPointwise(body_, node) || IsRowReduction(body_, node)) {
         Place(id);
@@ -315,7 +315,7 @@ class RegionCutter {
     for (size_t moves = 0; moves <= kMaxMoves; ++moves) {
       const Node& node = body_.node(value);
       if (owner_[value.node] == number_ || IsFree(node)) return true;
-      if (!IsLayout(node) || owner_[value.node] != kNone) break;
+      if (!node.IsLayout() || owner_[value.node] != kNone) break;
       value = node.operands[0];
     }
     return false;

@@ -42,7 +42,7 @@ class ProjectionFinder {
     for (int id = 0; id < std::ssize(body_.nodes); ++id) {
       const Node& node = body_.nodes[id];
       const bool given = node.Is<Parameter>() || node.Is<Constant>();
-      ready_.push_back(IsLayout(node)          ? ready_[node.operands[0].node]
+      ready_.push_back(node.IsLayout()         ? ready_[node.operands[0].node]
                        : given || IsFree(node) ? kNone
                                                : id);
       if (IsProjection(node)) {

@@ -11,7 +11,8 @@ constexpr int kMaxPath = 64;
 // The most heads that a gather or a concat is searched for repeats over.
 constexpr int64_t kMaxRepeatTable = 1024;
 
-// The index into a tensor of `shape` that broadcasts to where `index` points.
+}  // namespace
+
 std::vector<Affine> Unbroadcast(std::span<const Affine> index,
                                 std::span<const Dim> shape) {
   std::vector<Affine> result(index.end() - std::ssize(shape), index.end());
@@ -21,8 +22,6 @@ std::vector<Affine> Unbroadcast(std::span<const Affine> index,
   return result;
 }
 
-}  // namespace
-
 VarSet Element::vars() const {
   VarSet set = 0;
   for (const Affine& along : index) set |= along.vars();
@@ -31,7 +30,7 @@ VarSet Element::vars() const {
 
 std::optional<double> UniformConstant(const Region& region, Value value) {
   const Node* node = &region.node(value);
-  for (int step = 0; step < kMaxPath && IsLayoutOp(*node); ++step)
+  for (int step = 0; step < kMaxPath && node->IsLayout(); ++step)
     node = &region.node(node->operands[0]);
   const auto* constant = node->As<Constant>();
   if (constant == nullptr || constant->value.size() != 1) return std::nullopt;
@@ -45,13 +44,12 @@ bool IsPrecisionCast(const Region& region, const Node& node) {
          IsReal(region.type(node.operands[0]).dtype);
 }
 
-bool IsLayoutOp(const Node& node) {
-  return node.Is<Reshape>() || node.Is<Transpose>() || node.Is<Broadcast>() ||
-         node.Is<Slice>();
-}
-
 bool IsReduction(const Node& node, Reduction kind) {
   return node.Is<Reduce>() && node.As<Reduce>()->kind == kind;
+}
+
+bool IsProduct(const Node& node) {
+  return node.Is<MatMul>() || IsReduction(node, Reduction::kSum);
 }
 
 namespace {

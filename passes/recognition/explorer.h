@@ -34,14 +34,19 @@ struct Summand {
   double gain = 1;
 };
 
+// The index into a tensor of `shape` that broadcasts to where `index` points.
+std::vector<Affine> Unbroadcast(std::span<const Affine> index,
+                                std::span<const Dim> shape);
+
 // The one number that every element of `value` is, if that is a constant.
 std::optional<double> UniformConstant(const Region& region, Value value);
 
 // f16 and wider: the types that fused arithmetic need not round to.
 bool IsReal(DType dtype);
 bool IsPrecisionCast(const Region& region, const Node& node);
-bool IsLayoutOp(const Node& node);
 bool IsReduction(const Node& node, Reduction kind);
+// A matmul or a sum: what may contract two tensors.
+bool IsProduct(const Node& node);
 
 // The extent of the axis that a matmul, reduce, cumsum or softmax runs over.
 const Dim& InnerExtent(const Region& region, const Node& node);

@@ -115,8 +115,7 @@ class LinearMatcher {
     if (const std::optional<Element> behind = p_.explorer.Behind(element))
       return Expand(*behind, given, out);
     if (IsPrecisionCast(p_.region, node)) return Expand(operand(0), given, out);
-    if (node.Is<MatMul>() || node.Is<CumSum>() ||
-        IsReduction(node, Reduction::kSum))
+    if (IsProduct(node) || node.Is<CumSum>())
       return ExpandSum(element, given, out);
     if (node.Is(Fn::kMul)) {
       const Miss miss = Expand(operand(0), given, out);
@@ -135,7 +134,7 @@ class LinearMatcher {
       AddMask(kept == 1 ? condition : f_.Not(condition), out);
       return Expand(operand(kept), given, out);
     }
-    return IsLayoutOp(node) ? p_.MixedAxes(id) : NotLinear(id);
+    return node.IsLayout() ? p_.MixedAxes(id) : NotLinear(id);
   }
 
   Miss ReadOperands(const Monomial& above) {

@@ -64,7 +64,7 @@ Decision NoProduct(Probe& probe, int anchor, Expr scores) {
     blamed = probe.f.AsElement(x) ? term.tensor.node : probe.Origin(x);
   }
   const Node& node = probe.region.nodes[blamed];
-  if (IsLayoutOp(node)) return probe.MixedAxes(blamed);
+  if (node.IsLayout()) return probe.MixedAxes(blamed);
   return probe.Stop(
       Reason::kNoContraction, blamed,
       fmt::format(
@@ -85,12 +85,9 @@ bool IsRouter(const Region& region, const Operands& operands) {
 }
 
 // Of a tensor that broadcasts to the scores.
-Expr LiftSide(Probe& probe, Value side, std::vector<Affine> index) {
-  const Shape& shape = probe.region.type(side).shape;
-  for (size_t axis = 0; axis < shape.size(); ++axis) {
-    if (shape[axis] == 1) index[axis] = {};
-  }
-  return probe.lifter.Lift({side, std::move(index)});
+Expr LiftSide(Probe& probe, Value side, std::span<const Affine> index) {
+  return probe.lifter.Lift(
+      {side, Unbroadcast(index, probe.region.type(side).shape)});
 }
 
 // `index` is batch, head, query and key.
@@ -139,8 +136,8 @@ Miss MatchProduct(Probe& probe, int anchor, SoftmaxMatch& match,
   for (const Expr x : f.TermsOf(match.scores)) {
     if (!f.AsElement(x) || (f[x].vars & keys) != keys) continue;
     const Node& node = probe.region.node(f[x].tensor);
-    if ((!node.Is<MatMul>() && !IsReduction(node, Reduction::kSum)) ||
-        InnerExtent(probe.region, node) == 0 || ++tried > kMaxProducts)
+    if (!IsProduct(node) || InnerExtent(probe.region, node) == 0 ||
+        ++tried > kMaxProducts)
       continue;
     Operands operands = match.operands;
     const Miss miss = ReadProduct(probe, anchor, x, operands);

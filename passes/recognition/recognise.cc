@@ -26,12 +26,8 @@ constexpr int kMixesHeads = 6;
 
 using Matcher = std::function<Miss(Probe&)>;
 
-bool IsProduct(const Node& node) {
-  return node.Is<MatMul>() || IsReduction(node, Reduction::kSum);
-}
-
 bool Moves(const Node& node) {
-  return IsLayoutOp(node) || node.Is<Cast>() || node.Is<Concat>();
+  return node.IsLayout() || node.Is<Cast>() || node.Is<Concat>();
 }
 
 bool Scales(const Node& node) { return node.Is(Fn::kMul) || node.Is(Fn::kDiv); }

@@ -60,7 +60,7 @@ class WeightsMatcher {
 
   Decision Interrupted(int id) const {
     const Node& node = p_.region.nodes[id];
-    if (IsLayoutOp(node)) return p_.MixedAxes(id);
+    if (node.IsLayout()) return p_.MixedAxes(id);
     return p_.Stop(
         Reason::kNoContraction, id,
         fmt::format("the probabilities pass through {} before the values",
@@ -116,8 +116,7 @@ class WeightsMatcher {
   // under masks that the weights have too.
   std::optional<Factors> AsSum(Expr x) {
     const Node* node = ReadNode(x);
-    if (node == nullptr ||
-        (!node->Is<MatMul>() && !IsReduction(*node, Reduction::kSum)) ||
+    if (node == nullptr || !IsProduct(*node) ||
         !p_.RunsOver(*node, p_.space.Extent(keys())))
       return std::nullopt;
     Factors summed;

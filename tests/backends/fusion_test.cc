@@ -102,8 +102,8 @@ Graph Regrouped(const Graph& graph, const Fusions& fusions) {
       [&](std::vector<Value> values) {
         for (Value& value : values) {
           const Node& node = body.node(value);
-          const bool anywhere = IsLayout(node) || (node.operands.empty() &&
-                                                   !node.Is<Parameter>());
+          const bool anywhere = node.IsLayout() || (node.operands.empty() &&
+                                                    !node.Is<Parameter>());
           value = anywhere && !members.contains(value.node)
                       ? b.Add(node.op, get(node.operands))
                       : made.at(value);
@@ -120,7 +120,7 @@ Graph Regrouped(const Graph& graph, const Fusions& fusions) {
       for (size_t i = 0; i < results.size(); ++i)
         made[group->results[i]] = results[i];
       ++group;
-    } else if (!members.contains(id) && !IsLayout(node)) {
+    } else if (!members.contains(id) && !node.IsLayout()) {
       made[{id}] = b.Add(node.op, get(node.operands), node.name);
     }
   }
