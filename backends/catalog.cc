@@ -114,6 +114,11 @@ std::vector<KernelEnvelope> BuiltinKernels() {
   tf32.head_dim.max = 128;
   tf32.features.erase(Feature::kQuantisedKv);
 
+  KernelEnvelope linear_hopper =
+      Linear(kLinearHopper, {3, 0.65, 0.3, true, 64});
+  linear_hopper.sm = hopper.sm;
+  linear_hopper.dtypes = {DType::kBF16};
+  linear_hopper.head_dim.max = 128;
   const KernelEnvelope recurrent =
       Linear(kLinearRecurrent, {2, 0.5, 0.02, false});
   const KernelEnvelope backward =
@@ -125,6 +130,7 @@ std::vector<KernelEnvelope> BuiltinKernels() {
           padded,
           tf32,
           General(),
+          linear_hopper,
           Linear(kLinearChunked, {3, 0.55, 0.15, true, 32}),
           recurrent,
           Backward(kBackwardMma, prompt, {4, 0.4, 0.26, true}),

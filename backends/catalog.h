@@ -15,6 +15,7 @@ inline constexpr std::string_view kFlashHopper = "flash_hopper";
 inline constexpr std::string_view kFlashTf32 = "flash_tf32";
 inline constexpr std::string_view kCudnn = "cudnn";  // Also its library.
 inline constexpr std::string_view kCudnnPadded = "cudnn_padded";
+inline constexpr std::string_view kLinearHopper = "linear_hopper";
 inline constexpr std::string_view kLinearChunked = "linear_chunked";
 inline constexpr std::string_view kLinearRecurrent = "linear_recurrent";
 inline constexpr std::string_view kBackwardHopper = "backward_hopper";

@@ -26,8 +26,8 @@ PAIRS = [
     ("routed", "flex"),
     ("backward_mma", "fa2"),
     ("backward_tf32", "efficient"),
-    ("linear_chunked", "read"),
-    ("linear_chunked", "fla"),
+    ("routed", "read"),
+    ("routed", "fla"),
 ]
 
 

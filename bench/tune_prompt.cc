@@ -1,6 +1,6 @@
 // Sweeps the configurations of the prompt and linear attention kernels over
 // their yardsticks. The first of each list is the one that Graft picks. With an
-// argument, it sweeps only the kernel of that name.
+// argument, it sweeps only the kernels whose names start with that.
 #include "graft/backends/catalog.h"
 #include "graft/bench/prompt.h"
 #include "graft/bench/sweep.h"
@@ -22,6 +22,19 @@ std::vector<cuda::FlashTuning> Blocks(std::string_view kernel, int64_t width) {
   return {{}, {.warps = 8}, {.warps = 12}};
 }
 
+std::vector<cuda::LinearTuning> Walks(std::string_view kernel, int64_t width) {
+  std::vector<cuda::LinearTuning> all = {
+      {}, {.opening_share = 0.3}, {.opening_share = 0.6}};
+  if (kernel == kLinearChunked) {
+    all.insert(all.end(), {{0, 1}, {0, 3, 2}, {64, 1, 3}, {64, 2, 2}});
+  } else if (width <= 64) {
+    all.insert(all.end(), {{0, 2, 2}, {0, 4, 1}, {0, 6, 1}});
+  } else {
+    all.push_back({.stages = 2});
+  }
+  return all;
+}
+
 std::string Label(const cuda::FlashConfig& c) {
   return fmt::format("w{}r{}k{}s{}q{}", c.row_warps, c.warp_rows, c.tile_keys,
                      c.stages, c.query_stages);
@@ -34,10 +47,10 @@ std::vector<Variant> Variants(Prompt& prompt, const PromptShape& shape,
     variants.push_back({std::move(label), plan.Sources(),
                         [&prompt, plan] { return prompt.Time(plan); }});
   };
-  if (kernel == kLinearChunked) {
-    for (const cuda::LinearTuning t :
-         {cuda::LinearTuning{}, {0, 1}, {0, 3, 2}, {64, 1, 3}, {64, 2, 2}})
-      add(fmt::format("c{}s{}b{}", t.channels, t.stages, t.resident),
+  if (kernel == kLinearChunked || kernel == kLinearHopper) {
+    for (const cuda::LinearTuning& t : Walks(kernel, shape.head_dim))
+      add(fmt::format("c{}s{}b{}o{}", t.channels, t.stages, t.resident,
+                      t.opening_share),
           prompt.PlanLinear(kernel, t));
   } else if (kernel == kCudnn || kernel == kCudnnPadded) {
     add(kernel, prompt.Plan(kernel));
@@ -59,12 +72,12 @@ absl::Status SweepAll(Harness& harness, std::string_view only) {
   std::vector<SweepRow> rows;
   for (const PromptShape& shape : shapes) {
     if (!only.empty() &&
-        (only == kLinearChunked) != (shape.kind == AttentionKind::kLinear))
+        only.starts_with("linear") != (shape.kind == AttentionKind::kLinear))
       continue;
     GRAFT_ASSIGN_OR_RETURN(Prompt prompt, Prompt::Create(harness, shape));
     prompts.push_back(std::move(prompt));
     for (const std::string& kernel : prompts.back().Admitted()) {
-      if (!only.empty() && kernel != only) continue;
+      if (!kernel.starts_with(only)) continue;
       rows.push_back({fmt::format("{} {}", shape.ToString(), kernel),
                       Variants(prompts.back(), shape, kernel)});
     }

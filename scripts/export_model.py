@@ -64,7 +64,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         help="a name on huggingface.co, a folder, or a config .json for random weights",
     )
     parser.add_argument("--dtype", choices=DTYPES, default="f32")
-    parser.add_argument("--attention", choices=["sdpa", "eager"], default="sdpa")
+    parser.add_argument(
+        "--attention", choices=["sdpa", "eager"], help="default: the model's own"
+    )
 
 
 def load_model(options: argparse.Namespace) -> Any:

@@ -68,11 +68,12 @@ struct Load {
            static_cast<double>(rounds) * round;
   }
 
-  // `launches` is that of FlashTuning.
+  // `launches` is that of FlashTuning. With several waves, merges within the
+  // launch hide behind other blocks' work.
   bool MergesApart(int splits, int launches) const {
-    return splits > 1 && (launches > 0 ? launches == 2
-                                       : MergeMicroseconds(splits, true) <
-                                             MergeMicroseconds(splits, false));
+    if (splits == 1 || launches > 0) return splits > 1 && launches == 2;
+    return units * splits <= slots &&
+           MergeMicroseconds(splits, true) < MergeMicroseconds(splits, false);
   }
 
   double Microseconds(int splits, int launches) const {

@@ -118,9 +118,9 @@ std::string KeyProductSource(DType dtype, int keys) {
 std::string ValueProductSource(DType dtype, int channels) {
   // The last 1 transposes the values.
   return ProductSource(
-      "MultiplyValues", "uint4 a, UInt64 b", dtype, channels,
+      "MultiplyValues", "uint4 a, UInt64 b, bool adds", dtype, channels,
       "{{%{0}, %{1}, %{2}, %{3}}}, %{4}, adds, 1, 1, 1",
-      R"("r"(1), "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))");
+      R"("r"(unsigned{adds}), "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))");
 }
 
 bool DescribeTokens(const attention::Strided& tensor,

@@ -4,7 +4,7 @@
 
 #include "graft/backends/catalog.h"
 #include "graft/backends/cuda/codegen.h"
-#include "graft/backends/cuda/kernel_text.h"
+#include "graft/backends/cuda/hopper.h"
 #include "graft/ir/support/status.h"
 
 namespace graft::cuda {
@@ -22,10 +22,9 @@ constexpr double kOpeningShare = 0.45;
 constexpr int kOtherRegisters = 88;
 
 // The length of at most `wanted` equal segments.
-int SegmentLength(int tokens, int64_t wanted) {
-  return std::max(
-      static_cast<int>(RoundUp(CeilDiv(tokens, wanted), kLinearChunk)),
-      kMinSegment);
+int SegmentLength(int tokens, int64_t wanted, int chunk) {
+  return std::max(static_cast<int>(RoundUp(CeilDiv(tokens, wanted), chunk)),
+                  kMinSegment);
 }
 
 }  // namespace
@@ -40,10 +39,13 @@ LinearPlan::LinearPlan(const LinearCall& call, const GpuLimits& limits,
                             CopyBytes(call.params.value, dtype_, value_dim_)})),
       vector_output_(CopyBytes(call.params.output, dtype_, value_dim_) == 16),
       grouped_(call.params.group > 1),
-      chunked_(call.kernel == kLinearChunked) {
-  if (chunked_) ChooseChunks(limits, tuning);
+      opening_share_(tuning.opening_share > 0 ? tuning.opening_share
+                                              : kOpeningShare) {
+  if (call.kernel == kLinearHopper) ChooseWarpgroups(limits, tuning);
+  if (call.kernel == kLinearChunked) ChooseChunks(limits, tuning);
   // Wide f32 heads do not fit the shared memory of some GPUs.
-  if (!chunked_ || SharedBytes() > limits.shared_per_block) ChooseTokens();
+  if (method_ == Method::kTokens || SharedBytes() > limits.shared_per_block)
+    ChooseTokens();
   slots_ = int64_t{resident_} * limits.multiprocessors;
   const LinearParams& p = call.params;
   if (std::max(p.queries, p.keys) <= kMinSegment) return;
@@ -60,8 +62,30 @@ int LinearPlan::terms() const {
   return dtype_ == DType::kBF16 ? 1 : dtype_ == DType::kF16 ? 2 : 3;
 }
 
+int LinearPlan::threads() const {
+  return method_ == Method::kWarpgroups ? 256
+         : method_ == Method::kChunks   ? 128
+                                        : 4 * channels_;
+}
+
+int LinearPlan::chunk() const {
+  return method_ == Method::kWarpgroups ? kLinearGroupChunk : kLinearChunk;
+}
+
+void LinearPlan::ChooseWarpgroups(const GpuLimits& limits,
+                                  const LinearTuning& tuning) {
+  method_ = Method::kWarpgroups;
+  features_ = static_cast<int>(RoundUp(head_dim_, 64));
+  channels_ = static_cast<int>(RoundUp(value_dim_, 64));
+  stages_ = tuning.stages > 0 ? tuning.stages : 3;
+  resident_ = tuning.resident > 0
+                  ? tuning.resident
+                  : std::min(limits.BlocksSharing(SharedBytes()), 2);
+}
+
 void LinearPlan::ChooseChunks(const GpuLimits& limits,
                               const LinearTuning& tuning) {
+  method_ = Method::kChunks;
   features_ = static_cast<int>(RoundUp(head_dim_, head_dim_ > 128 ? 64 : 32));
   // Wider blocks repeat less of the work on queries and keys.
   channels_ = value_dim_ > 64 && features_ <= 128 && terms() == 1 ? 128 : 64;
@@ -81,7 +105,7 @@ void LinearPlan::ChooseChunks(const GpuLimits& limits,
 }
 
 void LinearPlan::ChooseTokens() {
-  chunked_ = false;
+  method_ = Method::kTokens;
   features_ = static_cast<int>(RoundUp(head_dim_, 32));
   channels_ = std::min(static_cast<int>(RoundUp(value_dim_, 32)),
                        head_dim_ > 128 ? 64 : 128);
@@ -89,10 +113,14 @@ void LinearPlan::ChooseTokens() {
 }
 
 int LinearPlan::SharedBytes() const {
-  if (!chunked_) return kLinearEvents * (4 * (features_ + channels_) + 16);
+  if (method_ == Method::kTokens)
+    return kLinearEvents * (4 * (features_ + channels_) + 16);
   const auto row = [&](int size) {
     return 2 * RowPitch(features_ * size) + RowPitch(channels_ * size);
   };
+  if (method_ == Method::kWarpgroups)
+    return stages_ * chunk() * row(2) +
+           2 * features_ * (chunk() + channels_ + 1);
   return kLinearChunk * (stages_ * row(static_cast<int>(SizeOf(dtype_))) +
                          terms() * (row(2) + 2 * kLinearChunk) + 24);
 }
@@ -106,20 +134,30 @@ std::vector<KernelSource> LinearPlan::Sources() const {
                       {"Channels", channels_},
                       {"Threads", threads()},
                       {"SharedBytes", SharedBytes()}});
-  if (chunked_) {
+  Entry entry{"linear/recurrent", "LinearByTokens<Config>",
+              "LinearLaunch",     threads(),
+              resident_,          SharedBytes()};
+  if (method_ != Method::kTokens) {
     config.AddIntegers(
-        {{"Terms", terms()}, {"Stages", stages_}, {"CopyBytes", copy_bytes_}});
-    config.AddFlags({{"VectorOutput", vector_output_}, {"Grouped", grouped_}});
+        {{"Chunk", chunk()}, {"Stages", stages_}, {"CopyBytes", copy_bytes_}});
+    config.AddFlags({{"Grouped", grouped_}});
   }
-  std::vector<KernelSource> sources = {
-      EntrySource({.header = chunked_ ? "linear/chunked" : "linear/recurrent",
-                   .function = chunked_ ? "LinearByChunks<Config>"
-                                        : "LinearByTokens<Config>",
-                   .launch = "LinearLaunch",
-                   .threads = threads(),
-                   .resident = resident_,
-                   .shared_bytes = SharedBytes()},
-                  config)};
+  if (method_ == Method::kChunks) {
+    entry.header = "linear/chunked";
+    entry.function = "LinearByChunks<Config>";
+    config.AddIntegers({{"Terms", terms()}});
+    config.AddFlags({{"VectorOutput", vector_output_}});
+  } else if (method_ == Method::kWarpgroups) {
+    entry.header = "linear/hopper";
+    entry.function = "LinearByWarpgroups<Config>";
+    config.AddIntegers({{"WarpRows", 16},
+                        {"PaddedValueDim", channels_},
+                        {"OutputCopyBytes", vector_output_ ? 16 : 2}});
+    config.AddFunction(ValueProductSource(dtype_, channels_));
+    if (channels_ != chunk())
+      config.AddFunction(ValueProductSource(dtype_, chunk()));
+  }
+  std::vector<KernelSource> sources = {EntrySource(entry, config)};
   if (workspace_bytes_ > 0)
     sources.push_back(
         EntrySource({"linear/job", "ScanSums", "LinearLaunch", kScanThreads}));
@@ -138,18 +176,17 @@ LinearLaunch LinearPlan::Cut(const LinearParams& p) const {
     return launch;
   }
   launch.pass = LinearPass::kAnswer;
-  launch.lead_length = SegmentLength(launch.lead, wanted);
+  launch.lead_length = SegmentLength(launch.lead, wanted, chunk());
   launch.lead_segments =
       static_cast<int>(CeilDiv(launch.lead, launch.lead_length));
   if (launch.lead == 0 && p.normaliser.data == nullptr && p.causal) {
     const double share =
-        kOpeningShare / (static_cast<double>(wanted) + kOpeningShare);
-    launch.opening =
-        static_cast<int>(share * p.queries) / kLinearChunk * kLinearChunk;
+        opening_share_ / (static_cast<double>(wanted) + opening_share_);
+    launch.opening = static_cast<int>(share * p.queries) / chunk() * chunk();
     launch.lead_segments = launch.opening > 0 ? 1 : 0;
   }
   const int rest = p.queries - launch.opening;
-  launch.query_length = SegmentLength(rest, wanted);
+  launch.query_length = SegmentLength(rest, wanted, chunk());
   launch.segments = static_cast<int>(CeilDiv(rest, launch.query_length));
   // Only a state that is returned needs the last queries' keys.
   const int own = p.normaliser.data != nullptr
@@ -178,8 +215,9 @@ absl::Status LinearPlan::Launch(const Gpu& gpu, std::span<const Kernel> kernels,
     sum.segments = launch.summed;
     GRAFT_RETURN_IF_ERROR(walk(sum));
     GRAFT_RETURN_IF_ERROR(gpu.Launch(
-        kernels[1], units * CeilDiv(int64_t{head_dim_} * pitch(), kScanThreads),
-        launch, stream, Ordering::kOverlapsPrevious));
+        kernels[1],
+        units * CeilDiv(int64_t{head_dim_} * pitch() / 4, kScanThreads), launch,
+        stream, Ordering::kOverlapsPrevious));
   }
   return walk(launch);
 }

@@ -14,6 +14,7 @@ struct LinearTuning {
   int channels = 0;
   int stages = 0;
   int resident = 0;
+  double opening_share = 0;
 };
 
 class LinearPlan {
@@ -27,16 +28,20 @@ class LinearPlan {
   std::vector<KernelSource> Sources() const;
   int64_t workspace_bytes() const { return workspace_bytes_; }
 
-  // The workspace may hold anything.
+  // The workspace is aligned to 16 bytes, and may hold anything.
   absl::Status Launch(const Gpu& gpu, std::span<const Kernel> kernels,
                       const attention::LinearCall& call, void* workspace,
                       StreamHandle stream) const;
 
  private:
+  enum class Method : uint8_t { kWarpgroups, kChunks, kTokens };
+
+  void ChooseWarpgroups(const GpuLimits& limits, const LinearTuning& tuning);
   void ChooseChunks(const GpuLimits& limits, const LinearTuning& tuning);
   void ChooseTokens();
   int SharedBytes() const;
-  int threads() const { return chunked_ ? 128 : 4 * channels_; }
+  int threads() const;
+  int chunk() const;
   int terms() const;
   int64_t shares() const { return CeilDiv(value_dim_, channels_); }
   int pitch() const { return (value_dim_ + 8) / 8 * 8; }
@@ -48,7 +53,8 @@ class LinearPlan {
   int copy_bytes_;
   bool vector_output_;
   bool grouped_;
-  bool chunked_;
+  double opening_share_;
+  Method method_ = Method::kTokens;
   int features_ = 0;  // The head dim, padded.
   int channels_ = 0;  // Of the values, in one block.
   int stages_ = 1;

@@ -14,6 +14,8 @@ namespace {
 constexpr std::array kLengths = {1,  2,  8,  9,   16,   17,
                                  32, 33, 64, 128, 1024, 16384};
 constexpr std::array kBatches = {1, 1024};
+// Some sizes between those also launch a merge.
+constexpr cuda::FlashTuning kEveryLaunch = {.splits = 2, .launches = 2};
 
 struct CallShape {
   DType dtype;
@@ -45,7 +47,7 @@ class Collector {
   void AddTraining(const CallShape& shape) {
     FlashArguments f = ForwardCall(shape);
     f.log_sum_exp = Placeholder(DType::kF32, {shape.batch, 1, shape.queries});
-    Add<cuda::DensePlan>(f);
+    Add<cuda::DensePlan>(f, kEveryLaunch);
     const TensorRef& x = f.query;
     Add<cuda::BackwardPlan>(BackwardArguments{x, x, x, x, {}, x, x, x, x});
     if (IsHalf(shape.dtype))
@@ -53,7 +55,7 @@ class Collector {
   }
 
   void AddInference(const CallShape& shape) {
-    Add<cuda::DensePlan>(ForwardCall(shape));
+    Add<cuda::DensePlan>(ForwardCall(shape), kEveryLaunch);
   }
 
   absl::StatusOr<std::set<std::string>> Finish() {
@@ -62,13 +64,14 @@ class Collector {
   }
 
  private:
-  template <class Plan, class Arguments>
-  void Add(Arguments arguments) {
+  template <class Plan, class Arguments, class... Tuning>
+  void Add(Arguments arguments, const Tuning&... tuning) {
     for (const bool causal : {false, true}) {
       arguments.options.causal = causal;
       const auto call = MakeCall(gpu_, arguments);
       if (!call.ok()) return status_.Update(call.status());
-      for (cuda::KernelSource& source : Plan(*call, limits_, nullptr).Sources())
+      for (cuda::KernelSource& source :
+           Plan(*call, limits_, nullptr, tuning...).Sources())
         sources_.insert(std::move(source.text));
     }
   }

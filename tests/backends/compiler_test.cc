@@ -253,10 +253,11 @@ TEST_P(CompileTest, BackwardBlocksFitAndTheirWorkspaceIsLinear) {
 }
 
 TEST(CompilerTest, HopperKernels) {
-  for (const int64_t width : {64, 256}) {
-    const cuda::KernelSource source =
-        SourcesFor(PromptGraph("attention", DType::kF16, 4096, width), 90)
-            .at(0);
+  for (const Graph& graph :
+       {PromptGraph("attention", DType::kF16, 4096, 64),
+        PromptGraph("attention", DType::kF16, 4096, 256),
+        PromptGraph("linear_attention", DType::kBF16, 4096, 128)}) {
+    const cuda::KernelSource source = SourcesFor(graph, 90).at(0);
     EXPECT_THAT(source.text, testing::HasSubstr("wgmma"));
     EXPECT_THAT(Must(cuda::Compile(source.text, {90})).log,
                 testing::Not(testing::HasSubstr("Performance Loss")));
@@ -267,6 +268,7 @@ TEST(CompilerTest, ALongPromptNeedsNoMemoryForEachScore) {
   for (const auto& [op, kernel] : {std::pair("attention", kFlashHopper),
                                    {"attention", kFlashPrompt},
                                    {"attention", kFlashGeneral},
+                                   {"linear_attention", kLinearHopper},
                                    {"linear_attention", kLinearChunked},
                                    {"linear_attention", kLinearRecurrent}}) {
     const Program program = ProgramFor(
@@ -309,7 +311,8 @@ TEST_P(CompileTest, PackedAttentionKernels) {
       {rows, {}, present, present}));
   const std::vector<cuda::KernelSource> own =
       cuda::VarlenPlan(packed, GpuLimits::Typical(GetParam())).Sources();
-  EXPECT_EQ(own.size(), 5);
+  // Either attention launch may have a merge after it.
+  EXPECT_THAT(own.size(), testing::AllOf(testing::Ge(5), testing::Le(7)));
   sources.insert(sources.end(), own.begin(), own.end());
   CompileAll(sources);
 }

@@ -1,5 +1,6 @@
 // The `linear_attention` op, by each kernel and decomposed, against fp64 and
 // against answers worked out by hand.
+#include "graft/backends/catalog.h"
 #include "graft/ir/builder.h"
 #include "graft/ir/support/parallel.h"
 #include "graft/ir/text.h"
@@ -145,6 +146,18 @@ TEST_P(LinearAttentionTest, RandomOptionsMatchTheReference) {
   });
 }
 
+// About a third of the random cases fall within its envelope.
+TEST_P(LinearAttentionTest, TheHopperKernelMatchesTheReference) {
+  if (device()->info().sm != 90) GTEST_SKIP() << "needs sm_90";
+  ParallelFor(100, [&](size_t seed) {
+    Random random(100 + seed);
+    const LinearCase c = RandomLinearCase(random);
+    for (const ArmRequest& way : WaysToRun(c.ToGraph())) {
+      if (way.kernel == kLinearHopper) ExpectReference(c, OpenAnother(), way);
+    }
+  });
+}
+
 TEST_P(LinearAttentionTest, LongSequenceMatchesTheReference) {
   for (const DType dtype : kFloats) {
     Random random(1);
@@ -195,6 +208,16 @@ TEST_P(LinearAttentionTest, ZeroDenominatorGivesZero) {
   const LinearCase c = FlatLinearCase(DType::kBF16, -kInfinity, {1, 3});
   for (const ArmRequest& way : WaysToRun(c.ToGraph()))
     ExpectRows(RunPoisoned(c, device(), way).at("0"), {0, 0});
+}
+
+TEST_P(LinearAttentionTest, NanKeyIsHiddenFromEarlierQueries) {
+  LinearCase c = FlatLinearCase(DType::kBF16, 0, {1, 3, 5});
+  c.operands[1] = Tensor(DType::kBF16, c.operands[1].shape());
+  c.operands[1].SetDouble(64, kNan);
+  for (const ArmRequest& way : WaysToRun(c.ToGraph())) {
+    if (!way.kernel.empty())
+      ExpectRows(RunPoisoned(c, device(), way).at("0"), {1, 2, kNan});
+  }
 }
 
 TEST_P(LinearAttentionTest, NanQueryStaysInItsRow) {

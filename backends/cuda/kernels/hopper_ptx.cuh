@@ -5,6 +5,8 @@
 
 namespace graft::cuda {
 
+inline constexpr int kGroupThreads = 128;  // Of a warpgroup.
+
 // Barriers in shared memory, named by their address there. A phase ends when
 // `count` threads have arrived and the announced bytes have too.
 inline void InitBarrier(unsigned barrier, unsigned count) {
@@ -74,6 +76,15 @@ inline void CopyRun(unsigned to, const void* from, unsigned bytes,
       : "memory");
 }
 
+// The reverse of LoadMatrices.
+inline void StoreMatrices(unsigned row, const uint4& r) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+          row),
+      "r"(r.x), "r"(r.y), "r"(r.z), "r"(r.w)
+      : "memory");
+}
+
 // Makes ordinary writes to shared memory, which this thread can see, visible to
 // the copy engine and to warpgroup products.
 inline void ShowToAsyncUnits() {
@@ -110,6 +121,13 @@ void Pin(float (&accumulator)[kGroups][4]) {
 #pragma unroll
   for (int i = 0; i < 4 * kGroups; ++i)
     asm volatile("" : "+f"(accumulator[i / 4][i % 4])::"memory");
+}
+
+// Likewise, so that a left factor is written before the next BeginProducts.
+inline void Pin(uint4& factor) {
+  asm volatile(""
+               : "+r"(factor.x), "+r"(factor.y), "+r"(factor.z),
+                 "+r"(factor.w));
 }
 
 // A product's operand in panels of swizzled 128-byte rows. Only a transposed

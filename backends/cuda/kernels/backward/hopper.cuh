@@ -7,7 +7,7 @@
 
 #include "graft/backends/cuda/kernels/backward/gradients.cuh"
 #include "graft/backends/cuda/kernels/backward/hopper_producer.cuh"
-#include "graft/backends/cuda/kernels/flash/hopper_products.cuh"
+#include "graft/backends/cuda/kernels/hopper_products.cuh"
 
 namespace graft::cuda {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "graft/backends/cuda/kernels/backward/job.cuh"
-#include "graft/backends/cuda/kernels/flash/finish_rows.cuh"
+#include "graft/backends/cuda/kernels/fragment.cuh"
 
 namespace graft::cuda {
 

@@ -9,10 +9,6 @@ namespace graft::cuda {
 
 #if __CUDA_ARCH__ >= 800
 
-struct ChannelsInOrder {
-  static int Channel(int group, int column) { return KeyInTile(group, column); }
-};
-
 // Writes the mean of the live values to the rows whose bit is set. Whole warps
 // call it.
 template <class Config>
@@ -37,39 +33,6 @@ void WriteMeans(const Params& p, const Work<Config>& work, int first_row,
     sums.ForEach([&](float sum, int channel) {
       to[channel * p.output.channel] = Narrow<Element>(__fdividef(sum, keys));
     });
-  }
-}
-
-// Writes this lane's part of a row; `to` is null for a row of padding.
-template <class Config>
-void WriteRow(Int64 channel_stride, const Outputs<Config>& sums, int half,
-              float gain, bool zero, typename Config::Element* to) {
-  using Element = typename Config::Element;
-  const auto output = [&](int group, int column) {
-    return sums.at[group][2 * half + column] * gain;
-  };
-  constexpr int kGroups = (Config::kValueDim + 7) / 8;
-  if constexpr (Config::kOutputCopyBytes == 16) {
-#pragma unroll
-    for (int first = 0; first < kGroups; first += 4) {
-      const auto pair = [&](int group) {
-        return group >= kGroups || zero
-                   ? 0
-                   : PackPair<Element>(output(group, 0), output(group, 1));
-      };
-      const uint4 eight = TransposeQuad(
-          {pair(first), pair(first + 1), pair(first + 2), pair(first + 3)});
-      if (to != nullptr && first + QuadLane() < kGroups)
-        __stwb(reinterpret_cast<uint4*>(to) + first + QuadLane(), eight);
-    }
-  } else {
-#pragma unroll
-    for (int i = 0; i < 2 * kGroups; ++i) {
-      const int channel = KeyInTile(i / 2, i % 2);
-      if (to != nullptr && channel < Config::kValueDim)
-        to[channel * channel_stride] =
-            Narrow<Element>(zero ? 0 : output(i / 2, i % 2));
-    }
   }
 }
 

@@ -5,9 +5,9 @@
 
 #include "graft/backends/cuda/kernels/flash/finish_rows.cuh"
 #include "graft/backends/cuda/kernels/flash/hopper_producer.cuh"
-#include "graft/backends/cuda/kernels/flash/hopper_products.cuh"
 #include "graft/backends/cuda/kernels/flash/prepare.cuh"
 #include "graft/backends/cuda/kernels/flash/score_policy.cuh"
+#include "graft/backends/cuda/kernels/hopper_products.cuh"
 
 namespace graft::cuda {
 

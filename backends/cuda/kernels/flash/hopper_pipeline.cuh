@@ -6,7 +6,6 @@
 
 namespace graft::cuda {
 
-inline constexpr int kGroupThreads = 128;
 // Half of the producer warpgroup fills each ring.
 inline constexpr int kLoadingWarps = 2;
 

@@ -3,6 +3,7 @@
 // registers, and weigh the chunk's own keys one by one.
 #pragma once
 
+#include "graft/backends/cuda/kernels/linear/steps.cuh"
 #include "graft/backends/cuda/kernels/linear/terms.cuh"
 
 namespace graft::cuda {
@@ -14,13 +15,14 @@ class ChunkWalk {
  public:
   ChunkWalk(const LinearParams& p, const Job& job, int first_channel,
             char* shared)
-      : p_(p), job_(job), first_channel_(first_channel), shared_(shared) {}
+      : p_(p),
+        job_(job),
+        steps_(p, job),
+        first_channel_(first_channel),
+        shared_(shared) {}
 
   void Run(bool last_share) {
-    const int steps =
-        Chunks(job_.keys) +
-        (Chunks(KeylessQueries()) + Chunks(job_.queries - KeylessQueries())) *
-            group();
+    const int steps = steps_.count();
     int requested = 0;
 #pragma unroll 1
     for (; requested < Config::kStages; ++requested) Request(requested, steps);
@@ -29,7 +31,7 @@ class ChunkWalk {
                  [](float& own, const float& stored) { own = stored; });
 #pragma unroll 1
     for (int number = 0; number < steps; ++number) {
-      const Step step = StepAt(number);
+      const Step step = steps_.At(number);
       AwaitCopies<Config::kStages - 1>();
       __syncthreads();
       Convert(step, Stage(number));
@@ -48,7 +50,8 @@ class ChunkWalk {
   static constexpr int kWarps = 4;
   static constexpr int kOwnChannels = Config::kChannels / kWarps;
   static constexpr int kOwnFeatures = (Config::kFeatures + 63) / 64 * 16;
-  static_assert(Config::kThreads == 32 * kWarps && kLinearChunk == 32 &&
+  static_assert(Config::kThreads == 32 * kWarps &&
+                Config::kChunk == kLinearChunk && kLinearChunk == 32 &&
                 Config::kFeatures % kOwnFeatures == 0);
 
   using State = RunningSums<kTerms, kOwnChannels, Config::kFeatures>;
@@ -80,20 +83,7 @@ class ChunkWalk {
   static_assert(kTotals + kTotalParts * kLinearChunk * sizeof(float) <=
                 Config::kSharedBytes);
 
-  // A chunk of keys, of one head's queries, or of both. The heads of a group
-  // follow each other: keys come with the first, and are added after the last.
-  struct Step {
-    int first_key = 0;
-    int keys = 0;
-    int first_query = 0;
-    int queries = 0;
-    int member = 0;
-  };
-
   static int warp() { return threadIdx.x / 32; }
-  static int Chunks(int tokens) {
-    return (static_cast<unsigned>(tokens) + kLinearChunk - 1) / kLinearChunk;
-  }
   static bool HasNormaliser() {
     return Config::kFeatures == kWarps * kOwnFeatures ||
            warp() * kOwnFeatures < Config::kFeatures;
@@ -114,64 +104,21 @@ class ChunkWalk {
     return reinterpret_cast<float*>(shared_ + kTotals) + part * kLinearChunk;
   }
 
-  int group() const { return Config::kGrouped ? p_.group : 1; }
-
-  // The job's first queries that bring no key: with more queries than keys,
-  // some of a causal call's too.
-  int KeylessQueries() const {
-    return p_.causal ? min(max(p_.queries - p_.keys - job_.first_query, 0),
-                           job_.queries)
-                     : job_.queries;
-  }
-
-  Step StepAt(int number) const {
-    if (number < Chunks(job_.keys)) {
-      // Backwards, so that the next launch finds its first keys in the L2
-      // cache.
-      const int first = (Chunks(job_.keys) - 1 - number) * kLinearChunk;
-      return {job_.first_key + first, min(job_.keys - first, kLinearChunk)};
-    }
-    const unsigned rest = number - Chunks(job_.keys);
-    const int chunk = rest / group();
-    const int keyless = KeylessQueries();
-    const bool has_keys = chunk >= Chunks(keyless);
-    const int done = has_keys
-                         ? keyless + (chunk - Chunks(keyless)) * kLinearChunk
-                         : chunk * kLinearChunk;
-    const int count =
-        min((has_keys ? job_.queries : keyless) - done, kLinearChunk);
-    const int first = job_.first_query + done;
-    return {first + (p_.keys - p_.queries), has_keys ? count : 0, first, count,
-            static_cast<int>(rest % group())};
-  }
-
-  template <class Rows>
-  void Load(const attention::Strided& tensor, int head, int first, int count,
-            int channel, int width, char* tile) const {
-    const Element* start =
-        job_.unit.Row<Element>(tensor, head, first) + channel * tensor.channel;
-    Rows::template Load<kLinearChunk, Config::kThreads>(
-        tile, threadIdx.x, count, tensor.channel,
-        [&](int row, int down) {
-          return start + row * tensor.token + down * tensor.token;
-        },
-        width - channel);
-  }
-
   void Request(int number, int steps) const {
     if (number < steps) {
-      const Step step = StepAt(number);
+      const Step step = steps_.At(number);
       char* stage = Stage(number);
       if (step.queries > 0)
-        Load<RawFeatures>(p_.query, job_.unit.Head(p_, step.member),
-                          step.first_query, step.queries, 0, Config::kHeadDim,
-                          stage);
+        steps_.template Load<RawFeatures>(
+            p_.query, job_.unit.Head(p_, step.member), step.first_query,
+            step.queries, 0, Config::kHeadDim, stage);
       if (step.keys > 0 && step.member == 0) {
-        Load<RawFeatures>(p_.key, job_.unit.kv_head, step.first_key, step.keys,
-                          0, Config::kHeadDim, stage + kRawKeys);
-        Load<RawValues>(p_.value, job_.unit.kv_head, step.first_key, step.keys,
-                        first_channel_, Config::kValueDim,
-                        stage + 2 * kRawKeys);
+        steps_.template Load<RawFeatures>(p_.key, job_.unit.kv_head,
+                                          step.first_key, step.keys, 0,
+                                          Config::kHeadDim, stage + kRawKeys);
+        steps_.template Load<RawValues>(
+            p_.value, job_.unit.kv_head, step.first_key, step.keys,
+            first_channel_, Config::kValueDim, stage + 2 * kRawKeys);
       }
     }
     CommitCopies();
@@ -189,14 +136,15 @@ class ChunkWalk {
         stage + 2 * kRawKeys, kLinearChunk);
   }
 
+  // Keys come with the first head of a group, and are added after the last.
   void Compute(const Step& step) {
     if (step.queries > 0) Answer(step);
-    if (step.keys == 0 || (step.queries > 0 && step.member + 1 < group()))
+    if (step.keys == 0 ||
+        (step.queries > 0 && step.member + 1 < steps_.group()))
       return;
     Values own;
     LoadValues(own);
     state_.Add(own, keys(), 0);
-    constexpr unsigned kOnes = 0x3f803f80;
     const Terms<1> ones = {{{kOnes, kOnes, kOnes, kOnes}}};
     const Terms<1> all_ones[1][2] = {{ones, ones}};
     if (HasNormaliser())
@@ -346,6 +294,7 @@ class ChunkWalk {
 
   const LinearParams& p_;
   const Job& job_;
+  Steps<Config> steps_;
   int first_channel_;
   char* shared_;
   State state_;

@@ -130,39 +130,51 @@ struct Job {
   StoredSums to;
 };
 
-// The launch between the other two, with a thread for each element of a state.
-// It also reads and updates the caller's state.
+// The launch between the other two, with a thread for each four elements of a
+// state. It also reads and updates the caller's state.
 inline void ScanSums(const LinearLaunch& launch) {
   constexpr int kBatch = 8;
   const LinearParams& p = launch.params;
-  const unsigned elements = p.head_dim * launch.pitch;
-  const unsigned blocks = (elements + kScanThreads - 1) / kScanThreads;
+  const unsigned fours = p.head_dim * launch.pitch / 4;
+  const unsigned blocks = (fours + kScanThreads - 1) / kScanThreads;
   const Unit unit(p, blockIdx.x / blocks);
-  const unsigned element = blockIdx.x % blocks * kScanThreads + threadIdx.x;
-  const int feature = element / launch.pitch;
-  const int channel = element % launch.pitch;
+  const unsigned four = blockIdx.x % blocks * kScanThreads + threadIdx.x;
+  const int feature = 4 * four / launch.pitch;
+  const int first_channel = 4 * four % launch.pitch;
   AwaitPreviousKernel();
-  if (feature >= p.head_dim || channel > p.value_dim) return;
-  const StoredSums given = unit.Given(p);
-  float* const own = !given.present()        ? nullptr
-                     : channel < p.value_dim ? &given.State(feature, channel)
-                                             : &given.Normaliser(feature);
-  float* const sums = unit.Segment(launch, 0).state + element;
-  float sum = own != nullptr ? *own : 0;
+  if (feature >= p.head_dim || first_channel > p.value_dim) return;
+  float4 sum = {};
+  const auto for_each_given = [&](auto move) {
+    const StoredSums given = unit.Given(p);
+    const auto at = [&](float& own, int channel) {
+      if (channel < p.value_dim) move(own, given.State(feature, channel));
+      if (channel == p.value_dim) move(own, given.Normaliser(feature));
+    };
+    if (!given.present()) return;
+    at(sum.x, first_channel);
+    at(sum.y, first_channel + 1);
+    at(sum.z, first_channel + 2);
+    at(sum.w, first_channel + 3);
+  };
+  for_each_given([](float& own, const float& given) { own = given; });
+  float4* sums =
+      reinterpret_cast<float4*>(unit.Segment(launch, 0).state) + four;
 #pragma unroll 1
-  for (int first = 0; first < launch.summed; first += kBatch) {
-    float batch[kBatch];
+  for (int left = launch.summed; left > 0; left -= kBatch) {
+    float4 batch[kBatch] = {};
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i)
-      batch[i] = sums[Int64{min(first + i, launch.summed - 1)} * elements];
+    for (int i = 0; i < kBatch; ++i) {
+      if (i < left) batch[i] = sums[i * fours];
+    }
 #pragma unroll
-    for (int i = 0; i < kBatch && first + i < launch.summed; ++i) {
-      sums[Int64{first + i} * elements] = sum;
-      sum += batch[i];
+    for (int i = 0; i < kBatch && i < left; ++i, sums += fours) {
+      *sums = sum;
+      sum = {sum.x + batch[i].x, sum.y + batch[i].y, sum.z + batch[i].z,
+             sum.w + batch[i].w};
     }
   }
-  sums[Int64{launch.summed} * elements] = sum;
-  if (own != nullptr) *own = sum;
+  *sums = sum;
+  for_each_given([](float own, float& given) { given = own; });
 }
 
 }  // namespace graft::cuda

@@ -6,7 +6,8 @@
 
 namespace graft::cuda {
 
-inline constexpr int kLinearChunk = 32;   // Tokens a step, on tensor cores.
+inline constexpr int kLinearChunk = 32;       // Tokens a step, on mma.sync.
+inline constexpr int kLinearGroupChunk = 64;  // And on warpgroup products.
 inline constexpr int kLinearEvents = 16;  // Vectors a step, on ordinary cores.
 inline constexpr int kScanThreads = 256;
 

@@ -1,8 +1,8 @@
-// What the warpgroups that multiply have in common, forward and backward.
+// What the warpgroups that multiply have in common.
 #pragma once
 
-#include "graft/backends/cuda/kernels/flash/hopper_pipeline.cuh"
 #include "graft/backends/cuda/kernels/fragment.cuh"
+#include "graft/backends/cuda/kernels/hopper_ptx.cuh"
 
 namespace graft::cuda {
 
@@ -53,20 +53,21 @@ template <class Half, class Tile, int kSteps>
 void PackFactors(const Tile& scores, uint4 (&factors)[kSteps]) {
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
-    uint4& w = factors[step] = scores.template Operand<Half>(0, step);
-    // As Pin: the next BeginProducts must come after these are written.
-    asm volatile("" : "+r"(w.x), "+r"(w.y), "+r"(w.z), "+r"(w.w));
+    factors[step] = scores.template Operand<Half>(0, step);
+    Pin(factors[step]);
   }
 }
 
-// Issues sums += factors * the rows of a tile.
+// Issues sums += factors * the rows of a tile, or sums = that unless `adds`.
 template <class Config, int kSteps, class Sums>
-void AddRows(const uint4 (&factors)[kSteps], unsigned tile, Sums& sums) {
+void AddRows(const uint4 (&factors)[kSteps], unsigned tile, Sums& sums,
+             bool adds = true) {
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
     Config::MultiplyValues(
         sums.at, factors[step],
-        DescribeOperand(tile + step * 16 * 128, Config::kTileKeys * 128));
+        DescribeOperand(tile + step * 16 * 128, kSteps * 16 * 128),
+        adds || step > 0);
   }
 }
 
