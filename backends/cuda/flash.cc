@@ -149,10 +149,14 @@ FlashGrid ChooseFlashGrid(const Call& call, const FlashConfig& config,
   const int64_t most_splits =
       std::min(most_blocks / load.units,
                CeilDiv(keys, int64_t{config.tile_keys} * config.teams));
+  // A prompt's splits cost more to store than a second launch can win back, so
+  // that launch earns it no further splits.
+  const int launches =
+      config.prompt && tuning.launches == 0 ? 1 : tuning.launches;
   grid.splits =
       tuning.splits > 0
           ? static_cast<int>(std::clamp<int64_t>(most_splits, 1, tuning.splits))
-          : CheapestSplits(load, most_splits, tuning.launches);
+          : CheapestSplits(load, most_splits, launches);
   grid.merges_apart = load.MergesApart(grid.splits, tuning.launches);
   grid.blocks = load.units * grid.splits;
   if (p.causal || !config.hidden_tile.empty()) {

@@ -146,6 +146,11 @@ TEST_P(AttentionTest, ManyHeadsOnOneLongCache) {
   }
 }
 
+TEST_P(AttentionTest, ScoreProgramsOnOneLongCache) {
+  CheckSeeds(GetParam() == std::string("cuda") ? 16 : 3, 0,
+             RandomProgramOnOneCache);
+}
+
 // A long run on NaN comes first, and leaves it in all scratch.
 TEST_P(AttentionTest, OneSessionServesAnyLengths) {
   const auto graph_of = [](std::string_view queries, std::string_view past) {

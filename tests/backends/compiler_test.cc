@@ -149,6 +149,12 @@ TEST_P(CompileTest, OnlyALargeMergeHasALaunchOfItsOwn) {
               testing::HasSubstr(" 0 bytes spill stores"));
 }
 
+TEST_P(CompileTest, AMergeTakesTheScoreProgramOfItsLaunch) {
+  Random random(GetParam());
+  CompileAll({SourcesFor(RandomProgramOnOneCache(random).ToGraph(), GetParam())
+                  .at(1)});
+}
+
 TEST_P(CompileTest, AttentionKernelsWithRandomOptions) {
   Random random(GetParam());
   std::vector<cuda::KernelSource> sources;

@@ -209,6 +209,15 @@ AttentionCase RandomCase(Random& random) {
   return c;
 }
 
+AttentionCase RandomProgramOnOneCache(Random& random) {
+  const Extents scores = {1, random.Int(24, 40), random.Pick({1, 1, 3}),
+                          random.Int(4000, 9000)};
+  AttentionCase c = RandomOperands(random, scores, 1);
+  c.op.empty_row = static_cast<EmptyRow>(random.Int(0, 3));
+  AddRandomProgram(random, c, scores);
+  return c;
+}
+
 AttentionCase RandomPrompt(Random& random) {
   const int64_t queries = random.Int(100, 450);
   const int64_t keys = random.OneIn(2) ? queries : random.Int(100, 900);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "graft/backends/cuda/kernels/flash/finish.cuh"
-#include "graft/backends/cuda/kernels/flash/schedule.cuh"
+#include "graft/backends/cuda/kernels/flash/score_policy.cuh"
 
 namespace graft::cuda {
 
