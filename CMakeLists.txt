@@ -57,7 +57,7 @@ graft_precompile(graft_ir
   graft_cuda graft_runtime graft_library graft_bench graft
   graft_common_kernels make_kernels tune_decode tune_prompt
   HEADERS ${GRAFT_COMMON_HEADERS})
-graft_batch_sources()
+graft_group_sources()
 
 if(GRAFT_INSTALL)
   include(cmake/install.cmake)

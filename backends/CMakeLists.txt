@@ -1,7 +1,9 @@
-graft_layer(backends
-  attention/call.cc attention/varlen_call.cc
-  catalog.cc fusion/groups.cc fusion/projections.cc lowering.cc memory_plan.cc program.cc view.cc
+graft_sources(sources . calls fusion ../lowering)
+graft_layer(backends ${sources}
   USES graft::ir)
+
+graft_sources(sources reference)
+graft_layer(reference ${sources} USES graft::ir)
 
 add_subdirectory(cpu)
 add_subdirectory(cuda)

@@ -6,8 +6,8 @@
 #include <optional>
 #include <vector>
 
-#include "graft/backends/attention/varlen_call.h"
-#include "graft/backends/program.h"
+#include "graft/backends/calls/varlen_call.h"
+#include "graft/lowering/program.h"
 
 namespace graft {
 

@@ -5,14 +5,14 @@
 #include "graft/backends/catalog.h"
 #include "graft/bench/prompt.h"
 #include "graft/ir/support/status.h"
-#include "graft/runtime/direct_call.h"
+#include "graft/runtime/calls/direct_call.h"
 
 namespace graft::bench {
 namespace {
 
 using reference::Array;
 
-constexpr int64_t kSampleQueries = 8;
+constexpr int64_t kGradientQueries = 8;
 // So few queries would leave long rows of keys with subnormal f16 gradients.
 constexpr double kSampleGain = 64;
 
@@ -120,7 +120,7 @@ absl::Status Backward::PrepareCheck() {
   const int64_t width = shape_.head_dim;
   Tensor sparse(shape_.dtype, arrays[3].shape);
   expected_.assign(3, Array::From(sparse));
-  const int64_t step = CeilDiv(shape_.length, kSampleQueries) | 1;
+  const int64_t step = CeilDiv(shape_.length, kGradientQueries) | 1;
   for (int64_t query = shape_.length - 1; query >= 0; query -= step) {
     const auto row_of = [&](const Array& array) {
       const auto first = array.values.begin() + query * width;

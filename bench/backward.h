@@ -1,7 +1,7 @@
 // The gradients of attention over a whole prompt.
 #pragma once
 
-#include "graft/backends/cuda/backward.h"
+#include "graft/backends/cuda/backward/backward.h"
 #include "graft/bench/harness.h"
 #include "graft/bench/suites.h"
 #include "graft/runtime/dense_attention.h"

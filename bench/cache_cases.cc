@@ -3,7 +3,7 @@
 #include <numeric>
 #include <random>
 
-#include "graft/backends/cpu/reference.h"
+#include "graft/backends/reference/reference.h"
 #include "graft/bench/dense_decode.h"
 #include "graft/ir/support/status.h"
 #include "graft/runtime/attention.h"

@@ -5,10 +5,12 @@
 #include <numbers>
 #include <random>
 
-#include "graft/backends/cpu/kernels.h"
-#include "graft/backends/cpu/reference.h"
+#include "graft/backends/cpu/flash/attention.h"
+#include "graft/backends/cpu/ops/ops.h"
+#include "graft/backends/cpu/product/matmul.h"
 #include "graft/backends/cpu/vector/vector.h"
 #include "graft/backends/device.h"
+#include "graft/backends/reference/reference.h"
 #include "graft/ir/support/arithmetic.h"
 #include "graft/ir/support/parallel.h"
 #include "graft/ir/support/status.h"
@@ -21,7 +23,7 @@ using Clock = std::chrono::steady_clock;
 
 // Calls take turns over copies of their operands, this large in all, so that
 // none is in a cache.
-constexpr int64_t kRotatedBytes = 512 << 20;
+constexpr int64_t kCpuRotatedBytes = 512 << 20;
 constexpr int64_t kMostCopies = 4096;
 constexpr std::chrono::milliseconds kDuration(150);
 constexpr int kLeastCalls = 3;
@@ -31,13 +33,13 @@ double MicrosecondsSince(Clock::time_point start) {
       .count();
 }
 
-class Rotation {
+class HostRotation {
  public:
   // Has room for copies of this size.
-  static absl::StatusOr<Rotation> Create(int64_t bytes) {
-    Rotation rotation;
+  static absl::StatusOr<HostRotation> Create(int64_t bytes) {
+    HostRotation rotation;
     rotation.bytes_ = bytes;
-    rotation.count_ = std::min(CeilDiv(kRotatedBytes, bytes), kMostCopies);
+    rotation.count_ = std::min(CeilDiv(kCpuRotatedBytes, bytes), kMostCopies);
     GRAFT_ASSIGN_OR_RETURN(const std::shared_ptr<Device> device,
                            OpenDevice("cpu"));
     GRAFT_ASSIGN_OR_RETURN(rotation.memory_,
@@ -162,7 +164,7 @@ std::vector<ProductShape> CpuProductYardstick() {
 absl::StatusOr<CpuTimes> MeasureCpuAttention(const DecodeShape& s) {
   const Extents cache = {s.batch, s.kv_heads, s.keys, s.head_dim};
   const int64_t bytes = Product(cache) * SizeOf(s.dtype);
-  GRAFT_ASSIGN_OR_RETURN(Rotation caches, Rotation::Create(2 * bytes));
+  GRAFT_ASSIGN_OR_RETURN(HostRotation caches, HostRotation::Create(2 * bytes));
   Randomise(s.dtype, caches[0], 2 * Product(cache));
   caches.Replicate();
   Tensor query(s.dtype, {s.batch, s.heads, s.queries, s.head_dim});
@@ -194,7 +196,8 @@ absl::StatusOr<CpuTimes> MeasureCpuAttention(const DecodeShape& s) {
 
 absl::StatusOr<CpuTimes> MeasureCpuProduct(const ProductShape& s) {
   GRAFT_ASSIGN_OR_RETURN(
-      Rotation copies, Rotation::Create(s.depth * s.columns * SizeOf(s.dtype)));
+      HostRotation copies,
+      HostRotation::Create(s.depth * s.columns * SizeOf(s.dtype)));
   Randomise(s.dtype, copies[0], s.depth * s.columns);
   copies.Replicate();
   Tensor input(s.dtype, {s.rows, s.depth});
@@ -221,8 +224,8 @@ absl::StatusOr<CpuTimes> MeasureCpuProduct(const ProductShape& s) {
 }
 
 absl::StatusOr<double> CpuReadTime(int64_t bytes) {
-  const int64_t sample = std::clamp<int64_t>(bytes, 1, kRotatedBytes);
-  GRAFT_ASSIGN_OR_RETURN(Rotation copies, Rotation::Create(sample));
+  const int64_t sample = std::clamp<int64_t>(bytes, 1, kCpuRotatedBytes);
+  GRAFT_ASSIGN_OR_RETURN(HostRotation copies, HostRotation::Create(sample));
   std::memset(copies[0], 1, sample);
   copies.Replicate();
   return copies.ReadTime() * static_cast<double>(bytes) /

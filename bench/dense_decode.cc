@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "graft/backends/catalog.h"
-#include "graft/backends/cpu/reference.h"
+#include "graft/backends/reference/reference.h"
 #include "graft/ir/support/status.h"
 #include "graft/passes/gate.h"
 

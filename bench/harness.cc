@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "graft/backends/cuda/codegen.h"
+#include "graft/backends/cuda/codegen/codegen.h"
 #include "graft/ir/support/status.h"
 
 namespace graft::bench {
@@ -23,7 +23,7 @@ struct Arguments {
 };
 
 cuda::KernelSource Source(const std::string& body) {
-  return {R"(#include "graft/backends/cuda/kernels/scalar.cuh"
+  return {R"(#include "graft/backends/cuda/tile/scalar.cuh"
 using namespace graft;
 struct Arguments { void* data; Int64 count; unsigned seed; float spread; };
 extern "C" __global__ void kernel(Arguments a) {)" +

@@ -3,8 +3,8 @@
 
 #include <functional>
 
-#include "graft/backends/cpu/reference.h"
 #include "graft/backends/cuda/dense.h"
+#include "graft/backends/reference/reference.h"
 
 namespace graft::bench {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "graft/backends/cuda/dense.h"
-#include "graft/backends/cuda/linear.h"
+#include "graft/backends/cuda/linear/linear.h"
 #include "graft/bench/harness.h"
 #include "graft/bench/suites.h"
 #include "graft/passes/gate.h"

@@ -8,7 +8,7 @@
 #include "graft/bench/suites.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
-#include "graft/runtime/step_runner.h"
+#include "graft/runtime/decode/step_runner.h"
 
 namespace graft::bench {
 namespace {

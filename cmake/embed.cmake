@@ -6,7 +6,7 @@ foreach(name IN LISTS FILES)
   file(READ "${ROOT}/${name}" text)
   string(APPEND entries "{\"graft/${name}\", R\"graft(${text})graft\"},\n")
 endforeach()
-file(WRITE "${OUTPUT}" "#include \"graft/backends/cuda/compiler.h\"
+file(WRITE "${OUTPUT}" "#include \"graft/backends/cuda/jit/compiler.h\"
 namespace graft::cuda {
 std::span<const EmbeddedFile> KernelHeaders() {
 static constexpr EmbeddedFile kFiles[] = {

@@ -3,7 +3,7 @@
 
 set(GRAFT_INCLUDE_DIR "${PROJECT_BINARY_DIR}/include")
 file(MAKE_DIRECTORY "${GRAFT_INCLUDE_DIR}/graft")
-foreach(folder ir passes frontends backends runtime bench tools tests)
+foreach(folder ir passes lowering frontends backends runtime bench tools tests)
   file(CREATE_LINK "${PROJECT_SOURCE_DIR}/${folder}"
        "${GRAFT_INCLUDE_DIR}/graft/${folder}" SYMBOLIC)
 endforeach()
@@ -23,6 +23,16 @@ function(graft_configure target)
   # same flags as the layers, whose precompiled headers they reuse.
   target_compile_options(${target} PRIVATE -fPIC -fvisibility=hidden
     $<$<COMPILE_LANGUAGE:CXX>:-fvisibility-inlines-hidden>)
+endfunction()
+
+# graft_sources(VARIABLE FOLDERS...) lists the sources of the folders, which may
+# be patterns.
+function(graft_sources variable)
+  list(TRANSFORM ARGN APPEND "/*.cc" OUTPUT_VARIABLE patterns)
+  file(GLOB sources RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" CONFIGURE_DEPENDS
+       ${patterns})
+  list(TRANSFORM sources REPLACE "^\\./" "")
+  set(${variable} ${sources} PARENT_SCOPE)
 endfunction()
 
 # graft_layer(NAME SOURCES... [USES targets...]) defines graft::NAME.
@@ -56,35 +66,20 @@ function(graft_precompile owner)
   endforeach()
 endfunction()
 
-# With CMAKE_UNITY_BUILD, joins those sources of each target that
-# scripts/batch_sources.py finds safe to join.
-function(graft_batch_sources)
-  if(NOT CMAKE_UNITY_BUILD)
-    return()
-  endif()
-  find_package(Python3 3.10 QUIET COMPONENTS Interpreter)
+# With CMAKE_UNITY_BUILD, the sources that a target has in one folder are one
+# translation unit, so their private names must differ.
+function(graft_group_sources)
   get_property(targets GLOBAL PROPERTY GRAFT_TARGETS)
-  # In this mode, a source without a group is compiled alone.
   set_target_properties(${targets} PROPERTIES UNITY_BUILD_MODE GROUP)
-  if(NOT Python3_FOUND)
-    return()
-  endif()
   foreach(target IN LISTS targets)
-    get_target_property(folder ${target} SOURCE_DIR)
+    get_target_property(root ${target} SOURCE_DIR)
     get_target_property(sources ${target} SOURCES)
     list(FILTER sources INCLUDE REGEX "^[^/].*\\.cc$")
-    list(LENGTH sources count)
-    if(count LESS 2)
-      continue()
-    endif()
-    list(TRANSFORM sources PREPEND "${folder}/")
-    execute_process(
-      COMMAND "${Python3_EXECUTABLE}"
-              "${PROJECT_SOURCE_DIR}/scripts/batch_sources.py" ${sources}
-      OUTPUT_VARIABLE numbers COMMAND_ERROR_IS_FATAL ANY)
-    foreach(source number IN ZIP_LISTS sources numbers)
-      set_source_files_properties("${source}" TARGET_DIRECTORY ${target}
-                                  PROPERTIES UNITY_GROUP ${target}_${number})
+    foreach(source IN LISTS sources)
+      cmake_path(GET source PARENT_PATH folder)
+      string(MAKE_C_IDENTIFIER "in_${folder}" group)
+      set_source_files_properties("${root}/${source}" TARGET_DIRECTORY ${target}
+                                  PROPERTIES UNITY_GROUP ${group})
     endforeach()
   endforeach()
 endfunction()

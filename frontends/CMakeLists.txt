@@ -21,15 +21,8 @@ add_custom_target(graft_onnx_schema DEPENDS "${generated}/onnx.pb.h")
 set_source_files_properties("${generated}/onnx.pb.cc" PROPERTIES
                             COMPILE_OPTIONS -w)
 
-graft_layer(frontends
-  model_file.cc safetensors.cc
-  onnx/activation_ops.cc onnx/attention_ops.cc onnx/elementwise_ops.cc
-  onnx/importer.cc onnx/indexing_ops.cc onnx/layout_ops.cc
-  onnx/microsoft_attention_ops.cc onnx/model_parser.cc
-  onnx/node_context.cc onnx/norm_ops.cc
-  onnx/op_index.cc onnx/product_ops.cc onnx/reduction_ops.cc onnx/resize_op.cc
-  onnx/sequence_ops.cc onnx/size_solver.cc onnx/tensor_reader.cc
-  onnx/window_ops.cc "${generated}/onnx.pb.cc"
+graft_sources(sources . *)
+graft_layer(frontends ${sources} "${generated}/onnx.pb.cc"
   USES graft::ir)
 add_dependencies(graft_frontends graft_onnx_schema)
 target_include_directories(graft_frontends SYSTEM PRIVATE "${generated}")

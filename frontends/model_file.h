@@ -2,14 +2,10 @@
 #pragma once
 
 #include <filesystem>
-#include <functional>
 
 #include "graft/ir/graph.h"
 
 namespace graft {
-
-// Makes a tensor in place of one that an ONNX model keeps in another file.
-using StandIn = std::function<absl::StatusOr<Tensor>(DType, const Extents&)>;
 
 // Reads a `.onnx` or a `.gir` file. The result is verified.
 absl::StatusOr<Graph> LoadModel(const std::filesystem::path& path,

@@ -8,6 +8,8 @@
 
 namespace graft {
 
+// Tables are indexed by it, but its order says nothing of a type: ask the
+// traits.
 enum class DType : uint8_t {
   kBool,
   kI8,
@@ -20,23 +22,68 @@ enum class DType : uint8_t {
   kF64
 };
 
+struct DTypeTraits {
+  enum class Kind : uint8_t { kBool, kInteger, kFloat };
+
+  DType dtype;
+  const char* name;
+  Kind kind;
+  int bits;       // That an element takes in memory.
+  int precision;  // Binary digits of an integer or a significand.
+};
+
+// A row for each DType, at its value.
+inline constexpr auto kDTypeTraits = std::to_array<DTypeTraits>({
+    {DType::kBool, "bool", DTypeTraits::Kind::kBool, 8, 1},
+    {DType::kI8, "i8", DTypeTraits::Kind::kInteger, 8, 7},
+    {DType::kI32, "i32", DTypeTraits::Kind::kInteger, 32, 31},
+    {DType::kI64, "i64", DTypeTraits::Kind::kInteger, 64, 63},
+    {DType::kF8E4M3, "f8e4m3", DTypeTraits::Kind::kFloat, 8, 4},
+    {DType::kF16, "f16", DTypeTraits::Kind::kFloat, 16, 11},
+    {DType::kBF16, "bf16", DTypeTraits::Kind::kFloat, 16, 8},
+    {DType::kF32, "f32", DTypeTraits::Kind::kFloat, 32, 24},
+    {DType::kF64, "f64", DTypeTraits::Kind::kFloat, 64, 53},
+});
+
+constexpr const DTypeTraits& TraitsOf(DType dtype) {
+  return kDTypeTraits[static_cast<size_t>(dtype)];
+}
+
 constexpr auto EnumNames(DType) {
-  return std::array{"bool", "i8",   "i32", "i64", "f8e4m3",
-                    "f16",  "bf16", "f32", "f64"};
+  std::array<const char*, kDTypeTraits.size()> names{};
+  for (const DTypeTraits& traits : kDTypeTraits)
+    names[static_cast<size_t>(traits.dtype)] = traits.name;
+  return names;
 }
 
-constexpr int64_t SizeOf(DType dtype) {
-  return std::array{1, 1, 4, 8, 1, 2, 2, 4, 8}[static_cast<size_t>(dtype)];
-}
+// In bytes.
+constexpr int64_t SizeOf(DType dtype) { return TraitsOf(dtype).bits / 8; }
 
-constexpr bool IsFloat(DType dtype) { return dtype >= DType::kF8E4M3; }
+constexpr bool IsFloat(DType dtype) {
+  return TraitsOf(dtype).kind == DTypeTraits::Kind::kFloat;
+}
 
 constexpr bool IsInteger(DType dtype) {
-  return dtype != DType::kBool && !IsFloat(dtype);
+  return TraitsOf(dtype).kind == DTypeTraits::Kind::kInteger;
 }
 
 constexpr bool IsHalf(DType dtype) {
-  return dtype == DType::kF16 || dtype == DType::kBF16;
+  return IsFloat(dtype) && TraitsOf(dtype).bits == 16;
+}
+
+// The floats that ops compute in; narrower ones are only stored.
+constexpr bool IsArithmeticFloat(DType dtype) {
+  return IsFloat(dtype) && TraitsOf(dtype).bits >= 16;
+}
+
+// f32, unless `dtype` is a wider float.
+constexpr DType AtLeastF32(DType dtype) {
+  return IsFloat(dtype) && TraitsOf(dtype).bits > 32 ? dtype : DType::kF32;
+}
+
+// Whether lengths and positions may have this type.
+constexpr bool IsIndex(DType dtype) {
+  return IsInteger(dtype) && TraitsOf(dtype).bits >= 32;
 }
 
 }  // namespace graft

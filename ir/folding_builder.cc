@@ -1,7 +1,7 @@
 #include "graft/ir/folding_builder.h"
 
+#include "graft/ir/attribute_printer.h"
 #include "graft/ir/support/status.h"
-#include "graft/ir/text/attribute_printer.h"
 
 namespace graft {
 namespace {

@@ -8,10 +8,6 @@
 namespace graft {
 namespace {
 
-bool IsIndex(DType dtype) {
-  return dtype == DType::kI32 || dtype == DType::kI64;
-}
-
 bool Holds(DType dtype, double value) {
   if (dtype == DType::kF32) return true;
   if (dtype == DType::kBool) return value == 0 || value == 1;

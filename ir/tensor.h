@@ -3,6 +3,7 @@
 
 #include <absl/status/statusor.h>
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <span>
@@ -72,5 +73,8 @@ int64_t Product(std::span<const int64_t> extents);
 
 // Steps `index` through `shape` in row-major order; false after the last.
 bool NextIndex(std::span<int64_t> index, std::span<const int64_t> shape);
+
+// Makes a tensor in place of one that a model keeps in another file.
+using StandIn = std::function<absl::StatusOr<Tensor>(DType, const Extents&)>;
 
 }  // namespace graft

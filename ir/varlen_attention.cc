@@ -11,9 +11,6 @@ namespace {
 
 using enum VarlenInput;
 
-bool IsIndex(DType dtype) {
-  return dtype == DType::kI32 || dtype == DType::kI64;
-}
 bool IsReal(DType dtype) { return dtype == DType::kF32 || IsHalf(dtype); }
 bool IsPositive(const Dim& dim) {
   return dim.is_constant() && Range{1, INT32_MAX}.Contains(dim.offset());

@@ -1,8 +1,6 @@
-graft_layer(runtime
-  attention.cc decoder.cc dense_attention.cc devices.cc direct_call.cc
-  managed_call.cc optimise.cc paged_kv_cache.cc plan.cc sample_inputs.cc
-  session.cc site_probe.cc step_graph.cc step_runner.cc verify.cc
-  verify_report.cc compat/gpu_cuda.cc compat/gpu_cuda_attention.cc
+graft_sources(sources . calls decode verify)
+graft_layer(runtime ${sources}
+  compat/gpu_cuda.cc compat/gpu_cuda_attention.cc
   USES graft::reference graft::passes graft::frontends graft::cpu graft::cuda)
 target_link_libraries(graft_runtime PRIVATE
   $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

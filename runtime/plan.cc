@@ -1,9 +1,9 @@
 #include "graft/runtime/plan.h"
 
 #include "graft/backends/catalog.h"
-#include "graft/backends/memory_plan.h"
 #include "graft/ir/support/progress.h"
 #include "graft/ir/support/status.h"
+#include "graft/lowering/memory_plan.h"
 #include "graft/passes/resolve.h"
 
 namespace graft {

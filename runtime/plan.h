@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "graft/backends/device.h"
-#include "graft/backends/lowering.h"
+#include "graft/lowering/lowering.h"
 #include "graft/passes/fuse_attention.h"
 
 namespace graft {

@@ -1,9 +1,7 @@
 find_package(CLI11 REQUIRED)
 
-add_executable(graft
-  arguments.cc bench.cc devices.cc drawing.cc explain.cc main.cc output.cc run.cc
-  bench_cpu.cc progress_line.cc
-  bench_prompt.cc bench_step.cc generate.cc site_list.cc verify.cc)
+graft_sources(sources .)
+add_executable(graft ${sources})
 graft_configure(graft)
 # Flags and reports are not worth the time that optimising them further takes.
 target_compile_options(graft PRIVATE $<$<CONFIG:Release>:-O1>)

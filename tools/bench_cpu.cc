@@ -30,7 +30,7 @@ std::vector<Row> TableOf(Row heading) {
   return {heading};
 }
 
-class Report {
+class CpuReport {
  public:
   absl::Status AddAttention(const std::vector<bench::DecodeShape>& shapes) {
     std::vector<Row> table =
@@ -164,7 +164,7 @@ absl::Status BenchCpu(std::vector<bench::DecodeShape> shapes,
     return InvalidArgument("bench cpu does not run on --device {}",
                            arguments.device);
   const std::optional<DType> dtype = EnumFromName<DType>(arguments.dtype);
-  Report report;
+  CpuReport report;
   if (!arguments.model.empty()) {
     if (!shapes.empty())
       return InvalidArgument("bench cpu takes a model or --shape, not both");

@@ -2,9 +2,9 @@
 
 #include <absl/strings/str_replace.h>
 
+#include "graft/ir/attribute_printer.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
-#include "graft/ir/text/attribute_printer.h"
 #include "graft/tools/output.h"
 
 namespace graft::tools {

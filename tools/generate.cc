@@ -10,7 +10,7 @@
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 #include "graft/runtime/decoder.h"
-#include "graft/runtime/sample_inputs.h"
+#include "graft/runtime/verify/sample_inputs.h"
 #include "graft/tools/commands.h"
 #include "graft/tools/output.h"
 

@@ -4,13 +4,8 @@ find_path(GRAFT_CBLAS_INCLUDE cblas.h PATH_SUFFIXES openblas REQUIRED)
 find_library(GRAFT_HIGHWAY hwy REQUIRED)
 find_path(GRAFT_HIGHWAY_INCLUDE hwy/highway.h REQUIRED)
 
-graft_layer(cpu
-  cpu_device.cc cursor.cc executable.cc linear_attention.cc matmul.cc
-  matmul_wide.cc pointwise.cc positions.cc relayout.cc row_tile.cc rows.cc
-  sample.cc varlen.cc
-  flash/attention.cc flash/finish.cc flash/prepare.cc flash/score_evaluator.cc
-  flash/backward.cc flash/tiles.cc
-  vector/products.cc vector/row_math.cc vector/streams.cc
+graft_sources(sources . *)
+graft_layer(cpu ${sources}
   USES graft::backends)
 target_include_directories(graft_cpu SYSTEM PRIVATE
   "${GRAFT_CBLAS_INCLUDE}" "${GRAFT_HIGHWAY_INCLUDE}")
@@ -23,7 +18,3 @@ set_source_files_properties(vector/products.cc vector/row_math.cc vector/streams
 # These let the compiler use vectors for score programs, and change no result.
 set_property(SOURCE vector/row_math.cc APPEND PROPERTY
   COMPILE_OPTIONS -ftree-vectorize -fno-math-errno -fno-trapping-math)
-
-graft_layer(reference reference.cc reference_attention.cc
-  reference_backward.cc reference_linear.cc reference_sample.cc reference_varlen.cc
-  USES graft::ir)

@@ -7,9 +7,11 @@
 
 #include "graft/backends/catalog.h"
 #include "graft/backends/cpu/executable.h"
+#include "graft/backends/cpu/flash/attention.h"
 #include "graft/backends/cpu/flash/backward.h"
-#include "graft/backends/cpu/kernels.h"
-#include "graft/backends/cpu/tasks.h"
+#include "graft/backends/cpu/linear/linear_attention.h"
+#include "graft/backends/cpu/ops/ops.h"
+#include "graft/backends/cpu/vector/tasks.h"
 #include "graft/ir/support/status.h"
 
 namespace graft::cpu {

@@ -2,9 +2,12 @@
 
 #include <absl/container/flat_hash_map.h>
 
-#include "graft/backends/cpu/kernels.h"
+#include "graft/backends/cpu/flash/attention.h"
+#include "graft/backends/cpu/linear/linear_attention.h"
+#include "graft/backends/cpu/ops/ops.h"
+#include "graft/backends/cpu/product/matmul.h"
 #include "graft/backends/cpu/relayout.h"
-#include "graft/backends/cpu/sample.h"
+#include "graft/backends/cpu/sample/sample.h"
 #include "graft/ir/support/status.h"
 
 namespace graft::cpu {

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "graft/backends/program.h"
+#include "graft/lowering/program.h"
 
 namespace graft::cpu {
 

@@ -18,11 +18,12 @@ if(NOT GRAFT_WITH_CUDA OR NOT GRAFT_CUDA_INCLUDE)
 endif()
 set(GRAFT_HAVE_CUDA ON CACHE INTERNAL "")
 
-file(GLOB_RECURSE kernel_files RELATIVE "${PROJECT_SOURCE_DIR}"
-     CONFIGURE_DEPENDS kernels/*.cuh kernels/*.h)
-list(APPEND kernel_files backends/attention/checks.h
-     backends/attention/linear_params.h backends/attention/params.h)
-list(APPEND kernel_files backends/sample_rules.h)
+# NVRTC sees the device code, and the headers that it shares with the host.
+file(GLOB kernel_files RELATIVE "${PROJECT_SOURCE_DIR}" CONFIGURE_DEPENDS
+     */*.cuh */launch.h tile/*.h codegen/step_params.h)
+foreach(shared checks linear_params params sample_rules)
+  list(APPEND kernel_files backends/calls/${shared}.h)
+endforeach()
 list(TRANSFORM kernel_files PREPEND "${PROJECT_SOURCE_DIR}/"
      OUTPUT_VARIABLE kernel_paths)
 set(embedded "${CMAKE_CURRENT_BINARY_DIR}/generated/kernel_headers.cc")
@@ -34,13 +35,9 @@ add_custom_command(
   DEPENDS ${kernel_paths} "${PROJECT_SOURCE_DIR}/cmake/embed.cmake"
   VERBATIM)
 
-graft_layer(cuda
-  backward.cc backward_config.cc blas.cc caller.cc codegen.cc compiler.cc
-  copy.cc cuda_device.cc cudnn_attention.cc cudnn_padded.cc dense.cc
-  driver.cc dynamic_library.cc flash.cc flash_config.cc gpu.cc hopper.cc
-  kernel_text.cc launchers.cc linear.cc marker.cc projection.cc
-  region_writer.cc sample.cc score_codegen.cc step_writer.cc survey.cc varlen.cc
-  "${embedded}"
+graft_sources(sources . *)
+list(REMOVE_ITEM sources no_cuda.cc)
+graft_layer(cuda ${sources} "${embedded}"
   USES graft::backends Threads::Threads ${CMAKE_DL_LIBS})
 target_include_directories(graft_cuda SYSTEM PRIVATE "${GRAFT_CUDA_INCLUDE}")
 cmake_path(GET GRAFT_CUDA_INCLUDE PARENT_PATH cuda_root)
@@ -51,14 +48,14 @@ if(GRAFT_CUDNN_INCLUDE AND GRAFT_CUDNN_FRONTEND_INCLUDE)
   target_include_directories(graft_cuda SYSTEM PRIVATE
     "${GRAFT_CUDNN_INCLUDE}" "${GRAFT_CUDNN_FRONTEND_INCLUDE}")
   # The front end is large and only plans, so optimising it wastes a minute.
-  set_source_files_properties(cudnn_attention.cc PROPERTIES
+  set_source_files_properties(libraries/cudnn_attention.cc PROPERTIES
     COMPILE_OPTIONS -O0
     SKIP_PRECOMPILE_HEADERS ON
     COMPILE_DEFINITIONS "GRAFT_HAVE_CUDNN;NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING;CUDNN_FRONTEND_SKIP_JSON_LIB")
 endif()
 if(GRAFT_FAST_MATH)
-  set_source_files_properties(compiler.cc PROPERTIES
+  set_source_files_properties(jit/compiler.cc PROPERTIES
                               COMPILE_DEFINITIONS GRAFT_FAST_MATH)
 endif()
-set_source_files_properties(dynamic_library.cc PROPERTIES COMPILE_DEFINITIONS
+set_source_files_properties(driver/dynamic_library.cc PROPERTIES COMPILE_DEFINITIONS
   "GRAFT_CUDA_ROOT=\"${cuda_root}\";GRAFT_CUDNN_ROOT=\"${cudnn_root}\"")

@@ -1,8 +1,8 @@
 #include "graft/backends/cuda/caller.h"
 
-#include "graft/backends/cuda/codegen.h"
-#include "graft/backends/cuda/driver.h"
-#include "graft/backends/cuda/gpu.h"
+#include "graft/backends/cuda/codegen/codegen.h"
+#include "graft/backends/cuda/context/gpu.h"
+#include "graft/backends/cuda/driver/driver.h"
 
 namespace graft::cuda {
 namespace {
@@ -75,7 +75,7 @@ absl::StatusOr<Buffer> AllocateOnStream(int ordinal, int64_t bytes,
 }
 
 std::string RoundToHalfSource(DType dtype) {
-  return fmt::format(R"(#include "graft/backends/cuda/kernels/scalar.cuh"
+  return fmt::format(R"(#include "graft/backends/cuda/tile/scalar.cuh"
 using namespace graft;
 struct Rounding {{ const float* from; {0}* to; long long count; }};
 extern "C" __global__ void kernel(Rounding r) {{

@@ -2,14 +2,14 @@
 
 #include <algorithm>
 
-#include "graft/backends/cuda/backward.h"
-#include "graft/backends/cuda/codegen.h"
-#include "graft/backends/cuda/kernels/step_params.h"
+#include "graft/backends/cuda/backward/backward.h"
+#include "graft/backends/cuda/codegen/codegen.h"
+#include "graft/backends/cuda/codegen/step_params.h"
+#include "graft/backends/cuda/context/marker.h"
+#include "graft/backends/cuda/flash/varlen.h"
 #include "graft/backends/cuda/launchers.h"
-#include "graft/backends/cuda/linear.h"
-#include "graft/backends/cuda/marker.h"
-#include "graft/backends/cuda/projection.h"
-#include "graft/backends/cuda/varlen.h"
+#include "graft/backends/cuda/linear/linear.h"
+#include "graft/backends/cuda/product/projection.h"
 #include "graft/ir/support/status.h"
 
 namespace graft::cuda {

@@ -3,8 +3,8 @@
 
 #include <optional>
 
-#include "graft/backends/cuda/cudnn_padded.h"
-#include "graft/backends/cuda/flash.h"
+#include "graft/backends/cuda/flash/flash.h"
+#include "graft/backends/cuda/libraries/cudnn_padded.h"
 
 namespace graft::cuda {
 
@@ -27,7 +27,7 @@ class DensePlan {
   int64_t workspace_bytes() const;
   // The workspace is aligned to 256 bytes and may hold anything. Given scratch
   // with counters, Graft's own kernels need none. `append` is for a kernel
-  // that has the functions of kernels/flash/append.cuh.
+  // that has the functions of flash/append.cuh.
   absl::Status Launch(const Gpu& gpu, std::span<const Kernel> kernels,
                       const attention::Call& call, void* workspace,
                       FlashScratch scratch, StreamHandle stream,

@@ -3,14 +3,14 @@
 #include <numeric>
 
 #include "graft/backends/catalog.h"
-#include "graft/backends/cuda/codegen.h"
-#include "graft/backends/cuda/kernels/step_params.h"
-#include "graft/backends/cuda/linear.h"
-#include "graft/backends/cuda/projection.h"
-#include "graft/backends/cuda/sample.h"
-#include "graft/backends/cuda/varlen.h"
-#include "graft/backends/memory_plan.h"
+#include "graft/backends/cuda/codegen/codegen.h"
+#include "graft/backends/cuda/codegen/step_params.h"
+#include "graft/backends/cuda/flash/varlen.h"
+#include "graft/backends/cuda/linear/linear.h"
+#include "graft/backends/cuda/product/projection.h"
+#include "graft/backends/cuda/sample/sample.h"
 #include "graft/ir/support/status.h"
+#include "graft/lowering/memory_plan.h"
 
 namespace graft::cuda {
 namespace {

@@ -5,8 +5,8 @@
 #include <optional>
 #include <vector>
 
-#include "graft/backends/cuda/blas.h"
 #include "graft/backends/cuda/dense.h"
+#include "graft/backends/cuda/libraries/blas.h"
 
 namespace graft::cuda {
 

@@ -1,7 +1,7 @@
-#include "graft/backends/cuda/blas.h"
 #include "graft/backends/cuda/cuda_device.h"
-#include "graft/backends/cuda/cudnn_attention.h"
-#include "graft/backends/cuda/driver.h"
+#include "graft/backends/cuda/driver/driver.h"
+#include "graft/backends/cuda/libraries/blas.h"
+#include "graft/backends/cuda/libraries/cudnn_attention.h"
 
 namespace graft::cuda {
 namespace {

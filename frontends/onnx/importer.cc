@@ -124,10 +124,10 @@ Result Choose(NodeContext& c, Value condition, Value then, Value other) {
 }
 
 // One walk over the model, with the sizes as the solver knows them now.
-class Round {
+class ImportRound {
  public:
-  Round(const Functions& functions, SizeSolver& solver, TensorReader& tensors,
-        Progress& progress)
+  ImportRound(const Functions& functions, SizeSolver& solver,
+              TensorReader& tensors, Progress& progress)
       : builder_(solver.ranges()),
         functions_(functions),
         solver_(solver),
@@ -381,7 +381,7 @@ absl::StatusOr<Graph> Import(const std::filesystem::path& path,
                       int64_t{model->graph().initializer_size()} +
                           model->graph().node_size());
     absl::StatusOr<Graph> graph =
-        Round(functions, solver, tensors, progress).Import(*model);
+        ImportRound(functions, solver, tensors, progress).Import(*model);
     if (graph.ok() && solver.facts() == facts)
       AssumeDecoderSizes(*graph, solver);
     if (solver.facts() == facts || round == kMaxRounds) return graph;

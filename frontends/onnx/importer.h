@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "graft/frontends/model_file.h"
+#include "graft/ir/graph.h"
 
 namespace graft {
 

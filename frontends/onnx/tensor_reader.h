@@ -4,8 +4,8 @@
 #include <map>
 #include <memory>
 
-#include "graft/frontends/model_file.h"
 #include "graft/frontends/onnx/model_parser.h"
+#include "graft/ir/graph.h"
 #include "graft/ir/support/file.h"
 #include "graft/ir/tensor.h"
 

@@ -1,9 +1,9 @@
 #include <absl/container/flat_hash_map.h>
 
+#include "graft/ir/attribute_printer.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 #include "graft/ir/text.h"
-#include "graft/ir/text/attribute_printer.h"
 
 namespace graft {
 namespace {

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
+
+#include "graft/passes/recognition/formula.h"
 
 namespace graft::recognition {
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 // Larger integers are not told apart as doubles, and their ramps may overflow.
 constexpr double kMaxInteger = 0x1p31;
 constexpr size_t kRememberedBands = 4;

@@ -37,11 +37,9 @@ std::optional<double> UniformConstant(const Region& region, Value value) {
   return constant->value.GetDouble(0);
 }
 
-bool IsReal(DType dtype) { return dtype >= DType::kF16; }
-
 bool IsPrecisionCast(const Region& region, const Node& node) {
-  return node.Is<Cast>() && IsReal(node.types[0].dtype) &&
-         IsReal(region.type(node.operands[0]).dtype);
+  return node.Is<Cast>() && IsArithmeticFloat(node.types[0].dtype) &&
+         IsArithmeticFloat(region.type(node.operands[0]).dtype);
 }
 
 bool IsReduction(const Node& node, Reduction kind) {
@@ -251,7 +249,8 @@ std::vector<Element> Explorer::Open(const Element& element,
 std::optional<Element> Explorer::BehindScale(const Element& element,
                                              double& scale) {
   const Node& at = node(element);
-  if (!IsOpen(element) || !IsReal(at.types[0].dtype)) return std::nullopt;
+  if (!IsOpen(element) || !IsArithmeticFloat(at.types[0].dtype))
+    return std::nullopt;
   std::optional<double> factor;
   size_t operand = 0;
   if (at.Is(Fn::kNeg)) {
@@ -270,7 +269,8 @@ std::optional<Element> Explorer::BehindScale(const Element& element,
 std::optional<Summand> Explorer::OpenProduct(const Element& element,
                                              const Affine& inner) {
   const Node& sum = node(element);
-  if (!IsOpen(element) || !IsReal(sum.types[0].dtype)) return std::nullopt;
+  if (!IsOpen(element) || !IsArithmeticFloat(sum.types[0].dtype))
+    return std::nullopt;
   if (sum.Is<MatMul>()) {
     const std::vector<Element> factors = Open(element, inner);
     return Summand{{factors[0], factors[1]}};

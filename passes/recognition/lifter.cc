@@ -8,7 +8,7 @@ namespace {
 // They bound the work for one site, which keeps the pass linear.
 constexpr int kMaxSteps = 1024;
 constexpr int kMaxDepth = 160;
-constexpr size_t kMaxParts = 8;
+constexpr size_t kMaxJoinedParts = 8;
 
 // Whether `line` gives `point` where `place` is zero.
 bool Continues(const Term& point, const Term& line, const Affine& place) {
@@ -106,7 +106,7 @@ std::optional<Expr> Lifter::FromConstant(const Element& element) {
 // none may read a tensor.
 std::optional<Expr> Lifter::FromConcat(const Element& element) {
   const Node& node = explorer_.node(element);
-  if (node.operands.size() > kMaxParts || element.vars() == 0)
+  if (node.operands.size() > kMaxJoinedParts || element.vars() == 0)
     return std::nullopt;
   const int64_t axis = node.As<Concat>()->axis;
   Dim start = node.types[0].shape[axis];

@@ -13,7 +13,7 @@
 namespace graft::recognition {
 namespace {
 
-constexpr int kMaxSteps = 64;
+constexpr int kMaxLinearSteps = 64;
 
 // The factors of one summand.
 struct Monomial {
@@ -110,7 +110,7 @@ class LinearMatcher {
       AddPlain(element, out);
       return std::nullopt;
     }
-    if (++steps_ > kMaxSteps || !p_.explorer.IsOpen(element))
+    if (++steps_ > kMaxLinearSteps || !p_.explorer.IsOpen(element))
       return NotLinear(id);
     if (const std::optional<Element> behind = p_.explorer.Behind(element))
       return Expand(*behind, given, out);
@@ -172,7 +172,7 @@ class LinearMatcher {
 
   // Behind layout ops, casts and the addition of epsilon.
   Element BehindEpsilon(Element at) {
-    for (int step = 0; step < kMaxSteps; ++step) {
+    for (int step = 0; step < kMaxLinearSteps; ++step) {
       const Node& node = p_.explorer.node(at);
       std::optional<Element> next = p_.explorer.Behind(at);
       if (!next && IsPrecisionCast(p_.region, node))
@@ -258,8 +258,7 @@ class LinearMatcher {
     op_.head_order = roles.head_order;
     Value output = b.Add(op_, operands);
     if (gain_ != 1)
-      output = b.Apply(Fn::kMul,
-                       b.CastTo(output, std::max(writer.dtype(), DType::kF32)),
+      output = b.Apply(Fn::kMul, b.CastTo(output, AtLeastF32(writer.dtype())),
                        gain_);
     writer.Finish(output);
     return std::nullopt;

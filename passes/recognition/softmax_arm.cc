@@ -268,7 +268,7 @@ class SoftmaxArm {
   }
 
   Expr Plus(std::optional<Expr> sum, const Addend& addend) {
-    const DType type = std::max(writer_.dtype(), DType::kF32);
+    const DType type = AtLeastF32(writer_.dtype());
     const Expr term = f_.Apply(Fn::kMul, {f_.CastTo(addend.term, type),
                                           f_.Number(type, addend.weight)});
     return sum ? f_.Apply(Fn::kAdd, {f_.CastTo(*sum, type), term}) : term;

@@ -4,7 +4,7 @@
 #include "graft/runtime/c/arguments.h"
 #include "graft/runtime/c/errors.h"
 #include "graft/runtime/c/tensors.h"
-#include "graft/runtime/managed_call.h"
+#include "graft/runtime/calls/managed_call.h"
 
 namespace graft::c {
 namespace {

@@ -8,9 +8,8 @@ file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}/c/c_api.h"
 file(CREATE_LINK "${GRAFT_DLPACK_HEADER}"
      "${GRAFT_INCLUDE_DIR}/graft/dlpack.h" SYMBOLIC)
 
-add_library(graft_library
-  c/arguments.cc c/decoder.cc c/errors.cc c/kernels.cc c/model.cc
-  c/session.cc c/tensors.cc compat/flash_attention.cc)
+graft_sources(sources c)
+add_library(graft_library ${sources} compat/flash_attention.cc)
 add_library(graft::graft ALIAS graft_library)
 graft_configure(graft_library)
 target_link_libraries(graft_library PRIVATE graft::runtime)

@@ -3,9 +3,9 @@
 #include <cstring>
 #include <optional>
 
-#include "graft/backends/memory_plan.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
+#include "graft/lowering/memory_plan.h"
 
 namespace graft::c {
 namespace {

@@ -4,10 +4,10 @@
 #include <cmath>
 
 #include "graft/backends/cuda/caller.h"
-#include "graft/backends/memory_plan.h"
 #include "graft/ir/support/status.h"
+#include "graft/lowering/memory_plan.h"
 #include "graft/runtime/c/errors.h"
-#include "graft/runtime/managed_call.h"
+#include "graft/runtime/calls/managed_call.h"
 
 namespace graft::compat {
 namespace {

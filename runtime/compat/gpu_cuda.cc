@@ -2,8 +2,8 @@
 
 #include <mutex>
 
-#include "graft/backends/memory_plan.h"
 #include "graft/ir/support/status.h"
+#include "graft/lowering/memory_plan.h"
 #include "graft/runtime/compat/shared_gpu.h"
 #include "graft/runtime/devices.h"
 

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "graft/backends/memory_plan.h"
 #include "graft/ir/support/status.h"
+#include "graft/lowering/memory_plan.h"
+#include "graft/runtime/calls/managed_call.h"
 #include "graft/runtime/compat/shared_gpu.h"
-#include "graft/runtime/managed_call.h"
 
 namespace graft::compat {
 namespace {

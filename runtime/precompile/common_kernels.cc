@@ -1,11 +1,11 @@
 #include "graft/runtime/precompile/common_kernels.h"
 
 #include "graft/backends/catalog.h"
-#include "graft/backends/cuda/backward.h"
+#include "graft/backends/cuda/backward/backward.h"
 #include "graft/backends/cuda/caller.h"
 #include "graft/backends/cuda/dense.h"
 #include "graft/ir/support/status.h"
-#include "graft/runtime/direct_call.h"
+#include "graft/runtime/calls/direct_call.h"
 
 namespace graft {
 namespace {

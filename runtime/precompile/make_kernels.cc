@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <charconv>
 
-#include "graft/backends/cuda/compiler.h"
 #include "graft/backends/cuda/cuda_device.h"
+#include "graft/backends/cuda/jit/compiler.h"
 #include "graft/ir/support/file.h"
 #include "graft/ir/support/parallel.h"
 #include "graft/ir/support/status.h"
@@ -75,7 +75,7 @@ absl::Status WriteSource(const std::string& path, std::span<const Job> jobs) {
   }
   const std::string source = fmt::format(
       R"source(#include <array>
-#include "graft/backends/cuda/compiler.h"
+#include "graft/backends/cuda/jit/compiler.h"
 asm(R"asm(.pushsection .rodata
 .globl graft_images
 .hidden graft_images

@@ -1,4 +1,4 @@
-#include "graft/backends/cuda/compiler.h"
+#include "graft/backends/cuda/jit/compiler.h"
 
 namespace graft::cuda {
 

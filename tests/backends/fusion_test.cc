@@ -1,6 +1,6 @@
 #include "graft/backends/fusion/groups.h"
-#include "graft/backends/lowering.h"
 #include "graft/ir/builder.h"
+#include "graft/lowering/lowering.h"
 #include "graft/passes/resolve.h"
 #include "graft/tests/support/devices.h"
 #include "graft/tests/support/fusion_case.h"

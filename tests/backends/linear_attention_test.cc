@@ -9,7 +9,7 @@
 namespace graft::test {
 namespace {
 
-constexpr std::array kFloats = {DType::kF16, DType::kBF16, DType::kF32};
+constexpr std::array kLinearTypes = {DType::kF16, DType::kBF16, DType::kF32};
 
 struct LinearCase {
   LinearAttention op;
@@ -159,7 +159,7 @@ TEST_P(LinearAttentionTest, TheHopperKernelMatchesTheReference) {
 }
 
 TEST_P(LinearAttentionTest, LongSequenceMatchesTheReference) {
-  for (const DType dtype : kFloats) {
+  for (const DType dtype : kLinearTypes) {
     Random random(1);
     LinearCase c{{.causal = true}};
     for (int i = 0; i < 3; ++i)

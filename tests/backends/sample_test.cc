@@ -1,6 +1,6 @@
 #include <numeric>
 
-#include "graft/backends/cpu/reference_sample.h"
+#include "graft/backends/reference/sample.h"
 #include "graft/ir/builder.h"
 #include "graft/tests/support/devices.h"
 

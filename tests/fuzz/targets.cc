@@ -12,8 +12,8 @@
 #include "graft/ir/text.h"
 #include "graft/ir/verifier.h"
 #include "graft/runtime/optimise.h"
-#include "graft/runtime/sample_inputs.h"
 #include "graft/runtime/session.h"
+#include "graft/runtime/verify/sample_inputs.h"
 
 namespace graft::fuzz {
 namespace {

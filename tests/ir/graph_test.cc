@@ -10,11 +10,11 @@
 namespace graft::test {
 namespace {
 
-const Dim kN = Dim::Symbol("n");
+const Dim kRows = Dim::Symbol("n");
 
 TEST(BuilderTest, InfersTypesAndDropsDeadNodes) {
   Builder b;
-  const Value x = b.Input("x", {DType::kF16, {kN, 1, 4, 8}});
+  const Value x = b.Input("x", {DType::kF16, {kRows, 1, 4, 8}});
   const Value w = b.Input("w", {DType::kF16, {3, 8, 5}});
   b.Input("unused", {DType::kBool, {}});
   b.Apply(Fn::kExp, {x});
@@ -119,9 +119,9 @@ TEST(VerifierTest, FindsEachKindOfDamage) {
 
 TEST(FoldingTest, ShapeArithmeticBecomesASize) {
   FoldingBuilder b({{"n", {1, 100}}});
-  const Value n = b.Add(Size{kN});
+  const Value n = b.Add(Size{kRows});
   const Value half = b.Apply(Fn::kDiv, b.Apply(Fn::kMul, n, 6), 2);
-  EXPECT_EQ(b.Known(half)->elements[0].integer, kN * 3);
+  EXPECT_EQ(b.Known(half)->elements[0].integer, kRows * 3);
   EXPECT_EQ(b.Known(b.Apply(Fn::kGt, n, 0))->elements[0].integer, 1);
   // These depend on n, might wrap, and truncate where a floor would not.
   EXPECT_EQ(b.Known(b.Apply(Fn::kGt, n, 1)), nullptr);

@@ -9,7 +9,7 @@
 #include <string>
 #include <string_view>
 
-#include "graft/backends/cpu/reference.h"
+#include "graft/backends/reference/reference.h"
 #include "graft/ir/support/status.h"
 
 #define ASSERT_OK(expression) \

@@ -1,10 +1,10 @@
 // Cuts an attention call into tasks for the thread pool. How a request is cut
 // depends on that request alone, so its bits depend neither on the rest of the
 // batch nor on the number of threads.
+#include "graft/backends/cpu/flash/attention.h"
 #include "graft/backends/cpu/flash/block.h"
 #include "graft/backends/cpu/flash/prepare.h"
-#include "graft/backends/cpu/kernels.h"
-#include "graft/backends/cpu/tasks.h"
+#include "graft/backends/cpu/vector/tasks.h"
 #include "graft/ir/support/arithmetic.h"
 
 namespace graft::cpu {

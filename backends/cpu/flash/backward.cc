@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
-#include "graft/backends/cpu/row_tile.h"
-#include "graft/backends/cpu/tasks.h"
+#include "graft/backends/cpu/vector/row_tile.h"
+#include "graft/backends/cpu/vector/tasks.h"
 #include "graft/ir/support/arithmetic.h"
 
 namespace graft::cpu {
@@ -70,7 +70,7 @@ class Sums {
 };
 
 // What a thread keeps from task to task, so that it rarely allocates.
-struct Workspace {
+struct GradientRows {
   Scratch queries, gradients, weights, slopes, transposed;
   RowTile keys, values;
   RowAddresses factor_rows, token_rows;
@@ -80,7 +80,7 @@ struct Workspace {
 class Task {
  public:
   Task(const BackwardCall& call, int batch, Summary* summaries,
-       Workspace& space)
+       GradientRows& space)
       : call_(call),
         p_(call.forward.params),
         dtype_(call.forward.dtype),
@@ -254,7 +254,7 @@ class Task {
   int value_dim_;
   attention::Request request_;
   Summary* summaries_;  // Of the request, by [head, query].
-  Workspace& space_;
+  GradientRows& space_;
   Matrix queries_;
   Matrix gradients_;  // Of the outputs.
   Rows keys_;         // Transposed, as are the values.
@@ -272,7 +272,7 @@ int64_t BackwardWorkspaceBytes(const BackwardCall& call) {
 void AttendBackward(const BackwardCall& call, void* workspace) {
   const Params& p = call.forward.params;
   const auto task = [&](int64_t batch) {
-    thread_local Workspace space;
+    thread_local GradientRows space;
     return Task(call, static_cast<int>(batch), static_cast<Summary*>(workspace),
                 space);
   };

@@ -1,7 +1,7 @@
 // The gradients of attention, in memory that is linear in the lengths.
 #pragma once
 
-#include "graft/backends/attention/backward_call.h"
+#include "graft/backends/calls/backward_call.h"
 
 namespace graft::cpu {
 

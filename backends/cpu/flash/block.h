@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "graft/backends/attention/call.h"
+#include "graft/backends/calls/call.h"
 #include "graft/backends/cpu/vector/vector.h"
 
 namespace graft::cpu {

@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "graft/backends/cpu/flash/block.h"
-#include "graft/backends/cpu/row_tile.h"
+#include "graft/backends/cpu/vector/row_tile.h"
 
 namespace graft::cpu {
 namespace {
@@ -10,7 +10,7 @@ namespace {
 using attention::Call;
 using attention::Params;
 
-struct Workspace {
+struct MergeRows {
   Scratch output;
   Scratch shares;
   RowAddresses sums;
@@ -19,7 +19,7 @@ struct Workspace {
 
 class Finisher {
  public:
-  Finisher(const Call& call, const Block& block, int splits, Workspace& space)
+  Finisher(const Call& call, const Block& block, int splits, MergeRows& space)
       : call_(call),
         p_(call.params),
         block_(block),
@@ -115,7 +115,7 @@ class Finisher {
   const Params& p_;
   const Block& block_;
   int splits_;
-  Workspace& space_;
+  MergeRows& space_;
   Matrix output_;
   Matrix shares_;
 };
@@ -124,7 +124,7 @@ class Finisher {
 
 void FinishBlock(const Call& call, const Block& block, Partial partial,
                  int splits) {
-  thread_local Workspace space;
+  thread_local MergeRows space;
   Finisher finisher(call, block, splits, space);
   for (int row = 0; row < block.rows; ++row)
     finisher.Finish(row, partial.From(row));

@@ -4,7 +4,7 @@
 #include <numeric>
 #include <span>
 
-#include "graft/backends/cpu/row_tile.h"
+#include "graft/backends/cpu/vector/row_tile.h"
 
 namespace graft::cpu {
 namespace {

@@ -1,7 +1,7 @@
 // What happens to queries and new keys before attention.
 #pragma once
 
-#include "graft/backends/attention/call.h"
+#include "graft/backends/calls/call.h"
 
 namespace graft::cpu {
 

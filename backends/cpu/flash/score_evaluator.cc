@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "graft/backends/cpu/row_tile.h"
+#include "graft/backends/cpu/vector/row_tile.h"
 #include "graft/ir/storage.h"
 
 namespace graft::cpu {

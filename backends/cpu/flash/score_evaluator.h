@@ -4,7 +4,7 @@
 #include <array>
 #include <vector>
 
-#include "graft/backends/attention/call.h"
+#include "graft/backends/calls/call.h"
 #include "graft/backends/cpu/vector/vector.h"
 
 namespace graft::cpu {

@@ -4,7 +4,7 @@
 #include "graft/backends/cpu/flash/block.h"
 #include "graft/backends/cpu/flash/prepare.h"
 #include "graft/backends/cpu/flash/score_evaluator.h"
-#include "graft/backends/cpu/row_tile.h"
+#include "graft/backends/cpu/vector/row_tile.h"
 
 namespace graft::cpu {
 namespace {

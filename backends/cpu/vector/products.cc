@@ -1,7 +1,7 @@
 // Conversions, and products of matrices that are in a cache.
 #include <algorithm>
 
-#include "graft/backends/cpu/cursor.h"
+#include "graft/backends/cpu/vector/cursor.h"
 #include "graft/backends/cpu/vector/targets.h"
 #include "graft/backends/cpu/vector/vector.h"
 

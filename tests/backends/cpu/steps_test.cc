@@ -3,13 +3,14 @@
 #include <cstdlib>
 #include <numeric>
 
-#include "graft/backends/cpu/kernels.h"
+#include "graft/backends/cpu/ops/ops.h"
+#include "graft/backends/cpu/product/matmul.h"
 #include "graft/backends/cpu/relayout.h"
 #include "graft/backends/device.h"
-#include "graft/backends/lowering.h"
 #include "graft/ir/builder.h"
 #include "graft/ir/storage.h"
 #include "graft/ir/support/parallel.h"
+#include "graft/lowering/lowering.h"
 #include "graft/tests/backends/cpu/instruction_sets.h"
 
 namespace {

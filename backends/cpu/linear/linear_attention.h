@@ -1,0 +1,10 @@
+// Linear attention on the CPU.
+#pragma once
+
+#include "graft/backends/calls/call.h"
+
+namespace graft::cpu {
+
+void AttendLinearly(const attention::LinearCall& call);
+
+}  // namespace graft::cpu

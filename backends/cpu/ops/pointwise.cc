@@ -1,0 +1,164 @@
+#include <absl/container/inlined_vector.h>
+
+#include <array>
+
+#include "graft/backends/cpu/ops/ops.h"
+#include "graft/backends/cpu/vector/cursor.h"
+#include "graft/backends/cpu/vector/tasks.h"
+#include "graft/ir/scalar_math.h"
+
+namespace graft::cpu {
+namespace {
+
+// Elements handled at a time; a few such arrays stay in the L1 cache.
+constexpr int64_t kChunk = 1024;
+// Moving an element between caches takes as long as this many multiply-adds.
+constexpr double kElementWork = 24;
+
+using Cursors = absl::InlinedVector<Cursor, kMaxRank>;
+
+template <class T>
+using Operands = std::array<const T*, 3>;
+
+// `compute(operands, result, count)` works on whole vectors of T. It gets the
+// tensors' own memory where that will do, and copies elsewhere.
+template <class T, class Compute>
+void MapRange(Inputs inputs, const TensorRef& output, int64_t begin,
+              int64_t end, const Compute& compute) {
+  Cursors from;
+  for (const TensorRef& input : inputs) from.emplace_back(input, begin);
+  Cursor to(output, begin);
+  alignas(kLanes * sizeof(float)) std::array<std::array<T, kChunk>, 4> copies;
+  // How much of each copy is filled with the element of a scalar.
+  std::array<int64_t, 3> filled = {};
+  for (int64_t done = begin; done < end; done += kChunk) {
+    const int64_t count = std::min(kChunk, end - done);
+    const bool whole = count % kLanes == 0;
+    Operands<T> operands;
+    for (size_t i = 0; i < from.size(); ++i) {
+      operands[i] = whole ? from[i].template InPlace<T>(count) : nullptr;
+      if (operands[i] != nullptr) continue;
+      T* copy = copies[i].data();
+      operands[i] = copy;
+      if (filled[i] >= count) continue;
+      if (from[i].stride() == 0 && from[i].run() >= end - done)
+        filled[i] = count;
+      from[i].Read(std::span(copy, count));
+      std::fill(copy + count, copy + Padded(count), copy[0]);
+    }
+    std::fill(operands.begin() + from.size(), operands.end(), operands[0]);
+    T* result = whole ? to.InPlace<T>(count) : nullptr;
+    compute(operands, result != nullptr ? result : copies[3].data(),
+            Padded(count));
+    if (result == nullptr) to.Write(std::span(copies[3].data(), count));
+  }
+}
+
+template <class T, class Compute>
+void Map(Inputs inputs, const TensorRef& output, const Compute& compute) {
+  RunRanges(output.size(), kElementWork, kChunk,
+            [&](int64_t begin, int64_t end) {
+              MapRange<T>(inputs, output, begin, end, compute);
+            });
+}
+
+// Moves neither cursor. `offset` is added to the source, in elements.
+void CopyRun(DType dtype, const Cursor& from, int64_t offset, const Cursor& to,
+             int64_t count) {
+  VisitStorage(dtype, [&]<class S>(S) {
+    const auto* source = static_cast<const S*>(from.data()) + offset;
+    auto* target = static_cast<S*>(to.data());
+    const int64_t source_stride = from.stride();
+    const int64_t target_stride = to.stride();
+    if (source_stride == 1 && target_stride == 1) {
+      std::copy_n(source, count, target);
+      return;
+    }
+    for (int64_t i = 0; i < count; ++i)
+      target[i * target_stride] = source[i * source_stride];
+  });
+}
+
+}  // namespace
+
+void Copy(const TensorRef& input, const TensorRef& output) {
+  RunRanges(output.size(), kElementWork, kChunk,
+            [&](int64_t begin, int64_t end) {
+              Cursor from(input, begin);
+              Cursor to(output, begin);
+              for (int64_t count = 0; begin < end; begin += count) {
+                count = std::min({from.run(), to.run(), end - begin});
+                CopyRun(output.dtype, from, 0, to, count);
+                from.Advance(count);
+                to.Advance(count);
+              }
+            });
+}
+
+void Count(int64_t first, const TensorRef& output) {
+  Cursor to(output);
+  std::array<int64_t, kChunk> chunk;
+  for (int64_t done = 0, size = output.size(); done < size; done += kChunk) {
+    const std::span part(chunk.data(), std::min(kChunk, size - done));
+    for (int64_t i = 0; i < std::ssize(part); ++i) part[i] = first + done + i;
+    to.Write(part);
+  }
+}
+
+void CastElements(const TensorRef& input, const TensorRef& output) {
+  VisitComputeType(input.dtype, [&]<class T>(T) {
+    Map<T>({&input, 1}, output,
+           [](const Operands<T>& x, T* result, int64_t count) {
+             std::copy_n(x[0], count, result);
+           });
+  });
+}
+
+void Apply(Fn fn, Inputs inputs, const TensorRef& output) {
+  VisitComputeType(inputs.back().dtype, [&]<class T>(T) {
+    if constexpr (std::is_same_v<T, double>) {
+      Map<T>(inputs, output, [&](const Operands<T>& x, T* to, int64_t count) {
+        VisitScalarFunction<T>(fn, [&](auto function) {
+          for (int64_t i = 0; i < count; ++i)
+            to[i] = function(x[0][i], x[1][i], x[2][i]);
+        });
+      });
+    } else {
+      const TermKernel kernel = KernelFor(fn, kDTypeOf<T>);
+      Map<T>(inputs, output, [&](const Operands<T>& x, T* to, int64_t count) {
+        kernel(x[0], x[1], x[2], to, count);
+      });
+    }
+  });
+}
+
+attention::Fault Pick(const Gather& op, Inputs inputs,
+                      const TensorRef& output) {
+  const TensorRef& axes = inputs[1];
+  Cursor from(inputs[0]);
+  Cursor to(output);
+  Cursors indices;
+  for (const TensorRef& index : inputs.subspan(2)) indices.emplace_back(index);
+  for (int64_t left = output.size(), count = 0; left > 0; left -= count) {
+    // A run ends where any index may change.
+    count = std::min(from.run(), to.run());
+    for (const Cursor& at : indices)
+      count = std::min(count, at.stride() == 0 ? at.run() : 1);
+    int64_t offset = 0;
+    for (int axis = 0; axis < axes.rank(); ++axis) {
+      const int64_t extent = axes.shape[axis];
+      const auto index =
+          LoadAs<int64_t>(inputs[2 + axis].dtype, indices[axis].data(), 0);
+      if (index >= extent || index < (op.wrap ? -extent : 0))
+        return {.step = 1, .index = index, .extent = extent};
+      offset += (index < 0 ? index + extent : index) * axes.strides[axis];
+      indices[axis].Advance(count);
+    }
+    CopyRun(output.dtype, from, offset, to, count);
+    from.Advance(count);
+    to.Advance(count);
+  }
+  return {};
+}
+
+}  // namespace graft::cpu

@@ -1,0 +1,15 @@
+// Matrix products. Outputs are never empty.
+#pragma once
+
+#include "graft/backends/tensor_ref.h"
+
+namespace graft::cpu {
+
+void Multiply(const TensorRef& left, const TensorRef& right,
+              const TensorRef& output);
+
+// What Multiply does for f64 and integers, at a depth of at least one.
+void MultiplyWide(const TensorRef& left, const TensorRef& right,
+                  const TensorRef& output);
+
+}  // namespace graft::cpu

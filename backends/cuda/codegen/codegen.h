@@ -1,0 +1,24 @@
+// Writes the CUDA source of a step.
+#pragma once
+
+#include "graft/backends/cuda/codegen/step_writer.h"
+
+namespace graft::cuda {
+
+struct GeneratedKernel {
+  KernelSource source;
+  // Blocks that would finish the step in one round. Fewer take more rounds.
+  Dim blocks;
+};
+
+// For a chain, or any single op that has no kernel of its own. The kernel takes
+// StepParams, and may be launched before the previous one has finished.
+GeneratedKernel Generate(const Step& step, const SymbolRanges& symbols);
+
+// The functions that flash/append.cuh wants of its Config.
+std::string AppendFunctions(const Step& step, const SymbolRanges& symbols);
+
+// Adds `step` to the symbol at `position`.
+KernelSource AdvanceSource(int64_t position, int64_t step);
+
+}  // namespace graft::cuda

@@ -1,0 +1,18 @@
+// Writes the CUDA source of a score program.
+#pragma once
+
+#include <string>
+
+#include "graft/backends/calls/call.h"
+
+namespace graft::cuda {
+
+// The definition of Config::RunProgram; empty if the call has no program. It
+// serves calls whose side tensors are no larger.
+std::string ScoreProgramSource(const attention::Call& call);
+
+// The definition of Config::HidesAll; empty unless indices alone can make the
+// program give -inf.
+std::string HiddenTileSource(const attention::Call& call);
+
+}  // namespace graft::cuda

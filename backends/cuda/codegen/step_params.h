@@ -1,0 +1,33 @@
+// The argument of every generated kernel; the host compiles this file too.
+#pragma once
+
+#include "graft/backends/calls/params.h"
+
+namespace graft::cuda {
+
+inline constexpr int kMaxStepInputs = 32;
+inline constexpr int kMaxStepOutputs = 8;
+// The side of the square of a product that one block computes.
+inline constexpr int kProductTile = 16;
+
+struct StepParams {
+  const void* inputs[kMaxStepInputs];  // NOLINT(modernize-avoid-c-arrays)
+  void* outputs[kMaxStepOutputs];      // NOLINT(modernize-avoid-c-arrays)
+  attention::Int64* sizes;  // The symbols' values, in the order of their names.
+  attention::Fault* fault;
+  int step;  // From 1.
+  // Two runs of a later step's weights, for the L2 cache.
+  int ahead_bytes;       // Of each.
+  const void* ahead[2];  // NOLINT(modernize-avoid-c-arrays)
+};
+
+inline constexpr int kTransposeSide = 32;
+
+struct TransposeLaunch {
+  const void* from;
+  void* to;
+  attention::Int64 rows;
+  attention::Int64 columns;
+};
+
+}  // namespace graft::cuda

@@ -1,0 +1,58 @@
+// The pieces of CUDA source that every generated kernel is made of. Symbols
+// become s0, s1, ..., which kernels read from device memory; no name from a
+// model reaches the source.
+#pragma once
+
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "graft/backends/cuda/context/gpu.h"
+
+namespace graft::cuda {
+
+// The type that stores `dtype` in tile/scalar.cuh.
+std::string_view DeviceType(DType dtype);
+
+// An elementwise function of widened operands.
+std::string ApplySource(Fn fn, const std::vector<std::string>& operands);
+
+// Expressions, one for each axis.
+using Coordinates = std::vector<std::string>;
+
+// For a kernel whose StepParams `p` has the constant part of each view's offset
+// added to its pointer, and that has a type `Index`.
+class StepWriter {
+ public:
+  StepWriter(const Step& step, const SymbolRanges& symbols)
+      : step_(step), symbols_(symbols) {}
+
+  const Step& step() const { return step_; }
+  const SymbolRanges& symbols() const { return symbols_; }
+
+  std::string Number(const Dim& dim);
+  // The coordinates of a row-major position, and the reverse.
+  Coordinates Split(const Shape& shape, const std::string& position);
+  std::string Offset(const Shape& strides, const Coordinates& at,
+                     const Dim& first = 0);
+
+  // Elements. Output 0 is the step's own, and `more_outputs` follow.
+  std::string Input(size_t i, const Coordinates& at);
+  std::string Output(size_t i, const Coordinates& at);
+
+  // The definition of `Index`, for positions below `count`.
+  std::string IndexType(const Dim& count) const;
+  // The declarations of the symbols that were used since the last call.
+  std::string TakeSizes();
+
+ private:
+  const Step& step_;
+  const SymbolRanges& symbols_;
+  std::set<int64_t> used_;
+};
+
+// A kernel with this body, which runs once the previous kernel has finished.
+KernelSource StepKernel(const std::string& body, int threads);
+
+}  // namespace graft::cuda

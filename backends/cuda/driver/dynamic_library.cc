@@ -1,0 +1,49 @@
+#include "graft/backends/cuda/driver/dynamic_library.h"
+
+#include <absl/strings/str_split.h>
+#include <dlfcn.h>
+
+#include <cstdlib>
+
+#include "graft/ir/support/status.h"
+#include "graft/ir/support/text.h"
+
+namespace graft::cuda {
+
+absl::StatusOr<DynamicLibrary> DynamicLibrary::Open(
+    const std::vector<std::string>& names) {
+  std::vector<std::string> folders;
+  if (const char* path = std::getenv("GRAFT_LIBRARY_PATH")) {
+    for (const auto folder : absl::StrSplit(path, ':', absl::SkipEmpty()))
+      folders.push_back(std::string(folder) + "/");
+  }
+  folders.emplace_back();
+  for (const char* root :
+       {static_cast<const char*>(std::getenv("CUDA_HOME")), GRAFT_CUDA_ROOT,
+        GRAFT_CUDNN_ROOT, "/usr/local/cuda"}) {
+    if (root != nullptr)
+      folders.insert(folders.end(), {fmt::format("{}/lib64/", root),
+                                     fmt::format("{}/lib/", root)});
+  }
+  for (const std::string& name : names) {
+    for (const std::string& folder : folders) {
+      if (void* handle = dlopen((folder + name).c_str(), RTLD_NOW | RTLD_LOCAL))
+        return DynamicLibrary(handle, name);
+    }
+  }
+  return Unavailable("cannot load {}", Join(names, " or "));
+}
+
+void* DynamicLibrary::Find(const char* name) {
+  void* symbol = dlsym(handle_, name);
+  if (symbol == nullptr) missing_ = name;
+  return symbol;
+}
+
+absl::Status DynamicLibrary::status() const {
+  return missing_.empty()
+             ? absl::OkStatus()
+             : Unavailable("{} is too old: it has no {}", name_, missing_);
+}
+
+}  // namespace graft::cuda

@@ -1,0 +1,99 @@
+// Decode attention that works out its own query, and appends its own key and
+// value. Config has a generated function for one head of each.
+#pragma once
+
+#include "graft/backends/cuda/codegen/step.cuh"
+#include "graft/backends/cuda/flash/flash.cuh"
+
+namespace graft::cuda {
+
+// The block that reads the last key writes it, so no block waits for another.
+// Blocks that share that tile write the same bytes.
+template <class Config>
+void BeginByAppending(const AppendLaunch& launch, const Work<Config>& work,
+                      TileRing<Config>& ring, char* queries) {
+  const int tile = work.tiles.TileOf(static_cast<int>(work.request.keys) - 1) -
+                   work.tiles.skipped;
+  const bool read = tile >= 0 && tile < work.tiles.count;
+  const bool appends =
+      work.split == (read ? tile % work.tile_step() / Config::kTeams : 0);
+  const int warp = threadIdx.x / 32;
+  const bool fills_late = read && appends &&
+                          tile < work.tile_step() * Config::kStages &&
+                          warp / Config::kRowWarps == tile % Config::kTeams;
+  if (!fills_late) ring.Fill();
+  const int request = work.request.index;
+#pragma unroll 1
+  for (int row = warp; row < work.rows + (appends ? 2 : 0);
+       row += Config::kThreads / 32) {
+    if (row < work.rows) {
+      Config::Query(
+          launch.step, request, work.Head(launch.flash.params, row),
+          [&](int channel, auto chunk) {
+            chunk.Store(queries +
+                        QueryRows<Config>::Offset(
+                            row, channel * sizeof(typename Config::Element)));
+          });
+    } else if (row == work.rows) {
+      Config::AppendKey(launch.step, request, work.kv_head);
+    } else {
+      Config::AppendValue(launch.step, request, work.kv_head);
+    }
+  }
+  __syncthreads();
+  if (fills_late) ring.Fill();
+}
+
+// Brings the first keys and values into the L2 cache while the previous kernel
+// runs. The live length may still change, which would only waste the effort.
+template <class Config>
+void PrefetchCache(const FlashLaunch& launch) {
+  constexpr int kBlockBytes = 64 << 10;
+  using Cache = typename Config::Cache;
+  constexpr int kBlockKeys =
+      kBlockBytes / ((Config::kHeadDim + Config::kValueDim) * sizeof(Cache));
+  const Params& p = launch.params;
+  const unsigned piece = blockIdx.x / p.kv_heads;
+  const unsigned request = piece / launch.splits / launch.row_tiles;
+  const Int64 live =
+      Config::kLiveLengths
+          ? __ldcg(static_cast<const Int64*>(p.key_length.data)) +
+                p.key_length_offset
+          : p.keys;
+  const int keys = max(min(live, Int64{p.keys}), 0LL);
+  const int key = (Config::kWindow ? max(keys - p.window, 0) : 0) +
+                  threadIdx.x * launch.splits + piece % launch.splits;
+  if (key >= keys || threadIdx.x >= kBlockKeys) return;
+  const auto fetch = [&](const attention::Strided& cache, int width) {
+    const Cache* row = static_cast<const Cache*>(cache.data) +
+                       request * cache.batch +
+                       blockIdx.x % p.kv_heads * cache.head + key * cache.token;
+#pragma unroll
+    for (int channel = 0; channel < width; channel += 128 / sizeof(Cache))
+      Prefetch(row + channel * cache.channel);
+  };
+  fetch(p.key, Config::kHeadDim);
+  fetch(p.value, Config::kValueDim);
+}
+
+template <class Config, class Math>
+void FlashAndAppend(const AppendLaunch& launch) {
+  extern __shared__ __align__(128) char shared[];
+  char* queries = shared + SharedLayout<Config>::kQueries;
+#if __CUDA_ARCH__ >= 900
+  LetNextKernelStart();
+  PrefetchCache<Config>(launch.flash);
+#endif
+  // Rows and channels that are only padding stay zero.
+#pragma unroll 1
+  for (int i = threadIdx.x;
+       i < Config::kBlockRows * QueryRows<Config>::kPitch / 16;
+       i += Config::kThreads)
+    reinterpret_cast<uint4*>(queries)[i] = {};
+  __syncthreads();
+  FlashAfter<Config, Math>(launch.flash, [&](const auto& work, auto& ring) {
+    BeginByAppending(launch, work, ring, queries);
+  });
+}
+
+}  // namespace graft::cuda

@@ -1,0 +1,129 @@
+// Flash attention for one block: a tile of query rows of one KV head, against
+// one split of its keys. Config is written by flash_config.cc.
+#pragma once
+
+#include "graft/backends/cuda/flash/core_math.cuh"
+#include "graft/backends/cuda/flash/finish_rows.cuh"
+#include "graft/backends/cuda/flash/prepare.cuh"
+#include "graft/backends/cuda/flash/score_policy.cuh"
+#include "graft/backends/cuda/flash/tensor_math.cuh"
+#include "graft/backends/cuda/flash/tf32_math.cuh"
+
+namespace graft::cuda {
+
+// Shared memory: the rings, the queries, then a scale for each query. When the
+// keys are done, softmax states take the place of all three.
+template <class Config>
+struct SharedLayout {
+  static constexpr int kQueries = Config::kTeams * TileRing<Config>::kBytes;
+  static constexpr int kRowScales =
+      kQueries + Config::kBlockRows * QueryRows<Config>::kPitch;
+  static_assert(kRowScales + Config::kBlockRows * sizeof(float) <=
+                Config::kSharedBytes);
+  static_assert(Config::kFinishesRows || Config::kTeams * Config::kBlockRows *
+                                                 kStateFloats<Config> *
+                                                 sizeof(float) <=
+                                             Config::kSharedBytes);
+};
+
+// Starts the loads, and leaves the queries ready and the new tokens appended.
+template <class Config>
+void Begin(const Params& p, const Work<Config>& work, TileRing<Config>& ring,
+           char* shared) {
+  char* queries = shared + SharedLayout<Config>::kQueries;
+  LoadQueries(p, work, queries);
+  // Tokens in the tiles that fill the rings must be in the cache first; the
+  // others are appended while those tiles are on their way.
+  const int filled = work.tile_step() * Config::kStages;
+  if constexpr (Config::kAppend) {
+    AppendOwnTokens(p, work, 0, filled);
+    __syncthreads();
+  }
+  ring.Fill();
+  if constexpr (Config::kAppend)
+    AppendOwnTokens(p, work, filled, work.tiles.count);
+  AwaitCopies<Config::kStages>();
+  __syncthreads();
+  if constexpr (Config::kRotary || Config::kScaledCache) {
+    PrepareQueries(
+        p, work,
+        {static_cast<int>(threadIdx.x / 32), work.rows, Config::kThreads / 32},
+        queries,
+        reinterpret_cast<float*>(shared + SharedLayout<Config>::kRowScales));
+    __syncthreads();
+  }
+}
+
+// `begin(work, ring)` does what Begin does.
+template <class Config, class Math, class Start>
+void FlashAfter(const FlashLaunch& launch, Start begin) {
+  extern __shared__ __align__(128) char shared[];
+  using Layout = SharedLayout<Config>;
+  const Params& p = launch.params;
+  const Work<Config> work = FindWork<Config>(launch, blockIdx.x);
+  if (work.rows == 0) return;
+  const int team =
+      Config::kTeams == 1 ? 0 : threadIdx.x / 32 / Config::kRowWarps;
+  const int first_row =
+      threadIdx.x / 32 % Config::kRowWarps * Config::kWarpRows;
+  TileRing<Config> ring(p, work, team, shared);
+  begin(work, ring);
+
+  const Math math(shared + Layout::kQueries +
+                  first_row * QueryRows<Config>::kPitch);
+  const ScorePolicy<Config> policy(
+      p, work, first_row,
+      reinterpret_cast<const float*>(shared + Layout::kRowScales));
+  OnlineSoftmax<Config> softmax;
+  const int seen = Config::kRowWarps == 1
+                       ? 0
+                       : work.TilesSeenBy(p, first_row, Config::kWarpRows);
+  int tile = work.first_tile() + team;
+  for (; tile < work.tiles.count; tile += work.tile_step()) {
+    const int first_key = work.tiles.FirstKey(tile);
+    const auto sides = policy.ReadSides(first_key);
+    ring.Acquire();
+    if (Config::kRowWarps == 1 || tile < seen) {
+      Scores<Config> scores;
+      math.Score(ring.keys(), scores);
+      policy.Apply(first_key, sides, scores);
+      if constexpr (Config::kFinishesRows) {
+        if (softmax.Weigh(scores, policy.pending_scale())) softmax.Rescale();
+      } else {
+        softmax.Absorb(scores);
+      }
+      math.Accumulate(scores, ring.values(), softmax.sums());
+    }
+    ring.Release();
+  }
+  // A team that is a tile short passes that tile's barriers all the same:
+  // racecheck reports false hazards between teams whose barrier counts differ.
+  if (Config::kTeams > 1 && Config::kRowWarps > 1 &&
+      tile - team < work.tiles.count) {
+    ring.Acquire();
+    ring.Release();
+  }
+
+  if constexpr (Config::kFinishesRows) {
+    softmax.ScaleMaxima(policy.pending_scale());
+    FinishRows(launch, work, first_row, softmax);
+  } else {
+    __syncthreads();
+    auto* states = reinterpret_cast<float*>(shared);
+    softmax.template Store<Math>(
+        states + (team * Config::kBlockRows + first_row) * kStateFloats<Config>,
+        work.rows - first_row);
+    __syncthreads();
+    Finish(launch, work, states);
+  }
+}
+
+template <class Config, class Math>
+void Flash(const FlashLaunch& launch) {
+  extern __shared__ __align__(128) char shared[];
+  FlashAfter<Config, Math>(launch, [&](const auto& work, auto& ring) {
+    Begin(launch.params, work, ring, shared);
+  });
+}
+
+}  // namespace graft::cuda

@@ -1,0 +1,329 @@
+#include "graft/backends/cuda/flash/flash_config.h"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+
+#include "graft/backends/catalog.h"
+#include "graft/backends/cuda/codegen/kernel_text.h"
+#include "graft/backends/cuda/codegen/score_codegen.h"
+#include "graft/backends/cuda/flash/hopper.h"
+#include "graft/backends/cuda/flash/launch.h"
+#include "graft/ir/support/status.h"
+
+namespace graft::cuda {
+namespace {
+
+using attention::Call;
+
+// These were chosen from sweeps by bench/tune_decode on an H100.
+constexpr int kWarps = 8;
+constexpr int kPromptWarps = 4;
+// Keys and values that a block requests at a time; it has two such stages.
+constexpr int kStageBytes = 64 << 10;
+
+Products ProductsOf(std::string_view kernel) {
+  if (kernel == kFlashGeneral) return Products::kCores;
+  if (kernel == kFlashTf32) return Products::kTf32;
+  return kernel == kFlashHopper ? Products::kWarpGroups
+                                : Products::kTensorCores;
+}
+
+void DescribeScores(const Call& call, FlashConfig& config) {
+  const attention::Params& p = call.params;
+  config.window = p.window > 0;
+  config.sinks = p.sinks.data != nullptr || p.zero_sink;
+  config.bias = p.bias.data != nullptr;
+  config.mask = p.mask.data != nullptr;
+  config.key_mask = config.mask && p.mask.head == 0 && p.mask.token == 0;
+  config.alibi = p.alibi.data != nullptr;
+  config.softcap = p.softcap > 0;
+  config.fast_tanh = TakesFastTanh(call);
+  config.program = ScoreProgramSource(call);
+  config.hidden_tile = HiddenTileSource(call);
+  config.folds_scale =
+      config.finishes_rows() && CanFoldScale(p) && !config.alibi &&
+      !config.bias && call.program.empty() &&
+      (!config.mask || p.mask_fill == -std::numeric_limits<float>::infinity());
+}
+
+FlashConfig DescribeFeatures(const Call& call, const FlashOptions& options) {
+  const attention::Params& p = call.params;
+  FlashConfig config{
+      .dtype = call.dtype,
+      .cache_dtype = call.cache_dtype,
+      .bias_dtype = call.bias_dtype,
+      .head_dim = call.head_dim,
+      .value_dim = call.value_dim,
+      .products = ProductsOf(options.kernel),
+      .prompt = options.kernel == kFlashGeneral
+                    ? call.max_queries > kMaxDecodeQueries
+                    : options.kernel != kFlashDecode,
+      .query_copy_bytes = CopyBytes(p.query, call.dtype, call.head_dim),
+      .cache_copy_bytes =
+          std::min(CopyBytes(p.key, call.cache_dtype, call.head_dim),
+                   CopyBytes(p.value, call.cache_dtype, call.value_dim)),
+      .output_copy_bytes = CopyBytes(p.output, call.dtype, call.value_dim),
+      .page_size = p.page_size,
+      .packed = p.query_starts.data != nullptr,
+      .live_lengths =
+          p.query_starts.data != nullptr || p.key_length.data != nullptr,
+      .one_query = call.max_queries <= 1,
+      .log_sum_exp = p.log_sum_exp.data != nullptr,
+      .rotary = p.preparation.cos.data != nullptr,
+      .append = options.append,
+      .mean_of_empty_rows = p.averages_empty_rows};
+  DescribeScores(call, config);
+  return config;
+}
+
+// One team. The more rows a warp has, the more products each read of shared
+// memory feeds; registers and the number of blocks limit that.
+void ChoosePromptBlock(const Call& call, const FlashTuning& tuning,
+                       const GpuLimits& limits, FlashConfig& config) {
+  const attention::Params& p = call.params;
+  const bool wide = std::max(config.head_dim, config.value_dim) > 128;
+  const bool sides =
+      config.bias || (config.mask && !config.key_mask) || !call.program.empty();
+  const bool many_rows =
+      call.batch_invariant || call.total_queries * p.group * p.kv_heads >=
+                                  int64_t{128} * limits.multiprocessors;
+  // More outputs for 32 rows spill on all but sm_90.
+  const bool roomy =
+      !wide && !sides && (config.value_dim <= 64 || limits.sm == 90);
+  config.warp_rows = config.finishes_rows() && many_rows && roomy ? 32 : 16;
+  config.row_warps = wide && many_rows ? 2 * kPromptWarps : kPromptWarps;
+  config.tile_keys = config.products == Products::kTf32 ||
+                             config.page_size % 64 != 0 || (wide && sides)
+                         ? 32
+                         : 64;
+  config.stages = 2;
+  if (tuning.warp_rows > 0) config.warp_rows = tuning.warp_rows;
+  if (tuning.warps > 0) config.row_warps = tuning.warps;
+}
+
+int ChooseTileKeys(const FlashConfig& config, int stage_bytes) {
+  if (!config.tensor_cores()) return 16;
+  // Scores share the registers with queries and outputs.
+  const bool crowded = config.head_dim + config.value_dim > 256;
+  const int most = config.page_size % 64 != 0 || crowded ? 32 : 64;
+  const auto wanted =
+      static_cast<unsigned>(stage_bytes / config.teams / config.key_bytes());
+  return std::clamp(static_cast<int>(std::bit_floor(wanted)), 16, most);
+}
+
+// One large block on each multiprocessor streams fastest. When blocks come in
+// several waves, two of half the size hide each other's start and finish.
+void ChooseBlock(const Call& call, const GpuLimits& limits,
+                 FlashConfig& config) {
+  const attention::Params& p = call.params;
+  const int64_t rows = int64_t{p.group} * call.max_queries;
+  const bool prompt = config.prompt;
+  const bool waves =
+      !call.batch_invariant &&
+      int64_t{p.batch} * p.kv_heads > int64_t{2} * limits.multiprocessors;
+  // Few queries fill one block if they can, so that keys are read once.
+  const int64_t most_row_warps =
+      prompt || !config.tensor_cores() ? kPromptWarps : kWarps;
+  // On ordinary cores, 16 rows of wide outputs would spill.
+  config.warp_rows =
+      rows <= 8 || (!config.tensor_cores() && config.value_dim > 128) ? 8 : 16;
+  config.row_warps =
+      static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(
+          CeilDiv(rows, config.warp_rows), 1, most_row_warps))));
+  const int stage_bytes = prompt || waves ? kStageBytes / 2 : kStageBytes;
+  // Fewer warps on larger tiles leave less to merge. That pays with 16 rows,
+  // and when their threads still cover the outputs, four each, in one round.
+  const bool one_round =
+      rows * config.value_dim <= int64_t{4} * 32 * kWarps / 2 &&
+      config.key_bytes() >= 512 && !config.append && config.page_size % 32 == 0;
+  const bool few_warps = prompt || waves ||
+                         (config.tensor_cores() && config.row_warps == 1 &&
+                          (config.warp_rows == 16 || one_round));
+  const int fitting = stage_bytes / (16 * config.key_bytes());
+  config.teams = std::max(
+      std::min((few_warps ? kWarps / 2 : kWarps) / config.row_warps, fitting),
+      1);
+  config.tile_keys = ChooseTileKeys(config, stage_bytes);
+  const int three_stages =
+      3 * config.teams * config.tile_keys * config.key_bytes();
+  config.stages =
+      (waves && call.max_keys > 256) || three_stages <= 3 * stage_bytes / 2 ? 3
+                                                                            : 2;
+}
+
+// Gives up what matters least until a block fits in `budget` bytes.
+void Shrink(FlashConfig& config, int budget) {
+  while (config.shared_bytes() > budget) {
+    if (config.stages > 2) {
+      --config.stages;
+    } else if (config.tile_keys > 16) {
+      config.tile_keys /= 2;
+    } else if (config.teams > 1) {
+      --config.teams;
+    } else if (config.stages > 1) {
+      config.stages = 1;
+    } else if (config.row_warps > 1) {
+      config.row_warps /= 2;
+    } else {
+      return;
+    }
+  }
+}
+
+ConfigText Text(const FlashConfig& c) {
+  ConfigText text;
+  // An 8-bit cache widens exactly, and cheaply, to f16.
+  const DType operand =
+      c.scaled_cache() && IsHalf(c.dtype) ? DType::kF16 : c.dtype;
+  text.AddTypes({{"Element", c.dtype},
+                 {"Cache", c.cache_dtype},
+                 {"Operand", operand},
+                 {"Bias", c.bias_dtype}});
+  text.AddIntegers({{"HeadDim", c.head_dim},
+                    {"ValueDim", c.value_dim},
+                    {"PaddedHeadDim", c.Padded(c.head_dim)},
+                    {"PaddedValueDim", c.Padded(c.value_dim)},
+                    {"WarpRows", c.warp_rows},
+                    {"RowWarps", c.row_warps},
+                    {"Teams", c.teams},
+                    {"Threads", c.threads()},
+                    {"BlockRows", c.block_rows()},
+                    {"TileKeys", c.tile_keys},
+                    {"Stages", c.stages},
+                    {"QueryCopyBytes", c.query_copy_bytes},
+                    {"CacheCopyBytes", c.cache_copy_bytes},
+                    {"OutputCopyBytes", c.output_copy_bytes},
+                    {"PageSize", c.page_size},
+                    {"SharedBytes", c.shared_bytes()}});
+  text.AddFlags({{"Hopper", c.hopper()},
+                 {"Prompt", c.prompt},
+                 {"FinishesRows", c.finishes_rows()},
+                 {"Packed", c.packed},
+                 {"LiveLengths", c.live_lengths},
+                 {"OneQuery", c.one_query},
+                 {"LogSumExp", c.log_sum_exp},
+                 {"Window", c.window},
+                 {"Sinks", c.sinks},
+                 {"Bias", c.bias},
+                 {"Mask", c.mask},
+                 {"KeyMask", c.key_mask},
+                 {"Alibi", c.alibi},
+                 {"Softcap", c.softcap},
+                 {"FastTanh", c.fast_tanh},
+                 {"FoldsScale", c.folds_scale},
+                 {"Program", !c.program.empty()},
+                 {"ProgramHides", !c.hidden_tile.empty()},
+                 {"Rotary", c.rotary},
+                 {"Append", c.append},
+                 {"ScaledCache", c.scaled_cache()},
+                 {"MeanOfEmptyRows", c.mean_of_empty_rows}});
+  text.AddFunction(c.program + c.hidden_tile);
+  return text;
+}
+
+}  // namespace
+
+int PaddedWidth(Products products, int width) {
+  const int step = products == Products::kWarpGroups ? 64
+                   : products == Products::kTf32     ? 32
+                                                     : 16;
+  return static_cast<int>(RoundUp(width, step));
+}
+
+bool TakesFastTanh(const Call& call) {
+  // Its error, times the cap, must stay far below that of half precision.
+  return call.params.softcap > 0 && call.params.softcap <= 256 &&
+         IsHalf(call.dtype);
+}
+
+bool CanFoldScale(const attention::Params& p) {
+  return p.scale > 1e-20 && p.scale < 1e20 && p.softcap <= 0;
+}
+
+int FlashConfig::Padded(int width) const {
+  return PaddedWidth(products, scaled_cache() ? (width + 31) / 32 * 32 : width);
+}
+
+int FlashConfig::shared_bytes() const {
+  const auto pitch = [&](int width, DType type) {
+    return RowPitch(Padded(width) * static_cast<int>(SizeOf(type)));
+  };
+  const int rings =
+      teams * stages * tile_keys *
+      (pitch(head_dim, cache_dtype) + pitch(value_dim, cache_dtype));
+  const int queries = query_stages * block_rows() * pitch(head_dim, dtype);
+  // Hopper's barriers and descriptions of work, or a scale for each row.
+  const int tiles = rings + queries + (hopper() ? 1024 : 4 * block_rows());
+  return finishes_rows()
+             ? tiles
+             : std::max(tiles, teams * block_rows() * state_bytes());
+}
+
+int64_t FlashConfig::Slots(const GpuLimits& limits) const {
+  // Registers allow about twelve warps, or eight of 32 rows.
+  const int by_registers = (warp_rows > 16 ? 256 : 384) / threads();
+  return int64_t{limits.multiprocessors} *
+         std::clamp(by_registers, 1, limits.BlocksSharing(shared_bytes()));
+}
+
+FlashConfig ChooseFlashConfig(const Call& call, const FlashOptions& options,
+                              const GpuLimits& limits) {
+  FlashConfig config = DescribeFeatures(call, options);
+  const FlashTuning& tuning = options.tuning;
+  if (config.hopper()) {
+    ChooseHopperBlock(call, tuning, limits, config);
+    return config;
+  }
+  if (config.prompt && config.tensor_cores()) {
+    ChoosePromptBlock(call, tuning, limits, config);
+  } else {
+    ChooseBlock(call, limits, config);
+    if (tuning.warps > 0)
+      config.teams = std::max(tuning.warps / config.row_warps, 1);
+  }
+  if (tuning.tile_keys > 0) config.tile_keys = tuning.tile_keys;
+  if (tuning.stages > 0) config.stages = tuning.stages;
+  Shrink(config, limits.shared_per_block);
+  return config;
+}
+
+KernelSource FlashSource(const FlashConfig& config,
+                         std::string_view append_functions) {
+  ConfigText text = Text(config);
+  if (config.hopper()) {
+    AddHopperConfig(config, text);
+    return EntrySource({.header = "flash/hopper",
+                        .function = "FlashOnHopper<Config>",
+                        .launch = "HopperLaunch",
+                        .threads = config.threads() + 128,
+                        .shared_bytes = config.shared_bytes()},
+                       text);
+  }
+  constexpr std::array kMath = {"CoreMath", "TensorMath", "Tf32Math"};
+  const bool appends = !append_functions.empty();
+  text.AddFunction(append_functions);
+  return EntrySource(
+      {.header = appends ? "flash/append" : "flash/flash",
+       .function = fmt::format("{}<Config, {}<Config>>",
+                               appends ? "FlashAndAppend" : "Flash",
+                               kMath[static_cast<size_t>(config.products)]),
+       .launch = appends ? "AppendLaunch" : "FlashLaunch",
+       .threads = config.threads(),
+       .shared_bytes = config.shared_bytes()},
+      text);
+}
+
+KernelSource AppendSource(const FlashConfig& config) {
+  return EntrySource({"flash/prepare", "AppendRowTile<Config>", "FlashLaunch",
+                      config.threads()},
+                     Text(config));
+}
+
+KernelSource MergeSource(const FlashConfig& config) {
+  return EntrySource(
+      {"flash/merge", "MergeApart<Config>", "FlashLaunch", config.threads()},
+      Text(config));
+}
+
+}  // namespace graft::cuda

@@ -1,0 +1,112 @@
+// Chooses the compile-time shape of a flash kernel, and writes its source.
+#pragma once
+
+#include <string>
+
+#include "graft/backends/calls/call.h"
+#include "graft/backends/cuda/context/gpu.h"
+
+namespace graft::cuda {
+
+// Overrides for the tuning sweep and for tests; 0 leaves a choice to the model.
+struct FlashTuning {
+  int warps = 0;
+  int tile_keys = 0;
+  int stages = 0;
+  int splits = 0;
+  int warp_rows = 0;
+  int query_stages = 0;
+  int launches = 0;  // 2 merges the splits in a launch of their own.
+};
+
+struct FlashOptions {
+  std::string_view kernel;  // One of the catalog's flash kernels.
+  // Whether the kernel appends the call's new keys and values itself.
+  bool append = false;
+  FlashTuning tuning;
+};
+
+enum class Products : uint8_t { kCores, kTensorCores, kTf32, kWarpGroups };
+
+// A width as it lies in shared memory: a whole number of product steps.
+int PaddedWidth(Products products, int width);
+bool TakesFastTanh(const attention::Call& call);
+// Whether the scale and the softcap let the softmax apply the former.
+bool CanFoldScale(const attention::Params& p);
+
+struct FlashConfig {
+  DType dtype = DType::kF32;
+  DType cache_dtype = DType::kF32;
+  DType bias_dtype = DType::kF32;
+  int head_dim = 0;
+  int value_dim = 0;
+  Products products = Products::kCores;
+  bool prompt = false;  // Shaped for many rows.
+  // A block is `teams` teams of `row_warps` warps, each with `warp_rows` rows.
+  int warp_rows = 16;
+  int row_warps = 1;
+  int teams = 1;
+  int tile_keys = 16;
+  int stages = 1;
+  int query_stages = 1;
+  int query_copy_bytes = 0;
+  int cache_copy_bytes = 0;
+  int output_copy_bytes = 0;
+  int page_size = 0;
+  bool packed = false;
+  bool live_lengths = false;
+  bool one_query = false;
+  bool window = false;
+  bool log_sum_exp = false;
+  bool sinks = false;
+  bool bias = false;
+  bool mask = false;
+  bool key_mask = false;  // All rows of a request share the mask.
+  bool alibi = false;
+  bool softcap = false;
+  bool fast_tanh = false;
+  bool folds_scale = false;  // The softmax applies the scale.
+  bool rotary = false;
+  bool append = false;
+  bool mean_of_empty_rows = false;
+  // The sources of the score program, and of its test for a hidden tile.
+  std::string program;
+  std::string hidden_tile;
+
+  bool tensor_cores() const { return products != Products::kCores; }
+  bool hopper() const { return products == Products::kWarpGroups; }
+  // Warps write their rows straight from registers.
+  bool finishes_rows() const {
+    return prompt && IsHalf(cache_dtype) && tensor_cores();
+  }
+
+  // Those that compute. On Hopper, another warpgroup loads.
+  int threads() const { return 32 * row_warps * teams; }
+  int block_rows() const { return warp_rows * row_warps; }
+  bool scaled_cache() const { return SizeOf(cache_dtype) == 1; }
+  int Padded(int width) const;
+  int key_bytes() const {
+    return (head_dim + value_dim) * static_cast<int>(SizeOf(cache_dtype));
+  }
+  int state_bytes() const { return 4 * (Padded(value_dim) + 4); }
+  int shared_bytes() const;
+  // Blocks that the GPU runs at once.
+  int64_t Slots(const GpuLimits& limits) const;
+};
+
+// The result serves every call that differs from this one only in smaller sizes
+// or better alignment.
+FlashConfig ChooseFlashConfig(const attention::Call& call,
+                              const FlashOptions& options,
+                              const GpuLimits& limits);
+
+// Given the functions of flash/append.cuh, the kernel takes
+// AppendLaunch.
+KernelSource FlashSource(const FlashConfig& config,
+                         std::string_view append_functions = "");
+// The launch that appends for a kernel which does not do so itself.
+KernelSource AppendSource(const FlashConfig& config);
+// The launch that follows one with `merges_apart`.
+KernelSource MergeSource(const FlashConfig& config);
+
+}  // namespace graft::cuda

@@ -1,0 +1,237 @@
+#include "graft/backends/cuda/flash/varlen.h"
+
+#include <algorithm>
+
+#include "graft/backends/catalog.h"
+#include "graft/backends/cuda/codegen/codegen.h"
+#include "graft/backends/cuda/codegen/kernel_text.h"
+#include "graft/backends/cuda/flash/copy.h"
+#include "graft/ir/support/status.h"
+
+namespace graft::cuda {
+namespace {
+
+using attention::Call;
+using attention::VarlenCall;
+
+constexpr int kThreads = kPrologueThreads;
+// Beside long requests, those that fill at most one warp's rows count as short.
+constexpr int kShortRows = 16;
+constexpr int kWavePieces = 3;
+constexpr int kMaxBalancedSplits = 4 * kMergeBatch;
+// In batch-invariant mode a split has at least this many keys: enough to keep
+// its start small, while 8 KV heads of one long request still fill the memory.
+constexpr int kInvariantSplitKeys = 512;
+constexpr int kMaxInvariantSplits = 8;
+
+KernelSource Source(std::string_view header, std::string_view launch,
+                    std::string_view function) {
+  return EntrySource({fmt::format("flash/{}", header), std::string(function),
+                      std::string(launch), kThreads});
+}
+
+// Pieces if no request is split.
+int64_t RowTiles(const Call& call, const PieceRule& rule) {
+  const attention::Params& p = call.params;
+  const int64_t requests =
+      std::min<int64_t>(p.batch, call.total_queries / rule.min_queries);
+  return std::min(
+      requests * CeilDiv(int64_t{rule.max_queries} * p.group, rule.block_rows),
+      requests + call.total_queries * p.group / rule.block_rows);
+}
+
+int64_t PieceCount(const Call& call, const PieceRule& rule) {
+  const int64_t unsplit = RowTiles(call, rule);
+  return std::min(
+      unsplit * rule.max_splits,
+      rule.balanced_pieces > 0 ? unsplit + rule.balanced_pieces : INT32_MAX);
+}
+
+}  // namespace
+
+VarlenPlan::VarlenPlan(const VarlenCall& packed, const GpuLimits& limits)
+    : cache_dtype_(packed.call.cache_dtype),
+      appends_(packed.call.params.preparation.new_key.data != nullptr),
+      copies_(!packed.copies.empty()) {
+  const Call& call = packed.call;
+  Reserve(sizeof(Verdicts));
+  // Which kernel serves a request must not depend on the others' lengths.
+  const bool all_short =
+      call.max_queries <= kMaxDecodeQueries && !call.batch_invariant;
+  const int short_queries = all_short
+                                ? std::max(call.max_queries, 1)
+                                : std::max(kShortRows / call.params.group, 1);
+  const bool tensor_cores = IsHalf(call.dtype) && call.kernel != kFlashGeneral;
+  AddClass(call, 1, short_queries,
+           {tensor_cores ? kFlashDecode : kFlashGeneral, appends_}, limits);
+  if (call.max_queries > short_queries)
+    AddClass(call, short_queries + 1, call.max_queries, {call.kernel}, limits);
+  counters_offset_ = Reserve(counters_ * int64_t{sizeof(unsigned)});
+  partials_offset_ = Reserve(partial_bytes_);
+  staging_offset_ = Reserve(packed.staging_bytes);
+}
+
+int64_t VarlenPlan::Reserve(int64_t bytes) {
+  return std::exchange(workspace_bytes_,
+                       workspace_bytes_ + RoundUp(bytes, 256));
+}
+
+void VarlenPlan::AddClass(Call call, int min_queries, int max_queries,
+                          const FlashOptions& options,
+                          const GpuLimits& limits) {
+  const bool is_long = min_queries > 1;
+  call.max_queries = is_long && call.batch_invariant ? INT32_MAX : max_queries;
+  Class& added =
+      classes_.emplace_back(Class{ChooseFlashConfig(call, options, limits)});
+  const FlashConfig& config = added.config;
+  PieceRule& rule = added.rule;
+  rule = {.min_queries = min_queries,
+          .max_queries = max_queries,
+          .block_rows = config.block_rows(),
+          .tile_keys = config.tile_keys,
+          .split_tiles = config.teams};
+  added.partial_rows = static_cast<int>(std::min<int64_t>(
+      int64_t{max_queries} * call.params.group, rule.block_rows));
+  const int64_t slots =
+      std::max<int64_t>(config.Slots(limits) / call.params.kv_heads, 1);
+  if (call.batch_invariant) {
+    rule.split_tiles = kInvariantSplitKeys / config.tile_keys;
+    rule.max_splits = is_long ? 1 : kMaxInvariantSplits;
+  } else if (!is_long || RowTiles(call, rule) <= 4 * slots) {
+    // When blocks come in waves, smaller pieces even out the last one.
+    const bool waves = !is_long && call.params.batch > slots;
+    int64_t pieces = waves ? kWavePieces * slots : slots;
+    const FlashGrid model = ChooseFlashGrid(call, config, limits);
+    // With a tight bound, requests of about that length get the model's splits.
+    if (!is_long && call.max_keys < call.params.keys)
+      pieces = std::max(pieces, int64_t{call.params.batch} * model.splits);
+    added.merges_apart = model.merges_apart;
+    rule.balanced_pieces = static_cast<int>(pieces);
+    rule.max_splits = added.merges_apart
+                          ? rule.balanced_pieces
+                          : std::min(kMaxBalancedSplits, rule.balanced_pieces);
+  }
+  rule.max_splits = static_cast<int>(std::clamp<int64_t>(
+      CeilDiv(call.max_keys, int64_t{rule.split_tiles} * rule.tile_keys), 1,
+      rule.max_splits));
+  const int64_t pieces = PieceCount(call, rule);
+  added.pieces_offset = Reserve(pieces * int64_t{sizeof(Piece)});
+  const int64_t merging =
+      rule.max_splits == 1 ? 0 : pieces * call.params.kv_heads;
+  counters_ = std::max(counters_, merging + (config.hopper() ? 1 : 0));
+  partial_bytes_ = std::max(
+      partial_bytes_, merging * added.partial_rows * config.state_bytes());
+}
+
+std::vector<KernelSource> VarlenPlan::Sources() const {
+  std::vector<KernelSource> sources = {
+      Source("prologue", "PrologueLaunch", "Prologue")};
+  if (copies_) sources.push_back(CopySource(DeviceType(cache_dtype_)));
+  for (const Class& each : classes_) {
+    if (appends_ && !each.config.append)
+      sources.push_back(AppendSource(each.config));
+    sources.push_back(FlashSource(each.config));
+    if (each.merges_apart) sources.push_back(MergeSource(each.config));
+  }
+  return sources;
+}
+
+absl::Status VarlenPlan::Launch(const Gpu& gpu, std::span<const Kernel> kernels,
+                                VarlenCall packed, void* workspace,
+                                const FlashScratch& report,
+                                StreamHandle stream) const {
+  const auto at = [&](int64_t offset) {
+    return static_cast<void*>(static_cast<std::byte*>(workspace) + offset);
+  };
+  packed.StageAt(at(staging_offset_));
+  const Call& call = packed.call;
+  PrologueLaunch prologue{
+      .verdicts = static_cast<Verdicts*>(workspace),
+      .fault = report.fault,
+      .step = report.step,
+      .counter_count = static_cast<int>(counters_),
+      .counters = static_cast<unsigned*>(at(counters_offset_)),
+      .limits = packed.limits,
+      .params = call.params};
+  const std::array rules = {&prologue.short_requests, &prologue.long_requests};
+  for (size_t i = 0; i < classes_.size(); ++i) {
+    *rules[i] = classes_[i].rule;
+    rules[i]->pieces = static_cast<Piece*>(at(classes_[i].pieces_offset));
+    rules[i]->count = static_cast<int>(PieceCount(call, classes_[i].rule));
+  }
+  auto kernel = kernels.begin();
+  GRAFT_RETURN_IF_ERROR(gpu.Launch(*kernel++, kCheckBlocks + rules.size(),
+                                   prologue, stream,
+                                   Ordering::kOverlapsPrevious));
+  for (const auto& [from, to] : packed.copies) {
+    CopyLaunch copy =
+        CopyOf(attention::ToStrided(from), attention::ToStrided(to), to.shape);
+    copy.verdicts = prologue.verdicts;
+    GRAFT_RETURN_IF_ERROR(LaunchCopy(gpu, *kernel, copy, stream));
+  }
+  if (copies_) ++kernel;
+  for (size_t i = 0; i < classes_.size(); ++i) {
+    const FlashLaunch launch{
+        .partial_rows = classes_[i].partial_rows,
+        .merges_apart = classes_[i].merges_apart,
+        .partials = static_cast<float*>(at(partials_offset_)),
+        .counters = prologue.counters,
+        .pieces = rules[i]->pieces,
+        .verdicts = prologue.verdicts,
+        .params = call.params};
+    const FlashConfig& config = classes_[i].config;
+    const int64_t blocks = int64_t{rules[i]->count} * call.params.kv_heads;
+    if (appends_ && !config.append)
+      GRAFT_RETURN_IF_ERROR(gpu.Launch(*kernel++, blocks, launch, stream,
+                                       Ordering::kOverlapsPrevious));
+    GRAFT_RETURN_IF_ERROR(
+        LaunchFlash(gpu, *kernel++, config, call, launch, blocks, stream));
+    if (launch.merges_apart)
+      GRAFT_RETURN_IF_ERROR(gpu.Launch(*kernel++, blocks, launch, stream,
+                                       Ordering::kOverlapsPrevious));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ReadVarlenStatus(const Gpu& gpu, const void* workspace,
+                              StreamHandle stream) {
+  const auto* verdicts = static_cast<const Verdicts*>(workspace);
+  std::array<int, kCheckBlocks> failed = {};
+  GRAFT_RETURN_IF_ERROR(
+      gpu.Read(failed.data(), verdicts->failed, sizeof(failed), stream));
+  const auto* first = std::find_if(failed.begin(), failed.end(),
+                                   [](int flag) { return flag != 0; });
+  if (first == failed.end()) return absl::OkStatus();
+  attention::Fault fault;
+  GRAFT_RETURN_IF_ERROR(gpu.Read(&fault,
+                                 &verdicts->faults[first - failed.begin()],
+                                 sizeof(fault), stream));
+  return attention::Explain(fault);
+}
+
+KernelSource RmsNormSource(DType dtype) {
+  return Source("utilities", "NormLaunch",
+                fmt::format("RmsNorm<{}>", DeviceType(dtype)));
+}
+
+absl::Status LaunchRmsNorm(Gpu& gpu, const TensorRef& input,
+                           const TensorRef& gain, double epsilon,
+                           const TensorRef& output, StreamHandle stream) {
+  GRAFT_ASSIGN_OR_RETURN(const Kernel kernel,
+                         gpu.Load(RmsNormSource(input.dtype)));
+  const auto strided = [](const TensorRef& t) {
+    return attention::Strided{t.data, 0, t.strides[1], t.strides[0],
+                              t.strides[2]};
+  };
+  const NormLaunch launch{strided(input),
+                          strided(output),
+                          attention::ToTable(gain),
+                          input.shape[0] * input.shape[1],
+                          static_cast<int>(input.shape[1]),
+                          static_cast<int>(input.shape[2]),
+                          static_cast<float>(epsilon)};
+  return gpu.Launch(kernel, CeilDiv(launch.rows, kThreads / 32), launch, stream,
+                    Ordering::kOverlapsPrevious);
+}
+
+}  // namespace graft::cuda

@@ -1,0 +1,43 @@
+// Matrix products through cuBLASLt.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "graft/backends/cuda/context/gpu.h"
+#include "graft/backends/matrix_layout.h"
+
+struct cublasLtContext;  // NOLINT(readability-identifier-naming)
+
+namespace graft::cuda {
+
+// The version of the library, or why it is missing.
+absl::StatusOr<std::string> BlasVersion();
+
+// A handle and its workspace, for use on one stream.
+struct Blas {
+  static absl::StatusOr<Blas> Open(const Gpu& gpu);
+
+  std::shared_ptr<cublasLtContext> handle;
+  Buffer workspace;
+};
+
+// One MatMul step. It keeps the algorithm for the sizes that it last ran at.
+class BlasProduct {
+ public:
+  // Empty unless cuBLASLt takes the step at every size of the program.
+  static std::optional<BlasProduct> For(const Step& step,
+                                        const Program& program);
+
+  absl::Status Launch(const Blas& blas, std::span<void* const> buffers,
+                      const SymbolValues& sizes, StreamHandle stream);
+
+ private:
+  struct Algorithm;
+
+  const Step* step_ = nullptr;
+  std::array<MatrixLayout, 3> layouts_;  // Left, right, output.
+  std::shared_ptr<Algorithm> algorithm_;
+};
+
+}  // namespace graft::cuda

@@ -1,0 +1,110 @@
+#include "graft/backends/cuda/sample/sample.h"
+
+#include <algorithm>
+
+#include "graft/backends/cuda/codegen/kernel_text.h"
+#include "graft/backends/cuda/sample/launch.h"
+
+namespace graft::cuda {
+namespace {
+
+using attention::Int64;
+
+// What the op's offset and that of its output gain with the live symbol.
+struct Slopes {
+  int64_t offset = 0;
+  int64_t tokens = 0;
+};
+
+// Empty if anything else follows the live symbol, or those two not linearly.
+std::optional<Slopes> FindSlopes(const Step& step, const std::string& live) {
+  const auto slope = [&](const Dim& dim) {
+    return dim.Substitute({{live, Dim::Symbol(live) + 1}}) - dim;
+  };
+  const Dim offset = slope(std::get<Sample>(step.op).offset);
+  const Dim tokens = slope(step.output.offset);
+  if (!offset.is_constant() || !tokens.is_constant() ||
+      std::ranges::any_of(step.inputs,
+                          [&](const View& view) { return view.Uses(live); }))
+    return std::nullopt;
+  return Slopes{offset.offset(), tokens.offset()};
+}
+
+template <class T>
+PerRow<T> Column(const TensorRef& tensor) {
+  return {static_cast<T*>(tensor.data), tensor.strides[0]};
+}
+
+// A warp for each tile, as far as one wave of blocks goes.
+int BlocksPerRow(int64_t rows, int64_t vocabulary, const GpuLimits& limits) {
+  return static_cast<int>(std::max<int64_t>(
+      std::min(CeilDiv(vocabulary, kLogitsPerTile * kSampleWarps),
+               limits.multiprocessors / std::max<int64_t>(rows, 1)),
+      1));
+}
+
+absl::Status Launch(const Step& step, const Program& program,
+                    const Slopes& slopes, const LaunchContext& context,
+                    const Kernel& kernel, SymbolValues sizes) {
+  const Int64* live = nullptr;
+  if (slopes.offset != 0 || slopes.tokens != 0) {
+    live = context.sizes + SymbolPosition(program, program.live->name);
+    sizes[program.live->name] = 0;
+  }
+  const auto input = [&](Sample::Operand which) {
+    return step.inputs[which].Resolve(context.buffers, sizes);
+  };
+  const TensorRef logits = input(Sample::kLogits);
+  const SampleLaunch launch{
+      .logits = logits.data,
+      .row_stride = logits.strides[0],
+      .token_stride = logits.strides[1],
+      .vocabulary = static_cast<int>(logits.shape[1]),
+      .blocks_per_row =
+          BlocksPerRow(logits.shape[0], logits.shape[1], context.gpu->limits()),
+      .temperature = Column<const float>(input(Sample::kTemperature)),
+      .top_p = Column<const float>(input(Sample::kTopP)),
+      .top_k = Column<const Int64>(input(Sample::kTopK)),
+      .seed = Column<const Int64>(input(Sample::kSeed)),
+      .draw = Column<const Int64>(input(Sample::kDraw)),
+      .offset = std::get<Sample>(step.op).offset.Evaluate(sizes).value_or(0),
+      .tokens = Column<Int64>(step.output.Resolve(context.buffers, sizes)),
+      .live = live,
+      .offset_slope = slopes.offset,
+      .tokens_slope = slopes.tokens,
+      .summaries = static_cast<TileSummary*>(context.workspace),
+      .counters = context.scratch.counters,
+      .fault = context.scratch.fault};
+  return context.gpu->Launch(kernel, logits.shape[0] * launch.blocks_per_row,
+                             launch, context.stream,
+                             Ordering::kOverlapsPrevious);
+}
+
+}  // namespace
+
+Launcher SampleLauncher(const Step& step, const Program& program) {
+  const View& logits = step.inputs[Sample::kLogits];
+  const std::optional<Slopes> slopes =
+      program.live ? FindSlopes(step, program.live->name) : Slopes{};
+  const Dim tiles =
+      FloorDiv(logits.shape[1] + (kLogitsPerTile - 1), kLogitsPerTile);
+  ConfigText config;
+  config.AddTypes({{"Logit", logits.dtype}});
+  return {.sources = {EntrySource({"sample/sample", "SampleRows<Config>",
+                                   "SampleLaunch", kSampleThreads},
+                                  config)},
+          .launch =
+              [&step, &program, slopes = slopes.value_or(Slopes{})](
+                  const LaunchContext& context, std::span<const Kernel> kernels,
+                  const SymbolValues& sizes) {
+                return Launch(step, program, slopes, context, kernels[0],
+                              sizes);
+              },
+          .uses_flash_scratch = true,
+          .workspace_bytes = (logits.shape[0] * tiles * sizeof(TileSummary))
+                                 .Bounds(program.symbols)
+                                 .max,
+          .replayable = slopes.has_value()};
+}
+
+}  // namespace graft::cuda

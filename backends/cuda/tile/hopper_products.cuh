@@ -1,0 +1,74 @@
+// What the warpgroups that multiply have in common.
+#pragma once
+
+#include "graft/backends/cuda/tile/fragment.cuh"
+#include "graft/backends/cuda/tile/hopper_ptx.cuh"
+
+namespace graft::cuda {
+
+// The warpgroups start their products in a fixed round, so that one multiplies
+// while the others exponentiate. It takes the named barriers 1 to kGroups.
+template <int kGroups>
+class Turns {
+ public:
+  explicit Turns(int group) : group_(group) {}
+
+  void Open() const {
+    if (group_ == kGroups - 1) Pass();
+  }
+  void Await() const { SyncThreadsOf<2 * kGroupThreads>(1 + group_); }
+  void Pass() const {
+    SignalThreadsOf<2 * kGroupThreads>(group_ + 1 == kGroups ? 1 : 2 + group_);
+  }
+  void Close() const {
+    if (group_ == 0) Await();
+  }
+
+ private:
+  int group_;
+};
+
+// Starts and commits the products of a warpgroup's 64 of the block's rows with
+// the rows of a tile.
+template <class Config>
+void StartDotProducts(unsigned rows, int group, unsigned tile,
+                      Scores<Config>& scores) {
+  Pin(scores.at);
+  BeginProducts();
+#pragma unroll
+  for (int step = 0; 16 * step < Config::kHeadDim; ++step) {
+    const auto within = [&](int panel_rows) {
+      return step / 4 * panel_rows * 128 + step % 4 * 32;
+    };
+    Config::MultiplyKeys(
+        scores.at,
+        DescribeOperand(rows + group * 64 * 128 + within(Config::kBlockRows)),
+        DescribeOperand(tile + within(Config::kTileKeys)), step > 0);
+  }
+  CommitProducts();
+}
+
+// Rounds a tile of scores into the left factors of AddRows.
+template <class Half, class Tile, int kSteps>
+void PackFactors(const Tile& scores, uint4 (&factors)[kSteps]) {
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) {
+    factors[step] = scores.template Operand<Half>(0, step);
+    Pin(factors[step]);
+  }
+}
+
+// Issues sums += factors * the rows of a tile, or sums = that unless `adds`.
+template <class Config, int kSteps, class Sums>
+void AddRows(const uint4 (&factors)[kSteps], unsigned tile, Sums& sums,
+             bool adds = true) {
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) {
+    Config::MultiplyValues(
+        sums.at, factors[step],
+        DescribeOperand(tile + step * 16 * 128, kSteps * 16 * 128),
+        adds || step > 0);
+  }
+}
+
+}  // namespace graft::cuda

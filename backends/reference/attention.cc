@@ -1,0 +1,183 @@
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "graft/backends/reference/reference.h"
+#include "graft/ir/support/status.h"
+
+namespace graft::reference {
+namespace {
+
+struct Row {
+  int64_t batch;
+  int64_t head;
+  int64_t kv_head;
+  int64_t query;
+  int64_t position;
+};
+
+double ReadSide(const Attention& op, std::span<const Array> operands,
+                int64_t number, Extents index,
+                const std::vector<double>& picked) {
+  size_t input = 0;
+  while (op.inputs[input] != AttentionInput::kSide || number-- > 0) ++input;
+  const Array& side = operands[3 + input];
+  for (size_t axis = 0; axis < picked.size(); ++axis) {
+    index[axis] = static_cast<int64_t>(std::clamp(
+        picked[axis], 0.0, static_cast<double>(side.shape[axis] - 1)));
+  }
+  return side.At(index);
+}
+
+double RunProgram(const Attention& op, std::span<const Array> operands,
+                  const Row& row, int64_t key, double score) {
+  if (op.program.empty()) return score;
+  const std::array leaves = {row.batch, row.head, row.query, key, row.position};
+  std::vector<double> terms;
+  for (const ScoreTerm& term : op.program) {
+    std::vector<double> of;
+    of.reserve(4);
+    for (const int64_t earlier : term.of) of.push_back(terms[earlier]);
+    double x = score;
+    if (term.kind == TermKind::kApply) {
+      of.resize(3);
+      x = Apply(term.fn, term.type, of[0], of[1], of[2]);
+    } else if (term.kind == TermKind::kCast) {
+      x = of[0];
+    } else if (term.kind == TermKind::kSide) {
+      x = ReadSide(op, operands, term.side,
+                   {row.batch, row.head, row.query, key}, of);
+    } else if (term.kind == TermKind::kConstant) {
+      x = term.value;
+    } else if (term.kind != TermKind::kScore) {
+      x = static_cast<double>(leaves[static_cast<size_t>(term.kind) - 1]);
+    }
+    terms.push_back(ConvertTo(term.type, x));
+  }
+  return terms.back();
+}
+
+double Score(const Attention& op, std::span<const Array> operands,
+             const Row& row, int64_t key) {
+  if (op.causal && key > row.position) return -kInfinity;
+  if (op.window > 0 && key <= row.position - op.window && key >= op.kept_prefix)
+    return -kInfinity;
+  const Array& k = operands[1];
+  const int64_t width = k.shape[3];
+  const double* left =
+      &operands[0].values[((row.batch * operands[0].shape[1] + row.head) *
+                               operands[0].shape[2] +
+                           row.query) *
+                          width];
+  const double* right =
+      &k.values[((row.batch * k.shape[1] + row.kv_head) * k.shape[2] + key) *
+                width];
+  double score = 0;
+  for (int64_t d = 0; d < width; ++d) score += left[d] * right[d];
+  score *= op.scale;
+  if (op.softcap > 0) score = op.softcap * std::tanh(score / op.softcap);
+  if (const Array* slopes = op.Find(AttentionInput::kAlibi, operands)) {
+    score += slopes->At({row.head}) * static_cast<double>(key - row.position);
+  }
+  if (const Array* bias = op.Find(AttentionInput::kBias, operands))
+    score += bias->At({row.batch, row.head, row.query, key});
+  const Array* mask = op.Find(AttentionInput::kMask, operands);
+  if (mask != nullptr && mask->At({row.batch, row.head, row.query, key}) == 0)
+    score = op.mask_fill;
+  return RunProgram(op, operands, row, key, score);
+}
+
+std::vector<double> Weights(std::vector<double> scores, double sink,
+                            int64_t live, EmptyRow empty_row) {
+  const bool empty = sink == -kInfinity &&
+                     std::all_of(scores.begin(), scores.end(),
+                                 [](double s) { return s == -kInfinity; });
+  double greatest = sink;
+  for (const double score : scores) greatest = std::max(greatest, score);
+  double total = std::exp(sink - greatest);
+  for (const double score : scores) total += std::exp(score - greatest);
+  for (double& x : scores) {
+    x = std::exp(x - greatest) / total;
+    if (empty && empty_row == EmptyRow::kZero) x = 0;
+    if (empty &&
+        (empty_row == EmptyRow::kMean || empty_row == EmptyRow::kGuardedMean))
+      x = 1 / static_cast<double>(std::max<int64_t>(live, 1));
+    if (std::isnan(x) && (empty_row == EmptyRow::kGuarded ||
+                          empty_row == EmptyRow::kGuardedMean))
+      x = 0;
+  }
+  return scores;
+}
+
+}  // namespace
+
+absl::StatusOr<Array> Attend(const Attention& op,
+                             std::span<const Array> operands,
+                             const SymbolValues& sizes) {
+  const Extents& q = operands[0].shape;
+  const Array& v = operands[2];
+  const int64_t width = v.shape[3];
+  Array out{{q[0], q[1], q[2], width},
+            std::vector<double>(q[0] * q[1] * q[2] * width)};
+  const Array* lengths = op.Find(AttentionInput::kKeyLength, operands);
+  const Array* sinks = op.Find(AttentionInput::kSinks, operands);
+  for (int64_t i = 0; i < q[0] * q[1] * q[2]; ++i) {
+    Row row{i / q[2] / q[1], i / q[2] % q[1], 0, i % q[2], 0};
+    const int64_t keys = lengths != nullptr
+                             ? static_cast<int64_t>(lengths->At({row.batch}))
+                             : v.shape[2];
+    if (keys < 0 || keys > v.shape[2])
+      return InvalidArgument("key_length {} is outside 0..{}", keys,
+                             v.shape[2]);
+    row.kv_head = op.head_order == HeadOrder::kGrouped
+                      ? row.head / (q[1] / v.shape[1])
+                      : row.head % v.shape[1];
+    row.position =
+        keys - q[2] + row.query + op.offset.Evaluate(sizes).value_or(0);
+    // Keys beyond the live length are hidden, and their values count as zero.
+    std::vector<double> scores(v.shape[2], -kInfinity);
+    for (int64_t key = 0; key < keys; ++key)
+      scores[key] = Score(op, operands, row, key);
+    const std::vector<double> weights =
+        Weights(scores, sinks != nullptr ? sinks->At({row.head}) : -kInfinity,
+                keys, op.empty_row);
+    const int64_t first = (row.batch * v.shape[1] + row.kv_head) * v.shape[2];
+    for (int64_t key = 0; key < v.shape[2]; ++key) {
+      for (int64_t d = 0; d < width; ++d) {
+        out.values[i * width + d] +=
+            weights[key] *
+            (key < keys ? v.values[(first + key) * width + d] : 0);
+      }
+    }
+  }
+  return out;
+}
+
+Error Compare(const Tensor& output, const Array& expected) {
+  if (output.shape() != expected.shape) return {kInfinity, kInfinity};
+  double worst = 0;
+  double largest = 1;
+  double squared_error = 0;
+  double squared_norm = 0;
+  for (int64_t i = 0; i < output.size(); ++i) {
+    const double got = output.GetDouble(i);
+    const double want = expected.values[i];
+    if (!std::isfinite(got) || !std::isfinite(want)) {
+      if (got == want || (std::isnan(got) && std::isnan(want))) continue;
+      return {kInfinity, kInfinity};
+    }
+    worst = std::max(worst, std::abs(got - want));
+    largest = std::max(largest, std::abs(want));
+    squared_error += (got - want) * (got - want);
+    squared_norm += want * want;
+  }
+  return {worst / largest,
+          squared_error == 0 ? 0 : std::sqrt(squared_error / squared_norm)};
+}
+
+double Tolerance(DType dtype) {
+  if (dtype == DType::kBF16) return 2.5e-2;
+  return dtype == DType::kF16 ? 4e-3 : 2e-5;
+}
+
+}  // namespace graft::reference

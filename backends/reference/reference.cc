@@ -1,0 +1,373 @@
+#include "graft/backends/reference/reference.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <map>
+#include <numeric>
+#include <utility>
+
+#include "graft/backends/reference/sample.h"
+#include "graft/ir/support/status.h"
+
+namespace graft::reference {
+namespace {
+
+constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
+
+double Truth(bool holds) { return holds ? 1 : 0; }
+
+}  // namespace
+
+double Apply(Fn fn, DType dtype, double a, double b, double c) {
+  const bool integer = IsInteger(dtype);
+  switch (fn) {
+    case Fn::kExp:
+      return std::exp(a);
+    case Fn::kExpm1:
+      return std::expm1(a);
+    case Fn::kLog:
+      return std::log(a);
+    case Fn::kSqrt:
+      return std::sqrt(a);
+    case Fn::kTanh:
+      return std::tanh(a);
+    case Fn::kErf:
+      return std::erf(a);
+    case Fn::kSin:
+      return std::sin(a);
+    case Fn::kCos:
+      return std::cos(a);
+    case Fn::kSigmoid:
+      return (1 + std::tanh(a / 2)) / 2;
+    case Fn::kFloor:
+      return std::floor(a);
+    case Fn::kCeil:
+      return std::ceil(a);
+    case Fn::kIsNan:
+      return Truth(std::isnan(a));
+    case Fn::kNeg:
+      return -a;
+    case Fn::kAbs:
+      return std::abs(a);
+    case Fn::kNot:
+      return 1 - a;
+    case Fn::kAdd:
+      return a + b;
+    case Fn::kSub:
+      return a - b;
+    case Fn::kMul:
+      return a * b;
+    case Fn::kDiv:
+      return !integer ? a / b : b == 0 ? 0 : std::trunc(a / b);
+    case Fn::kRem:
+      return integer && b == 0 ? 0 : std::fmod(a, b);
+    case Fn::kPow:
+      return std::pow(a, b);
+    case Fn::kMin:
+      return std::isunordered(a, b) ? kNan : std::min(a, b);
+    case Fn::kMax:
+      return std::isunordered(a, b) ? kNan : std::max(a, b);
+    case Fn::kEq:
+      return Truth(a == b);
+    case Fn::kNe:
+      return Truth(a != b);
+    case Fn::kLt:
+      return Truth(a < b);
+    case Fn::kLe:
+      return Truth(a <= b);
+    case Fn::kGt:
+      return Truth(a > b);
+    case Fn::kGe:
+      return Truth(a >= b);
+    case Fn::kAnd:
+      return a * b;
+    case Fn::kOr:
+      return std::max(a, b);
+    case Fn::kXor:
+      return std::abs(a - b);
+    case Fn::kSelect:
+      break;
+  }
+  return a != 0 ? b : c;
+}
+
+double ConvertTo(DType dtype, double x) {
+  if (dtype == DType::kBool) return Truth(x != 0);
+  if (IsFloat(dtype)) return x;
+  const double limit = std::ldexp(1, static_cast<int>(8 * SizeOf(dtype) - 1));
+  return std::isnan(x) ? 0 : std::clamp(std::trunc(x), -limit, limit - 1);
+}
+
+namespace {
+
+// Gives one element of one node's result.
+class Element {
+ public:
+  Element(std::span<const Array> in, DType dtype, const SymbolValues& sizes)
+      : in_(in), dtype_(dtype), sizes_(sizes) {}
+
+  const absl::Status& status() const { return status_; }
+
+  double Of(const Constant& op, const Extents&, int64_t flat) {
+    return op.value.GetDouble(flat);
+  }
+  double Of(const Size& op, const Extents&, int64_t) {
+    return static_cast<double>(Number(op.value));
+  }
+  double Of(const Iota&, const Extents&, int64_t flat) {
+    return static_cast<double>(flat);
+  }
+  double Of(const Reshape&, const Extents&, int64_t flat) {
+    return in_[0].values.at(flat);
+  }
+  double Of(const Broadcast&, const Extents& index, int64_t) {
+    return in_[0].At(index);
+  }
+
+  double Of(const Elementwise& op, const Extents& index, int64_t) {
+    std::array<double, 3> x = {};
+    for (size_t i = 0; i < in_.size(); ++i) x[i] = in_[i].At(index);
+    return Apply(op.fn, dtype_, x[0], x[1], x[2]);
+  }
+
+  double Of(const Cast&, const Extents&, int64_t flat) {
+    return ConvertTo(dtype_, in_[0].values[flat]);
+  }
+
+  double Of(const Transpose& op, const Extents& index, int64_t) {
+    Extents source(index.size());
+    for (size_t axis = 0; axis < index.size(); ++axis)
+      source[op.order[axis]] = index[axis];
+    return in_[0].At(source);
+  }
+
+  double Of(const Slice& op, Extents index, int64_t) {
+    index[op.axis] = Checked(Number(op.start) + index[op.axis] * op.step,
+                             in_[0].shape[op.axis]);
+    return status_.ok() ? in_[0].At(index) : 0;
+  }
+
+  double Of(const Concat& op, Extents index, int64_t) {
+    for (const Array& part : in_) {
+      if (index[op.axis] < part.shape[op.axis]) return part.At(index);
+      index[op.axis] -= part.shape[op.axis];
+    }
+    return kNan;
+  }
+
+  double Of(const Gather& op, const Extents& index, int64_t) {
+    const auto after = index.end() - (std::ssize(in_[0].shape) - op.axis -
+                                      std::ssize(in_) + 1);
+    Extents source(index.begin(), index.begin() + op.axis);
+    for (const Array& indices : in_.subspan(1)) {
+      const auto picked =
+          static_cast<int64_t>(indices.At(Extents(index.begin(), after)));
+      const int64_t extent = in_[0].shape[source.size()];
+      source.push_back(
+          Checked(op.wrap && picked < 0 ? picked + extent : picked, extent));
+    }
+    source.insert(source.end(), after, index.end());
+    return status_.ok() ? in_[0].At(source) : 0;
+  }
+
+  double Of(const Scatter& op, const Extents& index, int64_t) {
+    const std::vector<double> targets = Line(in_[1], index, op.axis);
+    const std::vector<double> updates = Line(in_[2], index, op.axis);
+    const int64_t extent = in_[0].shape[op.axis];
+    const std::optional<Fn> fn = EnumFromName<Fn>(Name(op.kind));
+    double x = in_[0].At(index);
+    for (size_t i = 0; i < targets.size(); ++i) {
+      const auto at = static_cast<int64_t>(targets[i]);
+      if (Checked(at < 0 ? at + extent : at, extent) == index[op.axis])
+        x = fn ? Apply(*fn, dtype_, x, updates[i], 0) : updates[i];
+    }
+    return x;
+  }
+
+  double Of(const TopK& op, const Extents& index, int64_t) {
+    const std::vector<double> row = Line(in_[0], index, op.axis);
+    Extents order(row.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::stable_sort(order.begin(), order.end(), [&](int64_t a, int64_t b) {
+      return !std::isnan(row[b]) && !(row[a] <= row[b]);
+    });
+    const int64_t rank = Checked(index[op.axis], std::ssize(row));
+    return status_.ok() ? static_cast<double>(order[rank]) : 0;
+  }
+
+  double Of(const Reduce& op, const Extents& index, int64_t) {
+    const std::vector<double> row = Line(in_[0], index, op.axis);
+    const double sum = std::accumulate(row.begin(), row.end(), 0.0);
+    if (op.kind == Reduction::kSum) return sum;
+    if (op.kind == Reduction::kMean)
+      return Apply(Fn::kDiv, dtype_, sum, static_cast<double>(row.size()), 0);
+    const bool least = op.kind == Reduction::kMin;
+    double best = least ? kInfinity : -kInfinity;
+    for (const double x : row)
+      best = Apply(least ? Fn::kMin : Fn::kMax, dtype_, best, x, 0);
+    if (op.kind != Reduction::kArgMax) return best;
+    return static_cast<double>(
+        std::find_if(row.begin(), row.end(),
+                     [&](double x) { return x == best || std::isnan(x); }) -
+        row.begin());
+  }
+
+  double Of(const CumSum& op, const Extents& index, int64_t) {
+    return AlongLine(index, op.axis, [](std::vector<double>& row) {
+      std::partial_sum(row.begin(), row.end(), row.begin());
+    });
+  }
+
+  double Of(const Softmax& op, const Extents& index, int64_t) {
+    return AlongLine(index, op.axis, [](std::vector<double>& row) {
+      const double greatest = *std::max_element(row.begin(), row.end());
+      for (double& x : row) x = std::exp(x - greatest);
+      const double total = std::accumulate(row.begin(), row.end(), 0.0);
+      for (double& x : row) x /= total;
+    });
+  }
+
+  double Of(const MatMul&, Extents index, int64_t) {
+    const int64_t depth = in_[0].shape.back();
+    const int64_t width = in_[1].shape.back();
+    const int64_t column = std::exchange(index.back(), 0);
+    const int64_t left = in_[0].Offset(index);
+    index.end()[-2] = 0;
+    const int64_t right = in_[1].Offset(index) + column;
+    double sum = 0;
+    for (int64_t k = 0; k < depth; ++k)
+      sum += in_[0].values[left + k] * in_[1].values[right + k * width];
+    return sum;
+  }
+
+  double Of(const Sample& op, const Extents&, int64_t row) {
+    const auto number = [&](Sample::Operand i) { return in_[i].values[row]; };
+    const auto integer = [&](Sample::Operand i) {
+      return static_cast<int64_t>(number(i));
+    };
+    return static_cast<double>(
+        TokenAt(Chances(Line(in_[Sample::kLogits], {row, 0}, 1),
+                        number(Sample::kTemperature), number(Sample::kTopP),
+                        integer(Sample::kTopK)),
+                Uniform(integer(Sample::kSeed),
+                        integer(Sample::kDraw) + Number(op.offset))));
+  }
+
+  template <class T>
+  double Of(const T&, const Extents&, int64_t) {
+    status_ = Unimplemented("the reference cannot run {}", T::kName);
+    return 0;
+  }
+
+ private:
+  int64_t Number(const Dim& dim) const {
+    return dim.Evaluate(sizes_).value_or(0);
+  }
+
+  int64_t Checked(int64_t index, int64_t extent) {
+    if (index < 0 || index >= extent)
+      status_ = InvalidArgument("index {} is outside an axis of {} entries",
+                                index, extent);
+    return index;
+  }
+
+  static std::vector<double> Line(const Array& array, Extents index,
+                                  int64_t axis) {
+    std::vector<double> row;
+    for (index[axis] = 0; index[axis] < array.shape[axis]; ++index[axis])
+      row.push_back(array.At(index));
+    return row;
+  }
+
+  // An element of the operand after `change`, which is done once for each line.
+  template <class Change>
+  double AlongLine(Extents index, int64_t axis, Change change) {
+    const int64_t along = std::exchange(index[axis], 0);
+    std::vector<double>& line = lines_[in_[0].Offset(index)];
+    if (line.empty()) change(line = Line(in_[0], index, axis));
+    return line[along];
+  }
+
+  std::map<int64_t, std::vector<double>> lines_;
+  std::span<const Array> in_;
+  DType dtype_;
+  const SymbolValues& sizes_;
+  absl::Status status_;
+};
+
+absl::StatusOr<std::vector<Array>> EvaluateNode(const Node& node,
+                                                std::span<const Array> operands,
+                                                const SymbolValues& sizes) {
+  if (node.Is<Branch>()) return Evaluate(node.regions[0], operands, sizes);
+  Array result;
+  if (const auto* op = node.As<Attention>()) {
+    GRAFT_ASSIGN_OR_RETURN(result, Attend(*op, operands, sizes));
+    return std::vector{result};
+  }
+  for (const Dim& extent : node.types[0].shape) {
+    result.shape.push_back(extent.Evaluate(sizes).value_or(-1));
+    if (result.shape.back() < 0)
+      return InvalidArgument("the extent {} has no valid value",
+                             extent.ToString());
+  }
+  if (node.Is<Reshape>() && Product(result.shape) != Product(operands[0].shape))
+    return InvalidArgument("the sizes differ");
+  Element element(operands, node.types[0].dtype, sizes);
+  Extents index(result.shape.size());
+  for (int64_t flat = 0, size = Product(result.shape); flat < size;
+       ++flat, NextIndex(index, result.shape)) {
+    result.values.push_back(std::visit(
+        [&](const auto& op) { return element.Of(op, index, flat); }, node.op));
+  }
+  GRAFT_RETURN_IF_ERROR(element.status());
+  return std::vector{result};
+}
+
+}  // namespace
+
+int64_t Array::Offset(std::span<const int64_t> index) const {
+  index = index.last(shape.size());
+  int64_t flat = 0;
+  for (size_t axis = 0; axis < shape.size(); ++axis)
+    flat = flat * shape[axis] + (shape[axis] == 1 ? 0 : index[axis]);
+  return flat;
+}
+
+absl::StatusOr<std::vector<Array>> Evaluate(const Region& region,
+                                            std::span<const Array> inputs,
+                                            const SymbolValues& sizes) {
+  if (inputs.size() != region.parameters().size()) {
+    return InvalidArgument("the region takes {} inputs, not {}",
+                           region.parameters().size(), inputs.size());
+  }
+  std::vector<std::vector<Array>> values;
+  const auto look_up = [&](const std::vector<Value>& wanted) {
+    std::vector<Array> arrays;
+    arrays.reserve(wanted.size());
+    for (const Value value : wanted)
+      arrays.push_back(values[value.node][value.index]);
+    return arrays;
+  };
+  auto next_input = inputs.begin();
+  for (const Node& node : region.nodes) {
+    std::vector<Array> results;
+    if (node.Is<Parameter>()) {
+      results = {*next_input++};
+    } else if (const auto* linear = node.As<LinearAttention>()) {
+      results = AttendLinearly(*linear, look_up(node.operands));
+    } else if (const auto* packed = node.As<VarlenAttention>()) {
+      GRAFT_ASSIGN_OR_RETURN(results,
+                             AttendPacked(*packed, look_up(node.operands),
+                                          region.types(node.operands)));
+    } else {
+      GRAFT_ASSIGN_OR_RETURN(
+          results, In(node.ToString(),
+                      EvaluateNode(node, look_up(node.operands), sizes)));
+    }
+    values.push_back(std::move(results));
+  }
+  return look_up(region.results);
+}
+
+}  // namespace graft::reference

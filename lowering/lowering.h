@@ -1,0 +1,33 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "graft/backends/fusion.h"
+#include "graft/lowering/program.h"
+
+namespace graft {
+
+// Where an input or an output lives, in one of the caller's buffers.
+struct Placement {
+  int buffer = 0;
+  Dim offset;
+  Shape strides;  // Empty: dense.
+};
+
+struct LoweringOptions {
+  std::vector<Placement> inputs;
+  // An output may share an input's buffer. If it is that input with more joined
+  // on, only the new part is written: an in-place append. Otherwise it is
+  // written once everything else has run.
+  std::vector<Placement> outputs;
+  std::optional<LiveSymbol> live;
+  // Only the CUDA backend runs fused steps.
+  Fusions fusions;
+};
+
+// Turns a resolved graph into steps, and lays out their scratch memory.
+absl::StatusOr<Program> Lower(const Graph& graph,
+                              const LoweringOptions& options);
+
+}  // namespace graft

@@ -1,0 +1,52 @@
+#include "graft/lowering/program.h"
+
+#include "graft/backends/calls/varlen_call.h"
+#include "graft/ir/support/status.h"
+#include "graft/ir/support/text.h"
+
+namespace graft {
+
+std::vector<View> Step::Outputs() const {
+  std::vector<View> views = {output};
+  views.insert(views.end(), more_outputs.begin(), more_outputs.end());
+  return views;
+}
+
+std::vector<View> Step::Views() const {
+  std::vector<View> views = Outputs();
+  views.insert(views.begin(), inputs.begin(), inputs.end());
+  return views;
+}
+
+absl::Status Program::Admits(const SymbolValues& sizes) const {
+  for (const auto& [name, range] : symbols) {
+    const auto found = sizes.find(name);
+    if (found == sizes.end())
+      return InvalidArgument("no input gives the size {}", QuoteIfNeeded(name));
+    if (!range.Contains(found->second)) {
+      return OutOfRange("size {} is {}, outside the planned {}",
+                        QuoteIfNeeded(name), found->second, range.ToString());
+    }
+  }
+  for (const SizeCheck& check : checks) {
+    if (check.non_negative.Evaluate(sizes).value_or(-1) >= 0) continue;
+    return InvalidArgument(
+        "{}, with {}", check.message, Join(sizes, ", ", [](const auto& size) {
+          return fmt::format("{} = {}", QuoteIfNeeded(size.first), size.second);
+        }));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status IndexError(const Step& step, const attention::Fault& fault) {
+  const auto* fused = std::get_if<Fused>(&step.op);
+  if (fused == nullptr && !std::holds_alternative<Gather>(step.op) &&
+      !std::holds_alternative<Scatter>(step.op))
+    return In(step.label, attention::Explain(fault));
+  return InvalidArgument(
+      "{}: index {} is outside an axis of {} entries",
+      fused ? fused->region.nodes[fault.what].ToString() : step.label,
+      fault.index, fault.extent);
+}
+
+}  // namespace graft

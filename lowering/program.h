@@ -1,0 +1,94 @@
+// What a backend runs: a list of steps over views of buffers.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "graft/backends/calls/params.h"
+#include "graft/backends/fusion/fused.h"
+#include "graft/lowering/view.h"
+
+namespace graft {
+
+// What is left once layout ops have become views. Backends visit it without a
+// catch-all, so an op that one of them lacks fails to compile.
+using StepOp =
+    std::variant<Reshape, Size, Iota, Cast, Elementwise, Gather, Scatter, TopK,
+                 Reduce, CumSum, Softmax, MatMul, Attention, VarlenAttention,
+                 LinearAttention, Sample, Fused>;
+
+// One launch.
+//   Reshape                        copies in row-major order.
+//   Size, Iota, Cast, Elementwise  inputs have the output's shape.
+//   Gather                         inputs are the data at index 0 of its
+//                                  indexed axes, those axes alone, then the
+//                                  indices; all but the second have the
+//                                  output's shape.
+//   Scatter                        inputs are the indices and the updates; the
+//                                  output already holds the data.
+//   TopK, Reduce, CumSum, Softmax  work along the last axis.
+//   MatMul                         leading axes are those of the output, merged
+//                                  into one where the strides allow it.
+//   Attention, Sample              as in the graph.
+//   VarlenAttention                likewise, but it appends in place.
+//   LinearAttention                likewise, but it updates its sums in place.
+//   Fused                          inputs are the region's parameters, and the
+//                                  outputs its results. With attention, that
+//                                  op's operands follow, the query being only a
+//                                  shape, and its result is the first output.
+struct Step {
+  StepOp op;
+  std::string label;
+  std::vector<View> inputs;
+  View output;
+  // Overwrites an input of the program, so it must not run after a fault.
+  bool commits = false;
+  std::vector<View> more_outputs;
+
+  std::vector<View> Outputs() const;
+  // The inputs, then the outputs.
+  std::vector<View> Views() const;
+};
+
+struct BufferPlan {
+  enum class Kind : uint8_t { kExternal, kConstant, kScratch };
+
+  Kind kind = Kind::kScratch;
+  Tensor constant;
+  int64_t bytes = 0;         // Of scratch, at the largest sizes.
+  int64_t arena_offset = 0;  // Of scratch.
+  bool transposed = false;   // The constant, a matrix, is stored by column.
+};
+
+// A condition on the symbols that could not be proved.
+struct SizeCheck {
+  Dim non_negative;
+  std::string message;
+};
+
+// A symbol that goes up by `step` from each launch to the next. No stride
+// depends on it, so a device can keep it in its own memory and replay one
+// recording of the program.
+struct LiveSymbol {
+  std::string name;
+  int64_t step = 1;
+};
+
+struct Program {
+  // The external buffers come first, under the caller's numbers.
+  std::vector<BufferPlan> buffers;
+  std::vector<Step> steps;
+  int64_t arena_bytes = 0;
+  SymbolRanges symbols;  // Every symbol that the program uses.
+  std::optional<LiveSymbol> live;
+  std::vector<SizeCheck> checks;
+
+  // Whether the program can run at these sizes.
+  absl::Status Admits(const SymbolValues& sizes) const;
+};
+
+// The error for an index that a step found out of range.
+absl::Status IndexError(const Step& step, const attention::Fault& fault);
+
+}  // namespace graft

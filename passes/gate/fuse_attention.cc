@@ -1,0 +1,75 @@
+#include "graft/passes/fuse_attention.h"
+
+#include <algorithm>
+
+#include "graft/ir/support/status.h"
+#include "graft/ir/support/text.h"
+#include "graft/ir/verifier.h"
+#include "graft/passes/gate/selection.h"
+#include "graft/passes/recognition/recognise.h"
+
+namespace graft {
+namespace {
+
+absl::Status CheckKernelName(const std::string& name,
+                             const FuseOptions& options) {
+  std::vector<std::string> names;
+  for (const KernelEnvelope& kernel : options.capability.kernels) {
+    if (kernel.backend == options.backend &&
+        kernel.kind != AttentionKind::kBackward)
+      names.push_back(kernel.name);
+  }
+  if (name.empty() || std::ranges::count(names, name) > 0)
+    return absl::OkStatus();
+  return InvalidArgument("no {} kernel is named {}; there are: {}",
+                         Name(options.backend), Quote(name),
+                         names.empty() ? "none" : Join(names, ", "));
+}
+
+// A Branch has the name of its result, but its site keeps the one that it had
+// before, so that pins hold for a saved graph too. The attention op bears that
+// name, with a suffix if the text form had to tell it from others in its arm.
+std::string SiteName(const Region& region, const Candidate& candidate) {
+  if (!candidate.site || !region.nodes[candidate.site->root].Is<Branch>())
+    return candidate.node;
+  const Region& arm = candidate.site->fused;
+  const std::string& name = FindAttention(arm)->name;
+  const std::string stem = name.substr(0, name.rfind('.'));
+  if (name.empty()) return candidate.node;
+  const bool shared = std::ranges::any_of(arm.nodes, [&](const Node& node) {
+    return node.name == stem && !node.Is<Parameter>();
+  });
+  return shared ? stem : name;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<Remark>> FuseAttention(Graph& graph,
+                                                  const FuseOptions& options) {
+  GRAFT_RETURN_IF_ERROR(Verify(graph));
+  GRAFT_RETURN_IF_ERROR(CheckKernelName(options.arm.kernel, options));
+  for (const SitePin& pin : options.arm.pins)
+    GRAFT_RETURN_IF_ERROR(CheckKernelName(pin.kernel.value_or(""), options));
+  std::vector<Candidate> candidates = FindCandidates(graph);
+  std::vector<std::string> names;
+  names.reserve(candidates.size());
+  for (Candidate& candidate : candidates)
+    names.push_back(candidate.node = SiteName(graph.body, candidate));
+  GRAFT_ASSIGN_OR_RETURN(const std::vector<ArmRequest> requests,
+                         RequestsBySite(options.arm, names));
+  Selector selector(graph, options);
+  std::vector<Remark> remarks;
+  for (Candidate& candidate : candidates) {
+    remarks.push_back(candidate.site
+                          ? selector.Consider(candidate.node,
+                                              *std::move(candidate.site),
+                                              requests[remarks.size()])
+                          : selector.Decline(candidate.node, candidate.miss));
+    if (!candidate.site) remarks.back().kind = Name(candidate.kind);
+  }
+  GRAFT_ASSIGN_OR_RETURN(
+      graph, In("fuse-attention", EmitBranches(graph, selector.emissions())));
+  return remarks;
+}
+
+}  // namespace graft

@@ -1,0 +1,171 @@
+#include "graft/passes/gate/selection.h"
+
+#include "graft/ir/support/status.h"
+#include "graft/passes/gate/cost.h"
+
+namespace graft {
+
+AttentionProblem ProblemOf(const Region& fused, const PhaseSizes& phase) {
+  const Node& node = *FindAttention(fused);
+  const std::vector<Type> operands = fused.types(node.operands);
+  AttentionProblem problem;
+  std::visit(
+      [&](const auto& op) {
+        if constexpr (requires { op.kernel; })
+          problem = DescribeProblem(op, operands);
+      },
+      node.op);
+  problem.ranges = phase.ranges;
+  problem.typical = phase.typical;
+  return problem;
+}
+
+ArmChoice ChoiceFor(const Branch& branch, const std::string& phase) {
+  for (const ArmChoice& choice : branch.choices) {
+    if (choice.phase == phase) return choice;
+  }
+  return branch.choices.empty() ? ArmChoice{} : branch.choices[0];
+}
+
+Selector::Selector(const Graph& graph, const FuseOptions& options)
+    : graph_(graph), options_(options) {
+  for (const Phase& phase :
+       options.phases.empty() ? DefaultPhases(graph) : options.phases)
+    phases_.emplace_back(graph, phase);
+}
+
+Admission Selector::Require(const AttentionProblem& problem,
+                            const std::string& kernel) const {
+  if (kernel.empty())
+    return ChooseKernel(problem, options_.capability, options_.backend);
+  FlashArmCapability named = options_.capability;
+  std::erase_if(named.kernels, [&](const KernelEnvelope& envelope) {
+    return envelope.name != kernel;
+  });
+  Admission admission = ChooseKernel(problem, named, options_.backend);
+  Decision& decision = admission.decision;
+  if (decision.reason == Reason::kNoKernel) {
+    decision.text = fmt::format("{} does not compute {} attention", kernel,
+                                Name(problem.kind));
+  }
+  if (decision.admitted()) return admission;
+  if (const Admission other = Require(problem, ""); other.decision.admitted())
+    decision.remedy =
+        fmt::format("name {} instead, or no kernel", other.kernel);
+  return admission;
+}
+
+Admission Selector::Prefer(const AttentionProblem& problem,
+                           const std::string& kernel) const {
+  Admission admission = Require(problem, kernel);
+  return admission.decision.admitted() ? admission : Require(problem, "");
+}
+
+void Selector::SelectFastest(const AttentionProblem& problem,
+                             const ArmRequest& request,
+                             PhaseOutcome& outcome) const {
+  std::optional<double> decomposed;
+  const Measurement* fused = nullptr;
+  for (const Measurement& time : request.measurements) {
+    if (time.phase != outcome.phase) continue;
+    if (time.kernel.empty()) {
+      decomposed = time.microseconds;
+    } else if ((request.kernel.empty() || time.kernel == request.kernel) &&
+               (fused == nullptr || time.microseconds < fused->microseconds) &&
+               Require(problem, time.kernel).decision.admitted()) {
+      fused = &time;
+    }
+  }
+  if (!decomposed || fused == nullptr) {
+    outcome.decision.text = "a measurement is missing";
+    return;
+  }
+  outcome.measured = true;
+  outcome.kernel = fused->kernel;
+  outcome.fused_us = fused->microseconds;
+  outcome.decomposed_us = decomposed;
+  outcome.arm = fused->microseconds < *decomposed ? 1 : 0;
+  outcome.decision.text =
+      fmt::format("measured {:.1f} us fused, {:.1f} us decomposed",
+                  fused->microseconds, *decomposed);
+}
+
+PhaseOutcome Selector::Decide(const Site& site, const PhaseSizes& phase,
+                              const ArmRequest& request) const {
+  const ArmPolicy policy = request.policy;
+  const auto* existing = graph_.body.nodes[site.root].As<Branch>();
+  if (existing != nullptr && existing->backend != options_.backend) {
+    return {phase.name,
+            {Reason::kNoDevice,
+             fmt::format("arm 1 is pinned to {}", Name(existing->backend)),
+             "optimise the original model for this target"}};
+  }
+  if (existing == nullptr && options_.backend == Backend::kCpu &&
+      policy != ArmPolicy::kFused && policy != ArmPolicy::kMeasured) {
+    return {phase.name,
+            {Reason::kNotRequested, "the CPU gets a fused arm only on request",
+             "pass --arm fused"}};
+  }
+  const AttentionProblem problem = ProblemOf(site.fused, phase);
+  const bool as_saved = existing != nullptr && policy == ArmPolicy::kAuto;
+  const ArmChoice saved =
+      as_saved ? ChoiceFor(*existing, phase.name) : ArmChoice{};
+  const Admission admission = saved.phase == phase.name
+                                  ? Prefer(problem, saved.kernel)
+                                  : Require(problem, request.kernel);
+  PhaseOutcome outcome{phase.name, admission.decision, admission.kernel};
+  if (!admission.decision.admitted()) return outcome;
+  outcome.fused_us = admission.microseconds;
+  outcome.decomposed_us =
+      DecomposedCost(site.original, phase.typical, admission.device);
+  const auto select = [&](int64_t arm, std::string why) {
+    outcome.arm = static_cast<int>(arm);
+    outcome.decision.text = std::move(why);
+    return outcome;
+  };
+  if (policy == ArmPolicy::kMeasured) {
+    SelectFastest(problem, request, outcome);
+    return outcome;
+  }
+  if (policy != ArmPolicy::kAuto)
+    return select(policy == ArmPolicy::kFused ? 1 : 0, "as requested");
+  if (as_saved) return select(saved.arm, "as saved");
+  if (!outcome.fused_us || !outcome.decomposed_us)
+    return select(0, "a cost is unknown");
+  return select(*outcome.fused_us < *outcome.decomposed_us ? 1 : 0,
+                fmt::format("estimated {:.1f} us fused, {:.1f} us decomposed",
+                            *outcome.fused_us, *outcome.decomposed_us));
+}
+
+Remark Selector::Consider(std::string label, Site site,
+                          const ArmRequest& request) {
+  const AttentionProblem problem = ProblemOf(site.fused, phases_[0]);
+  Remark remark{.node = std::move(label),
+                .kind = std::string(Name(problem.kind)),
+                .description = problem.ToString()};
+  Branch branch{options_.backend, {}};
+  bool admitted = false;
+  for (const PhaseSizes& phase : phases_) {
+    const PhaseOutcome& outcome =
+        remark.phases.emplace_back(Decide(site, phase, request));
+    branch.choices.push_back({phase.name, outcome.arm, outcome.kernel});
+    admitted = admitted || outcome.decision.admitted();
+  }
+  // A saved choice must not outlive a request that its site declines.
+  const auto* existing = graph_.body.nodes[site.root].As<Branch>();
+  if (existing == nullptr ? admitted
+                          : existing->backend == options_.backend &&
+                                request.policy != ArmPolicy::kAuto &&
+                                (admitted || !request.kernel.empty()))
+    emissions_.push_back({std::move(site), std::move(branch)});
+  return remark;
+}
+
+Remark Selector::Decline(std::string label, const Decision& miss) const {
+  Remark remark{.node = std::move(label)};
+  for (const PhaseSizes& phase : phases_)
+    remark.phases.push_back({phase.name, miss});
+  return remark;
+}
+
+}  // namespace graft

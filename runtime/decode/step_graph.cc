@@ -1,0 +1,380 @@
+#include "graft/runtime/decode/step_graph.h"
+
+#include <algorithm>
+
+#include "graft/backends/calls/sample_rules.h"
+#include "graft/ir/decoder_names.h"
+#include "graft/ir/folding_builder.h"
+#include "graft/ir/support/status.h"
+#include "graft/ir/support/text.h"
+#include "graft/ir/verifier.h"
+#include "graft/passes/hoist_slice.h"
+
+namespace graft {
+namespace {
+
+using sampling::Settings;
+
+// Builds a graph along with the places of its inputs and outputs.
+class PlacingBuilder : public Builder {
+ public:
+  explicit PlacingBuilder(StepGraph& step) : step_(step) {}
+
+  Value PlacedInput(const std::string& name, const Type& type,
+                    const Placement& placement) {
+    step_.layout.inputs.push_back(placement);
+    return Input(name, type);
+  }
+
+  void PlacedOutput(const std::string& name, Value value,
+                    const Placement& placement) {
+    step_.layout.outputs.push_back(placement);
+    outputs_.emplace_back(name, value);
+  }
+
+  // A member of each row's Settings.
+  Value Setting(const std::string& name, DType dtype, size_t byte_offset) {
+    const auto elements = [&](size_t bytes) {
+      return static_cast<int64_t>(bytes) / SizeOf(dtype);
+    };
+    return PlacedInput(name, {dtype, {batch()}},
+                       {StepGraph::kSettings,
+                        elements(byte_offset),
+                        {elements(sizeof(Settings))}});
+  }
+
+  // Copies the step's graph, and returns its results.
+  std::vector<Value> Resume() {
+    const Graph& graph = step_.graph;
+    std::vector<Value> inputs;
+    for (const Value parameter : graph.body.parameters()) {
+      inputs.push_back(
+          Input(graph.body.node(parameter).name, graph.body.type(parameter)));
+    }
+    std::vector<Value> results = Inline(graph.body, inputs);
+    for (size_t i = 0; i < results.size(); ++i)
+      outputs_.emplace_back(graph.result_names[i], results[i]);
+    return results;
+  }
+
+  void Pick(Value logits) {
+    const Dim column = Dim::Symbol(kPastSymbol) + Dim::Symbol(kNewSymbol);
+    const Value tokens = Add(
+        Sample{column},
+        {ReshapeTo(logits, step_.buffers[StepGraph::kLogits].shape),
+         Setting("temperature", DType::kF32, offsetof(Settings, temperature)),
+         Setting("top_p", DType::kF32, offsetof(Settings, top_p)),
+         Setting("top_k", DType::kI64, offsetof(Settings, top_k)),
+         Setting("seed", DType::kI64, offsetof(Settings, seed)),
+         Setting("draw", DType::kI64, offsetof(Settings, draw))},
+        "next_tokens");
+    PlacedOutput("next_tokens", tokens,
+                 {StepGraph::kNextTokens, column * batch()});
+  }
+
+  absl::Status FinishStep(SymbolRanges symbols) {
+    GRAFT_ASSIGN_OR_RETURN(step_.graph, Finish(outputs_, std::move(symbols)));
+    return absl::OkStatus();
+  }
+
+ private:
+  Dim batch() const { return step_.buffers[StepGraph::kTokens].shape[1]; }
+
+  StepGraph& step_;
+  std::vector<std::pair<std::string, Value>> outputs_;
+};
+
+class StepBuilder {
+ public:
+  StepBuilder(const Graph& model, const StepOptions& options)
+      : model_(model),
+        caches_(FindCachePairs(model)),
+        batch_(options.batch),
+        padded_(options.rows == RowLayout::kPadded) {
+    step_.capacity = options.capacity;
+    if (!caches_.empty()) step_.cache = CacheKind::kGrowing;
+  }
+
+  absl::StatusOr<StepGraph> Build() {
+    GRAFT_RETURN_IF_ERROR(BindSymbols());
+    GRAFT_ASSIGN_OR_RETURN(const Graph model,
+                           SubstituteSymbols(model_, bindings_));
+    step_.buffers.resize(StepGraph::kFirstCache);
+    step_.buffers[StepGraph::kTokens] = {DType::kI64,
+                                         {step_.capacity + 1, batch_}};
+    step_.buffers[StepGraph::kSettings] = {DType::kI8,
+                                           {batch_, sizeof(Settings)}};
+    std::vector<Value> arguments;
+    for (const Value parameter : model.body.parameters()) {
+      const Node& node = model.body.node(parameter);
+      GRAFT_ASSIGN_OR_RETURN(
+          arguments.emplace_back(),
+          In("input " + Quote(node.name), Supply(node.name, node.types[0])));
+    }
+    const std::vector<Value> results = b_.Inline(model.body, arguments);
+    GRAFT_RETURN_IF_ERROR(b_.status());
+    const auto result = [&](std::string_view name) {
+      return results[std::find(model.result_names.begin(),
+                               model.result_names.end(), name) -
+                     model.result_names.begin()];
+    };
+    GRAFT_RETURN_IF_ERROR(AddLastLogits(result(kLogits)));
+    for (const CachePair& cache : caches_)
+      b_.PlacedOutput(cache.present_name, result(cache.present_name),
+                      cache_places_[cache.past_name]);
+    ranges_[kLastSymbol] = {0, 1};
+    GRAFT_RETURN_IF_ERROR(b_.FinishStep(ranges_));
+    // What the model derives from its mask is now known.
+    GRAFT_ASSIGN_OR_RETURN(step_.graph, Simplify(step_.graph));
+    return std::move(step_);
+  }
+
+ private:
+  bool fixed() const { return step_.cache == CacheKind::kFixed; }
+
+  void Bind(const Dim& dim, const Dim& value) {
+    const std::string* name = dim.AsSymbol();
+    if (name == nullptr || !bindings_.try_emplace(*name, value).second) return;
+    // What the model allows of its size limits ours.
+    const Range allowed = dim.Bounds(model_.symbols);
+    if (const std::string* ours = value.AsSymbol()) {
+      Range& range = ranges_[*ours];
+      range = {std::max(range.min, allowed.min),
+               std::min(range.max, allowed.max)};
+    } else if (!value.is_constant()) {
+      step_.capacity = std::min(step_.capacity, allowed.max);
+    }
+  }
+
+  void BindRows(std::string_view input, const Dim& columns) {
+    const Value value = model_.FindParameter(input);
+    if (!value.valid() || model_.body.type(value).rank() != 2) return;
+    Bind(model_.body.type(value).shape[0], batch_);
+    Bind(model_.body.type(value).shape[1], columns);
+  }
+
+  absl::Status BindSymbols() {
+    const Value ids = model_.FindParameter(kInputIds);
+    if (!ids.valid() || model_.body.type(ids).rank() != 2 ||
+        !model_.FindResult(kLogits).valid()) {
+      return InvalidArgument(
+          "not a decoder: it needs an input {} of rank 2 and an output {}",
+          kInputIds, kLogits);
+    }
+    const Shape& shape = model_.body.type(ids).shape;
+    if (!shape[0].Bounds(model_.symbols).Contains(batch_)) {
+      return InvalidArgument("{} is {}, which does not take a batch of {}",
+                             kInputIds, model_.body.type(ids).ToString(),
+                             batch_);
+    }
+    ranges_[kNewSymbol].min = 1;
+    if (shape[1] == 1 || caches_.empty()) ranges_[kNewSymbol].max = 1;
+    const Dim tokens = caches_.empty() ? past_ + new_ : new_;
+    BindRows(kInputIds, tokens);
+    for (const CachePair& cache : caches_)
+      GRAFT_RETURN_IF_ERROR(
+          In("input " + Quote(cache.past_name), BindCache(cache, shape[1])));
+    BindRows(kAttentionMask, fixed() ? step_.capacity : past_ + new_);
+    BindRows(kPositionIds, tokens);
+    ranges_[kPastSymbol].max =
+        std::min(ranges_[kPastSymbol].max, step_.capacity - 1);
+    ranges_[kNewSymbol].max = std::min(ranges_[kNewSymbol].max, step_.capacity);
+    return absl::OkStatus();
+  }
+
+  absl::Status BindCache(const CachePair& cache, const Dim& added) {
+    const Type& past = model_.body.type(cache.past);
+    const Type& present = model_.body.type(cache.present);
+    if (past.rank() >= 3) Bind(past.shape[0], batch_);
+    for (int axis = 0; axis < past.rank(); ++axis) {
+      Type grown = past;
+      grown.shape[axis] = past.shape[axis] + added;
+      if (grown != present || past.shape[axis].AsSymbol() == nullptr) continue;
+      Bind(past.shape[axis], past_);
+      return absl::OkStatus();
+    }
+    if (past != present || past.rank() < 2) {
+      return Unimplemented(
+          "{} becomes {}; a cache must grow by the new tokens or keep its size",
+          past.ToString(), present.ToString());
+    }
+    // A cache that is written by index may take that index from the mask.
+    const bool by_mask = model_.body.node(cache.present).Is<Scatter>() &&
+                         model_.FindParameter(kAttentionMask).valid();
+    if (!by_mask && !model_.FindParameter(kPositionIds).valid() &&
+        !model_.FindParameter(kCachePosition).valid()) {
+      return InvalidArgument("a cache of fixed size needs an input {} or {}",
+                             kPositionIds, kCachePosition);
+    }
+    const Dim& tokens = past.shape.end()[-2];
+    if (tokens == 0)
+      return InvalidArgument("{} has no room for a token", past.ToString());
+    if (tokens.is_constant())
+      step_.capacity =
+          fixed() ? std::min(step_.capacity, tokens.offset()) : tokens.offset();
+    Bind(tokens, step_.capacity);
+    step_.cache = CacheKind::kFixed;
+    return absl::OkStatus();
+  }
+
+  // The value for one of the model's inputs.
+  absl::StatusOr<Value> Supply(const std::string& name, const Type& type) {
+    for (const std::string& symbol : ElementCount(type.shape).Symbols()) {
+      if (!ranges_.contains(symbol))
+        return InvalidArgument("nothing gives its size {}",
+                               QuoteIfNeeded(symbol));
+    }
+    if (std::any_of(
+            caches_.begin(), caches_.end(),
+            [&](const CachePair& cache) { return cache.past_name == name; })) {
+      Type& room = step_.buffers.emplace_back(type);
+      for (Dim& extent : room.shape)
+        extent = extent.Substitute({{kPastSymbol, step_.capacity}});
+      return b_.PlacedInput(
+          name, type,
+          cache_places_[name] = {static_cast<int>(step_.buffers.size() - 1), 0,
+                                 DenseStrides(room.shape)});
+    }
+    const Dim first = caches_.empty() ? 0 : past_;
+    const bool single =
+        ranges_[kNewSymbol].max == 1 && ConstantExtents(type.shape);
+    const Dim count = caches_.empty() ? past_ + new_ : single ? 1 : new_;
+    if (name == kInputIds) {
+      return AsDeclared(
+          b_.PlacedInput(name, {DType::kI64, {batch_, count}},
+                         {StepGraph::kTokens, first * batch_, {1, batch_}}),
+          type);
+    }
+    if (name == kPositionIds || name == kCachePosition) {
+      const Value columns =
+          b_.Apply(Fn::kAdd, {b_.Add(Iota{count}), b_.Add(Size{first})});
+      const bool by_row = name == kPositionIds && padded_ && type.rank() == 2 &&
+                          type.shape[0] == batch_;
+      return AsDeclared(by_row ? OwnPositions(columns) : columns, type);
+    }
+    if (name == kAttentionMask && type.rank() == 2) return Mask(type);
+    return Unimplemented(
+        "the decode loop has no value for {}; it gives {}, {}, {}, {} and "
+        "past_key_values.* that have a present.*",
+        type.ToString(), kInputIds, kAttentionMask, kPositionIds,
+        kCachePosition);
+  }
+
+  // A vector serves every row.
+  absl::StatusOr<Value> AsDeclared(Value value, const Type& type) {
+    const Shape shape = b_.type(value).shape;
+    value = b_.CastTo(value, type.dtype);
+    if (type.rank() > 0 && ElementCount(type.shape) == ElementCount(shape))
+      return b_.ReshapeTo(value, type.shape);
+    if (type.shape == Shape{batch_, ElementCount(shape)})
+      return b_.Add(Broadcast{type.shape}, {value});
+    return Unimplemented(
+        "{} does not fit a batch of {} of any length; export with dynamic "
+        "sizes",
+        type.ToString(), batch_);
+  }
+
+  // Padding has position 0.
+  Value OwnPositions(Value columns) {
+    const Value shift =
+        b_.ReshapeTo(b_.Setting("shift", DType::kI64, offsetof(Settings, draw)),
+                     {batch_, 1});
+    return b_.Apply(Fn::kMax, b_.Apply(Fn::kAdd, {columns, shift}), 0);
+  }
+
+  absl::StatusOr<Value> Mask(const Type& type) {
+    if (!fixed() && !padded_)
+      return b_.Add(Broadcast{type.shape}, {b_.Scalar(type.dtype, 1)});
+    const Dim& columns = type.shape[1];
+    const auto live = [&] {
+      return b_.Apply(Fn::kLt,
+                      {b_.Add(Iota{columns}), b_.Add(Size{past_ + new_})});
+    };
+    if (!padded_) return AsDeclared(live(), type);
+    if (fixed() ? columns != step_.capacity
+                : columns != past_ + new_ && columns != past_ + 1) {
+      return Unimplemented("{} does not fit a cache of {} tokens",
+                           type.ToString(), step_.capacity);
+    }
+    step_.buffers[StepGraph::kMask] = {DType::kBool, {batch_, step_.capacity}};
+    const Value unpadded = b_.PlacedInput(
+        std::string(kAttentionMask), {DType::kBool, {batch_, columns}},
+        {StepGraph::kMask, 0, {step_.capacity, 1}});
+    return AsDeclared(
+        fixed() ? b_.Apply(Fn::kAnd, {unpadded, live()}) : unpadded, type);
+  }
+
+  absl::Status AddLastLogits(Value logits) {
+    Shape shape = b_.type(logits).shape;
+    if (shape.size() == 2 && shape[0] == batch_)
+      shape.insert(shape.begin() + 1, 1);
+    if (shape.size() < 2 || !shape.back().is_constant() || shape.back() == 0 ||
+        ElementCount({shape.begin(), shape.end() - 2}) != batch_) {
+      return InvalidArgument("{} is {}, not [batch, tokens, vocabulary]",
+                             kLogits, b_.type(logits).ToString());
+    }
+    // Widening changes no value, so the logits are read before it.
+    const Node& node = b_.region().node(logits);
+    if (node.Is<Cast>() &&
+        node.types[0].dtype == AtLeastF32(node.types[0].dtype) &&
+        IsHalf(b_.type(node.operands[0]).dtype))
+      logits = node.operands[0];
+    const DType dtype =
+        IsHalf(b_.type(logits).dtype) ? b_.type(logits).dtype : DType::kF32;
+    step_.buffers[StepGraph::kLogits] = {dtype, {batch_, shape.back()}};
+    const int64_t axis = std::ssize(shape) - 2;
+    const Dim last = Dim::Symbol(kLastSymbol);
+    b_.PlacedOutput("last_logits",
+                    b_.Add(Slice{axis, shape[axis] - last, last},
+                           {b_.ReshapeTo(b_.CastTo(logits, dtype), shape)}),
+                    {StepGraph::kLogits});
+    return absl::OkStatus();
+  }
+
+  const Graph& model_;
+  const std::vector<CachePair> caches_;
+  const int64_t batch_;
+  const bool padded_;
+  const Dim past_ = Dim::Symbol(kPastSymbol);
+  const Dim new_ = Dim::Symbol(kNewSymbol);
+  std::map<std::string, Dim> bindings_;
+  SymbolRanges ranges_;
+  std::map<std::string, Placement> cache_places_;
+  StepGraph step_;
+  PlacingBuilder b_{step_};
+};
+
+}  // namespace
+
+absl::StatusOr<StepGraph> MakeStepGraph(const Graph& model,
+                                        const StepOptions& options) {
+  GRAFT_RETURN_IF_ERROR(Verify(model));
+  return StepBuilder(model, options).Build();
+}
+
+absl::Status ComputeOnlyLastLogits(StepGraph& step) {
+  GRAFT_ASSIGN_OR_RETURN(step.graph, HoistSlice(step.graph, 0));
+  // Their buffer is dense in any shape, and a reshape would be a copy to it.
+  Region& body = step.graph.body;
+  while (body.node(body.results[0]).Is<Reshape>())
+    body.results[0] = body.node(body.results[0]).operands[0];
+  body = RemoveDeadNodes(std::move(body));
+  return absl::OkStatus();
+}
+
+absl::Status AddPick(StepGraph& step) {
+  PlacingBuilder b(step);
+  b.Pick(b.Resume()[0]);
+  return b.FinishStep(step.graph.symbols);
+}
+
+absl::StatusOr<StepGraph> MakePickGraph(const StepGraph& step) {
+  StepGraph pick{.buffers = step.buffers};
+  PlacingBuilder b(pick);
+  b.Pick(b.PlacedInput("last_logits", step.buffers[StepGraph::kLogits],
+                       {StepGraph::kLogits}));
+  GRAFT_RETURN_IF_ERROR(b.FinishStep(step.graph.symbols));
+  return pick;
+}
+
+}  // namespace graft

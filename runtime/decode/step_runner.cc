@@ -1,0 +1,336 @@
+#include "graft/runtime/decode/step_runner.h"
+
+#include <algorithm>
+
+#include "graft/ir/support/status.h"
+#include "graft/passes/padding.h"
+
+namespace graft {
+namespace {
+
+constexpr int64_t kTokenBytes = sizeof(int64_t);
+
+int64_t ByteSize(const Type& type) {
+  return ElementCount(type.shape).offset() * SizeOf(type.dtype);
+}
+
+}  // namespace
+
+int64_t Longest(std::span<const Tokens> sequences) {
+  return std::ssize(*std::ranges::max_element(sequences, {}, &Tokens::size));
+}
+
+absl::StatusOr<std::unique_ptr<StepRunner>> StepRunner::Create(
+    const Graph& model, std::shared_ptr<Device> device,
+    const DecoderOptions& options) {
+  std::unique_ptr<StepRunner> runner(new StepRunner);
+  runner->device_ = std::move(device);
+  GRAFT_RETURN_IF_ERROR(runner->Prepare(model, options));
+  return runner;
+}
+
+absl::Status StepRunner::Prepare(const Graph& model,
+                                 const DecoderOptions& options) {
+  GRAFT_ASSIGN_OR_RETURN(
+      step_, MakeStepGraph(model, {options.capacity, options.batch}));
+  chunk_ = std::min(options.prompt_chunk, step_.graph.symbols[kNewSymbol].max);
+  settings_.resize(options.batch);
+  GRAFT_RETURN_IF_ERROR(AllocateBuffers(step_));
+  GRAFT_ASSIGN_OR_RETURN(unpadded_, MakePlans(step_, options, &remarks_));
+  // Both sets of plans are made now, so that no later call compiles.
+  if (options.batch > 1) GRAFT_RETURN_IF_ERROR(PreparePadded(model, options));
+  GRAFT_ASSIGN_OR_RETURN(const StepGraph pick, MakePickGraph(step_));
+  GRAFT_ASSIGN_OR_RETURN(
+      pick_, Plan::Create(pick.graph, {}, pick.layout, buffers_, *device_));
+  for (std::unique_ptr<Marker>& marker : markers_) {
+    GRAFT_ASSIGN_OR_RETURN(marker, device_->NewMarker());
+  }
+  step_.graph = {};
+  counts_at_start_ = device_->counts();
+  return absl::OkStatus();
+}
+
+// A model that cannot take padding still serves rows of one length.
+absl::Status StepRunner::PreparePadded(const Graph& model,
+                                       const DecoderOptions& options) {
+  const absl::Status refusal = CheckTakesPadding(model);
+  absl::StatusOr<StepGraph> step =
+      refusal.ok() ? MakeStepGraph(model, {options.capacity, options.batch,
+                                           RowLayout::kPadded})
+                   : refusal;
+  if (!step.ok()) {
+    padded_ = step.status();
+    return absl::OkStatus();
+  }
+  GRAFT_RETURN_IF_ERROR(AllocateBuffers(*step));
+  step_.buffers = step->buffers;
+  padded_ = MakePlans(*std::move(step), options, nullptr);
+  return padded_.status();
+}
+
+absl::Status StepRunner::AllocateBuffers(const StepGraph& step) {
+  buffers_.resize(step.buffers.size());
+  for (size_t i = 0; i < buffers_.size(); ++i) {
+    if (buffers_[i] != nullptr || step.buffers[i].rank() == 0) continue;
+    GRAFT_ASSIGN_OR_RETURN(
+        buffers_[i],
+        In("KV cache", AllocateFor(*device_, step.buffers[i], {})));
+  }
+  buffers_[StepGraph::kNextTokens] = buffers_[StepGraph::kTokens];
+  return absl::OkStatus();
+}
+
+absl::StatusOr<StepRunner::Plans> StepRunner::MakePlans(
+    StepGraph step, const DecoderOptions& options,
+    std::vector<Remark>* remarks) const {
+  const Phase prompt{kPromptPhase, {{kNewSymbol, {1, chunk_}}}};
+  const Phase decode{kDecodePhase,
+                     {{kNewSymbol, {1, 1}}, {kLastSymbol, {1, 1}}}};
+  GRAFT_ASSIGN_OR_RETURN(
+      std::vector<Remark> made,
+      FuseFor(step.graph, *device_, options.arm,
+              chunk_ > 1 ? std::vector{prompt, decode} : std::vector{decode}));
+  if (remarks != nullptr) *remarks = std::move(made);
+  GRAFT_RETURN_IF_ERROR(ComputeOnlyLastLogits(step));
+  step.layout.fusions = options.fusions;
+  const auto plan_for = [&](const Phase& phase) {
+    return In(phase.name,
+              Plan::Create(step.graph, phase, step.layout, buffers_, *device_));
+  };
+  Plans plans;
+  if (chunk_ > 1) {
+    GRAFT_ASSIGN_OR_RETURN(plans.prompt, plan_for(prompt));
+  }
+  GRAFT_RETURN_IF_ERROR(AddPick(step));
+  if (step.cache != CacheKind::kAbsent) step.layout.live = {kPastSymbol};
+  GRAFT_ASSIGN_OR_RETURN(plans.decode, plan_for(decode));
+  return plans;
+}
+
+void* StepRunner::ColumnAt(int64_t column) const {
+  return static_cast<int64_t*>(buffers_[StepGraph::kTokens].get()) +
+         column * std::ssize(settings_);
+}
+
+// A model over a fixed capacity may read or write any of its cache, so there is
+// no way back but from the start.
+void StepRunner::Forget(int64_t first_column) {
+  if (first_column >= cached_) return;
+  needs_zeros_ = step_.cache == CacheKind::kFixed;
+  cached_ = needs_zeros_ ? 0 : first_column;
+  sound_ = std::min(sound_, cached_);
+  has_logits_ = false;
+}
+
+void StepRunner::Cut(int64_t row, int64_t length) {
+  Forget(padding(row) + length);
+}
+
+// Rows cannot move in the cache, so a change of padding starts them over.
+absl::Status StepRunner::Align(std::span<const Tokens> sequences) {
+  const int64_t width = Longest(sequences);
+  const auto shortest = std::ranges::min_element(sequences, {}, &Tokens::size);
+  const bool padded = std::ssize(*shortest) < width;
+  if (padded && !padded_.ok()) {
+    return In(fmt::format("sequences of {} and {} tokens need padding",
+                          shortest->size(), width),
+              padded_.status());
+  }
+  bool moved = false;
+  for (size_t row = 0; row < sequences.size(); ++row) {
+    const int64_t draw = std::ssize(sequences[row]) - width;
+    moved |= std::exchange(settings_[row].draw, draw) != draw;
+  }
+  if (!moved) return absl::OkStatus();
+  Forget(0);
+  plans_ = padded ? &*padded_ : &unpadded_;
+  if (padded) GRAFT_RETURN_IF_ERROR(WriteMask());
+  return WriteSettings();
+}
+
+absl::Status StepRunner::WriteMask() const {
+  std::vector<uint8_t> mask(settings_.size() * capacity(), 1);
+  for (size_t row = 0; row < settings_.size(); ++row)
+    std::fill_n(mask.begin() + row * capacity(), padding(row), 0);
+  return device_->Write(buffers_[StepGraph::kMask].get(), mask.data(),
+                        std::ssize(mask));
+}
+
+absl::Status StepRunner::WriteSettings() const {
+  return device_->Write(buffers_[StepGraph::kSettings].get(), settings_.data(),
+                        std::span(settings_).size_bytes());
+}
+
+absl::Status StepRunner::WriteColumns(std::span<const Tokens> sequences,
+                                      int64_t first, int64_t end) const {
+  Tokens columns;
+  for (int64_t column = first; column < end; ++column) {
+    for (size_t row = 0; row < sequences.size(); ++row) {
+      columns.push_back(
+          column < padding(row) ? 0 : sequences[row][column - padding(row)]);
+    }
+  }
+  return device_->Write(ColumnAt(first), columns.data(),
+                        std::ssize(columns) * kTokenBytes);
+}
+
+absl::Status StepRunner::Launch(Plan& plan, int64_t past, int64_t added,
+                                bool last) {
+  if (std::exchange(needs_zeros_, false)) {
+    for (size_t i = StepGraph::kFirstCache; i < buffers_.size(); ++i) {
+      GRAFT_RETURN_IF_ERROR(
+          device_->Zero(buffers_[i].get(), ByteSize(step_.buffers[i])));
+    }
+  }
+  sizes_[kPastSymbol] = past;
+  sizes_[kNewSymbol] = added;
+  sizes_[kLastSymbol] = last ? 1 : 0;
+  cached_ = past + added;
+  has_logits_ = last;
+  positions_ += step_.cache == CacheKind::kAbsent ? cached_ : added;
+  absl::Status status = plan.Launch(sizes_);
+  if (!status.ok()) Forget(past);
+  return status;
+}
+
+absl::Status StepRunner::Wait() {
+  absl::Status status;
+  if (plans_->prompt != nullptr) status = plans_->prompt->Wait();
+  status.Update(plans_->decode->Wait());
+  if (!status.ok()) Forget(sound_);
+  sound_ = cached_;
+  return status;
+}
+
+absl::Status StepRunner::QueuePrompt(std::span<const Tokens> sequences) {
+  const int64_t width = Longest(sequences);
+  if (step_.cache == CacheKind::kAbsent) {
+    GRAFT_RETURN_IF_ERROR(WriteColumns(sequences, cached_, width));
+    return Launch(*plans_->decode, width - 1, 1, true);
+  }
+  while (cached_ < width) {
+    const int64_t end = std::min(cached_ + chunk_, width);
+    // A decode step writes the column after its own, so none is written early.
+    GRAFT_RETURN_IF_ERROR(WriteColumns(sequences, cached_, end));
+    const bool single = end - cached_ == 1;
+    GRAFT_RETURN_IF_ERROR(Launch(single ? *plans_->decode : *plans_->prompt,
+                                 cached_, end - cached_,
+                                 single || end == width));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status StepRunner::CatchUp(std::span<const Tokens> sequences) {
+  GRAFT_RETURN_IF_ERROR(Align(sequences));
+  const int64_t width = Longest(sequences);
+  if (cached_ == width && has_logits_) return absl::OkStatus();
+  Forget(width - 1);
+  absl::Status status = QueuePrompt(sequences);
+  status.Update(Wait());
+  return status;
+}
+
+absl::StatusOr<std::vector<double>> StepRunner::ProfileLastStep(
+    std::span<const Tokens> sequences) {
+  GRAFT_RETURN_IF_ERROR(CatchUp(sequences));
+  const int64_t past = cached_ - 1;
+  Forget(past);
+  return plans_->decode->Profile(
+      {{kPastSymbol, past}, {kNewSymbol, 1}, {kLastSymbol, 1}});
+}
+
+absl::StatusOr<Tensor> StepRunner::ReadLogits() const {
+  Tensor logits(step_.buffers[StepGraph::kLogits].dtype,
+                {std::ssize(settings_), vocabulary()});
+  GRAFT_RETURN_IF_ERROR(device_->Read(logits.mutable_data(),
+                                      buffers_[StepGraph::kLogits].get(),
+                                      logits.byte_size()));
+  return logits.Cast(DType::kF32);
+}
+
+absl::Status StepRunner::Begin(std::span<const Tokens> sequences,
+                               const Sampling& sampling) {
+  GRAFT_RETURN_IF_ERROR(Align(sequences));
+  uint64_t seed = sampling.seed;
+  for (sampling::Settings& row : settings_) {
+    row = {static_cast<float>(std::min<double>(
+               sampling.temperature, std::numeric_limits<float>::max())),
+           static_cast<float>(sampling.top_p), sampling.top_k,
+           static_cast<int64_t>(seed++), row.draw};
+  }
+  GRAFT_RETURN_IF_ERROR(WriteSettings());
+  const int64_t width = Longest(sequences);
+  if (!has_logits_) Forget(width - 1);
+  return cached_ == width - 1 ? WriteColumns(sequences, cached_, width)
+                              : CatchUp(sequences);
+}
+
+absl::Status StepRunner::Queue(int64_t column) {
+  if (cached_ < column) return Launch(*plans_->decode, column - 1, 1, true);
+  return pick_->Launch({{kPastSymbol, column - 1}, {kNewSymbol, 1}});
+}
+
+int64_t StepRunner::lookahead() const {
+  if (!runs_behind()) return 0;
+  // The first step ahead reads a wanted token, so it never has to be undone.
+  return step_.cache == CacheKind::kFixed ? 1 : kLookahead;
+}
+
+absl::Status StepRunner::Mark(int64_t column) {
+  return runs_behind() ? markers_[column % kLookahead]->Set() : Wait();
+}
+
+absl::Status StepRunner::Await(int64_t column, std::span<int64_t> tokens) {
+  return runs_behind()
+             ? markers_[column % kLookahead]->Read(
+                   tokens.data(), ColumnAt(column), tokens.size_bytes())
+             : device_->Read(tokens.data(), ColumnAt(column),
+                             tokens.size_bytes());
+}
+
+absl::StatusOr<Tokens> StepRunner::ReadAll(int64_t first, int64_t end) const {
+  Tokens tokens((end - first) * std::ssize(settings_));
+  GRAFT_RETURN_IF_ERROR(device_->Read(tokens.data(), ColumnAt(first),
+                                      std::ssize(tokens) * kTokenBytes));
+  return tokens;
+}
+
+absl::Status StepRunner::Fault() {
+  absl::Status status = Wait();
+  status.Update(Internal("a step's fault was lost"));
+  return status;
+}
+
+absl::Status StepRunner::End(std::span<const Tokens> sequences) {
+  int64_t kept = capacity() + 1;
+  for (size_t row = 0; row < sequences.size(); ++row)
+    kept = std::min(kept, padding(row) + std::ssize(sequences[row]));
+  // The step that picked the last kept column was sound, as were those before.
+  // Later ones are dropped, as if they had not been queued, where that is free.
+  if (cached_ > sound_) {
+    sound_ = std::max(sound_, std::min(kept - 1, cached_));
+    if (step_.cache != CacheKind::kFixed) Forget(sound_);
+  }
+  Forget(kept);
+  absl::Status status = Wait();
+  return absl::IsInvalidArgument(status) || absl::IsOutOfRange(status)
+             ? absl::OkStatus()
+             : status;
+}
+
+DecoderStats StepRunner::stats() const {
+  const Plan& decode = *plans_->decode;
+  const DeviceCounts counts = device_->counts();
+  return {.capacity = capacity(),
+          .vocabulary = vocabulary(),
+          .prompt_fused_sites =
+              (plans_->prompt ? *plans_->prompt : decode).fused_sites(),
+          .decode_fused_sites = decode.fused_sites(),
+          .positions = positions_,
+          .recordings = unpadded_.decode->recordings() +
+                        (padded_.ok() ? padded_->decode->recordings() : 0),
+          .allocations = counts.allocations - counts_at_start_.allocations,
+          .kernel_loads = counts.kernel_loads - counts_at_start_.kernel_loads};
+}
+
+}  // namespace graft

@@ -1,0 +1,353 @@
+// Compiles kernels for every architecture. It needs NVRTC, but no GPU.
+#include "graft/backends/cuda/jit/compiler.h"
+
+#include <absl/strings/match.h>
+
+#include "graft/backends/catalog.h"
+#include "graft/backends/cuda/backward/backward.h"
+#include "graft/backends/cuda/codegen/codegen.h"
+#include "graft/backends/cuda/flash/varlen.h"
+#include "graft/backends/cuda/launchers.h"
+#include "graft/ir/support/parallel.h"
+#include "graft/lowering/lowering.h"
+#include "graft/passes/fuse_attention.h"
+#include "graft/passes/resolve.h"
+#include "graft/runtime/calls/direct_call.h"
+#include "graft/tests/support/attention_case.h"
+#include "graft/tests/support/every_op.h"
+#include "graft/tests/support/fusion_case.h"
+
+namespace graft::test {
+namespace {
+
+using cuda::GpuLimits;
+
+// The program for a GPU of this architecture.
+Program ProgramFor(Graph graph, int sm, const std::string& kernel = "",
+                   const Fusions& fusions = {}) {
+  const Phase phase{kRunPhase, {{"rows", {2, 9}}}};
+  Must(FuseAttention(graph, {Backend::kCuda,
+                             {BuiltinKernels(), {TypicalGpu(sm)}},
+                             {ArmPolicy::kFused, kernel},
+                             {phase}}));
+  graph = Must(ResolveBranches(graph, phase, TypicalGpu(sm), BuiltinKernels()))
+              .graph;
+  LoweringOptions layout{.fusions = fusions};
+  layout.inputs.resize(graph.body.parameters().size(), {0});
+  layout.outputs.resize(graph.body.results.size(), {1});
+  return Must(Lower(graph, layout));
+}
+
+std::vector<cuda::KernelSource> SourcesFor(const Graph& graph, int sm,
+                                           const std::string& kernel = "",
+                                           const Fusions& fusions = {}) {
+  const Program program = ProgramFor(graph, sm, kernel, fusions);
+  std::vector<cuda::KernelSource> sources;
+  for (const Step& step : program.steps) {
+    const cuda::Launcher launcher =
+        Must(MakeLauncher(step, program, GpuLimits::Typical(sm)));
+    sources.insert(sources.end(), launcher.sources.begin(),
+                   launcher.sources.end());
+  }
+  return sources;
+}
+
+// Causal attention of 16 heads over a prompt.
+Graph PromptGraph(std::string_view op, DType dtype, int64_t length,
+                  int64_t width) {
+  return ParseGraph(
+      fmt::format("graph(%q: {0}, %k: {0}, %v: {0}) {{ %o = {1}(%q, %k, %v) "
+                  "{{causal=true}} return %o }}",
+                  Type{dtype, {1, 16, length, width}}.ToString(), op));
+}
+
+AttentionCase PlainCase(DType dtype, int64_t group, int64_t queries,
+                        int64_t width) {
+  const Tensor cache(dtype, {1, 1, 64, width});
+  return {{.causal = true},
+          {Tensor(dtype, {1, group, queries, width}), cache, cache}};
+}
+
+// For `tokens` causal tokens of 16 heads, by the kernel that the gate picks
+// unless the options name one.
+cuda::BackwardPlan BackwardPlanFor(int sm, DType dtype, int64_t tokens,
+                                   int64_t width, Attention options = {}) {
+  alignas(16) std::array<char, 16> memory = {};
+  const TensorRef x = TensorRef::Dense(&memory, dtype, {1, 16, tokens, width});
+  options.causal = true;
+  return {
+      Must(MakeCall(TypicalGpu(sm),
+                    BackwardArguments{x, x, x, x, {}, x, x, x, x, options})),
+      GpuLimits::Typical(sm), nullptr};
+}
+
+class CompileTest : public testing::TestWithParam<int> {
+ protected:
+  // Returns the compiler's logs.
+  static std::vector<std::string> CompileAll(
+      const std::vector<cuda::KernelSource>& sources) {
+    std::vector<std::string> logs(sources.size());
+    ParallelFor(sources.size(), [&](size_t i) {
+      EXPECT_LE(sources[i].shared_bytes,
+                GpuLimits::Typical(GetParam()).shared_per_block)
+          << sources[i].text;
+      const absl::StatusOr<cuda::Compiled> compiled =
+          cuda::Compile(sources[i].text, {GetParam()});
+      ASSERT_OK(compiled) << sources[i].text;
+      logs[i] = compiled->log + sources[i].text;
+      // The second is how ptxas says that warpgroup products will not overlap.
+      for (const char* fault : {"warning", "Performance Loss"})
+        EXPECT_THAT(logs[i], testing::Not(testing::HasSubstr(fault)));
+    });
+    return logs;
+  }
+};
+
+TEST_P(CompileTest, GeneratedKernels) {
+  std::vector<cuda::KernelSource> sources = {cuda::AdvanceSource(0, 1),
+                                             cuda::PaddedCudnn::Source()};
+  // The types take turns, so each is compiled for some architecture.
+  const DType dtype =
+      std::array{DType::kBF16, DType::kF16, DType::kF32, DType::kF64,
+                 DType::kF8E4M3}[GetParam() % 7 % 5];
+  for (const Graph& graph : {EveryFunction(dtype), EveryFunction(DType::kBool),
+                             EveryCast(dtype), EveryStructuralOp(dtype)}) {
+    for (cuda::KernelSource& source : SourcesFor(graph, GetParam()))
+      sources.push_back(std::move(source));
+  }
+  EXPECT_GT(CompileAll(sources).size(), 50);
+}
+
+TEST_P(CompileTest, CommonAttentionKernelsDoNotSpill) {
+  std::vector<cuda::KernelSource> sources;
+  for (const AttentionCase& c :
+       {PlainCase(DType::kBF16, 4, 1, 128), PlainCase(DType::kF16, 4, 4, 64),
+        PlainCase(DType::kBF16, 2, 1, 256), PlainCase(DType::kF32, 4, 1, 128),
+        PlainCase(DType::kF32, 1, 100, 256)}) {
+    sources.push_back(SourcesFor(c.ToGraph(), GetParam()).at(0));
+  }
+  for (const Graph& graph :
+       {PromptGraph("attention", DType::kBF16, 4096, 128),
+        PromptGraph("attention", DType::kF32, 4096, 64),
+        PromptGraph("linear_attention", DType::kBF16, 4096, 64)})
+    sources.push_back(SourcesFor(graph, GetParam()).at(0));
+  for (const std::string& log : CompileAll(sources))
+    EXPECT_THAT(log, testing::HasSubstr(" 0 bytes spill stores"));
+}
+
+TEST_P(CompileTest, OnlyALargeMergeHasALaunchOfItsOwn) {
+  const auto sources = [](int heads, int kv_heads) {
+    return SourcesFor(
+        ParseGraph(fmt::format(
+            "graph(%q: f16[1,{},1,128], %k: f16[1,{},32768,128]) {{ %o = "
+            "attention(%q, %k, %k) return %o }}",
+            heads, kv_heads)),
+        GetParam());
+  };
+  EXPECT_EQ(sources(32, 16).size(), 1);
+  EXPECT_THAT(CompileAll({sources(32, 1).at(1)}).at(0),
+              testing::HasSubstr(" 0 bytes spill stores"));
+}
+
+TEST_P(CompileTest, AMergeTakesTheScoreProgramOfItsLaunch) {
+  Random random(GetParam());
+  CompileAll({SourcesFor(RandomProgramOnOneCache(random).ToGraph(), GetParam())
+                  .at(1)});
+}
+
+TEST_P(CompileTest, AttentionKernelsWithRandomOptions) {
+  Random random(GetParam());
+  std::vector<cuda::KernelSource> sources;
+  while (sources.size() < 4) {
+    const AttentionCase c =
+        sources.empty() ? RandomPrompt(random) : RandomCase(random);
+    sources.push_back(SourcesFor(c.ToGraph(), GetParam()).at(0));
+  }
+  CompileAll(sources);
+}
+
+TEST_P(CompileTest, FusedStepsDoNotSpill) {
+  const int sm = GetParam();
+  Random random(sm);
+  const LayerShape shape = {
+      .dtype = std::array{DType::kBF16, DType::kF16, DType::kF32}[sm % 7 % 3],
+      .batch = sm % 2 == 0 ? 1 : 8};
+  const std::string kernel(shape.dtype == DType::kF32 ? kFlashGeneral
+                                                      : kFlashDecode);
+  std::vector<cuda::KernelSource> sources =
+      SourcesFor(DecoderLayers(shape, random), sm, kernel, AllFusions());
+  std::erase_if(sources, [](const cuda::KernelSource& source) {
+    return !absl::StrContains(source.text, "Project<") &&
+           !absl::StrContains(source.text, "FlashAndAppend<");
+  });
+  EXPECT_EQ(sources.size(), 6);
+  // The others differ from these three only in sizes and arithmetic.
+  sources.resize(3);
+  for (const std::string& log : CompileAll(sources))
+    EXPECT_THAT(log, testing::HasSubstr(" 0 bytes spill stores"));
+}
+
+TEST_P(CompileTest, SamplingKernelDoesNotSpill) {
+  const Graph graph = ParseGraph(fmt::format(
+      "graph(%x: {}[2,999], %f: f32[2], %i: i64[2]) {{ %o = sample(%x, %f, %f, "
+      "%i, %i, %i) return %o }}",
+      std::array{"bf16", "f16", "f32"}[GetParam() % 7 % 3]));
+  EXPECT_THAT(CompileAll(SourcesFor(graph, GetParam())).at(0),
+              testing::HasSubstr(" 0 bytes spill stores"));
+}
+
+TEST_P(CompileTest, LinearAttentionKernels) {
+  const DType dtype = GetParam() % 3 == 0 ? DType::kF16 : DType::kF32;
+  std::vector<cuda::KernelSource> sources =
+      SourcesFor(PromptGraph("linear_attention", dtype, 999, 72), GetParam());
+  sources.push_back(SourcesFor(PromptGraph("linear_attention", dtype, 1, 256),
+                               GetParam(), "linear_recurrent")
+                        .at(0));
+  EXPECT_EQ(CompileAll(sources).size(), 3);
+}
+
+// Types, widths and passes take turns, so that each is compiled for some
+// architecture. The fastest blocks fill the registers: mma.sync spills one on
+// sm_100, and 3xTF32 up to 64, which smaller tiles avoid at a greater cost.
+TEST_P(CompileTest, BackwardKernelsHardlySpill) {
+  const int sm = GetParam();
+  std::vector<cuda::KernelSource> sources;
+  std::vector<int> most_bytes;
+  int turn = sm % 7;
+  for (const KernelEnvelope& kernel : BuiltinKernels()) {
+    if (kernel.kind != AttentionKind::kBackward || !kernel.library.empty() ||
+        !kernel.sm.Contains(sm))
+      continue;
+    const DType dtype =
+        *std::next(kernel.dtypes.begin(), sm % 11 % std::ssize(kernel.dtypes));
+    const std::vector<cuda::KernelSource> own =
+        BackwardPlanFor(sm, dtype, 4096, 32 << ++turn % 3,
+                        {.kernel = kernel.name})
+            .Sources();
+    for (int i = 0; i < std::ssize(own); ++i) {
+      if (i != turn % 2 && sm != 75 && kernel.name != kBackwardHopper) continue;
+      sources.push_back(own[i]);
+      most_bytes.push_back(kernel.name == kBackwardTf32  ? 320
+                           : kernel.name == kBackwardMma ? 16
+                                                         : 0);
+    }
+  }
+  const std::vector<std::string> logs = CompileAll(sources);
+  EXPECT_EQ(logs.size(), sm == 90 ? 6 : 3);
+  for (size_t i = 0; i < logs.size(); ++i) {
+    constexpr std::string_view kBefore = "stack frame, ";
+    EXPECT_LE(std::stoi(logs[i].substr(logs[i].find(kBefore) + kBefore.size())),
+              most_bytes[i])
+        << logs[i];
+  }
+}
+
+TEST_P(CompileTest, BackwardBlocksFitAndTheirWorkspaceIsLinear) {
+  for (const DType dtype : {DType::kF16, DType::kF32}) {
+    for (const int64_t tokens : {1024, 131072}) {
+      for (const int64_t width : {1, 32, 64, 96, 128}) {
+        const cuda::BackwardPlan plan =
+            BackwardPlanFor(GetParam(), dtype, tokens, width);
+        EXPECT_LT(plan.workspace_bytes(), (40 << 20) + 12 * 16 * tokens);
+        for (const cuda::KernelSource& source : plan.Sources()) {
+          EXPECT_LE(source.shared_bytes,
+                    GpuLimits::Typical(GetParam()).shared_per_block);
+        }
+      }
+    }
+  }
+}
+
+TEST(CompilerTest, HopperKernels) {
+  for (const Graph& graph :
+       {PromptGraph("attention", DType::kF16, 4096, 64),
+        PromptGraph("attention", DType::kF16, 4096, 256),
+        PromptGraph("linear_attention", DType::kBF16, 4096, 128)}) {
+    const cuda::KernelSource source = SourcesFor(graph, 90).at(0);
+    EXPECT_THAT(source.text, testing::HasSubstr("wgmma"));
+    EXPECT_THAT(Must(cuda::Compile(source.text, {90})).log,
+                testing::Not(testing::HasSubstr("Performance Loss")));
+  }
+}
+
+TEST(CompilerTest, ALongPromptNeedsNoMemoryForEachScore) {
+  for (const auto& [op, kernel] : {std::pair("attention", kFlashHopper),
+                                   {"attention", kFlashPrompt},
+                                   {"attention", kFlashGeneral},
+                                   {"linear_attention", kLinearHopper},
+                                   {"linear_attention", kLinearChunked},
+                                   {"linear_attention", kLinearRecurrent}}) {
+    const Program program = ProgramFor(
+        PromptGraph(op, DType::kBF16, 131072, 128), 90, std::string(kernel));
+    ASSERT_EQ(program.steps.size(), 1) << kernel;
+    EXPECT_EQ(program.arena_bytes, 0) << kernel;
+    EXPECT_LT(
+        Must(MakeLauncher(program.steps[0], program, GpuLimits::Typical(90)))
+            .workspace_bytes,
+        64 << 20)
+        << kernel;
+  }
+}
+
+TEST_P(CompileTest, PackedAttentionKernels) {
+  std::vector<cuda::KernelSource> sources = {cuda::RmsNormSource(DType::kBF16)};
+  // The types take turns. Each is compiled with and without the conversions of
+  // sm_89.
+  const DType cache =
+      GetParam() % 20 == 0 || GetParam() == 75 ? DType::kI8 : DType::kF8E4M3;
+  // A prompt and a decode token are appended to a copy of a paged cache.
+  std::array<float, 2> memory = {};
+  const auto tensor = [&](DType dtype, Extents shape) {
+    return TensorRef::Dense(memory.data(), dtype, std::move(shape));
+  };
+  const TensorRef rows = tensor(DType::kBF16, {41, 2, 64});
+  const TensorRef starts = tensor(DType::kI32, {3});
+  const TensorRef pool =
+      tensor(cache, {9, cache == DType::kI8 ? 64 : 3, 2, 64});
+  const TensorRef table = tensor(DType::kF32, {99, 32});
+  const TensorRef scale = tensor(DType::kF32, {});
+  const TensorRef present = TensorRef::Dense(&memory[1], cache, pool.shape);
+  using enum VarlenInput;
+  const attention::VarlenCall packed = Must(attention::MakeVarlenCall(
+      {.inputs = {kKey, kValue, kPastKey, kPastValue, kKvcacheStart, kRopeCos,
+                  kRopeSin, kKScale, kVScale},
+       .kernel = std::string(GetParam() >= 80 ? kFlashPrompt : kFlashGeneral)},
+      std::array{rows, starts, starts, rows, rows, pool, pool,
+                 tensor(DType::kI32, {2, 20}), table, table, scale, scale},
+      {rows, {}, present, present}));
+  const std::vector<cuda::KernelSource> own =
+      cuda::VarlenPlan(packed, GpuLimits::Typical(GetParam())).Sources();
+  // Either attention launch may have a merge after it.
+  EXPECT_THAT(own.size(), testing::AllOf(testing::Ge(5), testing::Le(7)));
+  sources.insert(sources.end(), own.begin(), own.end());
+  CompileAll(sources);
+}
+
+TEST(CompilerTest, ProductWhoseDepthIsAMultipleOfTheTile) {
+  // Two leading axes that cannot merge keep it from cuBLASLt.
+  const Graph graph = ParseGraph(
+      "graph(%a: f32[2,7,5,80], %b: f32[2,1,80,138]) { %c = matmul(%a, %b) "
+      "return %c }");
+  EXPECT_OK(cuda::Compile(SourcesFor(graph, 90).at(0).text, {90}));
+}
+
+INSTANTIATE_TEST_SUITE_P(, CompileTest,
+                         testing::Values(75, 80, 86, 89, 90, 100, 120),
+                         [](const auto& instance) {
+                           return fmt::format("sm_{}", instance.param);
+                         });
+
+TEST(CodegenTest, NamesFromAModelStayOutOfTheSource) {
+  const Graph graph = ParseGraph(R"(symbol "evil symbol" in [1, 5]
+    graph(%"evil input": f32["evil symbol"]) { %"evil node" = exp(%"evil input") return %"evil node" })");
+  EXPECT_THAT(SourcesFor(graph, 90).at(0).text,
+              testing::Not(testing::HasSubstr("evil")));
+}
+
+TEST(CompilerTest, AFailureIncludesTheLog) {
+  EXPECT_ERROR(cuda::Compile("int x = undeclared_name;", {90}),
+               "undeclared_name");
+}
+
+}  // namespace
+}  // namespace graft::test

@@ -1,0 +1,90 @@
+// The kernels that CMAKE_CUDA_ARCHITECTURES embeds. This program has only the
+// smallest of them, for sm_80 and sm_90. It needs NVRTC, but no GPU.
+#include "graft/backends/catalog.h"
+#include "graft/backends/cuda/backward/backward.h"
+#include "graft/backends/cuda/caller.h"
+#include "graft/backends/cuda/dense.h"
+#include "graft/runtime/calls/direct_call.h"
+#include "graft/runtime/precompile/common_kernels.h"
+#include "graft/tests/support/testing.h"
+
+namespace graft::test {
+namespace {
+
+TEST(PrecompiledTest, TheCacheGivesAnEmbeddedKernelWithoutCompiling) {
+  const TemporaryFolder folder;
+  EXPECT_EQ(cuda::PrecompiledKernels().size(), 4);
+  for (const DType dtype : {DType::kF16, DType::kBF16}) {
+    const std::string source = cuda::RoundToHalfSource(dtype);
+    for (const int sm : {80, 90}) {
+      EXPECT_EQ(Must(cuda::CompileCached(source, {sm}, folder.path())),
+                Must(cuda::Compile(source, {sm})).image);
+    }
+  }
+  EXPECT_THAT(folder.Files(), testing::IsEmpty());
+
+  const std::string source = cuda::RoundToHalfSource(DType::kF16);
+  ASSERT_OK(cuda::CompileCached(source, {86}, folder.path()));
+  ASSERT_OK(cuda::CompileCached(source, {90, true}, folder.path()));
+  ASSERT_OK(cuda::CompileCached(source + "\n", {90}, folder.path()));
+  EXPECT_EQ(folder.Files().size(), 3);
+}
+
+class CommonKernelsTest : public testing::TestWithParam<int> {
+ protected:
+  template <class Plan, class Arguments>
+  void ExpectCovered(const Arguments& arguments) {
+    const auto call = Must(MakeCall(TypicalGpu(GetParam()), arguments));
+    for (const cuda::KernelSource& source :
+         Plan(call, limits_, nullptr).Sources()) {
+      EXPECT_TRUE(common_.contains(source.text))
+          << arguments.query.type().ToString() << " on "
+          << arguments.key.type().ToString();
+    }
+  }
+
+  // Of any order of magnitude.
+  int64_t Size(int bits) { return random_.Int(1, 1 << random_.Int(0, bits)); }
+
+  static TensorRef Unread(DType dtype, Extents shape) {
+    return TensorRef::Dense(reinterpret_cast<void*>(16), dtype,
+                            std::move(shape));
+  }
+
+  Random random_{7};
+  cuda::GpuLimits limits_ = cuda::GpuLimits::Typical(GetParam());
+  std::set<std::string> common_ = Must(CommonKernelSources(GetParam()));
+};
+
+TEST_P(CommonKernelsTest, ServeEveryCuflashShapeAndGroupedDecodeStep) {
+  for (int i = 0; i < 300; ++i) {
+    limits_.multiprocessors = static_cast<int>(random_.Int(40, 148));
+    const Extents rows = {Size(6), Size(5), Size(14)};
+    const TensorRef x =
+        Unread(random_.Pick({DType::kF32, DType::kF16, DType::kBF16}),
+               {rows[0], rows[1], rows[2], random_.Pick({32, 64, 128})});
+    const Attention options = {.scale = 0.1, .causal = random_.OneIn(2)};
+    ExpectCovered<cuda::DensePlan>(
+        FlashArguments{.query = x,
+                       .key = x,
+                       .value = x,
+                       .output = x,
+                       .log_sum_exp = Unread(DType::kF32, rows),
+                       .options = options});
+    ExpectCovered<cuda::BackwardPlan>(
+        BackwardArguments{x, x, x, x, {}, x, x, x, x, options});
+    if (!IsHalf(x.dtype) || x.shape[3] < 64) continue;
+    const TensorRef step =
+        Unread(x.dtype, {rows[0], rows[1] * random_.Int(1, 8), 1, x.shape[3]});
+    ExpectCovered<cuda::DensePlan>(FlashArguments{.query = step,
+                                                  .key = x,
+                                                  .value = x,
+                                                  .output = step,
+                                                  .options = options});
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, CommonKernelsTest, testing::Values(75, 80, 89, 90));
+
+}  // namespace
+}  // namespace graft::test
