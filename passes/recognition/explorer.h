@@ -41,8 +41,7 @@ std::vector<Affine> Unbroadcast(std::span<const Affine> index,
 // The one number that every element of `value` is, if that is a constant.
 std::optional<double> UniformConstant(const Region& region, Value value);
 
-// f16 and wider: the types that fused arithmetic need not round to.
-bool IsReal(DType dtype);
+// Between f16 and wider types, which fused arithmetic need not round to.
 bool IsPrecisionCast(const Region& region, const Node& node);
 bool IsReduction(const Node& node, Reduction kind);
 // A matmul or a sum: what may contract two tensors.

@@ -123,8 +123,8 @@ std::optional<Element> Formula::AsElement(Expr x) const {
 }
 
 Expr Formula::Bare(Expr x) const {
-  while (terms_[x].form == Form::kCast && IsReal(terms_[x].type) &&
-         IsReal(terms_[terms_[x].of[0]].type))
+  while (terms_[x].form == Form::kCast && IsArithmeticFloat(terms_[x].type) &&
+         IsArithmeticFloat(terms_[terms_[x].of[0]].type))
     x = terms_[x].of[0];
   return x;
 }

@@ -78,9 +78,10 @@ class SoftmaxArm {
 
   // Without the casts that only widen it.
   Expr Narrowest(Expr x) const {
-    while (f_[x].form == Form::kCast && IsReal(f_[f_[x].of[0]].type) &&
+    while (f_[x].form == Form::kCast &&
+           IsArithmeticFloat(f_[f_[x].of[0]].type) &&
            SizeOf(f_[f_[x].of[0]].type) < SizeOf(f_[x].type) &&
-           IsReal(f_[x].type))
+           IsArithmeticFloat(f_[x].type))
       x = f_[x].of[0];
     return x;
   }
