@@ -4,9 +4,14 @@
 set(GRAFT_DLPACK_HEADER "${GRAFT_DEPS_DIR}/dlpack/tvm_ffi/include/dlpack/dlpack.h"
     CACHE FILEPATH "dlpack.h of DLPack 1.1 or a later 1.x")
 
-if(NOT EXISTS "${GRAFT_DLPACK_HEADER}" AND NOT FETCHCONTENT_FULLY_DISCONNECTED
+if(NOT FETCHCONTENT_FULLY_DISCONNECTED
    AND GRAFT_DEPS_DIR STREQUAL "${PROJECT_SOURCE_DIR}/.deps")
-  execute_process(COMMAND "${PROJECT_SOURCE_DIR}/scripts/setup" --headers)
+  # A wheel is often built where there is no GPU, for a machine that has one.
+  if(SKBUILD AND GRAFT_WITH_CUDA)
+    execute_process(COMMAND "${PROJECT_SOURCE_DIR}/scripts/setup" --cuda-headers)
+  elseif(NOT EXISTS "${GRAFT_DLPACK_HEADER}")
+    execute_process(COMMAND "${PROJECT_SOURCE_DIR}/scripts/setup" --headers)
+  endif()
 endif()
 if(NOT EXISTS "${GRAFT_DLPACK_HEADER}")
   message(FATAL_ERROR "DLPack's header is missing: run scripts/setup, or set "

@@ -1,6 +1,7 @@
 # docs/building.md describes these.
 
 option(GRAFT_WITH_CUDA "Build the CUDA backend if its headers are found" ON)
+option(GRAFT_REQUIRE_CUDA "Fail without the headers of CUDA or of cuDNN" OFF)
 option(GRAFT_BUILD_RUNTIME "Build more than graft::ir and graft::passes" ON)
 option(GRAFT_INSTALL "Add the install and package targets" ${PROJECT_IS_TOP_LEVEL})
 option(GRAFT_WERROR "Treat warnings as errors" OFF)

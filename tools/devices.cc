@@ -19,7 +19,7 @@ absl::StatusOr<std::shared_ptr<Device>> ChosenDevice(
   if (arguments.device == "auto" &&
       Describe(*device).backend == Backend::kCpu) {
     for (const absl::Status& cause : cuda::UnusableGpus())
-      fmt::print(stderr, "Running on the CPU, because of {}\n", Message(cause));
+      fmt::print(stderr, "Running on the CPU: {}\n", Message(cause));
   }
   return device;
 }

@@ -1,14 +1,13 @@
 #include "graft/backends/cuda/cuda_device.h"
+#include "graft/backends/cuda/driver/cudnn_library.h"
 #include "graft/backends/cuda/driver/driver.h"
 #include "graft/backends/cuda/libraries/blas.h"
-#include "graft/backends/cuda/libraries/cudnn_attention.h"
 
 namespace graft::cuda {
 namespace {
 
 std::vector<absl::StatusOr<DeviceInfo>> DescribeGpus() {
-  int count = 0;
-  if (LoadDriver().ok()) Driver().cuDeviceGetCount(&count);
+  const int count = static_cast<int>(GpuArchitectures().size());
   std::vector<absl::StatusOr<DeviceInfo>> gpus;
   gpus.reserve(count);
   for (int ordinal = 0; ordinal < count; ++ordinal)
@@ -18,9 +17,7 @@ std::vector<absl::StatusOr<DeviceInfo>> DescribeGpus() {
 
 absl::StatusOr<std::string> DriverVersion() {
   GRAFT_RETURN_IF_ERROR(LoadDriver().status());
-  int version = 0;
-  GRAFT_RETURN_IF_ERROR(GRAFT_CU(cuDriverGetVersion, &version));
-  return fmt::format("{}.{}", version / 1000, version % 1000 / 10);
+  return CudaVersionText(Driver().version);
 }
 
 absl::StatusOr<std::string> CompilerVersion() {
@@ -39,6 +36,7 @@ Topology UsableGpus() {
 }
 
 std::vector<absl::Status> UnusableGpus() {
+  if (!DriverFault().ok()) return {DriverFault()};
   std::vector<absl::Status> causes;
   for (const absl::StatusOr<DeviceInfo>& gpu : DescribeGpus()) {
     if (!gpu.ok()) causes.push_back(gpu.status());
@@ -51,8 +49,9 @@ std::vector<Finding> Survey() {
                                    {"NVRTC", CompilerVersion()},
                                    {"cuBLASLt", BlasVersion()},
                                    {"cuDNN", CudnnVersion()}};
-  for (const absl::Status& cause : UnusableGpus())
-    findings.push_back({"GPU", cause});
+  for (const absl::StatusOr<DeviceInfo>& gpu : DescribeGpus()) {
+    if (!gpu.ok()) findings.push_back({"GPU", gpu.status()});
+  }
   return findings;
 }
 

@@ -148,5 +148,22 @@ TEST_P(OpsTest, BadIndexIsAnErrorAndTheSessionGoesOn) {
 
 GRAFT_ON_BOTH_BACKENDS(OpsTest);
 
+using ProductsTest = OpsTest;
+
+// cuBLASLt has none before sm_80, so there they are generated.
+TEST_P(ProductsTest, OfBf16MatchTheReference) {
+  Check(ParseGraph(R"(
+    symbol rows in [2, 1000]
+    graph(%x: bf16[rows,70,136], %w: bf16[136,200]) {
+      %plain = matmul(%x, %w)
+      %xt = transpose(%x) {order=[0,2,1]}
+      %batched = matmul(%x, %xt)
+      return %plain, %batched
+    })"),
+        OpTolerance(DType::kBF16));
+}
+
+GRAFT_ON_EVERY_ARCHITECTURE(ProductsTest);
+
 }  // namespace
 }  // namespace graft::test

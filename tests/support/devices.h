@@ -11,6 +11,13 @@
 
 namespace graft::test {
 
+// Whether a test must fail, not skip, for want of a GPU or of NVIDIA's
+// libraries.
+inline bool GpuIsRequired() {
+  const char* setting = std::getenv("GRAFT_REQUIRE_GPU");
+  return setting != nullptr && std::string_view(setting) == "1";
+}
+
 // The parameter is "cpu", "cuda", or "sm_NN": the GPU, made to take the code
 // paths and shared memory limits of that older architecture.
 class DeviceTest : public testing::TestWithParam<const char*> {
@@ -18,20 +25,17 @@ class DeviceTest : public testing::TestWithParam<const char*> {
   void SetUp() override {
     const std::string name = GetParam();
     if (name.starts_with("sm_")) as_sm_ = std::stoi(name.substr(3));
+    if (name != "cpu" && !GpuIsRequired() && cuda::UsableGpus().empty())
+      GTEST_SKIP() << "needs a GPU: " << OpenDevice("cuda").status().message();
+    if (const Topology gpus = as_sm_ > 0 ? cuda::UsableGpus() : Topology();
+        !gpus.empty() && gpus[0].sm < as_sm_)
+      GTEST_SKIP() << gpus[0].ToString() << " cannot stand in for " << name;
     absl::StatusOr<std::shared_ptr<Device>> opened =
         as_sm_ > 0 ? absl::StatusOr<std::shared_ptr<Device>>(
                          cuda::OpenDevice(0, as_sm_))
                    : OpenDevice(name);
-    if (opened.ok()) {
-      device_ = *std::move(opened);
-      return;
-    }
-    const char* required = std::getenv("GRAFT_REQUIRE_GPU");
-    // A GPU that is too old to stand in for another is still a GPU.
-    if (required != nullptr && std::string_view(required) == "1" &&
-        cuda::UsableGpus().empty())
-      FAIL() << opened.status();
-    GTEST_SKIP() << "needs a GPU: " << opened.status().message();
+    ASSERT_OK(opened);
+    device_ = *std::move(opened);
   }
 
   const std::shared_ptr<Device>& device() const { return device_; }

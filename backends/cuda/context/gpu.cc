@@ -6,32 +6,21 @@
 #include <set>
 
 #include "graft/backends/catalog.h"
+#include "graft/backends/cuda/driver/cudnn_library.h"
 #include "graft/backends/cuda/driver/driver.h"
-#include "graft/backends/cuda/libraries/cudnn_attention.h"
 #include "graft/ir/support/parallel.h"
 #include "graft/ir/support/progress.h"
 
 namespace graft::cuda {
 namespace {
 
+// Graphs have had edges for programmatic dependent launches since CUDA 12.3.
+constexpr int kRecordsOverlapsSince = 12030;
+
 int Attribute(CUdevice device, CUdevice_attribute attribute) {
   int value = 0;
   Driver().cuDeviceGetAttribute(&value, attribute, device);
   return value;
-}
-
-// Machine code if NVRTC knows the GPU; PTX if the GPU is newer than NVRTC.
-absl::StatusOr<CompileTarget> TargetFor(int sm) {
-  GRAFT_ASSIGN_OR_RETURN(const CompilerInfo compiler, DescribeCompiler());
-  int best = 0;
-  for (const int known : compiler.architectures) {
-    if (known <= sm) best = std::max(best, known);
-  }
-  if (best == 0)
-    return Unavailable(
-        "NVRTC {} does not compile for sm_{}; an older NVRTC may",
-        compiler.version, sm);
-  return CompileTarget{best, best != sm};
 }
 
 }  // namespace
@@ -57,19 +46,16 @@ int GpuLimits::BlocksSharing(int bytes) const {
 
 absl::StatusOr<DeviceInfo> Gpu::Describe(int ordinal) {
   GRAFT_RETURN_IF_ERROR(LoadDriver().status());
-  int count = 0;
-  GRAFT_RETURN_IF_ERROR(GRAFT_CU(cuDeviceGetCount, &count));
-  if (ordinal < 0 || ordinal >= count)
+  const std::vector<int> architectures = GpuArchitectures();
+  if (ordinal < 0 || ordinal >= std::ssize(architectures))
     return OutOfRange("there is no cuda:{}; the driver sees {} GPUs", ordinal,
-                      count);
+                      architectures.size());
   CUdevice device = 0;
   std::array<char, 256> name = {};
   GRAFT_RETURN_IF_ERROR(GRAFT_CU(cuDeviceGet, &device, ordinal));
   GRAFT_RETURN_IF_ERROR(
       GRAFT_CU(cuDeviceGetName, name.data(), name.size() - 1, device));
-  DeviceInfo info = TypicalGpu(
-      10 * Attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
-      Attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR));
+  DeviceInfo info = TypicalGpu(architectures[ordinal]);
   info.ordinal = ordinal;
   info.name = name.data();
   if (CudnnVersion().ok()) info.libraries.emplace(kCudnn);
@@ -227,6 +213,9 @@ absl::Status Gpu::LaunchWith(const Kernel& kernel, int64_t blocks,
     return OutOfRange("a launch of {} blocks is above the limit of {}", blocks,
                       INT32_MAX);
   const Scope scope(*this);
+  const bool overlaps = ordering == Ordering::kOverlapsPrevious &&
+                        target_.sm >= 90 &&
+                        Driver().version >= kRecordsOverlapsSince;
   CUlaunchAttribute early = {
       .id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
   early.value.programmaticStreamSerializationAllowed = 1;
@@ -240,9 +229,7 @@ absl::Status Gpu::LaunchWith(const Kernel& kernel, int64_t blocks,
       .sharedMemBytes = static_cast<unsigned>(kernel.shared_bytes),
       .hStream = stream,
       .attrs = &early,
-      .numAttrs = ordering == Ordering::kOverlapsPrevious && target_.sm >= 90
-                      ? 1U
-                      : 0U};
+      .numAttrs = overlaps ? 1U : 0U};
   void* argument = const_cast<void*>(params);
   return GRAFT_CU(cuLaunchKernelEx, &config, kernel.function, &argument,
                   nullptr);

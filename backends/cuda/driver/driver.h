@@ -3,11 +3,22 @@
 
 #include <cuda.h>
 
+#include <vector>
+
 #include "graft/backends/cuda/driver/dynamic_library.h"
 #include "graft/ir/support/status.h"
 
+// CUDA 13's header renames this to a function that came with CUDA 12.8.
+#undef cuEventElapsedTime
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" CUresult cuEventElapsedTime(float*, CUevent, CUevent);
+
 namespace graft::cuda {
 
+// The least driver, as 1000 * major + 10 * minor of the CUDA that it runs.
+inline constexpr int kLeastDriver = 12000;
+
+// The least driver has all of these, under the names that they expand to.
 // clang-format off
 #define GRAFT_DRIVER_FUNCTIONS(X) \
   X(cuInit) X(cuDriverGetVersion) X(cuGetErrorName) X(cuDeviceGetCount) \
@@ -24,11 +35,12 @@ namespace graft::cuda {
   X(cuCtxGetDevice) X(cuMemPoolCreate) X(cuMemPoolSetAttribute) \
   X(cuMemAllocFromPoolAsync) X(cuMemFreeAsync) \
   X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventSynchronize) \
-  X(cuEventElapsedTime) X(cuTensorMapEncodeTiled)
+  X(cuEventElapsedTime) X(cuStreamWaitEvent) X(cuTensorMapEncodeTiled)
 // clang-format on
 
 struct DriverApi {
   GRAFT_DRIVER_FUNCTIONS(GRAFT_DECLARE_FUNCTION)
+  int version = 0;  // Written as kLeastDriver is.
 };
 
 // Loads and initialises the driver on first use.
@@ -36,6 +48,17 @@ const absl::StatusOr<DriverApi>& LoadDriver();
 // Only after LoadDriver has succeeded.
 inline const DriverApi& Driver() { return *LoadDriver(); }
 
+// Why a driver that is installed cannot be used; OK if it can, if there is
+// none, or if it has no GPU.
+absl::Status DriverFault();
+
+// A version such as kLeastDriver, as "12.0".
+std::string CudaVersionText(int version);
+
+// Such as 90, for each GPU in order. Empty without a driver.
+std::vector<int> GpuArchitectures();
+
+const char* ErrorName(CUresult result);
 absl::Status Check(CUresult result, const char* call);
 
 // While it lives, this thread may load kernels and allocate even if a stream is

@@ -18,12 +18,13 @@ absl::StatusOr<DynamicLibrary> DynamicLibrary::Open(
       folders.push_back(std::string(folder) + "/");
   }
   folders.emplace_back();
-  for (const char* root :
-       {static_cast<const char*>(std::getenv("CUDA_HOME")), GRAFT_CUDA_ROOT,
-        GRAFT_CUDNN_ROOT, "/usr/local/cuda"}) {
-    if (root != nullptr)
-      folders.insert(folders.end(), {fmt::format("{}/lib64/", root),
-                                     fmt::format("{}/lib/", root)});
+  const char* home = std::getenv("CUDA_HOME");
+  const std::string roots =
+      fmt::format("{}:{}:/usr/local/cuda:/usr/local/cuda-13:/usr/local/cuda-12",
+                  home == nullptr ? "" : home, GRAFT_CUDA_ROOTS);
+  for (const auto root : absl::StrSplit(roots, ':', absl::SkipEmpty())) {
+    for (const char* below : {"/lib64/", "/lib/"})
+      folders.push_back(std::string(root) + below);
   }
   for (const std::string& name : names) {
     for (const std::string& folder : folders) {

@@ -12,8 +12,8 @@ namespace graft::cuda {
 class DynamicLibrary {
  public:
   // The first of `names` that is in a folder of $GRAFT_LIBRARY_PATH, that the
-  // loader finds, or that is in a toolkit folder: under $CUDA_HOME, the one
-  // this was built with, or /usr/local/cuda.
+  // loader finds, or that is in a toolkit folder: under $CUDA_HOME, those
+  // this was built with, or /usr/local/cuda and its siblings for 13 and 12.
   static absl::StatusOr<DynamicLibrary> Open(
       const std::vector<std::string>& names);
 

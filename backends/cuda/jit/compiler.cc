@@ -4,7 +4,9 @@
 #include <nvrtc.h>
 #include <spdlog/spdlog.h>
 
+#include <algorithm>
 #include <cstdlib>
+#include <optional>
 
 #include "graft/backends/cuda/driver/driver.h"
 #include "graft/ir/support/digest.h"
@@ -29,14 +31,39 @@ struct Nvrtc {
   std::string digest;  // Of the headers.
 };
 
-absl::StatusOr<Nvrtc> Load() {
-  // A driver loads only code from its own major version or an older one.
-  int driver = CUDA_VERSION;
-  if (LoadDriver().ok()) Driver().cuDriverGetVersion(&driver);
-  std::vector<std::string> names = {"libnvrtc.so.12"};
-  if (driver >= 13000) names.insert(names.begin(), "libnvrtc.so.13");
-  GRAFT_ASSIGN_OR_RETURN(DynamicLibrary library,
-                         In("no NVRTC", DynamicLibrary::Open(names)));
+// The oldest GPUs that the kernels are written for.
+constexpr int kLeastArchitecture = 70;
+
+absl::StatusOr<CompileTarget> TargetOf(const CompilerInfo& compiler, int sm) {
+  if (sm < kLeastArchitecture)
+    return Unavailable("Graft needs sm_{} or newer", kLeastArchitecture);
+  int best = 0;
+  for (const int known : compiler.architectures) {
+    if (known <= sm) best = std::max(best, known);
+  }
+  if (best == 0) {
+    return Unavailable("NVRTC {} does not compile for sm_{}; install NVRTC 12",
+                       compiler.version, sm);
+  }
+  return CompileTarget{best, best != sm};
+}
+
+// How many of the machine's GPUs it has no code for, then how many only PTX.
+std::pair<int, int> Shortfall(const CompilerInfo& compiler) {
+  std::pair<int, int> counts;
+  for (const int sm : GpuArchitectures()) {
+    if (sm < kLeastArchitecture) continue;
+    const absl::StatusOr<CompileTarget> target = TargetOf(compiler, sm);
+    counts.first += !target.ok();
+    counts.second += target.ok() && target->portable;
+  }
+  return counts;
+}
+
+absl::StatusOr<Nvrtc> OpenNvrtc(int release) {
+  GRAFT_ASSIGN_OR_RETURN(
+      DynamicLibrary library,
+      DynamicLibrary::Open({fmt::format("libnvrtc.so.{}", release)}));
   Nvrtc api;
   GRAFT_NVRTC_FUNCTIONS(GRAFT_BIND_FUNCTION)
   GRAFT_RETURN_IF_ERROR(library.status());
@@ -60,8 +87,31 @@ absl::StatusOr<Nvrtc> Load() {
   return api;
 }
 
+// The newest of those that serve the machine's GPUs best.
+absl::StatusOr<Nvrtc> ChooseNvrtc() {
+  std::optional<Nvrtc> best;
+  std::vector<std::string> causes;
+  for (const int release : {13, 12}) {
+    // A driver loads only code from its own major version or an older one.
+    if (LoadDriver().ok() && Driver().version / 1000 < release) {
+      causes.push_back(fmt::format("a driver for CUDA {} cannot use NVRTC {}",
+                                   CudaVersionText(Driver().version), release));
+      continue;
+    }
+    absl::StatusOr<Nvrtc> api = OpenNvrtc(release);
+    if (!api.ok()) {
+      causes.push_back(Message(api.status()));
+    } else if (!best || Shortfall(api->info) < Shortfall(best->info)) {
+      best = *std::move(api);
+      if (Shortfall(best->info) == std::pair(0, 0)) break;
+    }
+  }
+  if (!best) return Unavailable("no NVRTC: {}", Join(causes, "; "));
+  return *std::move(best);
+}
+
 const absl::StatusOr<Nvrtc>& LoadNvrtc() {
-  static const auto* const kApi = new absl::StatusOr<Nvrtc>(Load());
+  static const auto* const kApi = new absl::StatusOr<Nvrtc>(ChooseNvrtc());
   return *kApi;
 }
 
@@ -73,7 +123,9 @@ std::vector<std::string> Options(const CompileTarget& target) {
 #ifdef GRAFT_FAST_MATH
           "--use_fast_math",
 #endif
-          "--std=c++20", "--device-as-default-execution-space",
+          "--std=c++20",
+          "--device-as-default-execution-space",
+          "--pre-include=graft/backends/cuda/jit/prelude.cuh",
           "--ptxas-options=-v"};
 }
 
@@ -91,6 +143,11 @@ std::string Fetch(nvrtcProgram program, GetSize get_size, Get get) {
 absl::StatusOr<CompilerInfo> DescribeCompiler() {
   GRAFT_RETURN_IF_ERROR(LoadNvrtc().status());
   return LoadNvrtc()->info;
+}
+
+absl::StatusOr<CompileTarget> TargetFor(int sm) {
+  GRAFT_RETURN_IF_ERROR(LoadNvrtc().status());
+  return TargetOf(LoadNvrtc()->info, sm);
 }
 
 absl::StatusOr<Compiled> Compile(const std::string& source,

@@ -24,6 +24,8 @@ struct CompilerInfo {
   std::vector<int> architectures;
 };
 
+// A process uses one NVRTC: 13, unless that is missing, or 12 suits the driver
+// or the GPUs better.
 absl::StatusOr<CompilerInfo> DescribeCompiler();
 
 struct CompileTarget {
@@ -31,6 +33,9 @@ struct CompileTarget {
   // PTX in place of machine code, for a newer GPU to run.
   bool portable = false;
 };
+
+// Machine code if NVRTC knows the GPU; PTX if the GPU is newer than NVRTC.
+absl::StatusOr<CompileTarget> TargetFor(int sm);
 
 struct Compiled {
   std::string image;

@@ -1,16 +1,11 @@
 #include "graft/backends/cuda/libraries/cudnn_attention.h"
 
-#include <cstdlib>
-
 #include "graft/backends/cuda/codegen/kernel_text.h"
-#include "graft/backends/cuda/driver/dynamic_library.h"
 #include "graft/ir/support/status.h"
 
-#ifdef GRAFT_HAVE_CUDNN
+#if GRAFT_BUILT_WITH_CUDNN
 
-#include <cudnn_frontend.h>
-
-#include "graft/backends/cuda/driver/driver.h"
+#include "graft/backends/cuda/libraries/cudnn_front_end.h"
 
 // The front end looks cuDNN's functions up through this.
 void* cudnn_frontend::cudnn_dlhandle = nullptr;
@@ -24,20 +19,14 @@ using attention::Call;
 
 constexpr int kMaxGridRows = 65535;
 
-const absl::Status& LoadCudnn() {
-  static const auto* const kStatus = new absl::Status([]() -> absl::Status {
-    if (const char* setting = std::getenv("GRAFT_CUDNN");
-        setting != nullptr && std::string_view(setting) == "0")
-      return Unavailable("switched off by GRAFT_CUDNN=0");
-    GRAFT_ASSIGN_OR_RETURN(const DynamicLibrary library,
-                           DynamicLibrary::Open({"libcudnn.so.9"}));
-    fe::cudnn_dlhandle = library.handle();
-    return absl::OkStatus();
-  }());
-  return *kStatus;
+absl::Status StartFrontEnd() {
+  GRAFT_RETURN_IF_ERROR(LoadCudnn().status());
+  static std::once_flag once;
+  std::call_once(once, [] { fe::cudnn_dlhandle = LoadCudnn()->handle; });
+  return absl::OkStatus();
 }
 
-// The front end throws when a library that it needs is missing.
+// The front end throws when cuDNN lacks a function.
 template <class Function>
 absl::Status Guarded(Function function) {
   try {
@@ -230,16 +219,6 @@ std::string KeyOf(const Call& call, std::span<const Operand> operands) {
 
 }  // namespace
 
-absl::StatusOr<std::string> CudnnVersion() {
-  GRAFT_RETURN_IF_ERROR(LoadCudnn());
-  size_t version = 0;
-  GRAFT_RETURN_IF_ERROR(Guarded([&] {
-    version = fe::detail::get_backend_version();
-    return fe::error_t{};
-  }));
-  return fmt::format("{}.{}", version / 10000, version / 100 % 100);
-}
-
 absl::Status CheckCudnnSupport(const Call& call) {
   return CheckSupport(call, Operands(call));
 }
@@ -273,7 +252,7 @@ Cudnn::Outcome Cudnn::Build(const Either& call) {
 
 template <class Either>
 absl::StatusOr<CudnnPlan<Either>> Cudnn::PlanEither(const Either& call) {
-  GRAFT_RETURN_IF_ERROR(LoadCudnn());
+  GRAFT_RETURN_IF_ERROR(StartFrontEnd());
   const std::vector<Operand> operands = Operands(call);
   GRAFT_RETURN_IF_ERROR(CheckSupport(*Forward(call), operands));
   const std::scoped_lock lock(mutex_);
@@ -310,10 +289,6 @@ absl::StatusOr<CudnnPlan<BackwardCall>> Cudnn::Plan(const BackwardCall& call) {
 #else
 
 namespace graft::cuda {
-
-absl::StatusOr<std::string> CudnnVersion() {
-  return Unavailable("this build found no headers of cuDNN and its front end");
-}
 
 absl::Status CheckCudnnSupport(const attention::Call&) {
   return CudnnVersion().status();

@@ -8,14 +8,12 @@
 
 #include "graft/backends/calls/backward_call.h"
 #include "graft/backends/cuda/context/gpu.h"
+#include "graft/backends/cuda/driver/cudnn_library.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming): cuDNN's own handle type.
 struct cudnnContext;
 
 namespace graft::cuda {
-
-// The version of the library, or why it is missing or switched off.
-absl::StatusOr<std::string> CudnnVersion();
 
 // Why cuDNN does not take a call, as far as is known without asking it.
 absl::Status CheckCudnnSupport(const attention::Call& call);

@@ -81,8 +81,44 @@ cuda::BackwardPlan BackwardPlanFor(int sm, DType dtype, int64_t tokens,
       GpuLimits::Typical(sm), nullptr};
 }
 
+// Compiling every type for every architecture would take too long, so they take
+// turns. Each side of a change in the instructions has its own: tensor cores
+// for both half types come with sm_80, and fp8 conversions with sm_89.
+struct Turn {
+  DType generated;
+  DType sampled;
+  DType linear;
+  DType packed_cache;
+  DType layer;
+  int64_t layer_rows;
+  DType backward;  // Of the kernels that take more than f32.
+  int64_t backward_width;
+};
+
+const Turn& TurnOf(int sm) {
+  using enum DType;
+  static const std::map<int, Turn> kTurns = {
+      {70, {kF16, kF16, kBF16, kF8E4M3, kF16, 8, kBF16, 64}},
+      {75, {kBF16, kF32, kF16, kI8, kBF16, 1, kF16, 32}},
+      {80, {kF8E4M3, kBF16, kF32, kI8, kF16, 8, kBF16, 64}},
+      {86, {kF32, kF32, kF32, kF8E4M3, kF32, 8, kF16, 128}},
+      {89, {kF64, kF16, kF32, kF8E4M3, kBF16, 1, kBF16, 32}},
+      {90, {kF8E4M3, kBF16, kF16, kF8E4M3, kBF16, 8, kBF16, 128}},
+      {100, {kBF16, kF32, kF32, kI8, kF32, 1, kF16, 64}},
+      {120, {kF16, kF16, kF16, kI8, kF16, 1, kBF16, 128}}};
+  return kTurns.at(sm);
+}
+
 class CompileTest : public testing::TestWithParam<int> {
  protected:
+  void SetUp() override {
+    const cuda::CompilerInfo compiler = Must(cuda::DescribeCompiler());
+    if (std::ranges::count(compiler.architectures, GetParam()) == 0)
+      GTEST_SKIP() << "NVRTC " << compiler.version << " lacks it";
+  }
+
+  static const Turn& turn() { return TurnOf(GetParam()); }
+
   // Returns the compiler's logs.
   static std::vector<std::string> CompileAll(
       const std::vector<cuda::KernelSource>& sources) {
@@ -106,10 +142,7 @@ class CompileTest : public testing::TestWithParam<int> {
 TEST_P(CompileTest, GeneratedKernels) {
   std::vector<cuda::KernelSource> sources = {cuda::AdvanceSource(0, 1),
                                              cuda::PaddedCudnn::Source()};
-  // The types take turns, so each is compiled for some architecture.
-  const DType dtype =
-      std::array{DType::kBF16, DType::kF16, DType::kF32, DType::kF64,
-                 DType::kF8E4M3}[GetParam() % 7 % 5];
+  const DType dtype = turn().generated;
   for (const Graph& graph : {EveryFunction(dtype), EveryFunction(DType::kBool),
                              EveryCast(dtype), EveryStructuralOp(dtype)}) {
     for (cuda::KernelSource& source : SourcesFor(graph, GetParam()))
@@ -169,11 +202,9 @@ TEST_P(CompileTest, AttentionKernelsWithRandomOptions) {
 TEST_P(CompileTest, FusedStepsDoNotSpill) {
   const int sm = GetParam();
   Random random(sm);
-  const LayerShape shape = {
-      .dtype = std::array{DType::kBF16, DType::kF16, DType::kF32}[sm % 7 % 3],
-      .batch = sm % 2 == 0 ? 1 : 8};
-  const std::string kernel(shape.dtype == DType::kF32 ? kFlashGeneral
-                                                      : kFlashDecode);
+  const LayerShape shape = {.dtype = turn().layer, .batch = turn().layer_rows};
+  const std::string kernel(
+      shape.dtype == DType::kF32 || sm < 80 ? kFlashGeneral : kFlashDecode);
   std::vector<cuda::KernelSource> sources =
       SourcesFor(DecoderLayers(shape, random), sm, kernel, AllFusions());
   std::erase_if(sources, [](const cuda::KernelSource& source) {
@@ -191,13 +222,13 @@ TEST_P(CompileTest, SamplingKernelDoesNotSpill) {
   const Graph graph = ParseGraph(fmt::format(
       "graph(%x: {}[2,999], %f: f32[2], %i: i64[2]) {{ %o = sample(%x, %f, %f, "
       "%i, %i, %i) return %o }}",
-      std::array{"bf16", "f16", "f32"}[GetParam() % 7 % 3]));
+      Name(turn().sampled)));
   EXPECT_THAT(CompileAll(SourcesFor(graph, GetParam())).at(0),
               testing::HasSubstr(" 0 bytes spill stores"));
 }
 
 TEST_P(CompileTest, LinearAttentionKernels) {
-  const DType dtype = GetParam() % 3 == 0 ? DType::kF16 : DType::kF32;
+  const DType dtype = turn().linear;
   std::vector<cuda::KernelSource> sources =
       SourcesFor(PromptGraph("linear_attention", dtype, 999, 72), GetParam());
   sources.push_back(SourcesFor(PromptGraph("linear_attention", dtype, 1, 256),
@@ -206,26 +237,27 @@ TEST_P(CompileTest, LinearAttentionKernels) {
   EXPECT_EQ(CompileAll(sources).size(), 3);
 }
 
-// Types, widths and passes take turns, so that each is compiled for some
-// architecture. The fastest blocks fill the registers: mma.sync spills one on
+// The fastest blocks fill the registers: mma.sync spills one on
 // sm_100, and 3xTF32 up to 64, which smaller tiles avoid at a greater cost.
 TEST_P(CompileTest, BackwardKernelsHardlySpill) {
   const int sm = GetParam();
   std::vector<cuda::KernelSource> sources;
   std::vector<int> most_bytes;
-  int turn = sm % 7;
+  int pass = 0;
   for (const KernelEnvelope& kernel : BuiltinKernels()) {
     if (kernel.kind != AttentionKind::kBackward || !kernel.library.empty() ||
         !kernel.sm.Contains(sm))
       continue;
     const DType dtype =
-        *std::next(kernel.dtypes.begin(), sm % 11 % std::ssize(kernel.dtypes));
+        kernel.dtypes.contains(turn().backward) ? turn().backward : DType::kF32;
     const std::vector<cuda::KernelSource> own =
-        BackwardPlanFor(sm, dtype, 4096, 32 << ++turn % 3,
+        BackwardPlanFor(sm, dtype, 4096, turn().backward_width,
                         {.kernel = kernel.name})
             .Sources();
+    // The kernels take turns at the two passes.
+    pass = 1 - pass;
     for (int i = 0; i < std::ssize(own); ++i) {
-      if (i != turn % 2 && sm != 75 && kernel.name != kBackwardHopper) continue;
+      if (i != pass && sm >= 80 && kernel.name != kBackwardHopper) continue;
       sources.push_back(own[i]);
       most_bytes.push_back(kernel.name == kBackwardTf32  ? 320
                            : kernel.name == kBackwardMma ? 16
@@ -291,10 +323,7 @@ TEST(CompilerTest, ALongPromptNeedsNoMemoryForEachScore) {
 
 TEST_P(CompileTest, PackedAttentionKernels) {
   std::vector<cuda::KernelSource> sources = {cuda::RmsNormSource(DType::kBF16)};
-  // The types take turns. Each is compiled with and without the conversions of
-  // sm_89.
-  const DType cache =
-      GetParam() % 20 == 0 || GetParam() == 75 ? DType::kI8 : DType::kF8E4M3;
+  const DType cache = turn().packed_cache;
   // A prompt and a decode token are appended to a copy of a paged cache.
   std::array<float, 2> memory = {};
   const auto tensor = [&](DType dtype, Extents shape) {
@@ -331,8 +360,16 @@ TEST(CompilerTest, ProductWhoseDepthIsAMultipleOfTheTile) {
   EXPECT_OK(cuda::Compile(SourcesFor(graph, 90).at(0).text, {90}));
 }
 
+TEST(CompilerTest, Bf16ProductsBeforeSm80AreGenerated) {
+  const Graph graph = ParseGraph(
+      "graph(%a: bf16[64,80], %b: bf16[80,128]) { %c = matmul(%a, %b) "
+      "return %c }");
+  // cuBLASLt has none there.
+  EXPECT_OK(cuda::Compile(SourcesFor(graph, 75).at(0).text, {75}));
+}
+
 INSTANTIATE_TEST_SUITE_P(, CompileTest,
-                         testing::Values(75, 80, 86, 89, 90, 100, 120),
+                         testing::Values(70, 75, 80, 86, 89, 90, 100, 120),
                          [](const auto& instance) {
                            return fmt::format("sm_{}", instance.param);
                          });
