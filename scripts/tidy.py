@@ -1,11 +1,11 @@
 #!/usr/bin/env python3
-"""Runs clang-tidy on sources, in batches that parse their headers once.
+"""Runs clang-tidy on sources, a group of CMake's unity build at a time.
 
-A batch is the text of its sources in one file, so the checks that look only at the
-main file see all of them. If it has a finding, its sources are checked one by one,
-and those results are the ones that count.
+A group is checked as the text of its sources in one file, so its headers are parsed
+once, and the checks that look only at the main file see every source. If it has a
+finding, its sources are checked one by one, and those results are the ones that count.
 
-Usage: tidy.py BUILD_FOLDER SOURCE...
+Usage: tidy.py UNITY_BUILD_FOLDER SOURCE...
 """
 
 import json
@@ -13,39 +13,55 @@ import os
 import shlex
 import subprocess
 import sys
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
-from batch_sources import ROOT, make_batches, read
-
-BATCH_BYTES = 150_000
+ROOT = Path(__file__).resolve().parents[1]
 CLANG_TIDY = [sys.executable, str(Path(sys.executable).with_name("clang-tidy"))]
 
-Flags = tuple[str, ...]
+
+@dataclass
+class Group:
+    sources: list[Path]
+    arguments: list[str]  # Those that give clang-tidy the compiler's flags.
 
 
-def read_flags(build: Path) -> dict[Path, Flags]:
-    flags = {}
-    for entry in json.loads(read(build / "compile_commands.json")):
-        words = shlex.split(entry["command"])
-        flags[Path(entry["file"]).resolve()] = tuple(words[1 : words.index("-o")])
-    return flags
+def read_lines(path: Path) -> list[str]:
+    return path.read_text(encoding="utf-8").splitlines()
+
+
+def read_groups(build: Path, wanted: set[Path]) -> list[Group]:
+    """Each of `wanted` is in one group, though several targets may compile it."""
+    groups = []
+    left = set(wanted)
+    for entry in json.loads((build / "compile_commands.json").read_bytes()):
+        members = [unit := Path(entry["file"])]
+        if unit.parent.name == "Unity":
+            includes = (x for x in read_lines(unit) if x.startswith("#include"))
+            members = [Path(line.split('"')[1]) for line in includes]
+        if sources := [path for path in map(Path.resolve, members) if path in left]:
+            words = shlex.split(entry["command"])
+            groups.append(Group(sources, ["--", *words[1 : words.index("-o")]]))
+            left -= set(sources)
+    # clang-tidy guesses the flags of a source that this configuration leaves out.
+    return groups + [Group([source], ["-p", str(build)]) for source in sorted(left)]
 
 
 def join(sources: list[Path]) -> str:
     """An include is repeated only where a source repeats its own."""
     lines: list[str] = []
     for source in sources:
-        own = read(source).splitlines()
+        own = read_lines(source)
         earlier = {line for line in lines if line.startswith("#include ")}
         lines += [line for line in own if line not in earlier or own.count(line) > 1]
     return "\n".join(lines) + "\n"
 
 
-def findings(*arguments: str | Path) -> str:
+def findings(source: Path, arguments: list[str]) -> str:
+    options = ["--quiet", f"--config-file={ROOT / '.clang-tidy'}"]
     result = subprocess.run(
-        [*CLANG_TIDY, "--quiet", f"--config-file={ROOT / '.clang-tidy'}", *arguments],
+        [*CLANG_TIDY, *options, source, *arguments],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -55,32 +71,25 @@ def findings(*arguments: str | Path) -> str:
     return result.stdout or f"clang-tidy ended with {result.returncode}\n"
 
 
-def check(build: Path, flags: Flags, sources: list[Path]) -> bool:
-    if len(sources) > 1:
-        joined = build / ("_".join(sources[0].relative_to(ROOT).parts))
-        joined.write_text(join(sources), encoding="utf-8")
-        if not findings(joined, "--", *flags):
+def check(build: Path, group: Group) -> bool:
+    if len(group.sources) > 1:
+        joined = build / ("_".join(group.sources[0].relative_to(ROOT).parts))
+        joined.write_text(join(group.sources), encoding="utf-8")
+        if not findings(joined, group.arguments):
             return True
         print(f"Checking the sources of {joined} one by one.", flush=True)
-    report = "".join(findings("-p", build, source) for source in sources)
+    report = "".join(findings(source, group.arguments) for source in group.sources)
     print(report, end="", flush=True)
     return not report
 
 
 def main() -> int:
     build, *sources = (Path(name).resolve() for name in sys.argv[1:])
-    known = read_flags(build)
-    alike: dict[Flags, list[Path]] = defaultdict(list)
-    for source in sorted(sources):
-        alike[known.get(source, ())].append(source)
-    # clang-tidy guesses the flags of a source that this configuration leaves out.
-    jobs: list[tuple[Flags, list[Path]]] = [((), [one]) for one in alike.pop((), [])]
-    for flags, group in alike.items():
-        jobs += [(flags, batch) for batch in make_batches(group, BATCH_BYTES)]
+    groups = read_groups(build, set(sources))
     # The largest go first, so that the cores finish together.
-    jobs.sort(key=lambda job: -sum(len(read(source)) for source in job[1]))
+    groups.sort(key=lambda group: -sum(path.stat().st_size for path in group.sources))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        passed = list(pool.map(lambda job: check(build, *job), jobs))
+        passed = list(pool.map(lambda group: check(build, group), groups))
     return 0 if all(passed) else 1
 
 

@@ -1,7 +1,7 @@
 """Checks libgraft through ctypes against fp64 and PyTorch's autograd.
 
-It needs PyTorch and a GPU, and skips without them unless GRAFT_REQUIRE_GPU=1.
-GRAFT_LIBRARY names the library. It also runs without pytest, as a script.
+Without a GPU the C interface is checked on the CPU and the rest is skipped, unless
+GRAFT_REQUIRE_GPU=1. GRAFT_LIBRARY names the library. It also runs as a script.
 """
 
 import ctypes
@@ -12,14 +12,13 @@ import unittest
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-try:
-    import torch
-except ImportError:
-    torch = None
+import torch
 
 ROOT = Path(__file__).resolve().parent.parent.parent
 LIBRARY = os.environ.get("GRAFT_LIBRARY", ROOT / "build/lib/libgraft.so")
-DEVICE = "cuda"
+ON_GPU = torch.cuda.is_available() or os.environ.get("GRAFT_REQUIRE_GPU") == "1"
+DEVICE = "cuda" if ON_GPU else "cpu"
+needs_gpu = unittest.skipUnless(ON_GPU, "needs a GPU")
 # As reference::Tolerance: of max|got - fp64| / max(1, max|fp64|), and of the
 # relative error in the norm.
 TOLERANCES = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 2.5e-2}
@@ -74,7 +73,7 @@ def dlpack(x):
 
 
 def current_stream():
-    return ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+    return ctypes.c_void_p(torch.cuda.current_stream().cuda_stream if ON_GPU else 0)
 
 
 def random_tensors(dtype, *shapes, seed=0):
@@ -115,10 +114,6 @@ def by_pytorch_attention(q, k, v, d_o, scale, causal):
 class AgainstPyTorch(unittest.TestCase):
     @classmethod
     def setUpClass(cls):
-        if torch is None or not torch.cuda.is_available():
-            if os.environ.get("GRAFT_REQUIRE_GPU") == "1":
-                raise AssertionError("there is no PyTorch with a GPU")
-            raise unittest.SkipTest("needs PyTorch with a GPU")
         cls.graft = ctypes.CDLL(str(LIBRARY))
         cls.graft.graft_last_error.restype = ctypes.c_char_p
 
@@ -152,6 +147,7 @@ class AgainstPyTorch(unittest.TestCase):
                 relative = error.norm() / want.norm()
                 self.assertLessEqual(relative.item(), tolerance, f"result {i}")
 
+    @needs_gpu
     def test_cuflash_gradients(self):
         for name, width, causal, length in itertools.product(
             ["float32", "float16"], [32, 64, 128], [False, True], [77, 300]
@@ -183,6 +179,7 @@ class AgainstPyTorch(unittest.TestCase):
         exact = by_autograd(*x, torch.float64, 1 / 8, **options)
         self.assert_near(got, exact, TOLERANCES["bfloat16"])
 
+    @needs_gpu
     def test_eight_threads_on_eight_streams(self):
         shapes = 4 * [(2, 3, 300, 64)]
         cases = [random_tensors(torch.float16, *shapes, seed=i) for i in range(8)]
@@ -200,6 +197,7 @@ class AgainstPyTorch(unittest.TestCase):
             for results in runs:
                 self.assertTrue(all(map(torch.equal, results, expected)))
 
+    @needs_gpu
     def test_a_graph_that_pytorch_captures_follows_its_inputs(self):
         x = random_tensors(torch.float16, *4 * [(2, 3, 300, 64)])
         graph = torch.cuda.CUDAGraph()

@@ -101,12 +101,20 @@ def test_the_c_interface_explains_as_the_command_does(prefix, library):
     graft.graft_model_free(model)
 
 
+def test_the_installed_headers_are_the_listed_ones(prefix):
+    """A header that has been released keeps its path, so the list only grows."""
+    include = prefix / "include"
+    installed = {str(path.relative_to(include)) for path in include.rglob("*.h")}
+    listed = Path(__file__).with_name("installed_headers.txt").read_text().split()
+    assert installed == set(listed)
+
+
 def test_the_headers_are_few_and_complete(prefix, tmp_path):
     include = prefix / "include"
     headers = [str(path.relative_to(include)) for path in include.rglob("*.h")]
     internal = re.compile(
         r"/(recognition|onnx|cpu|cuda|c|precompile|tools|attention|fusion)/"
-        r"|/backends/(device|program|view)"
+        r"|/backends/device|/lowering/"
     )
     assert not list(filter(internal.search, headers))
     source = tmp_path / "all.cc"

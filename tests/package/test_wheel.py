@@ -32,3 +32,5 @@ def test_the_wheel(prefix, tmp_path, capsys):
     )
     with capsys.disabled():
         print(f"\ntests/python, on the wheel:\n{report.stdout}", file=sys.stderr)
+    # scripts/setup installs PyTorch and transformers, so no test may skip for them.
+    assert "could not import" not in report.stdout
