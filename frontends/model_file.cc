@@ -3,9 +3,11 @@
 #include <absl/strings/ascii.h>
 
 #include "graft/frontends/onnx/importer.h"
+#include "graft/frontends/open_files.h"
 #include "graft/frontends/safetensors.h"
+#include "graft/ir/file_range.h"
 #include "graft/ir/support/digest.h"
-#include "graft/ir/support/file.h"
+#include "graft/ir/support/progress.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 #include "graft/ir/text.h"
@@ -18,28 +20,63 @@ std::string Extension(const std::filesystem::path& path) {
   return absl::AsciiStrToLower(path.extension().string());
 }
 
-absl::StatusOr<Graph> LoadText(const std::filesystem::path& path) {
-  GRAFT_ASSIGN_OR_RETURN(const MappedFile file, MapFile(path));
+absl::StatusOr<Graph> OpenText(const std::filesystem::path& path,
+                               InputFiles& files) {
+  GRAFT_ASSIGN_OR_RETURN(const FileRange file, FileRange::Open(path, files));
   const auto open_weights =
       [&](const std::string& name) -> absl::StatusOr<TensorMap> {
     if (name.find('/') != std::string::npos) {
       return InvalidArgument("the weights file {} is not beside the graph",
                              Quote(name));
     }
-    return ReadSafetensors(path.parent_path() / name);
+    // Beside a link to the graph, as in a cache of downloads, or beside itself.
+    std::error_code ignored;
+    const std::filesystem::path near = path.parent_path() / name;
+    return OpenSafetensors(std::filesystem::exists(near, ignored)
+                               ? near
+                               : FollowLinks(path).parent_path() / name,
+                           files);
   };
-  return Parse(file.bytes,
+  return Parse(file.Text(),
                {.source_name = path.string(), .open_weights = open_weights});
+}
+
+void ListConstants(const Region& region, std::vector<const Tensor*>& tensors) {
+  for (const Node& node : region.nodes) {
+    if (const auto* constant = node.As<Constant>())
+      tensors.push_back(&constant->value);
+    for (const Region& inner : node.regions) ListConstants(inner, tensors);
+  }
 }
 
 }  // namespace
 
-absl::StatusOr<Graph> LoadModel(const std::filesystem::path& path,
-                                const StandIn& stand_in) {
-  if (Extension(path) == ".onnx") return ImportOnnx(path, stand_in);
-  if (Extension(path) == ".gir") return LoadText(path);
+absl::StatusOr<Graph> OpenModel(const std::filesystem::path& path,
+                                InputFiles& files, const StandIn& stand_in) {
+  if (Extension(path) == ".onnx")
+    return files.Checked(ImportOnnx(path, files, stand_in));
+  if (Extension(path) == ".gir") return files.Checked(OpenText(path, files));
   return InvalidArgument("{}: a model's name ends in .onnx or .gir",
                          path.string());
+}
+
+absl::Status ReadWeights(const Graph& graph, const InputFiles& files) {
+  std::vector<const Tensor*> tensors;
+  ListConstants(graph.body, tensors);
+  int64_t bytes = 0;
+  for (const Tensor* tensor : tensors) bytes += tensor->byte_size();
+  Progress progress("Reading weights", bytes);
+  for (const Tensor* tensor : tensors)
+    progress.Advance(std::ssize(tensor->bytes()));
+  return files.CheckUnchanged();
+}
+
+absl::StatusOr<Graph> LoadModel(const std::filesystem::path& path,
+                                const StandIn& stand_in) {
+  InputFiles files;
+  GRAFT_ASSIGN_OR_RETURN(Graph graph, OpenModel(path, files, stand_in));
+  GRAFT_RETURN_IF_ERROR(ReadWeights(graph, files));
+  return graph;
 }
 
 absl::Status SaveModel(const Graph& graph, const std::filesystem::path& path) {
@@ -47,6 +84,7 @@ absl::Status SaveModel(const Graph& graph, const std::filesystem::path& path) {
     return InvalidArgument("{}: a saved graph's name ends in .gir",
                            path.string());
   GRAFT_RETURN_IF_ERROR(Verify(graph));
+  GRAFT_RETURN_IF_ERROR(CheckWritable(path));
   // The weights file is named after its contents and written first, so the
   // graph's rename alone publishes the pair, and no other graph loses its own.
   absl::Status status;
@@ -56,7 +94,8 @@ absl::Status SaveModel(const Graph& graph, const std::filesystem::path& path) {
       digest.Add(name).Add(tensor.type().ToString()).Add(tensor.bytes());
     const std::string name = fmt::format(
         "{}.{}.safetensors", path.stem().string(), digest.Hex().substr(0, 16));
-    status = WriteSafetensors(path.parent_path() / name, weights);
+    status =
+        WriteSafetensors(FollowLinks(path).parent_path() / name, weights, path);
     return name;
   });
   GRAFT_RETURN_IF_ERROR(status);

@@ -4,7 +4,8 @@
 #include <cstring>
 #include <nlohmann/json.hpp>
 
-#include "graft/ir/support/file.h"
+#include "graft/frontends/open_files.h"
+#include "graft/ir/file_range.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 
@@ -30,8 +31,7 @@ absl::StatusOr<Extents> ReadCounts(const Json& entry, const char* key) {
   return list->get<Extents>();
 }
 
-absl::StatusOr<Tensor> ReadTensor(const Json& entry, std::string_view data,
-                                  const MappedFile& file) {
+absl::StatusOr<Tensor> ReadTensor(const Json& entry, const FileRange& data) {
   const auto dtype = entry.find("dtype");
   if (dtype == entry.end() || !dtype->is_string())
     return InvalidArgument("has no dtype");
@@ -46,29 +46,31 @@ absl::StatusOr<Tensor> ReadTensor(const Json& entry, std::string_view data,
   GRAFT_ASSIGN_OR_RETURN(const Extents offsets,
                          ReadCounts(entry, "data_offsets"));
   if (offsets.size() != 2 || offsets[0] > offsets[1] ||
-      offsets[1] > std::ssize(data)) {
+      offsets[1] > data.size) {
     return InvalidArgument("data_offsets [{}] are outside the {} bytes of data",
-                           Join(offsets, ", "), data.size());
+                           Join(offsets, ", "), data.size);
   }
-  return Tensor::FromBytes(
-      static_cast<DType>(name - kDTypeNames.begin()), std::move(shape),
-      data.substr(offsets[0], offsets[1] - offsets[0]), file.owner);
+  return data.Part(offsets[0], offsets[1] - offsets[0])
+      .AsTensor(static_cast<DType>(name - kDTypeNames.begin()),
+                std::move(shape));
 }
 
-absl::StatusOr<TensorMap> Decode(const MappedFile& file) {
+absl::StatusOr<TensorMap> Decode(const FileRange& file) {
   uint64_t header_size = 0;
-  if (file.bytes.size() < sizeof(header_size))
+  constexpr int64_t kStart = sizeof(header_size);
+  if (file.size < kStart)
     return InvalidArgument("too short for a safetensors file");
-  std::memcpy(&header_size, file.bytes.data(), sizeof(header_size));
-  const std::string_view rest = file.bytes.substr(sizeof(header_size));
-  if (header_size > rest.size()) {
+  std::memcpy(&header_size, file.Part(0, kStart).Text().data(), kStart);
+  if (std::cmp_greater(header_size, file.size - kStart)) {
     return InvalidArgument(
         "not a safetensors file, or cut short: the header claims {} of {} "
         "bytes",
-        header_size, rest.size());
+        header_size, file.size - kStart);
   }
-  const Json header = Json::parse(rest.substr(0, header_size), nullptr,
-                                  /*allow_exceptions=*/false);
+  const int64_t end = kStart + static_cast<int64_t>(header_size);
+  const Json header =
+      Json::parse(file.Part(kStart, end - kStart).Text(), nullptr,
+                  /*allow_exceptions=*/false);
   if (!header.is_object())
     return InvalidArgument("the safetensors header is not a JSON object");
   TensorMap result;
@@ -77,20 +79,29 @@ absl::StatusOr<TensorMap> Decode(const MappedFile& file) {
     GRAFT_ASSIGN_OR_RETURN(
         result[item.key()],
         In("tensor " + Quote(item.key()),
-           ReadTensor(item.value(), rest.substr(header_size), file)));
+           ReadTensor(item.value(), file.Part(end, file.size - end))));
   }
   return result;
 }
 
 }  // namespace
 
+absl::StatusOr<TensorMap> OpenSafetensors(const std::filesystem::path& path,
+                                          InputFiles& files) {
+  GRAFT_ASSIGN_OR_RETURN(const FileRange file, FileRange::Open(path, files));
+  return files.Checked(In(path.string(), Decode(file)));
+}
+
 absl::StatusOr<TensorMap> ReadSafetensors(const std::filesystem::path& path) {
-  GRAFT_ASSIGN_OR_RETURN(const MappedFile file, MapFile(path));
-  return In(path.string(), Decode(file));
+  InputFiles files;
+  GRAFT_ASSIGN_OR_RETURN(TensorMap tensors, OpenSafetensors(path, files));
+  for (const auto& [name, tensor] : tensors) tensor.data();
+  return files.Checked<TensorMap>(std::move(tensors));
 }
 
 absl::Status WriteSafetensors(const std::filesystem::path& path,
-                              const TensorMap& tensors) {
+                              const TensorMap& tensors,
+                              const std::filesystem::path& like) {
   // The format allows no gaps, so widest first is what keeps tensors aligned.
   std::vector<const TensorMap::value_type*> order;
   for (const auto& entry : tensors) order.push_back(&entry);
@@ -116,7 +127,7 @@ absl::Status WriteSafetensors(const std::filesystem::path& path,
   const uint64_t size = text.size();
   pieces[0] = {reinterpret_cast<const char*>(&size), sizeof(size)};
   pieces[1] = text;
-  return WriteFileAtomically(path, pieces);
+  return WriteFileAtomically(path, pieces, like);
 }
 
 }  // namespace graft

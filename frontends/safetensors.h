@@ -7,11 +7,13 @@
 
 namespace graft {
 
-// The tensors are views of the mapped file.
+// The tensors are copies, so the file may change afterwards.
 absl::StatusOr<TensorMap> ReadSafetensors(const std::filesystem::path& path);
 
-// The file appears whole or not at all.
+// The file appears whole or not at all. It keeps its permissions; a new one
+// takes those of the file `like`, if there is one.
 absl::Status WriteSafetensors(const std::filesystem::path& path,
-                              const TensorMap& tensors);
+                              const TensorMap& tensors,
+                              const std::filesystem::path& like = {});
 
 }  // namespace graft

@@ -10,8 +10,9 @@ namespace {
 std::string Identity(const Node& node) {
   std::string key(OpName(node.op));
   key += PrintAttributes(node.op, [](const Tensor& tensor) {
-    return tensor.size() > kMaxKnownElements ? fmt::format("{}", tensor.data())
-                                             : std::string(tensor.bytes());
+    return tensor.size() > kMaxKnownElements
+               ? fmt::format("{}", tensor.identity())
+               : std::string(tensor.bytes());
   });
   for (const Value operand : node.operands)
     key += fmt::format(" {}#{}", operand.node, operand.index);

@@ -64,9 +64,13 @@ struct Cast {
   static constexpr std::string_view kName = "cast";
   static constexpr int kArity = 1;
   DType to = DType::kF32;
+  // Marks a graph that was narrowed to f16 from types of a wider range. A
+  // session fails if one of its products overflows, or a cast that feeds one.
+  bool checked = false;
 
   static constexpr auto Attributes() {
-    return std::tuple{Attribute{"to", &Cast::to}};
+    return std::tuple{Attribute{"to", &Cast::to},
+                      Attribute{"checked", &Cast::checked}};
   }
   absl::StatusOr<Type> Infer(OperandTypes operands) const {
     return Type{to, operands[0].shape};

@@ -17,6 +17,11 @@ namespace graft {
 
 using Extents = std::vector<int64_t>;
 
+struct Magnitudes {
+  double largest_finite = 0;
+  bool all_finite = true;
+};
+
 // Copies share their elements, so fill a tensor before handing it on.
 class Tensor {
  public:
@@ -35,17 +40,27 @@ class Tensor {
   static absl::StatusOr<Tensor> FromBytes(DType dtype, Extents shape,
                                           std::string_view bytes,
                                           std::shared_ptr<const void> owner);
+  // Fills `to` with whole elements, from byte `offset` on. Any thread may call.
+  using Fetch = std::function<void(int64_t offset, std::span<char> to)>;
+  // A read-only tensor that takes no memory until its elements are looked at.
+  // It then fetches all `byte_size` bytes, once, and lets go of `fetch`.
+  static absl::StatusOr<Tensor> Deferred(DType dtype, Extents shape,
+                                         int64_t byte_size, Fetch fetch);
 
   DType dtype() const { return dtype_; }
   const Extents& shape() const { return shape_; }
   Type type() const { return {dtype_, Shape(shape_.begin(), shape_.end())}; }
   int64_t size() const { return size_; }
   int64_t byte_size() const { return size_ * SizeOf(dtype_); }
-  const void* data() const { return data_; }
-  // Null for a tensor made by FromBytes.
+  const void* data() const { return deferred_ == nullptr ? data_ : Fetched(); }
+  // The same for tensors that share their elements. It fetches nothing.
+  const void* identity() const {
+    return deferred_ == nullptr ? data_ : deferred_;
+  }
+  // Null for a read-only tensor.
   void* mutable_data() { return mutable_data_; }
   std::string_view bytes() const {
-    return {static_cast<const char*>(data_), static_cast<size_t>(byte_size())};
+    return {static_cast<const char*>(data()), static_cast<size_t>(byte_size())};
   }
 
   double GetDouble(int64_t index) const;
@@ -54,17 +69,28 @@ class Tensor {
   void SetInt(int64_t index, int64_t value);
   std::vector<double> ToDoubles() const;
   Tensor Cast(DType dtype) const;
+  // These leave a deferred tensor unfetched. The first gives another.
+  Tensor CastLater(DType dtype) const;
+  Magnitudes Measure() const;
+  double LargestFinite() const { return Measure().largest_finite; }
 
   // Same type and same bits.
   bool operator==(const Tensor& other) const;
 
  private:
+  class Source;
+
+  const void* Fetched() const;
+  // Copies elements out, from byte `offset` on.
+  void Peek(int64_t offset, std::span<char> to) const;
+
   DType dtype_ = DType::kF32;
   Extents shape_ = {0};
   int64_t size_ = 0;
   std::shared_ptr<const void> owner_;
   const void* data_ = nullptr;
   void* mutable_data_ = nullptr;
+  Source* deferred_ = nullptr;  // In place of `data_`.
 };
 
 using TensorMap = std::map<std::string, Tensor>;

@@ -1,7 +1,9 @@
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_split.h>
 
+#include "graft/frontends/open_files.h"
 #include "graft/frontends/safetensors.h"
+#include "graft/ir/storage.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 #include "graft/passes/convert_precision.h"
@@ -16,6 +18,28 @@ std::pair<std::optional<std::string>, std::string> SplitAssignment(
   const size_t equals = text.rfind('=');
   if (equals == std::string::npos) return {std::nullopt, text};
   return {text.substr(0, equals), text.substr(equals + 1)};
+}
+
+// Inputs have the types of `model`, and get those that --dtype gave to
+// `converted`.
+absl::Status ConvertInputs(TensorMap& inputs, const Graph& model,
+                           const Graph& converted) {
+  for (auto& [name, tensor] : inputs) {
+    const Value declared = model.FindParameter(name);
+    if (!declared.valid() || tensor.dtype() != model.body.type(declared).dtype)
+      continue;
+    const DType dtype =
+        converted.body.type(converted.FindParameter(name)).dtype;
+    if (dtype == DType::kF16 && dtype != tensor.dtype() &&
+        std::isinf(RoundTo(dtype, tensor.LargestFinite()))) {
+      return OutOfRange(
+          "input {} holds {:g}, which overflows f16; use bf16, or the model's "
+          "own types",
+          Quote(name), tensor.LargestFinite());
+    }
+    tensor = tensor.Cast(dtype);
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -78,14 +102,50 @@ absl::StatusOr<std::optional<TensorMap>> ReadInputs(const Arguments& arguments,
                                                     const Graph& converted) {
   if (!arguments.inputs) return std::nullopt;
   GRAFT_ASSIGN_OR_RETURN(TensorMap inputs, ReadSafetensors(*arguments.inputs));
-  for (auto& [name, tensor] : inputs) {
-    const Value declared = model.FindParameter(name);
-    if (declared.valid() && tensor.dtype() == model.body.type(declared).dtype) {
-      tensor =
-          tensor.Cast(converted.body.type(converted.FindParameter(name)).dtype);
-    }
-  }
+  GRAFT_RETURN_IF_ERROR(ConvertInputs(inputs, model, converted));
   return inputs;
+}
+
+absl::StatusOr<ChosenModel> OpenChosenModel(const Arguments& arguments,
+                                            const StandIn& stand_in) {
+  ChosenModel chosen;
+  GRAFT_ASSIGN_OR_RETURN(const Graph model,
+                         OpenModel(arguments.model, chosen.files, stand_in));
+  chosen.declared_results = model.body.types(model.body.results);
+  GRAFT_ASSIGN_OR_RETURN(chosen.graph, WithPrecision(model, arguments));
+  if (!arguments.inputs) return chosen;
+  GRAFT_ASSIGN_OR_RETURN(chosen.inputs,
+                         OpenSafetensors(*arguments.inputs, chosen.files));
+  for (const auto& [name, tensor] : *chosen.inputs) tensor.data();
+  GRAFT_RETURN_IF_ERROR(ConvertInputs(*chosen.inputs, model, chosen.graph));
+  return chosen;
+}
+
+absl::StatusOr<ChosenModel> ReadChosenModel(const Arguments& arguments,
+                                            const StandIn& stand_in) {
+  GRAFT_ASSIGN_OR_RETURN(ChosenModel chosen,
+                         OpenChosenModel(arguments, stand_in));
+  GRAFT_RETURN_IF_ERROR(ReadWeights(chosen.graph, chosen.files));
+  return chosen;
+}
+
+absl::Status CheckOutput(const Arguments& arguments, const InputFiles& files) {
+  GRAFT_RETURN_IF_ERROR(files.CheckSpared(arguments.output));
+  if (arguments.json && WritesToStdout(arguments)) {
+    return InvalidArgument(
+        "cannot write {}: with --json, stdout holds only JSON",
+        arguments.output);
+  }
+  return CheckWritable(arguments.output);
+}
+
+bool WritesToStdout(const Arguments& arguments) {
+  struct stat output = {};
+  struct stat standard = {};
+  return stat(arguments.output.c_str(), &output) == 0 &&
+         fstat(fileno(stdout), &standard) == 0 &&
+         output.st_dev == standard.st_dev && output.st_ino == standard.st_ino &&
+         !S_ISCHR(output.st_mode);
 }
 
 }  // namespace graft::tools

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "graft/backends/fusion.h"
+#include "graft/ir/support/file.h"
 #include "graft/runtime/optimise.h"
 #include "graft/runtime/verify.h"
 
@@ -70,6 +71,28 @@ absl::StatusOr<std::shared_ptr<Device>> ChosenDevice(
 
 // All but those of --no-fusion.
 Fusions ChosenFusions(const Arguments& arguments);
+
+// MODEL and --inputs, in the precision that --dtype asks for.
+struct ChosenModel {
+  Graph graph;
+  std::optional<TensorMap> inputs;
+  std::vector<Type> declared_results;  // As they were before --dtype.
+  InputFiles files;
+};
+
+// Leaves the weights in their files until they are looked at. Whatever follows
+// from them holds only if the files are unchanged afterwards.
+absl::StatusOr<ChosenModel> OpenChosenModel(const Arguments& arguments,
+                                            const StandIn& stand_in = nullptr);
+// Reads the weights too, straight into their new type.
+absl::StatusOr<ChosenModel> ReadChosenModel(const Arguments& arguments,
+                                            const StandIn& stand_in = nullptr);
+
+// Refuses, before any work, an output that cannot be written or would replace
+// one of `files`.
+absl::Status CheckOutput(const Arguments& arguments, const InputFiles& files);
+// Whether the output is the pipe or file of stdout, which a report would spoil.
+bool WritesToStdout(const Arguments& arguments);
 
 // The file of --inputs, if there is one. It has the types of `model`, and the
 // result those that --dtype gave to `converted`.

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "graft/frontends/model_file.h"
+#include "graft/frontends/open_files.h"
 #include "graft/ir/support/file.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
@@ -17,6 +18,7 @@ namespace {
 
 struct Optimised : Explanation {
   Graph graph;
+  InputFiles files;
 
   int64_t fused() const {
     return std::count_if(remarks.begin(), remarks.end(),
@@ -34,11 +36,13 @@ absl::StatusOr<Optimised> LoadAndOptimise(const Arguments& arguments) {
       .arm = request.arm,
       .capacity = arguments.capacity.value_or(kMaxSymbolValue),
       .sizes = request.sizes};
-  GRAFT_ASSIGN_OR_RETURN(const Graph model, LoadModel(arguments.model));
-  GRAFT_ASSIGN_OR_RETURN(Graph graph, WithPrecision(model, arguments));
-  GRAFT_ASSIGN_OR_RETURN(options.inputs, ReadInputs(arguments, model, graph));
-  GRAFT_ASSIGN_OR_RETURN(Explanation explanation, OptimiseFor(graph, options));
-  return Optimised{std::move(explanation), std::move(graph)};
+  GRAFT_ASSIGN_OR_RETURN(ChosenModel model, OpenChosenModel(arguments));
+  options.inputs = model.inputs;
+  GRAFT_ASSIGN_OR_RETURN(
+      Explanation explanation,
+      model.files.Checked(OptimiseFor(model.graph, options)));
+  return Optimised{std::move(explanation), std::move(model.graph),
+                   std::move(model.files)};
 }
 
 std::string Choice(const PhaseOutcome& outcome) {
@@ -139,6 +143,14 @@ absl::Status Optimise(const Arguments& arguments) {
                            Printable(arguments.output));
   }
   GRAFT_ASSIGN_OR_RETURN(const Optimised result, LoadAndOptimise(arguments));
+  // A .gir file may be optimised in place, which loses nothing but by --dtype.
+  std::error_code ignored;
+  const bool in_place =
+      !draws && arguments.dtype.empty() &&
+      absl::EndsWithIgnoreCase(arguments.model, ".gir") &&
+      std::filesystem::equivalent(arguments.model, arguments.output, ignored);
+  if (!in_place) GRAFT_RETURN_IF_ERROR(CheckOutput(arguments, result.files));
+  if (!draws) GRAFT_RETURN_IF_ERROR(ReadWeights(result.graph, result.files));
   GRAFT_RETURN_IF_ERROR(
       draws ? WriteFileAtomically(
                   arguments.output,

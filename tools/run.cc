@@ -1,5 +1,4 @@
 // `graft run`.
-#include "graft/frontends/model_file.h"
 #include "graft/frontends/safetensors.h"
 #include "graft/ir/support/status.h"
 #include "graft/runtime/session.h"
@@ -41,9 +40,10 @@ absl::Status Run(const Arguments& arguments) {
   GRAFT_ASSIGN_OR_RETURN(VerifyOptions options, ParseRequest(arguments));
   GRAFT_ASSIGN_OR_RETURN(const std::shared_ptr<Device> device,
                          ChosenDevice(arguments));
-  GRAFT_ASSIGN_OR_RETURN(const Graph model, LoadModel(arguments.model));
-  GRAFT_ASSIGN_OR_RETURN(const Graph graph, WithPrecision(model, arguments));
-  GRAFT_ASSIGN_OR_RETURN(options.inputs, ReadInputs(arguments, model, graph));
+  GRAFT_ASSIGN_OR_RETURN(const ChosenModel model, ReadChosenModel(arguments));
+  GRAFT_RETURN_IF_ERROR(CheckOutput(arguments, model.files));
+  const Graph& graph = model.graph;
+  options.inputs = model.inputs;
   const TensorMap& inputs = *options.inputs;
   if (AsksToMeasure(options.arm)) {
     GRAFT_ASSIGN_OR_RETURN(const SymbolValues sizes, BindSizes(graph, inputs));
@@ -59,9 +59,10 @@ absl::Status Run(const Arguments& arguments) {
   GRAFT_ASSIGN_OR_RETURN(TensorMap outputs, session.Run(inputs));
   Json types = Json::object();
   std::vector<Row> rows;
-  for (const std::string& name : model.result_names) {
+  for (size_t i = 0; i < graph.result_names.size(); ++i) {
+    const std::string& name = graph.result_names[i];
     Tensor& tensor = outputs[name];
-    tensor = tensor.Cast(model.body.type(model.FindResult(name)).dtype);
+    tensor = tensor.Cast(model.declared_results[i].dtype);
     types[name] = tensor.type().ToString();
     rows.push_back({Printable(name), tensor.type().ToString()});
   }
@@ -72,7 +73,7 @@ absl::Status Run(const Arguments& arguments) {
                {"sites", session.remarks().size()},
                {"fused_sites", session.fused_sites()},
                {"outputs", types}});
-  } else {
+  } else if (!WritesToStdout(arguments)) {
     PrintTable(rows);
     fmt::print("\nRan on {}, {} of {} sites fused. Wrote {}.\n", where,
                session.fused_sites(), session.remarks().size(),

@@ -360,20 +360,16 @@ void AssumeDecoderSizes(const Graph& graph, SizeSolver& solver) {
 }
 
 absl::StatusOr<Graph> Import(const std::filesystem::path& path,
-                             const MappedFile& file, const StandIn& stand_in) {
+                             const FileRange& file, InputFiles& files,
+                             const StandIn& stand_in) {
   auto model = std::make_shared<pb::ModelProto>();
   RawData raw;
-  if (!ParseModel(file.bytes, *model, raw)) {
-    if (file.bytes.starts_with("version https://git-lfs")) {
-      return InvalidArgument(
-          "this is a Git LFS pointer; fetch the model with `git lfs pull`");
-    }
+  if (!ParseModel(file, *model, raw))
     return InvalidArgument("not an ONNX model, or cut short");
-  }
   if (!model->has_graph())
     return InvalidArgument("not an ONNX model: it holds no graph");
   GRAFT_ASSIGN_OR_RETURN(const Functions functions, Functions::Of(*model));
-  TensorReader tensors(path, model, file.owner, std::move(raw), stand_in);
+  TensorReader tensors(path, model, files, std::move(raw), stand_in);
   SizeSolver solver;
   for (int round = 1;; ++round) {
     const int64_t facts = solver.facts();
@@ -392,9 +388,9 @@ absl::StatusOr<Graph> Import(const std::filesystem::path& path,
 }  // namespace onnx
 
 absl::StatusOr<Graph> ImportOnnx(const std::filesystem::path& path,
-                                 const StandIn& stand_in) {
-  GRAFT_ASSIGN_OR_RETURN(const MappedFile file, MapFile(path));
-  return In(path.string(), onnx::Import(path, file, stand_in));
+                                 InputFiles& files, const StandIn& stand_in) {
+  GRAFT_ASSIGN_OR_RETURN(const FileRange file, FileRange::Open(path, files));
+  return In(path.string(), onnx::Import(path, file, files, stand_in));
 }
 
 }  // namespace graft

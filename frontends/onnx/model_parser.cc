@@ -2,6 +2,7 @@
 
 #include <absl/functional/function_ref.h>
 #include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
 #include <google/protobuf/wire_format_lite.h>
 
 #include <climits>
@@ -14,24 +15,53 @@ namespace {
 using google::protobuf::io::CodedInputStream;
 using Wire = google::protobuf::internal::WireFormatLite;
 
-CodedInputStream StreamOf(std::string_view bytes) {
-  return CodedInputStream(reinterpret_cast<const uint8_t*>(bytes.data()),
-                          static_cast<int>(bytes.size()));
-}
+class RangeReader : public google::protobuf::io::CopyingInputStream {
+ public:
+  explicit RangeReader(FileRange range) : rest_(std::move(range)) {}
+
+  int Read(void* buffer, int size) override {
+    const int64_t offset = rest_.offset;
+    size = Skip(size);
+    rest_.file->Read(offset,
+                     {static_cast<char*>(buffer), static_cast<size_t>(size)});
+    return size;
+  }
+
+  int Skip(int count) override {
+    count = static_cast<int>(std::min<int64_t>(count, rest_.size));
+    rest_ = rest_.Part(count, rest_.size - count);
+    return count;
+  }
+
+ private:
+  FileRange rest_;
+};
+
+struct RangeStream {
+  explicit RangeStream(const FileRange& range) : reader(range) {
+    coded.PushLimit(static_cast<int>(range.size));
+  }
+
+  RangeReader reader;
+  google::protobuf::io::CopyingInputStreamAdaptor buffered{&reader};
+  CodedInputStream coded{&buffered};
+};
 
 // Merges all fields into `message` but one, whose contents go to `take`. To
 // merge the pieces of a message is the same as to parse it whole.
-bool ParseAround(std::string_view bytes, google::protobuf::MessageLite& message,
-                 int field, absl::FunctionRef<bool(std::string_view)> take) {
-  const auto merge = [&](std::string_view piece) {
-    CodedInputStream stream = StreamOf(piece);
-    return message.MergeFromCodedStream(&stream) &&
-           stream.ConsumedEntireMessage();
+bool ParseAround(const FileRange& bytes, google::protobuf::MessageLite& message,
+                 int field, absl::FunctionRef<bool(const FileRange&)> take) {
+  const auto merge = [&](int64_t first, int64_t end) {
+    if (first == end) return true;
+    RangeStream piece(bytes.Part(first, end - first));
+    return message.MergeFromCodedStream(&piece.coded) &&
+           piece.coded.ConsumedEntireMessage();
   };
   const uint32_t wanted = Wire::MakeTag(field, Wire::WIRETYPE_LENGTH_DELIMITED);
-  CodedInputStream stream = StreamOf(bytes);
+  RangeStream whole(bytes);
+  CodedInputStream& stream = whole.coded;
   int merged = 0;
-  for (int at = 0; at < std::ssize(bytes); at = stream.CurrentPosition()) {
+  for (int at = 0; at < bytes.size; at = stream.CurrentPosition()) {
     const uint32_t tag = stream.ReadTag();
     if (tag != wanted) {
       if (!Wire::SkipField(&stream, tag)) return false;
@@ -39,30 +69,30 @@ bool ParseAround(std::string_view bytes, google::protobuf::MessageLite& message,
     }
     int size = 0;
     if (!stream.ReadVarintSizeAsInt(&size) || !stream.Skip(size) ||
-        !merge(bytes.substr(merged, at - merged)))
+        !merge(merged, at))
       return false;
     merged = stream.CurrentPosition();
-    if (!take(bytes.substr(merged - size, size))) return false;
+    if (!take(bytes.Part(merged - size, size))) return false;
   }
-  return merge(bytes.substr(merged));
+  return merge(merged, bytes.size);
 }
 
 }  // namespace
 
-bool ParseModel(std::string_view bytes, pb::ModelProto& model, RawData& raw) {
-  const auto initializer = [&](std::string_view encoded) {
+bool ParseModel(const FileRange& bytes, pb::ModelProto& model, RawData& raw) {
+  const auto initializer = [&](const FileRange& encoded) {
     pb::TensorProto* tensor = model.mutable_graph()->add_initializer();
     return ParseAround(encoded, *tensor, pb::TensorProto::kRawDataFieldNumber,
-                       [&](std::string_view data) {
+                       [&](const FileRange& data) {
                          raw[tensor] = data;
                          return true;
                        });
   };
-  const auto graph = [&](std::string_view encoded) {
+  const auto graph = [&](const FileRange& encoded) {
     return ParseAround(encoded, *model.mutable_graph(),
                        pb::GraphProto::kInitializerFieldNumber, initializer);
   };
-  return bytes.size() <= INT_MAX &&
+  return bytes.size <= INT_MAX &&
          ParseAround(bytes, model, pb::ModelProto::kGraphFieldNumber, graph);
 }
 

@@ -1,5 +1,6 @@
 #include "graft/frontends/onnx/tensor_reader.h"
 
+#include <absl/strings/match.h>
 #include <absl/strings/numbers.h>
 
 #include <algorithm>
@@ -17,6 +18,28 @@ bool IsInside(const fs::path& path, const fs::path& folder) {
   return !folder.empty() &&
          std::mismatch(folder.begin(), folder.end(), path.begin(), path.end())
                  .first == folder.end();
+}
+
+// Where the external data of a model in `folder` may lie. All are real paths.
+std::vector<fs::path> DataFolders(const fs::path& model,
+                                  const fs::path& folder) {
+  std::error_code error;
+  std::vector<fs::path> folders = {folder,
+                                   fs::canonical(model, error).parent_path()};
+  // The files of CACHE/models--A--B/snapshots/... are links to that
+  // repository's blobs, which may be links to those that the whole cache
+  // shares.
+  for (fs::path up = folder; up.has_filename(); up = up.parent_path()) {
+    const fs::path repository = up.parent_path();
+    if (up.filename() != "snapshots" ||
+        !absl::StrContains(repository.filename().string(), "--"))
+      continue;
+    folders.push_back(repository / "blobs");
+    const fs::path shared = repository.parent_path() / "blobs";
+    if (fs::exists(shared / ".huggingface-shared-blobs", error))
+      folders.push_back(fs::canonical(shared, error));
+  }
+  return folders;
 }
 
 template <class Field>
@@ -68,7 +91,7 @@ absl::StatusOr<Tensor> TensorReader::Decode(const pb::TensorProto& proto) {
     return stand_in_ ? stand_in_(dtype, shape)
                      : ReadExternal(proto, dtype, shape);
   if (const auto found = raw_.find(&proto); found != raw_.end())
-    return Tensor::FromBytes(dtype, shape, found->second, file_);
+    return found->second.AsTensor(dtype, shape);
   const auto view = [&](std::string_view bytes) {
     return Tensor::FromBytes(dtype, shape, bytes, model_);
   };
@@ -83,10 +106,10 @@ absl::StatusOr<Tensor> TensorReader::Decode(const pb::TensorProto& proto) {
   return Tensor::FromBytes(dtype, shape, *packed, packed);
 }
 
-absl::StatusOr<MappedFile> TensorReader::Open(const std::string& location) {
-  if (const auto found = files_.find(location); found != files_.end())
-    return found->second;
+absl::StatusOr<FileRange> TensorReader::Open(const std::string& location) {
   const fs::path relative = fs::path(location).lexically_normal();
+  if (const auto found = opened_.find(relative); found != opened_.end())
+    return found->second;
   absl::Status outside = InvalidArgument(
       "external data {} is outside the model's folder", Quote(location));
   if (relative.empty() || relative.is_absolute() || *relative.begin() == "..")
@@ -95,13 +118,12 @@ absl::StatusOr<MappedFile> TensorReader::Open(const std::string& location) {
   const fs::path folder = fs::weakly_canonical(
       fs::absolute(model_path_, error).parent_path(), error);
   const fs::path real = fs::weakly_canonical(folder / relative, error);
-  // In a Hugging Face snapshot the model and its data are links into one
-  // folder.
-  if (!IsInside(real, folder) &&
-      !IsInside(real, fs::canonical(model_path_, error).parent_path()))
+  if (std::ranges::none_of(
+          DataFolders(model_path_, folder),
+          [&](const fs::path& allowed) { return IsInside(real, allowed); }))
     return outside;
-  GRAFT_ASSIGN_OR_RETURN(MappedFile file, MapFile(real));
-  return files_[location] = std::move(file);
+  GRAFT_ASSIGN_OR_RETURN(FileRange file, FileRange::Open(real, files_));
+  return opened_[relative] = std::move(file);
 }
 
 absl::StatusOr<Tensor> TensorReader::ReadExternal(const pb::TensorProto& proto,
@@ -109,22 +131,25 @@ absl::StatusOr<Tensor> TensorReader::ReadExternal(const pb::TensorProto& proto,
   std::map<std::string, std::string> fields = {{"offset", "0"}};
   for (const auto& entry : proto.external_data())
     fields[entry.key()] = entry.value();
-  GRAFT_ASSIGN_OR_RETURN(const MappedFile file, Open(fields["location"]));
+  GRAFT_ASSIGN_OR_RETURN(const FileRange file, Open(fields["location"]));
   const Dim needed =
       ElementCount(Shape(shape.begin(), shape.end())) * SizeOf(dtype);
   fields.try_emplace("length", needed.ToString());
-  uint64_t offset = 0;
-  uint64_t length = 0;
+  int64_t offset = 0;
+  int64_t length = 0;
   if (!absl::SimpleAtoi(fields["offset"], &offset) ||
-      !absl::SimpleAtoi(fields["length"], &length) ||
-      offset > file.bytes.size() || length > file.bytes.size() - offset) {
+      !absl::SimpleAtoi(fields["length"], &length) || offset < 0 ||
+      length < 0 || length > file.size - offset) {
     return InvalidArgument(
         "offset {} and length {} are outside the {} bytes of {}",
-        Quote(fields["offset"]), Quote(fields["length"]), file.bytes.size(),
+        Quote(fields["offset"]), Quote(fields["length"]), file.size,
         Quote(fields["location"]));
   }
-  return Tensor::FromBytes(dtype, std::move(shape),
-                           file.bytes.substr(offset, length), file.owner);
+  GRAFT_ASSIGN_OR_RETURN(const Tensor tensor,
+                         file.Part(offset, length).AsTensor(dtype, shape));
+  return external_
+      .try_emplace({file.file.get(), offset, dtype, std::move(shape)}, tensor)
+      .first->second;
 }
 
 }  // namespace graft::onnx

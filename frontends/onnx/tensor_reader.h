@@ -20,14 +20,14 @@ absl::StatusOr<DType> ToDType(int64_t onnx_type);
 // Turns a model's TensorProtos into tensors, without copies where it can.
 class TensorReader {
  public:
-  // `model` owns the protos that Read is given, and `file` their `raw` data.
+  // `model` owns the protos that Read is given, but for their `raw` data.
   TensorReader(std::filesystem::path model_path,
-               std::shared_ptr<const void> model,
-               std::shared_ptr<const void> file, RawData raw, StandIn stand_in)
+               std::shared_ptr<const void> model, InputFiles& files,
+               RawData raw, StandIn stand_in)
       : model_path_(std::move(model_path)),
         model_(std::move(model)),
         stand_in_(std::move(stand_in)),
-        file_(std::move(file)),
+        files_(files),
         raw_(std::move(raw)) {}
 
   absl::StatusOr<Tensor> Read(const pb::TensorProto& proto);
@@ -36,14 +36,17 @@ class TensorReader {
   absl::StatusOr<Tensor> Decode(const pb::TensorProto& proto);
   absl::StatusOr<Tensor> ReadExternal(const pb::TensorProto& proto, DType dtype,
                                       Extents shape);
-  absl::StatusOr<MappedFile> Open(const std::string& location);
+  absl::StatusOr<FileRange> Open(const std::string& location);
 
   std::filesystem::path model_path_;
   std::shared_ptr<const void> model_;
   StandIn stand_in_;
-  std::shared_ptr<const void> file_;
+  InputFiles& files_;
   RawData raw_;
-  std::map<std::string, MappedFile> files_;
+  std::map<std::filesystem::path, FileRange> opened_;
+  // Tied weights may name the same bytes.
+  std::map<std::tuple<const InputFile*, int64_t, DType, Extents>, Tensor>
+      external_;
   // So that what must be copied is copied once.
   std::map<const pb::TensorProto*, Tensor> read_;
 };

@@ -6,6 +6,7 @@
 
 #include "graft/ir/decoder_names.h"
 #include "graft/ir/folding_builder.h"
+#include "graft/ir/storage.h"
 #include "graft/ir/support/progress.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/verifier.h"
@@ -24,6 +25,16 @@ std::vector<bool> FindAngles(const Region& region) {
       angle[operand.node] = IsFloat(region.type(operand).dtype);
   }
   return angle;
+}
+
+// No finite element may overflow. For f16 the largest must also be a normal
+// number, and all be finite, so that a product's infinity means an overflow.
+bool Fits(const Tensor& weight, DType half) {
+  constexpr double kLeastNormalF16 = 0x1p-14;
+  const auto [largest, all_finite] = weight.Measure();
+  return std::isfinite(RoundTo(half, largest)) &&
+         (half != DType::kF16 ||
+          (all_finite && (largest == 0 || largest >= kLeastNormalF16)));
 }
 
 class Converter {
@@ -69,7 +80,7 @@ class Converter {
   }
 
   // The constant behind some layout ops, converted; nothing if there is none or
-  // a finite element would overflow.
+  // it does not fit.
   std::optional<Value> AsWeight(Value value, int depth = 0) {
     if (!value.valid() || depth > kMaxLayoutDepth) return std::nullopt;
     const Node node = b_.region().node(value);
@@ -82,12 +93,8 @@ class Converter {
     const auto [entry, added] = weights_.try_emplace(value);
     if (added) {
       const Tensor& wide = node.As<Constant>()->value;
-      const Tensor narrow = wide.Cast(half_);
-      for (int64_t i = 0; i < wide.size(); ++i) {
-        if (std::isinf(narrow.GetDouble(i)) && !std::isinf(wide.GetDouble(i)))
-          return std::nullopt;
-      }
-      entry->second = b_.Add(Constant{narrow}, {}, node.name);
+      if (Fits(wide, half_))
+        entry->second = b_.Add(Constant{wide.CastLater(half_)}, {}, node.name);
     }
     return entry->second;
   }
@@ -104,7 +111,7 @@ class Converter {
     return weight ? *weight : b_.CastTo(value, dtype);
   }
 
-  bool IsTooLargeWeight(Value source) {
+  bool IsUnfitWeight(Value source) {
     for (int depth = 0; depth < kMaxLayoutDepth && source.valid() &&
                         b_.region().node(source).IsLayout();
          ++depth) {
@@ -119,9 +126,8 @@ class Converter {
     const auto factors =
         std::span(node.operands).first(node.Is<MatMul>() ? 2 : 3);
     return !angle_[id] &&
-           std::none_of(factors.begin(), factors.end(), [this](Value value) {
-             return IsTooLargeWeight(value);
-           });
+           std::none_of(factors.begin(), factors.end(),
+                        [this](Value value) { return IsUnfitWeight(value); });
   }
 
   // Operand i of the node, whose original type is one that converts.

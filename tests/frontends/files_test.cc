@@ -1,4 +1,6 @@
 // safetensors and .gir files. tests/tools checks the ONNX importer.
+#include <fstream>
+
 #include "graft/frontends/model_file.h"
 #include "graft/frontends/safetensors.h"
 #include "graft/ir/builder.h"
@@ -12,9 +14,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::string Contents(const fs::path& path) {
-  return std::string(Must(MapFile(path)).bytes);
-}
+std::string Contents(const fs::path& path) { return Must(ReadFile(path)); }
 
 std::string Safetensors(const std::string& header, const std::string& data) {
   const uint64_t size = header.size();
@@ -144,12 +144,81 @@ TEST(ModelFileTest, DamagedWeightsNameTheCause) {
   EXPECT_ERROR(LoadModel(model), "cannot read " + weights.string());
 }
 
+// Keeps the file and its size, as a program does that saves in place.
+void OverwriteWithZeros(const fs::path& path) {
+  const fs::file_time_type before = fs::last_write_time(path);
+  const std::string zeros(fs::file_size(path), 0);
+  std::ofstream(path) << zeros;
+  fs::last_write_time(path, before + std::chrono::seconds(1));
+}
+
+TEST(ModelFileTest, LoadedModelOutlivesItsFiles) {
+  const TemporaryFolder folder;
+  const fs::path onnx =
+      folder.Write("m.onnx", Contents(Example("tiny-llama/model.onnx")));
+  ASSERT_OK(SaveModel(WithWeights(1), folder.path() / "m.gir"));
+  const Graph imported = Must(LoadModel(onnx));
+  const Graph parsed = Must(LoadModel(folder.path() / "m.gir"));
+  const TensorMap tensors = Must(ReadSafetensors(WeightsFile(folder)));
+  OverwriteWithZeros(WeightsFile(folder));
+  fs::resize_file(onnx, 0);
+  EXPECT_EQ(Print(imported),
+            Print(Must(LoadModel(Example("tiny-llama/model.onnx")))));
+  EXPECT_EQ(Print(parsed), Print(WithWeights(1)));
+  EXPECT_EQ(tensors.at("w0"), Random(1).Values(DType::kBF16, {10, 10}));
+}
+
+TEST(ModelFileTest, ChangeDuringTheLoadIsAnError) {
+  const TemporaryFolder folder;
+  const std::string whole = Contents(Example("tiny-llama/model.onnx"));
+  for (const std::string_view when : {"Reading the model", "Reading weights"}) {
+    for (const bool cut : {false, true}) {
+      const fs::path path = folder.Write("m.onnx", whole);
+      const ProgressListener listener([&](std::string_view task, double share) {
+        if (task == when && share == 0)
+          cut ? fs::resize_file(path, 9) : OverwriteWithZeros(path);
+      });
+      EXPECT_ERROR(LoadModel(path),
+                   "m.onnx: it changed while it was being read");
+    }
+  }
+}
+
+TEST(ModelFileTest, RenameDuringTheLoadLeavesTheEarlierModel) {
+  const TemporaryFolder folder;
+  const fs::path model = Example("tiny-llama/model.onnx");
+  const std::string expected = Print(Must(LoadModel(model)));
+  const fs::path path = folder.Write("m.onnx", Contents(model));
+  const ProgressListener listener([&](std::string_view, double share) {
+    if (share == 0) folder.Write("m.onnx", "another");
+  });
+  EXPECT_EQ(Print(Must(LoadModel(path))), expected);
+}
+
+TEST(DeferredTensorTest, ConvertsInPiecesAndThenFreesItsSource) {
+  Tensor values = Random(1).Values(DType::kF32, {1'100'001});
+  values.SetDouble(1'000'000, -300);
+  values.SetDouble(5, std::numeric_limits<double>::infinity());
+  auto held = std::make_shared<Tensor>(values);
+  const std::weak_ptr<Tensor> source = held;
+  const Tensor narrow =
+      Must(Tensor::Deferred(
+               DType::kF32, values.shape(), values.byte_size(),
+               [held = std::move(held)](int64_t offset, std::span<char> to) {
+                 held->bytes().copy(to.data(), to.size(), offset);
+               }))
+          .CastLater(DType::kBF16);
+  EXPECT_EQ(narrow.LargestFinite(), 300);
+  EXPECT_FALSE(source.expired());
+  EXPECT_TRUE(narrow == values.Cast(DType::kBF16));
+  EXPECT_TRUE(source.expired());
+}
+
 TEST(ModelFileTest, ReadingReportsItsProgress) {
   std::vector<double> shares;
   {
     const ProgressListener listener([&](std::string_view task, double share) {
-      EXPECT_EQ(task, "Reading the model");
-      shares.push_back(share);
+      if (task == "Reading the model") shares.push_back(share);
     });
     ASSERT_OK(LoadModel(Example("tiny-llama/model.onnx")));
   }

@@ -12,7 +12,7 @@ namespace {
 using Target = bool (*)(std::string_view);
 
 std::string Contents(const std::filesystem::path& path) {
-  return std::string(Must(MapFile(path)).bytes);
+  return Must(ReadFile(path));
 }
 
 // The target aborts if one of them breaks a promise.

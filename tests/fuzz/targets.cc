@@ -100,7 +100,8 @@ bool Exercise(const absl::StatusOr<Graph>& graph) {
 bool Gir(std::string_view bytes) { return Exercise(Parse(bytes)); }
 
 bool Onnx(std::string_view bytes) {
-  return Exercise(ImportOnnx(AsFile(bytes), nullptr));
+  InputFiles files;
+  return Exercise(ImportOnnx(AsFile(bytes), files));
 }
 
 bool Safetensors(std::string_view bytes) {

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import ml_dtypes
@@ -119,6 +120,20 @@ class Graft:
         assert result.stderr.startswith("graft: ")
         assert result.stderr.count("\n") == 1
         return result.stderr
+
+    def peak_megabytes(self, *arguments):
+        """Of the resident set. A child inherits its parent's, so that one is small."""
+        script = (
+            "import resource, subprocess, sys;"
+            "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
+            "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+        )
+        command = [sys.executable, "-S", "-c", script, BINARY, *map(str, arguments)]
+        environment = os.environ | {"GRAFT_THREADS": "2"}
+        return (
+            int(subprocess.check_output(command, cwd=self.folder, env=environment))
+            / 1024
+        )
 
     def save(self, model, name="the model.onnx"):
         path = self.folder / name

@@ -41,6 +41,34 @@ def test_hugging_face_snapshot_of_links(graft):
     assert_adds_weights(graft, snapshot / "model.onnx")
 
 
+@pytest.mark.parametrize("model_is_shared", [False, True])
+@pytest.mark.parametrize("data", ["repository", "shared", "unmarked", "outside"])
+def test_hugging_face_cache_with_shared_blobs(graft, model_is_shared, data):
+    hub = graft.folder / "hub"
+    snapshot = hub / "models--a--b/snapshots/0/onnx"
+    blobs = hub / "models--a--b/blobs"
+    for folder in (snapshot, blobs, hub / "blobs/aa", hub / "blobs/bb"):
+        folder.mkdir(parents=True)
+    if data != "unmarked":
+        (hub / "blobs/.huggingface-shared-blobs").write_text("1")
+    if model_is_shared:
+        (blobs / "a").symlink_to("../../blobs/aa/a")
+    if data != "repository":
+        (blobs / "b").symlink_to(
+            "../../token" if data == "outside" else "../../blobs/bb/b"
+        )
+    graft.save(with_external_weights("model.onnx_data"), blobs / "a")
+    (blobs / "b").write_bytes(WEIGHTS.tobytes())
+    (snapshot / "model.onnx").symlink_to("../../../blobs/a")
+    (snapshot / "model.onnx_data").symlink_to("../../../blobs/b")
+    if data in ("repository", "shared"):
+        assert_adds_weights(graft, snapshot / "model.onnx")
+    else:
+        assert "outside the model's folder" in graft.error(
+            "explain", snapshot / "model.onnx"
+        )
+
+
 @pytest.mark.parametrize(
     "location", ["../m2/w", "a/../../m2/w", "{}/m2/w", "link", "up/m2/w", ""]
 )
