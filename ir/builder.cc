@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "graft/ir/support/interrupt.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/verifier.h"
 
@@ -50,6 +51,7 @@ bool Builder::CheckDefined(std::span<const Value> values) {
 }
 
 bool Builder::Prepare(Node& node) {
+  CheckInterrupt();
   if (!CheckDefined(node.operands)) return false;
   if (node.name.empty()) node.name = default_name_;
   auto types = InferTypes(node.op, region_.types(node.operands), node.regions);

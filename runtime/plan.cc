@@ -1,6 +1,7 @@
 #include "graft/runtime/plan.h"
 
 #include "graft/backends/catalog.h"
+#include "graft/ir/support/interrupt.h"
 #include "graft/ir/support/progress.h"
 #include "graft/ir/support/status.h"
 #include "graft/lowering/memory_plan.h"
@@ -71,7 +72,7 @@ absl::StatusOr<std::unique_ptr<Plan>> Plan::Create(
 
 absl::Status Plan::Launch(const SymbolValues& sizes) {
   GRAFT_RETURN_IF_ERROR(Admits(sizes));
-  return executable_->Launch(sizes);
+  return CatchInterrupt([&] { return executable_->Launch(sizes); });
 }
 
 absl::StatusOr<Buffer> AllocateFor(Device& device, const Type& type,

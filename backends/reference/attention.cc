@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "graft/backends/reference/reference.h"
+#include "graft/ir/support/interrupt.h"
 #include "graft/ir/support/status.h"
 
 namespace graft::reference {
@@ -122,6 +123,7 @@ absl::StatusOr<Array> Attend(const Attention& op,
   const Array* lengths = op.Find(AttentionInput::kKeyLength, operands);
   const Array* sinks = op.Find(AttentionInput::kSinks, operands);
   for (int64_t i = 0; i < q[0] * q[1] * q[2]; ++i) {
+    CheckInterrupt();
     Row row{i / q[2] / q[1], i / q[2] % q[1], 0, i % q[2], 0};
     const int64_t keys = lengths != nullptr
                              ? static_cast<int64_t>(lengths->At({row.batch}))

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "graft/backends/reference/reference.h"
+#include "graft/ir/support/interrupt.h"
 
 namespace graft::reference {
 namespace {
@@ -71,6 +72,7 @@ std::vector<Array> AttendLinearly(const LinearAttention& op,
         AddToken(k, v, unit * keys + added, unit, state, normaliser);
     };
     for (int64_t query = 0; query < queries; ++query) {
+      CheckInterrupt();
       add_until(op.causal ? keys - queries + query + 1 : keys);
       for (int64_t head = 0; head < heads; ++head) {
         const int64_t kv_head = op.head_order == HeadOrder::kGrouped

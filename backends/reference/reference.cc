@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "graft/backends/reference/sample.h"
+#include "graft/ir/support/interrupt.h"
 #include "graft/ir/support/status.h"
 
 namespace graft::reference {
@@ -317,6 +318,7 @@ absl::StatusOr<std::vector<Array>> EvaluateNode(const Node& node,
   Extents index(result.shape.size());
   for (int64_t flat = 0, size = Product(result.shape); flat < size;
        ++flat, NextIndex(index, result.shape)) {
+    if (constexpr int64_t kStride = 256; flat % kStride == 0) CheckInterrupt();
     result.values.push_back(std::visit(
         [&](const auto& op) { return element.Of(op, index, flat); }, node.op));
   }

@@ -3,6 +3,7 @@
 
 #include "graft/backends/reference/reference.h"
 #include "graft/ir/storage.h"
+#include "graft/ir/support/interrupt.h"
 #include "graft/ir/support/status.h"
 
 namespace graft::reference {
@@ -152,6 +153,7 @@ class Packed {
     const double default_sink =
         options_.smooth_softmax ? 0 : -std::numeric_limits<double>::infinity();
     for (int64_t head = 0; head < sizes_.heads; ++head) {
+      CheckInterrupt();
       const Vector q =
           Embedded(VectorOf(operands_[0], i, head, sizes_.head_dim), i,
                    Find(kQNormGain));

@@ -16,6 +16,8 @@
 #include <thread>
 #include <vector>
 
+#include "graft/ir/support/interrupt.h"
+
 namespace graft {
 namespace {
 
@@ -83,6 +85,14 @@ class Bell {
     if (Poll(holds)) return;
     std::unique_lock lock(mutex_);
     ++sleepers_;
+    // The waiting thread may be the only one that can notice an interrupt.
+    Interrupt* interrupt = InterruptScope::Current();
+    while (interrupt != nullptr &&
+           !rung_.wait_for(lock, Interrupt::kInterval, holds)) {
+      lock.unlock();
+      interrupt->Poll();
+      lock.lock();
+    }
     rung_.wait(lock, holds);
     --sleepers_;
   }
@@ -108,10 +118,15 @@ struct alignas(kCacheLine) Loop {
   std::atomic<int> helpers = 0;  // Those that may yet touch the loop.
   std::atomic<bool> failed = false;
   std::exception_ptr error;
+  Interrupt* interrupt = InterruptScope::Current();
 
   void Work() {
+    const InterruptScope scope(interrupt);
     try {
-      for (size_t i = next++; i < count; i = next++) task(i);
+      for (size_t i = next++; i < count; i = next++) {
+        if (interrupt != nullptr) CheckInterrupt();
+        task(i);
+      }
     } catch (...) {
       next = count;
       if (!failed.exchange(true)) error = std::current_exception();

@@ -15,7 +15,8 @@ int ThreadCount();
 // Calls `task(i)` for each i below `count`, starting them in that order, and
 // returns when all have finished. The caller takes part, so loops may nest and
 // several threads may each run one. If a task throws, those that have not
-// started are dropped and the exception reaches the caller.
+// started are dropped and the exception reaches the caller. Tasks answer to the
+// caller's interrupt, which is checked before each.
 void ParallelFor(size_t count, absl::FunctionRef<void(size_t)> task);
 
 }  // namespace graft

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "graft/ir/support/interrupt.h"
+
 namespace graft {
 namespace {
 
@@ -32,6 +34,7 @@ Progress::~Progress() {
 }
 
 void Progress::Advance(int64_t units) {
+  CheckInterrupt();
   if (listener_ == nullptr) return;
   const std::scoped_lock lock(listener_->mutex_);
   done_ += units;

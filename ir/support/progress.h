@@ -38,7 +38,7 @@ class Progress {
   Progress& operator=(const Progress&) = delete;
   ~Progress();
 
-  // From any thread.
+  // From any thread. The task may be interrupted here.
   void Advance(int64_t units = 1);
 
  private:

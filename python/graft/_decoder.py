@@ -28,7 +28,8 @@ def capacity_for(tokens: int) -> int:
 class Decoder:
     """A model with the Hugging Face names, its KV cache, and `batch` sequences.
 
-    The cache holds `capacity` tokens of each. Calls from several threads take turns.
+    The cache holds `capacity` tokens of each. A prompt is fed in parts of
+    `prompt_chunk` tokens, to bound memory. Calls from several threads take turns.
     """
 
     def __init__(
@@ -38,14 +39,17 @@ class Decoder:
         device: str = "auto",
         capacity: int = 2048,
         batch: int = 1,
+        prompt_chunk: int = 512,
         arm: Arm = "auto",
         kernel: str | None = None,
         pins: Sequence[Pin] = (),
     ) -> None:
+        if prompt_chunk < 1:
+            raise Error(f"prompt_chunk {prompt_chunk} is not positive")
         model = loaded(model)
         options = request(device, arm, kernel, pins, capacity, batch)
         with model._lock:
-            self._handle = _native.Decoder(model._handle, options)
+            self._handle = _native.Decoder(model._handle, options, prompt_chunk)
         self._batch = batch
         self._lock = threading.RLock()
         self._busy = False
@@ -60,6 +64,12 @@ class Decoder:
                 yield self._handle
             finally:
                 self._busy = False
+
+    @property
+    def sequences(self) -> list[list[int]]:
+        """A copy of all that was fed to each sequence and generated."""
+        with self._alone() as handle:
+            return handle.sequences()
 
     def feed(self, *prompts: Iterable[int]) -> None:
         """Adds a list of token ids to each sequence, or one list to all."""
@@ -85,7 +95,7 @@ class Decoder:
         The temperature is 0, which is greedy, or 1 with `top_k` or `top_p`.
         `on_token(sequence, token)` sees each token as it comes, and ends that
         sequence by returning False. If it raises, or on Ctrl-C, the sequences keep
-        the tokens made so far.
+        the tokens that it has got, and `sequences` has them.
         """
         if max_new < 0 or not 0 <= seed < 2**64:
             raise Error(f"max_new {max_new} or seed {seed} is out of range")

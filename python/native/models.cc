@@ -1,5 +1,5 @@
 // Models, sessions and decoders. Python keeps two threads off one handle.
-#include <exception>
+#include <span>
 
 #include "native.h"
 
@@ -20,7 +20,7 @@ using Request =
 // Points into the request.
 class Options {
  public:
-  explicit Options(const Request& request) {
+  explicit Options(const Request& request, int64_t prompt_chunk = 0) {
     const auto& [device, arm, kernel, capacity, batch, bounds, pins] = request;
     for (const auto& [symbol, min, max] : bounds)
       bounds_.push_back({symbol.c_str(), min, max});
@@ -29,7 +29,7 @@ class Options {
     options_ = {sizeof(options_), device.c_str(), arm.c_str(),
                 OrNull(kernel),   capacity,       batch,
                 bounds_.data(),   bounds_.size(), pins_.data(),
-                pins_.size()};
+                pins_.size(),     prompt_chunk};
   }
 
   const graft_options* get() const { return &options_; }
@@ -43,8 +43,10 @@ class Options {
 template <class T, class Create, class... Arguments>
 Handle<T> Make(Create create, void (*free)(T*), Arguments... arguments) {
   T* made = nullptr;
-  Call(create, arguments..., &made);
-  return {made, free};
+  const graft_status status = TryCall(create, arguments..., &made);
+  Handle<T> handle(made, free);
+  Check(status);
+  return handle;
 }
 
 struct Model {
@@ -100,9 +102,11 @@ struct Session {
     names.reserve(wanted.size());
     for (const std::string& name : wanted) names.push_back(name.c_str());
     std::vector<DLManagedTensorVersioned*> outputs(names.size());
-    Call(graft_session_run, handle.get(), inputs.names(), inputs.data(),
-         inputs.size(), names.data(), outputs.data(), outputs.size());
+    const graft_status status =
+        TryCall(graft_session_run, handle.get(), inputs.names(), inputs.data(),
+                inputs.size(), names.data(), outputs.data(), outputs.size());
     std::vector<Result> owned(outputs.begin(), outputs.end());
+    Check(status);
     nb::list results;
     for (Result& result : owned) results.append(ToPython(std::move(result)));
     return results;
@@ -111,31 +115,31 @@ struct Session {
   Handle<graft_session> handle;
 };
 
-// Hands tokens to Python, and looks for Ctrl-C. An exception ends every
-// sequence, and is raised once the library has returned.
+// Hands tokens to Python. An exception ends every sequence, and is raised once
+// the library has returned.
 struct Listener {
   nb::handle callback;
-  std::exception_ptr error;
+  // For each sequence, the tokens that the callback has got.
+  std::vector<size_t> heard;
 
   static int OnToken(void* context, size_t sequence, int64_t token) {
     auto& self = *static_cast<Listener*>(context);
-    const nb::gil_scoped_acquire acquire;
-    try {
-      if (self.error) return 1;
-      if (PyErr_CheckSignals() != 0) throw nb::python_error();
-      return nb::cast<bool>(self.callback(sequence, token));
-    } catch (...) {
-      self.error = std::current_exception();
-      return 1;
-    }
+    return Detached::Attached([&] {
+      if (PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0) return 1;
+      ++self.heard[sequence];
+      const nb::object ends =
+          CallPython(self.callback, nb::make_tuple(sequence, token));
+      return ends.ptr() == Py_False ? 0 : 1;
+    });
   }
 };
 
 struct Decoder {
-  Decoder(const Model& model, const Request& request)
+  Decoder(const Model& model, const Request& request, int64_t prompt_chunk)
       : batch(std::get<4>(request)),
         handle(Make(graft_decoder_create, graft_decoder_free,
-                    model.handle.get(), Options(request).get())) {}
+                    model.handle.get(), Options(request, prompt_chunk).get())) {
+  }
 
   void Feed(const std::vector<Tokens>& each) const {
     if (each.size() != batch)
@@ -152,13 +156,41 @@ struct Decoder {
   // `on_token` gets every token, and returns whether to end its sequence.
   void Generate(size_t max_new, double temperature, int64_t top_k, double top_p,
                 uint64_t seed, const Tokens& stop, nb::handle on_token) const {
-    Listener listener{on_token};
+    std::vector<size_t> before(batch);
+    for (size_t i = 0; i < batch; ++i) before[i] = Sequence(i).size();
+    Listener listener{on_token, std::vector<size_t>(batch)};
     const graft_generate_options options = {
         sizeof(options), temperature,       top_k,    top_p, seed, stop.data(),
         stop.size(),     Listener::OnToken, &listener};
-    Call(graft_decoder_generate, handle.get(), max_new, &options, nullptr,
-         nullptr);
-    if (listener.error) std::rethrow_exception(listener.error);
+    const graft_status status = TryCall(graft_decoder_generate, handle.get(),
+                                        max_new, &options, nullptr, nullptr);
+    if (PyErr_Occurred() == nullptr) return Check(status);
+    // The last step may have made tokens that the callback did not get.
+    nb::python_error raised;
+    for (size_t i = 0; i < batch; ++i) {
+      if (const size_t seen = before[i] + listener.heard[i];
+          Sequence(i).size() > seen)
+        RollBack(static_cast<int64_t>(i), static_cast<int64_t>(seen));
+    }
+    throw std::move(raised);
+  }
+
+  std::span<const int64_t> Sequence(size_t index) const {
+    const int64_t* tokens = nullptr;
+    size_t count = 0;
+    Check(graft_decoder_sequence(handle.get(), static_cast<int64_t>(index),
+                                 &tokens, &count));
+    return {tokens, count};
+  }
+
+  std::vector<Tokens> Sequences() const {
+    std::vector<Tokens> sequences;
+    sequences.reserve(batch);
+    for (size_t i = 0; i < batch; ++i) {
+      const std::span<const int64_t> tokens = Sequence(i);
+      sequences.emplace_back(tokens.begin(), tokens.end());
+    }
+    return sequences;
   }
 
   nb::tuple Logits() const {
@@ -193,7 +225,8 @@ void BindModels(nb::module_& module) {
       .def(nb::init<const Model&, const Request&>())
       .def("run", &Session::Run);
   nb::class_<Decoder>(module, "Decoder")
-      .def(nb::init<const Model&, const Request&>())
+      .def(nb::init<const Model&, const Request&, int64_t>())
+      .def("sequences", &Decoder::Sequences)
       .def("feed", &Decoder::Feed)
       .def("generate", &Decoder::Generate)
       .def("logits", &Decoder::Logits)

@@ -1,18 +1,7 @@
-// The module itself, its errors and its tensors.
+// The module itself, and its tensors.
 #include "native.h"
 
 namespace graft::python {
-
-void Check(graft_status status) {
-  if (status == GRAFT_OK) return;
-  // As bytes: a message may quote a name that is not UTF-8.
-  const nb::object error =
-      nb::module_::import_("graft._errors")
-          .attr("from_status")(static_cast<int>(status),
-                               nb::bytes(graft_last_error()));
-  PyErr_SetObject(error.type().ptr(), error.ptr());
-  throw nb::python_error();
-}
 
 Tensors::Tensors(const Operands& operands) {
   for (const auto& [name, operand] : operands) {
@@ -47,14 +36,18 @@ nb::tuple ToPython(Result result) {
     Release()(static_cast<DLManagedTensorVersioned*>(managed));
   });
   nb::ndarray<nb::numpy, uint8_t> bytes(tensor.data, {size}, owner);
-  return nb::make_tuple(
-      shared ? bytes.cast().attr("copy")() : nb::object(bytes.cast()),
-      tensor.dtype.code, tensor.dtype.bits, shape);
+  nb::object array = bytes.cast();
+  if (shared) array = CallPython(array.attr("copy"), nb::tuple());
+  if (!array.is_valid()) throw nb::python_error();
+  return nb::make_tuple(array, tensor.dtype.code, tensor.dtype.bits, shape);
 }
 
 }  // namespace graft::python
 
 NB_MODULE(_native, module) {  // NOLINT
+  // What a daemon thread holds at exit is never freed, and is no leak.
+  nanobind::set_leak_warnings(false);
+  graft::python::Detached::WatchForExit();
   module.def("version", graft_version);
   graft::python::BindKernels(module);
   graft::python::BindModels(module);

@@ -25,18 +25,57 @@ inline const char* OrNull(const Text& text) {
   return text ? text->c_str() : nullptr;
 }
 
-// Raises graft.Error with the thread's last message.
+// The time that a thread spends in the library. Other Python threads run, the
+// main thread's signal handlers can end the call by raising, and the
+// interpreter's exit ends it too.
+class Detached {
+ public:
+  Detached();
+  Detached(const Detached&) = delete;
+  Detached& operator=(const Detached&) = delete;
+  ~Detached();
+
+  // For a callback from the library: runs `work`, which must not throw, with
+  // the GIL.
+  template <class Work>
+  static auto Attached(Work work) {
+    Detached& self = *Innermost();
+    self.Attach();
+    const auto result = work();
+    self.Detach();
+    return result;
+  }
+
+  // Once, at import.
+  static void WatchForExit();
+
+ private:
+  static Detached*& Innermost();
+  static void Listen(Detached* call);
+  void Detach();
+  void Attach();
+
+  Detached* outer_;
+  PyThreadState* state_ = nullptr;
+};
+
+// Python code is run only through this, since a daemon thread can be ended
+// anywhere in it. Null if it raises.
+nb::object CallPython(nb::handle function, const nb::tuple& arguments);
+
+// Raises what a signal handler or a callback has raised, or else graft.Error
+// with the thread's last message.
 void Check(graft_status status);
 
-// Lets other Python threads run during the call.
+template <class Function, class... Arguments>
+graft_status TryCall(Function function, Arguments... arguments) {
+  const Detached detached;
+  return function(arguments...);
+}
+
 template <class Function, class... Arguments>
 void Call(Function function, Arguments... arguments) {
-  graft_status status = GRAFT_OK;
-  {
-    const nb::gil_scoped_release release;
-    status = function(arguments...);
-  }
-  Check(status);
+  Check(TryCall(function, arguments...));
 }
 
 // An array, and the DLPack type code that its elements really have if NumPy

@@ -1,6 +1,7 @@
 #include "graft/runtime/c/arguments.h"
 
 #include <algorithm>
+#include <cstddef>
 #include <cstring>
 #include <span>
 
@@ -81,14 +82,17 @@ absl::Status CopySized(const char* name, const void* from, void* to,
 }
 
 absl::StatusOr<Options> ReadOptions(const graft_options* given) {
-  GRAFT_ASSIGN_OR_RETURN(const graft_options known,
-                         ReadSized("options", given));
+  constexpr size_t kFirstBytes = offsetof(graft_options, prompt_chunk);
+  GRAFT_ASSIGN_OR_RETURN(
+      const graft_options known,
+      ReadSized<graft_options, kFirstBytes>("options", given));
   if (known.capacity < 0 || known.capacity > kMaxSymbolValue)
     return InvalidArgument("options.capacity {} is not in [0, {}]",
                            known.capacity, kMaxSymbolValue);
   Options options{TextOr(known.device, "auto")};
   GRAFT_ASSIGN_OR_RETURN(options.arm, ReadRequest(known));
   if (known.capacity > 0) options.capacity = known.capacity;
+  if (known.prompt_chunk != 0) options.prompt_chunk = known.prompt_chunk;
   if (known.batch != 0) options.batch = known.batch;
   GRAFT_ASSIGN_OR_RETURN(options.bounds, ReadBounds(known));
   return options;

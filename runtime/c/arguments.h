@@ -52,6 +52,7 @@ struct Options {
   std::optional<int64_t> capacity;
   int64_t batch = 1;
   SymbolRanges bounds;
+  std::optional<int64_t> prompt_chunk;
 };
 
 absl::StatusOr<Options> ReadOptions(const graft_options* given);

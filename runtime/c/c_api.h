@@ -37,7 +37,8 @@ typedef enum {
   GRAFT_UNSUPPORTED = 4,
   GRAFT_UNAVAILABLE = 5,  // No such device, driver or library.
   GRAFT_OUT_OF_MEMORY = 6,
-  GRAFT_FAILED = 7  // Any other cause.
+  GRAFT_FAILED = 7,  // Any other cause.
+  GRAFT_INTERRUPTED = 8
 } graft_status;
 
 // Why this thread's latest failed call failed. The text holds until the next
@@ -46,6 +47,14 @@ const char* graft_last_error(void);
 
 // As "0.1.0".
 const char* graft_version(void);
+
+// Lets this thread's calls end early, as on Ctrl-C; null undoes that. A long
+// call runs `handler` on this thread about every 50 ms, and fails with
+// GRAFT_INTERRUPTED once that returns other than 0. Handles stay usable. What a
+// direct kernel was to write is then unspecified, and the call can be repeated;
+// one that updates a linear attention's state always runs to its end. A call
+// from within the handler is refused.
+void graft_set_interrupt_handler(int (*handler)(void* context), void* context);
 
 // Models
 
@@ -85,6 +94,9 @@ typedef struct {
   size_t bound_count;
   const graft_pin* pins;  // A later one wins.
   size_t pin_count;
+  // For a decoder: a prompt is fed in parts of this many tokens (512), which
+  // bounds its memory.
+  int64_t prompt_chunk;
 } graft_options;
 
 // A .onnx or .gir file.
@@ -143,7 +155,7 @@ graft_status graft_session_run(graft_session* session,
 
 // A model with the Hugging Face names, its KV cache, and its sequences. It does
 // not need the model to stay alive. A call that fails leaves the sequences as
-// they were.
+// they were, except that an interrupted one keeps the tokens that on_token got.
 typedef struct graft_decoder graft_decoder;
 
 // A null pointer to these stands for the defaults.
@@ -178,6 +190,11 @@ graft_status graft_decoder_generate(graft_decoder* decoder, size_t max_new,
 // releases it by calling its deleter.
 graft_status graft_decoder_logits(graft_decoder* decoder,
                                   DLManagedTensorVersioned** logits);
+// All that was fed to a sequence and generated. The tokens hold until the
+// decoder is changed or freed.
+graft_status graft_decoder_sequence(const graft_decoder* decoder,
+                                    int64_t sequence, const int64_t** tokens,
+                                    size_t* count);
 // Keeps the first `length` tokens of a sequence.
 graft_status graft_decoder_roll_back(graft_decoder* decoder, int64_t sequence,
                                      int64_t length);

@@ -23,6 +23,7 @@ absl::Status CreateDecoder(const graft_model* model, const graft_options* given,
                          OpenDevice(options.device));
   DecoderOptions wanted{.arm = options.arm, .batch = options.batch};
   if (options.capacity) wanted.capacity = *options.capacity;
+  if (options.prompt_chunk) wanted.prompt_chunk = *options.prompt_chunk;
   GRAFT_ASSIGN_OR_RETURN(
       Decoder decoder,
       Decoder::Create(model->graph, std::move(device), wanted));
@@ -97,6 +98,20 @@ absl::Status Logits(graft_decoder* handle, DLManagedTensorVersioned** logits) {
   return absl::OkStatus();
 }
 
+absl::Status Sequence(const graft_decoder* handle, int64_t sequence,
+                      const int64_t** tokens, size_t* count) {
+  if (count != nullptr) *count = 0;
+  GRAFT_RETURN_IF_ERROR(ClearOutput("tokens", tokens));
+  GRAFT_RETURN_IF_ERROR(NotNull({{"decoder", handle}, {"count", count}}));
+  const std::vector<Tokens>& sequences = handle->decoder.sequences();
+  if (sequence < 0 || sequence >= std::ssize(sequences))
+    return OutOfRange("there is no sequence {} in a batch of {}", sequence,
+                      sequences.size());
+  *tokens = sequences[sequence].data();
+  *count = sequences[sequence].size();
+  return absl::OkStatus();
+}
+
 }  // namespace
 }  // namespace graft::c
 
@@ -127,6 +142,13 @@ graft_status graft_decoder_generate(graft_decoder* decoder, size_t max_new,
 graft_status graft_decoder_logits(graft_decoder* decoder,
                                   DLManagedTensorVersioned** logits) {
   return Guard([&] { return graft::c::Logits(decoder, logits); });
+}
+
+graft_status graft_decoder_sequence(const graft_decoder* decoder,
+                                    int64_t sequence, const int64_t** tokens,
+                                    size_t* count) {
+  return Guard(
+      [&] { return graft::c::Sequence(decoder, sequence, tokens, count); });
 }
 
 graft_status graft_decoder_roll_back(graft_decoder* decoder, int64_t sequence,

@@ -4,6 +4,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "graft/ir/support/interrupt.h"
+
 namespace graft::c {
 namespace {
 
@@ -42,16 +44,47 @@ graft_status CodeOf(absl::StatusCode code) {
       return GRAFT_UNAVAILABLE;
     case absl::StatusCode::kResourceExhausted:
       return GRAFT_OUT_OF_MEMORY;
+    case absl::StatusCode::kCancelled:
+      return GRAFT_INTERRUPTED;
     default:
       return GRAFT_FAILED;
   }
+}
+
+struct InterruptHandler {
+  int (*function)(void*) = nullptr;
+  void* context = nullptr;
+  bool running = false;
+};
+
+InterruptHandler& ThreadHandler() {
+  thread_local InterruptHandler handler;
+  return handler;
+}
+
+absl::Status Interruptibly(absl::FunctionRef<absl::Status()> call) {
+  InterruptHandler& handler = ThreadHandler();
+  // The suspended call is using this thread's scratch memory.
+  if (handler.running)
+    return absl::FailedPreconditionError(
+        "a handler that has interrupted a call of Graft cannot make another");
+  if (handler.function == nullptr) return call();
+  Interrupt interrupt([&handler] {
+    if (handler.function == nullptr) return false;
+    handler.running = true;
+    const bool wanted = handler.function(handler.context) != 0;
+    handler.running = false;
+    return wanted;
+  });
+  const InterruptScope scope(&interrupt);
+  return CatchInterrupt(call);
 }
 
 }  // namespace
 
 graft_status Guard(absl::FunctionRef<absl::Status()> call) noexcept {
   try {
-    const absl::Status status = call();
+    const absl::Status status = Interruptibly(call);
     return status.ok() ? GRAFT_OK
                        : Fail(CodeOf(status.code()), status.message());
   } catch (const std::bad_alloc&) {
@@ -66,5 +99,10 @@ graft_status Guard(absl::FunctionRef<absl::Status()> call) noexcept {
 }  // namespace graft::c
 
 const char* graft_last_error(void) { return graft::c::LastError().text; }
+
+void graft_set_interrupt_handler(int (*handler)(void*), void* context) {
+  graft::c::ThreadHandler().function = handler;
+  graft::c::ThreadHandler().context = context;
+}
 
 const char* graft_version(void) { return GRAFT_VERSION; }

@@ -9,7 +9,7 @@
 namespace graft::c {
 
 // The code of what `call` returns or throws. A failure's message becomes the
-// thread's last error.
+// thread's last error. The thread's interrupt handler can end the call.
 graft_status Guard(absl::FunctionRef<absl::Status()> call) noexcept;
 
 }  // namespace graft::c

@@ -7,6 +7,8 @@
 #include <atomic>
 #include <thread>
 
+#include "graft/ir/support/interrupt.h"
+
 namespace graft {
 namespace {
 
@@ -51,6 +53,26 @@ TEST(ParallelTest, SleepingThreadsWakeAndAreWaitedFor) {
 TEST(ParallelTest, ExceptionReachesTheCaller) {
   EXPECT_THROW(ParallelFor(100, [](size_t) { throw std::bad_alloc(); }),
                std::bad_alloc);
+  EXPECT_TRUE(RunsEachTaskOnce(100));
+}
+
+// The caller's own task ends at once, so it has to notice while it waits.
+TEST(ParallelTest, InterruptReachesEveryThread) {
+  const std::thread::id caller = std::this_thread::get_id();
+  Interrupt interrupt([&] { return std::this_thread::get_id() == caller; });
+  const InterruptScope scope(&interrupt);
+  std::atomic<int> arrived = 0;
+  const absl::Status status = CatchInterrupt([&] {
+    ParallelFor(ThreadCount(), [&](size_t) {
+      for (++arrived; arrived < ThreadCount();) CheckInterrupt();
+      while (ThreadCount() == 1 || std::this_thread::get_id() != caller)
+        CheckInterrupt();
+    });
+    return absl::OkStatus();
+  });
+  EXPECT_TRUE(absl::IsCancelled(status));
+  EXPECT_THROW(RunsEachTaskOnce(100), Interrupted);
+  const InterruptScope none(nullptr);
   EXPECT_TRUE(RunsEachTaskOnce(100));
 }
 

@@ -127,6 +127,24 @@ def test_a_callback_that_raises_leaves_the_decoder_usable(tiny_llama, greedy):
     assert decoder.generate(7) == [greedy[1:]]
 
 
+@pytest.mark.parametrize("calls", [1, 4, 5])
+def test_a_callback_that_raises_leaves_only_what_it_got(tiny_llama, greedy, calls):
+    decoder = graft.Decoder(tiny_llama, capacity=16, batch=2, prompt_chunk=2)
+    decoder.feed(PROMPT)
+    seen = [list(PROMPT), list(PROMPT)]
+
+    def listen(sequence, token):
+        seen[sequence].append(token)
+        if sum(map(len, seen)) == 2 * len(PROMPT) + calls:
+            raise ConnectionError
+
+    with pytest.raises(ConnectionError):
+        decoder.generate(8, on_token=listen)
+    assert decoder.sequences == seen
+    decoder.generate(3)
+    assert decoder.sequences == [(PROMPT + greedy)[: len(x) + 3] for x in seen]
+
+
 def test_threads_share_a_model(tiny_llama, greedy):
     model = graft.Model(tiny_llama)
     with ThreadPoolExecutor(4) as pool:

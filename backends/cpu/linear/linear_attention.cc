@@ -5,6 +5,7 @@
 #include "graft/backends/cpu/linear/linear_attention.h"
 #include "graft/backends/cpu/vector/row_tile.h"
 #include "graft/backends/cpu/vector/tasks.h"
+#include "graft/ir/support/interrupt.h"
 
 namespace graft::cpu {
 namespace {
@@ -39,6 +40,7 @@ class Recurrence {
     ForStateRows([](auto... run) { Widen(DType::kF32, run...); });
     int key = 0;
     for (int query = 0, count = 0; query < p_.queries; query += count) {
+      CheckInterrupt();
       count = std::min(kTile, p_.queries - query);
       const int seen = std::max(0, p_.KeysSeenBy(query + count - 1));
       const int earlier = p_.causal ? std::max(key, seen - count) : seen;
@@ -107,6 +109,7 @@ class Recurrence {
 
   void AddKeys(int first, int end) {
     for (; first < end; first += values_.count) {
+      CheckInterrupt();
       LoadKeys(first, std::min(kTile, end - first));
       AddLoadedKeys();
     }
@@ -177,6 +180,9 @@ void AttendLinearly(const attention::LinearCall& call) {
   // Moving the sums costs about as much as a vector of tokens.
   const double tokens =
       static_cast<double>(p.queries) * p.group + p.keys + kLanes;
+  // A state that is updated in place must not be left with some heads ahead.
+  const InterruptScope scope(
+      p.normaliser.data != nullptr ? nullptr : InterruptScope::Current());
   RunTasks(heads,
            static_cast<double>(heads) * tokens * p.head_dim * p.value_dim,
            [&](size_t i) {

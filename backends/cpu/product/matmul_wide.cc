@@ -5,6 +5,7 @@
 #include "graft/backends/cpu/product/matmul.h"
 #include "graft/backends/cpu/vector/cursor.h"
 #include "graft/backends/matrix_layout.h"
+#include "graft/ir/support/interrupt.h"
 
 namespace graft::cpu {
 namespace {
@@ -69,6 +70,7 @@ void Product(const WideOperand<double>& a, const WideOperand<double>& b, int m,
 void Product(const WideOperand<int64_t>& a, const WideOperand<int64_t>& b,
              int m, int n, int k, int64_t* c) {
   for (int64_t i = 0; i < int64_t{m} * n; ++i) {
+    if (i % n == 0) CheckInterrupt();
     uint64_t sum = 0;
     for (int j = 0; j < k; ++j)
       sum += static_cast<uint64_t>(a.At(i / n, j)) *
@@ -91,6 +93,7 @@ void MultiplyWide(const TensorRef& left, const TensorRef& right,
     Cursor to(output);
     Extents index(output.rank() - 2);
     do {
+      CheckInterrupt();
       // Some BLAS kernels scale what is there by zero, which would keep a NaN.
       std::fill(product.begin(), product.end(), 0);
       a.Load(MatrixAt(left, index));

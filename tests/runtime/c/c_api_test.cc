@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "graft/frontends/model_file.h"
+#include "graft/ir/support/interrupt.h"
 #include "graft/runtime/decoder.h"
 #include "graft/runtime/optimise.h"
 #include "graft/tests/support/c_tensors.h"
@@ -145,6 +146,18 @@ TEST(CModelTest, BadOptionsAreNamed) {
     EXPECT_C_ERROR(graft_session_create(model.get(), &options, &session),
                    GRAFT_INVALID_ARGUMENT, text);
   }
+}
+
+TEST(CModelTest, OptionsOfTheFirstReleaseEndBeforeThePromptChunk) {
+  const Handle<graft_model> model = LoadHandle(TinyLlama());
+  graft_options options = {
+      .size = sizeof(options), .device = "cpu", .prompt_chunk = -1};
+  graft_decoder* decoder = nullptr;
+  EXPECT_C_ERROR(graft_decoder_create(model.get(), &options, &decoder),
+                 GRAFT_INVALID_ARGUMENT, "prompt chunk -1");
+  options.size = offsetof(graft_options, prompt_chunk);
+  EXPECT_EQ(graft_decoder_create(model.get(), &options, &decoder), GRAFT_OK);
+  graft_decoder_free(decoder);
 }
 
 TEST(CModelTest, OptionsOfALaterReleaseServeWhileTheirNewFieldsAreZero) {
@@ -352,6 +365,21 @@ TEST_P(CDecoderTest, AnExceptionBecomesACode) {
   MustSucceed(graft_decoder_reset(decoder_.get()));
   FeedPrompts();
   EXPECT_EQ(Generated(nullptr), Must(twin_->Generate(6)));
+}
+
+TEST_P(CDecoderTest, GivesItsSequences) {
+  Open();
+  Generated(nullptr);
+  Must(twin_->Generate(6));
+  const int64_t* tokens = nullptr;
+  size_t count = 0;
+  for (const int64_t row : {0, 1}) {
+    MustSucceed(graft_decoder_sequence(decoder_.get(), row, &tokens, &count));
+    EXPECT_EQ(Tokens(tokens, tokens + count), twin_->sequences()[row]);
+  }
+  EXPECT_C_ERROR(graft_decoder_sequence(decoder_.get(), 2, &tokens, &count),
+                 GRAFT_OUT_OF_RANGE, "no sequence 2");
+  EXPECT_EQ(tokens, nullptr);
 }
 
 GRAFT_ON_BOTH_BACKENDS(CDecoderTest);
