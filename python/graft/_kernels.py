@@ -4,10 +4,9 @@ They read and write the caller's memory, with any strides. On a GPU they only qu
 work on PyTorch's current stream, and can be captured into a CUDA graph.
 """
 
-import sys
 from collections.abc import Callable, Mapping
 
-from . import _arrays, _native
+from . import _arrays, _autograd, _native
 from ._arrays import Array
 from ._errors import Error
 
@@ -19,18 +18,14 @@ def call(
     kernel: str | None,
     **settings: float | None,
 ) -> None:
-    tracked = any(getattr(x, "requires_grad", False) for x in read.values())
-    if tracked and sys.modules["torch"].is_grad_enabled():
-        raise Error(
-            "this call records no gradients; use graft.torch.attention, or "
-            "torch.no_grad()"
-        )
+    _autograd.check(read, written)
     # To the library, zero would mean the default.
     if settings.get("scale") == 0:
         raise Error("the scale is 0; leave it out for 1 / sqrt(d)")
     given = {name: value for name, value in settings.items() if value is not None}
     stream = _arrays.stream_of(read["query"])
-    function(_arrays.operands(read, written), kernel, stream, **given)
+    with _autograd.Writing(written):
+        function(_arrays.operands(read, written), kernel, stream, **given)
 
 
 def output_for(query: Array, value: Array) -> Array:

@@ -23,9 +23,19 @@ def attention(
     """As `graft.attention`, with gradients for query, key and value.
 
     The last query is at the position of the last key. With fewer queries than keys
-    that differs from `is_causal` of PyTorch's own attention.
+    that differs from `is_causal` of PyTorch's own attention. Under autocast the three
+    are cast as they are for that.
     """
+    query, key, value = _autocast(query), _autocast(key), _autocast(value)
     return _forward(query, key, value, causal, scale, window, softcap)
+
+
+def _autocast(x: Tensor) -> Tensor:
+    kind = x.device.type
+    if kind not in ("cpu", "cuda") or not torch.is_autocast_enabled(kind):
+        return x
+    eligible = x.is_floating_point() and x.dtype != torch.float64
+    return x.to(torch.get_autocast_dtype(kind)) if eligible else x
 
 
 @torch.library.custom_op("graft::attention", mutates_args=())

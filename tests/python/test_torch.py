@@ -63,6 +63,64 @@ def test_a_plain_call_never_drops_gradients_in_silence(device):
         assert_near(got, exact(q.double(), k.double(), v.double()))
 
 
+def test_autocast_casts_as_for_pytorchs_attention(device):
+    q, k, v = operands(device, torch.float32)
+    q.requires_grad_()
+    want = graft.torch.attention(q.bfloat16(), k.bfloat16(), v.bfloat16())
+    compiled = torch.compile(graft.torch.attention, fullgraph=True, backend="eager")
+    for attend in (graft.torch.attention, compiled):
+        with torch.autocast(device, torch.bfloat16):
+            got = attend(q, k, v.half())
+            assert torch.equal(attend(q, k, v), want) and got.dtype == torch.bfloat16
+        assert torch.autograd.grad(got.sum(), q)[0].dtype == torch.float32
+
+
+def writers(device):
+    """Calls, each with the tensors that it writes."""
+    q, k, v = operands(device, torch.float16)
+    sums = [torch.zeros(2, 2, *shape, device=device) for shape in ([64, 64], [64])]
+    starts = torch.tensor([0, 3], dtype=torch.int32, device=device)
+    packed = [x[0, :, :3].transpose(0, 1) for x in (q, k, v)] + [starts, starts]
+    cache = {f"past_{x}": k.new_zeros(1, 2, 8, 64) for x in ("key", "value")}
+    totals = torch.zeros(q.shape[:3], device=device)
+    return [
+        (graft.attention, (q, k, v), dict(out=q.clone(), log_sum_exp=totals)),
+        (graft.linear_attention, (q, k, v), dict(state=sums[0], normaliser=sums[1])),
+        (graft.varlen_attention, packed, cache),
+    ]
+
+
+def test_a_write_spoils_what_autograd_has_saved(device):
+    for call, read, written in writers(device):
+        weight = torch.ones((), device=device, requires_grad=True)
+        losses = [(weight * x).sum() for x in written.values()]
+        with pytest.raises(graft.Error):
+            call(*read, **written, kernel="none-such")
+        sum(losses).backward(retain_graph=True)
+        call(*read, **written)
+        for loss in losses:
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                loss.backward()
+
+
+def test_it_refuses_the_writes_that_pytorch_refuses(device):
+    forward_ad = torch.autograd.forward_ad
+    for call, read, written in writers(device):
+        for name, x in written.items():
+            tracked = written | {name: x.clone().requires_grad_()}
+            with pytest.raises(graft.Error, match="requires a gradient"):
+                call(*read, **tracked)
+            with torch.no_grad():
+                call(*read, **tracked)
+            with torch.inference_mode():
+                frozen = written | {name: x.clone()}
+                call(*read, **frozen)
+            with pytest.raises(graft.Error, match="inference mode"):
+                call(*read, **frozen)
+            with forward_ad.dual_level(), pytest.raises(graft.Error, match="tangent"):
+                call(*read, **written | {name: forward_ad.make_dual(x, x.clone())})
+
+
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 def test_calls_follow_the_current_stream(device):
     q, k, v = operands(device, torch.float16)
