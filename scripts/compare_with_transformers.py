@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from export_model import add_model_arguments, load_model
-from transformers import AutoTokenizer, DynamicCache
+from export_model import add_model_arguments, load_model, load_tokenizer
+from transformers import DynamicCache
 
 GRAFT = Path(__file__).parent.parent / "build" / "bin" / "graft"
 
@@ -44,7 +44,7 @@ def main() -> int:
     if options.tokens:
         prompt = [int(token) for token in options.tokens.split(",")]
     else:
-        prompt = AutoTokenizer.from_pretrained(options.model)(options.text).input_ids
+        prompt = load_tokenizer(options.model)(options.text).input_ids
     expected = greedy(load_model(options), prompt, options.max_new)
     command = [options.graft, "generate", options.export, "--json"]
     command += ["--tokens", ",".join(map(str, prompt))]

@@ -4,19 +4,18 @@ import argparse
 import importlib.util
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from . import _exports
 from ._decoder import Decoder, capacity_for
-from ._errors import Error
+from ._errors import Error, exit_code
 from ._model import Model
+from ._text import Printer, encode_chat, encode_raw, read_prompt
 
 NEEDED = ("torch", "transformers", "onnx", "onnxscript")
 DTYPES = {"torch.float16": "f16", "torch.bfloat16": "bf16"}
-BAD_INPUT = 2
+MOST_TOKENS = 2**31 - 1
+# Each token of a part copies the weights of its experts.
+PROMPT_CHUNK_WITH_EXPERTS = 4
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
@@ -40,58 +39,24 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--dtype", choices=["f32", "f16", "bf16"], help="default: the model's own")
     add("--arm", choices=["auto", "decomposed", "fused"], default="auto")
     options = parser.parse_args(arguments)
-    if options.max_new < 0:
-        parser.error(f"--max-new {options.max_new} is negative")
+    for flag, number in (("--max-new", options.max_new), ("--top-k", options.top_k)):
+        if not 0 <= (number or 0) <= MOST_TOKENS:
+            parser.error(f"{flag} {number} is not from 0 to {MOST_TOKENS}")
     return options
 
 
-def encode(tokenizer: Any, options: argparse.Namespace) -> list[int]:
-    text = options.prompt
-    if text == "-":
-        text = sys.stdin.buffer.read().decode("utf-8-sig")
-        text = text.replace("\r\n", "\n").removesuffix("\n")
-    if not text:
-        raise Error("the prompt is empty")
-    if options.raw or not tokenizer.chat_template:
-        if options.system:
-            raise Error(f"--system: {options.model} has no chat template")
-        return list(tokenizer(text).input_ids)
-    messages = [{"role": "user", "content": text}]
-    if options.system:
-        messages.insert(0, {"role": "system", "content": options.system})
-    encoded = tokenizer.apply_chat_template(
-        messages, add_generation_prompt=True, return_dict=True
-    )
-    return list(encoded["input_ids"])
-
-
-def stop_tokens(model: str, config: Any, tokenizer: Any) -> set[int]:
-    from transformers import GenerationConfig
-
-    try:
-        generation = GenerationConfig.from_pretrained(model)
-    except OSError:
-        generation = GenerationConfig.from_model_config(config)
-    named = [generation.eos_token_id, tokenizer.eos_token_id]
-    return {int(token) for ids in named if ids is not None for token in np.ravel(ids)}
-
-
-def room_after(prompt: list[int], config: Any, wanted: int) -> int:
-    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+def room_after(prompt: list[int], limit: int | None, wanted: int) -> int:
     if limit is None:
         return wanted
     if len(prompt) >= limit:
         raise Error(f"the prompt has {len(prompt)} tokens; the model holds {limit}")
-    return int(min(wanted, limit - len(prompt)))
+    return min(wanted, limit - len(prompt))
 
 
-def open_decoder(
-    model: Model, options: argparse.Namespace, tokens: int
-) -> tuple[Decoder, str]:
+def open_decoder(model: Model, device: str, **settings: Any) -> tuple[Decoder, str]:
     """With where it runs, and why if that is not the GPU."""
-    settings = {"arm": options.arm, "capacity": capacity_for(tokens)}
-    if options.device != "auto":
-        return Decoder(model, device=options.device, **settings), options.device
+    if device != "auto":
+        return Decoder(model, device=device, **settings), device
     try:
         return Decoder(model, device="cuda", **settings), "cuda"
     except Error as error:
@@ -100,41 +65,35 @@ def open_decoder(
         return Decoder(model, device="cpu", **settings), f"cpu ({error})"
 
 
-def chat(options: argparse.Namespace) -> None:
-    if missing := [name for name in NEEDED if not importlib.util.find_spec(name)]:
-        raise Error(
-            f"chat needs {', '.join(missing)}: install graft-attention with [chat]"
-        )
-    name = options.model
-    if name.startswith((".", "/")) and not Path(name, "config.json").is_file():
-        raise Error(f"{name} is not a folder with a config.json")
-    import transformers
+def load(options: argparse.Namespace, config: Any, tokens: int) -> tuple[Decoder, str]:
+    from . import _exports, _pretrained
 
-    transformers.logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if config.is_encoder_decoder:
-        raise Error(f"{name} has an encoder; chat takes causal language models")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(
-        name, trust_remote_code=False
-    )
-    prompt = encode(tokenizer, options)
-    if not prompt:
-        raise Error(f"the tokenizer of {name} makes no tokens of the prompt")
-    count = room_after(prompt, config, options.max_new)
-    stop = stop_tokens(name, config, tokenizer)
-    dtype = options.dtype or DTYPES.get(str(config.dtype), "f32")
-    with _exports.exported(name, dtype) as path:
-        decoder, where = open_decoder(Model(path), options, len(prompt) + count)
-    decoder.feed(prompt)
-    streamer = transformers.TextStreamer(
-        tokenizer, skip_special_tokens=True, clean_up_tokenization_spaces=False
-    )
+    own = DTYPES.get(str(config.dtype), "f32")
+    # PyTorch's f16 would overflow in sums that Graft's conversion keeps in f32.
+    converts = options.dtype == "f16" and own != "f16"
+    exported = own if converts else options.dtype or own
+    settings = {"arm": options.arm, "capacity": capacity_for(tokens)}
+    if _pretrained.has_experts(config):
+        settings["prompt_chunk"] = PROMPT_CHUNK_WITH_EXPERTS
+    with _exports.exported(options.model, exported) as path:
+        model = Model(path, dtype="f16" if converts else None)
+        return open_decoder(model, options.device, **settings)
 
-    def show(_sequence: int, token: int) -> None:
+
+def stream(
+    decoder: Decoder,
+    options: argparse.Namespace,
+    count: int,
+    stop: set[int],
+    printer: Printer,
+) -> str:
+    """Prints the answer, and returns a line about it."""
+
+    # The decoder takes no stop token from outside its vocabulary, as some are.
+    def show(_sequence: int, token: int) -> bool:
         if token not in stop:
-            streamer.put(np.array([token]))
+            printer.put(token)
+        return token not in stop
 
     start = time.perf_counter()
     (tokens,) = decoder.generate(
@@ -143,22 +102,51 @@ def chat(options: argparse.Namespace) -> None:
         top_k=options.top_k,
         top_p=options.top_p,
         seed=options.seed,
-        stop=stop,
         on_token=show,
     )
     rate = max(len(tokens) - 1, 0) / (time.perf_counter() - start)
-    streamer.end()
+    printer.end()
     limit = "--max-new" if count == options.max_new else "the model's length"
     cut = "" if stop & set(tokens[-1:]) else f", cut off by {limit}"
-    print(f"{len(tokens)} tokens{cut}; {rate:.0f} a second on {where}", file=sys.stderr)
+    return f"{len(tokens)} tokens{cut}; {rate:.0f} a second"
+
+
+def chat(options: argparse.Namespace) -> None:
+    if missing := [name for name in NEEDED if not importlib.util.find_spec(name)]:
+        raise Error(
+            f"chat needs {', '.join(missing)}: install graft-attention with [chat]"
+        )
+    import transformers
+
+    from . import _pretrained
+
+    transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    name = options.model
+    if _pretrained.is_shape(name):
+        raise Error(f"{name} is not a folder with a config.json")
+    config = _pretrained.load_config(name)
+    tokenizer = _pretrained.load_tokenizer(name)
+    text = read_prompt(options.prompt)
+    if tokenizer.chat_template and not options.raw:
+        prompt = encode_chat(tokenizer, text, options.system)
+        printer = Printer(tokenizer)
+    elif options.system:
+        raise Error(f"--system: {name} has no chat template")
+    else:
+        prompt = encode_raw(tokenizer, text)
+        printer = Printer(tokenizer, after=prompt)
+    if not prompt:
+        raise Error(f"the tokenizer of {name} makes no tokens of the prompt")
+    count = room_after(prompt, _pretrained.longest_sequence(config), options.max_new)
+    stop = _pretrained.stop_tokens(name, config, tokenizer)
+    decoder, where = load(options, config, len(prompt) + count)
+    decoder.feed(prompt)
+    summary = stream(decoder, options, count, stop, printer)
+    print(f"{summary} on {where}", file=sys.stderr)
 
 
 def main(arguments: list[str]) -> int:
     options = parse(arguments)
-    try:
-        chat(options)
-    except (RuntimeError, OSError, ValueError) as error:
-        # PyTorch's exporter and transformers raise these too.
-        print(f"graft: {error}", file=sys.stderr)
-        return BAD_INPUT
-    return 0
+    return exit_code(lambda: chat(options))

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import fcntl
 import hashlib
+import io
 import logging
 import os
 import re
@@ -14,7 +15,9 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-EXPORTER = Path(__file__).with_name("_export.py")
+from . import _pretrained
+
+PACKAGE = Path(__file__).parent
 GRAPH = "model.onnx"
 
 
@@ -26,55 +29,86 @@ def cache_folder() -> Path:
     return Path(shared, "graft", "exports")
 
 
-def entry_name(model: str, dtype: str) -> str:
-    """It changes whenever the export would."""
-    from transformers.utils import cached_file
+def digest(*facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
+
+def family_name(model: str, dtype: str) -> str:
+    """It is the same for all versions of a model."""
+    source = Path(model).resolve() if Path(model).is_dir() else Path(model)
+    label = re.sub(r"[^\w.-]", "-", source.name, flags=re.ASCII)
+    return f"{label[:64]}-{dtype}-{digest(source)}"
+
+
+def version_name(model: str) -> str:
+    """It changes whenever the export would."""
+    exporter = [PACKAGE / "_pretrained.py", *sorted(PACKAGE.glob("_export/*.py"))]
     # A snapshot's path holds its commit. A user's own files can change in place.
-    folder = Path(cached_file(model, "config.json")).parent.resolve()
-    facts: list[object] = [folder, dtype, EXPORTER.read_bytes()]
-    if Path(model).is_dir():
-        files = sorted(path for path in folder.iterdir() if path.is_file())
-        facts += [(x.name, x.stat().st_size, x.stat().st_mtime_ns) for x in files]
-    label = re.sub(r"[^\w.-]", "-", Path(model).resolve().name, flags=re.ASCII)
-    digest = hashlib.sha256(repr(facts).encode()).hexdigest()
-    return f"{label[:64]}-{dtype}-{digest[:16]}"
+    files = _pretrained.source_files(model) if Path(model).is_dir() else []
+    return digest(
+        _pretrained.source_folder(model),
+        [path.read_bytes() for path in exporter],
+        [(x.name, x.stat().st_size, x.stat().st_mtime_ns) for x in files],
+    )
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """PyTorch prints whole graphs and tracebacks when an export fails."""
+    logging.disable(logging.CRITICAL)
+    try:
+        with (
+            warnings.catch_warnings(),
+            contextlib.redirect_stdout(io.StringIO()),
+            contextlib.redirect_stderr(io.StringIO()),
+        ):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def write(model: str, dtype: str, folder: Path) -> None:
     print(f"Exporting {model} in {dtype}. This is done once.", file=sys.stderr)
-    with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
-        from . import _export
+    from . import _export
 
-        warnings.simplefilter("ignore")
-        logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-        options = argparse.Namespace(model=model, dtype=dtype, attention=None)
-        _export.export(_export.load_model(options), folder / GRAPH)
+    options = argparse.Namespace(model=model, dtype=dtype, attention=None)
+    loaded = _export.load_model(options)
+    with quiet():
+        _export.export(loaded, folder / GRAPH)
+
+
+def add(entry: Path, model: str, dtype: str) -> None:
+    """It takes the place of the model's earlier exports, each as large as it is."""
+    draft = entry.with_name("draft")
+    shutil.rmtree(draft, ignore_errors=True)
+    try:
+        write(model, dtype, draft)
+        for earlier in entry.parent.iterdir():
+            if earlier.is_dir() and earlier != draft:
+                shutil.rmtree(earlier, ignore_errors=True)
+        draft.rename(entry)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 @contextlib.contextmanager
 def exported(model: str, dtype: str) -> Iterator[Path]:
     """The model's .onnx file. An entry appears whole, and one process makes it."""
-    entry = cache_folder() / entry_name(model, dtype)
+    family = cache_folder() / family_name(model, dtype)
+    entry = family / version_name(model)
     if (entry / GRAPH).is_file():
         yield entry / GRAPH
         return
     with contextlib.ExitStack() as stack:
         try:
-            entry.parent.mkdir(parents=True, exist_ok=True)
-            lock = stack.enter_context(open(f"{entry}.lock", "w"))
+            # The weights may be private.
+            family.mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock = stack.enter_context(open(family / "lock", "a"))
+            fcntl.flock(lock, fcntl.LOCK_EX)
         except OSError as error:
             print(f"The export will not be kept: {error}", file=sys.stderr)
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            write(model, dtype, folder)
-            yield folder / GRAPH
-            return
-        fcntl.flock(lock, fcntl.LOCK_EX)
+            entry = Path(stack.enter_context(tempfile.TemporaryDirectory()), "export")
         if not (entry / GRAPH).is_file():
-            draft = Path(f"{entry}.draft")
-            for stale in (entry, draft):
-                shutil.rmtree(stale, ignore_errors=True)
-            stack.callback(shutil.rmtree, draft, ignore_errors=True)
-            write(model, dtype, draft)
-            draft.rename(entry)
-    yield entry / GRAPH
+            add(entry, model, dtype)
+        yield entry / GRAPH

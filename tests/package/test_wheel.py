@@ -23,7 +23,7 @@ def test_the_wheel(prefix, tmp_path, capsys):
     (wheel,) = tmp_path.glob("graft_attention-*.whl")
     site = tmp_path / "site é"
     run(*pip, "install", "--no-deps", "--target", site, wheel)
-    for name in ("py.typed", "_native.pyi", "_export.py"):
+    for name in ("py.typed", "_native.pyi", "_export/__init__.py"):
         assert (site / "graft" / name).stat().st_size > 0 or name == "py.typed"
     path = f"{site / 'bin'}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | {"PYTHONPATH": str(site), "PATH": path}

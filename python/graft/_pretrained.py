@@ -1,0 +1,121 @@
+"""Reads Hugging Face models. Nothing else does, so their own code is never run."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from ._errors import Error
+
+# The layers of transformers' cache that hold keys and values, and nothing else.
+KEY_VALUE_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
+
+
+def without_own_code(name: str, load: Any, source: Any, **settings: Any) -> Any:
+    """Left to itself, transformers asks whether to run the code, and then does."""
+    try:
+        return load(source, trust_remote_code=False, **settings)
+    except ValueError as error:
+        if "trust_remote_code" not in str(error):
+            raise
+        message = f"{name} needs Python code of its own, which Graft never runs"
+        raise Error(message, "unsupported") from None
+
+
+def is_shape(name: str) -> bool:
+    """A configuration alone, which stands for a model with random weights."""
+    return name.endswith(".json") and not Path(name).is_dir()
+
+
+def load_config(name: str) -> Any:
+    if is_shape(name):
+        fields = json.loads(Path(name).read_text(encoding="utf-8-sig"))
+        config = transformers.AutoConfig.for_model(**fields)
+    elif name.startswith((".", "/")) and not Path(name, "config.json").is_file():
+        raise Error(f"{name} is not a folder with a config.json")
+    else:
+        config = without_own_code(name, transformers.AutoConfig.from_pretrained, name)
+    if config.is_encoder_decoder:
+        raise Error(f"{name} has an encoder; only causal language models serve")
+    check_cache(name, config)
+    return config
+
+
+def check_cache(name: str, config: Any) -> None:
+    layers = transformers.DynamicCache(config=config).layers
+    if any(type(layer).__name__ not in KEY_VALUE_LAYERS for layer in layers):
+        raise Error(
+            f"{name} cannot run: it has layers whose state is not keys and values "
+            "(as recurrent and convolutional ones), and Graft keeps only a KV cache",
+            "unsupported",
+        )
+
+
+def load_tokenizer(name: str) -> Any:
+    return without_own_code(name, transformers.AutoTokenizer.from_pretrained, name)
+
+
+def load_model(name: str, dtype: Any, attention: str | None) -> Any:
+    auto = transformers.AutoModelForCausalLM
+    config = load_config(name)
+    # A configuration may name a kernel on the Hub here, which is code too.
+    settings = {"dtype": dtype, "attn_implementation": attention}
+    if is_shape(name):
+        model = without_own_code(name, auto.from_config, config, **settings)
+        model.tie_weights()
+        return model.eval()
+    model, loading = without_own_code(
+        name, auto.from_pretrained, name, output_loading_info=True, **settings
+    )
+    # transformers fills them with random numbers.
+    if missing := sorted(loading["missing_keys"]):
+        raise Error(f"{name} lacks {len(missing)} of its weights, as {missing[0]}")
+    return model.eval()
+
+
+def source_folder(name: str) -> Path:
+    """The model's own, or its snapshot in the Hub's cache."""
+    return Path(transformers.utils.cached_file(name, "config.json")).parent.resolve()
+
+
+def source_files(name: str) -> list[Path]:
+    """What may be read of the model: all in its folder but earlier exports."""
+    if is_shape(name):
+        return [Path(name)]
+    files = source_folder(name).iterdir()
+    return sorted(x for x in files if x.is_file() and ".onnx" not in x.suffixes)
+
+
+def stop_tokens(name: str, config: Any, tokenizer: Any) -> set[int]:
+    try:
+        generation = transformers.GenerationConfig.from_pretrained(name)
+    except OSError:
+        generation = transformers.GenerationConfig.from_model_config(config)
+    named = [generation.eos_token_id, tokenizer.eos_token_id]
+    lists = [ids if isinstance(ids, list) else [ids] for ids in named]
+    return {token for ids in lists for token in ids if token is not None}
+
+
+def longest_sequence(config: Any) -> int | None:
+    """Scaled rotary embeddings reach further than max_position_embeddings says."""
+    text = config.get_text_config()
+    stated = getattr(text, "max_position_embeddings", None)
+    if stated is None or stated < 1:
+        return None
+    rope = getattr(text, "rope_parameters", None) or {}
+    lengths = [stated]
+    # There is one set of parameters, or one for each type of layer.
+    for scaling in [x for x in rope.values() if isinstance(x, dict)] or [rope]:
+        kind = scaling.get("rope_type", "default")
+        if kind == "dynamic":
+            return None
+        if kind != "default":
+            original = scaling.get("original_max_position_embeddings") or stated
+            lengths.append(original * (scaling.get("factor") or 1))
+    return int(max(lengths))
+
+
+def has_experts(config: Any) -> bool:
+    fields = config.get_text_config().to_dict().items()
+    return any("expert" in key and isinstance(n, int) and n > 1 for key, n in fields)
