@@ -34,6 +34,7 @@ if(GRAFT_BUILD_RUNTIME)
   include(cmake/fetch_headers.cmake)
   find_package(nlohmann_json REQUIRED)
   add_subdirectory(frontends)
+  add_subdirectory(lowering)
   add_subdirectory(backends)
   add_subdirectory(runtime)
   if(PROJECT_IS_TOP_LEVEL)
@@ -53,7 +54,7 @@ if(GRAFT_BUILD_RUNTIME)
 endif()
 
 graft_precompile(graft_ir
-  graft_passes graft_frontends graft_backends graft_cpu graft_reference
+  graft_passes graft_frontends graft_lowering graft_backends graft_cpu graft_reference
   graft_cuda graft_runtime graft_library graft_bench graft
   graft_common_kernels make_kernels tune_decode tune_prompt
   HEADERS ${GRAFT_COMMON_HEADERS})

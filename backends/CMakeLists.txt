@@ -1,6 +1,5 @@
-graft_sources(sources . calls fusion ../lowering)
-graft_layer(backends ${sources}
-  USES graft::ir)
+graft_sources(sources . calls)
+graft_layer(backends ${sources} USES graft::lowering)
 
 graft_sources(sources reference)
 graft_layer(reference ${sources} USES graft::ir)

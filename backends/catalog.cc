@@ -79,7 +79,7 @@ KernelEnvelope OnCpu(std::string_view name, KernelEnvelope kernel) {
   kernel.backend = Backend::kCpu;
   kernel.sm = {0, 0};
   kernel.head_dim.max = INT32_MAX;
-  kernel.cost.reset();
+  kernel.cost = KernelCost{1, 0.7, 0.6};
   return kernel;
 }
 
@@ -143,7 +143,12 @@ std::vector<KernelEnvelope> BuiltinKernels() {
           OnCpu(kCpuBackward, backward)};
 }
 
-DeviceInfo CpuInfo() { return {.backend = Backend::kCpu, .name = "host"}; }
+// A nominal CPU of a few cores, so that choices are the same on every host.
+DeviceInfo CpuInfo() {
+  return {.backend = Backend::kCpu,
+          .name = "host",
+          .speed = DeviceSpeed{0.5, 20e3, 200e3, 200e3}};
+}
 
 DeviceInfo TypicalGpu(int sm) {
   DeviceInfo info{.backend = Backend::kCuda,

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "graft/backends/calls/varlen_call.h"
+#include "graft/backends/tensor_ref.h"
 #include "graft/lowering/program.h"
 
 namespace graft {

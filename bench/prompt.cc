@@ -232,8 +232,7 @@ absl::StatusOr<double> Prompt::TimeThreeStages() {
   const std::unique_ptr<Device> device = harness_->NewDevice();
   GRAFT_ASSIGN_OR_RETURN(
       const std::unique_ptr<graft::Plan> plan,
-      graft::Plan::Create(graph, {kRunPhase}, {{{0}, {1}, {2}}, {{3}}}, buffers,
-                          *device));
+      graft::Plan::Create({graph}, {{{0}, {1}, {2}}, {{3}}}, buffers, *device));
   return CheckAndTime(1, [&](int64_t) { return plan->Launch({}); });
 }
 

@@ -24,7 +24,7 @@ int64_t BytesOf(const Step& step, const Program& program,
                 const SymbolValues& sizes) {
   std::set<size_t> tables;
   if (std::holds_alternative<Gather>(step.op)) tables = {0, 1};
-  if (const auto* fused = std::get_if<Fused>(&step.op)) {
+  if (const auto* fused = std::get_if<FusedRegion>(&step.op)) {
     for (const Node& node : fused->region.nodes) {
       if (node.Is<Gather>()) tables.insert(fused->PositionOf(node.operands[0]));
     }
@@ -51,7 +51,7 @@ int64_t BytesOf(const Step& step, const Program& program,
 
 // The same for the steps that do the same work in each layer.
 std::string KernelOf(const Step& step) {
-  const auto* fused = std::get_if<Fused>(&step.op);
+  const auto* fused = std::get_if<FusedRegion>(&step.op);
   if (fused == nullptr) {
     return fmt::format("{} {}", step.label.substr(step.label.rfind(' ') + 1),
                        ToString(step.output.shape));

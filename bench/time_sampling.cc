@@ -67,7 +67,7 @@ absl::StatusOr<double> Time(Device& device, const Tensor& logits,
       AllocateFor(device, {DType::kI64, {logits.shape()[0]}}, {}));
   GRAFT_ASSIGN_OR_RETURN(
       const std::unique_ptr<Plan> plan,
-      Plan::Create(graph, {}, {.outputs = std::vector<Placement>(length)},
+      Plan::Create({graph}, {.outputs = std::vector<Placement>(length)},
                    {tokens}, device));
   GRAFT_ASSIGN_OR_RETURN(const Queued run,
                          device.Record([&] { return plan->Launch({}); }));

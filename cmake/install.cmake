@@ -6,7 +6,7 @@ include(CMakePackageConfigHelpers)
 set(entry_headers
   ir/builder.h ir/text.h ir/verifier.h
   passes/convert_precision.h passes/decode_flash.h passes/fuse_attention.h
-  passes/resolve.h)
+  passes/fuse_kernels.h passes/pipeline.h passes/resolve.h)
 set(components passes)
 set(passes_targets graft_ir graft_passes)
 
@@ -17,8 +17,8 @@ if(GRAFT_BUILD_RUNTIME)
     runtime/dense_attention.h runtime/optimise.h runtime/paged_kv_cache.h
     runtime/session.h runtime/verify.h)
   list(APPEND components runtime graft)
-  set(runtime_targets graft_frontends graft_backends graft_cpu graft_reference
-      graft_cuda graft_kernels graft_runtime)
+  set(runtime_targets graft_frontends graft_lowering graft_backends graft_cpu
+      graft_reference graft_cuda graft_kernels graft_runtime)
   set(graft_targets graft_library)
   install(FILES runtime/c/c_api.h DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/graft")
   install(FILES "${GRAFT_DLPACK_HEADER}" RENAME dlpack.h

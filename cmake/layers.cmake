@@ -3,7 +3,7 @@
 
 set(GRAFT_INCLUDE_DIR "${PROJECT_BINARY_DIR}/include")
 file(MAKE_DIRECTORY "${GRAFT_INCLUDE_DIR}/graft")
-foreach(folder ir passes lowering frontends backends runtime bench tools tests)
+foreach(folder ir passes fusions lowering frontends backends runtime bench tools tests)
   file(CREATE_LINK "${PROJECT_SOURCE_DIR}/${folder}"
        "${GRAFT_INCLUDE_DIR}/graft/${folder}" SYMBOLIC)
 endforeach()
@@ -33,6 +33,12 @@ function(graft_sources variable)
        ${patterns})
   list(TRANSFORM sources REPLACE "^\\./" "")
   set(${variable} ${sources} PARENT_SCOPE)
+endfunction()
+
+# graft_fusion_files(VARIABLE PATTERN) lists such files of each folder in fusions/.
+function(graft_fusion_files variable pattern)
+  file(GLOB files CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/fusions/*/${pattern}")
+  set(${variable} ${files} PARENT_SCOPE)
 endfunction()
 
 # graft_layer(NAME SOURCES... [USES targets...]) defines graft::NAME.

@@ -55,6 +55,7 @@ constexpr auto EnumNames(EmptyRow) {
 struct Attention {
   static constexpr std::string_view kName = "attention";
   static constexpr int kArity = kVariadic;
+  static constexpr bool kHasDecomposition = true;
   std::vector<AttentionInput> inputs;
   double scale = 1;
   double softcap = 0;  // If positive, s becomes softcap * tanh(s / softcap).

@@ -24,6 +24,11 @@ Attribute(const char*, T Owner::*) -> Attribute<Owner, T>;
 template <class T>
 concept HasAttributes = requires { std::remove_cvref_t<T>::Attributes(); };
 
+// An op that a kernel may run whole, and that Decompose() spells in primitives.
+// The passes put both forms in a Branch.
+template <class T>
+concept FastOp = std::remove_cvref_t<T>::kHasDecomposition;
+
 // Calls `visit(attribute)` for each attribute of T, if it has any.
 template <class T, class Visit>
 void ForEachAttribute(Visit visit) {

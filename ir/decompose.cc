@@ -231,4 +231,39 @@ Value DecomposeAttention(Builder& builder, const Attention& op,
   return AttentionDecomposer(builder, op, operands).Build();
 }
 
+namespace {
+
+// A fast op that is missing here fails to compile.
+struct Decomposition {
+  Builder& builder;
+  const Node& node;
+  const Builder::Rewriter& inner;
+
+  std::vector<Value> operator()(const Attention& op) const {
+    return {DecomposeAttention(builder, op, node.operands)};
+  }
+  std::vector<Value> operator()(const VarlenAttention& op) const {
+    return DecomposeVarlen(builder, op, node.operands);
+  }
+  std::vector<Value> operator()(const LinearAttention& op) const {
+    return DecomposeLinear(builder, op, node.operands);
+  }
+  std::vector<Value> operator()(const Fused&) const {
+    return builder.Inline(node.regions[0], node.operands, inner);
+  }
+  template <class Primitive>
+    requires(!FastOp<Primitive>)
+  std::vector<Value> operator()(const Primitive&) const {
+    return builder.AddNode(node);
+  }
+};
+
+}  // namespace
+
+std::vector<Value> Decompose(Builder& builder, const Node& node,
+                             const Builder::Rewriter& inner) {
+  if (!builder.status().ok()) return std::vector<Value>(1);
+  return std::visit(Decomposition{builder, node, inner}, node.op);
+}
+
 }  // namespace graft

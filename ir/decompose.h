@@ -18,9 +18,14 @@ std::vector<Value> DecomposeLinear(Builder& builder, const LinearAttention& op,
 Value PerHeadProduct(Builder& builder, HeadOrder order, Value left,
                      Value right);
 
-// The decomposition of any kind of attention op.
-std::vector<Value> Decompose(Builder& builder, const Op& op,
-                             std::span<const Value> operands);
+std::vector<Value> DecomposeVarlen(Builder& builder, const VarlenAttention& op,
+                                   std::span<const Value> operands);
+
+// Adds the decomposition of a node that has one, whose operands are values of
+// the builder. What it adds may have decompositions too; `inner` rewrites
+// those.
+std::vector<Value> Decompose(Builder& builder, const Node& node,
+                             const Builder::Rewriter& inner = nullptr);
 
 // What the op's softmax takes and what it gives, as [batch, heads, queries,
 // keys] in at least f32.

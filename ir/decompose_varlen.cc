@@ -357,20 +357,13 @@ class VarlenDecomposer {
 
 }  // namespace
 
-std::vector<Value> Decompose(Builder& builder, const Op& op,
-                             std::span<const Value> operands) {
-  if (!builder.status().ok()) return std::vector<Value>(1);
-  if (const auto* dense = std::get_if<Attention>(&op))
-    return {DecomposeAttention(builder, *dense, operands)};
-  if (const auto* linear = std::get_if<LinearAttention>(&op))
-    return DecomposeLinear(builder, *linear, operands);
-  const auto& varlen = std::get<VarlenAttention>(op);
+std::vector<Value> DecomposeVarlen(Builder& builder, const VarlenAttention& op,
+                                   std::span<const Value> operands) {
   const absl::StatusOr<VarlenSizes> sizes =
-      varlen.Measure(builder.region().types(operands));
+      op.Measure(builder.region().types(operands));
   builder.Fail(sizes.status());
-  return sizes.ok()
-             ? VarlenDecomposer(builder, varlen, operands, *sizes).Build()
-             : std::vector<Value>(1);
+  return sizes.ok() ? VarlenDecomposer(builder, op, operands, *sizes).Build()
+                    : std::vector<Value>(1);
 }
 
 }  // namespace graft

@@ -157,7 +157,7 @@ std::optional<Value> FoldingBuilder::Shortcut(const Node& node) {
 
 std::vector<Value> FoldingBuilder::AddNode(Node node) {
   if (!Prepare(node)) return std::vector<Value>(1);
-  if (node.Is<Parameter>() || node.Is<Opaque>() || node.Is<Branch>() ||
+  if (node.Is<Parameter>() || node.Is<Opaque>() || !node.regions.empty() ||
       node.types.size() > 1)
     return Append(std::move(node));
   if (const std::optional<Value> same = Shortcut(node)) return {*same};

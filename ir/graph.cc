@@ -1,5 +1,7 @@
 #include "graft/ir/graph.h"
 
+#include <absl/container/flat_hash_map.h>
+
 #include <algorithm>
 
 #include "graft/ir/support/status.h"
@@ -8,19 +10,29 @@
 namespace graft {
 namespace {
 
+absl::Status CheckTakes(const Region& region, OperandTypes operands,
+                        std::string_view what) {
+  const std::vector<Type> taken = region.types(region.parameters());
+  if (std::ranges::equal(taken, operands)) return absl::OkStatus();
+  return InvalidArgument("{} takes ({}), but the operands are ({})", what,
+                         Join(taken, ", "), Join(operands, ", "));
+}
+
+absl::StatusOr<std::vector<Type>> InferFused(OperandTypes operands,
+                                             std::span<const Region> regions) {
+  if (regions.size() != 1)
+    return InvalidArgument("has {} regions, not 1", regions.size());
+  GRAFT_RETURN_IF_ERROR(CheckTakes(regions[0], operands, "its region"));
+  return regions[0].types(regions[0].results);
+}
+
 absl::StatusOr<std::vector<Type>> InferBranch(const Branch& branch,
                                               OperandTypes operands,
                                               std::span<const Region> arms) {
   if (arms.size() != 2)
     return InvalidArgument("has {} arms, not 2", arms.size());
-  for (size_t i = 0; i < arms.size(); ++i) {
-    const std::vector<Type> taken = arms[i].types(arms[i].parameters());
-    if (!std::equal(taken.begin(), taken.end(), operands.begin(),
-                    operands.end())) {
-      return InvalidArgument("arm {} takes ({}), but the operands are ({})", i,
-                             Join(taken, ", "), Join(operands, ", "));
-    }
-  }
+  GRAFT_RETURN_IF_ERROR(CheckTakes(arms[0], operands, "arm 0"));
+  GRAFT_RETURN_IF_ERROR(CheckTakes(arms[1], operands, "arm 1"));
   for (const ArmChoice& choice : branch.choices) {
     if (choice.arm != 0 && choice.arm != 1)
       return InvalidArgument("there is no arm {}", choice.arm);
@@ -39,6 +51,8 @@ absl::StatusOr<std::vector<Type>> InferOp(const T& op, OperandTypes operands,
                                           std::span<const Region> regions) {
   if constexpr (std::is_same_v<T, Branch>) {
     return InferBranch(op, operands, regions);
+  } else if constexpr (std::is_same_v<T, Fused>) {
+    return InferFused(operands, regions);
   } else {
     if (!regions.empty()) return InvalidArgument("takes no arms");
     if (T::kArity != kVariadic && std::ssize(operands) != T::kArity) {
@@ -103,6 +117,22 @@ std::vector<Value> Region::parameters() const {
   return result;
 }
 
+std::vector<Value> Region::ResultsOf(int node) const {
+  std::vector<Value> values(nodes[node].types.size());
+  for (int i = 0; i < std::ssize(values); ++i) values[i] = {node, i};
+  return values;
+}
+
+bool Node::HasDecomposition() const {
+  return std::visit([](const auto& held) { return FastOp<decltype(held)>; },
+                    op);
+}
+
+bool Node::IsAttention() const {
+  return std::visit([](const auto& held) { return requires { held.kernel; }; },
+                    op);
+}
+
 std::string Node::ToString() const {
   if (name.empty()) return std::string(OpName(op));
   return fmt::format("%{} = {}", QuoteIfNeeded(name), OpName(op));
@@ -155,6 +185,42 @@ std::vector<std::vector<int>> FindUsers(const Region& region) {
   for (const Value result : region.results)
     users[result.node].push_back(kReturned);
   return users;
+}
+
+std::vector<std::string> DistinctNames(const Region& region) {
+  // Of the nodes that share a name, the one that users refer to keeps it:
+  // inputs bind by name, and pins name a softmax or an attention op.
+  const auto rank = [](const Node& node) {
+    if (node.Is<Parameter>()) return 0;
+    return node.Is<Softmax>() || node.HasDecomposition() ? 1 : 2;
+  };
+  std::vector<std::string> names(region.nodes.size());
+  absl::flat_hash_map<std::string, int> uses;
+  for (const int turn : {0, 1, 2}) {
+    for (size_t id = 0; id < names.size(); ++id) {
+      const Node& node = region.nodes[id];
+      if (rank(node) == turn && !node.name.empty() &&
+          uses.emplace(node.name, 0).second)
+        names[id] = node.name;
+    }
+  }
+  for (size_t id = 0; id < names.size(); ++id) {
+    if (!names[id].empty()) continue;
+    const Node& node = region.nodes[id];
+    const std::string base =
+        node.name.empty() ? std::string(OpName(node.op)) : node.name;
+    names[id] = base;
+    while (!uses.emplace(names[id], 0).second)
+      names[id] = fmt::format("{}.{}", base, ++uses[base]);
+  }
+  return names;
+}
+
+Graph WithDistinctNames(Graph graph) {
+  std::vector<std::string> names = DistinctNames(graph.body);
+  for (size_t id = 0; id < names.size(); ++id)
+    graph.body.nodes[id].name = std::move(names[id]);
+  return graph;
 }
 
 Region RemoveDeadNodes(Region region) {

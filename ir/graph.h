@@ -12,6 +12,7 @@
 
 #include "graft/ir/attention.h"
 #include "graft/ir/elementwise.h"
+#include "graft/ir/fused.h"
 #include "graft/ir/linear_attention.h"
 #include "graft/ir/ops.h"
 #include "graft/ir/sample.h"
@@ -59,7 +60,7 @@ using Op =
     std::variant<Parameter, Constant, Size, Iota, Elementwise, Cast, Reshape,
                  Transpose, Broadcast, Slice, Concat, Gather, Scatter, TopK,
                  Reduce, CumSum, Softmax, MatMul, Attention, VarlenAttention,
-                 LinearAttention, Sample, Branch, Opaque>;
+                 LinearAttention, Sample, Branch, Opaque, Fused>;
 
 // Result `index` of a node of the same region.
 struct Value {
@@ -82,6 +83,7 @@ struct Region {
   const Type& type(Value value) const;
   std::vector<Type> types(std::span<const Value> values) const;
   std::vector<Value> parameters() const;
+  std::vector<Value> ResultsOf(int node) const;
 };
 
 struct Node {
@@ -106,10 +108,10 @@ struct Node {
   bool IsLayout() const {
     return Is<Reshape>() || Is<Transpose>() || Is<Broadcast>() || Is<Slice>();
   }
-  // An op that a fused kernel may run, and that has a decomposition.
-  bool IsAttention() const {
-    return Is<Attention>() || Is<VarlenAttention>() || Is<LinearAttention>();
-  }
+  // Whether the op is a FastOp.
+  bool HasDecomposition() const;
+  // A fast op of any kind of attention; it names its kernel.
+  bool IsAttention() const;
   // `%name = op`, to open a message.
   std::string ToString() const;
 };
@@ -138,6 +140,14 @@ void ForEachDim(Op& op, const std::function<void(Dim&)>& visit);
 // region is read by node kReturned.
 inline constexpr int kReturned = -1;
 std::vector<std::vector<int>> FindUsers(const Region& region);
+
+// The name that the text form gives each node: its own, or else its op's, with
+// a suffix where several have the same.
+std::vector<std::string> DistinctNames(const Region& region);
+
+// `graph` with those names on the nodes of its body, so that they stay when
+// nodes move into arms.
+Graph WithDistinctNames(Graph graph);
 
 // Drops the nodes that no result depends on, except parameters.
 Region RemoveDeadNodes(Region region);

@@ -19,6 +19,7 @@ namespace graft {
 struct LinearAttention {
   static constexpr std::string_view kName = "linear_attention";
   static constexpr int kArity = kVariadic;
+  static constexpr bool kHasDecomposition = true;
   bool causal = false;
   double epsilon = 0;
   HeadOrder head_order = HeadOrder::kGrouped;

@@ -117,6 +117,7 @@ struct VarlenSizes {
 struct VarlenAttention {
   static constexpr std::string_view kName = "varlen_attention";
   static constexpr int kArity = kVariadic;
+  static constexpr bool kHasDecomposition = true;
   std::vector<VarlenInput> inputs;
   VarlenOptions options;
   // The kernel that runs the op. Planning sets it and ignores what it was.

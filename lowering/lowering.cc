@@ -3,7 +3,6 @@
 #include <map>
 #include <set>
 
-#include "graft/backends/fusion/groups.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 #include "graft/lowering/memory_plan.h"
@@ -46,15 +45,14 @@ class Lowerer {
     for (const Node& node : body.nodes) {
       if (node.Is<Opaque>() || node.Is<Branch>())
         return Unimplemented("{}: no backend runs this op", node.ToString());
-      node_ = &node;
-      CheckSizes();
-      if (options_.fusions.contains(Fusion::kProjections) &&
-          WeightsOf(body, node) >= 0 &&
-          body.node(node.operands[1]).Is<Constant>())
-        by_column_.insert(node.operands[1].node);
+      checks_.CheckNode(body, node);
+      if (options_.weights_by_column) NoteWeights(node);
     }
     LowerNodes();
     DeliverOutputs();
+    for (const SizeCheck& check : options_.checks) checks_.Require(check);
+    program_.symbols = checks_.symbols();
+    program_.checks = checks_.checks();
     GRAFT_RETURN_IF_ERROR(PlanMemory(program_));
     return std::move(program_);
   }
@@ -64,57 +62,31 @@ class Lowerer {
     return views_[value.node][value.index];
   }
   const View& Operand(size_t i) const { return ViewOf(node_->operands[i]); }
-  const Shape& OperandShape() const {
-    return graph_.body.type(node_->operands[0]).shape;
-  }
   int CurrentId() const {
     return static_cast<int>(node_ - graph_.body.nodes.data());
   }
   const Type& ResultType() const { return node_->types[0]; }
 
-  void NoteSymbols(const Dim& dim) {
-    for (const std::string& name : dim.Symbols())
-      program_.symbols[name] = Dim::Symbol(name).Bounds(graph_.symbols);
-  }
-
   void Require(const Dim& non_negative, const std::string& otherwise) {
-    NoteSymbols(non_negative);
-    if (ProveLessEqual(0, non_negative, graph_.symbols) ||
-        !required_.insert(non_negative.ToString()).second)
-      return;
-    program_.checks.push_back(
-        {non_negative, node_->ToString() + ": " + otherwise});
+    checks_.Require(*node_, non_negative, otherwise);
   }
 
-  void CheckSizes() {
-    Op attributes = node_->op;
-    ForEachDim(attributes, [&](Dim& dim) { NoteSymbols(dim); });
-    for (const Dim& extent : ResultType().shape)
-      Require(extent, "the extent " + extent.ToString() + " is negative");
-    if (const auto* op = node_->As<Reshape>()) {
-      const Dim surplus =
-          ElementCount(OperandShape()) - ElementCount(op->shape);
-      for (const int sign : {1, -1}) {
-        Require(surplus * sign,
-                fmt::format("cannot reshape {} to {}", ToString(OperandShape()),
-                            ToString(op->shape)));
-      }
-    }
-    if (const auto* op = node_->As<Slice>()) {
-      const Dim last = op->start + (op->length - 1) * op->step;
-      const Dim& extent = OperandShape()[op->axis];
-      const std::string outside = fmt::format(
-          "{} entries from {} on are outside an axis of {}",
-          op->length.ToString(), op->start.ToString(), extent.ToString());
-      for (const Dim& margin :
-           {op->step > 0 ? op->start : last,
-            extent - 1 - (op->step > 0 ? last : op->start)}) {
-        Require(Max(margin, op->length * -1).Simplify(graph_.symbols), outside);
-      }
+  void NoteWeights(const Node& node) {
+    const auto note = [&](Value weights) {
+      if (graph_.body.node(weights).Is<Constant>() &&
+          IsStreamable(graph_.body.type(weights)))
+        by_column_.insert(weights.node);
+    };
+    if (node.Is<MatMul>()) note(node.operands[1]);
+    if (!node.Is<Fused>()) return;
+    const Region& region = node.regions[0];
+    for (const Node& inner : region.nodes) {
+      if (inner.Is<MatMul>() && region.node(inner.operands[1]).Is<Parameter>())
+        note(OperandBehind(node, inner.operands[1]));
     }
   }
 
-  // Groups may have all that they need of these, so they wait for a reader.
+  // These wait for a reader, so that what they take is not held for long.
   static bool IsOnDemand(const Node& node) {
     return node.IsLayout() || node.Is<Constant>() || node.Is<Size>() ||
            node.Is<Iota>();
@@ -143,31 +115,17 @@ class Lowerer {
   void LowerNodes() {
     const Region& body = graph_.body;
     for (const Value parameter : body.parameters()) LowerNode(parameter.node);
-    std::vector<Group> groups = FindGroups(body, options_.fusions);
-    std::vector<bool> grouped(body.nodes.size());
-    for (const Group& group : groups) {
-      for (const int member : group.members) grouped[member] = true;
-      if (group.fused.kind == Fused::Kind::kAppend) {
-        for (const int i : {1, 2})
-          appended_.insert(body.nodes[group.position].operands[i].node);
-      }
-    }
-    auto group = groups.begin();
     for (int id = 0; id < std::ssize(body.nodes); ++id) {
       const Node& node = body.nodes[id];
-      if (group != groups.end() && group->position == id) {
-        LowerGroup(std::move(*group++));
-      } else if (!grouped[id] && !IsOnDemand(node) && !node.Is<Parameter>()) {
-        Demand(
-            {node.operands.data(), node.operands.size() - appended_.count(id)});
-        LowerNode(id);
-      }
+      if (IsOnDemand(node) || node.Is<Parameter>()) continue;
+      Demand(node.operands);
+      LowerNode(id);
     }
     Demand(body.results);
   }
 
   // A projection reads rows that it does not stage in aligned pieces.
-  void AlignRows(const Fused& fused, std::vector<View>& inputs) {
+  void AlignRows(const FusedRegion& fused, std::vector<View>& inputs) {
     const Value rows =
         fused.region.nodes[fused.bundles[0].products[0]].operands[0];
     const Type& type = fused.region.type(rows);
@@ -177,36 +135,40 @@ class Lowerer {
       view = Copy(view, NewScratch(type));
   }
 
-  void LowerGroup(Group group) {
-    const Node& anchor = graph_.body.nodes[group.position];
+  std::vector<View> LowerOp(const Fused& op) {
+    std::vector<Value> operands;
+    FusedRegion fused = KernelFormOf(*node_, operands);
     std::vector<View> inputs;
-    std::vector<View> outputs;
-    if (group.fused.kind == Fused::Kind::kAppend) {
-      group.operands.insert(group.operands.end(), anchor.operands.begin() + 1,
-                            anchor.operands.end());
-      group.results = {{group.position}};
+    inputs.reserve(operands.size());
+    for (const Value operand : operands) inputs.push_back(ViewOf(operand));
+    if (op.kind == Fused::Kind::kAppend)
+      return LowerAppend(std::move(fused), std::move(inputs));
+    std::vector<View> results(node_->types.size());
+    for (int i = 0; i < std::ssize(results); ++i) results[i] = NewResult(i);
+    if (op.kind == Fused::Kind::kProjection) AlignRows(fused, inputs);
+    Emit(std::move(fused), std::move(inputs), results[0],
+         {results.begin() + 1, results.end()});
+    return results;
+  }
+
+  // The launch writes the last key and value, and reads the caches whole.
+  std::vector<View> LowerAppend(FusedRegion fused, std::vector<View> inputs) {
+    const Region& region = node_->regions[0];
+    const std::vector<Value>& operands =
+        region.node(region.results[0]).operands;
+    std::vector<View> results = {NewResult()};
+    std::vector<View> tokens;
+    inputs.push_back(Place({results[0].buffer}, region.type(operands[0])));
+    for (const int i : {1, 2}) {
+      const View& past =
+          ViewOf(OperandBehind(*node_, region.node(operands[i]).operands[0]));
+      inputs.push_back(results.emplace_back(BeginConcat(past, 2, i)));
+      tokens.push_back(results[i].Sliced({2, past.shape[2], 1}));
     }
-    Demand(group.operands);
-    inputs.reserve(group.operands.size());
-    for (const Value operand : group.operands)
-      inputs.push_back(ViewOf(operand));
-    for (const Value result : group.results) {
-      node_ = &graph_.body.node(result);
-      views_[result.node] = {outputs.emplace_back(NewResult())};
-    }
-    node_ = &anchor;
-    if (group.fused.kind == Fused::Kind::kProjection)
-      AlignRows(group.fused, inputs);
-    if (group.fused.kind == Fused::Kind::kAppend) {
-      inputs.insert(
-          inputs.end() - (std::ssize(anchor.operands) - 1),
-          Place({outputs[0].buffer}, graph_.body.type(anchor.operands[0])));
-      for (const int i : {1, 2})
-        outputs.push_back(Operand(i).Sliced({2, Operand(i).shape[2] - 1, 1}));
-    }
-    if (!outputs.empty())
-      Emit(std::move(group.fused), std::move(inputs), outputs[0],
-           {outputs.begin() + 1, outputs.end()});
+    for (size_t i = 3; i < operands.size(); ++i)
+      inputs.push_back(ViewOf(OperandBehind(*node_, operands[i])));
+    Emit(std::move(fused), std::move(inputs), results[0], std::move(tokens));
+    return results;
   }
 
   View NewScratch(const Type& type) {
@@ -242,7 +204,7 @@ class Lowerer {
                               std::move(inputs), output, false,
                               std::move(more_outputs)});
     for (const View& view : program_.steps.back().Views())
-      NoteSymbols(view.offset);
+      checks_.NoteSymbols(view.offset);
     return output;
   }
 
@@ -280,19 +242,25 @@ class Lowerer {
 
   View LowerOp(const Slice& op) { return Operand(0).Sliced(op); }
 
+  // Room for a result that starts with `first`, which is already there if the
+  // result is wanted in its place.
+  View BeginConcat(const View& first, int64_t axis, int result = 0) {
+    const Slice start{axis, 0, first.shape[axis]};
+    const View* wanted = Destination(result);
+    View whole = wanted != nullptr && wanted->Sliced(start) == first
+                     ? *wanted
+                     : NewResult(result);
+    Copy(first, whole.Sliced(start));
+    return whole;
+  }
+
   View LowerOp(const Concat& op) {
-    const auto part = [&](const View& whole, const Dim& start, size_t i) {
-      return whole.Sliced({op.axis, start, Operand(i).shape[op.axis]});
-    };
-    const View* wanted = Destination();
-    View result = wanted != nullptr && part(*wanted, 0, 0) == Operand(0)
-                      ? *wanted
-                      : NewResult();
-    Dim start;
-    for (size_t i = 0;
-         i < node_->operands.size() - appended_.count(CurrentId()); ++i) {
-      Copy(Operand(i), part(result, start, i));
-      start = start + Operand(i).shape[op.axis];
+    View result = BeginConcat(Operand(0), op.axis);
+    Dim start = Operand(0).shape[op.axis];
+    for (size_t i = 1; i < node_->operands.size(); ++i) {
+      const Dim& length = Operand(i).shape[op.axis];
+      Copy(Operand(i), result.Sliced({op.axis, start, length}));
+      start = start + length;
     }
     return result;
   }
@@ -465,12 +433,11 @@ class Lowerer {
   // Empty until a node is lowered.
   std::vector<std::vector<View>> views_{graph_.body.nodes.size()};
   std::set<int> by_column_;  // Constants.
-  std::set<int> appended_;   // Concats whose last part attention writes.
   std::vector<std::vector<int>> users_ = FindUsers(graph_.body);
   size_t next_input_ = 0;
   std::set<int> input_buffers_;
   std::map<Value, View> destinations_;
-  std::set<std::string> required_;
+  SizeChecks checks_{graph_.symbols};
 };
 
 }  // namespace

@@ -3,7 +3,6 @@
 #include <optional>
 #include <vector>
 
-#include "graft/backends/fusion.h"
 #include "graft/lowering/program.h"
 
 namespace graft {
@@ -22,12 +21,16 @@ struct LoweringOptions {
   // written once everything else has run.
   std::vector<Placement> outputs;
   std::optional<LiveSymbol> live;
-  // Only the CUDA backend runs fused steps.
-  Fusions fusions;
+  // Stores the constant matrices that a projection could stream by column.
+  bool weights_by_column = false;
+  std::vector<SizeCheck> checks;  // Besides those of the graph's own ops.
 };
 
-// Turns a resolved graph into steps, and lays out their scratch memory.
+// Turns a graph without Branches into steps, and lays out their scratch memory.
 absl::StatusOr<Program> Lower(const Graph& graph,
                               const LoweringOptions& options);
+
+// The same work, with the ops of its region in place of each fused step.
+absl::StatusOr<Program> ExpandRegions(Program program);
 
 }  // namespace graft

@@ -1,6 +1,5 @@
 #include "graft/lowering/program.h"
 
-#include "graft/backends/calls/varlen_call.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 
@@ -36,17 +35,6 @@ absl::Status Program::Admits(const SymbolValues& sizes) const {
         }));
   }
   return absl::OkStatus();
-}
-
-absl::Status IndexError(const Step& step, const attention::Fault& fault) {
-  const auto* fused = std::get_if<Fused>(&step.op);
-  if (fused == nullptr && !std::holds_alternative<Gather>(step.op) &&
-      !std::holds_alternative<Scatter>(step.op))
-    return In(step.label, attention::Explain(fault));
-  return InvalidArgument(
-      "{}: index {} is outside an axis of {} entries",
-      fused ? fused->region.nodes[fault.what].ToString() : step.label,
-      fault.index, fault.extent);
 }
 
 }  // namespace graft

@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "graft/backends/calls/params.h"
-#include "graft/backends/fusion/fused.h"
-#include "graft/lowering/view.h"
+#include "graft/ir/size_checks.h"
+#include "graft/ir/view.h"
+#include "graft/lowering/fused_region.h"
 
 namespace graft {
 
@@ -16,7 +16,7 @@ namespace graft {
 using StepOp =
     std::variant<Reshape, Size, Iota, Cast, Elementwise, Gather, Scatter, TopK,
                  Reduce, CumSum, Softmax, MatMul, Attention, VarlenAttention,
-                 LinearAttention, Sample, Fused>;
+                 LinearAttention, Sample, FusedRegion>;
 
 // One launch.
 //   Reshape                        copies in row-major order.
@@ -33,7 +33,7 @@ using StepOp =
 //   Attention, Sample              as in the graph.
 //   VarlenAttention                likewise, but it appends in place.
 //   LinearAttention                likewise, but it updates its sums in place.
-//   Fused                          inputs are the region's parameters, and the
+//   FusedRegion                    inputs are the region's parameters, and the
 //                                  outputs its results. With attention, that
 //                                  op's operands follow, the query being only a
 //                                  shape, and its result is the first output.
@@ -61,12 +61,6 @@ struct BufferPlan {
   bool transposed = false;   // The constant, a matrix, is stored by column.
 };
 
-// A condition on the symbols that could not be proved.
-struct SizeCheck {
-  Dim non_negative;
-  std::string message;
-};
-
 // A symbol that goes up by `step` from each launch to the next. No stride
 // depends on it, so a device can keep it in its own memory and replay one
 // recording of the program.
@@ -87,8 +81,5 @@ struct Program {
   // Whether the program can run at these sizes.
   absl::Status Admits(const SymbolValues& sizes) const;
 };
-
-// The error for an index that a step found out of range.
-absl::Status IndexError(const Step& step, const attention::Fault& fault);
 
 }  // namespace graft

@@ -1,3 +1,4 @@
 graft_sources(sources . *)
-graft_layer(passes ${sources}
+graft_fusion_files(matchers match.cc)
+graft_layer(passes ${sources} ${matchers}
   USES graft::ir)

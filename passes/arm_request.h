@@ -9,15 +9,15 @@
 #include <string>
 #include <vector>
 
-#include "graft/ir/enum_names.h"
+#include "graft/ir/fused.h"
 
 namespace graft {
 
 enum class ArmPolicy : uint8_t {
   kAuto,        // Arm 1 where it is known to cost less.
-  kDecomposed,  // Arm 0 everywhere.
-  kFused,       // Arm 1 wherever it is admitted, on the CPU too.
-  kMeasured,    // The fastest of the request's measurements, on the CPU too.
+  kDecomposed,  // Arm 0 everywhere: no fusion of any kind.
+  kFused,       // Arm 1 wherever it is admitted.
+  kMeasured,    // The fastest of the request's measurements.
 };
 
 constexpr auto EnumNames(ArmPolicy) {
@@ -28,10 +28,16 @@ constexpr auto EnumNames(ArmPolicy) {
 // of their remarks.
 struct SitePin {
   // A site's name, in which `*` stands for any text. If no site has that name,
-  // a number ("3") or a range of them ("0-15").
+  // a number ("3") or a range of them ("0-15"). With a Fused::Kind and a colon
+  // in front ("chain:*"), the fusions of that kind that hold a node so named.
   std::string sites;
   std::optional<ArmPolicy> policy;
   std::optional<std::string> kernel;
+
+  // Empty for a pin of attention sites.
+  std::optional<Fused::Kind> FusedKind() const;
+  // Whether the pattern, without any kind, fits the name.
+  bool Names(std::string_view name) const;
 };
 
 // The time of one way to run a site in one phase.
@@ -55,8 +61,8 @@ struct ArmRequest {
   std::vector<Measurement> measurements;
 };
 
-// A request without pins for each of the sites that have these names. A pin
-// that names none of them is an error.
+// A request without pins for each of the attention sites that have these names.
+// A pin of such sites that names none of them is an error.
 absl::StatusOr<std::vector<ArmRequest>> RequestsBySite(
     const ArmRequest& request, std::span<const std::string> names);
 

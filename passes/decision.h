@@ -1,7 +1,8 @@
-// What the attention pass decided, and why.
+// What the passes decided, and why.
 #pragma once
 
 #include <array>
+#include <iosfwd>
 #include <optional>
 #include <string>
 #include <vector>
@@ -30,6 +31,9 @@ enum class Reason : uint8_t {
   kKeyLength,
   kHeadDim,
   kFeature,
+  // Outside the envelope of a projection.
+  kRows,
+  kWeights,
 };
 
 constexpr auto EnumNames(Reason) {
@@ -48,7 +52,9 @@ constexpr auto EnumNames(Reason) {
                     "query_length",
                     "key_length",
                     "head_dim",
-                    "feature"};
+                    "feature",
+                    "rows",
+                    "weights"};
 }
 
 // Declining is an ordinary result. Code reads `reason`; people read the rest.
@@ -59,6 +65,7 @@ struct Decision {
   std::string node;  // Where recognition stopped, if it did.
 
   bool admitted() const { return reason == Reason::kAdmitted; }
+  std::string ToString() const;
 };
 
 struct PhaseOutcome {
@@ -74,7 +81,8 @@ struct PhaseOutcome {
 
 // One candidate site.
 struct Remark {
-  std::string node;
+  std::string node;  // As the printed graph names it.
+  // "softmax" or "linear"; for other fusions, a Fused::Kind.
   std::string kind = "softmax";
   std::string description;  // Types, sizes and features, if it was recognised.
   std::vector<PhaseOutcome> phases;
@@ -86,6 +94,12 @@ struct Remark {
     }
     return !phases.empty();
   }
+
+  // A line for the site, then one for each phase.
+  std::string ToString() const;
 };
+
+std::ostream& operator<<(std::ostream& out, const Decision& decision);
+std::ostream& operator<<(std::ostream& out, const Remark& remark);
 
 }  // namespace graft

@@ -30,17 +30,17 @@ absl::StatusOr<Decision> FlashDecodeAdmissible(
     const FlashArmCapability& capability);
 
 // Puts a Branch in place of `spec.output` if the region is admissible, and
-// selects by cost. That renumbers the graph's values, so offer all of a graph's
-// regions in one call. Declining changes nothing; nor does an error.
+// selects by `policy`. That renumbers the graph's values, so offer all of a
+// graph's regions in one call. Declining changes nothing; nor does an error.
 absl::StatusOr<std::vector<Remark>> OfferDecodeFlashArm(
     Graph& graph, const std::vector<DecodeFlashSpec>& specs,
-    const FlashArmCapability& capability);
+    const FlashArmCapability& capability, ArmPolicy policy = ArmPolicy::kAuto);
 
 inline absl::StatusOr<Remark> OfferDecodeFlashArm(
     Graph& graph, const DecodeFlashSpec& spec,
-    const FlashArmCapability& capability) {
+    const FlashArmCapability& capability, ArmPolicy policy = ArmPolicy::kAuto) {
   absl::StatusOr<std::vector<Remark>> remarks =
-      OfferDecodeFlashArm(graph, std::vector{spec}, capability);
+      OfferDecodeFlashArm(graph, std::vector{spec}, capability, policy);
   if (!remarks.ok()) return remarks.status();
   return remarks->front();
 }

@@ -17,6 +17,11 @@ struct FuseOptions {
   ArmRequest arm;
   // Empty means DefaultPhases(graph).
   std::vector<Phase> phases;
+  // Those that arm 0 would get, which lower its cost.
+  Fusions fusions = AllFusions();
+  // Whether the CPU gets an arm by cost, as it does in Graft's own executor.
+  // Otherwise it gets one only under kFused and kMeasured.
+  bool offer_cpu_arm = false;
 };
 
 // Gives a Branch to each site that is admitted in some phase, and returns a

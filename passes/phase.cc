@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "graft/ir/decoder_names.h"
+#include "graft/ir/support/status.h"
+#include "graft/ir/support/text.h"
 
 namespace graft {
 namespace {
@@ -40,6 +42,49 @@ std::vector<Phase> DefaultPhases(const Graph& graph, int64_t capacity) {
   return {prompt, decode};
 }
 
+bool Fits(const SymbolValues& sizes, const SymbolRanges& ranges) {
+  return std::ranges::all_of(sizes, [&](const auto& size) {
+    return Dim::Symbol(size.first).Bounds(ranges).Contains(size.second);
+  });
+}
+
+absl::Status CheckSizes(const Graph& graph, std::span<const Phase> phases,
+                        const SymbolValues& sizes) {
+  const SymbolValues known = TypicalSizes(graph, {});
+  for (const auto& [name, value] : sizes) {
+    if (!known.contains(name)) {
+      return InvalidArgument(
+          "the model has no size {}; it has: {}", Quote(name),
+          known.empty() ? "none" : Join(known, ", ", [](const auto& size) {
+            return QuoteIfNeeded(size.first);
+          }));
+    }
+    const SymbolValues size = {{name, value}};
+    if (std::ranges::none_of(phases, [&](const Phase& phase) {
+          return Fits(size, RangesIn(graph, phase));
+        })) {
+      return OutOfRange(
+          "the size {} must be in {}, not {}", QuoteIfNeeded(name),
+          Dim::Symbol(name).Bounds(RangesIn(graph, phases[0])).ToString(),
+          value);
+    }
+  }
+  return absl::OkStatus();
+}
+
+Phase AsPlanned(const Graph& graph, Phase phase, const SymbolValues& sizes) {
+  const Value ids = graph.FindParameter(kInputIds);
+  if (phase.name == kRunPhase || !ids.valid() ||
+      graph.body.type(ids).rank() != 2) {
+    for (const auto& [name, size] : sizes) phase.ranges[name] = {size, size};
+  } else if (const std::string* batch =
+                 graph.body.type(ids).shape[0].AsSymbol()) {
+    const int64_t size = sizes.contains(*batch) ? sizes.at(*batch) : 1;
+    phase.ranges[*batch] = {size, size};
+  }
+  return phase;
+}
+
 SymbolValues TypicalSizes(const Graph& graph, const SymbolRanges& ranges) {
   SymbolValues sizes;
   for (const Value input : graph.body.parameters()) {
@@ -47,8 +92,10 @@ SymbolValues TypicalSizes(const Graph& graph, const SymbolRanges& ranges) {
     for (size_t axis = 0; axis < shape.size(); ++axis) {
       for (const std::string& name : shape[axis].Symbols()) {
         const Range range = Dim::Symbol(name).Bounds(ranges);
-        sizes.try_emplace(name, std::clamp(axis == 0 ? 1 : kTypicalLength,
-                                           range.min, range.max));
+        const int64_t length =
+            range.max < kMaxSymbolValue ? range.max : kTypicalLength;
+        sizes.try_emplace(
+            name, std::clamp(axis == 0 ? 1 : length, range.min, range.max));
       }
     }
   }

@@ -25,8 +25,20 @@ SymbolRanges RangesIn(const Graph& graph, const Phase& phase);
 std::vector<Phase> DefaultPhases(const Graph& graph,
                                  int64_t capacity = kMaxSymbolValue);
 
-// Sizes for cost estimates: a batch of 1 and lengths of 512, or the nearest
-// that the ranges allow.
+// Whether each size is in its range.
+bool Fits(const SymbolValues& sizes, const SymbolRanges& ranges);
+
+// Each must be a size of the graph's inputs, which some phase allows.
+absl::Status CheckSizes(const Graph& graph, std::span<const Phase> phases,
+                        const SymbolValues& sizes);
+
+// `phase` as the executor plans it for inputs of these sizes: a decoder fixes
+// its batch, at 1 unless told, and any other graph all the sizes that are
+// given.
+Phase AsPlanned(const Graph& graph, Phase phase, const SymbolValues& sizes);
+
+// Sizes for cost estimates: the least batch, and each length at its bound, or
+// 512 if it has none.
 SymbolValues TypicalSizes(const Graph& graph, const SymbolRanges& ranges);
 
 }  // namespace graft

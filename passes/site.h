@@ -11,10 +11,13 @@
 
 namespace graft {
 
-// Both arms, ready to stand in for the node `root`.
+// Both arms, ready to stand in for some values of a graph.
 struct Site {
-  int root = 0;
-  // Nodes of the graph that move into arm 0, in order; the last is the root.
+  // The node whose place and name the Branch takes.
+  int position = 0;
+  // The values that its results stand for.
+  std::vector<Value> roots;
+  // Nodes of the graph that move into arm 0.
   std::vector<int> interior;
   std::vector<Value> operands;
   Region original;
@@ -36,13 +39,24 @@ class ArmBuilder : public Builder {
   std::vector<Value> parameters_;
 };
 
-// Arm 0 takes the root and those of `candidates` that nothing else reads, so
-// no value is lost to the rest of the graph. `users` is FindUsers(region).
+// Arm 0 takes the roots' nodes and those of `candidates` that nothing else
+// reads, so no value is lost to the rest of the graph. The site stands at the
+// last root. `users` is FindUsers(region).
 absl::StatusOr<Site> MakeSite(const Region& region,
                               const std::vector<std::vector<int>>& users,
-                              int root, std::vector<int> candidates,
-                              ArmBuilder& fused,
+                              std::vector<Value> roots,
+                              std::vector<int> candidates, ArmBuilder& fused,
                               const std::vector<Value>& fused_results);
+
+// The nodes as a region, with a parameter for each of `operands`. Those must
+// include all that the nodes read of the rest.
+absl::StatusOr<Region> CopyNodes(const Region& region,
+                                 std::span<const int> nodes,
+                                 const std::vector<Value>& operands,
+                                 std::vector<Value> results);
+
+// The site of a Branch that is already there.
+Site SiteOfBranch(const Region& region, int id);
 
 // The attention node of a fused arm; null if it has none or several.
 const Node* FindAttention(const Region& arm);
@@ -52,7 +66,8 @@ struct Emission {
   Branch branch;
 };
 
-// A copy of `graph` with a Branch for each emission. Sites must not overlap.
+// A copy of `graph` with a Branch for each emission. Sites must not overlap,
+// and none may need another that needs it.
 absl::StatusOr<Graph> EmitBranches(const Graph& graph,
                                    const std::vector<Emission>& emissions);
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "graft/backends/fusion.h"
-#include "graft/passes/fuse_attention.h"
+#include "graft/passes/pipeline.h"
 #include "graft/runtime/devices.h"
 
 namespace graft {
@@ -24,6 +24,7 @@ struct DecoderOptions {
   // The number of sequences.
   int64_t batch = 1;
   Fusions fusions = AllFusions();
+  PassObserver observer;
 };
 
 // Applied in this order. Equal logits are kept or dropped together.

@@ -5,9 +5,11 @@
 #include <algorithm>
 
 #include "graft/backends/catalog.h"
+#include "graft/backends/fusion.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 #include "graft/runtime/json.h"
+#include "graft/runtime/session.h"
 #include "graft/runtime/verify.h"
 
 namespace graft {
@@ -65,6 +67,50 @@ Json PhaseJson(const PhaseOutcome& outcome) {
           {"remedy", OrNull(decision.remedy)}};
 }
 
+Json OutcomeJson(const PhaseOutcome& outcome) {
+  Json json = {{"arm", outcome.arm},
+               {"measured", outcome.measured},
+               {"fused_us", OrNull(outcome.fused_us)},
+               {"decomposed_us", OrNull(outcome.decomposed_us)}};
+  json.update(PhaseJson(outcome));
+  return json;
+}
+
+Json FusionsJson(const std::vector<Remark>& fusions) {
+  Json list = Json::array();
+  std::map<std::string, int> counts;
+  for (const Remark& remark : fusions) {
+    const PhaseOutcome& outcome = remark.phases[0];
+    list.push_back({{"site", counts[outcome.phase]++},
+                    {"node", remark.node},
+                    {"kind", remark.kind},
+                    {"phase", outcome.phase},
+                    {"fused", remark.fused()},
+                    {"description", remark.description}});
+    list.back().update(OutcomeJson(outcome));
+  }
+  return list;
+}
+
+absl::StatusOr<std::vector<Remark>> OtherFusions(
+    const Graph& graph, const Pipeline& pipeline,
+    const OptimiseOptions& options) {
+  SymbolValues sizes = options.sizes;
+  if (options.inputs) {
+    GRAFT_ASSIGN_OR_RETURN(sizes, BindSizes(graph, *options.inputs));
+  }
+  GRAFT_RETURN_IF_ERROR(CheckSizes(graph, pipeline.fuse.phases, options.sizes));
+  std::vector<Remark> remarks;
+  for (const Phase& phase : pipeline.fuse.phases) {
+    GRAFT_ASSIGN_OR_RETURN(
+        const Specialised planned,
+        pipeline.Specialise(graph, AsPlanned(graph, phase, sizes)));
+    remarks.insert(remarks.end(), planned.fusions.begin(),
+                   planned.fusions.end());
+  }
+  return remarks;
+}
+
 }  // namespace
 
 std::string Explanation::ToJson() const {
@@ -76,23 +122,21 @@ std::string Explanation::ToJson() const {
                  {"fused", remark.fused()}};
     site.update(PhaseJson(Verdict(remark)));
     site["description"] = OrNull(remark.description);
-    for (const PhaseOutcome& outcome : remark.phases) {
-      Json& phase = site["phases"][outcome.phase] = {
-          {"arm", outcome.arm},
-          {"measured", outcome.measured},
-          {"fused_us", OrNull(outcome.fused_us)},
-          {"decomposed_us", OrNull(outcome.decomposed_us)}};
-      phase.update(PhaseJson(outcome));
-    }
+    for (const PhaseOutcome& outcome : remark.phases)
+      site["phases"][outcome.phase] = OutcomeJson(outcome);
     sites.push_back(std::move(site));
   }
-  return Dump({{"target", target}, {"sites", sites}});
+  return Dump({{"target", target},
+               {"sites", sites},
+               {"fusions", FusionsJson(fusions)}});
 }
 
 absl::StatusOr<Explanation> OptimiseFor(Graph& graph,
                                         const OptimiseOptions& options) {
   GRAFT_ASSIGN_OR_RETURN(FuseOptions fuse, OptionsFor(options.target));
   fuse.arm = options.arm;
+  fuse.fusions = options.fusions;
+  fuse.offer_cpu_arm = true;
   fuse.phases = DefaultPhases(graph, options.capacity);
   if (AsksToMeasure(options.arm) && options.arm.measurements.empty()) {
     GRAFT_ASSIGN_OR_RETURN(fuse.arm.measurements,
@@ -100,7 +144,14 @@ absl::StatusOr<Explanation> OptimiseFor(Graph& graph,
   }
   Explanation result{options.target == "auto" ? std::string(Name(fuse.backend))
                                               : options.target};
-  GRAFT_ASSIGN_OR_RETURN(result.remarks, FuseAttention(graph, fuse));
+  const Pipeline pipeline{.fuse = std::move(fuse),
+                          .fused_kernels = BuiltinFusedKernels(),
+                          .observer = options.observer};
+  Graph optimised = graph;
+  GRAFT_ASSIGN_OR_RETURN(result.remarks, pipeline.Optimise(optimised));
+  GRAFT_ASSIGN_OR_RETURN(result.fusions,
+                         OtherFusions(optimised, pipeline, options));
+  graph = std::move(optimised);
   return result;
 }
 

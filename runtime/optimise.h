@@ -1,12 +1,12 @@
-// The attention pass with the built-in kernels, for a target given by name, as
-// `graft explain` and `graft opt` run it.
+// The passes with the built-in kernels, for a target given by name, as
+// `graft explain` and `graft opt` run them.
 #pragma once
 
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "graft/passes/fuse_attention.h"
+#include "graft/passes/pipeline.h"
 
 namespace graft {
 
@@ -17,14 +17,19 @@ struct OptimiseOptions {
   // The most tokens that a decoder will hold.
   int64_t capacity = kMaxSymbolValue;
   // What ArmPolicy::kMeasured times: these inputs, or else made-up ones with
-  // these sizes.
+  // these sizes. The other fusions are explained at those sizes too.
   std::optional<TensorMap> inputs;
   SymbolValues sizes;
+  Fusions fusions = AllFusions();
+  PassObserver observer;
 };
 
 struct Explanation {
-  std::string target;  // With "auto" resolved.
-  std::vector<Remark> remarks;
+  std::string target;           // With "auto" resolved.
+  std::vector<Remark> remarks;  // Of attention.
+  // The others, phase by phase. They depend on sizes, so the graph does not
+  // keep them: each plan makes its own.
+  std::vector<Remark> fusions;
 
   // As docs/command-line.md describes it. Bytes that are not UTF-8 are
   // replaced.

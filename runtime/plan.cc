@@ -1,11 +1,11 @@
 #include "graft/runtime/plan.h"
 
 #include "graft/backends/catalog.h"
+#include "graft/backends/fusion.h"
 #include "graft/ir/support/interrupt.h"
 #include "graft/ir/support/progress.h"
 #include "graft/ir/support/status.h"
 #include "graft/lowering/memory_plan.h"
-#include "graft/passes/resolve.h"
 
 namespace graft {
 namespace {
@@ -29,25 +29,29 @@ absl::Status LoadWeights(const Program& program, Device& device,
 
 }  // namespace
 
-absl::StatusOr<std::vector<Remark>> FuseFor(Graph& graph, const Device& device,
-                                            const ArmRequest& arm,
-                                            std::vector<Phase> phases) {
-  return FuseAttention(graph, {device.info().backend,
-                               {BuiltinKernels(), {device.info()}},
-                               arm,
-                               std::move(phases)});
+Pipeline PipelineFor(const DeviceInfo& device, FuseOptions fuse,
+                     PassObserver observer) {
+  fuse.backend = device.backend;
+  fuse.capability = {BuiltinKernels(), {device}};
+  fuse.offer_cpu_arm = true;
+  return {.fuse = std::move(fuse),
+          .fused_kernels = BuiltinFusedKernels(),
+          .observer = std::move(observer)};
 }
 
 absl::StatusOr<std::unique_ptr<Plan>> Plan::Create(
-    const Graph& graph, const Phase& phase, LoweringOptions layout,
+    const Specialised& phase, LoweringOptions layout,
     std::vector<Buffer> externals, Device& device) {
   std::unique_ptr<Plan> plan(new Plan);
-  GRAFT_ASSIGN_OR_RETURN(
-      const Resolved resolved,
-      ResolveBranches(graph, phase, device.info(), BuiltinKernels()));
-  plan->fused_sites_ = resolved.fused_sites;
-  if (device.info().backend != Backend::kCuda) layout.fusions.clear();
-  GRAFT_ASSIGN_OR_RETURN(plan->program_, Lower(resolved.graph, layout));
+  plan->fused_sites_ = phase.fused_sites;
+  plan->fusions_ = phase.fusions;
+  layout.checks = phase.checks;
+  layout.weights_by_column = phase.weights_by_column;
+  GRAFT_ASSIGN_OR_RETURN(plan->program_, Lower(phase.graph, layout));
+  if (device.info().backend == Backend::kCpu) {
+    GRAFT_ASSIGN_OR_RETURN(plan->program_,
+                           ExpandRegions(std::move(plan->program_)));
+  }
   GRAFT_ASSIGN_OR_RETURN(
       const Buffer arena,
       In("intermediate results", device.Allocate(plan->program_.arena_bytes)));

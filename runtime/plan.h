@@ -6,21 +6,21 @@
 
 #include "graft/backends/device.h"
 #include "graft/lowering/lowering.h"
-#include "graft/passes/fuse_attention.h"
+#include "graft/passes/pipeline.h"
 
 namespace graft {
 
-// Runs the attention pass with the built-in kernels and this device alone.
-absl::StatusOr<std::vector<Remark>> FuseFor(Graph& graph, const Device& device,
-                                            const ArmRequest& arm,
-                                            std::vector<Phase> phases);
+// The passes with the built-in kernels, for this device alone. `fuse` gives the
+// request, the phases and the fusions.
+Pipeline PipelineFor(const DeviceInfo& device, FuseOptions fuse = {},
+                     PassObserver observer = nullptr);
 
 class Plan {
  public:
   // `externals` are the buffers that `layout` refers to. The device must
   // outlive the plan.
   static absl::StatusOr<std::unique_ptr<Plan>> Create(
-      const Graph& graph, const Phase& phase, LoweringOptions layout,
+      const Specialised& phase, LoweringOptions layout,
       std::vector<Buffer> externals, Device& device);
 
   absl::Status Admits(const SymbolValues& sizes) const {
@@ -36,6 +36,7 @@ class Plan {
 
   const Program& program() const { return program_; }
   int fused_sites() const { return fused_sites_; }
+  const std::vector<Remark>& fusions() const { return fusions_; }
   int64_t recordings() const { return executable_->recordings(); }
 
  private:
@@ -45,6 +46,7 @@ class Plan {
   std::vector<Buffer> buffers_;
   std::unique_ptr<Executable> executable_;
   int fused_sites_ = 0;
+  std::vector<Remark> fusions_;
 };
 
 // Room for a tensor of this type at the largest sizes in `ranges`.

@@ -126,12 +126,28 @@ absl::StatusOr<Session> Session::Create(Graph graph,
                                         std::shared_ptr<Device> device,
                                         const SessionOptions& options) {
   GRAFT_RETURN_IF_ERROR(CheckBounds(graph, options.bounds));
-  auto state = std::make_unique<State>();
   const Phase phase{kRunPhase, options.bounds};
-  GRAFT_ASSIGN_OR_RETURN(state->remarks,
-                         FuseFor(graph, *device, options.arm, {phase}));
-  graph.symbols = RangesIn(graph, phase);
-  LoweringOptions layout{.fusions = options.fusions};
+  const Pipeline pipeline = PipelineFor(
+      device->info(),
+      {.arm = options.arm, .phases = {phase}, .fusions = options.fusions},
+      options.observer);
+  GRAFT_ASSIGN_OR_RETURN(std::vector<Remark> remarks, pipeline.Optimise(graph));
+  GRAFT_ASSIGN_OR_RETURN(const Specialised planned,
+                         pipeline.Specialise(graph, phase));
+  GRAFT_ASSIGN_OR_RETURN(Session session,
+                         CreateAsIs(planned, std::move(device)));
+  // Errors then speak of the model's own sizes.
+  graph.symbols = planned.graph.symbols;
+  session.state_->graph = std::move(graph);
+  session.state_->remarks = std::move(remarks);
+  return session;
+}
+
+absl::StatusOr<Session> Session::CreateAsIs(const Specialised& planned,
+                                            std::shared_ptr<Device> device) {
+  const Graph& graph = planned.graph;
+  auto state = std::make_unique<State>();
+  LoweringOptions layout;
   for (const auto& [values, placements] :
        {std::pair(graph.body.parameters(), &layout.inputs),
         {graph.body.results, &layout.outputs}}) {
@@ -144,18 +160,19 @@ absl::StatusOr<Session> Session::Create(Graph graph,
     }
   }
   GRAFT_ASSIGN_OR_RETURN(
-      state->plan, Plan::Create(graph, phase, layout, state->buffers, *device));
+      state->plan, Plan::Create(planned, layout, state->buffers, *device));
   state->device = std::move(device);
-  state->graph = std::move(graph);
+  state->graph = graph;
   return Session(std::move(state));
 }
 
 absl::StatusOr<Session> Session::CreateFor(Graph graph, const TensorMap& inputs,
                                            std::shared_ptr<Device> device,
                                            const ArmRequest& arm,
-                                           const Fusions& fusions) {
+                                           const Fusions& fusions,
+                                           const PassObserver& observer) {
   GRAFT_ASSIGN_OR_RETURN(const SymbolValues sizes, BindSizes(graph, inputs));
-  SessionOptions options{.arm = arm, .fusions = fusions};
+  SessionOptions options{.arm = arm, .fusions = fusions, .observer = observer};
   for (const auto& [name, value] : sizes) options.bounds[name] = {value, value};
   return Create(std::move(graph), std::move(device), options);
 }
@@ -210,6 +227,10 @@ absl::StatusOr<double> Session::TimeLastRun() {
 }
 
 const std::vector<Remark>& Session::remarks() const { return state_->remarks; }
+
+const std::vector<Remark>& Session::fusions() const {
+  return state_->plan->fusions();
+}
 
 int Session::fused_sites() const { return state_->plan->fused_sites(); }
 

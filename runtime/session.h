@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "graft/backends/fusion.h"
-#include "graft/passes/fuse_attention.h"
+#include "graft/passes/pipeline.h"
 #include "graft/runtime/devices.h"
 
 namespace graft {
@@ -20,6 +20,7 @@ struct SessionOptions {
   // Memory is planned for the largest sizes, so bound each symbol.
   SymbolRanges bounds;
   Fusions fusions = AllFusions();
+  PassObserver observer;
 };
 
 // Creating one optimises, compiles and allocates; running it at any sizes
@@ -32,7 +33,11 @@ class Session {
   // With the bounds set to exactly the sizes of `inputs`.
   static absl::StatusOr<Session> CreateFor(
       Graph graph, const TensorMap& inputs, std::shared_ptr<Device> device,
-      const ArmRequest& arm = {}, const Fusions& fusions = AllFusions());
+      const ArmRequest& arm = {}, const Fusions& fusions = AllFusions(),
+      const PassObserver& observer = nullptr);
+  // For a graph that has been through the passes for this device.
+  static absl::StatusOr<Session> CreateAsIs(const Specialised& planned,
+                                            std::shared_ptr<Device> device);
 
   Session(Session&&) noexcept;
   Session& operator=(Session&&) noexcept;
@@ -47,8 +52,10 @@ class Session {
   // device.
   absl::StatusOr<double> TimeLastRun();
 
+  // Those of attention, and those of the other fusions.
   const std::vector<Remark>& remarks() const;
-  // How many sites run arm 1.
+  const std::vector<Remark>& fusions() const;
+  // How many attention sites run arm 1.
   int fused_sites() const;
 
  private:

@@ -1,4 +1,4 @@
-// Runs each attention site of a model on its own, on the values that reach it:
+// Runs each fusion of a model on its own, on the values that reach it:
 // to check its arms against fp64, and to time them.
 #pragma once
 
@@ -21,6 +21,8 @@ struct VerifyOptions {
   // inputs, with any `sizes` that they allow.
   std::optional<TensorMap> inputs;
   SymbolValues sizes;
+  // The other fusions to check.
+  Fusions fusions = AllFusions();
 };
 
 struct ArmReport {
@@ -31,7 +33,8 @@ struct ArmReport {
   double max_error = 0;       // max|out - ref| / max(1, max|ref|)
   double relative_error = 0;  // |out - ref| / |ref|
   // Both errors are within the tolerance, or within twice those of arm 0, or
-  // the result is within the tolerance of arm 0's. So arm 0 always passes.
+  // the result is within the tolerance of arm 0's. Arm 0 always passes. A
+  // kernel does not if every fp64 result is NaN, as nothing was compared.
   bool passed = true;
 };
 
@@ -43,6 +46,7 @@ struct SiteReport {
   std::vector<ArmReport> arms;  // Arm 0, then each kernel that admits the site.
   double tolerance = 0;
   double nan_share = 0;  // Of the fp64 results: that much was not compared.
+  std::string kind;      // As in its Remark.
 
   bool passed() const;  // Every arm did.
 };
@@ -51,7 +55,9 @@ struct PhaseReport {
   std::string phase;
   SymbolValues sizes;
   bool made_up = false;
-  std::vector<SiteReport> sites;
+  std::vector<SiteReport> sites;  // Of attention.
+  // The other fusions of the phase, numbered in their own order.
+  std::vector<SiteReport> fusions;
 };
 
 // Leaves out the sites whose policy is kDecomposed and, if there are inputs,

@@ -6,7 +6,7 @@
 #include "graft/ir/storage.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
-#include "graft/passes/convert_precision.h"
+#include "graft/ir/text.h"
 #include "graft/tools/commands.h"
 
 namespace graft::tools {
@@ -91,10 +91,23 @@ Fusions ChosenFusions(const Arguments& arguments) {
   return fusions;
 }
 
+PassObserver Dumper(const Arguments& arguments) {
+  return [passes = arguments.dump_after](std::string_view pass,
+                                         std::string_view phase,
+                                         const Graph& graph) {
+    if (std::ranges::count(passes, pass) + std::ranges::count(passes, "all") ==
+        0)
+      return;
+    fmt::print(stderr, "// After {}{}{}\n{}", pass,
+               phase.empty() ? "" : ", in the phase ", phase,
+               Print(graph, [](const TensorMap&) { return "not written"; }));
+  };
+}
+
 absl::StatusOr<Graph> WithPrecision(Graph graph, const Arguments& arguments) {
-  const std::optional<DType> dtype = EnumFromName<DType>(arguments.dtype);
-  if (!dtype) return graph;
-  return ConvertPrecision(graph, *dtype);
+  return Pipeline{.precision = EnumFromName<DType>(arguments.dtype),
+                  .observer = Dumper(arguments)}
+      .Convert(std::move(graph));
 }
 
 absl::StatusOr<std::optional<TensorMap>> ReadInputs(const Arguments& arguments,

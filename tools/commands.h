@@ -36,6 +36,7 @@ struct Arguments {
   std::string suite;
   std::vector<std::string> shapes;
   std::vector<std::string> fusions_off;
+  std::vector<std::string> dump_after;
   int64_t batch = 1;
   int64_t context = 1024;
   bool random_weights = false;
@@ -93,6 +94,8 @@ absl::StatusOr<ChosenModel> ReadChosenModel(const Arguments& arguments,
 absl::Status CheckOutput(const Arguments& arguments, const InputFiles& files);
 // Whether the output is the pipe or file of stdout, which a report would spoil.
 bool WritesToStdout(const Arguments& arguments);
+// Prints the graph to stderr after the passes of --dump-after.
+PassObserver Dumper(const Arguments& arguments);
 
 // The file of --inputs, if there is one. It has the types of `model`, and the
 // result those that --dtype gave to `converted`.

@@ -120,11 +120,12 @@ class Drawing {
       } else if (node.Is<Branch>()) {
         ids.push_back(AddBranch(node, operands));
       } else {
-        ids.push_back(AddNode(
-            {std::string(OpName(node.op)), node.name, Attributes(node),
-             Join(node.types, ", ")},
-            node.IsAttention()    ? ", style=\"rounded,filled\", fillcolor=gold"
-            : node.Is<Constant>() ? ", color=gray, fontcolor=gray40"
+        ids.push_back(AddNode({std::string(OpName(node.op)), node.name,
+                               Attributes(node), Join(node.types, ", ")},
+                              node.HasDecomposition()
+                                  ? ", style=\"rounded,filled\", fillcolor=gold"
+                              : node.Is<Constant>()
+                                  ? ", color=gray, fontcolor=gray40"
                                   : ""));
         for (const std::string& operand : operands)
           Connect(operand, ids.back());

@@ -28,14 +28,13 @@ struct Optimised : Explanation {
 
 absl::StatusOr<Optimised> LoadAndOptimise(const Arguments& arguments) {
   GRAFT_ASSIGN_OR_RETURN(const VerifyOptions request, ParseRequest(arguments));
-  if (!AsksToMeasure(request.arm) &&
-      (arguments.inputs || !arguments.sizes.empty()))
-    return InvalidArgument("--inputs and --size need --arm measured");
   OptimiseOptions options{
       .target = arguments.target,
       .arm = request.arm,
       .capacity = arguments.capacity.value_or(kMaxSymbolValue),
-      .sizes = request.sizes};
+      .sizes = request.sizes,
+      .fusions = ChosenFusions(arguments),
+      .observer = Dumper(arguments)};
   GRAFT_ASSIGN_OR_RETURN(ChosenModel model, OpenChosenModel(arguments));
   options.inputs = model.inputs;
   GRAFT_ASSIGN_OR_RETURN(
@@ -116,9 +115,38 @@ void PrintSites(const Optimised& result, bool all) {
   fmt::print("{}", ListRefusals(RefusalsIn(remarks), all));
 }
 
+// Fusions of one phase and kind that came out alike share a row.
+void PrintFusions(const std::vector<Remark>& fusions, bool all) {
+  if (fusions.empty()) return;
+  std::vector<std::string> keys;
+  for (const Remark& remark : fusions) {
+    const PhaseOutcome& outcome = remark.phases[0];
+    keys.push_back(all ? std::to_string(keys.size())
+                       : fmt::format("{} {} {} {}", outcome.phase, remark.kind,
+                                     Choice(outcome),
+                                     Name(outcome.decision.reason)));
+  }
+  std::vector<Row> rows = {{"phase", "other fusions", "each runs", "site"}};
+  for (const Group& group : GroupByKey(keys)) {
+    const Remark& first = fusions[group[0]];
+    const PhaseOutcome& outcome = first.phases[0];
+    Row& row = rows.emplace_back(
+        Row{Printable(outcome.phase), Counted(group.size(), first.kind),
+            Cell(fusions, group, 0), NameFirst(first.node, group.size())});
+    if (!outcome.decision.admitted()) {
+      row.back() += ": " + Printable(outcome.decision.text);
+    } else if (all) {
+      row.back() += ": " + Printable(first.description);
+    }
+  }
+  fmt::print("\n");
+  PrintTable(rows);
+}
+
 absl::Status Report(const Optimised& result, const Arguments& arguments) {
   arguments.json ? fmt::print("{}\n", result.ToJson())
                  : PrintSites(result, arguments.all);
+  if (!arguments.json) PrintFusions(result.fusions, arguments.all);
   if (!arguments.require_fused ||
       (result.fused() > 0 && result.fused() == std::ssize(result.remarks)))
     return absl::OkStatus();

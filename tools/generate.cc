@@ -121,6 +121,7 @@ absl::StatusOr<Decoder> Load(const Arguments& arguments,
                        std::min(arguments.max_new, options.capacity), options));
   }
   options.fusions = ChosenFusions(arguments);
+  options.observer = Dumper(arguments);
   GRAFT_ASSIGN_OR_RETURN(
       Decoder decoder,
       In(arguments.model, Decoder::Create(graph, device, options)));

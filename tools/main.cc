@@ -34,7 +34,7 @@ class CommandLine {
         ->required();
 
     CLI::App* run =
-        AddFusions(AddDevice(AddModel(Add("run", "Run a model once", Run))));
+        AddDump(AddDevice(AddModel(Add("run", "Run a model once", Run))));
     run->add_option("--inputs", a_.inputs,
                     "A safetensors file with the model's inputs, by name")
         ->required();
@@ -138,12 +138,12 @@ class CommandLine {
                     "Feed prompts in parts of this many tokens (default: 512)")
         ->check(CLI::Range(int64_t{1}, kMaxSymbolValue));
     AddCapacity(app, "Tokens that the KV cache holds (default: enough)");
-    AddFusions(app);
+    AddDump(app);
   }
 
   void AddBenchStep(CLI::App* bench) {
-    CLI::App* app = AddFusions(
-        AddModel(bench->add_subcommand("step", "Time a decoder's whole step")));
+    CLI::App* app =
+        AddModel(bench->add_subcommand("step", "Time a decoder's whole step"));
     app->fallthrough()->parse_complete_callback([this] { a_.suite = "step"; });
     app->add_option("--batch", a_.batch, "Sequences")->capture_default_str();
     app->add_option("--context", a_.context, "Tokens in the cache")
@@ -174,9 +174,21 @@ class CommandLine {
         ->check(CLI::IsMember({"f16", "bf16"}));
     AddList(app, "--arm", a_.arms, "[SITES=]ARM",
             "auto (by cost), decomposed, fused or measured (by timing). SITES "
-            "is a number or range from explain, or a name with any * in it");
+            "is a number or range from explain, or a name with any * in it; "
+            "KIND:NAME picks other fusions, as in projection:*");
     AddList(app, "--kernel", a_.kernels, "[SITES=]NAME",
             "Use this kernel, and no other, for arm 1 (see: graft devices)");
+    return AddFusions(app);
+  }
+
+  CLI::App* AddDump(CLI::App* app) {
+    const std::vector<std::string_view> passes = Pipeline::PassNames();
+    std::vector<std::string> names(passes.begin(), passes.end());
+    names.emplace_back("all");
+    AddList(app, "--dump-after", a_.dump_after, "PASS",
+            "Print the graph to stderr after this pass")
+        ->delimiter(',')
+        ->check(CLI::IsMember(names));
     return app;
   }
 
@@ -199,8 +211,8 @@ class CommandLine {
     app->add_option("--target", a_.target,
                     "auto, cpu, cuda, or an assumed GPU such as cuda:sm_90")
         ->capture_default_str();
-    AddSamples(app, "time for --arm measured");
-    return AddReport(app);
+    AddSamples(app, "plan for, and to time for --arm measured");
+    return AddReport(AddDump(app));
   }
 
   CLI::App* AddReport(CLI::App* app) {

@@ -52,9 +52,10 @@ absl::Status Run(const Arguments& arguments) {
     GRAFT_ASSIGN_OR_RETURN(options.arm.measurements,
                            MeasureSites(graph, device, options));
   }
-  GRAFT_ASSIGN_OR_RETURN(Session session,
-                         Session::CreateFor(graph, inputs, device, options.arm,
-                                            ChosenFusions(arguments)));
+  GRAFT_ASSIGN_OR_RETURN(
+      Session session,
+      Session::CreateFor(graph, inputs, device, options.arm,
+                         ChosenFusions(arguments), Dumper(arguments)));
   GRAFT_RETURN_IF_ERROR(CheckNamedKernels(options.arm, session.remarks()));
   GRAFT_ASSIGN_OR_RETURN(TensorMap outputs, session.Run(inputs));
   Json types = Json::object();

@@ -82,6 +82,11 @@ std::string ListRefusals(std::span<const Refusal> refusals, bool all) {
     }
     if (!decision.remedy.empty())
       text += fmt::format("  Remedy:     {}\n", Printable(decision.remedy));
+    if (decision.reason == Reason::kNoDevice) {
+      text +=
+          "  Flags:      `graft devices` lists the devices, and "
+          "--target cuda:sm_90 assumes one\n";
+    }
   }
   return text;
 }

@@ -16,11 +16,14 @@ struct Tally {
   size_t checks = 0;  // One for each kernel at each site in each phase.
   size_t failures = 0;
   size_t unfused = 0;
+  bool has_attention = false;
   std::string first_failure;
 
   explicit Tally(const std::vector<PhaseReport>& phases) {
     for (const PhaseReport& phase : phases) {
+      has_attention |= !phase.sites.empty();
       for (const SiteReport& site : phase.sites) Add(phase, site);
+      for (const SiteReport& site : phase.fusions) Add(phase, site);
     }
   }
 
@@ -30,20 +33,24 @@ struct Tally {
       checks += arm.kernel.empty() ? 0 : 1;
       if (arm.passed || ++failures > 1) continue;
       first_failure = fmt::format(
-          "{} at site {} ({}) in the {} phase, with error {:.1e} where {:.1e} "
-          "is allowed",
-          arm.kernel, site.site, Printable(site.node), phase.phase,
-          std::max(arm.max_error, arm.relative_error), site.tolerance);
+          "{} at site {} ({}) in the {} phase, {}", arm.kernel, site.site,
+          Printable(site.node), phase.phase,
+          site.nan_share == 1
+              ? "where every result is NaN even in fp64; give it other inputs"
+              : fmt::format("with error {:.1e} where {:.1e} is allowed",
+                            std::max(arm.max_error, arm.relative_error),
+                            site.tolerance));
     }
   }
 };
 
 // The worst errors and the median time of one arm over a group.
-ArmReport Summary(const PhaseReport& phase, const Group& group, size_t arm) {
-  ArmReport summary = phase.sites[group[0]].arms[arm];
+ArmReport Summary(std::span<const SiteReport> sites, const Group& group,
+                  size_t arm) {
+  ArmReport summary = sites[group[0]].arms[arm];
   std::vector<double> times;
   for (const int i : group) {
-    const ArmReport& one = phase.sites[i].arms[arm];
+    const ArmReport& one = sites[i].arms[arm];
     summary.max_error = std::max(summary.max_error, one.max_error);
     summary.relative_error =
         std::max(summary.relative_error, one.relative_error);
@@ -61,15 +68,17 @@ std::string Verdict(const SiteReport& site, const ArmReport& arm) {
   return close ? "ok" : "ok, like arm 0";
 }
 
-void AddRows(const PhaseReport& phase, const Group& group,
-             std::vector<Row>& rows) {
-  const SiteReport& site = phase.sites[group[0]];
+void AddRows(std::span<const SiteReport> sites, const Group& group,
+             bool numbered, std::vector<Row>& rows) {
+  const SiteReport& site = sites[group[0]];
   Group numbers;
-  for (const int i : group) numbers.push_back(phase.sites[i].site);
-  Row head = {ListNumbers(numbers), NameFirst(site.node, group.size())};
+  for (const int i : group) numbers.push_back(sites[i].site);
+  Row head = {
+      numbered ? ListNumbers(numbers) : Counted(group.size(), site.kind),
+      NameFirst(site.node, group.size())};
   if (site.arms.empty()) return rows.push_back({head[0], head[1], "no arm 1"});
   for (size_t i = 0; i < site.arms.size(); ++i) {
-    const ArmReport arm = Summary(phase, group, i);
+    const ArmReport arm = Summary(sites, group, i);
     Row& row = rows.emplace_back(i == 0 ? head : Row(head.size()));
     row.insert(
         row.end(),
@@ -103,7 +112,15 @@ bool PrintPhase(const PhaseReport& phase, bool all) {
   const std::vector<Group> groups = GroupByKey(keys);
   std::vector<Row> rows = {{"#", "site", "arm", "max error", "relative",
                             "allowed", "time (us)", "check"}};
-  for (const Group& group : groups) AddRows(phase, group, rows);
+  for (const Group& group : groups) AddRows(phase.sites, group, true, rows);
+  std::vector<std::string> kinds;
+  for (const SiteReport& site : phase.fusions) {
+    kinds.push_back(all || !site.passed()
+                        ? std::to_string(site.site)
+                        : fmt::format("{} {}", site.kind, site.tolerance));
+  }
+  const std::vector<Group> others = GroupByKey(kinds);
+  for (const Group& group : others) AddRows(phase.fusions, group, false, rows);
   PrintTable(rows);
   if (!spoiled.empty()) {
     fmt::print(
@@ -111,12 +128,13 @@ bool PrintPhase(const PhaseReport& phase, bool all) {
         ListNumbers(spoiled));
   }
   fmt::print("\n");
-  return groups.size() < keys.size();
+  return groups.size() < keys.size() || others.size() < kinds.size();
 }
 
 void PrintReport(const std::vector<PhaseReport>& phases,
                  const std::string& device, bool all) {
-  if (phases[0].sites.empty()) return fmt::print("No site to check.\n");
+  if (phases[0].sites.empty() && Tally(phases).checks == 0)
+    return fmt::print("No site to check.\n");
   bool grouped = false;
   std::vector<Remark> remarks;
   for (const PhaseReport& phase : phases) {
@@ -152,6 +170,7 @@ absl::Status VerifyArms(const Arguments& arguments) {
   GRAFT_ASSIGN_OR_RETURN(const Graph model, LoadModel(arguments.model));
   GRAFT_ASSIGN_OR_RETURN(const Graph graph, WithPrecision(model, arguments));
   GRAFT_ASSIGN_OR_RETURN(options.inputs, ReadInputs(arguments, model, graph));
+  options.fusions = ChosenFusions(arguments);
   options.phases =
       DefaultPhases(graph, arguments.capacity.value_or(kMaxSymbolValue));
   GRAFT_ASSIGN_OR_RETURN(const std::vector<PhaseReport> phases,
@@ -165,7 +184,7 @@ absl::Status VerifyArms(const Arguments& arguments) {
                                            Counted(tally.failures, "check"),
                                            tally.first_failure));
   }
-  if (arguments.require_fused && (tally.checks == 0 || tally.unfused > 0)) {
+  if (arguments.require_fused && (!tally.has_attention || tally.unfused > 0)) {
     return absl::DataLossError(tally.unfused > 0
                                    ? "--require-fused: a site has no fused arm"
                                    : "--require-fused: there is no site");

@@ -2,6 +2,7 @@
 
 #include <absl/container/flat_hash_map.h>
 
+#include "graft/backends/calls/index_error.h"
 #include "graft/backends/cpu/flash/attention.h"
 #include "graft/backends/cpu/linear/linear_attention.h"
 #include "graft/backends/cpu/ops/ops.h"
@@ -52,8 +53,9 @@ class StepRunner {
     SampleRows(in_, op.offset.Evaluate(sizes_).value_or(0), out_);
   }
 
-  void operator()(const Fused&) {
-    status_ = Internal("{}: the CPU runs no fused step", step_.label);
+  void operator()(const FusedRegion&) {
+    status_ = Internal("{}: the CPU runs a fused op through ExpandRegions",
+                       step_.label);
   }
 
   const absl::Status& status() const { return status_; }

@@ -29,7 +29,8 @@ set(GRAFT_HAVE_CUDA ON CACHE INTERNAL "")
 
 # NVRTC sees the device code, and the headers that it shares with the host.
 file(GLOB kernel_files RELATIVE "${PROJECT_SOURCE_DIR}" CONFIGURE_DEPENDS
-     */*.cuh */launch.h tile/*.h codegen/step_params.h)
+     */*.cuh */launch.h tile/*.h codegen/step_params.h
+     "${PROJECT_SOURCE_DIR}/fusions/*/*.cuh")
 foreach(shared checks linear_params params sample_rules)
   list(APPEND kernel_files backends/calls/${shared}.h)
 endforeach()
@@ -46,7 +47,8 @@ add_custom_command(
 
 graft_sources(sources . *)
 list(REMOVE_ITEM sources no_cuda.cc)
-graft_layer(cuda ${sources} "${embedded}"
+graft_fusion_files(writers cuda.cc)
+graft_layer(cuda ${sources} ${writers} "${embedded}"
   USES graft::backends Threads::Threads ${CMAKE_DL_LIBS})
 target_include_directories(graft_cuda SYSTEM PRIVATE "${GRAFT_CUDA_INCLUDE}")
 cmake_path(GET GRAFT_CUDA_INCLUDE PARENT_PATH library_roots)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "graft/backends/calls/index_error.h"
 #include "graft/backends/cuda/backward/backward.h"
 #include "graft/backends/cuda/codegen/codegen.h"
 #include "graft/backends/cuda/codegen/step_params.h"

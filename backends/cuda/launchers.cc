@@ -156,7 +156,7 @@ bool OnePlanServes(const Step& step, const Attention& op,
 
 // The attention of a fused step, as a step of its own.
 Step AttentionOf(const Step& step) {
-  const auto* fused = std::get_if<Fused>(&step.op);
+  const auto* fused = std::get_if<FusedRegion>(&step.op);
   if (fused == nullptr) return step;
   return {fused->attention,
           step.label,
@@ -168,7 +168,7 @@ Step AttentionOf(const Step& step) {
 Launcher AttentionLauncher(const Step& whole, const Program& program,
                            const GpuLimits& limits, Cudnn* cudnn) {
   const Step step = AttentionOf(whole);
-  const bool appends = std::holds_alternative<Fused>(whole.op);
+  const bool appends = std::holds_alternative<FusedRegion>(whole.op);
   const auto& op = std::get<Attention>(step.op);
   const bool replayable =
       !program.live || FollowsLiveKeys(step, op, program.live->name);
@@ -266,7 +266,7 @@ int64_t SymbolPosition(const Program& program, const std::string& name) {
 
 absl::StatusOr<Launcher> MakeLauncher(const Step& step, const Program& program,
                                       const GpuLimits& limits, Cudnn* cudnn) {
-  const auto* fused = std::get_if<Fused>(&step.op);
+  const auto* fused = std::get_if<FusedRegion>(&step.op);
   if (fused != nullptr && fused->kind == Fused::Kind::kProjection)
     return GeneratedLauncher(GenerateProjection(step, program, limits), step,
                              program, ReadAheadOf(step, program, limits));

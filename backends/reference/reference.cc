@@ -110,9 +110,6 @@ class Element {
 
   const absl::Status& status() const { return status_; }
 
-  double Of(const Constant& op, const Extents&, int64_t flat) {
-    return op.value.GetDouble(flat);
-  }
   double Of(const Size& op, const Extents&, int64_t) {
     return static_cast<double>(Number(op.value));
   }
@@ -137,10 +134,10 @@ class Element {
   }
 
   double Of(const Transpose& op, const Extents& index, int64_t) {
-    Extents source(index.size());
+    std::array<int64_t, kMaxRank> source = {};
     for (size_t axis = 0; axis < index.size(); ++axis)
       source[op.order[axis]] = index[axis];
-    return in_[0].At(source);
+    return in_[0].At(std::span(source).first(index.size()));
   }
 
   double Of(const Slice& op, Extents index, int64_t) {
@@ -229,17 +226,22 @@ class Element {
     });
   }
 
-  double Of(const MatMul&, Extents index, int64_t) {
+  // A row is worked out at once, so that large weights are read in order.
+  double Of(const MatMul&, const Extents& index, int64_t) {
+    if (index.back() > 0) return row_[index.back()];
     const int64_t depth = in_[0].shape.back();
     const int64_t width = in_[1].shape.back();
-    const int64_t column = std::exchange(index.back(), 0);
     const int64_t left = in_[0].Offset(index);
-    index.end()[-2] = 0;
-    const int64_t right = in_[1].Offset(index) + column;
-    double sum = 0;
-    for (int64_t k = 0; k < depth; ++k)
-      sum += in_[0].values[left + k] * in_[1].values[right + k * width];
-    return sum;
+    Extents corner = index;
+    corner.end()[-2] = 0;
+    const int64_t right = in_[1].Offset(corner);
+    row_.assign(width, 0);
+    for (int64_t k = 0; k < depth; ++k) {
+      for (int64_t j = 0; j < width; ++j)
+        row_[j] +=
+            in_[0].values[left + k] * in_[1].values[right + k * width + j];
+    }
+    return row_[0];
   }
 
   double Of(const Sample& op, const Extents&, int64_t row) {
@@ -291,6 +293,7 @@ class Element {
   }
 
   std::map<int64_t, std::vector<double>> lines_;
+  std::vector<double> row_;
   std::span<const Array> in_;
   DType dtype_;
   const SymbolValues& sizes_;
@@ -300,11 +303,16 @@ class Element {
 absl::StatusOr<std::vector<Array>> EvaluateNode(const Node& node,
                                                 std::span<const Array> operands,
                                                 const SymbolValues& sizes) {
-  if (node.Is<Branch>()) return Evaluate(node.regions[0], operands, sizes);
-  Array result;
+  if (!node.regions.empty()) return Evaluate(node.regions[0], operands, sizes);
+  std::vector<Array> results(1);
+  Array& result = results[0];
+  if (const auto* op = node.As<Constant>()) {
+    result = Array::From(op->value);
+    return results;
+  }
   if (const auto* op = node.As<Attention>()) {
     GRAFT_ASSIGN_OR_RETURN(result, Attend(*op, operands, sizes));
-    return std::vector{result};
+    return results;
   }
   for (const Dim& extent : node.types[0].shape) {
     result.shape.push_back(extent.Evaluate(sizes).value_or(-1));
@@ -316,6 +324,7 @@ absl::StatusOr<std::vector<Array>> EvaluateNode(const Node& node,
     return InvalidArgument("the sizes differ");
   Element element(operands, node.types[0].dtype, sizes);
   Extents index(result.shape.size());
+  result.values.reserve(Product(result.shape));
   for (int64_t flat = 0, size = Product(result.shape); flat < size;
        ++flat, NextIndex(index, result.shape)) {
     if (constexpr int64_t kStride = 256; flat % kStride == 0) CheckInterrupt();
@@ -323,7 +332,7 @@ absl::StatusOr<std::vector<Array>> EvaluateNode(const Node& node,
         [&](const auto& op) { return element.Of(op, index, flat); }, node.op));
   }
   GRAFT_RETURN_IF_ERROR(element.status());
-  return std::vector{result};
+  return results;
 }
 
 }  // namespace
@@ -344,11 +353,17 @@ absl::StatusOr<std::vector<Array>> Evaluate(const Region& region,
                            region.parameters().size(), inputs.size());
   }
   std::vector<std::vector<Array>> values;
+  // A node's last reader takes its result, as weights are large in fp64.
+  std::vector<std::vector<int>> readers = FindUsers(region);
   const auto look_up = [&](const std::vector<Value>& wanted) {
     std::vector<Array> arrays;
     arrays.reserve(wanted.size());
-    for (const Value value : wanted)
-      arrays.push_back(values[value.node][value.index]);
+    for (const Value value : wanted) {
+      Array& array = values[value.node][value.index];
+      readers[value.node].pop_back();
+      arrays.push_back(readers[value.node].empty() ? std::move(array)
+                                                   : Array(array));
+    }
     return arrays;
   };
   auto next_input = inputs.begin();

@@ -31,7 +31,7 @@ struct Array {
   }
 };
 
-// Floats are never rounded, and a Branch runs arm 0.
+// Floats are never rounded, a Branch runs arm 0, and a fused op its region.
 absl::StatusOr<std::vector<Array>> Evaluate(const Region& region,
                                             std::span<const Array> inputs,
                                             const SymbolValues& sizes);

@@ -222,8 +222,8 @@ class Parser {
     std::vector<Type> stated;
     while (in_.Accept(stated.empty() ? ":" : ","))
       stated.push_back(in_.ReadType());
-    while (in_.Accept("arm")) {
-      in_.Expect(std::to_string(node.regions.size()));
+    while (in_.Accept(node.Is<Fused>() ? "region" : "arm")) {
+      if (!node.Is<Fused>()) in_.Expect(std::to_string(node.regions.size()));
       std::vector<std::string> result_names;
       node.regions.push_back(ReadRegion(result_names, depth + 1));
     }

@@ -10,25 +10,6 @@ namespace {
 
 constexpr int64_t kMaxInlineElements = 64;
 
-// A distinct name for each node. Parameters pick first, as inputs bind by name.
-std::vector<std::string> DistinctNames(const Region& region) {
-  std::vector<std::string> names(region.nodes.size());
-  absl::flat_hash_map<std::string, int> uses;
-  for (const bool parameters : {true, false}) {
-    for (size_t id = 0; id < names.size(); ++id) {
-      const Node& node = region.nodes[id];
-      if (node.Is<Parameter>() != parameters) continue;
-      const std::string base =
-          node.name.empty() ? std::string(OpName(node.op)) : node.name;
-      std::string name = base;
-      while (!uses.emplace(name, 0).second)
-        name = fmt::format("{}.{}", base, ++uses[base]);
-      names[id] = "%" + QuoteIfNeeded(name);
-    }
-  }
-  return names;
-}
-
 class Printer {
  public:
   explicit Printer(const WeightStore& store) : store_(store) {}
@@ -58,7 +39,8 @@ class Printer {
   void PrintRegion(const Region& region,
                    const std::vector<std::string>& result_names,
                    const std::string& indent) {
-    const std::vector<std::string> names = DistinctNames(region);
+    std::vector<std::string> names = DistinctNames(region);
+    for (std::string& name : names) name = "%" + QuoteIfNeeded(name);
     const auto use = [&](Value value) {
       return names[value.node] +
              (value.index == 0 ? "" : fmt::format("#{}", value.index));
@@ -80,7 +62,8 @@ class Printer {
       if (!attributes.empty()) text_ += " " + attributes;
       if (!node.Is<Constant>()) text_ += " : " + Join(node.types, ", ");
       for (size_t arm = 0; arm < node.regions.size(); ++arm) {
-        text_ += fmt::format("\n{}arm {} ", inner, arm);
+        text_ += "\n" + inner +
+                 (node.Is<Branch>() ? fmt::format("arm {} ", arm) : "region ");
         PrintRegion(node.regions[arm], {}, inner);
       }
       text_ += "\n";

@@ -51,11 +51,24 @@ absl::StatusOr<std::vector<size_t>> FindSites(
 
 }  // namespace
 
+std::optional<Fused::Kind> SitePin::FusedKind() const {
+  const size_t colon = sites.find(':');
+  if (colon == std::string::npos) return std::nullopt;
+  return EnumFromName<Fused::Kind>(sites.substr(0, colon));
+}
+
+bool SitePin::Names(std::string_view name) const {
+  return Matches(
+      std::string_view(sites).substr(FusedKind() ? sites.find(':') + 1 : 0),
+      name);
+}
+
 absl::StatusOr<std::vector<ArmRequest>> RequestsBySite(
     const ArmRequest& request, std::span<const std::string> names) {
   std::vector requests(names.size(),
                        ArmRequest(request.policy, request.kernel));
   for (const SitePin& pin : request.pins) {
+    if (pin.FusedKind()) continue;
     GRAFT_ASSIGN_OR_RETURN(const std::vector<size_t> sites,
                            FindSites(pin.sites, names));
     for (const size_t site : sites) {

@@ -6,9 +6,6 @@
 namespace graft {
 namespace {
 
-// What library products and generated kernels reach of a device's peaks.
-constexpr double kLibraryShare = 0.6;
-
 // NaN if a size is unknown.
 double Count(const Shape& shape, const SymbolValues& sizes) {
   double count = 1;
@@ -52,12 +49,6 @@ double Flops(const AttentionProblem& problem, const KernelCost& cost) {
                 problem.head_dim + problem.value_dim});
 }
 
-bool MovesData(const Region& region, const Node& node) {
-  if (node.Is<Reshape>()) return region.node(node.operands[0]).Is<Broadcast>();
-  return !node.operands.empty() && !node.Is<Transpose>() &&
-         !node.Is<Broadcast>() && !node.Is<Slice>();
-}
-
 }  // namespace
 
 std::optional<double> FusedCost(const AttentionProblem& problem,
@@ -80,32 +71,6 @@ std::optional<double> FusedCost(const AttentionProblem& problem,
   return IfKnown(cost.launches * speed.launch_us +
                  std::max(bytes / (speed.bytes_per_us * cost.bandwidth_share),
                           flops / (rate * cost.flops_share)));
-}
-
-std::optional<double> DecomposedCost(const Region& region,
-                                     const SymbolValues& sizes,
-                                     const DeviceInfo& device) {
-  if (!device.speed) return std::nullopt;
-  const DeviceSpeed& speed = *device.speed;
-  double time = 0;
-  for (const Node& node : region.nodes) {
-    if (!MovesData(region, node)) continue;
-    const Type& result = node.types[0];
-    double bytes = Bytes(result, sizes);
-    for (const Value operand : node.operands)
-      bytes += Bytes(region.type(operand), sizes);
-    double busy = bytes / speed.bytes_per_us;
-    if (node.Is<MatMul>()) {
-      const double flops =
-          2 * Count(result.shape, sizes) *
-          Count({region.type(node.operands[0]).shape.back()}, sizes);
-      busy = std::max(busy,
-                      flops / (IsHalf(result.dtype) ? speed.tensor_flops_per_us
-                                                    : speed.core_flops_per_us));
-    }
-    time += speed.launch_us + busy / kLibraryShare;
-  }
-  return IfKnown(time);
 }
 
 }  // namespace graft

@@ -86,7 +86,7 @@ absl::StatusOr<Site> SiteOf(const Region& region,
                            arm.type(result).ToString());
   }
   GRAFT_ASSIGN_OR_RETURN(std::vector<int> nodes, NodesBetween(region, spec));
-  return MakeSite(region, users, spec.output.node, std::move(nodes), arm,
+  return MakeSite(region, users, {spec.output}, std::move(nodes), arm,
                   {result});
 }
 
@@ -114,28 +114,30 @@ absl::StatusOr<Decision> FlashDecodeAdmissible(
 
 absl::StatusOr<std::vector<Remark>> OfferDecodeFlashArm(
     Graph& graph, const std::vector<DecodeFlashSpec>& specs,
-    const FlashArmCapability& capability) {
+    const FlashArmCapability& capability, ArmPolicy policy) {
   GRAFT_RETURN_IF_ERROR(Verify(graph));
   const FuseOptions options = OptionsFor(capability);
-  const std::vector<std::vector<int>> users = FindUsers(graph.body);
-  Selector selector(graph, options);
+  const Graph named = WithDistinctNames(graph);
+  const std::vector<std::vector<int>> users = FindUsers(named.body);
+  Selector selector(named, options);
   std::vector<Remark> remarks;
   std::set<int> claimed;
   for (const DecodeFlashSpec& spec : specs) {
     const std::string where =
         fmt::format("decode flash spec {}", remarks.size());
     GRAFT_ASSIGN_OR_RETURN(Site site,
-                           In(where, SiteOf(graph.body, users, spec)));
+                           In(where, SiteOf(named.body, users, spec)));
     for (const int id : site.interior) {
       if (!claimed.insert(id).second)
         return InvalidArgument("{}: {} is in two regions", where,
-                               graph.body.nodes[id].ToString());
+                               named.body.nodes[id].ToString());
     }
-    remarks.push_back(
-        selector.Consider(graph.body.node(spec.output).name, std::move(site)));
+    remarks.push_back(selector.Consider(named.body.node(spec.output).name,
+                                        std::move(site), policy));
   }
+  if (selector.emissions().empty()) return remarks;
   GRAFT_ASSIGN_OR_RETURN(graph, In("offer-decode-flash-arm",
-                                   EmitBranches(graph, selector.emissions())));
+                                   EmitBranches(named, selector.emissions())));
   return remarks;
 }
 

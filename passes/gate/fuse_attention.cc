@@ -30,7 +30,7 @@ absl::Status CheckKernelName(const std::string& name,
 // before, so that pins hold for a saved graph too. The attention op bears that
 // name, with a suffix if the text form had to tell it from others in its arm.
 std::string SiteName(const Region& region, const Candidate& candidate) {
-  if (!candidate.site || !region.nodes[candidate.site->root].Is<Branch>())
+  if (!candidate.site || !region.nodes[candidate.site->position].Is<Branch>())
     return candidate.node;
   const Region& arm = candidate.site->fused;
   const std::string& name = FindAttention(arm)->name;
@@ -50,14 +50,15 @@ absl::StatusOr<std::vector<Remark>> FuseAttention(Graph& graph,
   GRAFT_RETURN_IF_ERROR(CheckKernelName(options.arm.kernel, options));
   for (const SitePin& pin : options.arm.pins)
     GRAFT_RETURN_IF_ERROR(CheckKernelName(pin.kernel.value_or(""), options));
-  std::vector<Candidate> candidates = FindCandidates(graph);
+  const Graph named = WithDistinctNames(graph);
+  std::vector<Candidate> candidates = FindCandidates(named);
   std::vector<std::string> names;
   names.reserve(candidates.size());
   for (Candidate& candidate : candidates)
-    names.push_back(candidate.node = SiteName(graph.body, candidate));
+    names.push_back(candidate.node = SiteName(named.body, candidate));
   GRAFT_ASSIGN_OR_RETURN(const std::vector<ArmRequest> requests,
                          RequestsBySite(options.arm, names));
-  Selector selector(graph, options);
+  Selector selector(named, options);
   std::vector<Remark> remarks;
   for (Candidate& candidate : candidates) {
     remarks.push_back(candidate.site
@@ -67,8 +68,8 @@ absl::StatusOr<std::vector<Remark>> FuseAttention(Graph& graph,
                           : selector.Decline(candidate.node, candidate.miss));
     if (!candidate.site) remarks.back().kind = Name(candidate.kind);
   }
-  GRAFT_ASSIGN_OR_RETURN(
-      graph, In("fuse-attention", EmitBranches(graph, selector.emissions())));
+  if (selector.emissions().empty()) return remarks;
+  GRAFT_ASSIGN_OR_RETURN(graph, EmitBranches(named, selector.emissions()));
   return remarks;
 }
 

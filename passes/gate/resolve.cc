@@ -3,7 +3,6 @@
 #include "graft/ir/decompose.h"
 #include "graft/ir/folding_builder.h"
 #include "graft/ir/support/status.h"
-#include "graft/ir/verifier.h"
 #include "graft/passes/gate/selection.h"
 
 namespace graft {
@@ -47,7 +46,7 @@ class Resolver {
         return builder_.Inline(node.regions[chosen.empty() ? 0 : 1],
                                node.operands, RewriterFor(chosen));
       }
-      if (!node.IsAttention()) return std::nullopt;
+      if (!node.HasDecomposition()) return std::nullopt;
       Node pinned = node;
       std::visit(
           [&](auto& op) {
@@ -56,8 +55,9 @@ class Resolver {
           pinned.op);
       builder_.set_default_name(node.name);
       std::vector<Value> results =
-          kernel.empty() ? Decompose(builder_, node.op, node.operands)
-                         : builder_.AddNode(std::move(pinned));
+          kernel.empty() || !node.IsAttention()
+              ? Decompose(builder_, node, RewriterFor(""))
+              : builder_.AddNode(std::move(pinned));
       builder_.set_default_name("");
       return results;
     };
@@ -77,8 +77,7 @@ absl::StatusOr<Resolved> ResolveBranches(
   const PhaseSizes sizes(graph, phase);
   const FlashArmCapability capability{kernels, {device}};
   Resolver resolver(sizes, capability);
-  GRAFT_ASSIGN_OR_RETURN(Graph result,
-                         In("resolve-branches", resolver.Run(graph)));
+  GRAFT_ASSIGN_OR_RETURN(Graph result, resolver.Run(graph));
   result.symbols = sizes.ranges;
   std::map<std::string, Dim> fixed;
   for (const auto& [name, range] : sizes.ranges) {
@@ -90,7 +89,6 @@ absl::StatusOr<Resolved> ResolveBranches(
       attention->offset = attention->offset.Simplify(result.symbols);
   }
   GRAFT_ASSIGN_OR_RETURN(result, Simplify(result));
-  GRAFT_RETURN_IF_ERROR(In("after resolve-branches", Verify(result)));
   return Resolved{std::move(result), resolver.fused_sites()};
 }
 

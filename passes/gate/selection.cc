@@ -1,9 +1,24 @@
 #include "graft/passes/gate/selection.h"
 
 #include "graft/ir/support/status.h"
-#include "graft/passes/gate/cost.h"
+#include "graft/passes/gate/launches.h"
 
 namespace graft {
+namespace {
+
+// What is missing, and how to supply it.
+std::pair<std::string, std::string> WhyCostIsUnknown(
+    const PhaseOutcome& outcome, const DeviceInfo& device) {
+  if (!device.speed) {
+    return {device.ToString() + " has no speed",
+            "set DeviceInfo::speed and KernelEnvelope::cost"};
+  }
+  if (!outcome.decomposed_us)
+    return {"no input gives a size of the site", "make it a size of an input"};
+  return {outcome.kernel + " has none", "set KernelEnvelope::cost"};
+}
+
+}  // namespace
 
 AttentionProblem ProblemOf(const Region& fused, const PhaseSizes& phase) {
   const Node& node = *FindAttention(fused);
@@ -25,6 +40,24 @@ ArmChoice ChoiceFor(const Branch& branch, const std::string& phase) {
     if (choice.phase == phase) return choice;
   }
   return branch.choices.empty() ? ArmChoice{} : branch.choices[0];
+}
+
+void SelectByCost(ArmPolicy policy, const DeviceInfo& device,
+                  PhaseOutcome& outcome) {
+  Decision& decision = outcome.decision;
+  if (policy == ArmPolicy::kFused || policy == ArmPolicy::kDecomposed) {
+    outcome.arm = policy == ArmPolicy::kFused ? 1 : 0;
+    decision.text = "as requested";
+  } else if (outcome.fused_us && outcome.decomposed_us) {
+    outcome.arm = *outcome.fused_us < *outcome.decomposed_us ? 1 : 0;
+    decision.text =
+        fmt::format("estimated {:.1f} us fused, {:.1f} us decomposed",
+                    *outcome.fused_us, *outcome.decomposed_us);
+  } else {
+    const auto [missing, remedy] = WhyCostIsUnknown(outcome, device);
+    decision.text = "a cost is unknown: " + missing;
+    decision.remedy = remedy + ", or request the fused arm";
+  }
 }
 
 Selector::Selector(const Graph& graph, const FuseOptions& options)
@@ -78,6 +111,7 @@ void Selector::SelectFastest(const AttentionProblem& problem,
   }
   if (!decomposed || fused == nullptr) {
     outcome.decision.text = "a measurement is missing";
+    outcome.decision.remedy = "measure arm 0 and a kernel in this phase";
     return;
   }
   outcome.measured = true;
@@ -93,7 +127,7 @@ void Selector::SelectFastest(const AttentionProblem& problem,
 PhaseOutcome Selector::Decide(const Site& site, const PhaseSizes& phase,
                               const ArmRequest& request) const {
   const ArmPolicy policy = request.policy;
-  const auto* existing = graph_.body.nodes[site.root].As<Branch>();
+  const auto* existing = graph_.body.nodes[site.position].As<Branch>();
   if (existing != nullptr && existing->backend != options_.backend) {
     return {phase.name,
             {Reason::kNoDevice,
@@ -101,10 +135,11 @@ PhaseOutcome Selector::Decide(const Site& site, const PhaseSizes& phase,
              "optimise the original model for this target"}};
   }
   if (existing == nullptr && options_.backend == Backend::kCpu &&
-      policy != ArmPolicy::kFused && policy != ArmPolicy::kMeasured) {
+      !options_.offer_cpu_arm && policy != ArmPolicy::kFused &&
+      policy != ArmPolicy::kMeasured) {
     return {phase.name,
             {Reason::kNotRequested, "the CPU gets a fused arm only on request",
-             "pass --arm fused"}};
+             "request the fused arm"}};
   }
   const AttentionProblem problem = ProblemOf(site.fused, phase);
   const bool as_saved = existing != nullptr && policy == ArmPolicy::kAuto;
@@ -117,24 +152,17 @@ PhaseOutcome Selector::Decide(const Site& site, const PhaseSizes& phase,
   if (!admission.decision.admitted()) return outcome;
   outcome.fused_us = admission.microseconds;
   outcome.decomposed_us =
-      DecomposedCost(site.original, phase.typical, admission.device);
-  const auto select = [&](int64_t arm, std::string why) {
-    outcome.arm = static_cast<int>(arm);
-    outcome.decision.text = std::move(why);
-    return outcome;
-  };
+      CostOf(LaunchesOf(site.original, phase.typical, options_.fusions),
+             admission.device);
   if (policy == ArmPolicy::kMeasured) {
     SelectFastest(problem, request, outcome);
-    return outcome;
+  } else if (as_saved) {
+    outcome.arm = static_cast<int>(saved.arm);
+    outcome.decision.text = "as saved";
+  } else {
+    SelectByCost(policy, admission.device, outcome);
   }
-  if (policy != ArmPolicy::kAuto)
-    return select(policy == ArmPolicy::kFused ? 1 : 0, "as requested");
-  if (as_saved) return select(saved.arm, "as saved");
-  if (!outcome.fused_us || !outcome.decomposed_us)
-    return select(0, "a cost is unknown");
-  return select(*outcome.fused_us < *outcome.decomposed_us ? 1 : 0,
-                fmt::format("estimated {:.1f} us fused, {:.1f} us decomposed",
-                            *outcome.fused_us, *outcome.decomposed_us));
+  return outcome;
 }
 
 Remark Selector::Consider(std::string label, Site site,
@@ -152,7 +180,7 @@ Remark Selector::Consider(std::string label, Site site,
     admitted = admitted || outcome.decision.admitted();
   }
   // A saved choice must not outlive a request that its site declines.
-  const auto* existing = graph_.body.nodes[site.root].As<Branch>();
+  const auto* existing = graph_.body.nodes[site.position].As<Branch>();
   if (existing == nullptr ? admitted
                           : existing->backend == options_.backend &&
                                 request.policy != ArmPolicy::kAuto &&

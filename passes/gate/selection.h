@@ -27,6 +27,11 @@ AttentionProblem ProblemOf(const Region& fused, const PhaseSizes& phase);
 // The choice that applies in a phase; arm 0 if the Branch has none.
 ArmChoice ChoiceFor(const Branch& branch, const std::string& phase);
 
+// Selects the arm of an admitted site from its estimates, unless the policy
+// names one, and says why.
+void SelectByCost(ArmPolicy policy, const DeviceInfo& device,
+                  PhaseOutcome& outcome);
+
 class Selector {
  public:
   Selector(const Graph& graph, const FuseOptions& options);

@@ -53,7 +53,7 @@ absl::StatusOr<Region> Decomposed(const Region& region) {
       [&](int, const Node& node) -> std::optional<std::vector<Value>> {
         if (!node.IsAttention()) return std::nullopt;
         builder.set_default_name(node.name);
-        return Decompose(builder, node.op, node.operands);
+        return Decompose(builder, node);
       }));
 }
 
@@ -85,9 +85,7 @@ class Recogniser {
         candidate = FromAttention(id);
       } else if (node.Is<Branch>() &&
                  FindAttention(node.regions[1]) != nullptr) {
-        candidate = {
-            Label(region_, id),
-            Site{id, {id}, node.operands, node.regions[0], node.regions[1]}};
+        candidate = {Label(region_, id), SiteOfBranch(region_, id)};
       }
       if (candidate) candidates.push_back(*std::move(candidate));
     }
@@ -216,8 +214,8 @@ class Recogniser {
                      const std::vector<Value>& results) {
     const std::set<int>& passed = probe.explorer.passed();
     absl::StatusOr<Site> site =
-        MakeSite(region_, users_, probe.root, {passed.begin(), passed.end()},
-                 probe.arm, results);
+        MakeSite(region_, users_, region_.ResultsOf(probe.root),
+                 {passed.begin(), passed.end()}, probe.arm, results);
     if (site.ok() && region_.nodes[probe.root].IsAttention()) {
       absl::StatusOr<Region> original = Decomposed(site->original);
       if (original.ok())

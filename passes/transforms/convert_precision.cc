@@ -178,11 +178,11 @@ absl::StatusOr<Graph> ConvertPrecision(const Graph& graph, DType dtype) {
   Builder builder;
   Builder::Rewriter original =
       [&](int, const Node& node) -> std::optional<std::vector<Value>> {
-    if (!node.Is<Branch>()) return std::nullopt;
+    if (node.regions.empty()) return std::nullopt;
     return builder.Inline(node.regions[0], node.operands, original);
   };
   GRAFT_ASSIGN_OR_RETURN(const Graph plain, Rewrite(graph, builder, original));
-  return In("convert-precision", Converter(plain, dtype).Run());
+  return Converter(plain, dtype).Run();
 }
 
 }  // namespace graft

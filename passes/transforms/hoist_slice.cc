@@ -162,7 +162,7 @@ class Hoister {
 absl::StatusOr<Graph> HoistSlice(const Graph& graph, int result) {
   const Value root = graph.body.results[result];
   if (!graph.body.node(root).Is<Slice>()) return graph;
-  return In("hoist-slice", Hoister(graph, root.node).Run());
+  return Hoister(graph, root.node).Run();
 }
 
 }  // namespace graft

@@ -8,7 +8,6 @@
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 #include "graft/ir/verifier.h"
-#include "graft/passes/hoist_slice.h"
 
 namespace graft {
 namespace {
@@ -352,14 +351,11 @@ absl::StatusOr<StepGraph> MakeStepGraph(const Graph& model,
   return StepBuilder(model, options).Build();
 }
 
-absl::Status ComputeOnlyLastLogits(StepGraph& step) {
-  GRAFT_ASSIGN_OR_RETURN(step.graph, HoistSlice(step.graph, 0));
-  // Their buffer is dense in any shape, and a reshape would be a copy to it.
+void DropLogitsReshapes(StepGraph& step) {
   Region& body = step.graph.body;
   while (body.node(body.results[0]).Is<Reshape>())
     body.results[0] = body.node(body.results[0]).operands[0];
   body = RemoveDeadNodes(std::move(body));
-  return absl::OkStatus();
 }
 
 absl::Status AddPick(StepGraph& step) {

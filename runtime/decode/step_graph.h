@@ -52,9 +52,9 @@ struct StepGraph {
 absl::StatusOr<StepGraph> MakeStepGraph(const Graph& model,
                                         const StepOptions& options);
 
-// Drops the work for the other positions. It comes after the attention pass,
-// which is to see the sites as the model has them.
-absl::Status ComputeOnlyLastLogits(StepGraph& step);
+// The logits' buffer is dense in any shape, and a reshape would be a copy to
+// it. For a graph whose slice of the last position has been hoisted.
+void DropLogitsReshapes(StepGraph& step);
 
 // Makes the step pick the next column from its logits.
 absl::Status AddPick(StepGraph& step);

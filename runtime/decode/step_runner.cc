@@ -41,7 +41,10 @@ absl::Status StepRunner::Prepare(const Graph& model,
   if (options.batch > 1) GRAFT_RETURN_IF_ERROR(PreparePadded(model, options));
   GRAFT_ASSIGN_OR_RETURN(const StepGraph pick, MakePickGraph(step_));
   GRAFT_ASSIGN_OR_RETURN(
-      pick_, Plan::Create(pick.graph, {}, pick.layout, buffers_, *device_));
+      const Specialised picking,
+      PipelineFor(device_->info(), {.fusions = {}}).Specialise(pick.graph, {}));
+  GRAFT_ASSIGN_OR_RETURN(
+      pick_, Plan::Create(picking, pick.layout, buffers_, *device_));
   for (std::unique_ptr<Marker>& marker : markers_) {
     GRAFT_ASSIGN_OR_RETURN(marker, device_->NewMarker());
   }
@@ -86,16 +89,24 @@ absl::StatusOr<StepRunner::Plans> StepRunner::MakePlans(
   const Phase prompt{kPromptPhase, {{kNewSymbol, {1, chunk_}}}};
   const Phase decode{kDecodePhase,
                      {{kNewSymbol, {1, 1}}, {kLastSymbol, {1, 1}}}};
-  GRAFT_ASSIGN_OR_RETURN(
-      std::vector<Remark> made,
-      FuseFor(step.graph, *device_, options.arm,
-              chunk_ > 1 ? std::vector{prompt, decode} : std::vector{decode}));
+  Pipeline pipeline = PipelineFor(
+      device_->info(),
+      {.arm = options.arm,
+       .phases = chunk_ > 1 ? std::vector{prompt, decode} : std::vector{decode},
+       .fusions = options.fusions},
+      options.observer);
+  pipeline.sliced_result = 0;
+  GRAFT_ASSIGN_OR_RETURN(std::vector<Remark> made,
+                         pipeline.Optimise(step.graph));
   if (remarks != nullptr) *remarks = std::move(made);
-  GRAFT_RETURN_IF_ERROR(ComputeOnlyLastLogits(step));
-  step.layout.fusions = options.fusions;
-  const auto plan_for = [&](const Phase& phase) {
+  DropLogitsReshapes(step);
+  const auto plan_for =
+      [&](const Phase& phase) -> absl::StatusOr<std::unique_ptr<Plan>> {
+    GRAFT_ASSIGN_OR_RETURN(
+        const Specialised planned,
+        In(phase.name, pipeline.Specialise(step.graph, phase)));
     return In(phase.name,
-              Plan::Create(step.graph, phase, step.layout, buffers_, *device_));
+              Plan::Create(planned, step.layout, buffers_, *device_));
   };
   Plans plans;
   if (chunk_ > 1) {

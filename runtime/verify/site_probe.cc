@@ -69,7 +69,7 @@ absl::StatusOr<SiteProbe> CutOut(const Graph& model, const Site& site,
   std::vector<std::pair<std::string, Value>> outputs;
   for (const Value result : copy({Branch{backend, {}},
                                   site.operands,
-                                  model.body.nodes[site.root].name,
+                                  model.body.nodes[site.position].name,
                                   {site.original, site.fused}}))
     outputs.emplace_back(fmt::format("out{}", outputs.size()), result);
   GRAFT_ASSIGN_OR_RETURN(const Graph symbolic,

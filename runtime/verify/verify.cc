@@ -1,105 +1,25 @@
 #include "graft/runtime/verify.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "graft/backends/catalog.h"
 #include "graft/backends/reference/reference.h"
-#include "graft/ir/support/parallel.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 #include "graft/passes/gate/selection.h"
 #include "graft/passes/recognition/recognise.h"
 #include "graft/runtime/plan.h"
 #include "graft/runtime/session.h"
+#include "graft/runtime/verify/fusions.h"
 #include "graft/runtime/verify/sample_inputs.h"
-#include "graft/runtime/verify/site_probe.h"
+#include "graft/runtime/verify/trials.h"
 
 namespace graft {
 namespace {
 
-using reference::Array;
-using reference::Error;
-
 // Several tiles with ragged ends, yet quick in fp64.
 constexpr SampleShape kShapeToCheck = {.batch = 2, .tokens = 37, .length = 150};
 constexpr SampleShape kShapeToTime = {.batch = 1, .tokens = 512, .length = 512};
-// The model is run again for each group of sites whose operands fill this.
-constexpr int64_t kCapturedBytes = int64_t{1} << 30;
-
-enum class Purpose : uint8_t { kCheck, kTime };
-
-Error Worst(const Graph& graph, const TensorMap& outputs,
-            const std::vector<Array>& expected) {
-  Error worst;
-  for (size_t i = 0; i < expected.size(); ++i) {
-    const Error error =
-        reference::Compare(outputs.at(graph.result_names[i]), expected[i]);
-    worst = {std::max(worst.max, error.max),
-             std::max(worst.relative, error.relative)};
-  }
-  return worst;
-}
-
-bool Within(const Error& error, const Error& bound) {
-  return std::isfinite(error.max) && error.max <= bound.max &&
-         error.relative <= bound.relative;
-}
-
-std::vector<Array> ToArrays(const TensorMap& tensors,
-                            const std::vector<std::string>& names) {
-  std::vector<Array> arrays;
-  arrays.reserve(names.size());
-  for (const std::string& name : names)
-    arrays.push_back(Array::From(tensors.at(name)));
-  return arrays;
-}
-
-absl::StatusOr<std::vector<Array>> InFp64(const SiteProbe& probe) {
-  std::vector<std::string> names;
-  for (const Value input : probe.graph.body.parameters())
-    names.push_back(probe.graph.body.node(input).name);
-  return reference::Evaluate(probe.graph.body, ToArrays(probe.inputs, names),
-                             {});
-}
-
-double NanShare(const std::vector<Array>& arrays) {
-  double nans = 0;
-  double all = 0;
-  for (const Array& array : arrays) {
-    nans += static_cast<double>(std::ranges::count_if(
-        array.values, [](double x) { return std::isnan(x); }));
-    all += static_cast<double>(array.values.size());
-  }
-  return nans / std::max(all, 1.0);
-}
-
-// `outputs` has those of each arm.
-void Judge(const Graph& graph, const std::vector<TensorMap>& outputs,
-           const std::vector<Array>& expected, SiteReport& report) {
-  const std::vector<Array> original = ToArrays(outputs[0], graph.result_names);
-  const Error allowed = {report.tolerance, report.tolerance};
-  // Large scores cost either arm digits, and a bound of infinity is none.
-  Error excused = Worst(graph, outputs[0], expected);
-  excused = std::isfinite(excused.max) ? excused : Error{};
-  excused = {std::max(2 * excused.max, allowed.max),
-             std::max(2 * excused.relative, allowed.relative)};
-  report.nan_share = NanShare(expected);
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    const Error error = Worst(graph, outputs[i], expected);
-    ArmReport& arm = report.arms[i];
-    arm.max_error = error.max;
-    arm.relative_error = error.relative;
-    arm.passed = Within(error, excused) ||
-                 Within(Worst(graph, outputs[i], original), allowed);
-  }
-}
-
-bool Fits(const SymbolValues& sizes, const SymbolRanges& ranges) {
-  return std::ranges::all_of(sizes, [&](const auto& size) {
-    return Dim::Symbol(size.first).Bounds(ranges).Contains(size.second);
-  });
-}
 
 class Examiner {
  public:
@@ -113,7 +33,7 @@ class Examiner {
                                        : options.phases) {}
 
   absl::StatusOr<std::vector<PhaseReport>> Run() {
-    GRAFT_RETURN_IF_ERROR(CheckSizes());
+    GRAFT_RETURN_IF_ERROR(CheckSizes(model_, phases_, options_.sizes));
     GRAFT_RETURN_IF_ERROR(FindSites());
     GRAFT_ASSIGN_OR_RETURN(const std::optional<size_t> served, ServedPhase());
     std::vector<PhaseReport> reports;
@@ -127,35 +47,15 @@ class Examiner {
   }
 
  private:
-  absl::Status CheckSizes() const {
-    const SymbolValues known = SampleSizes(model_, {}, {});
-    for (const auto& [name, value] : options_.sizes) {
-      if (!known.contains(name)) {
-        return InvalidArgument(
-            "the model has no size {}; it has: {}", Quote(name),
-            known.empty() ? "none" : Join(known, ", ", [](const auto& size) {
-              return QuoteIfNeeded(size.first);
-            }));
-      }
-      const SymbolValues size = {{name, value}};
-      if (std::ranges::none_of(phases_, [&](const Phase& phase) {
-            return Fits(size, RangesIn(model_, phase));
-          })) {
-        return OutOfRange(
-            "the size {} must be in {}, not {}", QuoteIfNeeded(name),
-            Dim::Symbol(name).Bounds(RangesIn(model_, phases_[0])).ToString(),
-            value);
-      }
-    }
-    return absl::OkStatus();
-  }
-
   absl::Status FindSites() {
     ArmRequest fused = options_.arm;
     fused.policy = ArmPolicy::kFused;
     for (SitePin& pin : fused.pins) pin.policy.reset();
     Graph copy = model_;
-    GRAFT_ASSIGN_OR_RETURN(remarks_, FuseFor(copy, *device_, fused, phases_));
+    GRAFT_ASSIGN_OR_RETURN(
+        remarks_,
+        PipelineFor(device_->info(), {.arm = fused, .phases = phases_})
+            .Optimise(copy));
     candidates_ = FindCandidates(model_);
     std::vector<std::string> names;
     names.reserve(remarks_.size());
@@ -207,6 +107,7 @@ class Examiner {
     const Remark& remark = remarks_[site];
     SiteReport report{site, remark.node, remark.description,
                       remark.phases[phase].decision};
+    report.kind = remark.kind;
     if (!report.decision.admitted()) return report;
     const Site& arms = *candidates_[site].site;
     const AttentionProblem problem = ProblemOf(arms.fused, sizes);
@@ -237,61 +138,35 @@ class Examiner {
                                       : policy == ArmPolicy::kMeasured)
         report.sites.push_back(Outline(site, phase, sizes));
     }
-    for (auto next = report.sites.begin(); next != report.sites.end();) {
-      std::vector<SiteReport*> group;
-      std::vector<SiteProbe> probes;
-      for (int64_t bytes = 0;
-           next != report.sites.end() && bytes < kCapturedBytes; ++next) {
-        if (next->arms.empty()) continue;
-        group.push_back(&*next);
-        GRAFT_ASSIGN_OR_RETURN(
-            probes.emplace_back(),
-            CutOut(model_, *candidates_[next->site].site,
-                   Describe(*device_).backend, report.sizes));
-        bytes += probes.back().InputBytes();
-      }
-      model_ran_ = false;
-      GRAFT_RETURN_IF_ERROR(Capture(model_, inputs, device_, probes));
-      model_ran_ = true;
-      GRAFT_RETURN_IF_ERROR(TryAll(probes, group));
+    std::vector<Trial> trials;
+    for (SiteReport& site : report.sites) {
+      if (!site.arms.empty())
+        trials.push_back({*candidates_[site.site].site, &site});
     }
+    const TrialSetting setting{inputs, report.sizes, device_, purpose_,
+                               model_ran_};
+    GRAFT_RETURN_IF_ERROR(
+        RunTrials(model_, trials, setting,
+                  [&](const SiteProbe& probe, const std::string& kernel) {
+                    return SessionOfArm(probe, kernel);
+                  }));
+    if (purpose_ != Purpose::kCheck) return report;
+    GRAFT_ASSIGN_OR_RETURN(report.fusions, CheckFusions(model_, phases_[phase],
+                                                        options_, setting));
     return report;
   }
 
-  absl::Status TryAll(const std::vector<SiteProbe>& probes,
-                      const std::vector<SiteReport*>& reports) const {
-    std::vector<absl::StatusOr<std::vector<Array>>> expected(probes.size());
-    if (purpose_ == Purpose::kCheck)
-      ParallelFor(probes.size(),
-                  [&](size_t i) { expected[i] = InFp64(probes[i]); });
-    for (size_t i = 0; i < probes.size(); ++i) {
-      const std::string where = "site " + Quote(reports[i]->node);
-      GRAFT_ASSIGN_OR_RETURN(const std::vector<TensorMap> outputs,
-                             In(where, RunArms(probes[i], reports[i]->arms)));
-      if (purpose_ != Purpose::kCheck) continue;
-      GRAFT_RETURN_IF_ERROR(In(where, expected[i].status()));
-      Judge(probes[i].graph, outputs, *expected[i], *reports[i]);
-    }
-    return absl::OkStatus();
-  }
-
-  absl::StatusOr<std::vector<TensorMap>> RunArms(
-      const SiteProbe& probe, std::vector<ArmReport>& arms) const {
-    std::vector<TensorMap> outputs;
-    for (ArmReport& arm : arms) {
-      const bool fused = !arm.kernel.empty();
-      GRAFT_ASSIGN_OR_RETURN(
-          Session session,
-          Session::CreateFor(
-              probe.graph, probe.inputs, device_,
-              {fused ? ArmPolicy::kFused : ArmPolicy::kDecomposed,
-               arm.kernel}));
-      if (fused && session.fused_sites() == 0)
-        return Internal("{} admits the site, but did not run", arm.kernel);
-      GRAFT_ASSIGN_OR_RETURN(outputs.emplace_back(), session.Run(probe.inputs));
-      GRAFT_ASSIGN_OR_RETURN(arm.microseconds, session.TimeLastRun());
-    }
-    return outputs;
+  absl::StatusOr<Session> SessionOfArm(const SiteProbe& probe,
+                                       const std::string& kernel) const {
+    const bool fused = !kernel.empty();
+    GRAFT_ASSIGN_OR_RETURN(
+        Session session,
+        Session::CreateFor(
+            probe.graph, probe.inputs, device_,
+            {fused ? ArmPolicy::kFused : ArmPolicy::kDecomposed, kernel}));
+    if (fused && session.fused_sites() == 0)
+      return Internal("{} admits the site, but did not run", kernel);
+    return session;
   }
 
   const Graph& model_;

@@ -20,6 +20,7 @@ Json SiteJson(const SiteReport& site, const std::string& phase) {
   const bool fused = !site.arms.empty();
   return {{"site", site.site},
           {"node", site.node},
+          {"kind", site.kind},
           {"phase", phase},
           {"description", OrNull(site.description)},
           {"fused", fused},
@@ -41,13 +42,17 @@ std::string ToJson(const std::vector<PhaseReport>& phases,
   Json json = {{"device", device.ToString()},
                {"passed", true},
                {"phases", Json::object()},
-               {"sites", Json::array()}};
+               {"sites", Json::array()},
+               {"fusions", Json::array()}};
   for (const PhaseReport& phase : phases) {
     json["phases"][phase.phase] = {{"sizes", phase.sizes},
                                    {"made_up", phase.made_up}};
-    for (const SiteReport& site : phase.sites) {
-      json["sites"].push_back(SiteJson(site, phase.phase));
-      if (!site.passed()) json["passed"] = false;
+    for (const auto& [key, sites] :
+         {std::pair("sites", &phase.sites), {"fusions", &phase.fusions}}) {
+      for (const SiteReport& site : *sites) {
+        json[key].push_back(SiteJson(site, phase.phase));
+        if (!site.passed()) json["passed"] = false;
+      }
     }
   }
   return Dump(json);

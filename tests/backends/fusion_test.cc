@@ -1,7 +1,6 @@
-#include "graft/backends/fusion/groups.h"
 #include "graft/ir/builder.h"
 #include "graft/lowering/lowering.h"
-#include "graft/passes/resolve.h"
+#include "graft/runtime/plan.h"
 #include "graft/tests/support/devices.h"
 #include "graft/tests/support/fusion_case.h"
 
@@ -14,15 +13,18 @@ Fusions Without(Fusion fusion) {
   return fusions;
 }
 
+Specialised ForGpu(Graph graph, const Fusions& fusions) {
+  const Pipeline pipeline = PipelineFor(
+      TypicalGpu(90), {.arm = ArmPolicy::kFused, .fusions = fusions});
+  Must(pipeline.Optimise(graph));
+  return Must(pipeline.Specialise(graph, {}));
+}
+
 // A letter for each launch on a GPU: chain, projection, append, or a single op.
-std::string Launches(Graph graph, const Fusions& fusions = AllFusions()) {
-  Must(FuseAttention(graph, {Backend::kCuda,
-                             {BuiltinKernels(), {TypicalGpu(90)}},
-                             ArmPolicy::kFused}));
-  graph = Must(ResolveBranches(graph, {kRunPhase}, TypicalGpu(90),
-                               BuiltinKernels()))
-              .graph;
-  LoweringOptions layout{.fusions = fusions};
+std::string Launches(const Graph& model,
+                     const Fusions& fusions = AllFusions()) {
+  const Graph graph = ForGpu(model, fusions).graph;
+  LoweringOptions layout;
   // Each cache grows in its own buffer.
   std::map<std::string, Placement> places;
   const auto place = [&](const std::string& name, const Type& type) {
@@ -42,7 +44,7 @@ std::string Launches(Graph graph, const Fusions& fusions = AllFusions()) {
         place(graph.result_names[i], graph.body.type(graph.body.results[i])));
   std::string letters;
   for (const Step& step : Must(Lower(graph, layout)).steps) {
-    const auto* fused = std::get_if<Fused>(&step.op);
+    const auto* fused = std::get_if<FusedRegion>(&step.op);
     letters += fused == nullptr ? '.' : "cpa"[static_cast<int>(fused->kind)];
   }
   return letters;
@@ -51,12 +53,10 @@ std::string Launches(Graph graph, const Fusions& fusions = AllFusions()) {
 TEST(GroupsTest, ALayerIsFiveLaunches) {
   Random random(1);
   // Cosines and sines are worked out once, for both layers.
-  EXPECT_EQ(Launches(DecoderLayers({.layers = 2}, random)),
-            "ccpappppappp"
-            "p");
+  EXPECT_EQ(Launches(DecoderLayers({.layers = 2}, random)), "..pappppapppp");
   EXPECT_EQ(Launches(DecoderLayers(
                 {.batch = 8, .layers = 2, .extra_norms = true}, random)),
-            "ccpappppapppp");
+            "..pappppapppp");
   EXPECT_EQ(Launches(DecoderLayers(
                 {.dtype = DType::kF32, .layers = 2, .classic = true}, random)),
             "pappppapppp");
@@ -68,8 +68,8 @@ TEST(GroupsTest, EachFusionCanBeSwitchedOff) {
   EXPECT_EQ(Launches(graph), "papppp");
   EXPECT_EQ(Launches(graph, Without(Fusion::kSiblings)), "pppappppp");
   EXPECT_EQ(Launches(graph, Without(Fusion::kPrologues)), "cpapcppcp");
-  EXPECT_EQ(Launches(graph, Without(Fusion::kAppend)), "ccpcc...pppp");
-  EXPECT_EQ(Launches(graph, Without(Fusion::kProjections)), "c...a.cc..c.c.");
+  EXPECT_EQ(Launches(graph, Without(Fusion::kAppend)), "..pcc...pppp");
+  EXPECT_EQ(Launches(graph, Without(Fusion::kProjections)), "c...a..c..c.c.");
   const Graph bias = ParseGraph(R"(graph(%x: f32[1,4], %b: f32[2]) {
     %w = constant() {value=f32[4,2] [1, 2, 3, 4, 5, 6, 7, 8]}
     %p = matmul(%x, %w)  %s = add(%p, %b)  %y = tanh(%s)  return %y })");
@@ -85,46 +85,7 @@ TEST(GroupsTest, AReductionThatEachElementWouldRepeatIsStored) {
             "c");
   EXPECT_EQ(Launches(ParseGraph(R"(graph(%x: f32[64,64]) {
     %m = reduce(%x) {kind=max, axis=0}  %y = sub(%x, %m)  return %y })")),
-            ".c");
-}
-
-// The graph that runs each group's region at its position. A value that is read
-// before it is there, or that no group stores, is an error.
-Graph Regrouped(const Graph& graph, const Fusions& fusions) {
-  const Region& body = graph.body;
-  const std::vector<Group> groups = FindGroups(body, fusions);
-  std::set<int> members;
-  for (const Group& group : groups)
-    members.insert(group.members.begin(), group.members.end());
-  Builder b;
-  std::map<Value, Value> made;
-  const std::function<std::vector<Value>(std::vector<Value>)> get =
-      [&](std::vector<Value> values) {
-        for (Value& value : values) {
-          const Node& node = body.node(value);
-          const bool anywhere = node.IsLayout() || (node.operands.empty() &&
-                                                    !node.Is<Parameter>());
-          value = anywhere && !members.contains(value.node)
-                      ? b.Add(node.op, get(node.operands))
-                      : made.at(value);
-        }
-        return values;
-      };
-  auto group = groups.begin();
-  for (int id = 0; id < std::ssize(body.nodes); ++id) {
-    const Node& node = body.nodes[id];
-    if (group != groups.end() && group->position == id) {
-      EXPECT_LE(group->operands.size(), kMaxFusedInputs);
-      const std::vector<Value> results =
-          b.Inline(group->fused.region, get(group->operands));
-      for (size_t i = 0; i < results.size(); ++i)
-        made[group->results[i]] = results[i];
-      ++group;
-    } else if (!members.contains(id) && !node.IsLayout()) {
-      made[{id}] = b.Add(node.op, get(node.operands), node.name);
-    }
-  }
-  return {Must(b.FinishRegion(get(body.results))), graph.result_names};
+            "..");
 }
 
 Fusions RandomFusions(Random& random) {
@@ -141,7 +102,7 @@ TEST(GroupsTest, RandomGraphsKeepTheirMeaning) {
     const TensorMap inputs = random.InputsFor(graph);
     const std::vector<reference::Array> expected = Expected(graph, inputs);
     const std::vector<reference::Array> regrouped =
-        Expected(Regrouped(graph, RandomFusions(random)), inputs);
+        Expected(ForGpu(graph, RandomFusions(random)).graph, inputs);
     for (size_t i = 0; i < expected.size(); ++i)
       ASSERT_EQ(regrouped[i].values, expected[i].values) << "seed " << seed;
   }
@@ -156,8 +117,14 @@ TEST(GroupsTest, ALongChainIsCutIntoSeveral) {
     if (i >= 2000) x = b.Apply(Fn::kNeg, {x});
   }
   const Graph graph = Must(b.Finish({{"y", x}}));
-  for (const Group& group : FindGroups(graph.body, AllFusions()))
-    ASSERT_LT(group.fused.region.nodes.size(), 100);
+  int chains = 0;
+  for (const Node& node : ForGpu(graph, AllFusions()).graph.body.nodes) {
+    if (!node.Is<Fused>()) continue;
+    ++chains;
+    ASSERT_LT(node.regions[0].nodes.size(), 100);
+    ASSERT_LE(node.operands.size(), kMaxFusedInputs);
+  }
+  EXPECT_GT(chains, 10);
 }
 
 class FusionTest : public DeviceTest {
@@ -270,7 +237,7 @@ TEST_P(FusionTest, ABadIndexNamesItsGather) {
       Must(Session::Create(ParseGraph(R"(graph(%table: f32[3,4], %ids: i64[1]) {
     %w = constant() {value=f32[4,2] [1, 2, 3, 4, 5, 6, 7, 8]}
     %embedding = gather(%table, %ids)  %y = matmul(%embedding, %w)  return %y })"),
-                           device()));
+                           device(), {.arm = ArmPolicy::kFused}));
   TensorMap inputs = {{"table", Tensor::FromDoubles(DType::kF32, {3, 4}, {1})},
                       {"ids", Tensor::FromInts(DType::kI64, {1}, {3})}};
   EXPECT_ERROR(session.Run(inputs),
@@ -280,9 +247,8 @@ TEST_P(FusionTest, ABadIndexNamesItsGather) {
               testing::ElementsAre(16, 20));
 }
 
-// The CPU runs each op alone.
-INSTANTIATE_TEST_SUITE_P(, FusionTest,
-                         testing::Values("cuda", "sm_86", "sm_75"), DeviceName);
+// The CPU runs the same fused steps, through their regions.
+GRAFT_ON_EVERY_ARCHITECTURE(FusionTest);
 
 }  // namespace
 }  // namespace graft::test

@@ -1,4 +1,5 @@
 // The gate, emission, the offer, selection and resolution, with no GPU.
+#include "graft/ir/builder.h"
 #include "graft/passes/decode_flash.h"
 #include "graft/passes/resolve.h"
 #include "graft/tests/passes/fixtures.h"
@@ -234,6 +235,7 @@ PhaseOutcome Select(const FuseOptions& options) {
 
 TEST(SelectionTest, TakesArmOneOnlyIfItIsKnownToCostLess) {
   FuseOptions options = With({AnyKernel()});
+  options.fusions.clear();
   // Only launches take time, and arm 0 has six.
   options.capability.topology[0].speed = {1, kInfinity, kInfinity, kInfinity};
   for (const double launches : {5, 6, 7}) {
@@ -252,13 +254,18 @@ TEST(SelectionTest, UnknownCostKeepsArmZeroUnlessAsked) {
   no_speed.capability.topology[0].speed.reset();
   for (FuseOptions options : {no_cost, no_speed}) {
     EXPECT_EQ(Select(options).arm, 0);
-    EXPECT_EQ(Select(options).decision.text, "a cost is unknown");
+    const Decision decision = Select(options).decision;
+    EXPECT_THAT(decision.text, testing::StartsWith("a cost is unknown"));
+    EXPECT_THAT(decision.remedy,
+                testing::HasSubstr(options.capability.topology[0].speed
+                                       ? "set KernelEnvelope::cost"
+                                       : "set DeviceInfo::speed"));
     options.arm = ArmPolicy::kFused;
     EXPECT_EQ(Select(options).arm, 1);
   }
 }
 
-TEST(SelectionTest, CpuGetsAnArmOnlyOnRequest) {
+TEST(SelectionTest, CpuGetsAnArmOnlyOnRequestOrIfItIsOffered) {
   FuseOptions options = With({AnyKernel()}, {DeviceInfo{}});
   options.backend = options.capability.kernels[0].backend = Backend::kCpu;
   for (const ArmPolicy arm : {ArmPolicy::kAuto, ArmPolicy::kDecomposed}) {
@@ -267,6 +274,36 @@ TEST(SelectionTest, CpuGetsAnArmOnlyOnRequest) {
   }
   options.arm = ArmPolicy::kFused;
   EXPECT_EQ(Select(options).arm, 1);
+  options.arm = ArmPolicy::kAuto;
+  options.offer_cpu_arm = true;
+  options.capability.topology[0].speed = {1, 1, 1, 1};
+  EXPECT_EQ(Select(options).arm, 1);
+}
+
+TEST(PassTest, RemarksNameNodesAsThePrintedGraphDoes) {
+  // Nothing has a name, and the second softmax is a near miss.
+  Builder b;
+  Value x = b.Input("x", {DType::kF16, {1, 2, 8, 8}});
+  for (const int64_t axis : {3, 2, 3}) {
+    const Value scores = b.Add(MatMul{}, {x, b.Permute(x, {0, 1, 3, 2})});
+    x = b.Add(MatMul{},
+              {b.Add(Softmax{axis}, {scores}), b.Apply(Fn::kNeg, {x})});
+  }
+  Graph graph = Must(b.Finish({{"y", x}}));
+  const std::string before = Print(graph);
+  const std::vector<Remark> remarks =
+      Must(FuseAttention(graph, With({AnyKernel()})));
+  ASSERT_EQ(remarks.size(), 3);
+  EXPECT_EQ(remarks[2].node, "softmax.2");
+  for (const std::string& text : {before, Print(graph)}) {
+    for (const Remark& remark : remarks)
+      EXPECT_THAT(text, testing::HasSubstr("%" + remark.node + " = softmax("));
+  }
+  EXPECT_THAT(remarks[0].ToString(),
+              testing::StartsWith("%softmax: softmax, f16, heads"));
+  EXPECT_THAT(testing::PrintToString(remarks[1]),
+              testing::ContainsRegex("run: no arm 1: .*; stopped at "
+                                     "%softmax.1; remedy: normalise"));
 }
 
 TEST(PassTest, DeclineAndErrorLeaveTheGraphUnchanged) {

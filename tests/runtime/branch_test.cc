@@ -35,11 +35,11 @@ class BranchTest : public DeviceTest {
   }
 
   // The attention pass does not run at all.
-  Tensor LogitsWithoutThePass() {
+  Tensor LogitsWithoutThePass(const Fusions& fusions = AllFusions()) {
     Phase phase;
     for (const auto& [name, value] : Must(BindSizes(model_, inputs_)))
       phase.ranges[name] = {value, value};
-    LoweringOptions layout{.fusions = AllFusions()};
+    LoweringOptions layout;
     std::vector<Buffer> buffers;
     for (const Value input : model_.body.parameters()) {
       layout.inputs.push_back({static_cast<int>(buffers.size())});
@@ -51,8 +51,11 @@ class BranchTest : public DeviceTest {
       buffers.push_back(
           Must(AllocateFor(*device(), model_.body.type(output), phase.ranges)));
     }
+    const Specialised planned =
+        Must(PipelineFor(device()->info(), {.fusions = fusions})
+                 .Specialise(model_, phase));
     const std::unique_ptr<Plan> plan =
-        Must(Plan::Create(model_, phase, layout, buffers, *device()));
+        Must(Plan::Create(planned, layout, buffers, *device()));
     Must(plan->Launch(Must(BindSizes(model_, inputs_))));
     Tensor logits(DType::kF32, {2, 3, 128});
     Must(device()->Read(logits.mutable_data(),
@@ -97,7 +100,7 @@ TEST_P(BranchTest, GraphForTheOtherBackendGivesTheBytesOfTheOriginal) {
 TEST_P(BranchTest, DecomposedArmGivesTheBytesOfTheOriginal) {
   EXPECT_EQ(Run(FusedFor(device()->info()), inputs_, ArmPolicy::kDecomposed)
                 .at("logits"),
-            LogitsWithoutThePass());
+            LogitsWithoutThePass({}));
 }
 
 TEST_P(BranchTest, SavedChoiceRunsAndAStaleKernelNameIsReplaced) {
@@ -159,8 +162,31 @@ TEST_P(BranchTest, WorkedExamplesOfThreeStageAttention) {
   }
 }
 
+TEST_P(BranchTest, BothArmsEndWhereTheMasksTriangleDoes) {
+  const Graph graph = ParseGraph(R"(graph(%q: f32[1,1,n,4]) {
+    %all = constant() {value=f32[3,3] [0, -inf, -inf, 0, 0, -inf, 0, 0, 0]}
+    %rows = slice(%all) {axis=0, length=n}
+    %mask = slice(%rows) {axis=1, length=n}
+    %kt = transpose(%q) {order=[0,1,3,2]}
+    %dots = matmul(%q, %kt)  %scores = add(%dots, %mask)
+    %weights = softmax(%scores) {axis=3}  %out = matmul(%weights, %q)
+    return %out })");
+  for (const ArmPolicy arm : {ArmPolicy::kDecomposed, ArmPolicy::kFused}) {
+    Session session = Must(Session::Create(
+        graph, device(), {.arm = arm, .bounds = {{"n", {1, 9}}}}));
+    EXPECT_EQ(session.fused_sites(), arm == ArmPolicy::kFused ? 1 : 0);
+    ASSERT_OK(session.Run(Random(1).InputsFor(graph, {{"n", 3}})));
+    EXPECT_ERROR(session.Run(Random(1).InputsFor(graph, {{"n", 4}})),
+                 "are outside an axis of 3, with n = 4");
+  }
+}
+
+TEST_P(BranchTest, AttentionIsFusedByDefault) {
+  Run(model_, inputs_);
+  EXPECT_EQ(fused_sites(), 2);
+}
+
 TEST_P(BranchTest, OfferedArmFollowsTheLiveLength) {
-  // The softmax is written out, so only the offer can fuse it.
   Graph graph = ParseGraph(R"(
     graph(%q: f16[1,2,1,64], %k: f16[1,2,300,64], %v: f16[1,2,300,64], %k_len: i64[]) {
       %kt = transpose(%k) {order=[0,1,3,2]}
@@ -185,9 +211,10 @@ TEST_P(BranchTest, OfferedArmFollowsTheLiveLength) {
                              .output = graph.body.results[0],
                              .k_len = {3},
                              .scale = 0.0625};
-  Must(OfferDecodeFlashArm(graph, spec, ProductionCapability()));
+  const bool pinned =
+      Must(OfferDecodeFlashArm(graph, spec, ProductionCapability())).fused();
   Session session = Must(Session::Create(graph, device()));
-  EXPECT_EQ(session.fused_sites(), on_gpu() ? 1 : 0);
+  EXPECT_EQ(session.fused_sites(), on_gpu() || !pinned ? 1 : 0);
   TensorMap inputs = Random(2).InputsFor(graph);
   for (const int64_t length : {1, 300, 77}) {
     inputs["k_len"].SetInt(0, length);

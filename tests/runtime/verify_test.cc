@@ -74,7 +74,7 @@ TEST_P(VerifyTest, JudgesOnTheValuesThatReachTheSite) {
 TEST_P(VerifyTest, TellsHowMuchWasNan) {
   const SiteReport site = Check(ParseGraph(kLookUp), kNan);
   EXPECT_EQ(site.nan_share, 1);
-  EXPECT_TRUE(site.arms.at(1).passed);
+  EXPECT_FALSE(site.arms.at(1).passed);
 }
 
 TEST_P(VerifyTest, MadeUpInputsShrinkUntilTheModelRuns) {

@@ -103,7 +103,12 @@ class Generator {
   }
   GeneratedKernel operator()(const CumSum& op) { return Rows(op.kName, 32); }
 
-  GeneratedKernel operator()(const Fused& op) {
+  GeneratedKernel operator()(const FusedRegion& op) {
+#define GRAFT_FUSION(enumerator, folder)  \
+  if (op.kind == Fused::Kind::enumerator) \
+    return fusions::folder::WriteKernel(writer_);
+#include "graft/ir/fusions.def"
+#undef GRAFT_FUSION
     for (const Node& node : op.region.nodes) {
       if (const auto* reduce = node.As<Reduce>())
         return ChainByRows(
@@ -258,7 +263,7 @@ GeneratedKernel Generate(const Step& step, const SymbolRanges& symbols) {
 }
 
 std::string AppendFunctions(const Step& step, const SymbolRanges& symbols) {
-  const Region& region = std::get<Fused>(step.op).region;
+  const Region& region = std::get<FusedRegion>(step.op).region;
   StepWriter writer(step, symbols);
   std::string text;
   for (size_t i = 0; i < 3; ++i) {

@@ -22,3 +22,12 @@ std::string AppendFunctions(const Step& step, const SymbolRanges& symbols);
 KernelSource AdvanceSource(int64_t position, int64_t step);
 
 }  // namespace graft::cuda
+
+// What each folder under fusions/ defines for the GPU: the kernel of a step
+// that holds its fused op.
+#define GRAFT_FUSION(enumerator, folder)                       \
+  namespace graft::fusions::folder {                           \
+  cuda::GeneratedKernel WriteKernel(cuda::StepWriter& writer); \
+  }
+#include "graft/ir/fusions.def"
+#undef GRAFT_FUSION

@@ -70,7 +70,7 @@ bool Team::CanMove(const View& view) const {
 
 RegionWriter::RegionWriter(StepWriter& writer, const Team& team)
     : writer_(writer),
-      region_(std::get<Fused>(writer.step().op).region),
+      region_(std::get<FusedRegion>(writer.step().op).region),
       team_(team) {
   for (const Value parameter : region_.parameters())
     inputs_.emplace(parameter.node, inputs_.size());

@@ -28,7 +28,7 @@ constexpr double kSharedShare = 0.375;
 constexpr double kAheadShare = 0.25;
 
 bool Is(const Step& step, Fused::Kind kind) {
-  const auto* fused = std::get_if<Fused>(&step.op);
+  const auto* fused = std::get_if<FusedRegion>(&step.op);
   return fused != nullptr && fused->kind == kind;
 }
 
@@ -36,7 +36,7 @@ class ProjectionWriter {
  public:
   ProjectionWriter(const Step& step, const Program& program)
       : program_(program),
-        fused_(std::get<Fused>(step.op)),
+        fused_(std::get<FusedRegion>(step.op)),
         writer_(step, program.symbols),
         input_(Product(fused_.bundles[0], 0).operands[0]),
         type_(fused_.region.type(input_)),
@@ -235,7 +235,7 @@ class ProjectionWriter {
   }
 
   const Program& program_;
-  const Fused& fused_;
+  const FusedRegion& fused_;
   StepWriter writer_;
   Value input_;
   Type type_;  // Of the input.
@@ -260,7 +260,7 @@ ReadAhead ReadAheadOf(const Step& step, const Program& program,
       !Is(step, kProjection) || !Is(*(&step + 1), kProjection))
     return {};
   const Step& next = *(&step + 1);
-  const auto& fused = std::get<Fused>(next.op);
+  const auto& fused = std::get<FusedRegion>(next.op);
   const std::vector<int>& products = fused.bundles[0].products;
   const auto weights = [&](int product) {
     return next

@@ -11,8 +11,8 @@
 #include "graft/ir/support/parallel.h"
 #include "graft/lowering/lowering.h"
 #include "graft/passes/fuse_attention.h"
-#include "graft/passes/resolve.h"
 #include "graft/runtime/calls/direct_call.h"
+#include "graft/runtime/plan.h"
 #include "graft/tests/support/attention_case.h"
 #include "graft/tests/support/every_op.h"
 #include "graft/tests/support/fusion_case.h"
@@ -26,13 +26,14 @@ using cuda::GpuLimits;
 Program ProgramFor(Graph graph, int sm, const std::string& kernel = "",
                    const Fusions& fusions = {}) {
   const Phase phase{kRunPhase, {{"rows", {2, 9}}}};
-  Must(FuseAttention(graph, {Backend::kCuda,
-                             {BuiltinKernels(), {TypicalGpu(sm)}},
-                             {ArmPolicy::kFused, kernel},
-                             {phase}}));
-  graph = Must(ResolveBranches(graph, phase, TypicalGpu(sm), BuiltinKernels()))
-              .graph;
-  LoweringOptions layout{.fusions = fusions};
+  const Pipeline pipeline =
+      PipelineFor(TypicalGpu(sm), {.arm = {ArmPolicy::kFused, kernel},
+                                   .phases = {phase},
+                                   .fusions = fusions});
+  Must(pipeline.Optimise(graph));
+  const Specialised planned = Must(pipeline.Specialise(graph, phase));
+  graph = planned.graph;
+  LoweringOptions layout{.weights_by_column = planned.weights_by_column};
   layout.inputs.resize(graph.body.parameters().size(), {0});
   layout.outputs.resize(graph.body.results.size(), {1});
   return Must(Lower(graph, layout));

@@ -3,6 +3,7 @@
 #include "graft/backends/reference/sample.h"
 #include "graft/frontends/model_file.h"
 #include "graft/passes/convert_precision.h"
+#include "graft/passes/hoist_slice.h"
 #include "graft/runtime/decode/step_graph.h"
 #include "graft/tests/support/devices.h"
 
@@ -455,7 +456,8 @@ TEST(StepGraphTest, ProjectsOnlyTheLastPositionInItsOwnType) {
   const Graph model = Must(ConvertPrecision(
       Must(LoadModel(Example("tiny-llama/model.onnx"))), DType::kBF16));
   StepGraph step = Must(MakeStepGraph(model, {.capacity = 64, .batch = 2}));
-  ASSERT_OK(ComputeOnlyLastLogits(step));
+  step.graph = Must(HoistSlice(step.graph, 0));
+  DropLogitsReshapes(step);
   const Node& logits = step.graph.body.node(step.graph.body.results[0]);
   EXPECT_TRUE(logits.Is<MatMul>());
   EXPECT_EQ(logits.types[0].ToString(), "bf16[2,last,128]");

@@ -3,21 +3,26 @@
 
 #include <vector>
 
-#include "graft/backends/fusion/groups.h"
+#include "graft/passes/grouping/groups.h"
 
-namespace graft::fusion {
+namespace graft::grouping {
 
 inline constexpr int kNone = -1;
 // This bounds a kernel's text, and the recursion that writes it.
 inline constexpr int kMaxMembers = 64;
+
+// An inlined op's coordinates grow with each op on the route to it that moves
+// elements.
+inline constexpr size_t kMaxMoves = 8;
 
 struct Draft {
   Fused::Kind kind = Fused::Kind::kChain;
   int position = 0;
   std::vector<int> members;
   std::vector<Value> results;
-  std::vector<Bundle> bundles;  // With products as nodes of the graph.
-  int inputs = 0;               // At least as many as its region will have.
+  // Of a projection: products whose columns meet in its epilogue.
+  std::vector<std::vector<int>> bundles;
+  int inputs = 0;  // At least as many as its region will have.
   // The rows that teams of threads work on, if it may have reductions.
   Dim rows;
   Dim length;
@@ -48,6 +53,9 @@ inline bool IsFree(const Node& node) {
 int InputsOf(const Region& body, const Node& node);
 
 // The projections with their siblings and epilogues.
-Drafts FindProjections(const Region& body, const Fusions& fusions);
+Drafts FindProjections(const Region& body, const GroupRules& rules);
 
-}  // namespace graft::fusion
+// Copies the ops of a group out of the graph.
+Group CutOutGroup(const Region& body, const Drafts& drafts, int group);
+
+}  // namespace graft::grouping

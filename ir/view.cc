@@ -1,4 +1,4 @@
-#include "graft/lowering/view.h"
+#include "graft/ir/view.h"
 
 #include <numeric>
 
@@ -9,6 +9,25 @@ Shape DenseStrides(const Shape& shape) {
   for (size_t axis = shape.size(); axis-- > 1;)
     strides[axis - 1] = strides[axis] * shape[axis];
   return strides;
+}
+
+std::vector<AxisRun> RunsOfReshape(const Shape& from, const Shape& to) {
+  std::vector<AxisRun> runs;
+  int i = 0;
+  int j = 0;
+  Dim taken = 1;
+  Dim given = 1;
+  while (i < std::ssize(from) || j < std::ssize(to)) {
+    const bool takes = j == std::ssize(to) ||
+                       (i < std::ssize(from) && DivideExactly(given, taken));
+    const int axis = takes ? i++ : j++;
+    const Dim& extent = (takes ? from : to)[axis];
+    if (extent == 1) continue;
+    if (taken == given) runs.emplace_back();
+    (takes ? runs.back().from : runs.back().to).push_back(axis);
+    (takes ? taken : given) = (takes ? taken : given) * extent;
+  }
+  return runs;
 }
 
 int64_t CommonFactor(const Dim& dim) {

@@ -4,8 +4,8 @@
 #include <optional>
 #include <span>
 
-#include "graft/backends/tensor_ref.h"
 #include "graft/ir/ops.h"
+#include "graft/ir/tensor_ref.h"
 
 namespace graft {
 
@@ -36,6 +36,15 @@ struct View {
 };
 
 Shape DenseStrides(const Shape& shape);
+
+// Neighbouring axes of a reshape's operand and result that hold the same
+// elements. Axes of extent 1 are in no run.
+struct AxisRun {
+  std::vector<int> from;
+  std::vector<int> to;
+};
+
+std::vector<AxisRun> RunsOfReshape(const Shape& from, const Shape& to);
 
 // The greatest number that always divides `dim`.
 int64_t CommonFactor(const Dim& dim);

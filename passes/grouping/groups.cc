@@ -1,21 +1,18 @@
 // Grows groups backward: an op joins the group that alone reads it, and
 // otherwise starts a chain. So what several launches share is worked out once.
-#include "graft/backends/fusion/groups.h"
+#include "graft/passes/grouping/groups.h"
 
 #include <algorithm>
-#include <map>
 
-#include "graft/backends/catalog.h"
-#include "graft/backends/fusion/draft.h"
+#include "graft/ir/view.h"
+#include "graft/passes/grouping/draft.h"
 
 namespace graft {
-namespace fusion {
+namespace grouping {
 namespace {
 
-// An inlined op is written out once for each route to it, and its coordinates
-// grow with each op on the route that moves elements.
+// An inlined op is written out once for each route to it.
 constexpr size_t kMaxRoutes = 12;
-constexpr size_t kMaxMoves = 8;
 constexpr size_t kMaxParts = 4;
 
 // How a launch gets at a value.
@@ -63,11 +60,12 @@ unsigned VaryingAxes(const Node& node, const Shape& operand, unsigned result) {
 
 class Grower {
  public:
-  Grower(const Region& body, const Fusions& fusions)
+  Grower(const Region& body, const GroupRules& rules)
       : body_(body),
-        fusions_(fusions),
+        fusions_(rules.fusions),
+        attention_kernels_(rules.attention_kernels),
         users_(FindUsers(body)),
-        drafts_(FindProjections(body, fusions)),
+        drafts_(FindProjections(body, rules)),
         uses_(body.nodes.size()),
         appended_(body.nodes.size()) {}
 
@@ -168,7 +166,7 @@ class Grower {
     const Node& node = body_.nodes[id];
     const auto* op = node.As<Attention>();
     if (op == nullptr || !fusions_.contains(Fusion::kAppend) ||
-        (op->kernel != kFlashDecode && op->kernel != kFlashGeneral) ||
+        !attention_kernels_.contains(op->kernel) ||
         op->Find(AttentionInput::kKeyLength, node.operands) != nullptr)
       return false;
     const Shape& shape = body_.type(node.operands[0]).shape;
@@ -280,82 +278,11 @@ class Grower {
 
   const Region& body_;
   const Fusions& fusions_;
+  const std::set<std::string>& attention_kernels_;
   const std::vector<std::vector<int>> users_;
   Drafts drafts_;
   std::vector<std::vector<Use>> uses_;
   std::vector<bool> appended_;  // Concats whose last part attention writes.
-};
-
-// Copies a group's ops out of the graph.
-class RegionCutter {
- public:
-  RegionCutter(const Region& body, const Drafts& drafts, int group)
-      : body_(body), owner_(drafts.owner), number_(group) {}
-
-  Group Cut(const Draft& draft) {
-    group_ = {.fused = {.kind = draft.kind, .bundles = draft.bundles},
-              .position = draft.position,
-              .members = draft.members,
-              .results = draft.results};
-    for (const Value result : draft.results) {
-      const Value copy = Copy(result);
-      group_.fused.region.results.push_back(copy);
-    }
-    for (Bundle& bundle : group_.fused.bundles) {
-      for (int& product : bundle.products) product = Copy({product}).node;
-    }
-    if (draft.kind == Fused::Kind::kAppend)
-      group_.fused.attention = *body_.nodes[draft.position].As<Attention>();
-    return std::move(group_);
-  }
-
- private:
-  // A layout of what is in memory stays outside, as a view.
-  bool IsInside(Value value) const {
-    for (size_t moves = 0; moves <= kMaxMoves; ++moves) {
-      const Node& node = body_.node(value);
-      if (owner_[value.node] == number_ || IsFree(node)) return true;
-      if (!node.IsLayout() || owner_[value.node] != kNone) break;
-      value = node.operands[0];
-    }
-    return false;
-  }
-
-  Value Add(Node node) {
-    std::vector<Node>& nodes = group_.fused.region.nodes;
-    nodes.push_back(std::move(node));
-    return {static_cast<int>(nodes.size() - 1)};
-  }
-
-  Value Read(Value value) {
-    const auto [entry, added] = parameters_.try_emplace(value);
-    if (!added) return entry->second;
-    group_.operands.push_back(value);
-    const Type& type = body_.type(value);
-    return entry->second = Add({.op = Parameter{type}, .types = {type}});
-  }
-
-  Value Copy(Value value) {
-    if (!IsInside(value)) return Read(value);
-    if (const auto found = copies_.find(value); found != copies_.end())
-      return found->second;
-    Node node = body_.node(value);
-    for (size_t i = 0; i < node.operands.size(); ++i) {
-      Value& operand = node.operands[i];
-      const bool in_memory =
-          i == 0 && (node.Is<Gather>() ||
-                     (node.Is<MatMul>() && !IsStaged(body_.type(operand))));
-      operand = in_memory ? Read(operand) : Copy(operand);
-    }
-    return copies_[value] = Add(std::move(node));
-  }
-
-  const Region& body_;
-  const std::vector<int>& owner_;
-  int number_;
-  Group group_;
-  std::map<Value, Value> parameters_;
-  std::map<Value, Value> copies_;
 };
 
 }  // namespace
@@ -388,20 +315,19 @@ int InputsOf(const Region& body, const Node& node) {
           [&](Value operand) { return !IsFree(body.node(operand)); }));
 }
 
-}  // namespace fusion
+}  // namespace grouping
 
-std::vector<Group> FindGroups(const Region& body, const Fusions& fusions) {
+std::vector<Group> FindGroups(const Region& body, const GroupRules& rules) {
   std::vector<Group> groups;
-  if (fusions.empty()) return groups;
-  const fusion::Drafts drafts = fusion::Grower(body, fusions).Run();
+  if (rules.fusions.empty()) return groups;
+  const grouping::Drafts drafts = grouping::Grower(body, rules).Run();
   for (int i = 0; i < std::ssize(drafts.all); ++i) {
-    const fusion::Draft& draft = drafts.all[i];
-    if (draft.kind != Fused::Kind::kChain || fusions.contains(Fusion::kChains))
-      groups.push_back(fusion::RegionCutter(body, drafts, i).Cut(draft));
+    if (drafts.all[i].kind != Fused::Kind::kChain ||
+        rules.fusions.contains(Fusion::kChains))
+      groups.push_back(grouping::CutOutGroup(body, drafts, i));
   }
-  std::sort(groups.begin(), groups.end(), [](const Group& a, const Group& b) {
-    return a.position < b.position;
-  });
+  std::ranges::sort(groups, {},
+                    [](const Group& group) { return group.site.position; });
   return groups;
 }
 

@@ -2,38 +2,38 @@
 #include <algorithm>
 #include <map>
 
-#include "graft/backends/fusion/draft.h"
+#include "graft/passes/grouping/draft.h"
 
 namespace graft {
 
-int WeightsOf(const Region& body, const Node& product) {
-  if (!product.Is<MatMul>()) return fusion::kNone;
-  Value weights = product.operands[1];
-  const Type& type = body.type(weights);
-  if (body.node(weights).Is<Transpose>())
-    weights = body.node(weights).operands[0];
-  if (!body.node(weights).Is<Constant>() || type.rank() != 2 ||
-      !(IsHalf(type.dtype) || type.dtype == DType::kF32))
-    return fusion::kNone;
-  const int64_t column_bytes = type.shape[0].offset() * SizeOf(type.dtype);
-  const Range sizes{1, INT32_MAX / 2};
-  return sizes.Contains(column_bytes) &&
-                 sizes.Contains(type.shape[1].offset()) &&
-                 column_bytes % kPieceBytes == 0
-             ? weights.node
-             : fusion::kNone;
+bool MultipliesWeights(const Region& body, const Node& node) {
+  if (!node.Is<MatMul>()) return false;
+  const Node& right = body.node(node.operands[1]);
+  return right.types[0].rank() == 2 &&
+         (right.Is<Transpose>() ? body.node(right.operands[0]) : right)
+             .Is<Constant>();
 }
 
-namespace fusion {
+Dim RowsOfProduct(const Node& product) {
+  const Shape& shape = product.types[0].shape;
+  return ElementCount({shape.begin(), shape.end() - 1});
+}
+
+namespace grouping {
 namespace {
+
+using Bundle = std::vector<int>;
 
 constexpr size_t kMaxSiblings = 4;
 constexpr size_t kMaxBundled = 2;
 
 class ProjectionFinder {
  public:
-  ProjectionFinder(const Region& body, const Fusions& fusions)
-      : body_(body), fusions_(fusions), users_(FindUsers(body)) {
+  ProjectionFinder(const Region& body, const GroupRules& rules)
+      : body_(body),
+        fusions_(rules.fusions),
+        max_rows_(rules.max_rows),
+        users_(FindUsers(body)) {
     drafts_.owner.assign(body.nodes.size(), kNone);
   }
 
@@ -57,11 +57,10 @@ class ProjectionFinder {
 
  private:
   bool IsProjection(const Node& node) const {
-    if (WeightsOf(body_, node) == kNone) return false;
-    const Shape& shape = node.types[0].shape;
-    const Dim rows = ElementCount({shape.begin(), shape.end() - 1});
-    return rows.is_constant() &&
-           Range{1, kMaxProjectionRows}.Contains(rows.offset());
+    return MultipliesWeights(body_, node) &&
+           IsStreamable(body_.type(node.operands[1])) &&
+           RowsOfProduct(node).is_constant() &&
+           Range{1, max_rows_}.Contains(RowsOfProduct(node).offset());
   }
 
   void Join(int id, int group, int inputs) {
@@ -86,14 +85,14 @@ class ProjectionFinder {
            .length = shape.back()});
     }
     Join(id, group, 1);
-    drafts_.all[group].bundles.push_back({.products = {id}});
+    drafts_.all[group].bundles.push_back({id});
     product_of_[id] = id;
   }
 
   Bundle& BundleOf(int id) {
     std::vector<Bundle>& bundles = drafts_.all[drafts_.owner[id]].bundles;
     return *std::find_if(bundles.begin(), bundles.end(), [&](const Bundle& b) {
-      return std::count(b.products.begin(), b.products.end(), product_of_[id]);
+      return std::count(b.begin(), b.end(), product_of_[id]);
     });
   }
 
@@ -124,15 +123,14 @@ class ProjectionFinder {
       Bundle* bundle = &BundleOf(operand.node);
       if (std::count(bundles.begin(), bundles.end(), bundle) != 0) continue;
       bundles.push_back(bundle);
-      products += bundle->products.size();
+      products += bundle->size();
     }
     if (products > kMaxBundled || !drafts_.all[group].HasRoomFor(inputs))
       return;
     if (bundles.size() == 2)
-      bundles[0]->products.push_back(
-          std::exchange(bundles[1]->products, {})[0]);
+      bundles[0]->push_back(std::exchange(*bundles[1], {})[0]);
     Join(id, group, inputs);
-    product_of_[id] = bundles[0]->products[0];
+    product_of_[id] = bundles[0]->front();
   }
 
   // Whether anything outside its group reads a member, but for `ignored`.
@@ -180,16 +178,13 @@ class ProjectionFinder {
                       [&](int id) { return IsStored(id); }) > kMaxFusedOutputs)
       leave_if([](int) { return true; });
     for (const int id : draft.members) {
-      if (!IsStored(id)) continue;
-      BundleOf(id).results.push_back(static_cast<int>(draft.results.size()));
-      draft.results.push_back({id});
+      if (IsStored(id)) draft.results.push_back({id});
     }
-    std::erase_if(draft.bundles,
-                  [](const Bundle& bundle) { return bundle.products.empty(); });
   }
 
   const Region& body_;
   const Fusions& fusions_;
+  int64_t max_rows_;
   const std::vector<std::vector<int>> users_;
   Drafts drafts_;
   // The position after which each node's value can be had.
@@ -200,9 +195,9 @@ class ProjectionFinder {
 
 }  // namespace
 
-Drafts FindProjections(const Region& body, const Fusions& fusions) {
-  return ProjectionFinder(body, fusions).Run();
+Drafts FindProjections(const Region& body, const GroupRules& rules) {
+  return ProjectionFinder(body, rules).Run();
 }
 
-}  // namespace fusion
+}  // namespace grouping
 }  // namespace graft

@@ -1,0 +1,2 @@
+graft_sources(sources .)
+graft_layer(lowering ${sources} USES graft::ir)

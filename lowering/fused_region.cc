@@ -1,0 +1,79 @@
+#include "graft/lowering/fused_region.h"
+
+#include <map>
+
+namespace graft {
+namespace {
+
+// Products are in one bundle if some op reads both.
+std::vector<Bundle> BundlesOf(const Region& region) {
+  constexpr int kPrologue = -1;
+  // For each node, the first product of its bundle.
+  std::vector<int> first(region.nodes.size(), kPrologue);
+  for (int id = 0; id < std::ssize(first); ++id) {
+    if (region.nodes[id].Is<MatMul>()) first[id] = id;
+    for (const Value operand : region.nodes[id].operands) {
+      const int other = first[operand.node];
+      if (first[id] == kPrologue) first[id] = other;
+      if (other == kPrologue) continue;
+      const int earlier = std::min(other, first[id]);
+      const int later = std::max(other, first[id]);
+      std::ranges::replace(first, later, earlier);
+    }
+  }
+  std::map<int, Bundle> by_first;
+  for (int id = 0; id < std::ssize(first); ++id) {
+    if (region.nodes[id].Is<MatMul>())
+      by_first[first[id]].products.push_back(id);
+  }
+  for (int i = 0; i < std::ssize(region.results); ++i) {
+    if (const int product = first[region.results[i].node]; product != kPrologue)
+      by_first[product].results.push_back(i);
+  }
+  std::vector<Bundle> bundles;
+  bundles.reserve(by_first.size());
+  for (auto& [product, bundle] : by_first) bundles.push_back(std::move(bundle));
+  return bundles;
+}
+
+// Leaves what leads to the query and to the new key and value.
+void SplitOffAttention(FusedRegion& fused, std::vector<Value>& operands) {
+  Region& region = fused.region;
+  const Node& attention = region.node(region.results[0]);
+  fused.attention = *attention.As<Attention>();
+  region.results = {attention.operands[0],
+                    region.node(attention.operands[1]).operands[1],
+                    region.node(attention.operands[2]).operands[1]};
+  region = RemoveDeadNodes(std::move(region));
+  const std::vector<std::vector<int>> users = FindUsers(region);
+  const std::vector<Value> parameters = region.parameters();
+  std::vector<Value> kept;
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    if (users[parameters[i].node].empty()) {
+      // No longer a parameter, so it is dropped as dead.
+      region.nodes[parameters[i].node].op = Size{};
+    } else {
+      kept.push_back(operands[i]);
+    }
+  }
+  region = RemoveDeadNodes(std::move(region));
+  operands = std::move(kept);
+}
+
+}  // namespace
+
+FusedRegion KernelFormOf(const Node& node, std::vector<Value>& operands) {
+  FusedRegion fused{node.As<Fused>()->kind, node.regions[0]};
+  operands = node.operands;
+  if (fused.kind == Fused::Kind::kProjection)
+    fused.bundles = BundlesOf(fused.region);
+  if (fused.kind == Fused::Kind::kAppend) SplitOffAttention(fused, operands);
+  return fused;
+}
+
+Value OperandBehind(const Node& node, Value parameter) {
+  const std::vector<Value> all = node.regions[0].parameters();
+  return node.operands[std::ranges::find(all, parameter) - all.begin()];
+}
+
+}  // namespace graft

@@ -1,0 +1,40 @@
+// A fused op, in the form that kernels are written from.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "graft/ir/graph.h"
+
+namespace graft {
+
+// One or two products of a projection, whose columns meet in its epilogue.
+struct Bundle {
+  std::vector<int> products;  // Nodes of the region.
+  std::vector<int> results;   // Positions among the region's results.
+};
+
+struct FusedRegion {
+  Fused::Kind kind = Fused::Kind::kChain;
+  // That of an append ends at the query, the last key and the last value of
+  // `attention`.
+  Region region;
+  // Results outside the bundles are values of the prologue.
+  std::vector<Bundle> bundles;
+  Attention attention;
+
+  // Among the region's parameters.
+  size_t PositionOf(Value parameter) const {
+    const std::vector<Value> all = region.parameters();
+    return std::find(all.begin(), all.end(), parameter) - all.begin();
+  }
+};
+
+// For a fused op that FuseKernels made. `operands` gets the operand of the node
+// behind each parameter of the result.
+FusedRegion KernelFormOf(const Node& node, std::vector<Value>& operands);
+
+// The operand of a node that a parameter of its region stands for.
+Value OperandBehind(const Node& node, Value parameter);
+
+}  // namespace graft

@@ -1,0 +1,99 @@
+// Copies a group's ops out of the graph, as arm 0 of its site.
+#include <map>
+
+#include "graft/passes/grouping/draft.h"
+
+namespace graft::grouping {
+namespace {
+
+class RegionCutter {
+ public:
+  RegionCutter(const Region& body, const Drafts& drafts, int group)
+      : body_(body), owner_(drafts.owner), number_(group) {}
+
+  Site Cut(const Draft& draft) {
+    site_ = {draft.position, draft.results, draft.members};
+    for (const Value result : draft.results) {
+      const Value copy = Copy(result);
+      site_.original.results.push_back(copy);
+    }
+    if (draft.kind == Fused::Kind::kAppend) AddAttention();
+    return std::move(site_);
+  }
+
+ private:
+  // So far the results are the query, the new key and the new value.
+  void AddAttention() {
+    Node attention = body_.nodes[site_.position];
+    std::vector<Value>& results = site_.original.results;
+    site_.roots[0] = {site_.position};
+    for (const int i : {1, 2}) {
+      site_.roots[i] = attention.operands[i];
+      site_.interior.push_back(attention.operands[i].node);
+      Node concat = body_.node(attention.operands[i]);
+      concat.operands = {Read(concat.operands[0]), results[i]};
+      results[i] = Add(std::move(concat));
+    }
+    for (size_t i = 0; i < attention.operands.size(); ++i)
+      attention.operands[i] = i < 3 ? results[i] : Read(attention.operands[i]);
+    results[0] = Add(std::move(attention));
+  }
+
+  // A layout of what is in memory stays outside, as a view.
+  bool IsInside(Value value) const {
+    for (size_t moves = 0; moves <= kMaxMoves; ++moves) {
+      const Node& node = body_.node(value);
+      if (owner_[value.node] == number_ || IsFree(node)) return true;
+      if (!node.IsLayout() || owner_[value.node] != kNone) break;
+      value = node.operands[0];
+    }
+    return false;
+  }
+
+  Value Add(Node node) {
+    std::vector<Node>& nodes = site_.original.nodes;
+    nodes.push_back(std::move(node));
+    return {static_cast<int>(nodes.size() - 1)};
+  }
+
+  Value Read(Value value) {
+    const auto [entry, added] = parameters_.try_emplace(value);
+    if (!added) return entry->second;
+    site_.operands.push_back(value);
+    const Type& type = body_.type(value);
+    return entry->second = Add({.op = Parameter{type},
+                                .name = body_.node(value).name,
+                                .types = {type}});
+  }
+
+  Value Copy(Value value) {
+    if (!IsInside(value)) return Read(value);
+    if (const auto found = copies_.find(value); found != copies_.end())
+      return found->second;
+    Node node = body_.node(value);
+    for (size_t i = 0; i < node.operands.size(); ++i) {
+      Value& operand = node.operands[i];
+      const bool in_memory =
+          i == 0 && (node.Is<Gather>() ||
+                     (node.Is<MatMul>() && !IsStaged(body_.type(operand))));
+      operand = in_memory ? Read(operand) : Copy(operand);
+    }
+    return copies_[value] = Add(std::move(node));
+  }
+
+  const Region& body_;
+  const std::vector<int>& owner_;
+  int number_;
+  Site site_;
+  std::map<Value, Value> parameters_;
+  std::map<Value, Value> copies_;
+};
+
+}  // namespace
+
+Group CutOutGroup(const Region& body, const Drafts& drafts, int group) {
+  const Draft& draft = drafts.all[group];
+  return {draft.kind, RegionCutter(body, drafts, group).Cut(draft)};
+}
+
+}  // namespace graft::grouping

@@ -1,0 +1,38 @@
+// Decides which ops of a resolved graph share a launch. It rewrites nothing.
+#pragma once
+
+#include <vector>
+
+#include "graft/passes/site.h"
+
+namespace graft {
+
+// Nodes that one fused op can stand for. Arm 1 of the site is still empty.
+struct Group {
+  Fused::Kind kind = Fused::Kind::kChain;
+  Site site;
+};
+
+// What the kernels can do, and what the caller allows.
+struct GroupRules {
+  Fusions fusions;
+  int64_t max_rows = 0;                     // Of a projection.
+  std::set<std::string> attention_kernels;  // Those that can append.
+};
+
+// Chains, projections and appends, in the order of their positions. Layout ops,
+// scalar constants, sizes and iotas are copied into each region that needs
+// them, and are interior to none.
+std::vector<Group> FindGroups(const Region& body, const GroupRules& rules);
+
+// The groups of the fused ops in ir/fusions.def. Each is found by its folder.
+absl::StatusOr<std::vector<Group>> MatchGroups(const Region& body,
+                                               const Fusions& fusions);
+
+// Whether the node is a product with a constant matrix, as it is or transposed.
+bool MultipliesWeights(const Region& body, const Node& node);
+
+// The rows of a product's result.
+Dim RowsOfProduct(const Node& product);
+
+}  // namespace graft

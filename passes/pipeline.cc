@@ -1,0 +1,177 @@
+#include "graft/passes/pipeline.h"
+
+#include <algorithm>
+
+#include "graft/ir/support/status.h"
+#include "graft/ir/verifier.h"
+#include "graft/passes/convert_precision.h"
+#include "graft/passes/fuse_kernels.h"
+#include "graft/passes/hoist_slice.h"
+#include "graft/passes/resolve.h"
+
+namespace graft {
+namespace {
+
+enum class Stage : uint8_t { kConvert, kOptimise, kSpecialise };
+
+// A mask that was proved is never cut from its constant triangle, but the model
+// still ends where the triangle does.
+void CheckSlicesOfTables(const Region& region, SizeChecks& checks) {
+  for (const Node& node : region.nodes) {
+    if (!node.regions.empty()) CheckSlicesOfTables(node.regions[0], checks);
+    const auto* slice = node.As<Slice>();
+    if (slice != nullptr &&
+        region.type(node.operands[0]).shape[slice->axis].is_constant())
+      checks.CheckNode(region, node);
+  }
+}
+
+// A graph on its way through one stage.
+class Passage {
+ public:
+  Passage(const Pipeline& pipeline, Graph graph, Phase phase = {""})
+      : pipeline_(pipeline), phase_(std::move(phase)), out_{std::move(graph)} {}
+
+  Specialised& out() { return out_; }
+  std::vector<Remark>& remarks() { return remarks_; }
+
+  absl::Status Through(Stage stage, std::string_view last = "");
+
+  absl::Status Convert() {
+    if (!pipeline_.precision) return absl::OkStatus();
+    return Take(ConvertPrecision(out_.graph, *pipeline_.precision));
+  }
+
+  absl::Status Attend() {
+    GRAFT_RETURN_IF_ERROR(CheckFusionPins(out_.graph, pipeline_.fuse.arm));
+    FuseOptions options = pipeline_.fuse;
+    if (KernelOptions().Offered(Fused::Kind::kChain) == nullptr)
+      options.fusions.clear();
+    GRAFT_ASSIGN_OR_RETURN(remarks_, FuseAttention(out_.graph, options));
+    return absl::OkStatus();
+  }
+
+  absl::Status Hoist() {
+    if (!pipeline_.sliced_result) return absl::OkStatus();
+    return Take(HoistSlice(out_.graph, *pipeline_.sliced_result));
+  }
+
+  absl::Status Resolve() {
+    GRAFT_ASSIGN_OR_RETURN(
+        Resolved resolved,
+        ResolveBranches(out_.graph, phase_, KernelOptions().device,
+                        pipeline_.fuse.capability.kernels));
+    SizeChecks checks(resolved.graph.symbols);
+    CheckSlicesOfTables(out_.graph.body, checks);
+    std::map<std::string, Dim> fixed;
+    for (const auto& [name, range] : resolved.graph.symbols) {
+      if (range.min == range.max) fixed[name] = range.min;
+    }
+    out_ = {std::move(resolved.graph), resolved.fused_sites};
+    for (const auto& [condition, message] : checks.checks())
+      out_.checks.push_back({condition.Substitute(fixed), message});
+    return absl::OkStatus();
+  }
+
+  absl::Status Group() {
+    const KernelFusionOptions options = KernelOptions();
+    GRAFT_ASSIGN_OR_RETURN(out_.fusions,
+                           FuseKernels(out_.graph, phase_, options));
+    const FusedKernel* streams = options.Offered(Fused::Kind::kProjection);
+    const bool allowed =
+        options.arm.policy != ArmPolicy::kDecomposed ||
+        std::ranges::any_of(options.arm.pins, [](const SitePin& pin) {
+          return pin.FusedKind() == Fused::Kind::kProjection;
+        });
+    out_.weights_by_column = streams != nullptr && streams->by_column &&
+                             allowed &&
+                             options.fusions.contains(Fusion::kProjections);
+    return absl::OkStatus();
+  }
+
+  absl::Status Inline() {
+    if (out_.fusions.empty()) return absl::OkStatus();
+    return Take(InlineArms(out_.graph, phase_.name));
+  }
+
+ private:
+  absl::Status Take(absl::StatusOr<Graph> graph) {
+    GRAFT_ASSIGN_OR_RETURN(out_.graph, std::move(graph));
+    return absl::OkStatus();
+  }
+
+  // Without a device of the backend, only primitives are left.
+  KernelFusionOptions KernelOptions() const {
+    const FuseOptions& fuse = pipeline_.fuse;
+    const Topology& devices = fuse.capability.topology;
+    const auto found =
+        std::ranges::find(devices, fuse.backend, &DeviceInfo::backend);
+    if (found == devices.end()) return {};
+    return {*found, pipeline_.fused_kernels, fuse.fusions, fuse.arm};
+  }
+
+  const Pipeline& pipeline_;
+  Phase phase_;
+  Specialised out_;
+  std::vector<Remark> remarks_;
+};
+
+struct Pass {
+  std::string_view name;
+  Stage stage;
+  absl::Status (Passage::*run)();
+};
+
+constexpr std::array kPasses = {
+    Pass{"convert-precision", Stage::kConvert, &Passage::Convert},
+    Pass{"fuse-attention", Stage::kOptimise, &Passage::Attend},
+    // After attention is fused, or the slice would move into its sites.
+    Pass{"hoist-slice", Stage::kOptimise, &Passage::Hoist},
+    Pass{"resolve-branches", Stage::kSpecialise, &Passage::Resolve},
+    Pass{kFuseKernelsPass, Stage::kSpecialise, &Passage::Group},
+    Pass{"inline-arms", Stage::kSpecialise, &Passage::Inline},
+};
+
+absl::Status Passage::Through(Stage stage, std::string_view last) {
+  for (const Pass& pass : kPasses) {
+    if (pass.stage != stage) continue;
+    GRAFT_RETURN_IF_ERROR(In(std::string(pass.name), (this->*pass.run)()));
+    GRAFT_RETURN_IF_ERROR(
+        In(fmt::format("after {}", pass.name), Verify(out_.graph)));
+    if (pipeline_.observer)
+      pipeline_.observer(pass.name, phase_.name, out_.graph);
+    if (pass.name == last) break;
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+std::vector<std::string_view> Pipeline::PassNames() {
+  std::vector<std::string_view> names(kPasses.size());
+  std::ranges::transform(kPasses, names.begin(), &Pass::name);
+  return names;
+}
+
+absl::StatusOr<Graph> Pipeline::Convert(Graph graph) const {
+  Passage passage(*this, std::move(graph));
+  GRAFT_RETURN_IF_ERROR(passage.Through(Stage::kConvert));
+  return std::move(passage.out().graph);
+}
+
+absl::StatusOr<std::vector<Remark>> Pipeline::Optimise(Graph& graph) const {
+  Passage passage(*this, graph);
+  GRAFT_RETURN_IF_ERROR(passage.Through(Stage::kOptimise));
+  graph = std::move(passage.out().graph);
+  return std::move(passage.remarks());
+}
+
+absl::StatusOr<Specialised> Pipeline::Specialise(const Graph& graph,
+                                                 const Phase& phase,
+                                                 std::string_view last) const {
+  Passage passage(*this, graph, phase);
+  GRAFT_RETURN_IF_ERROR(passage.Through(Stage::kSpecialise, last));
+  return std::move(passage.out());
+}
+
+}  // namespace graft
