@@ -189,14 +189,15 @@ std::vector<std::vector<int>> FindUsers(const Region& region) {
 
 std::vector<std::string> DistinctNames(const Region& region) {
   // Of the nodes that share a name, the one that users refer to keeps it:
-  // inputs bind by name, and pins name a softmax or an attention op.
+  // inputs bind by name, and pins name attention or a product.
   const auto rank = [](const Node& node) {
     if (node.Is<Parameter>()) return 0;
-    return node.Is<Softmax>() || node.HasDecomposition() ? 1 : 2;
+    if (node.Is<Softmax>() || node.HasDecomposition()) return 1;
+    return node.Is<MatMul>() ? 2 : 3;
   };
   std::vector<std::string> names(region.nodes.size());
   absl::flat_hash_map<std::string, int> uses;
-  for (const int turn : {0, 1, 2}) {
+  for (const int turn : {0, 1, 2, 3}) {
     for (size_t id = 0; id < names.size(); ++id) {
       const Node& node = region.nodes[id];
       if (rank(node) == turn && !node.name.empty() &&
