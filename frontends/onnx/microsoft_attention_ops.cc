@@ -51,6 +51,23 @@ Value KeptKeys(NodeContext& c, Value mask, const Shape& scores) {
              : before_end;
 }
 
+// The first query is at the first new key. ONNX Runtime shows the last query
+// every key, which matters where there are more new keys than queries.
+void HideLaterKeys(NodeContext& c, AttentionCall& call, const Dim& past) {
+  Builder& b = c.builder();
+  const Shape scores = call.ScoreShape();
+  if (ProveLessEqual(scores[3], past + scores[2], c.solver().ranges())) {
+    call.op().causal = true;
+    call.op().offset = past + scores[2] - scores[3];
+  } else if (scores[2] != 1) {
+    const Value query = c.Coordinate(scores, 2);
+    const Value position = b.Apply(Fn::kAdd, {query, b.Add(Size{past})});
+    call.AddMask(b.Apply(
+        Fn::kOr, {b.Apply(Fn::kLe, {c.Coordinate(scores, 3), position}),
+                  b.Apply(Fn::kEq, {query, b.Add(Size{scores[2] - 1})})}));
+  }
+}
+
 // What MultiHeadAttention and Attention do alike, once the past is in place.
 // Padding lowers a score by a finite amount, and does not hide its key.
 void SetScores(NodeContext& c, AttentionCall& call, const Dim& past,
@@ -58,10 +75,7 @@ void SetScores(NodeContext& c, AttentionCall& call, const Dim& past,
   Builder& b = c.builder();
   const Shape scores = call.ScoreShape();
   call.SetScale(GivenScale(c));
-  if (c.Flag("unidirectional")) {
-    call.op().causal = true;
-    call.op().offset = past + scores[2] - scores[3];
-  }
+  if (c.Flag("unidirectional")) HideLaterKeys(c, call, past);
   if (padding.valid()) {
     const double filter = c.Float("mask_filter_value", -10000);
     call.AddMask(b.Apply(
@@ -165,9 +179,12 @@ class GroupQueryAttention {
     GRAFT_RETURN_IF_ERROR(CheckFeatures());
     Projections x = Project();
     const Value first = FirstPosition();
-    for (const int i : {0, 1}) x[i] = Rotated(Normalised(x[i], i), first);
+    x[0] = Rotated(Normalised(x[0], 0), first);
+    x[1] =
+        reads_only_ ? c_.input(kPastKey) : Rotated(Normalised(x[1], 1), first);
+    if (reads_only_) x[2] = c_.input(kPastValue);
     AttentionCall call(c_, x[0], x[1], x[2]);
-    if (c_.has(kPastKey) || c_.has(kPastValue))
+    if (c_.has(kPastKey) && !reads_only_)
       GRAFT_RETURN_IF_ERROR(Append(call, first));
     c_.further_outputs() = {call.key(), call.value()};
     SetScores(call, first);
@@ -228,6 +245,7 @@ class GroupQueryAttention {
       return Unpack(c_, SplitHeads(c_, c_.input(kQuery), heads + shared * 2), 1,
                     {heads, shared, shared});
     }
+    if (reads_only_) return {SplitHeads(c_, c_.input(kQuery), heads)};
     return {SplitHeads(c_, c_.input(kQuery), heads),
             SplitHeads(c_, c_.Fit(c_.input(kKey), 1, tokens_), shared),
             SplitHeads(c_, c_.input(kValue), shared)};
@@ -366,6 +384,9 @@ class GroupQueryAttention {
   Builder& b_;
   const Dim batch_ = c_.extent(c_.input(kQuery), 0);
   const Dim tokens_ = c_.extent(c_.input(kQuery), 1);
+  // Without new keys, the queries read a cache that another layer has filled.
+  const bool reads_only_ =
+      c_.has(kKey) && c_.has(kPastKey) && c_.extent(c_.input(kKey), 1) == 0;
 };
 
 }  // namespace
