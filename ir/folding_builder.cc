@@ -125,13 +125,14 @@ std::optional<Value> FoldingBuilder::SliceOfConcat(const Slice& slice,
 
 std::optional<Value> FoldingBuilder::Shortcut(const Node& node) {
   if (node.Is<Scatter>() && WritesWhatIsThere(node)) return node.operands[0];
+  if (node.Is<Concat>() && node.types[0] == type(node.operands[0]))
+    return node.operands[0];
   if (node.operands.size() != 1) return std::nullopt;
   const Value input = node.operands[0];
   const Node& producer = region().node(input);
   const auto* slice = node.As<Slice>();
   if (node.types[0] == type(input) &&
       (node.Is<Cast>() || node.Is<Reshape>() || node.Is<Broadcast>() ||
-       node.Is<Concat>() ||
        (slice != nullptr && slice->start == 0 && slice->step == 1))) {
     return input;
   }

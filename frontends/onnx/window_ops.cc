@@ -1,5 +1,6 @@
 // ONNX ops that pad an image, or slide a window over it.
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "graft/frontends/onnx/node_context.h"
@@ -65,6 +66,8 @@ struct Slide {
   Dim stops;
   Dim overhang;  // Past the padding, where ceil_mode adds a stop.
 
+  // Whether the windows lie side by side.
+  bool Tiles() const { return stride == taps && dilation == 1; }
   Dim Reach(const Dim& count) const {
     return (count - 1) * stride + Dim(taps - 1) * dilation + 1;
   }
@@ -134,16 +137,24 @@ Shape Stops(const Slides& slides) {
   return stops;
 }
 
-// [batch, channels, stops...].
-Value AsImage(NodeContext& c, Value x, const Dim& channels,
-              const Slides& slides) {
-  Shape shape = Stops(slides);
-  shape.insert(shape.begin(), {c.extent(x, 0), channels});
-  return c.builder().ReshapeTo(x, shape);
+Value PadForSlide(NodeContext& c, Value x, int64_t axis, const Slide& s,
+                  double fill) {
+  return c.Padded(x, axis, s.before, s.after + s.overhang,
+                  c.builder().Scalar(c.dtype(x), fill));
 }
 
+// The weights of a convolution, as [groups, outputs, depth].
+struct Filter {
+  Value weights;
+  int64_t groups = 1;
+  int64_t outputs = 0;  // Of all groups.
+  int64_t depth = 0;    // A group's channels times the taps.
+};
+
 // Windows that lie side by side, as patches do, are a change of layout.
-Value Patches(NodeContext& c, Value x, const Slides& slides) {
+Value ConvolvePatches(NodeContext& c, Value x, const Filter& filter,
+                      const Slides& slides) {
+  Builder& b = c.builder();
   Shape split = {c.extent(x, 0), c.extent(x, 1)};
   Extents order = AxesFrom(0, 2 + 2 * slides.size());
   for (int64_t i = 0; i < std::ssize(slides); ++i) {
@@ -152,82 +163,248 @@ Value Patches(NodeContext& c, Value x, const Slides& slides) {
     order[2 + i] = 3 + 2 * i;
     order[2 + slides.size() + i] = 2 + 2 * i;
   }
-  return c.builder().Permute(c.builder().ReshapeTo(x, split), order);
+  Shape result = Stops(slides);
+  const Value patches = b.ReshapeTo(
+      b.Permute(b.ReshapeTo(x, split), order),
+      {split[0], filter.groups, filter.depth, ElementCount(result)});
+  result.insert(result.begin(), {split[0], filter.outputs});
+  return b.ReshapeTo(b.Add(MatMul{}, {filter.weights, patches}), result);
 }
 
-// [batch, channels, taps, stops], with the axes of the image merged in each.
-Value Windows(NodeContext& c, Value x, const Slides& slides, double padding,
-              double overhang) {
+// The offsets of the points of a grid, whose neighbours are `steps` apart.
+Value Offsets(NodeContext& c, const Shape& grid, const Shape& steps) {
   Builder& b = c.builder();
-  const int64_t count = std::ssize(slides);
-  Shape grid = Stops(slides);
-  Dim taps = 1;
-  bool tiles = true;
+  Value sum;
+  for (int64_t axis = 0; axis < std::ssize(grid); ++axis) {
+    const Value along =
+        b.Apply(Fn::kMul, {c.Coordinate(grid, axis), b.Add(Size{steps[axis]})});
+    sum = axis == 0 ? along : b.Apply(Fn::kAdd, {sum, along});
+  }
+  return b.ReshapeTo(sum, {ElementCount(grid)});
+}
+
+// The windows of a convolution hold each element of the image many times, so
+// they are gathered and multiplied in runs. A run has half as many
+// elements as the image and the result, unless that would not fill a GPU.
+// Returns the first window and the count of each. Late runs may be empty.
+std::vector<std::pair<Dim, Dim>> CutIntoRuns(const Dim& windows,
+                                             const Filter& filter,
+                                             const Slides& slides,
+                                             const SymbolRanges& ranges) {
+  constexpr double kLeastElements = 1 << 22;
+  constexpr int64_t kAlignment = 64;
+  const double most_runs = windows.is_constant() ? 256 : 32;
+  double taps = 1;
+  double stride = 1;
+  for (const Slide& s : slides) {
+    taps *= static_cast<double>(s.taps);
+    stride *= static_cast<double>(s.stride);
+  }
+  // All for one window. The index of a tap is as large as two elements.
+  const double read =
+      static_cast<double>(filter.groups) * static_cast<double>(filter.depth);
+  const double gathered = read + 2 * taps;
+  const double needed =
+      read / taps * stride + static_cast<double>(filter.outputs);
+  const auto count = static_cast<int64_t>(
+      std::clamp(std::ceil(2 * gathered / needed), 1.0, most_runs));
+  const auto least =
+      static_cast<int64_t>(kLeastElements / gathered) / kAlignment;
+  const Dim length =
+      Max(FloorDiv(windows + count * kAlignment - 1, count * kAlignment),
+          least) *
+      kAlignment;
+  std::vector<std::pair<Dim, Dim>> runs;
+  Dim total;
   for (int64_t i = 0; i < count; ++i) {
-    const Slide& s = slides[i];
-    x = c.Padded(x, 2 + i, s.before, s.after, b.Scalar(c.dtype(x), padding));
-    x = c.Padded(x, 2 + i, 0, s.overhang, b.Scalar(c.dtype(x), overhang));
-    grid.insert(grid.begin() + i, s.taps);
-    taps = taps * s.taps;
-    tiles = tiles && s.stride == s.taps && s.dilation == 1;
+    const Dim taken =
+        Min(length, Max(windows - length * i, 0)).Simplify(ranges);
+    if (i > 0 && taken == 0) break;
+    runs.emplace_back(Min(length * i, windows).Simplify(ranges), taken);
+    total = total + taken;
   }
-  std::vector<Value> operands = {x};
-  for (int64_t i = 0; i < count && !tiles; ++i) {
-    const auto steps = [&](int64_t axis, int64_t size) {
-      return b.Apply(Fn::kMul, {c.Coordinate(grid, axis), b.Add(Size{size})});
-    };
-    operands.push_back(b.Apply(Fn::kAdd, {steps(i, slides[i].dilation),
-                                          steps(count + i, slides[i].stride)}));
+  if (!total.valid()) return {{0, windows}};
+  return runs;
+}
+
+// `x` has its channels first, and then its batch.
+Value ConvolveWindows(NodeContext& c, Value x, const Filter& filter,
+                      const Slides& slides) {
+  Builder& b = c.builder();
+  Shape grid = Stops(slides);
+  grid.insert(grid.begin(), c.extent(x, 1));
+  Shape kernel(slides.size());
+  Shape between_taps(slides.size());
+  Shape between_stops(grid.size());
+  Dim pitch = 1;
+  for (int64_t i = std::ssize(slides) - 1; i >= 0; --i) {
+    kernel[i] = slides[i].taps;
+    between_taps[i] = pitch * slides[i].dilation;
+    between_stops[1 + i] = pitch * slides[i].stride;
+    pitch = pitch * c.extent(x, 2 + i);
   }
-  return b.ReshapeTo(
-      tiles ? Patches(c, x, slides) : b.Add(Gather{2}, operands),
-      {c.extent(x, 0), c.extent(x, 1), taps, ElementCount(Stops(slides))});
+  between_stops[0] = pitch;
+  const Value image = b.ReshapeTo(x, {c.extent(x, 0), grid[0] * pitch});
+  const Value taps = c.WithAxis(Offsets(c, kernel, between_taps), 1);
+  const Value corners = Offsets(c, grid, between_stops);
+  const Dim total = ElementCount(grid);
+  std::vector<Value> products;
+  for (const auto& [first, count] :
+       CutIntoRuns(total, filter, slides, c.solver().ranges())) {
+    const Value places =
+        b.Apply(Fn::kAdd, {taps, b.Add(Slice{0, first, count}, {corners})});
+    const Value windows = b.ReshapeTo(b.Add(Gather{1}, {image, places}),
+                                      {filter.groups, filter.depth, count});
+    products.push_back(b.Add(MatMul{}, {filter.weights, windows}));
+  }
+  grid.insert(grid.begin(), filter.outputs);
+  return b.ReshapeTo(b.Add(Slice{2, 0, total}, {b.Add(Concat{2}, products)}),
+                     grid);
+}
+
+Value Convolve(NodeContext& c, Value x, const Filter& filter,
+               const Slides& slides) {
+  Builder& b = c.builder();
+  const bool tiles = std::ranges::all_of(slides, &Slide::Tiles);
+  Extents order = AxesFrom(0, 2 + slides.size());
+  if (!tiles) std::swap(order[0], order[1]);
+  x = b.Permute(x, order);
+  for (int64_t i = 0; i < std::ssize(slides); ++i)
+    x = PadForSlide(c, x, 2 + i, slides[i], 0);
+  return tiles ? ConvolvePatches(c, x, filter, slides)
+               : b.Permute(ConvolveWindows(c, x, filter, slides), order);
 }
 
 Result Conv(NodeContext& c) {
   Builder& b = c.builder();
-  const std::optional<Extents> filter = ConstantExtents(c.shape(c.input(1)));
+  const std::optional<Extents> shape = ConstantExtents(c.shape(c.input(1)));
   const int64_t groups = c.Int("group", 1);
-  if (!filter || filter->size() < 3 || groups <= 0 ||
-      filter->front() % groups != 0) {
+  if (!shape || shape->size() < 3 || groups <= 0 ||
+      shape->front() % groups != 0) {
     return InvalidArgument("the weights {} are not those of {} groups",
                            ToString(c.shape(c.input(1))), groups);
   }
-  const Extents kernel(filter->begin() + 2, filter->end());
+  const Extents kernel(shape->begin() + 2, shape->end());
   GRAFT_ASSIGN_OR_RETURN(const Slides slides, ReadSlides(c, kernel));
-  const int64_t outputs = filter->front();
-  const int64_t depth = (*filter)[1] * Product(kernel);
+  const int64_t outputs = shape->front();
+  const int64_t depth = (*shape)[1] * Product(kernel);
+  const Filter filter{
+      b.ReshapeTo(c.input(1), {groups, outputs / groups, depth}), groups,
+      outputs, depth};
   Shape image = c.shape(c.input(0));
-  image[1] = Dim((*filter)[1]) * groups;
-  const Value windows =
-      Windows(c, c.Expect(c.input(0), image, "the input"), slides, 0, 0);
-  const Dim stops = ElementCount(Stops(slides));
-  Value y = b.Add(MatMul{},
-                  {b.ReshapeTo(c.input(1), {groups, outputs / groups, depth}),
-                   b.ReshapeTo(windows, {image[0], groups, depth, stops})});
-  if (c.has(2)) {
-    const Value bias = c.Expect(c.input(2), {outputs}, "the bias");
-    y = b.Apply(Fn::kAdd,
-                {y, b.ReshapeTo(bias, {groups, outputs / groups, 1})});
-  }
-  return AsImage(c, y, outputs, slides);
+  image[1] = Dim((*shape)[1]) * groups;
+  const Value y =
+      Convolve(c, c.Expect(c.input(0), image, "the input"), filter, slides);
+  if (!c.has(2)) return y;
+  Shape by_channel(1 + slides.size(), 1);
+  by_channel[0] = outputs;
+  return b.Apply(Fn::kAdd,
+                 {y, b.ReshapeTo(c.Expect(c.input(2), {outputs}, "the bias"),
+                                 by_channel)});
 }
+
+// What is pooled: some values and, if they are wanted, their places.
+struct Pooled {
+  Value values;
+  Value places;
+};
+
+// Pools one axis after the other, and builds no window.
+class Pooling {
+ public:
+  // `kind` is kSum or kMax.
+  Pooling(NodeContext& c, Reduction kind)
+      : c_(c), b_(c.builder()), kind_(kind) {}
+
+  // The last axis goes first, so that ties go to the first place of a window.
+  Pooled Run(Pooled x, const Slides& slides) {
+    const double padding =
+        kind_ == Reduction::kSum ? 0 : -std::numeric_limits<double>::infinity();
+    for (int64_t i = std::ssize(slides) - 1; i >= 0; --i) {
+      axis_ = 2 + i;
+      x.values = PadForSlide(c_, x.values, axis_, slides[i], padding);
+      if (x.places.valid())
+        x.places = PadForSlide(c_, x.places, axis_, slides[i], -1);
+      x = Along(x, slides[i]);
+    }
+    return x;
+  }
+
+ private:
+  // Up to here, each tap is a pass over the result.
+  static constexpr int64_t kFewTaps = 8;
+
+  Pooled Along(const Pooled& x, const Slide& s) {
+    const auto tap = [&](int64_t i) {
+      return Part(x, {axis_, Dim(i) * s.dilation, s.stops, s.stride});
+    };
+    if (s.taps <= kFewTaps) {
+      Pooled result = tap(0);
+      for (int64_t i = 1; i < s.taps; ++i) result = Combine(result, tap(i));
+      return result;
+    }
+    if (s.dilation == 1 && (s.Tiles() || s.stops == 1) && !x.places.valid()) {
+      Shape split = c_.shape(x.values);
+      split.resize(std::max<size_t>(split.size(), axis_ + 1));
+      split[axis_] = s.stops;
+      split.insert(split.begin() + axis_ + 1, s.taps);
+      const Value tiles =
+          b_.ReshapeTo(c_.Part(x.values, axis_, 0, s.stops * s.taps), split);
+      return {c_.Entry(c_.Reduced(tiles, kind_, {axis_ + 1}), axis_ + 1, 0)};
+    }
+    // Half as many taps, on pairs of neighbours.
+    Slide half = s;
+    half.taps = s.taps / 2;
+    half.dilation = s.dilation * 2;
+    const Dim pairs = half.Reach(s.stops);
+    const Pooled even = Along(Combine(Part(x, {axis_, 0, pairs}),
+                                      Part(x, {axis_, s.dilation, pairs})),
+                              half);
+    return s.taps % 2 == 0 ? even : Combine(even, tap(s.taps - 1));
+  }
+
+  Pooled Part(const Pooled& x, const Slice& slice) {
+    return {b_.Add(slice, {x.values}),
+            x.places.valid() ? b_.Add(slice, {x.places}) : Value{}};
+  }
+
+  Pooled Combine(const Pooled& first, const Pooled& second) {
+    const std::vector<Value> both = {first.values, second.values};
+    const Value values =
+        b_.Apply(kind_ == Reduction::kSum ? Fn::kAdd : Fn::kMax, both);
+    if (!first.places.valid()) return {values};
+    // NaN is the greatest, and padding loses even to the least value.
+    const Value holds =
+        b_.Apply(Fn::kOr, {b_.Apply(Fn::kGe, both),
+                           b_.Apply(Fn::kNe, {first.values, first.values})});
+    const Value wins =
+        b_.Apply(Fn::kAnd, {holds, b_.Apply(Fn::kGe, first.places, 0)});
+    return {values, b_.Apply(Fn::kSelect, {wins, first.places, second.places})};
+  }
+
+  NodeContext& c_;
+  Builder& b_;
+  Reduction kind_;
+  int64_t axis_ = 0;
+};
 
 Result AveragePool(NodeContext& c) {
   GRAFT_ASSIGN_OR_RETURN(const Slides slides,
                          ReadSlides(c, c.IntList("kernel_shape")));
   const Value x = c.Widened(c.input(0));
-  const auto sums = [&](Value image, double padding) {
-    return c.Reduced(Windows(c, image, slides, padding, 0), Reduction::kSum,
-                     {2});
-  };
   Type plane = c.type(x);
   plane.shape[0] = plane.shape[1] = 1;
-  const Value counts =
-      sums(c.Filled(plane, 1), c.Flag("count_include_pad") ? 1 : 0);
-  const Value means = c.Apply(Fn::kDiv, {sums(x, 0), counts});
-  return AsImage(c, c.builder().CastTo(means, c.dtype(c.input(0))),
-                 c.extent(x, 1), slides);
+  Slides counted = slides;
+  for (size_t i = 0; i < slides.size() && c.Flag("count_include_pad"); ++i) {
+    plane.shape[2 + i] = plane.shape[2 + i] +
+                         std::exchange(counted[i].before, 0) +
+                         std::exchange(counted[i].after, 0);
+  }
+  Pooling sum(c, Reduction::kSum);
+  const Value counts = sum.Run({c.Filled(plane, 1)}, counted).values;
+  return c.builder().CastTo(
+      c.Apply(Fn::kDiv, {sum.Run({x}, slides).values, counts}),
+      c.dtype(c.input(0)));
 }
 
 // Each element's place in memory, with the image's axes in `storage_order`.
@@ -244,21 +421,12 @@ Value Places(NodeContext& c, Shape shape) {
 Result MaxPool(NodeContext& c) {
   GRAFT_ASSIGN_OR_RETURN(const Slides slides,
                          ReadSlides(c, c.IntList("kernel_shape")));
-  constexpr double kLeast = -std::numeric_limits<double>::infinity();
   const Value x = c.input(0);
-  const Value windows = Windows(c, x, slides, kLeast, kLeast);
-  if (c.wants(1)) {
-    const Value best = c.Reduced(windows, Reduction::kArgMax, {2});
-    const Value places = Windows(c, Places(c, c.shape(x)), slides, -1, -1);
-    // A window of the least values has its first in the padding.
-    const Value found = c.TakeAlong(places, best, 2);
-    const Value inside =
-        c.Apply(Fn::kSelect, {c.builder().Apply(Fn::kGe, found, 0), found,
-                              c.Reduced(places, Reduction::kMax, {2})});
-    c.further_outputs() = {AsImage(c, inside, c.extent(x, 1), slides)};
-  }
-  return AsImage(c, c.Reduced(windows, Reduction::kMax, {2}), c.extent(x, 1),
-                 slides);
+  const Pooled greatest =
+      Pooling(c, Reduction::kMax)
+          .Run({x, c.wants(1) ? Places(c, c.shape(x)) : Value{}}, slides);
+  if (c.wants(1)) c.further_outputs() = {greatest.places};
+  return greatest.values;
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include <absl/container/inlined_vector.h>
 
 #include <array>
+#include <mutex>
 
 #include "graft/backends/cpu/ops/ops.h"
 #include "graft/backends/cpu/vector/cursor.h"
@@ -79,6 +80,63 @@ void CopyRun(DType dtype, const Cursor& from, int64_t offset, const Cursor& to,
   });
 }
 
+// Likewise, with an offset for each element.
+void CopyEach(DType dtype, const Cursor& from, const int64_t* offsets,
+              const Cursor& to, int64_t count) {
+  VisitStorage(dtype, [&]<class S>(S) {
+    const auto* source = static_cast<const S*>(from.data());
+    auto* target = static_cast<S*>(to.data());
+    const int64_t source_stride = from.stride();
+    const int64_t target_stride = to.stride();
+    for (int64_t i = 0; i < count; ++i)
+      target[i * target_stride] = source[i * source_stride + offsets[i]];
+  });
+}
+
+// Gathers the elements from `begin` to `end`, and stops at the first bad index.
+attention::Fault PickRange(const Gather& op, Inputs inputs,
+                           const TensorRef& output, int64_t begin,
+                           int64_t end) {
+  const TensorRef& axes = inputs[1];
+  Cursor from(inputs[0], begin);
+  Cursor to(output, begin);
+  Cursors indices;
+  for (const TensorRef& index : inputs.subspan(2))
+    indices.emplace_back(index, begin);
+  std::array<int64_t, kChunk> picks;
+  std::array<int64_t, kChunk> offsets;
+  for (int64_t count = 0; begin < end; begin += count) {
+    count = std::min({from.run(), to.run(), end - begin});
+    bool varies = false;
+    for (const Cursor& at : indices) {
+      count = std::min(count, at.run());
+      varies = varies || at.stride() != 0;
+    }
+    if (varies) count = std::min(count, kChunk);
+    const int64_t distinct = varies ? count : 1;
+    std::fill_n(offsets.begin(), distinct, 0);
+    for (int axis = 0; axis < axes.rank(); ++axis) {
+      const int64_t extent = axes.shape[axis];
+      const int64_t stride = axes.strides[axis];
+      const int64_t least = op.wrap ? -extent : 0;
+      LoadRun(inputs[2 + axis].dtype, indices[axis].data(),
+              indices[axis].stride(), distinct, picks.data());
+      for (int64_t i = 0; i < distinct; ++i) {
+        const int64_t index = picks[i];
+        if (index >= extent || index < least)
+          return {.step = 1, .index = index, .extent = extent};
+        offsets[i] += (index < 0 ? index + extent : index) * stride;
+      }
+      indices[axis].Advance(count);
+    }
+    varies ? CopyEach(output.dtype, from, offsets.data(), to, count)
+           : CopyRun(output.dtype, from, offsets[0], to, count);
+    from.Advance(count);
+    to.Advance(count);
+  }
+  return {};
+}
+
 }  // namespace
 
 void Copy(const TensorRef& input, const TensorRef& output) {
@@ -134,31 +192,21 @@ void Apply(Fn fn, Inputs inputs, const TensorRef& output) {
 
 attention::Fault Pick(const Gather& op, Inputs inputs,
                       const TensorRef& output) {
-  const TensorRef& axes = inputs[1];
-  Cursor from(inputs[0]);
-  Cursor to(output);
-  Cursors indices;
-  for (const TensorRef& index : inputs.subspan(2)) indices.emplace_back(index);
-  for (int64_t left = output.size(), count = 0; left > 0; left -= count) {
-    // A run ends where any index may change.
-    count = std::min(from.run(), to.run());
-    for (const Cursor& at : indices)
-      count = std::min(count, at.stride() == 0 ? at.run() : 1);
-    int64_t offset = 0;
-    for (int axis = 0; axis < axes.rank(); ++axis) {
-      const int64_t extent = axes.shape[axis];
-      const auto index =
-          LoadAs<int64_t>(inputs[2 + axis].dtype, indices[axis].data(), 0);
-      if (index >= extent || index < (op.wrap ? -extent : 0))
-        return {.step = 1, .index = index, .extent = extent};
-      offset += (index < 0 ? index + extent : index) * axes.strides[axis];
-      indices[axis].Advance(count);
-    }
-    CopyRun(output.dtype, from, offset, to, count);
-    from.Advance(count);
-    to.Advance(count);
-  }
-  return {};
+  // The earliest range's fault is reported, whichever thread ends first.
+  std::mutex mutex;
+  attention::Fault fault{};
+  int64_t earliest = output.size();
+  RunRanges(output.size(), kElementWork, kChunk,
+            [&](int64_t begin, int64_t end) {
+              const attention::Fault found =
+                  PickRange(op, inputs, output, begin, end);
+              if (found.step == 0) return;
+              const std::scoped_lock lock(mutex);
+              if (begin > earliest) return;
+              earliest = begin;
+              fault = found;
+            });
+  return fault;
 }
 
 }  // namespace graft::cpu
