@@ -9,7 +9,8 @@ namespace graft {
 // and mask fills stay finite; so do products that feed a sine or cosine (rotary
 // angles) and constants that `dtype` cannot hold. Only the cache's inputs and
 // outputs change type. A Branch is replaced by its arm 0, and varlen_attention
-// keeps its types.
+// keeps its types. For f16 the new casts are checked, so a Session reports an
+// overflow. Weights are converted when they are first read.
 absl::StatusOr<Graph> ConvertPrecision(const Graph& graph, DType dtype);
 
 }  // namespace graft

@@ -56,6 +56,12 @@ class Passage {
     return Take(HoistSlice(out_.graph, *pipeline_.sliced_result));
   }
 
+  absl::Status Watch() {
+    if (!pipeline_.watch_overflow) return absl::OkStatus();
+    GRAFT_ASSIGN_OR_RETURN(out_.overflow, OverflowWatch::AddTo(out_.graph));
+    return absl::OkStatus();
+  }
+
   absl::Status Resolve() {
     GRAFT_ASSIGN_OR_RETURN(
         Resolved resolved,
@@ -67,7 +73,8 @@ class Passage {
     for (const auto& [name, range] : resolved.graph.symbols) {
       if (range.min == range.max) fixed[name] = range.min;
     }
-    out_ = {std::move(resolved.graph), resolved.fused_sites};
+    out_.graph = std::move(resolved.graph);
+    out_.fused_sites = resolved.fused_sites;
     for (const auto& [condition, message] : checks.checks())
       out_.checks.push_back({condition.Substitute(fixed), message});
     return absl::OkStatus();
@@ -127,6 +134,7 @@ constexpr std::array kPasses = {
     Pass{"fuse-attention", Stage::kOptimise, &Passage::Attend},
     // After attention is fused, or the slice would move into its sites.
     Pass{"hoist-slice", Stage::kOptimise, &Passage::Hoist},
+    Pass{"watch-overflow", Stage::kSpecialise, &Passage::Watch},
     Pass{"resolve-branches", Stage::kSpecialise, &Passage::Resolve},
     Pass{kFuseKernelsPass, Stage::kSpecialise, &Passage::Group},
     Pass{"inline-arms", Stage::kSpecialise, &Passage::Inline},

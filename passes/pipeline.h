@@ -8,6 +8,7 @@
 
 #include "graft/ir/size_checks.h"
 #include "graft/passes/fuse_attention.h"
+#include "graft/passes/watch_overflow.h"
 
 namespace graft {
 
@@ -23,6 +24,7 @@ struct Specialised {
   // Whether some phase may stream the weights. All then store them by column,
   // so that they share one copy.
   bool weights_by_column = false;
+  OverflowWatch overflow;
   // What arm 0 would refuse, so that arm 1 does too.
   std::vector<SizeCheck> checks;
 };
@@ -34,6 +36,7 @@ struct Pipeline {
   std::vector<FusedKernel> fused_kernels;
   std::optional<DType> precision;    // For convert-precision.
   std::optional<int> sliced_result;  // For hoist-slice.
+  bool watch_overflow = false;  // For watch-overflow, which may add a result.
   PassObserver observer;
 
   static std::vector<std::string_view> PassNames();

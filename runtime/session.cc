@@ -113,6 +113,8 @@ struct Session::State {
   Graph graph;  // Its symbols' ranges are the planned ones.
   std::vector<Remark> remarks;
   std::vector<Buffer> buffers;  // The inputs, then the outputs.
+  std::vector<std::pair<std::string, Type>> outputs;
+  OverflowWatch overflow;
   std::unique_ptr<Plan> plan;
   std::optional<SymbolValues> last_sizes;
 };
@@ -127,10 +129,11 @@ absl::StatusOr<Session> Session::Create(Graph graph,
                                         const SessionOptions& options) {
   GRAFT_RETURN_IF_ERROR(CheckBounds(graph, options.bounds));
   const Phase phase{kRunPhase, options.bounds};
-  const Pipeline pipeline = PipelineFor(
+  Pipeline pipeline = PipelineFor(
       device->info(),
       {.arm = options.arm, .phases = {phase}, .fusions = options.fusions},
       options.observer);
+  pipeline.watch_overflow = true;
   GRAFT_ASSIGN_OR_RETURN(std::vector<Remark> remarks, pipeline.Optimise(graph));
   GRAFT_ASSIGN_OR_RETURN(const Specialised planned,
                          pipeline.Specialise(graph, phase));
@@ -161,6 +164,10 @@ absl::StatusOr<Session> Session::CreateAsIs(const Specialised& planned,
   }
   GRAFT_ASSIGN_OR_RETURN(
       state->plan, Plan::Create(planned, layout, state->buffers, *device));
+  for (size_t i = 0; i < graph.result_names.size(); ++i)
+    state->outputs.emplace_back(graph.result_names[i],
+                                graph.body.type(graph.body.results[i]));
+  state->overflow = planned.overflow;
   state->device = std::move(device);
   state->graph = graph;
   return Session(std::move(state));
@@ -195,13 +202,13 @@ absl::StatusOr<TensorMap> Session::Run(const TensorMap& inputs) {
   GRAFT_RETURN_IF_ERROR(state_->plan->Launch(sizes));
   GRAFT_RETURN_IF_ERROR(state_->plan->Wait());
   TensorMap outputs;
-  for (size_t i = 0; i < graph.result_names.size(); ++i) {
-    const Type& type = graph.body.type(graph.body.results[i]);
-    Tensor& tensor = outputs[graph.result_names[i]] =
+  for (const auto& [name, type] : state_->outputs) {
+    Tensor& tensor = outputs[name] =
         Tensor(type.dtype, Evaluate(type.shape, sizes));
     GRAFT_RETURN_IF_ERROR(device.Read(tensor.mutable_data(), (buffer++)->get(),
                                       tensor.byte_size()));
   }
+  GRAFT_RETURN_IF_ERROR(state_->overflow.Check(outputs));
   state_->last_sizes = sizes;
   return outputs;
 }

@@ -44,7 +44,8 @@ class Session {
   ~Session();
 
   // An integer or boolean input may come in another such type if its values
-  // survive the conversion. The session stays usable after an error.
+  // survive the conversion. A graph that ConvertPrecision narrowed to f16 fails
+  // if it overflows. The session stays usable after an error.
   absl::StatusOr<TensorMap> Run(const TensorMap& inputs);
 
   // Repeats the last Run, which must have succeeded, for some milliseconds.

@@ -2,7 +2,6 @@
 #include <absl/strings/str_split.h>
 
 #include "graft/frontends/open_files.h"
-#include "graft/frontends/safetensors.h"
 #include "graft/ir/storage.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
@@ -38,6 +37,23 @@ absl::Status ConvertInputs(TensorMap& inputs, const Graph& model,
           Quote(name), tensor.LargestFinite());
     }
     tensor = tensor.Cast(dtype);
+  }
+  return absl::OkStatus();
+}
+
+// ONNX lets an input stand in for an initializer. Here that is a constant.
+absl::Status CheckNoneIsConstant(const TensorMap& inputs, const Graph& model) {
+  for (const Node& node : model.body.nodes) {
+    const auto given =
+        node.Is<Constant>() ? inputs.find(node.name) : inputs.end();
+    if (given == inputs.end() || model.FindParameter(node.name).valid() ||
+        model.FindResult(node.name).valid() ||
+        given->second == node.As<Constant>()->value)
+      continue;
+    return InvalidArgument(
+        "input {} differs from the model's constant of that name, which it "
+        "cannot replace",
+        Quote(node.name));
   }
   return absl::OkStatus();
 }
@@ -110,15 +126,6 @@ absl::StatusOr<Graph> WithPrecision(Graph graph, const Arguments& arguments) {
       .Convert(std::move(graph));
 }
 
-absl::StatusOr<std::optional<TensorMap>> ReadInputs(const Arguments& arguments,
-                                                    const Graph& model,
-                                                    const Graph& converted) {
-  if (!arguments.inputs) return std::nullopt;
-  GRAFT_ASSIGN_OR_RETURN(TensorMap inputs, ReadSafetensors(*arguments.inputs));
-  GRAFT_RETURN_IF_ERROR(ConvertInputs(inputs, model, converted));
-  return inputs;
-}
-
 absl::StatusOr<ChosenModel> OpenChosenModel(const Arguments& arguments,
                                             const StandIn& stand_in) {
   ChosenModel chosen;
@@ -130,6 +137,7 @@ absl::StatusOr<ChosenModel> OpenChosenModel(const Arguments& arguments,
   GRAFT_ASSIGN_OR_RETURN(chosen.inputs,
                          OpenSafetensors(*arguments.inputs, chosen.files));
   for (const auto& [name, tensor] : *chosen.inputs) tensor.data();
+  GRAFT_RETURN_IF_ERROR(CheckNoneIsConstant(*chosen.inputs, model));
   GRAFT_RETURN_IF_ERROR(ConvertInputs(*chosen.inputs, model, chosen.graph));
   return chosen;
 }

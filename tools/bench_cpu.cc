@@ -5,7 +5,6 @@
 
 #include "graft/backends/cpu/vector/vector.h"
 #include "graft/bench/cpu.h"
-#include "graft/frontends/model_file.h"
 #include "graft/ir/support/parallel.h"
 #include "graft/ir/support/status.h"
 #include "graft/tools/output.h"
@@ -88,10 +87,10 @@ class CpuReport {
   }
 
   absl::Status AddModel(const Arguments& arguments) {
-    GRAFT_ASSIGN_OR_RETURN(Graph model, LoadModel(arguments.model));
-    if (arguments.dtype != Name(DType::kF32)) {
-      GRAFT_ASSIGN_OR_RETURN(model, WithPrecision(std::move(model), arguments));
-    }
+    Arguments wanted = arguments;
+    if (wanted.dtype == Name(DType::kF32)) wanted.dtype.clear();
+    GRAFT_ASSIGN_OR_RETURN(const ChosenModel chosen, ReadChosenModel(wanted));
+    const Graph& model = chosen.graph;
     const int64_t context = arguments.context;
     std::vector<Row> table = {
         {"", "prompt", "tokens/s", "a token", "tokens/s"}};

@@ -97,12 +97,6 @@ bool WritesToStdout(const Arguments& arguments);
 // Prints the graph to stderr after the passes of --dump-after.
 PassObserver Dumper(const Arguments& arguments);
 
-// The file of --inputs, if there is one. It has the types of `model`, and the
-// result those that --dtype gave to `converted`.
-absl::StatusOr<std::optional<TensorMap>> ReadInputs(const Arguments& arguments,
-                                                    const Graph& model,
-                                                    const Graph& converted);
-
 // The model in the precision that --dtype asks for.
 absl::StatusOr<Graph> WithPrecision(Graph graph, const Arguments& arguments);
 

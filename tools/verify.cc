@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "graft/frontends/model_file.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 #include "graft/tools/commands.h"
@@ -167,9 +166,9 @@ absl::Status VerifyArms(const Arguments& arguments) {
   GRAFT_ASSIGN_OR_RETURN(VerifyOptions options, ParseRequest(arguments));
   GRAFT_ASSIGN_OR_RETURN(const std::shared_ptr<Device> device,
                          ChosenDevice(arguments));
-  GRAFT_ASSIGN_OR_RETURN(const Graph model, LoadModel(arguments.model));
-  GRAFT_ASSIGN_OR_RETURN(const Graph graph, WithPrecision(model, arguments));
-  GRAFT_ASSIGN_OR_RETURN(options.inputs, ReadInputs(arguments, model, graph));
+  GRAFT_ASSIGN_OR_RETURN(const ChosenModel model, ReadChosenModel(arguments));
+  const Graph& graph = model.graph;
+  options.inputs = model.inputs;
   options.fusions = ChosenFusions(arguments);
   options.phases =
       DefaultPhases(graph, arguments.capacity.value_or(kMaxSymbolValue));

@@ -108,7 +108,9 @@ class Converter {
     }
     const std::optional<Value> weight =
         dtype == half_ ? AsWeight(value) : std::nullopt;
-    return weight ? *weight : b_.CastTo(value, dtype);
+    if (weight) return *weight;
+    // bf16 has the range of f32.
+    return b_.Add(Cast{dtype, half_ == DType::kF16}, {value});
   }
 
   bool IsUnfitWeight(Value source) {

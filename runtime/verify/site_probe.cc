@@ -3,6 +3,7 @@
 #include <set>
 
 #include "graft/ir/support/status.h"
+#include "graft/passes/watch_overflow.h"
 #include "graft/runtime/session.h"
 
 namespace graft {
@@ -77,6 +78,7 @@ absl::StatusOr<SiteProbe> CutOut(const Graph& model, const Site& site,
   GRAFT_ASSIGN_OR_RETURN(
       probe.graph, SubstituteSymbols(symbolic, {sizes.begin(), sizes.end()}));
   probe.graph.symbols.clear();
+  Uncheck(probe.graph.body);
   return probe;
 }
 

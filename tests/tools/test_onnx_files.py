@@ -125,7 +125,11 @@ def test_tensor_in_typed_fields(graft, dtype):
 
 def test_initializer_may_be_listed_as_an_input(graft):
     model = make_model([node("Add", "x,w")], INPUTS | {"w": WEIGHTS}, {"w": WEIGHTS})
-    assert_adds_weights(graft, graft.save(model))
+    path = graft.save(model)
+    assert_adds_weights(graft, path)
+    graft.run(path, INPUTS | {"w": WEIGHTS})
+    other = graft.run_arguments(path, INPUTS | {"w": WEIGHTS + 1})
+    assert 'input "w" differs from the model\'s constant' in graft.error(*other)
 
 
 def test_unsupported_ops_are_listed_at_once(graft):
