@@ -62,7 +62,6 @@ def test_help_and_version(graft):
         (["explain", TINY_LLAMA, "--arm", "0=fast"], '"fast" is not one of auto'),
         (["explain", TINY_LLAMA, *SM_90, "--kernel", "x"], "there are: "),
         (["explain", TINY_LLAMA, *SM_90, "--arm", "measured"], "a real device"),
-        (["explain", TINY_LLAMA, "--size", "new=3"], "need --arm measured"),
         (["verify", TINY_LLAMA, "--size", "3"], "of the form NAME=N"),
         (["verify", TINY_LLAMA, "--size", "n=3"], "it has: batch, new, past"),
         (["verify", TINY_LLAMA, "--size", "new=9", "--capacity", "8"], "in 1..8"),
@@ -113,8 +112,9 @@ def test_explain_for_an_assumed_gpu(graft):
 
 def test_require_fused_fails_with_1(graft):
     cpu = ["explain", TINY_LLAMA, "--target", "cpu", "--require-fused"]
-    assert graft.json(*cpu, code=1)["sites"][0]["remedy"] == "pass --arm fused"
-    graft(*cpu, "--arm", "fused")
+    graft(*cpu)
+    near_miss = graft.save(attention(axis=0, name="softmax"))
+    assert not graft.json("explain", near_miss, *cpu[2:], code=1)["sites"][0]["fused"]
     plain = graft.save(make_model([node("Relu", "x")], {"x": floats(1)}))
     assert (
         graft.json("explain", plain, *SM_90, "--require-fused", code=1)["sites"] == []
@@ -132,7 +132,7 @@ def test_near_miss_is_explained_with_its_name_escaped(graft):
     assert "\x1b" not in text
 
 
-@pytest.mark.parametrize("arm, fused", [("auto", 0), ("decomposed", 0), ("fused", 2)])
+@pytest.mark.parametrize("arm, fused", [("auto", 2), ("decomposed", 0), ("fused", 2)])
 def test_run_matches_the_onnx_reference(graft, arm, fused):
     inputs = llama_inputs()
     outputs = graft.run(TINY_LLAMA, inputs, "--arm", arm)
@@ -163,7 +163,7 @@ def test_failed_run_keeps_the_earlier_output(graft):
 def test_graph_for_cuda_gives_the_same_bytes_on_a_cpu(graft):
     graft("opt", TINY_LLAMA, *SM_90, "-o", "for gpu.gir")
     assert (graft.folder / "for gpu.gir").read_text().count("= branch(") == 2
-    original = graft.run(TINY_LLAMA, llama_inputs())
+    original = graft.run(TINY_LLAMA, llama_inputs(), "--arm", "decomposed")
     for name, value in graft.run("for gpu.gir", llama_inputs()).items():
         assert value.tobytes() == original[name].tobytes()
 
@@ -275,7 +275,8 @@ def test_pins_are_baked_into_the_graph(graft):
 
 def test_pins_reach_the_decoder(graft):
     (first, _) = graft.json("explain", TINY_LLAMA)["sites"]
-    for flags in (["--arm", "1=fused"], ["--kernel", first["node"] + "=cpu_flash"]):
+    kernel = ["--kernel", first["node"] + "=cpu_flash", "--arm", "1=decomposed"]
+    for flags in (["--arm", "decomposed", "--arm", "1=fused"], kernel):
         report = graft.json("generate", TINY_LLAMA, *GENERATE, *CPU, *flags)
         assert (report["tokens"], report["fused_sites"]) == (GREEDY, 1)
 
