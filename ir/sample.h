@@ -25,9 +25,12 @@ struct Sample {
   static constexpr int kArity = 6;
   enum Operand : uint8_t { kLogits, kTemperature, kTopP, kTopK, kSeed, kDraw };
   Dim offset;
+  // A row with NaN or +inf, as an overflow leaves them, gives -1 too.
+  bool strict = false;
 
   static constexpr auto Attributes() {
-    return std::tuple{Attribute{"offset", &Sample::offset}};
+    return std::tuple{Attribute{"offset", &Sample::offset},
+                      Attribute{"strict", &Sample::strict}};
   }
   absl::StatusOr<Type> Infer(OperandTypes operands) const;
 };

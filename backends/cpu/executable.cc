@@ -50,7 +50,7 @@ class StepRunner {
   }
 
   void operator()(const Sample& op) const {
-    SampleRows(in_, op.offset.Evaluate(sizes_).value_or(0), out_);
+    SampleRows(op, in_, op.offset.Evaluate(sizes_).value_or(0), out_);
   }
 
   void operator()(const FusedRegion&) {

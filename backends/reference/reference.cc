@@ -249,10 +249,12 @@ class Element {
     const auto integer = [&](Sample::Operand i) {
       return static_cast<int64_t>(number(i));
     };
+    const std::vector<double> logits = Line(in_[Sample::kLogits], {row, 0}, 1);
+    const auto overflowed = [](double x) { return !(x < HUGE_VAL); };
+    if (op.strict && std::ranges::any_of(logits, overflowed)) return -1;
     return static_cast<double>(
-        TokenAt(Chances(Line(in_[Sample::kLogits], {row, 0}, 1),
-                        number(Sample::kTemperature), number(Sample::kTopP),
-                        integer(Sample::kTopK)),
+        TokenAt(Chances(logits, number(Sample::kTemperature),
+                        number(Sample::kTopP), integer(Sample::kTopK)),
                 Uniform(integer(Sample::kSeed),
                         integer(Sample::kDraw) + Number(op.offset))));
   }

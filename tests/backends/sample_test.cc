@@ -74,7 +74,8 @@ class SampleTest : public DeviceTest {
     add("seed", &Setting::seed);
     add("draw", &Setting::draw);
     const Tensor tokens =
-        Run(Must(b.Finish({{"tokens", b.Add(Sample{kOffset}, operands)}})),
+        Run(Must(b.Finish(
+                {{"tokens", b.Add(Sample{kOffset, strict_}, operands)}})),
             inputs)
             .at("tokens");
     const auto* first = static_cast<const int64_t*>(tokens.data());
@@ -103,6 +104,8 @@ class SampleTest : public DeviceTest {
                          s.temperature, s.top_p, s.top_k);
     }
   }
+
+  bool strict_ = false;
 };
 
 Setting RandomSetting(Random& random, int64_t vocabulary) {
@@ -190,6 +193,20 @@ TEST_P(SampleTest, TiesAndSpecialValues) {
   EXPECT_EQ(Seen({kInfinity, 9, kInfinity}, {1, 0.9}), (Set{0, 2}));
   EXPECT_EQ(Seen({kNan, -kInfinity}, {0}), Set{-1});
   EXPECT_EQ(Seen({kNan, -kInfinity}, {1, 0.5, 2}), Set{-1});
+}
+
+TEST_P(SampleTest, StrictPickRefusesWhatAnOverflowLeaves) {
+  strict_ = true;
+  for (const Setting& setting : {Setting{.temperature = 0}, Setting{}}) {
+    for (const double odd : {kNan, kInfinity, -kInfinity}) {
+      std::vector<double> logits(700, -kInfinity);
+      logits[3] = 1;
+      logits[650] = odd;
+      EXPECT_EQ(
+          Pick(Tensor::FromDoubles(DType::kF16, {1, 700}, logits), {setting}),
+          Ints{odd == -kInfinity ? 3 : -1});
+    }
+  }
 }
 
 TEST_P(SampleTest, ReadsStridedLogits) {

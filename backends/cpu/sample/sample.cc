@@ -6,7 +6,6 @@
 
 #include "graft/backends/calls/sample_rules.h"
 #include "graft/backends/cpu/vector/vector.h"
-#include "graft/ir/sample.h"
 #include "graft/ir/support/parallel.h"
 
 namespace graft::cpu {
@@ -18,10 +17,15 @@ constexpr float kLowest = std::numeric_limits<float>::lowest();
 class RowSampler {
  public:
   int64_t Pick(const TensorRef& logits, int64_t row,
-               const sampling::Settings& settings, int64_t offset) {
+               const sampling::Settings& settings, int64_t offset,
+               bool strict) {
     logits_.resize(logits.shape[1]);
     Widen(logits.dtype, logits.At(row * logits.strides[0]), logits.strides[1],
           logits.shape[1], logits_.data());
+    if (strict && std::ranges::any_of(logits_, [](float logit) {
+          return !(logit <= -kLowest);
+        }))
+      return sampling::kNoToken;
     int64_t first = sampling::kNoToken;
     float greatest = -std::numeric_limits<float>::infinity();
     for (int64_t i = 0; i < std::ssize(logits_); ++i) {
@@ -121,8 +125,8 @@ T& Entry(const TensorRef& tensor, int64_t row) {
 
 }  // namespace
 
-void SampleRows(std::span<const TensorRef> inputs, int64_t offset,
-                const TensorRef& output) {
+void SampleRows(const Sample& op, std::span<const TensorRef> inputs,
+                int64_t offset, const TensorRef& output) {
   ParallelFor(output.size(), [&](size_t row) {
     thread_local RowSampler sampler;
     Entry<int64_t>(output, row) =
@@ -132,7 +136,7 @@ void SampleRows(std::span<const TensorRef> inputs, int64_t offset,
                       Entry<int64_t>(inputs[Sample::kTopK], row),
                       Entry<int64_t>(inputs[Sample::kSeed], row),
                       Entry<int64_t>(inputs[Sample::kDraw], row)},
-                     offset);
+                     offset, op.strict);
   });
 }
 

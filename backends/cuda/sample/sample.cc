@@ -90,6 +90,7 @@ Launcher SampleLauncher(const Step& step, const Program& program) {
       FloorDiv(logits.shape[1] + (kLogitsPerTile - 1), kLogitsPerTile);
   ConfigText config;
   config.AddTypes({{"Logit", logits.dtype}});
+  config.AddFlags({{"Strict", std::get<Sample>(step.op).strict}});
   return {.sources = {EntrySource({"sample/sample", "SampleRows<Config>",
                                    "SampleLaunch", kSampleThreads},
                                   config)},

@@ -22,7 +22,7 @@ struct TilePart {
   }
 };
 
-template <class Logit>
+template <class Logit, bool kStrict>
 class RowSampler {
  public:
   RowSampler(const SampleLaunch& launch, int row)
@@ -64,9 +64,10 @@ class RowSampler {
   template <class Write>
   void Pick(Int64 offset, Write write) {
     const int first = FindGreatest();
-    if (greatest_ < kLowestFloat || settings_.greedy()) {
-      if (threadIdx.x == 0)
-        write(greatest_ < kLowestFloat ? sampling::kNoToken : first);
+    const bool none =
+        greatest_ < kLowestFloat || (kStrict && greatest_ == Infinity());
+    if (none || settings_.greedy()) {
+      if (threadIdx.x == 0) write(none ? sampling::kNoToken : first);
       return;
     }
     Cut cut{kLowestFloat, static_cast<unsigned>(vocabulary_), false};
@@ -81,7 +82,7 @@ class RowSampler {
     return tile * kLogitsPerTile + Lane() * kLogitsPerLane;
   }
 
-  // NaN, and what lies past the end, is -inf.
+  // What lies past the end is -inf. So is NaN, or +inf if that is refused.
   TilePart Load(int tile) const {
     const int first = FirstToken(tile);
     const Logit* from = logits_ + first * stride_;
@@ -107,7 +108,8 @@ class RowSampler {
       }
     }
 #pragma unroll
-    for (float& x : part.at) x = fmaxf(x, -Infinity());
+    for (float& x : part.at)
+      x = kStrict ? fminf(x, Infinity()) : fmaxf(x, -Infinity());
     return part;
   }
 
@@ -303,7 +305,7 @@ void SampleRows(const SampleLaunch& launch) {
   AwaitPreviousKernel(row, block);
   const Int64 live = launch.live != nullptr ? *launch.live : 0;
   const bool faulted = launch.fault->step != 0;
-  RowSampler<typename Config::Logit> sampler(launch, row);
+  RowSampler<typename Config::Logit, Config::kStrict> sampler(launch, row);
   sampler.Summarise(block, launch.blocks_per_row);
   __syncthreads();
   if (launch.blocks_per_row > 1) {
