@@ -8,6 +8,7 @@
 #include "graft/bench/suites.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
+#include "graft/runtime/decode/check_tokens.h"
 #include "graft/runtime/decode/step_runner.h"
 
 namespace graft::bench {
@@ -18,7 +19,7 @@ constexpr int kRounds = 7;
 // A larger read streams at the same rate, and might not fit beside the model.
 constexpr int64_t kMaxReadBytes = int64_t{2} << 30;
 
-// What a step reads of the weights and the caches. Of a table, a gather reads
+// What a launch reads of the weights and the caches. Of a table, a gather reads
 // only some rows, which are left out.
 int64_t BytesOf(const Step& step, const Program& program,
                 const SymbolValues& sizes) {
@@ -49,7 +50,7 @@ int64_t BytesOf(const Step& step, const Program& program,
   return total;
 }
 
-// The same for the steps that do the same work in each layer.
+// The same for the launches that do the same work in each layer.
 std::string KernelOf(const Step& step) {
   const auto* fused = std::get_if<FusedRegion>(&step.op);
   if (fused == nullptr) {
@@ -72,21 +73,42 @@ std::string KernelOf(const Step& step) {
                      Join(columns, " + "));
 }
 
-absl::StatusOr<double> TimeSteps(Decoder& decoder, int64_t length) {
+struct Timed {
+  double time = 0;                // Of a step.
+  std::vector<Tokens> sequences;  // Which every round gave.
+};
+
+// Each row has its own prompt, so that a mix-up of rows shows in the tokens.
+absl::StatusOr<Timed> TimeSteps(Decoder decoder, int64_t length) {
+  std::vector<Tokens> prompts(decoder.sequences().size(), Tokens(length));
+  std::mt19937_64 random(prompts.size());
+  const int64_t vocabulary = decoder.stats().vocabulary;
+  for (Tokens& prompt : prompts) {
+    for (int64_t& token : prompt)
+      token = static_cast<int64_t>(random() % vocabulary);
+  }
+  GRAFT_RETURN_IF_ERROR(decoder.FeedEach(prompts));
+  Timed result;
   std::array<double, kRounds> times = {};
-  for (double& time : times) {
-    for (int64_t row = 0; row < std::ssize(decoder.sequences()); ++row)
-      GRAFT_RETURN_IF_ERROR(decoder.RollBack(row, length));
+  for (int round = 0; round < kRounds; ++round) {
+    // The first token stays, so that each round runs the very same steps.
+    if (round == 0) GRAFT_RETURN_IF_ERROR(decoder.Generate(2).status());
+    for (int64_t row = 0; row < std::ssize(prompts); ++row)
+      GRAFT_RETURN_IF_ERROR(decoder.RollBack(row, length + 1));
     // After this, each token takes one step.
     GRAFT_RETURN_IF_ERROR(decoder.Generate(1).status());
     const auto start = std::chrono::steady_clock::now();
     GRAFT_RETURN_IF_ERROR(decoder.Generate(kTimedTokens).status());
-    time = std::chrono::duration<double, std::micro>(
-               std::chrono::steady_clock::now() - start)
-               .count();
+    times[round] = std::chrono::duration<double, std::micro>(
+                       std::chrono::steady_clock::now() - start)
+                       .count();
+    if (round > 0 && decoder.sequences() != result.sequences)
+      return absl::DataLossError("the same steps gave other tokens");
+    result.sequences = decoder.sequences();
   }
   std::ranges::sort(times);
-  return times[kRounds / 2] / kTimedTokens;
+  result.time = times[kRounds / 2] / kTimedTokens;
+  return result;
 }
 
 absl::StatusOr<double> ReadRate(Harness& harness, int64_t bytes) {
@@ -110,22 +132,21 @@ absl::StatusOr<StepResult> MeasureStep(int gpu, const Graph& model,
   options.capacity = std::max(options.capacity, length + kTimedTokens + 1);
   GRAFT_ASSIGN_OR_RETURN(Decoder decoder,
                          Decoder::Create(model, device, options));
-  std::mt19937_64 random(options.batch);
-  Tokens prompt(length);
-  for (int64_t& token : prompt)
-    token = static_cast<int64_t>(random() % decoder.stats().vocabulary);
-  GRAFT_RETURN_IF_ERROR(decoder.Feed(prompt));
-  StepResult result{.context = length + kTimedTokens / 2};
-  GRAFT_ASSIGN_OR_RETURN(result.time, TimeSteps(decoder, length));
+  GRAFT_ASSIGN_OR_RETURN(Timed timed, TimeSteps(std::move(decoder), length));
+  StepResult result{.context = length + kTimedTokens / 2, .time = timed.time};
+  GRAFT_ASSIGN_OR_RETURN(
+      result.checked_tokens,
+      CheckGreedyTokens(model, device, timed.sequences, length));
 
+  GRAFT_ASSIGN_OR_RETURN(const DecoderModel proved,
+                         DecoderModel::From(model, options));
   GRAFT_ASSIGN_OR_RETURN(const std::unique_ptr<StepRunner> runner,
-                         StepRunner::Create(model, device, options));
+                         StepRunner::Create(proved, device, options));
   const Program& program = runner->decode_program();
   std::vector<double> times;
   if (settings.profile) {
-    std::vector<Tokens> sequences = decoder.sequences();
-    for (Tokens& sequence : sequences) sequence.resize(result.context);
-    GRAFT_ASSIGN_OR_RETURN(times, runner->ProfileLastStep(sequences));
+    for (Tokens& sequence : timed.sequences) sequence.resize(result.context);
+    GRAFT_ASSIGN_OR_RETURN(times, runner->ProfileLastStep(timed.sequences));
   }
   times.resize(program.steps.size());
   for (size_t i = 0; i < times.size(); ++i) {

@@ -116,6 +116,7 @@ struct StepResult {
   double time = 0;          // Microseconds a greedy step, by the host's clock.
   int64_t bytes = 0;        // Of weights and caches.
   double bytes_per_us = 0;  // Of a kernel that only reads.
+  int64_t checked_tokens = 0;  // Of those that the timed steps gave.
   std::vector<KernelProfile> kernels;
 };
 

@@ -1,9 +1,11 @@
 // The decode loop, for a batch of sequences.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "graft/backends/fusion.h"
@@ -19,7 +21,8 @@ struct DecoderOptions {
   // Tokens that the KV cache holds for each sequence. A cache of fixed size
   // overrides it.
   int64_t capacity = 2048;
-  // Longer prompts are fed in parts of this many tokens, to bound memory.
+  // Longer prompts are fed in parts of this many tokens, to bound memory, if
+  // that is proved to change nothing.
   int64_t prompt_chunk = 512;
   // The number of sequences.
   int64_t batch = 1;
@@ -56,18 +59,40 @@ struct DecoderStats {
   // Sites that run arm 1.
   int prompt_fused_sites = 0;
   int decode_fused_sites = 0;
-  // Positions that the model has been run on, each for the whole batch.
+  // Positions that the model has been run on, each for all the sequences that
+  // ran together.
   int64_t positions = 0;
   // CUDA graphs recorded: one for the steps with padding, one for the others.
   int64_t recordings = 0;
   // On the device since Create returned, by any of its users.
   int64_t allocations = 0;
   int64_t kernel_loads = 0;
+  // Whether the latest work ran each sequence on its own.
+  bool ran_apart = false;
 };
+
+// A slower way that a decoder takes, where the faster one is not proved to give
+// the same tokens.
+struct Precaution {
+  enum class Kind : uint8_t {
+    kWholePrompt,  // Each Feed runs the whole sequence, in one part.
+    kRowsApart,    // Each sequence runs on its own.
+    kNoPadding,    // Each does if their lengths differ.
+    kRecompute,    // The cache is computed again at some lengths.
+  };
+
+  Kind kind = Kind::kWholePrompt;
+  std::string text;  // The way, and the node that calls for it.
+};
+
+constexpr auto EnumNames(Precaution::Kind) {
+  return std::array{"whole_prompt", "rows_apart", "no_padding", "recompute"};
+}
 
 // The model has the Hugging Face names: input_ids and logits, and any of
 // attention_mask, position_ids, and past_key_values.* with present.*.
-// A call that fails, as on a full cache, leaves the sequences as they were.
+// A call that fails, as on a full cache, leaves the sequences as they were. One
+// that is interrupted keeps the tokens that `on_token` has been given.
 // Not thread-safe.
 class Decoder {
  public:
@@ -81,8 +106,8 @@ class Decoder {
 
   // Adds the same tokens to every sequence.
   absl::Status Feed(std::span<const int64_t> tokens);
-  // Adds tokens[i] to sequence i. The lengths may differ if the model takes
-  // padding, but no sequence may stay empty.
+  // Adds tokens[i] to sequence i. The lengths may differ, but no sequence may
+  // stay empty.
   absl::Status FeedEach(std::span<const Tokens> tokens);
 
   // Adds up to `count` tokens to each sequence, and returns them. The cache
@@ -101,7 +126,11 @@ class Decoder {
   // All that was fed and generated.
   const std::vector<Tokens>& sequences() const;
   DecoderStats stats() const;
+  // Of attention, and of a step's other fusions.
   const std::vector<Remark>& remarks() const;
+  const std::vector<Remark>& fusions() const;
+  // Empty for most models.
+  const std::vector<Precaution>& precautions() const;
 
  private:
   class State;

@@ -2,7 +2,6 @@
 #include <random>
 
 #include "graft/bench/suites.h"
-#include "graft/frontends/model_file.h"
 #include "graft/ir/support/status.h"
 #include "graft/tools/commands.h"
 #include "graft/tools/output.h"
@@ -22,7 +21,7 @@ class RandomWeights {
         !Range{0, kMaxElements}.Contains(count.offset()))
       return InvalidArgument("--random-weights cannot make up {}",
                              type.ToString());
-    first_ = (first_ + kStep) % kSlack;
+    first_ = (first_ + kStride) % kSlack;
     Tensor& pool = pools_[{dtype, shape.size() < 2}];
     if (pool.size() < count.offset() + kSlack)
       pool = Pool(dtype, count.offset() + kSlack, shape.size() < 2 ? 1 : 0.02);
@@ -35,7 +34,7 @@ class RandomWeights {
 
  private:
   static constexpr int64_t kMaxElements = int64_t{1} << 32;
-  static constexpr int64_t kStep = 32;
+  static constexpr int64_t kStride = 32;
   static constexpr int64_t kSlack = 1 << 20;
   // A prime, so that no two rows of a matrix are alike.
   static constexpr int64_t kPeriod = 1'000'003;
@@ -81,14 +80,14 @@ void PrintProfile(const bench::StepResult& result) {
 absl::Status BenchStep(const DeviceInfo& gpu, const Arguments& arguments) {
   GRAFT_ASSIGN_OR_RETURN(const VerifyOptions request, ParseRequest(arguments));
   GRAFT_ASSIGN_OR_RETURN(
-      Graph graph,
-      LoadModel(arguments.model,
-                arguments.random_weights ? StandIn(RandomWeights()) : nullptr));
-  GRAFT_ASSIGN_OR_RETURN(graph, WithPrecision(std::move(graph), arguments));
+      const ChosenModel model,
+      ReadChosenModel(arguments, arguments.random_weights
+                                     ? StandIn(RandomWeights())
+                                     : nullptr));
   GRAFT_ASSIGN_OR_RETURN(
       const bench::StepResult result,
       In(arguments.model,
-         bench::MeasureStep(gpu.ordinal, graph,
+         bench::MeasureStep(gpu.ordinal, model.graph,
                             {{.arm = request.arm,
                               .capacity = arguments.capacity.value_or(1),
                               .batch = arguments.batch,
@@ -113,6 +112,7 @@ absl::Status BenchStep(const DeviceInfo& gpu, const Arguments& arguments) {
                {"read_us", read},
                {"graft_us", result.time},
                {"launches", launches},
+               {"checked_tokens", result.checked_tokens},
                {"kernels", kernels}});
     return absl::OkStatus();
   }
@@ -120,10 +120,12 @@ absl::Status BenchStep(const DeviceInfo& gpu, const Arguments& arguments) {
       "A decode step on {}, batch {}, {} tokens of context\n\n"
       "{:.0f} us in {} launches, {:.0f} tokens/s\n"
       "{:.0f} us to read its {:.0f} MB of weights and cache; the step takes "
-      "{:.2f} times that\n",
+      "{:.2f} times that\n"
+      "{} of its tokens were checked against the model with nothing fused\n",
       gpu.name, arguments.batch, result.context, result.time, launches,
       1e6 * static_cast<double>(arguments.batch) / result.time, read,
-      static_cast<double>(result.bytes) / 1e6, result.time / read);
+      static_cast<double>(result.bytes) / 1e6, result.time / read,
+      result.checked_tokens);
   if (arguments.profile) PrintProfile(result);
   return absl::OkStatus();
 }

@@ -6,7 +6,6 @@
 #include <bit>
 #include <chrono>
 
-#include "graft/frontends/model_file.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 #include "graft/runtime/decoder.h"
@@ -106,8 +105,8 @@ absl::StatusOr<Decoder> Load(const Arguments& arguments,
                              const std::vector<Tokens>& prompts,
                              const std::shared_ptr<Device>& device) {
   GRAFT_ASSIGN_OR_RETURN(const VerifyOptions request, ParseRequest(arguments));
-  GRAFT_ASSIGN_OR_RETURN(Graph graph, LoadModel(arguments.model));
-  GRAFT_ASSIGN_OR_RETURN(graph, WithPrecision(std::move(graph), arguments));
+  GRAFT_ASSIGN_OR_RETURN(const ChosenModel model, ReadChosenModel(arguments));
+  const Graph& graph = model.graph;
   const int64_t longest =
       std::ssize(*std::ranges::max_element(prompts, {}, &Tokens::size));
   DecoderOptions options{.arm = request.arm,
@@ -178,6 +177,9 @@ Json Report(const Decoder& decoder, const std::vector<Tokens>& added,
         !tokens.empty() && std::ranges::count(options.stop, tokens.back()) > 0;
     sequences.push_back({{"tokens", tokens}, {"stopped", stopped}});
   }
+  Json precautions = Json::array();
+  for (const Precaution& each : decoder.precautions())
+    precautions.push_back({{"kind", Name(each.kind)}, {"text", each.text}});
   const DecoderStats stats = decoder.stats();
   return {{"tokens", added[0]},
           {"sequences", sequences},
@@ -191,6 +193,8 @@ Json Report(const Decoder& decoder, const std::vector<Tokens>& added,
           {"sites", decoder.remarks().size()},
           {"fused_sites", stats.decode_fused_sites},
           {"prompt_fused_sites", stats.prompt_fused_sites},
+          {"precautions", precautions},
+          {"ran_apart", stats.ran_apart},
           {"cuda_graphs", stats.recordings},
           {"allocations", stats.allocations},
           {"kernel_loads", stats.kernel_loads},
@@ -224,6 +228,8 @@ absl::Status Generate(const Arguments& arguments) {
   if (arguments.json) {
     PrintJson(Report(decoder, added, options, where, timings));
   } else {
+    for (const Precaution& precaution : decoder.precautions())
+      fmt::print(stderr, "note: {}\n", precaution.text);
     fmt::print(stderr,
                "{}: {} of {} sites fused; load {:.0f} ms, prompt {:.1f} ms, "
                "{:.0f} tokens/s\n",

@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "graft/ir/support/status.h"
-#include "graft/runtime/decode/step_runner.h"
+#include "graft/runtime/decode/generation.h"
 
 namespace graft {
 namespace {
@@ -28,90 +28,6 @@ absl::Status CheckOptions(const DecoderOptions& options) {
   return absl::OkStatus();
 }
 
-// One call of Generate, whose tokens go to the end of `sequences`.
-class Generation {
- public:
-  Generation(StepRunner& runner, std::vector<Tokens>& sequences, int64_t count,
-             const GenerateOptions& options)
-      : runner_(runner),
-        sequences_(sequences),
-        options_(options),
-        first_(Longest(sequences)),
-        end_(first_ + count),
-        ended_(sequences.size()) {}
-
-  absl::Status Run() {
-    GRAFT_RETURN_IF_ERROR(runner_.Begin(sequences_, options_.sampling));
-    const bool may_end_early = options_.on_token || !options_.stop.empty();
-    return may_end_early || !runner_.runs_behind() ? Stream() : RunThrough();
-  }
-
- private:
-  // The host hears nothing until the last step is done.
-  absl::Status RunThrough() {
-    while (queued_ < end_) GRAFT_RETURN_IF_ERROR(runner_.Queue(queued_++));
-    GRAFT_ASSIGN_OR_RETURN(const Tokens tokens, runner_.ReadAll(first_, end_));
-    for (size_t at = 0; at < tokens.size(); at += sequences_.size())
-      GRAFT_RETURN_IF_ERROR(Append(std::span(tokens).subspan(at)));
-    return absl::OkStatus();
-  }
-
-  absl::Status Stream() {
-    Tokens tokens(sequences_.size());
-    for (int64_t column = first_; column < end_ && !AllEnded(); ++column) {
-      GRAFT_RETURN_IF_ERROR(QueueThrough(column));
-      GRAFT_RETURN_IF_ERROR(runner_.Await(column, tokens));
-      GRAFT_RETURN_IF_ERROR(Append(tokens));
-      const std::vector<bool> ended_before = ended_;
-      for (size_t row = 0; row < tokens.size(); ++row) {
-        if (std::ranges::find(options_.stop, tokens[row]) !=
-            options_.stop.end())
-          ended_[row] = true;
-      }
-      if (!AllEnded())
-        GRAFT_RETURN_IF_ERROR(QueueThrough(column + runner_.lookahead()));
-      for (size_t row = 0; row < tokens.size() && options_.on_token; ++row) {
-        if (!ended_before[row] && !options_.on_token(row, tokens[row]))
-          ended_[row] = true;
-      }
-    }
-    return absl::OkStatus();
-  }
-
-  absl::Status QueueThrough(int64_t column) {
-    for (; queued_ <= column && queued_ < end_; ++queued_) {
-      GRAFT_RETURN_IF_ERROR(runner_.Queue(queued_));
-      GRAFT_RETURN_IF_ERROR(runner_.Mark(queued_));
-    }
-    return absl::OkStatus();
-  }
-
-  // A row that has ended runs on with the others, unheard.
-  absl::Status Append(std::span<const int64_t> column) {
-    for (size_t row = 0; row < sequences_.size(); ++row) {
-      if (ended_[row]) continue;
-      if (column[row] == sampling::kAfterFault) return runner_.Fault();
-      if (column[row] == sampling::kNoToken) {
-        return InvalidArgument(
-            "after {} tokens of sequence {}, every logit is NaN or -inf",
-            sequences_[row].size(), row);
-      }
-      sequences_[row].push_back(column[row]);
-    }
-    return absl::OkStatus();
-  }
-
-  bool AllEnded() const { return std::ranges::all_of(ended_, std::identity()); }
-
-  StepRunner& runner_;
-  std::vector<Tokens>& sequences_;
-  const GenerateOptions& options_;
-  const int64_t first_;
-  const int64_t end_;
-  int64_t queued_ = first_;
-  std::vector<bool> ended_;
-};
-
 }  // namespace
 
 absl::Status Sampling::Check() const {
@@ -124,11 +40,12 @@ absl::Status Sampling::Check() const {
   return absl::OkStatus();
 }
 
-// The sequences are the truth. The runner holds what has been computed of them.
+// The history is the truth. The scheduler holds what has been computed of it.
 class Decoder::State {
  public:
-  State(std::unique_ptr<StepRunner> runner, int64_t batch)
-      : runner_(std::move(runner)), sequences_(batch) {}
+  State(std::unique_ptr<Scheduler> scheduler, int64_t batch)
+      : scheduler_(std::move(scheduler)),
+        history_{std::vector<Tokens>(batch), std::vector<int64_t>(batch)} {}
 
   absl::Status Feed(std::span<const Tokens> tokens) {
     if (tokens.size() != sequences_.size()) {
@@ -145,10 +62,13 @@ class Decoder::State {
           CheckRoom(std::ssize(sequences_[row]), std::ssize(tokens[row]), 0));
     }
     return Extend([&] {
-      for (size_t row = 0; row < tokens.size(); ++row)
+      for (size_t row = 0; row < tokens.size(); ++row) {
+        if (tokens[row].empty()) continue;
         sequences_[row].insert(sequences_[row].end(), tokens[row].begin(),
                                tokens[row].end());
-      return runner_->CatchUp(sequences_);
+        history_.prompts[row] = std::ssize(sequences_[row]);
+      }
+      return scheduler_->CatchUp(history_);
     });
   }
 
@@ -162,11 +82,13 @@ class Decoder::State {
     if (count == 0) return added;
     GRAFT_RETURN_IF_ERROR(CheckRoom(Longest(sequences_), count, 1));
     const std::vector<size_t> lengths = Lengths();
+    absl::Status status;
     GRAFT_RETURN_IF_ERROR(Extend([&] {
-      GRAFT_RETURN_IF_ERROR(
-          Generation(*runner_, sequences_, count, options).Run());
-      return runner_->End(sequences_);
+      status = GenerateTokens(*scheduler_, history_, count, options);
+      const bool heard = absl::IsCancelled(status) && options.on_token;
+      return heard ? absl::OkStatus() : status;
     }));
+    GRAFT_RETURN_IF_ERROR(status);
     for (size_t row = 0; row < added.size(); ++row)
       added[row].assign(sequences_[row].begin() + lengths[row],
                         sequences_[row].end());
@@ -176,8 +98,9 @@ class Decoder::State {
   absl::StatusOr<Tensor> Logits() {
     GRAFT_RETURN_IF_ERROR(CheckFed());
     GRAFT_RETURN_IF_ERROR(CheckRoom(Longest(sequences_) - 1, 1, 0));
-    GRAFT_RETURN_IF_ERROR(Extend([&] { return runner_->CatchUp(sequences_); }));
-    return runner_->ReadLogits();
+    GRAFT_RETURN_IF_ERROR(
+        Extend([&] { return scheduler_->CatchUp(history_); }));
+    return scheduler_->ReadLogits();
   }
 
   absl::Status RollBack(int64_t row, int64_t length) {
@@ -190,12 +113,13 @@ class Decoder::State {
                         length, row, sequences_[row].size());
     }
     sequences_[row].resize(length);
-    runner_->Cut(row, length);
+    history_.prompts[row] = std::min(history_.prompts[row], length);
+    scheduler_->Cut(row, length);
     return absl::OkStatus();
   }
 
   const std::vector<Tokens>& sequences() const { return sequences_; }
-  const StepRunner& runner() const { return *runner_; }
+  const Scheduler& scheduler() const { return *scheduler_; }
 
  private:
   // Runs `work`, which may add to the sequences, and takes that back if it
@@ -204,6 +128,7 @@ class Decoder::State {
   absl::Status Extend(Work work) {
     GRAFT_RETURN_IF_ERROR(CheckIdle());
     const std::vector<size_t> lengths = Lengths();
+    const std::vector<int64_t> prompts = history_.prompts;
     bool done = false;
     busy_ = true;
     const absl::Cleanup finish = [&] {
@@ -211,7 +136,7 @@ class Decoder::State {
       if (done) return;
       for (size_t row = 0; row < lengths.size(); ++row)
         sequences_[row].resize(lengths[row]);
-      runner_->End(sequences_).IgnoreError();
+      history_.prompts = prompts;
     };
     absl::Status status = work();
     done = status.ok();
@@ -239,7 +164,7 @@ class Decoder::State {
   }
 
   absl::Status CheckTokens(std::string_view what, const Tokens& tokens) const {
-    const int64_t vocabulary = runner_->vocabulary();
+    const int64_t vocabulary = scheduler_->vocabulary();
     for (const int64_t token : tokens) {
       if (token < 0 || token >= vocabulary)
         return InvalidArgument("{} {} is outside the vocabulary of {} tokens",
@@ -250,15 +175,16 @@ class Decoder::State {
 
   // The last `uncached` of the added tokens need no room.
   absl::Status CheckRoom(int64_t length, int64_t added, int uncached) const {
-    if (added - uncached <= runner_->capacity() - length)
-      return absl::OkStatus();
+    const int64_t capacity = scheduler_->model().capacity();
+    if (added - uncached <= capacity - length) return absl::OkStatus();
     return OutOfRange(
         "{} more tokens after {} exceed the KV capacity of {} tokens", added,
-        length, runner_->capacity());
+        length, capacity);
   }
 
-  std::unique_ptr<StepRunner> runner_;
-  std::vector<Tokens> sequences_;
+  std::unique_ptr<Scheduler> scheduler_;
+  History history_;
+  std::vector<Tokens>& sequences_ = history_.sequences;
   bool busy_ = false;
 };
 
@@ -271,9 +197,9 @@ absl::StatusOr<Decoder> Decoder::Create(const Graph& model,
                                         std::shared_ptr<Device> device,
                                         const DecoderOptions& options) {
   GRAFT_RETURN_IF_ERROR(CheckOptions(options));
-  GRAFT_ASSIGN_OR_RETURN(std::unique_ptr<StepRunner> runner,
-                         StepRunner::Create(model, std::move(device), options));
-  return Decoder(std::make_unique<State>(std::move(runner), options.batch));
+  GRAFT_ASSIGN_OR_RETURN(std::unique_ptr<Scheduler> scheduler,
+                         Scheduler::Create(model, std::move(device), options));
+  return Decoder(std::make_unique<State>(std::move(scheduler), options.batch));
 }
 
 absl::Status Decoder::Feed(std::span<const int64_t> tokens) {
@@ -306,10 +232,18 @@ const std::vector<Tokens>& Decoder::sequences() const {
   return state_->sequences();
 }
 
-DecoderStats Decoder::stats() const { return state_->runner().stats(); }
+DecoderStats Decoder::stats() const { return state_->scheduler().stats(); }
 
 const std::vector<Remark>& Decoder::remarks() const {
-  return state_->runner().remarks();
+  return state_->scheduler().remarks();
+}
+
+const std::vector<Remark>& Decoder::fusions() const {
+  return state_->scheduler().fusions();
+}
+
+const std::vector<Precaution>& Decoder::precautions() const {
+  return state_->scheduler().precautions();
 }
 
 }  // namespace graft

@@ -7,7 +7,6 @@
 #include "graft/ir/folding_builder.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
-#include "graft/ir/verifier.h"
 
 namespace graft {
 namespace {
@@ -59,7 +58,7 @@ class PlacingBuilder : public Builder {
   void Pick(Value logits) {
     const Dim column = Dim::Symbol(kPastSymbol) + Dim::Symbol(kNewSymbol);
     const Value tokens = Add(
-        Sample{column},
+        Sample{column, step_.may_overflow},
         {ReshapeTo(logits, step_.buffers[StepGraph::kLogits].shape),
          Setting("temperature", DType::kF32, offsetof(Settings, temperature)),
          Setting("top_p", DType::kF32, offsetof(Settings, top_p)),
@@ -85,22 +84,23 @@ class PlacingBuilder : public Builder {
 
 class StepBuilder {
  public:
-  StepBuilder(const Graph& model, const StepOptions& options)
-      : model_(model),
-        caches_(FindCachePairs(model)),
+  StepBuilder(const BoundDecoder& model, const StepOptions& options)
+      : model_(model.graph),
+        caches_(FindCachePairs(model_)),
+        capacity_(model.capacity),
         batch_(options.batch),
-        padded_(options.rows == RowLayout::kPadded) {
-    step_.capacity = options.capacity;
-    if (!caches_.empty()) step_.cache = CacheKind::kGrowing;
+        padded_(options.rows == RowLayout::kPadded),
+        ranges_(model_.symbols) {
+    step_.cache = model.cache;
+    step_.may_overflow = model.ComputesInF16();
+    ranges_.erase(kBatchSymbol);
   }
 
   absl::StatusOr<StepGraph> Build() {
-    GRAFT_RETURN_IF_ERROR(BindSymbols());
     GRAFT_ASSIGN_OR_RETURN(const Graph model,
-                           SubstituteSymbols(model_, bindings_));
+                           SubstituteSymbols(model_, {{kBatchSymbol, batch_}}));
     step_.buffers.resize(StepGraph::kFirstCache);
-    step_.buffers[StepGraph::kTokens] = {DType::kI64,
-                                         {step_.capacity + 1, batch_}};
+    step_.buffers[StepGraph::kTokens] = {DType::kI64, {capacity_ + 1, batch_}};
     step_.buffers[StepGraph::kSettings] = {DType::kI8,
                                            {batch_, sizeof(Settings)}};
     std::vector<Value> arguments;
@@ -131,91 +131,6 @@ class StepBuilder {
  private:
   bool fixed() const { return step_.cache == CacheKind::kFixed; }
 
-  void Bind(const Dim& dim, const Dim& value) {
-    const std::string* name = dim.AsSymbol();
-    if (name == nullptr || !bindings_.try_emplace(*name, value).second) return;
-    // What the model allows of its size limits ours.
-    const Range allowed = dim.Bounds(model_.symbols);
-    if (const std::string* ours = value.AsSymbol()) {
-      Range& range = ranges_[*ours];
-      range = {std::max(range.min, allowed.min),
-               std::min(range.max, allowed.max)};
-    } else if (!value.is_constant()) {
-      step_.capacity = std::min(step_.capacity, allowed.max);
-    }
-  }
-
-  void BindRows(std::string_view input, const Dim& columns) {
-    const Value value = model_.FindParameter(input);
-    if (!value.valid() || model_.body.type(value).rank() != 2) return;
-    Bind(model_.body.type(value).shape[0], batch_);
-    Bind(model_.body.type(value).shape[1], columns);
-  }
-
-  absl::Status BindSymbols() {
-    const Value ids = model_.FindParameter(kInputIds);
-    if (!ids.valid() || model_.body.type(ids).rank() != 2 ||
-        !model_.FindResult(kLogits).valid()) {
-      return InvalidArgument(
-          "not a decoder: it needs an input {} of rank 2 and an output {}",
-          kInputIds, kLogits);
-    }
-    const Shape& shape = model_.body.type(ids).shape;
-    if (!shape[0].Bounds(model_.symbols).Contains(batch_)) {
-      return InvalidArgument("{} is {}, which does not take a batch of {}",
-                             kInputIds, model_.body.type(ids).ToString(),
-                             batch_);
-    }
-    ranges_[kNewSymbol].min = 1;
-    if (shape[1] == 1 || caches_.empty()) ranges_[kNewSymbol].max = 1;
-    const Dim tokens = caches_.empty() ? past_ + new_ : new_;
-    BindRows(kInputIds, tokens);
-    for (const CachePair& cache : caches_)
-      GRAFT_RETURN_IF_ERROR(
-          In("input " + Quote(cache.past_name), BindCache(cache, shape[1])));
-    BindRows(kAttentionMask, fixed() ? step_.capacity : past_ + new_);
-    BindRows(kPositionIds, tokens);
-    ranges_[kPastSymbol].max =
-        std::min(ranges_[kPastSymbol].max, step_.capacity - 1);
-    ranges_[kNewSymbol].max = std::min(ranges_[kNewSymbol].max, step_.capacity);
-    return absl::OkStatus();
-  }
-
-  absl::Status BindCache(const CachePair& cache, const Dim& added) {
-    const Type& past = model_.body.type(cache.past);
-    const Type& present = model_.body.type(cache.present);
-    if (past.rank() >= 3) Bind(past.shape[0], batch_);
-    for (int axis = 0; axis < past.rank(); ++axis) {
-      Type grown = past;
-      grown.shape[axis] = past.shape[axis] + added;
-      if (grown != present || past.shape[axis].AsSymbol() == nullptr) continue;
-      Bind(past.shape[axis], past_);
-      return absl::OkStatus();
-    }
-    if (past != present || past.rank() < 2) {
-      return Unimplemented(
-          "{} becomes {}; a cache must grow by the new tokens or keep its size",
-          past.ToString(), present.ToString());
-    }
-    // A cache that is written by index may take that index from the mask.
-    const bool by_mask = model_.body.node(cache.present).Is<Scatter>() &&
-                         model_.FindParameter(kAttentionMask).valid();
-    if (!by_mask && !model_.FindParameter(kPositionIds).valid() &&
-        !model_.FindParameter(kCachePosition).valid()) {
-      return InvalidArgument("a cache of fixed size needs an input {} or {}",
-                             kPositionIds, kCachePosition);
-    }
-    const Dim& tokens = past.shape.end()[-2];
-    if (tokens == 0)
-      return InvalidArgument("{} has no room for a token", past.ToString());
-    if (tokens.is_constant())
-      step_.capacity =
-          fixed() ? std::min(step_.capacity, tokens.offset()) : tokens.offset();
-    Bind(tokens, step_.capacity);
-    step_.cache = CacheKind::kFixed;
-    return absl::OkStatus();
-  }
-
   // The value for one of the model's inputs.
   absl::StatusOr<Value> Supply(const std::string& name, const Type& type) {
     for (const std::string& symbol : ElementCount(type.shape).Symbols()) {
@@ -228,7 +143,7 @@ class StepBuilder {
             [&](const CachePair& cache) { return cache.past_name == name; })) {
       Type& room = step_.buffers.emplace_back(type);
       for (Dim& extent : room.shape)
-        extent = extent.Substitute({{kPastSymbol, step_.capacity}});
+        extent = extent.Substitute({{kPastSymbol, capacity_}});
       return b_.PlacedInput(
           name, type,
           cache_places_[name] = {static_cast<int>(step_.buffers.size() - 1), 0,
@@ -290,15 +205,15 @@ class StepBuilder {
                       {b_.Add(Iota{columns}), b_.Add(Size{past_ + new_})});
     };
     if (!padded_) return AsDeclared(live(), type);
-    if (fixed() ? columns != step_.capacity
+    if (fixed() ? columns != capacity_
                 : columns != past_ + new_ && columns != past_ + 1) {
       return Unimplemented("{} does not fit a cache of {} tokens",
-                           type.ToString(), step_.capacity);
+                           type.ToString(), capacity_);
     }
-    step_.buffers[StepGraph::kMask] = {DType::kBool, {batch_, step_.capacity}};
+    step_.buffers[StepGraph::kMask] = {DType::kBool, {batch_, capacity_}};
     const Value unpadded = b_.PlacedInput(
         std::string(kAttentionMask), {DType::kBool, {batch_, columns}},
-        {StepGraph::kMask, 0, {step_.capacity, 1}});
+        {StepGraph::kMask, 0, {capacity_, 1}});
     return AsDeclared(
         fixed() ? b_.Apply(Fn::kAnd, {unpadded, live()}) : unpadded, type);
   }
@@ -332,11 +247,11 @@ class StepBuilder {
 
   const Graph& model_;
   const std::vector<CachePair> caches_;
+  const int64_t capacity_;
   const int64_t batch_;
   const bool padded_;
   const Dim past_ = Dim::Symbol(kPastSymbol);
   const Dim new_ = Dim::Symbol(kNewSymbol);
-  std::map<std::string, Dim> bindings_;
   SymbolRanges ranges_;
   std::map<std::string, Placement> cache_places_;
   StepGraph step_;
@@ -345,9 +260,8 @@ class StepBuilder {
 
 }  // namespace
 
-absl::StatusOr<StepGraph> MakeStepGraph(const Graph& model,
+absl::StatusOr<StepGraph> MakeStepGraph(const BoundDecoder& model,
                                         const StepOptions& options) {
-  GRAFT_RETURN_IF_ERROR(Verify(model));
   return StepBuilder(model, options).Build();
 }
 
@@ -365,7 +279,7 @@ absl::Status AddPick(StepGraph& step) {
 }
 
 absl::StatusOr<StepGraph> MakePickGraph(const StepGraph& step) {
-  StepGraph pick{.buffers = step.buffers};
+  StepGraph pick{.buffers = step.buffers, .may_overflow = step.may_overflow};
   PlacingBuilder b(pick);
   b.Pick(b.PlacedInput("last_logits", step.buffers[StepGraph::kLogits],
                        {StepGraph::kLogits}));

@@ -1,30 +1,23 @@
 // Wraps a decoder in the rest of a step, so that the whole step runs on the
 // device: it reads columns of tokens, and writes the next column after them.
+// With more than one new column, the same graph runs a part of a prompt.
 #pragma once
 
 #include <vector>
 
 #include "graft/lowering/lowering.h"
+#include "graft/passes/decoder/binding.h"
 
 namespace graft {
 
-// The step's only symbols: the columns already in the cache, those it adds, and
-// how many of the last it gives logits for, which is 0 or 1.
-inline constexpr const char* kPastSymbol = "past";
-inline constexpr const char* kNewSymbol = "new";
+// Beside the decoder's own symbols: how many of the last columns a run gives
+// logits for, which is 0 or 1.
 inline constexpr const char* kLastSymbol = "last";
-
-enum class CacheKind : uint8_t {
-  kAbsent,   // The model is run on the whole sequence at every step.
-  kGrowing,  // New keys are joined on.
-  kFixed,
-};
 
 // Without padding the mask is all ones, and mostly folds away.
 enum class RowLayout : uint8_t { kEqual, kPadded };
 
 struct StepOptions {
-  int64_t capacity = 0;
   int64_t batch = 1;
   RowLayout rows = RowLayout::kEqual;
 };
@@ -43,13 +36,13 @@ struct StepGraph {
   Graph graph;                // Its results are the logits, then the caches.
   std::vector<Type> buffers;  // Of rank 0 where no memory is needed.
   LoweringOptions layout;
-  int64_t capacity = 0;  // The one asked for, unless the model fixes its own.
   CacheKind cache = CacheKind::kAbsent;
+  bool may_overflow = false;  // Then no token is picked beside NaN or +inf.
 
   int64_t vocabulary() const { return buffers[kLogits].shape[1].offset(); }
 };
 
-absl::StatusOr<StepGraph> MakeStepGraph(const Graph& model,
+absl::StatusOr<StepGraph> MakeStepGraph(const BoundDecoder& model,
                                         const StepOptions& options);
 
 // The logits' buffer is dense in any shape, and a reshape would be a copy to

@@ -1,9 +1,11 @@
 #include "graft/runtime/decode/step_runner.h"
 
+#include <absl/cleanup/cleanup.h>
+
 #include <algorithm>
+#include <bit>
 
 #include "graft/ir/support/status.h"
-#include "graft/passes/padding.h"
 
 namespace graft {
 namespace {
@@ -21,54 +23,52 @@ int64_t Longest(std::span<const Tokens> sequences) {
 }
 
 absl::StatusOr<std::unique_ptr<StepRunner>> StepRunner::Create(
-    const Graph& model, std::shared_ptr<Device> device,
+    const DecoderModel& model, std::shared_ptr<Device> device,
     const DecoderOptions& options) {
-  std::unique_ptr<StepRunner> runner(new StepRunner);
-  runner->device_ = std::move(device);
-  GRAFT_RETURN_IF_ERROR(runner->Prepare(model, options));
+  std::unique_ptr<StepRunner> runner(
+      new StepRunner(model, std::move(device), options));
+  GRAFT_RETURN_IF_ERROR(runner->Prepare());
   return runner;
 }
 
-absl::Status StepRunner::Prepare(const Graph& model,
-                                 const DecoderOptions& options) {
-  GRAFT_ASSIGN_OR_RETURN(
-      step_, MakeStepGraph(model, {options.capacity, options.batch}));
-  chunk_ = std::min(options.prompt_chunk, step_.graph.symbols[kNewSymbol].max);
-  settings_.resize(options.batch);
+absl::Status StepRunner::Prepare() {
+  GRAFT_ASSIGN_OR_RETURN(step_, MakeStepGraph(model_.bound, {options_.batch}));
+  settings_.resize(options_.batch);
   GRAFT_RETURN_IF_ERROR(AllocateBuffers(step_));
-  GRAFT_ASSIGN_OR_RETURN(unpadded_, MakePlans(step_, options, &remarks_));
+  GRAFT_RETURN_IF_ERROR(PlanForParts(options_.prompt_chunk));
   // Both sets of plans are made now, so that no later call compiles.
-  if (options.batch > 1) GRAFT_RETURN_IF_ERROR(PreparePadded(model, options));
-  GRAFT_ASSIGN_OR_RETURN(const StepGraph pick, MakePickGraph(step_));
-  GRAFT_ASSIGN_OR_RETURN(
-      const Specialised picking,
-      PipelineFor(device_->info(), {.fusions = {}}).Specialise(pick.graph, {}));
-  GRAFT_ASSIGN_OR_RETURN(
-      pick_, Plan::Create(picking, pick.layout, buffers_, *device_));
+  if (options_.batch > 1) GRAFT_RETURN_IF_ERROR(PreparePadded());
+  GRAFT_ASSIGN_OR_RETURN(pick_, MakePickPlan(step_, buffers_, *device_));
   for (std::unique_ptr<Marker>& marker : markers_) {
     GRAFT_ASSIGN_OR_RETURN(marker, device_->NewMarker());
   }
-  step_.graph = {};
-  counts_at_start_ = device_->counts();
+  options_.observer = nullptr;
   return absl::OkStatus();
 }
 
-// A model that cannot take padding still serves rows of one length.
-absl::Status StepRunner::PreparePadded(const Graph& model,
-                                       const DecoderOptions& options) {
-  const absl::Status refusal = CheckTakesPadding(model);
+absl::Status StepRunner::PreparePadded() {
+  no_padding_ = model_.invariance.padding;
+  if (no_padding_) return absl::OkStatus();
   absl::StatusOr<StepGraph> step =
-      refusal.ok() ? MakeStepGraph(model, {options.capacity, options.batch,
-                                           RowLayout::kPadded})
-                   : refusal;
+      MakeStepGraph(model_.bound, {options_.batch, RowLayout::kPadded});
   if (!step.ok()) {
-    padded_ = step.status();
+    no_padding_ = Message(step.status());
     return absl::OkStatus();
   }
   GRAFT_RETURN_IF_ERROR(AllocateBuffers(*step));
   step_.buffers = step->buffers;
-  padded_ = MakePlans(*std::move(step), options, nullptr);
-  return padded_.status();
+  GRAFT_ASSIGN_OR_RETURN(padded_, MakeStepPlans(*std::move(step), chunk_,
+                                                options_, buffers_, *device_));
+  return absl::OkStatus();
+}
+
+absl::Status StepRunner::PlanForParts(int64_t chunk) {
+  chunk = std::min(chunk, step_.graph.symbols[kNewSymbol].max);
+  if (chunk == chunk_ && unpadded_.decode != nullptr) return absl::OkStatus();
+  GRAFT_ASSIGN_OR_RETURN(
+      unpadded_, MakeStepPlans(step_, chunk, options_, buffers_, *device_));
+  chunk_ = chunk;
+  return absl::OkStatus();
 }
 
 absl::Status StepRunner::AllocateBuffers(const StepGraph& step) {
@@ -83,52 +83,19 @@ absl::Status StepRunner::AllocateBuffers(const StepGraph& step) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<StepRunner::Plans> StepRunner::MakePlans(
-    StepGraph step, const DecoderOptions& options,
-    std::vector<Remark>* remarks) const {
-  const Phase prompt{kPromptPhase, {{kNewSymbol, {1, chunk_}}}};
-  const Phase decode{kDecodePhase,
-                     {{kNewSymbol, {1, 1}}, {kLastSymbol, {1, 1}}}};
-  Pipeline pipeline = PipelineFor(
-      device_->info(),
-      {.arm = options.arm,
-       .phases = chunk_ > 1 ? std::vector{prompt, decode} : std::vector{decode},
-       .fusions = options.fusions},
-      options.observer);
-  pipeline.sliced_result = 0;
-  GRAFT_ASSIGN_OR_RETURN(std::vector<Remark> made,
-                         pipeline.Optimise(step.graph));
-  if (remarks != nullptr) *remarks = std::move(made);
-  DropLogitsReshapes(step);
-  const auto plan_for =
-      [&](const Phase& phase) -> absl::StatusOr<std::unique_ptr<Plan>> {
-    GRAFT_ASSIGN_OR_RETURN(
-        const Specialised planned,
-        In(phase.name, pipeline.Specialise(step.graph, phase)));
-    return In(phase.name,
-              Plan::Create(planned, step.layout, buffers_, *device_));
-  };
-  Plans plans;
-  if (chunk_ > 1) {
-    GRAFT_ASSIGN_OR_RETURN(plans.prompt, plan_for(prompt));
-  }
-  GRAFT_RETURN_IF_ERROR(AddPick(step));
-  if (step.cache != CacheKind::kAbsent) step.layout.live = {kPastSymbol};
-  GRAFT_ASSIGN_OR_RETURN(plans.decode, plan_for(decode));
-  return plans;
-}
-
 void* StepRunner::ColumnAt(int64_t column) const {
   return static_cast<int64_t*>(buffers_[StepGraph::kTokens].get()) +
          column * std::ssize(settings_);
 }
 
 // A model over a fixed capacity may read or write any of its cache, so there is
-// no way back but from the start.
+// no way back but from the start. Nor is there into a prompt that cannot be
+// split.
 void StepRunner::Forget(int64_t first_column) {
   if (first_column >= cached_) return;
   needs_zeros_ = step_.cache == CacheKind::kFixed;
-  cached_ = needs_zeros_ ? 0 : first_column;
+  const bool splits = model_.invariance.parts && first_column < prompt_;
+  cached_ = needs_zeros_ || splits ? 0 : first_column;
   sound_ = std::min(sound_, cached_);
   has_logits_ = false;
 }
@@ -142,11 +109,8 @@ absl::Status StepRunner::Align(std::span<const Tokens> sequences) {
   const int64_t width = Longest(sequences);
   const auto shortest = std::ranges::min_element(sequences, {}, &Tokens::size);
   const bool padded = std::ssize(*shortest) < width;
-  if (padded && !padded_.ok()) {
-    return In(fmt::format("sequences of {} and {} tokens need padding",
-                          shortest->size(), width),
-              padded_.status());
-  }
+  if (padded && padded_.decode == nullptr)
+    return Internal("sequences of different lengths have no plan");
   bool moved = false;
   for (size_t row = 0; row < sequences.size(); ++row) {
     const int64_t draw = std::ssize(sequences[row]) - width;
@@ -154,9 +118,23 @@ absl::Status StepRunner::Align(std::span<const Tokens> sequences) {
   }
   if (!moved) return absl::OkStatus();
   Forget(0);
-  plans_ = padded ? &*padded_ : &unpadded_;
+  plans_ = padded ? &padded_ : &unpadded_;
   if (padded) GRAFT_RETURN_IF_ERROR(WriteMask());
   return WriteSettings();
+}
+
+// The cache stays only if the new prompt would fill it with the same.
+absl::Status StepRunner::SetPrompt(int64_t prompt) {
+  if (prompt != prompt_ &&
+      !model_.IsSteady(
+          {std::min(prompt, prompt_), std::max({prompt, prompt_, cached_})}))
+    Forget(0);
+  prompt_ = prompt;
+  if (!model_.invariance.parts || prompt <= chunk_) return absl::OkStatus();
+  // Powers of two, so that a growing conversation is seldom planned again.
+  return In(fmt::format("a prompt of {} tokens in one part", prompt),
+            PlanForParts(static_cast<int64_t>(
+                std::bit_ceil(static_cast<uint64_t>(prompt)))));
 }
 
 absl::Status StepRunner::WriteMask() const {
@@ -196,12 +174,18 @@ absl::Status StepRunner::Launch(Plan& plan, int64_t past, int64_t added,
   sizes_[kPastSymbol] = past;
   sizes_[kNewSymbol] = added;
   sizes_[kLastSymbol] = last ? 1 : 0;
+  if (!model_.invariance.length_uses.empty()) {
+    sizes_[kLaterSymbol] = model_.invariance.parts
+                               ? 0
+                               : std::max<int64_t>(prompt_ - past - added, 0);
+  }
   cached_ = past + added;
   has_logits_ = last;
   positions_ += step_.cache == CacheKind::kAbsent ? cached_ : added;
-  absl::Status status = plan.Launch(sizes_);
-  if (!status.ok()) Forget(past);
-  return status;
+  absl::Cleanup undo = [&] { Forget(past); };
+  GRAFT_RETURN_IF_ERROR(plan.Launch(sizes_));
+  std::move(undo).Cancel();
+  return absl::OkStatus();
 }
 
 absl::Status StepRunner::Wait() {
@@ -220,10 +204,13 @@ absl::Status StepRunner::QueuePrompt(std::span<const Tokens> sequences) {
     return Launch(*plans_->decode, width - 1, 1, true);
   }
   while (cached_ < width) {
-    const int64_t end = std::min(cached_ + chunk_, width);
+    const int64_t end = std::clamp(prompt_, cached_ + 1, cached_ + chunk_);
     // A decode step writes the column after its own, so none is written early.
     GRAFT_RETURN_IF_ERROR(WriteColumns(sequences, cached_, end));
-    const bool single = end - cached_ == 1;
+    // The plan of a step takes its token to be the last so far.
+    const bool single =
+        end - cached_ == 1 &&
+        (end >= prompt_ || model_.invariance.length_uses.empty());
     GRAFT_RETURN_IF_ERROR(Launch(single ? *plans_->decode : *plans_->prompt,
                                  cached_, end - cached_,
                                  single || end == width));
@@ -231,8 +218,10 @@ absl::Status StepRunner::QueuePrompt(std::span<const Tokens> sequences) {
   return absl::OkStatus();
 }
 
-absl::Status StepRunner::CatchUp(std::span<const Tokens> sequences) {
+absl::Status StepRunner::CatchUp(std::span<const Tokens> sequences,
+                                 int64_t prompt) {
   GRAFT_RETURN_IF_ERROR(Align(sequences));
+  GRAFT_RETURN_IF_ERROR(SetPrompt(prompt));
   const int64_t width = Longest(sequences);
   if (cached_ == width && has_logits_) return absl::OkStatus();
   Forget(width - 1);
@@ -243,7 +232,7 @@ absl::Status StepRunner::CatchUp(std::span<const Tokens> sequences) {
 
 absl::StatusOr<std::vector<double>> StepRunner::ProfileLastStep(
     std::span<const Tokens> sequences) {
-  GRAFT_RETURN_IF_ERROR(CatchUp(sequences));
+  GRAFT_RETURN_IF_ERROR(CatchUp(sequences, Longest(sequences)));
   const int64_t past = cached_ - 1;
   Forget(past);
   return plans_->decode->Profile(
@@ -260,20 +249,22 @@ absl::StatusOr<Tensor> StepRunner::ReadLogits() const {
 }
 
 absl::Status StepRunner::Begin(std::span<const Tokens> sequences,
-                               const Sampling& sampling) {
+                               int64_t prompt, const Sampling& sampling,
+                               std::span<const size_t> seeds) {
   GRAFT_RETURN_IF_ERROR(Align(sequences));
-  uint64_t seed = sampling.seed;
+  GRAFT_RETURN_IF_ERROR(SetPrompt(prompt));
+  auto seed = seeds.begin();
   for (sampling::Settings& row : settings_) {
     row = {static_cast<float>(std::min<double>(
                sampling.temperature, std::numeric_limits<float>::max())),
            static_cast<float>(sampling.top_p), sampling.top_k,
-           static_cast<int64_t>(seed++), row.draw};
+           static_cast<int64_t>(sampling.seed + *seed++), row.draw};
   }
   GRAFT_RETURN_IF_ERROR(WriteSettings());
   const int64_t width = Longest(sequences);
   if (!has_logits_) Forget(width - 1);
   return cached_ == width - 1 ? WriteColumns(sequences, cached_, width)
-                              : CatchUp(sequences);
+                              : CatchUp(sequences, prompt);
 }
 
 absl::Status StepRunner::Queue(int64_t column) {
@@ -331,7 +322,6 @@ absl::Status StepRunner::End(std::span<const Tokens> sequences) {
 
 DecoderStats StepRunner::stats() const {
   const Plan& decode = *plans_->decode;
-  const DeviceCounts counts = device_->counts();
   return {.capacity = capacity(),
           .vocabulary = vocabulary(),
           .prompt_fused_sites =
@@ -339,9 +329,7 @@ DecoderStats StepRunner::stats() const {
           .decode_fused_sites = decode.fused_sites(),
           .positions = positions_,
           .recordings = unpadded_.decode->recordings() +
-                        (padded_.ok() ? padded_->decode->recordings() : 0),
-          .allocations = counts.allocations - counts_at_start_.allocations,
-          .kernel_loads = counts.kernel_loads - counts_at_start_.kernel_loads};
+                        (padded_.decode ? padded_.decode->recordings() : 0)};
 }
 
 }  // namespace graft

@@ -1,12 +1,11 @@
-// The device's side of a Decoder: its plans and buffers, and how much of the
-// sequences they hold. The sequences are laid out as the rows of a table, which
-// padding on the left makes end in the same column.
+// The device's side of sequences that run together: their plans and buffers,
+// and how much of the sequences those hold. The sequences are laid out as the
+// rows of a table, which padding on the left makes end in the same column.
 #pragma once
 
 #include "graft/backends/calls/sample_rules.h"
-#include "graft/runtime/decode/step_graph.h"
-#include "graft/runtime/decoder.h"
-#include "graft/runtime/plan.h"
+#include "graft/runtime/decode/decoder_model.h"
+#include "graft/runtime/decode/step_plans.h"
 
 namespace graft {
 
@@ -14,21 +13,28 @@ int64_t Longest(std::span<const Tokens> sequences);
 
 class StepRunner {
  public:
+  // The model must outlive the runner, and take a batch of `options.batch`.
   static absl::StatusOr<std::unique_ptr<StepRunner>> Create(
-      const Graph& model, std::shared_ptr<Device> device,
+      const DecoderModel& model, std::shared_ptr<Device> device,
       const DecoderOptions& options);
 
+  // Why the sequences must have one length, if they must.
+  const Doubt& no_padding() const { return no_padding_; }
+
   // Runs the model on what it has not seen of the sequences, and waits. They
-  // are not empty, fit the cache, and have only grown since End or Cut.
-  absl::Status CatchUp(std::span<const Tokens> sequences);
+  // are not empty, fit the cache, and have only grown since End or Cut. The
+  // result is that of one call for the first `prompt` columns, and then a step
+  // for each of the others.
+  absl::Status CatchUp(std::span<const Tokens> sequences, int64_t prompt);
   // After CatchUp.
   absl::StatusOr<Tensor> ReadLogits() const;
   // Forgets what follows the first `length` tokens of a row.
   void Cut(int64_t row, int64_t length);
 
-  // Gets ready to queue the columns after the sequences, one after another.
-  absl::Status Begin(std::span<const Tokens> sequences,
-                     const Sampling& sampling);
+  // Gets ready to queue the columns after the sequences, one after another. A
+  // row draws with `sampling.seed` plus its entry of `seeds`.
+  absl::Status Begin(std::span<const Tokens> sequences, int64_t prompt,
+                     const Sampling& sampling, std::span<const size_t> seeds);
   // Queues the work that picks a column's tokens.
   absl::Status Queue(int64_t column);
   // Lets Await wait for that work and no later. At most `lookahead()` columns
@@ -53,29 +59,31 @@ class StepRunner {
   // How many columns to queue after the last that is known to be wanted.
   int64_t lookahead() const;
 
-  int64_t capacity() const { return step_.capacity; }
   int64_t vocabulary() const { return step_.vocabulary(); }
+  // Without the counts of the device, which others share.
   DecoderStats stats() const;
-  const std::vector<Remark>& remarks() const { return remarks_; }
+  const std::vector<Remark>& remarks() const { return unpadded_.remarks; }
+  const std::vector<Remark>& fusions() const {
+    return plans_->decode->fusions();
+  }
 
  private:
   // Enough to ride out a callback that takes two steps' time.
   static constexpr int64_t kLookahead = 3;
 
-  struct Plans {
-    std::unique_ptr<Plan> prompt;  // Null if a step takes one token.
-    std::unique_ptr<Plan> decode;
-  };
+  StepRunner(const DecoderModel& model, std::shared_ptr<Device> device,
+             DecoderOptions options)
+      : model_(model),
+        device_(std::move(device)),
+        options_(std::move(options)) {}
 
-  StepRunner() = default;
-
-  absl::Status Prepare(const Graph& model, const DecoderOptions& options);
-  absl::Status PreparePadded(const Graph& model, const DecoderOptions& options);
+  absl::Status Prepare();
+  absl::Status PreparePadded();
   absl::Status AllocateBuffers(const StepGraph& step);
-  absl::StatusOr<Plans> MakePlans(StepGraph step, const DecoderOptions& options,
-                                  std::vector<Remark>* remarks) const;
+  absl::Status PlanForParts(int64_t chunk);
 
   absl::Status Align(std::span<const Tokens> sequences);
+  absl::Status SetPrompt(int64_t prompt);
   absl::Status WriteMask() const;
   absl::Status WriteSettings() const;
   absl::Status WriteColumns(std::span<const Tokens> sequences, int64_t first,
@@ -85,23 +93,26 @@ class StepRunner {
   absl::Status Wait();
   void Forget(int64_t first_column);
   void* ColumnAt(int64_t column) const;
+  int64_t capacity() const { return model_.capacity(); }
   int64_t padding(int64_t row) const { return -settings_[row].draw; }
 
-  std::shared_ptr<Device> device_;
+  const DecoderModel& model_;
+  const std::shared_ptr<Device> device_;
+  DecoderOptions options_;
   StepGraph step_;
-  int64_t chunk_ = 1;
-  std::vector<Remark> remarks_;
+  int64_t chunk_ = 1;  // The most columns that a launch adds.
   std::vector<Buffer> buffers_;
-  Plans unpadded_;
-  absl::StatusOr<Plans> padded_;
+  StepPlans unpadded_;
+  StepPlans padded_;
+  Doubt no_padding_;
   std::unique_ptr<Plan> pick_;  // From the logits that a prompt leaves.
   std::array<std::unique_ptr<Marker>, kLookahead> markers_;
-  DeviceCounts counts_at_start_;
 
-  Plans* plans_ = &unpadded_;
+  StepPlans* plans_ = &unpadded_;
   // A row draws by its own positions, so `draw` takes its padding off a column.
   std::vector<sampling::Settings> settings_;
   SymbolValues sizes_;
+  int64_t prompt_ = 0;       // As CatchUp has it.
   int64_t cached_ = 0;       // Columns that the model has seen, or is to see.
   int64_t sound_ = 0;        // Those of them that are known to have no fault.
   bool has_logits_ = false;  // Of the last of them.

@@ -75,10 +75,12 @@ Graph FixedCapacity() {
                  ", %keys as present.0.key"));
 }
 
+// The analysis cannot tell where its table ends.
 Graph ElevenPositions() {
   return ParseGraph(ToyDecoder(
       ", %position_ids: i64[1,n], %past_key_values.0.key: f32[1,1,p,4]", R"(
-      %places = gather(%table, %position_ids)
+      %index = abs(%position_ids)
+      %places = gather(%table, %index)
       %placed = add(%fresh, %places)
       %keys = concat(%past_key_values.0.key, %placed) {axis=2}
       %live = size() {value=n + p})",
@@ -139,9 +141,7 @@ TEST_P(DecoderTest, GeneratesWhatTransformersDoes) {
     Decoder decoder = Start(model_, {arm, 64});
     EXPECT_EQ(Next(decoder, std::ssize(kGreedy)), kGreedy) << Name(arm);
     EXPECT_EQ(decoder.stats().decode_fused_sites,
-              arm == ArmPolicy::kFused || (arm == ArmPolicy::kAuto && on_gpu())
-                  ? 2
-                  : 0);
+              arm == ArmPolicy::kDecomposed ? 0 : 2);
     EXPECT_EQ(decoder.stats().recordings, on_gpu() ? 1 : 0);
   }
 }
@@ -368,35 +368,6 @@ TEST_P(DecoderTest, PadsEveryKindOfCache) {
   }
 }
 
-TEST_P(DecoderTest, SaysWhyAModelCannotTakePadding) {
-  const std::string text = ScatteringDecoder();
-  const std::string mask = "%seen = cast(%attention_mask) {to=bool}";
-  for (const auto& [changed, why] :
-       {std::pair(Replaced(text, mask,
-                           "%yes = constant() {value=bool[] [1]} "
-                           "%seen = broadcast(%yes) {shape=[b,16]}"),
-                  "reads no attention_mask"),
-        {Replaced(text, mask,
-                  "%wide = cast(%attention_mask) {to=i64} "
-                  "%length = reduce(%wide) {kind=sum, axis=1} "
-                  "%slot = iota() {length=16} %seen = lt(%slot, %length)"),
-         "sums its attention_mask"},
-        {Replaced(text, "%table, %position_ids", "%table, %input_ids"),
-         "reads no position_ids"},
-        {Replaced(text, "reshape(%cache_position) {shape=[1,",
-                  "reshape(%position_ids) {shape=[b,"),
-         "reads no cache_position"}}) {
-    Decoder decoder =
-        Must(Decoder::Create(ParseGraph(changed), device(), {.batch = 2}));
-    const absl::Status status =
-        decoder.FeedEach(std::vector<Tokens>{{1}, {2, 3}});
-    EXPECT_ERROR(status, "sequences of 1 and 2 tokens need padding");
-    EXPECT_ERROR(status, why);
-    ASSERT_OK(decoder.FeedEach(std::vector<Tokens>{{1, 4}, {2, 3}}));
-    EXPECT_EQ(decoder.sequences(), (std::vector<Tokens>{{1, 4}, {2, 3}}));
-  }
-}
-
 TEST_P(DecoderTest, RollsBackEveryKindOfCache) {
   for (const Graph& model : {Uncached(), Growing(), FixedCapacity()}) {
     Decoder decoder = Start(model, {.capacity = 24}, {3, 1, 9, 9});
@@ -455,7 +426,8 @@ TEST_P(DecoderTest, RefusesBadCalls) {
 TEST(StepGraphTest, ProjectsOnlyTheLastPositionInItsOwnType) {
   const Graph model = Must(ConvertPrecision(
       Must(LoadModel(Example("tiny-llama/model.onnx"))), DType::kBF16));
-  StepGraph step = Must(MakeStepGraph(model, {.capacity = 64, .batch = 2}));
+  StepGraph step =
+      Must(MakeStepGraph(Must(BindDecoder(model, 64)), {.batch = 2}));
   step.graph = Must(HoistSlice(step.graph, 0));
   DropLogitsReshapes(step);
   const Node& logits = step.graph.body.node(step.graph.body.results[0]);

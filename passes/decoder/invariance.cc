@@ -1,0 +1,146 @@
+#include "graft/passes/decoder/invariance.h"
+
+#include <algorithm>
+
+#include "graft/ir/builder.h"
+#include "graft/ir/decoder_names.h"
+#include "graft/ir/support/status.h"
+#include "graft/passes/decoder/tracer.h"
+
+namespace graft {
+namespace {
+
+using dependence::Axis;
+using dependence::Description;
+using dependence::Factor;
+using dependence::Influence;
+using dependence::Influences;
+using dependence::Trace;
+
+// A node's first region is the original, whatever stands beside it.
+absl::StatusOr<Graph> WithoutRegions(const Graph& graph) {
+  Builder builder;
+  Builder::Rewriter original =
+      [&](int, const Node& node) -> std::optional<std::vector<Value>> {
+    if (node.regions.empty()) return std::nullopt;
+    return builder.Inline(node.regions[0], node.operands, original);
+  };
+  return Rewrite(graph, builder, original);
+}
+
+// The influences on a result, whose rows must be on axis 0.
+Influences OnResult(const Trace& trace, Value value) {
+  dependence::Frame frame = trace.frame;
+  frame.node = value.node;
+  Description result = trace[value];
+  for (size_t axis = 0; axis < result.layout.size(); ++axis) {
+    const Axis& factors = result.layout[axis];
+    const bool rows = axis == 0 && factors.size() == 1 &&
+                      factors[0].kind == Factor::Kind::kRows;
+    const bool tokens = factors.size() == 1 &&
+                        factors[0].kind == Factor::Kind::kTokens &&
+                        (factors[0].start + factors[0].extent == frame.total ||
+                         factors[0].extent == frame.room);
+    if (!rows && !tokens) frame.Blur(result, axis);
+  }
+  if (result.Tokens(0) != nullptr && result.Tokens(1) != nullptr) {
+    for (size_t axis = 1; axis < result.layout.size(); ++axis)
+      frame.Blur(result, axis);
+  }
+  return frame.At(result, {}).Inexact(value.node).influences;
+}
+
+// The logits may depend on the length, since only the last token's are read.
+// The cache serves longer sequences too.
+Influences OnResults(const Graph& graph, const Trace& trace) {
+  Influences all = OnResult(trace, graph.FindResult(kLogits));
+  all.Remove(Influence::kLater);
+  for (const CachePair& cache : FindCachePairs(graph)) {
+    all.Add(OnResult(trace, cache.present));
+    const Node& present = graph.body.node(cache.present);
+    if (!present.Is<Concat>() && !present.Is<Scatter>())
+      all.Add(Influence::kUnwritten, cache.present.node);
+  }
+  return all;
+}
+
+Doubt FirstDoubt(const Graph& graph, const Influences& influences,
+                 std::initializer_list<Influence> kinds) {
+  constexpr std::array kWhat = {
+      "the other rows of the batch", "the padding before a sequence",
+      "where the tokens of a call start", "later tokens, or their number",
+      "a cache that is not simply appended to"};
+  std::optional<Influence> first;
+  for (const Influence kind : kinds) {
+    const std::optional<int> node = influences.Origin(kind);
+    if (node && (!first || node < influences.Origin(*first))) first = kind;
+  }
+  if (!first) return std::nullopt;
+  return fmt::format("{} may depend on {}",
+                     graph.body.nodes[*influences.Origin(*first)].ToString(),
+                     kWhat[static_cast<size_t>(*first)]);
+}
+
+absl::StatusOr<Graph> PinLengths(const Graph& graph, const Trace& trace) {
+  const Dim length = trace.frame.total + Dim::Symbol(kLaterSymbol);
+  Builder b;
+  return Rewrite(graph, b, [&](int id, Node node) {
+    for (const dependence::LengthRead& read : trace.reads) {
+      if (read.node != id) continue;
+      Value& operand = node.operands[read.operand];
+      const Type type = b.type(operand);
+      operand = b.CastTo(
+          b.Add(Size{read.value.Substitute({{dependence::kLength, length}})}),
+          type.dtype);
+      if (type.rank() > 0) operand = b.Add(Broadcast{type.shape}, {operand});
+    }
+    return std::optional(b.AddNode(std::move(node)));
+  });
+}
+
+}  // namespace
+
+bool LengthUse::IsSteady(const Range& lengths) const {
+  const Range effects = effect_.Bounds({{dependence::kLength, lengths}});
+  return lengths.min == lengths.max || effects.min == effects.max;
+}
+
+bool LengthUse::IsSwitch() const {
+  const Range effects = effect_.Bounds({});
+  return effects.max / 2 - effects.min / 2 <= 1;
+}
+
+absl::StatusOr<Invariance> ProveInvariance(BoundDecoder& decoder) {
+  using enum Influence;
+  BoundDecoder plain{.cache = decoder.cache, .capacity = decoder.capacity};
+  GRAFT_ASSIGN_OR_RETURN(plain.graph, WithoutRegions(decoder.graph));
+  const Graph& graph = plain.graph;
+  const Trace equal = dependence::TraceEqualRows(plain);
+  const Influences influences = OnResults(graph, equal);
+  Invariance result;
+  if (plain.rows() != 1)
+    result.rows = FirstDoubt(graph, influences, {kOtherRows});
+  // Other models can be called in only one way.
+  if (plain.cache != CacheKind::kAbsent && plain.tokens() != 1)
+    result.parts = FirstDoubt(graph, influences, {kSplit, kLater, kUnwritten});
+  // Padding moves the ends of calls within a sequence.
+  result.padding = result.rows ? result.rows : result.parts;
+  if (!result.padding && plain.rows() != 1) {
+    const Influences padded =
+        OnResults(graph, dependence::TracePaddedRows(plain, equal.reads));
+    result.padding = FirstDoubt(graph, padded, {kOtherRows, kPadding});
+    if (!result.padding)
+      result.padding = FirstDoubt(graph, padded, {kSplit, kUnwritten});
+  }
+  if (equal.table) result.positions = equal.table->positions;
+  for (const dependence::LengthRead& read : equal.reads)
+    result.length_uses.emplace_back(graph.body.nodes[read.node].ToString(),
+                                    read.effect);
+  if (!equal.reads.empty()) {
+    GRAFT_ASSIGN_OR_RETURN(decoder.graph, PinLengths(graph, equal));
+    decoder.graph.symbols[kLaterSymbol] = {0, decoder.capacity - 1};
+  }
+  return result;
+}
+
+}  // namespace graft

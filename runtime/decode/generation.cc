@@ -1,0 +1,174 @@
+#include "graft/runtime/decode/generation.h"
+
+#include <absl/cleanup/cleanup.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "graft/ir/support/status.h"
+
+namespace graft {
+namespace {
+
+bool MayEndEarly(const GenerateOptions& options) {
+  return options.on_token || !options.stop.empty();
+}
+
+// What the tables of one call share.
+struct Call {
+  const DecoderModel& model;
+  const GenerateOptions& options;
+  std::vector<Tokens>& sequences;
+  std::vector<bool> ended;
+};
+
+// Steps of one table, which the device runs one after another. A row that has
+// ended runs on with the others, unheard, until they are seated again.
+class Stretch {
+ public:
+  Stretch(Call& call, Table& table, int64_t count)
+      : call_(call),
+        table_(table),
+        runner_(*table.runner),
+        first_(Longest(table.rows)),
+        end_(first_ + count) {}
+
+  absl::Status Run() {
+    absl::Cleanup settle = [&] { runner_.End(table_.rows).IgnoreError(); };
+    GRAFT_RETURN_IF_ERROR(runner_.Begin(
+        table_.rows, table_.prompt, call_.options.sampling, table_.sources));
+    GRAFT_RETURN_IF_ERROR(MayEndEarly(call_.options) || !runner_.runs_behind()
+                              ? Stream()
+                              : RunThrough());
+    std::move(settle).Cancel();
+    return runner_.End(table_.rows);
+  }
+
+ private:
+  // The host hears nothing until the last step is done.
+  absl::Status RunThrough() {
+    while (queued_ < end_) GRAFT_RETURN_IF_ERROR(runner_.Queue(queued_++));
+    GRAFT_ASSIGN_OR_RETURN(const Tokens tokens, runner_.ReadAll(first_, end_));
+    const size_t rows = table_.rows.size();
+    for (size_t at = 0; at < tokens.size(); at += rows) {
+      const auto column = std::span(tokens).subspan(at, rows);
+      GRAFT_RETURN_IF_ERROR(Take(column));
+      Deliver(column);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Stream() {
+    Tokens tokens(table_.rows.size());
+    bool more = true;
+    for (int64_t column = first_; column < end_ && more; ++column) {
+      GRAFT_RETURN_IF_ERROR(QueueThrough(column));
+      GRAFT_RETURN_IF_ERROR(runner_.Await(column, tokens));
+      GRAFT_RETURN_IF_ERROR(Take(tokens));
+      if (AnyHeard([&](size_t row) { return !Stops(tokens[row]); }))
+        GRAFT_RETURN_IF_ERROR(QueueThrough(column + runner_.lookahead()));
+      Deliver(tokens);
+      more = AnyHeard([](size_t) { return true; });
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status QueueThrough(int64_t column) {
+    for (; queued_ <= column && queued_ < end_; ++queued_) {
+      GRAFT_RETURN_IF_ERROR(runner_.Queue(queued_));
+      GRAFT_RETURN_IF_ERROR(runner_.Mark(queued_));
+    }
+    return absl::OkStatus();
+  }
+
+  // Adds a column to the table, whole or not at all.
+  absl::Status Take(std::span<const int64_t> column) {
+    for (size_t row = 0; row < column.size(); ++row) {
+      if (!IsHeard(row)) continue;
+      if (column[row] == sampling::kAfterFault) return runner_.Fault();
+      if (column[row] == sampling::kNoToken)
+        return call_.model.BadLogits(table_.sources[row],
+                                     table_.rows[row].size());
+    }
+    for (size_t row = 0; row < column.size(); ++row) {
+      if (!call_.ended[table_.sources[row]])
+        table_.rows[row].push_back(column[row]);
+    }
+    return absl::OkStatus();
+  }
+
+  void Deliver(std::span<const int64_t> column) {
+    const auto& on_token = call_.options.on_token;
+    for (size_t row = 0; row < column.size(); ++row) {
+      if (!IsHeard(row)) continue;
+      const size_t sequence = table_.sources[row];
+      call_.sequences[sequence].push_back(column[row]);
+      const bool wanted =
+          !on_token || on_token(static_cast<int64_t>(sequence), column[row]);
+      call_.ended[sequence] = !wanted || Stops(column[row]);
+    }
+  }
+
+  bool Stops(int64_t token) const {
+    return std::ranges::count(call_.options.stop, token) > 0;
+  }
+
+  bool IsHeard(size_t row) const {
+    return !table_.repeats[row] && !call_.ended[table_.sources[row]];
+  }
+
+  template <class Test>
+  bool AnyHeard(Test test) const {
+    for (size_t row = 0; row < table_.rows.size(); ++row) {
+      if (IsHeard(row) && test(row)) return true;
+    }
+    return false;
+  }
+
+  Call& call_;
+  Table& table_;
+  StepRunner& runner_;
+  const int64_t first_;
+  const int64_t end_;
+  int64_t queued_ = first_;
+};
+
+}  // namespace
+
+absl::Status GenerateTokens(Scheduler& scheduler, History& history,
+                            int64_t count, const GenerateOptions& options) {
+  std::vector<Tokens>& sequences = history.sequences;
+  if (!MayEndEarly(options)) {
+    GRAFT_RETURN_IF_ERROR(
+        scheduler.model().CheckPositions(Longest(sequences) + count - 1));
+  }
+  Call call{scheduler.model(), options, sequences,
+            std::vector<bool>(sequences.size())};
+  std::vector<size_t> live(sequences.size());
+  std::iota(live.begin(), live.end(), 0);
+  std::vector<int64_t> ends;
+  for (const Tokens& tokens : sequences)
+    ends.push_back(std::ssize(tokens) + count);
+  while (!live.empty()) {
+    int64_t steps = ends[live[0]] - std::ssize(sequences[live[0]]);
+    if (steps == 0) break;
+    GRAFT_ASSIGN_OR_RETURN(const std::vector<Table*> tables,
+                           scheduler.Seat(history, live));
+    // The callback hears the sequences in turn, however they are seated.
+    if (tables.size() > 1 && options.on_token) steps = 1;
+    for (const Table* table : tables) steps = scheduler.Reach(*table, steps);
+    absl::Status status;
+    for (size_t i = 0; i < tables.size() && status.ok(); ++i)
+      status = Stretch(call, *tables[i], steps).Run();
+    const bool fewer =
+        std::erase_if(live, [&](size_t i) { return call.ended[i]; }) > 0;
+    // A bad index may be that of a row that has ended. If not, it comes again.
+    const bool retry =
+        fewer && tables.size() == 1 &&
+        (absl::IsInvalidArgument(status) || absl::IsOutOfRange(status));
+    if (!retry) GRAFT_RETURN_IF_ERROR(status);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace graft

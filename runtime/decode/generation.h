@@ -1,0 +1,13 @@
+// The loop of one call of Decoder::Generate.
+#pragma once
+
+#include "graft/runtime/decode/scheduler.h"
+
+namespace graft {
+
+// Adds up to `count` tokens to each sequence, each just before `on_token` is
+// given it. Those that were added stay after a failure.
+absl::Status GenerateTokens(Scheduler& scheduler, History& history,
+                            int64_t count, const GenerateOptions& options);
+
+}  // namespace graft

@@ -1,0 +1,215 @@
+#include "graft/runtime/decode/scheduler.h"
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+#include <ranges>
+
+#include "graft/ir/support/status.h"
+
+namespace graft {
+namespace {
+
+void CutRow(Table& table, size_t row, int64_t length) {
+  if (length >= std::ssize(table.rows[row])) return;
+  table.rows[row].resize(length);
+  table.runner->Cut(static_cast<int64_t>(row), length);
+}
+
+// The runner keeps what it has of the tokens that stay.
+void Fill(Table& table, size_t row, const History& history, size_t source) {
+  const Tokens& wanted = history.sequences[source];
+  Tokens& held = table.rows[row];
+  CutRow(table, row, std::ranges::mismatch(held, wanted).in1 - held.begin());
+  held.insert(held.end(), wanted.begin() + std::ssize(held), wanted.end());
+  table.sources[row] = source;
+}
+
+// Such a logit is no fault of itself, but is what an overflow leaves.
+bool IsOverflow(float logit) {
+  return !(logit < std::numeric_limits<float>::infinity());
+}
+
+}  // namespace
+
+Scheduler::Scheduler(DecoderModel model, std::shared_ptr<Device> device,
+                     DecoderOptions options)
+    : model_(std::move(model)),
+      device_(std::move(device)),
+      options_(std::move(options)) {}
+
+absl::StatusOr<std::unique_ptr<Scheduler>> Scheduler::Create(
+    const Graph& graph, std::shared_ptr<Device> device,
+    const DecoderOptions& options) {
+  GRAFT_ASSIGN_OR_RETURN(DecoderModel model,
+                         DecoderModel::From(graph, options));
+  std::unique_ptr<Scheduler> scheduler(
+      new Scheduler(std::move(model), std::move(device), options));
+  if (options.batch > 1 && scheduler->model_.invariance.rows) {
+    GRAFT_RETURN_IF_ERROR(scheduler->MakeOwnTables());
+  } else {
+    GRAFT_ASSIGN_OR_RETURN(scheduler->shared_,
+                           scheduler->NewTable(options.batch));
+  }
+  // What it refers to need not outlive this call.
+  scheduler->options_.observer = nullptr;
+  scheduler->ListPrecautions();
+  scheduler->counts_at_start_ = scheduler->device_->counts();
+  return scheduler;
+}
+
+absl::StatusOr<Table> Scheduler::NewTable(int64_t rows) const {
+  DecoderOptions options = options_;
+  options.batch = rows;
+  Table table{.rows = std::vector<Tokens>(rows),
+              .sources = std::vector<size_t>(rows),
+              .repeats = std::vector<bool>(rows)};
+  GRAFT_ASSIGN_OR_RETURN(table.runner,
+                         StepRunner::Create(model_, device_, options));
+  return table;
+}
+
+// A model that takes no batch of 1 gets the sequence in every row.
+absl::Status Scheduler::MakeOwnTables() {
+  const int64_t rows = std::max<int64_t>(
+      model_.bound.rows().Bounds(model_.bound.graph.symbols).min, 1);
+  while (std::ssize(own_) < options_.batch) {
+    GRAFT_ASSIGN_OR_RETURN(Table table, NewTable(rows));
+    std::fill(table.repeats.begin() + 1, table.repeats.end(), true);
+    own_.push_back(std::move(table));
+  }
+  return absl::OkStatus();
+}
+
+void Scheduler::ListPrecautions() {
+  using enum Precaution::Kind;
+  const auto note = [&](Precaution::Kind kind, std::string_view way,
+                        const Doubt& doubt) {
+    if (doubt)
+      precautions_.push_back({kind, fmt::format("{}: {}", way, *doubt)});
+  };
+  const Invariance& proved = model_.invariance;
+  note(kWholePrompt, "a prompt runs from its start, in one part", proved.parts);
+  if (!shared_) {
+    note(kRowsApart, "each sequence runs on its own", proved.rows);
+  } else {
+    note(kNoPadding, "sequences of different lengths run on their own",
+         shared_->runner->no_padding());
+  }
+  // Each layer may read the length in the same way.
+  for (const bool switches : {true, false}) {
+    const auto use =
+        std::ranges::find_if(proved.length_uses, [&](const LengthUse& each) {
+          return each.IsSwitch() == switches &&
+                 !each.IsSteady({1, model_.capacity()});
+        });
+    if (use == proved.length_uses.end() || (!switches && proved.parts))
+      continue;
+    note(kRecompute,
+         switches ? "the cache is computed again when a sequence passes a limit"
+                  : "feeding a long sequence computes its cache again",
+         use->node() + " reads the length");
+  }
+}
+
+absl::StatusOr<std::vector<Table*>> Scheduler::Seat(
+    History& history, std::span<const size_t> wanted) {
+  Range all{std::numeric_limits<int64_t>::max(), 0};
+  bool alike = true;
+  for (const size_t i : wanted) {
+    const Range lengths{history.prompts[i], std::ssize(history.sequences[i])};
+    GRAFT_RETURN_IF_ERROR(model_.CheckPositions(lengths.max));
+    if (model_.IsSteady(lengths) || model_.Switches(lengths))
+      history.prompts[i] = lengths.max;
+    all = {std::min(all.min, history.prompts[i]),
+           std::max(all.max, lengths.max)};
+    alike &= history.prompts[i] == history.prompts[wanted[0]] &&
+             lengths.max == std::ssize(history.sequences[wanted[0]]);
+  }
+  apart_ = !shared_ ||
+           (!alike && (shared_->runner->no_padding() || !model_.IsSteady(all)));
+  if (!apart_) {
+    Table& table = *shared_;
+    for (size_t row = 0; row < table.rows.size(); ++row) {
+      table.repeats[row] = !std::ranges::binary_search(wanted, row);
+      Fill(table, row, history, table.repeats[row] ? wanted[0] : row);
+    }
+    table.prompt = alike ? all.min : all.max;
+    table.ragged_from = alike ? std::nullopt : std::optional(all.min);
+    return std::vector{&table};
+  }
+  GRAFT_RETURN_IF_ERROR(In("to run each sequence on its own", MakeOwnTables()));
+  std::vector<Table*> tables;
+  for (const size_t i : wanted) {
+    Table& table = *tables.emplace_back(&own_[i]);
+    for (size_t row = 0; row < table.rows.size(); ++row)
+      Fill(table, row, history, i);
+    table.prompt = history.prompts[i];
+  }
+  return tables;
+}
+
+int64_t Scheduler::Reach(const Table& table, int64_t count) const {
+  const int64_t width = Longest(table.rows);
+  const auto holds = [&](int64_t steps) {
+    const int64_t length = width + steps;
+    return model_.CheckPositions(length).ok() &&
+           (table.ragged_from ? model_.IsSteady({*table.ragged_from, length})
+                              : !model_.Switches({table.prompt, length}));
+  };
+  const auto steps = std::views::iota(1, static_cast<int>(count));
+  return 1 + (std::ranges::partition_point(steps, holds) - steps.begin());
+}
+
+absl::Status Scheduler::CatchUp(History& history) {
+  std::vector<size_t> all(history.sequences.size());
+  std::iota(all.begin(), all.end(), 0);
+  GRAFT_ASSIGN_OR_RETURN(const std::vector<Table*> tables, Seat(history, all));
+  for (Table* table : tables)
+    GRAFT_RETURN_IF_ERROR(table->runner->CatchUp(table->rows, table->prompt));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Tensor> Scheduler::ReadLogits() const {
+  const int64_t width = vocabulary();
+  Tensor all(DType::kF32, {options_.batch, width});
+  const bool may_overflow = model_.bound.ComputesInF16();
+  for (const Table& table :
+       apart_ ? std::span(own_) : std::span(&*shared_, 1)) {
+    GRAFT_ASSIGN_OR_RETURN(const Tensor logits, table.runner->ReadLogits());
+    for (size_t row = 0; row < table.rows.size(); ++row) {
+      if (table.repeats[row]) continue;
+      const std::span own(
+          static_cast<const float*>(logits.data()) + row * width, width);
+      const size_t source = table.sources[row];
+      if (may_overflow && std::ranges::any_of(own, IsOverflow))
+        return model_.BadLogits(source, table.rows[row].size());
+      std::ranges::copy(
+          own, static_cast<float*>(all.mutable_data()) + source * width);
+    }
+  }
+  return all;
+}
+
+void Scheduler::Cut(size_t sequence, int64_t length) {
+  if (shared_) CutRow(*shared_, sequence, length);
+  if (sequence >= own_.size()) return;
+  for (size_t row = 0; row < own_[sequence].rows.size(); ++row)
+    CutRow(own_[sequence], row, length);
+}
+
+DecoderStats Scheduler::stats() const {
+  DecoderStats stats = first().runner->stats();
+  for (const Table& table : own_ | std::views::drop(shared_ ? 0 : 1)) {
+    const DecoderStats own = table.runner->stats();
+    stats.positions += own.positions;
+    stats.recordings += own.recordings;
+  }
+  const DeviceCounts counts = device_->counts();
+  stats.allocations = counts.allocations - counts_at_start_.allocations;
+  stats.kernel_loads = counts.kernel_loads - counts_at_start_.kernel_loads;
+  stats.ran_apart = apart_;
+  return stats;
+}
+
+}  // namespace graft

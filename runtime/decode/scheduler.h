@@ -1,0 +1,80 @@
+// Decides which sequences run together, so that each gets what it gets alone.
+#pragma once
+
+#include "graft/runtime/decode/step_runner.h"
+
+namespace graft {
+
+// What a decoder has been told. A sequence's logits are those of one call of
+// the model for its prompt, and then a step for each later token.
+struct History {
+  std::vector<Tokens> sequences;
+  std::vector<int64_t> prompts;  // How many tokens of each are its prompt.
+};
+
+// Sequences that run together.
+struct Table {
+  std::unique_ptr<StepRunner> runner;
+  std::vector<Tokens> rows;
+  // The sequence that each row holds. A row without one of its own repeats
+  // another, so that it asks nothing more of the model.
+  std::vector<size_t> sources;
+  std::vector<bool> repeats;
+
+  int64_t prompt = 0;  // In columns.
+  // The shortest of the prompts, if they or the lengths differ.
+  std::optional<int64_t> ragged_from;
+};
+
+class Scheduler {
+ public:
+  static absl::StatusOr<std::unique_ptr<Scheduler>> Create(
+      const Graph& graph, std::shared_ptr<Device> device,
+      const DecoderOptions& options);
+
+  // Puts the `wanted` sequences into tables. A prompt is lengthened where its
+  // sequence's cache has to be computed again, or where that changes nothing.
+  absl::StatusOr<std::vector<Table*>> Seat(History& history,
+                                           std::span<const size_t> wanted);
+  // How many tokens, from 1 to `count`, a table may add before its sequences
+  // have to be seated again.
+  int64_t Reach(const Table& table, int64_t count) const;
+
+  // Runs the model on what it has not seen of all sequences.
+  absl::Status CatchUp(History& history);
+  // After CatchUp.
+  absl::StatusOr<Tensor> ReadLogits() const;
+  // Forgets what follows the first `length` tokens of a sequence.
+  void Cut(size_t sequence, int64_t length);
+
+  const DecoderModel& model() const { return model_; }
+  int64_t vocabulary() const { return first().runner->vocabulary(); }
+  DecoderStats stats() const;
+  const std::vector<Remark>& remarks() const {
+    return first().runner->remarks();
+  }
+  const std::vector<Remark>& fusions() const {
+    return first().runner->fusions();
+  }
+  const std::vector<Precaution>& precautions() const { return precautions_; }
+
+ private:
+  Scheduler(DecoderModel model, std::shared_ptr<Device> device,
+            DecoderOptions options);
+
+  absl::StatusOr<Table> NewTable(int64_t rows) const;
+  absl::Status MakeOwnTables();
+  void ListPrecautions();
+  const Table& first() const { return shared_ ? *shared_ : own_[0]; }
+
+  const DecoderModel model_;
+  const std::shared_ptr<Device> device_;
+  DecoderOptions options_;
+  std::optional<Table> shared_;  // A row for each sequence.
+  std::vector<Table> own_;       // One for each, once they are needed.
+  bool apart_ = false;           // Whether those were the last to be used.
+  std::vector<Precaution> precautions_;
+  DeviceCounts counts_at_start_;
+};
+
+}  // namespace graft
