@@ -15,8 +15,8 @@ BY_LENGTH = ("dynamic", "longrope")
 
 def rope_types(module: Any) -> dict[str | None, str]:
     """By the type of layer, which is None if they are all alike."""
-    kinds = getattr(module, "rope_type", {})
-    return {None: kinds} if isinstance(kinds, str) else dict(kinds)
+    kinds = getattr(module, "rope_type", "default")
+    return kinds if isinstance(kinds, dict) else {None: kinds}
 
 
 def frequencies(config: Any, kind: str, layer_type: str | None, length: Any) -> Any:
