@@ -134,7 +134,8 @@ def test_dynamic_rope_answers_as_in_transformers(make_model, chat):
     folder, model = make_model(
         "llama", max_position_embeddings=8, rope_parameters=dynamic
     )
-    for prompt in (PROMPT, 7 * PROMPT):
+    # The second is longer than the parts in which other models take a prompt.
+    for prompt in (PROMPT, 90 * PROMPT):
         printed = chat(folder, words(prompt), "--max-new", 12)
         assert printed.out == f" {greedy_words(model, prompt, 12)}\n"
 

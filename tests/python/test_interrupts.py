@@ -83,6 +83,18 @@ def test_a_feed_that_stops_adds_nothing(tiny_llama):
     assert decoder.generate(4) == [graft.generate(tiny_llama, PROMPT, 4, device="cpu")]
 
 
+def test_generation_that_stops_goes_on_from_there(tiny_llama):
+    decoder = graft.Decoder(tiny_llama, device="cpu", arm="fused", capacity=1 << 18)
+    decoder.feed(PROMPT)
+    with interrupted():
+        decoder.generate(200_000)
+    decoder.generate(2)
+    (tokens,) = decoder.sequences
+    count = len(tokens) - len(PROMPT)
+    whole = graft.generate(tiny_llama, PROMPT, count, device="cpu", arm="fused")
+    assert count > 2 and tokens == PROMPT + whole
+
+
 def test_a_handler_that_returns_lets_the_call_go_on_but_cannot_start_another():
     refusals = []
 

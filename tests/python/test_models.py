@@ -44,6 +44,7 @@ def test_explain_is_the_commands(tiny_llama):
     report = graft.explain(model, "cuda:sm_90", pins=[graft.Pin(1, "decomposed")])
     flags = ["--dtype", "bf16", "--target", "cuda:sm_90", "--arm", "1=decomposed"]
     assert report == command("explain", tiny_llama, *flags)
+    assert report["fusions"]
     assert [site["phases"]["decode"]["arm"] for site in report["sites"]] == [1, 0]
 
 

@@ -382,6 +382,36 @@ TEST_P(CDecoderTest, GivesItsSequences) {
   EXPECT_EQ(tokens, nullptr);
 }
 
+TEST_P(CDecoderTest, AnInterruptKeepsTheTokensThatWereHeard) {
+  Open();
+  const std::vector<Tokens> greedy = Must(twin_->Generate(12));
+  Tokens heard;
+  const graft_generate_options options = {
+      .size = sizeof(options),
+      .on_token =
+          [](void* context, size_t sequence, int64_t token) {
+            if (sequence == 0) static_cast<Tokens*>(context)->push_back(token);
+            std::this_thread::sleep_for(Interrupt::kInterval);
+            return 0;
+          },
+      .context = &heard};
+  graft_set_interrupt_handler(
+      [](void* context) {
+        EXPECT_C_ERROR(graft_decoder_reset(nullptr), GRAFT_INVALID_ARGUMENT,
+                       "cannot make another");
+        return static_cast<Tokens*>(context)->empty() ? 0 : 1;
+      },
+      &heard);
+  EXPECT_C_ERROR(
+      graft_decoder_generate(decoder_.get(), 12, &options, nullptr, nullptr),
+      GRAFT_INTERRUPTED, "interrupted");
+  graft_set_interrupt_handler(nullptr, nullptr);
+  ASSERT_THAT(heard.size(), testing::AllOf(testing::Ge(1), testing::Le(6)));
+  const auto next = greedy[0].begin() + std::ssize(heard);
+  EXPECT_EQ(heard, Tokens(greedy[0].begin(), next));
+  EXPECT_EQ(Generated(nullptr)[0], Tokens(next, next + 6));
+}
+
 GRAFT_ON_BOTH_BACKENDS(CDecoderTest);
 
 }  // namespace
