@@ -39,10 +39,14 @@ class TokenReduction {
       sum.influences.Add(term.Inexact(frame_.node).influences);
       if (const std::optional<Influence> seen = Intrusion(where))
         sum.influences.Add(*seen, frame_.node);
-      sum.magnitude =
-          kind_ == Reduction::kMax && live
-              ? sum.magnitude | Greater(own_.magnitude, term.magnitude)
-              : sum.magnitude | term.magnitude;
+      // Each case of a query that is not live has a key in it.
+      if (kind_ != Reduction::kMax) {
+        sum.magnitude = sum.magnitude | term.magnitude;
+      } else if (live) {
+        sum.magnitude = sum.magnitude | Greater(own_.magnitude, term.magnitude);
+      } else {
+        sum.magnitude = Greater(sum.magnitude, term.magnitude);
+      }
     }
     if (!has_query_) sum.influences.Add(Influence::kLater, frame_.node);
     if (!whole_) frame_.AddTokenInfluences(sum);

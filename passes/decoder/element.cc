@@ -82,6 +82,12 @@ std::optional<Element> OfIntegers(Fn fn, const Dim& a, const Dim& b,
   return Element::Integer(*result);
 }
 
+// As in a softmax over keys that may all be hidden.
+bool MayCancel(Fn fn, const Element& a, const Element& b) {
+  return fn == Fn::kSub && a.magnitude.minus_infinity &&
+         b.magnitude.minus_infinity;
+}
+
 // The result, if one operand settles it.
 std::optional<double> Absorbed(Fn fn, const Element& a, const Element& b) {
   constexpr double kLowest = -std::numeric_limits<double>::infinity();
@@ -92,7 +98,8 @@ std::optional<double> Absorbed(Fn fn, const Element& a, const Element& b) {
   }
   if (fn == Fn::kAnd && either(0)) return 0;
   if (fn == Fn::kOr && either(1)) return 1;
-  if (a.may_be_nan() || b.may_be_nan()) return std::nullopt;
+  if (a.may_be_nan() || b.may_be_nan() || MayCancel(fn, a, b))
+    return std::nullopt;
   if (fn == Fn::kMul && either(0)) return 0;
   if (fn == Fn::kDiv && a.number == 0) return 0;
   if ((fn == Fn::kAdd || fn == Fn::kMin) && either(kLowest)) return kLowest;
@@ -103,12 +110,13 @@ std::optional<double> Absorbed(Fn fn, const Element& a, const Element& b) {
 }
 
 Magnitude OfSum(const Magnitude& a, const Magnitude& b) {
-  if ((a.low && b.high) || (a.high && b.low)) return Magnitude::Any();
-  return {a.low || b.low, a.ordinary && b.ordinary, a.high || b.high};
+  const bool cancels = (a.low && b.high) || (a.high && b.low);
+  return {a.low || b.low, cancels || (a.ordinary && b.ordinary),
+          a.high || b.high, a.minus_infinity || b.minus_infinity};
 }
 
 Magnitude Scaled(const Magnitude& a, double factor) {
-  if (!(std::abs(factor) < kLeastFill)) return Magnitude::Any();
+  if (!(std::abs(factor) < kLeastFill)) return Magnitude::Any() | a;
   const Magnitude result = factor < 0 ? -a : a;
   return std::abs(factor) < 1 ? result | Magnitude() : result;
 }
@@ -118,7 +126,11 @@ Magnitude MagnitudeOf(Fn fn, const Element& a, const Element& b) {
   if (fn == Fn::kSub) return OfSum(a.magnitude, -b.magnitude);
   if (fn == Fn::kNeg) return -a.magnitude;
   if (fn == Fn::kMax) return Greater(a.magnitude, b.magnitude);
-  if (fn == Fn::kMin) return -Greater(-a.magnitude, -b.magnitude);
+  if (fn == Fn::kMin) {
+    Magnitude least = -Greater(-a.magnitude, -b.magnitude);
+    least.minus_infinity = (a.magnitude | b.magnitude).minus_infinity;
+    return least;
+  }
   if (fn == Fn::kMul && a.number) return Scaled(b.magnitude, *a.number);
   if (fn == Fn::kMul && b.number) return Scaled(a.magnitude, *b.number);
   if (fn == Fn::kDiv && b.number) return Scaled(a.magnitude, 1 / *b.number);
@@ -204,13 +216,13 @@ void Influences::AddOf(const Dim& value, int node) {
 
 Magnitude Magnitude::Of(double number) {
   return {number <= -kLeastFill, !(std::abs(number) >= kLeastFill),
-          number >= kLeastFill};
+          number >= kLeastFill, number < 0 && std::isinf(number)};
 }
 
 Magnitude Greater(const Magnitude& a, const Magnitude& b) {
   return {a.low && b.low,
           (a.ordinary && (b.ordinary || b.low)) || (b.ordinary && a.low),
-          a.high || b.high};
+          a.high || b.high, a.minus_infinity && b.minus_infinity};
 }
 
 Element Element::Number(double number) {
@@ -275,6 +287,7 @@ Element Apply(Fn fn, std::span<const Element> operands, const Computation& at) {
   Element result = a.Inexact(at.node);
   result.influences.Add(b.Inexact(at.node).influences);
   result.magnitude = MagnitudeOf(fn, a, b);
+  if (MayCancel(fn, a, b)) result.influences.Add(Influence::kNan, at.node);
   return result;
 }
 

@@ -82,13 +82,15 @@ struct Magnitude {
   bool low = false;
   bool ordinary = true;
   bool high = false;
+  bool minus_infinity = false;  // It is among the low values.
 
   static Magnitude Of(double number);
   static Magnitude Any() { return {true, true, true}; }
   bool only_low() const { return !ordinary && !high; }
   Magnitude operator-() const { return {high, ordinary, low}; }
   Magnitude operator|(const Magnitude& other) const {
-    return {low || other.low, ordinary || other.ordinary, high || other.high};
+    return {low || other.low, ordinary || other.ordinary, high || other.high,
+            minus_infinity || other.minus_infinity};
   }
 };
 

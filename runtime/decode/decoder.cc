@@ -66,7 +66,7 @@ class Decoder::State {
         if (tokens[row].empty()) continue;
         sequences_[row].insert(sequences_[row].end(), tokens[row].begin(),
                                tokens[row].end());
-        history_.prompts[row] = std::ssize(sequences_[row]);
+        history_.fed[row] = std::ssize(sequences_[row]);
       }
       return scheduler_->CatchUp(history_);
     });
@@ -113,7 +113,7 @@ class Decoder::State {
                         length, row, sequences_[row].size());
     }
     sequences_[row].resize(length);
-    history_.prompts[row] = std::min(history_.prompts[row], length);
+    history_.fed[row] = std::min(history_.fed[row], length);
     scheduler_->Cut(row, length);
     return absl::OkStatus();
   }
@@ -128,7 +128,7 @@ class Decoder::State {
   absl::Status Extend(Work work) {
     GRAFT_RETURN_IF_ERROR(CheckIdle());
     const std::vector<size_t> lengths = Lengths();
-    const std::vector<int64_t> prompts = history_.prompts;
+    const std::vector<int64_t> fed = history_.fed;
     bool done = false;
     busy_ = true;
     const absl::Cleanup finish = [&] {
@@ -136,7 +136,7 @@ class Decoder::State {
       if (done) return;
       for (size_t row = 0; row < lengths.size(); ++row)
         sequences_[row].resize(lengths[row]);
-      history_.prompts = prompts;
+      history_.fed = fed;
     };
     absl::Status status = work();
     done = status.ok();

@@ -112,19 +112,28 @@ void Scheduler::ListPrecautions() {
   }
 }
 
+// What was fed, or all up to the last length at which the model switched. If it
+// changes nothing, the whole sequence counts as a prompt.
+int64_t Scheduler::PromptOf(const History& history, size_t sequence) const {
+  const int64_t length = std::ssize(history.sequences[sequence]);
+  const auto starts = std::views::iota(static_cast<int>(history.fed[sequence]),
+                                       static_cast<int>(length + 1));
+  const int64_t prompt = *std::ranges::partition_point(
+      starts, [&](int64_t start) { return model_.Switches({start, length}); });
+  return model_.IsSteady({prompt, length}) ? length : prompt;
+}
+
 absl::StatusOr<std::vector<Table*>> Scheduler::Seat(
-    History& history, std::span<const size_t> wanted) {
-  Range all{std::numeric_limits<int64_t>::max(), 0};
+    const History& history, std::span<const size_t> wanted) {
+  Range all;
   bool alike = true;
   for (const size_t i : wanted) {
-    const Range lengths{history.prompts[i], std::ssize(history.sequences[i])};
-    GRAFT_RETURN_IF_ERROR(model_.CheckPositions(lengths.max));
-    if (model_.IsSteady(lengths) || model_.Switches(lengths))
-      history.prompts[i] = lengths.max;
-    all = {std::min(all.min, history.prompts[i]),
-           std::max(all.max, lengths.max)};
-    alike &= history.prompts[i] == history.prompts[wanted[0]] &&
-             lengths.max == std::ssize(history.sequences[wanted[0]]);
+    const int64_t length = std::ssize(history.sequences[i]);
+    GRAFT_RETURN_IF_ERROR(model_.CheckPositions(length));
+    const Range own{PromptOf(history, i), length};
+    if (i == wanted[0]) all = own;
+    alike &= own == all;
+    all = {std::min(all.min, own.min), std::max(all.max, own.max)};
   }
   apart_ = !shared_ ||
            (!alike && (shared_->runner->no_padding() || !model_.IsSteady(all)));
@@ -144,7 +153,7 @@ absl::StatusOr<std::vector<Table*>> Scheduler::Seat(
     Table& table = *tables.emplace_back(&own_[i]);
     for (size_t row = 0; row < table.rows.size(); ++row)
       Fill(table, row, history, i);
-    table.prompt = history.prompts[i];
+    table.prompt = PromptOf(history, i);
   }
   return tables;
 }
@@ -161,7 +170,7 @@ int64_t Scheduler::Reach(const Table& table, int64_t count) const {
   return 1 + (std::ranges::partition_point(steps, holds) - steps.begin());
 }
 
-absl::Status Scheduler::CatchUp(History& history) {
+absl::Status Scheduler::CatchUp(const History& history) {
   std::vector<size_t> all(history.sequences.size());
   std::iota(all.begin(), all.end(), 0);
   GRAFT_ASSIGN_OR_RETURN(const std::vector<Table*> tables, Seat(history, all));

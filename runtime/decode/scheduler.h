@@ -6,10 +6,10 @@
 namespace graft {
 
 // What a decoder has been told. A sequence's logits are those of one call of
-// the model for its prompt, and then a step for each later token.
+// the model for all that was fed, and then a step for each later token.
 struct History {
   std::vector<Tokens> sequences;
-  std::vector<int64_t> prompts;  // How many tokens of each are its prompt.
+  std::vector<int64_t> fed;  // The length of each at the end of its last Feed.
 };
 
 // Sequences that run together.
@@ -32,16 +32,15 @@ class Scheduler {
       const Graph& graph, std::shared_ptr<Device> device,
       const DecoderOptions& options);
 
-  // Puts the `wanted` sequences into tables. A prompt is lengthened where its
-  // sequence's cache has to be computed again, or where that changes nothing.
-  absl::StatusOr<std::vector<Table*>> Seat(History& history,
+  // Puts the `wanted` sequences into tables.
+  absl::StatusOr<std::vector<Table*>> Seat(const History& history,
                                            std::span<const size_t> wanted);
   // How many tokens, from 1 to `count`, a table may add before its sequences
   // have to be seated again.
   int64_t Reach(const Table& table, int64_t count) const;
 
   // Runs the model on what it has not seen of all sequences.
-  absl::Status CatchUp(History& history);
+  absl::Status CatchUp(const History& history);
   // After CatchUp.
   absl::StatusOr<Tensor> ReadLogits() const;
   // Forgets what follows the first `length` tokens of a sequence.
@@ -65,6 +64,7 @@ class Scheduler {
   absl::StatusOr<Table> NewTable(int64_t rows) const;
   absl::Status MakeOwnTables();
   void ListPrecautions();
+  int64_t PromptOf(const History& history, size_t sequence) const;
   const Table& first() const { return shared_ ? *shared_ : own_[0]; }
 
   const DecoderModel model_;

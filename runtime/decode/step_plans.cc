@@ -1,6 +1,7 @@
 #include "graft/runtime/decode/step_plans.h"
 
 #include "graft/ir/support/status.h"
+#include "graft/passes/decoder/expose_overflow.h"
 #include "graft/passes/decoder/invariance.h"
 
 namespace graft {
@@ -24,6 +25,9 @@ absl::StatusOr<StepPlans> MakeStepPlans(StepGraph step, int64_t chunk,
   StepPlans plans;
   GRAFT_ASSIGN_OR_RETURN(plans.remarks, pipeline.Optimise(step.graph));
   DropLogitsReshapes(step);
+  if (step.may_overflow) {
+    GRAFT_ASSIGN_OR_RETURN(step.graph, ExposeOverflow(step.graph));
+  }
   const auto plan_for =
       [&](const Phase& phase) -> absl::StatusOr<std::unique_ptr<Plan>> {
     GRAFT_ASSIGN_OR_RETURN(

@@ -126,8 +126,7 @@ absl::Status StepRunner::Align(std::span<const Tokens> sequences) {
 // The cache stays only if the new prompt would fill it with the same.
 absl::Status StepRunner::SetPrompt(int64_t prompt) {
   if (prompt != prompt_ &&
-      !model_.IsSteady(
-          {std::min(prompt, prompt_), std::max({prompt, prompt_, cached_})}))
+      !model_.IsSteady({std::min(prompt, prompt_), std::max(prompt, prompt_)}))
     Forget(0);
   prompt_ = prompt;
   if (!model_.invariance.parts || prompt <= chunk_) return absl::OkStatus();

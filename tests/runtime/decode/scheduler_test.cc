@@ -148,6 +148,33 @@ TEST_P(SchedulerTest, BatchesAndPartsChangeNothingWithRandomParts) {
   }
 }
 
+TEST_P(SchedulerTest, PaddingThatSeesNoKeyInSomeRowsIsNotUsed) {
+  const toy::Recipe recipe{.cache = CacheKind::kAbsent,
+                           .mask = toy::kMasks[4],
+                           .softmax = toy::kSoftmaxes[3]};
+  Decoder decoder = Make(recipe.Build(), 2);
+  ASSERT_OK(decoder.FeedEach(std::vector<Tokens>{Tokens(9, 1), {2}}));
+  ExpectPlainLogits(recipe, decoder, {9, 1});
+}
+
+TEST_P(SchedulerTest, RollBackAcrossALimitRestoresThePrompt) {
+  const toy::Recipe recipe{.place = toy::kPlaces[2], .mixer = toy::kMixers[3]};
+  Decoder decoder = Make(recipe.Build(), 1);
+  ASSERT_OK(decoder.Feed(Tokens{1, 2, 3}));
+  ASSERT_OK(decoder.Generate(6));
+  ASSERT_OK(decoder.RollBack(0, 5));
+  ExpectPlainLogits(recipe, decoder, {3});
+}
+
+TEST_P(SchedulerTest, DynamicRopeKeepsItsCacheWhileItGenerates) {
+  const toy::Recipe recipe{.place = toy::kPlaces[3]};
+  Decoder decoder = Make(recipe.Build(), 1);
+  ASSERT_OK(decoder.Feed(Tokens{1, 2, 3}));
+  for (int i = 0; i < 8; ++i) ASSERT_OK(decoder.Generate(1));
+  ExpectPlainLogits(recipe, decoder, {3});
+  EXPECT_EQ(decoder.stats().positions, 11);
+}
+
 TEST_P(SchedulerTest, ExportedModelTakesNoPrecaution) {
   const Graph model = Must(LoadModel(Example("tiny-llama/model.onnx")));
   Graph fused = model;
@@ -285,6 +312,29 @@ TEST_P(SchedulerTest, OverflowOfF16IsAnErrorThatNamesTheRemedy) {
   EXPECT_EQ(Must(narrow.Generate(1))[0], Tokens{1});
   EXPECT_ERROR(narrow.Logits(), "overflows f16");
   EXPECT_ERROR(narrow.Generate(1, {{.temperature = 1}}), "overflows f16");
+}
+
+TEST_P(SchedulerTest, GuardOfASoftmaxHidesNoOverflow) {
+  const std::string text = toy::Recipe{.softmax = toy::kSoftmaxes[1]}.Text();
+  const std::string overflowing = Replaced(
+      text, "%query1 = cos(%x1)",
+      "%big = constant() {value=f32[] [1e6]} %query1 = mul(%x1, %big)");
+  const std::vector<Tokens> prompts = {{1, 2, 3}, {4}};
+  for (const ArmPolicy arm : {ArmPolicy::kDecomposed, ArmPolicy::kFused}) {
+    const auto fed = [&](const std::string& model) {
+      Decoder decoder = Must(Decoder::Create(
+          Must(ConvertPrecision(ParseGraph(model), DType::kF16)), device(),
+          {.arm = arm, .capacity = 8, .batch = 2}));
+      Must(decoder.FeedEach(prompts));
+      EXPECT_FALSE(decoder.stats().ran_apart);
+      EXPECT_EQ(decoder.stats().decode_fused_sites > 0,
+                arm == ArmPolicy::kFused);
+      return decoder;
+    };
+    // The rows of padding, which see no key, are still guarded.
+    ASSERT_OK(fed(text).Generate(2));
+    EXPECT_ERROR(fed(overflowing).Generate(2), "overflows f16");
+  }
 }
 
 TEST_P(SchedulerTest, CheckOfTokensNoticesAWrongOne) {
