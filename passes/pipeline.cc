@@ -5,6 +5,7 @@
 #include "graft/ir/support/status.h"
 #include "graft/ir/verifier.h"
 #include "graft/passes/convert_precision.h"
+#include "graft/passes/expose_overflow.h"
 #include "graft/passes/fuse_kernels.h"
 #include "graft/passes/hoist_slice.h"
 #include "graft/passes/resolve.h"
@@ -54,6 +55,11 @@ class Passage {
   absl::Status Hoist() {
     if (!pipeline_.sliced_result) return absl::OkStatus();
     return Take(HoistSlice(out_.graph, *pipeline_.sliced_result));
+  }
+
+  absl::Status Expose() {
+    if (!pipeline_.expose_overflow) return absl::OkStatus();
+    return Take(ExposeOverflow(out_.graph));
   }
 
   absl::Status Watch() {
@@ -134,6 +140,7 @@ constexpr std::array kPasses = {
     Pass{"fuse-attention", Stage::kOptimise, &Passage::Attend},
     // After attention is fused, or the slice would move into its sites.
     Pass{"hoist-slice", Stage::kOptimise, &Passage::Hoist},
+    Pass{"expose-overflow", Stage::kOptimise, &Passage::Expose},
     Pass{"watch-overflow", Stage::kSpecialise, &Passage::Watch},
     Pass{"resolve-branches", Stage::kSpecialise, &Passage::Resolve},
     Pass{kFuseKernelsPass, Stage::kSpecialise, &Passage::Group},

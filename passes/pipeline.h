@@ -36,6 +36,7 @@ struct Pipeline {
   std::vector<FusedKernel> fused_kernels;
   std::optional<DType> precision;    // For convert-precision.
   std::optional<int> sliced_result;  // For hoist-slice.
+  bool expose_overflow = false;      // For expose-overflow.
   bool watch_overflow = false;  // For watch-overflow, which may add a result.
   PassObserver observer;
 

@@ -1,7 +1,6 @@
 #include "graft/runtime/decode/step_plans.h"
 
 #include "graft/ir/support/status.h"
-#include "graft/passes/decoder/expose_overflow.h"
 #include "graft/passes/decoder/invariance.h"
 
 namespace graft {
@@ -22,12 +21,10 @@ absl::StatusOr<StepPlans> MakeStepPlans(StepGraph step, int64_t chunk,
        .fusions = options.fusions},
       options.observer);
   pipeline.sliced_result = 0;
+  pipeline.expose_overflow = step.may_overflow;
   StepPlans plans;
   GRAFT_ASSIGN_OR_RETURN(plans.remarks, pipeline.Optimise(step.graph));
   DropLogitsReshapes(step);
-  if (step.may_overflow) {
-    GRAFT_ASSIGN_OR_RETURN(step.graph, ExposeOverflow(step.graph));
-  }
   const auto plan_for =
       [&](const Phase& phase) -> absl::StatusOr<std::unique_ptr<Plan>> {
     GRAFT_ASSIGN_OR_RETURN(

@@ -1,4 +1,4 @@
-#include "graft/passes/decoder/expose_overflow.h"
+#include "graft/passes/expose_overflow.h"
 
 #include <limits>
 
