@@ -1,5 +1,5 @@
-"""What the comparison scripts share: running `graft bench`, and timing a peer
-the way that it times Graft."""
+"""What the comparison scripts share: running `graft bench`, and timing a call the
+way that it does."""
 
 import argparse
 import json
@@ -11,17 +11,14 @@ from pathlib import Path
 from typing import Any
 
 GRAFT = Path(__file__).parent.parent / "build" / "bin" / "graft"
-ROTATED_BYTES = 400 << 20
 REPLAYS = 15
 TOLERANCE = 2.5e-2
 
-Row = dict[str, Any]
-# Takes query, key and value as [batch, heads, tokens, d].
-Attention = Callable[[Any, Any, Any], Any]
-
 
 def parser(description: str | None) -> argparse.ArgumentParser:
-    result = argparse.ArgumentParser(description=description)
+    result = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     result.add_argument("--graft", type=Path, default=GRAFT)
     result.add_argument("--json", type=Path, help="also write the figures here")
     return result
@@ -35,23 +32,6 @@ def run_graft(graft: Path, *arguments: str) -> dict[str, Any]:
         sys.exit(done.returncode)
     report: dict[str, Any] = json.loads(done.stdout)
     return report
-
-
-def pytorch_kernel(backend: str, causal: bool = False) -> Attention:
-    import torch
-
-    def attend(query: Any, key: Any, value: Any) -> Any:
-        kernels = torch.nn.attention
-        with kernels.sdpa_kernel(getattr(kernels.SDPBackend, backend)):
-            return torch.nn.functional.scaled_dot_product_attention(
-                query,
-                key,
-                value,
-                is_causal=causal,
-                enable_gqa=query.shape[1] != key.shape[1],
-            )
-
-    return attend
 
 
 def check(result: Any, expected: Any) -> None:
