@@ -68,14 +68,6 @@ class InputFiles {
 
 absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path);
 
-// As ReadFile; `bytes` is valid while a copy of `owner` lives.
-struct MappedFile {
-  std::shared_ptr<const void> owner;
-  std::string_view bytes;
-};
-
-absl::StatusOr<MappedFile> MapFile(const std::filesystem::path& path);
-
 // Where the links that `path` ends in lead. Nothing need be there. The name of
 // an open descriptor, such as /dev/stdout, leads no further than /proc.
 std::filesystem::path FollowLinks(std::filesystem::path path);

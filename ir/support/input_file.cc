@@ -132,10 +132,4 @@ absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path) {
   return text;
 }
 
-absl::StatusOr<MappedFile> MapFile(const std::filesystem::path& path) {
-  GRAFT_ASSIGN_OR_RETURN(std::string text, ReadFile(path));
-  const auto owner = std::make_shared<std::string>(std::move(text));
-  return MappedFile{owner, *owner};
-}
-
 }  // namespace graft

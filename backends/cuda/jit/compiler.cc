@@ -223,10 +223,10 @@ absl::StatusOr<std::string> CompileCached(const std::string& source,
   const auto seal = [&](std::string_view image) {
     return Digest().Add(key).Add(image).Hex();
   };
-  if (const absl::StatusOr<MappedFile> entry = MapFile(path);
-      !folder.empty() && entry.ok() && entry->bytes.size() > key.size()) {
-    const std::string_view image = entry->bytes.substr(key.size());
-    if (entry->bytes.starts_with(seal(image))) return std::string(image);
+  if (const absl::StatusOr<std::string> entry = ReadFile(path);
+      !folder.empty() && entry.ok() && entry->size() > key.size()) {
+    std::string image = entry->substr(key.size());
+    if (entry->starts_with(seal(image))) return image;
   }
   GRAFT_ASSIGN_OR_RETURN(Compiled compiled, Compile(source, target));
   if (!folder.empty()) {
