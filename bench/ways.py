@@ -154,14 +154,14 @@ def flashinfer_decode(pages: Pages, units: str, problem: Problem) -> Way:
     table, size = pages.table(problem), pages.size(problem)
     last = integers([(problem.keys - 1) % size + 1] * problem.batch)
     sizes = (problem.heads, problem.kv_heads, problem.head_dim, size)
-    arguments = (starts(problem, table.shape[1]), table.flatten(), last, *sizes)
+    arguments = [starts(problem, table.shape[1]), table.flatten(), last, *sizes]
     memory = workspace("FlashInfer")
     if problem.queries > 1:
         # Its decode wrapper would mask them.
         wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
             memory, pages.layout, backend="fa2"
         )
-        arguments = (starts(problem, problem.queries), *arguments)
+        arguments.insert(0, starts(problem, problem.queries))
     else:
         wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
             memory,

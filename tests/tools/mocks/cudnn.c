@@ -1,6 +1,5 @@
 // A libcudnn.so.9 that starts, but can make no plan. MOCK_CUDNN_CUDA is the
 // version of CUDA that it is built for.
-// NOLINTBEGIN: the names are cuDNN's.
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -23,4 +22,3 @@ int cudnnBackendCreateDescriptor(int type) {
   fclose(log);
   return 3000;  // CUDNN_STATUS_NOT_SUPPORTED
 }
-// NOLINTEND

@@ -6,7 +6,6 @@
 //   MOCK_POOLS  0 for a vGPU, which has no memory pools
 //   MOCK_START  the result of cuInit
 //   MOCK_LOG    a file that gets a line for each load and launch
-// NOLINTBEGIN: the names are the driver's.
 #include <elf.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -246,4 +245,3 @@ AS(Nothing, cuStreamSynchronize);
 AS(Nothing, cuStreamWaitEvent);
 AS(Nothing, cuTensorMapEncodeTiled);
 AS(Nothing, cuThreadExchangeStreamCaptureMode);
-// NOLINTEND
