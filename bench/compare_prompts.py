@@ -5,7 +5,7 @@ prefill   cuDNN, FlashAttention-2 and the memory-efficient kernel through PyTorc
           FlashAttention-3 through FlashInfer
 backward  PyTorch's three, through autograd
 scores    FlexAttention, on other score functions and masks
-linear    flash-linear-attention, whole and as its bare product
+linear    flash-linear-attention's bare product
 
 Every figure is the median of CUDA-graph replays on random data that rotates past the
 L2 cache. Each result is checked before it is timed.
@@ -81,8 +81,7 @@ def linear(graft: Path) -> Iterator[Row]:
     kernels = ("chunk", "fused_chunk")
     field: Field = {
         GRAFT: {"default": ways.graft_linear},
-        "FLA, bare": {name: partial(ways.fla_bare, name) for name in kernels},
-        "FLA, whole": {name: partial(ways.fla_whole, name) for name in kernels},
+        "FLA": {name: partial(ways.fla_bare, name) for name in kernels},
     }
     for own in peers.run_graft(graft, "linear")["rows"]:
         sizes = ("batch", "heads", "kv_heads", "head_dim", "length", "length", "causal")

@@ -221,35 +221,18 @@ def fa3_single(problem: Problem) -> Way:
     )
 
 
-def tokens_first(*operands: Any) -> list[Any]:
-    return [x.transpose(1, 2).contiguous() for x in operands]
-
-
-def fla_function(name: str) -> Any:
-    from fla.ops import linear_attn
-
-    return getattr(linear_attn, f"{name}_linear_attn")
-
-
-def fla_whole(name: str, problem: Problem) -> Way:
-    function, elu = fla_function(name), torch.nn.functional.elu
-
-    def call(query: Any, key: Any, value: Any) -> Any:
-        return function(elu(query) + 1, elu(key) + 1, value, scale=1, normalize=True)[0]
-
-    return Way(call, tokens_first, lambda result, *x: result.transpose(1, 2))
-
-
 def fla_bare(name: str, problem: Problem) -> Way:
     """Only the product is timed: not the feature map, nor the normaliser."""
-    function = fla_function(name)
+    from fla.ops import linear_attn
+
+    function = getattr(linear_attn, f"{name}_linear_attn")
+
+    def arrange(query: Any, key: Any, value: Any) -> Any:
+        operands = (features(query), features(key), value)
+        return [x.transpose(1, 2).contiguous() for x in operands]
 
     def normalise(result: Any, query: Any, key: Any, value: Any) -> Any:
         sums = (query.float() * key.float().cumsum(1)).sum(-1, keepdim=True)
         return (result / sums).transpose(1, 2)
 
-    return Way(
-        lambda *operands: function(*operands, scale=1, normalize=False)[0],
-        lambda q, k, v: tokens_first(features(q), features(k), v),
-        normalise,
-    )
+    return Way(lambda *x: function(*x, scale=1, normalize=False)[0], arrange, normalise)
