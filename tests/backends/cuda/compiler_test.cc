@@ -222,8 +222,8 @@ TEST_P(CompileTest, FusedStepsDoNotSpill) {
 TEST_P(CompileTest, SamplingKernelDoesNotSpill) {
   const Graph graph = ParseGraph(fmt::format(
       "graph(%x: {}[2,999], %f: f32[2], %i: i64[2]) {{ %o = sample(%x, %f, %f, "
-      "%i, %i, %i) return %o }}",
-      Name(turn().sampled)));
+      "%i, %i, %i) {{strict={}}} return %o }}",
+      Name(turn().sampled), turn().sampled == DType::kF16));
   EXPECT_THAT(CompileAll(SourcesFor(graph, GetParam())).at(0),
               testing::HasSubstr(" 0 bytes spill stores"));
 }
