@@ -113,6 +113,7 @@ bool PrintPhase(const PhaseReport& phase, bool all) {
                             "allowed", "time (us)", "check"}};
   for (const Group& group : groups) AddRows(phase.sites, group, true, rows);
   std::vector<std::string> kinds;
+  kinds.reserve(phase.fusions.size());
   for (const SiteReport& site : phase.fusions) {
     kinds.push_back(all || !site.passed()
                         ? std::to_string(site.site)

@@ -48,7 +48,8 @@ void Scanner::FailAt(size_t position, std::string_view message) {
 void Scanner::FailExpecting(std::string_view wanted) {
   // The excerpt ends between two UTF-8 characters.
   size_t end = std::min(Position() + 16, text_.size());
-  while (end < text_.size() && end < position_ + 19 && (text_[end] & 0xC0) == 0x80)
+  while (end < text_.size() && end < position_ + 19 &&
+         (text_[end] & 0xC0) == 0x80)
     ++end;
   const std::string_view rest = text_.substr(position_, end - position_);
   FailAt(position_,

@@ -56,6 +56,7 @@ class Tracer {
     for (const Node& node : body.nodes) {
       frame_.node = static_cast<int>(trace_.values.size());
       std::vector<Description> operands;
+      operands.reserve(node.operands.size());
       for (const Value operand : node.operands)
         operands.push_back(trace_[operand]);
       if (node.Is<Parameter>()) {
@@ -214,6 +215,7 @@ class Tracer {
       return {*std::move(result)};
     }
     std::vector<Description> unknown;
+    unknown.reserve(node.types.size());
     for (const Type& type : node.types)
       unknown.push_back(OfUnknown(frame_, type.shape));
     return unknown;

@@ -147,6 +147,7 @@ absl::Status GenerateTokens(Scheduler& scheduler, History& history,
   std::vector<size_t> live(sequences.size());
   std::iota(live.begin(), live.end(), 0);
   std::vector<int64_t> ends;
+  ends.reserve(sequences.size());
   for (const Tokens& tokens : sequences)
     ends.push_back(std::ssize(tokens) + count);
   while (!live.empty()) {

@@ -48,6 +48,9 @@ TEST(TextTest, EveryOpRoundTrips) {
             "{causal=true, epsilon=0.5} return %o }"),
         ParseGraph("graph(%x: f16[n,8], %f: f32[n], %i: i64[n]) { %o = "
                    "sample(%x, %f, %f, %i, %i, %i) {offset=n + 1} return %o }"),
+        ParseGraph(
+            "graph(%x: f32[n]) { %o = fused(%x) {kind=projection} "
+            "region (%a: f32[n]) { %b = exp(%a) return %b, %a } return %o#1 }"),
         ParseGraph(kCanonical)}) {
     EXPECT_EQ(Print(ParseGraph(Print(graph))), Print(graph));
     for (const Node& node : graph.body.nodes) {

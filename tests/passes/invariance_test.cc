@@ -95,8 +95,8 @@ TEST(InvarianceTest, DoubtsNearMisses) {
 
 TEST(InvarianceTest, ReadsAMaskFromAConstant) {
   const auto proved = [](int last_seen) {
-    std::vector<int> bits;
-    for (int i = 0; i < 100; ++i) bits.push_back(i % 10 - i / 10 <= last_seen);
+    std::vector<int> bits(100);
+    for (int i = 0; i < 100; ++i) bits[i] = i % 10 - i / 10 <= last_seen;
     const std::string text = fmt::format(
         "%every = constant() {{value=bool[1,10,10] [{}]}} "
         "%ours = slice(%every) {{axis=1, start=p, length=n}} "
