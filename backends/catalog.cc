@@ -9,18 +9,21 @@ namespace {
 struct KnownGpu {
   int sm;
   DeviceSpeed speed;
+  int multiprocessors;
+  int shared_kilobytes;  // Of each.
+  int l2_megabytes;
 };
 
-// Data-sheet rates of T4, A100, A10, L40S, H100, B200 and RTX 5090. The launch
+// Data sheets of T4, A100, A10, L40S, H100, B200 and RTX 5090. The launch
 // time is that of a small kernel in a CUDA graph.
 constexpr std::array<KnownGpu, 7> kKnownGpus = {{
-    {75, {2.5, 0.32e6, 8e6, 65e6}},
-    {80, {2.0, 2.04e6, 19e6, 312e6}},
-    {86, {2.0, 0.60e6, 31e6, 125e6}},
-    {89, {1.5, 0.86e6, 91e6, 362e6}},
-    {90, {1.5, 3.35e6, 67e6, 989e6}},
-    {100, {1.5, 8.00e6, 75e6, 2250e6}},
-    {120, {1.5, 1.79e6, 105e6, 210e6}},
+    {75, {2.5, 0.32e6, 8e6, 65e6}, 40, 64, 4},
+    {80, {2.0, 2.04e6, 19e6, 312e6}, 108, 164, 40},
+    {86, {2.0, 0.60e6, 31e6, 125e6}, 72, 100, 6},
+    {89, {1.5, 0.86e6, 91e6, 362e6}, 142, 100, 96},
+    {90, {1.5, 3.35e6, 67e6, 989e6}, 132, 228, 50},
+    {100, {1.5, 8.00e6, 75e6, 2250e6}, 148, 228, 126},
+    {120, {1.5, 1.79e6, 105e6, 210e6}, 170, 100, 96},
 }};
 
 KernelEnvelope General() {
@@ -28,7 +31,7 @@ KernelEnvelope General() {
                         .sm = {70, INT32_MAX},
                         .dtypes = {DType::kF16, DType::kBF16, DType::kF32},
                         .head_dim = {1, kMaxHeadDim},
-                        .cost = KernelCost{2.5, 0.7, 0.15, false}};
+                        .cost = KernelCost{2.5, 0.7, 0.15, false, 1, 64}};
   for (size_t i = 0; i < EnumNames(Feature{}).size(); ++i)
     kernel.features.insert(static_cast<Feature>(i));
   for (const Feature feature :
@@ -88,28 +91,33 @@ KernelEnvelope OnCpu(std::string_view name, KernelEnvelope kernel) {
 // The shares of the tensor-core kernels are what `graft bench` shows on an
 // H100. Those of the others are estimates.
 std::vector<KernelEnvelope> BuiltinKernels() {
-  KernelEnvelope decode = OnTensorCores(kFlashDecode, {2, 0.95, 0.2, true});
+  KernelEnvelope decode =
+      OnTensorCores(kFlashDecode, {2, 0.95, 0.185, true, 1, 128});
   decode.queries.max = kMaxDecodeQueries;
 
   const KernelEnvelope prompt =
-      OnTensorCores(kFlashPrompt, {2.5, 0.7, 0.32, true, 64});
+      OnTensorCores(kFlashPrompt, {4, 0.7, 0.32, true, 64, 64});
 
-  KernelEnvelope hopper = OnTensorCores(kFlashHopper, {3, 0.7, 0.6, true, 128});
+  KernelEnvelope hopper =
+      OnTensorCores(kFlashHopper, {3, 0.85, 0.6, true, 128, 128});
   hopper.sm = {90, 90};
   hopper.features.erase(Feature::kQuantisedKv);
 
-  KernelEnvelope cudnn = OnTensorCores(kCudnn, {4, 0.7, 0.57, true, 128});
+  KernelEnvelope cudnn = OnTensorCores(kCudnn, {4, 0.7, 0.57, true, 128, 128});
   cudnn.head_dim_step = 8;
   cudnn.features = {Feature::kCausal, Feature::kWindow, Feature::kValueDim};
   cudnn.library = kCudnn;
+  for (size_t i = 0; i < EnumNames(Quirk{}).size(); ++i)
+    cudnn.refuses.insert(static_cast<Quirk>(i));
   // The copies pay only on GPUs whose tensor cores mma.sync cannot fill.
   KernelEnvelope padded = cudnn;
   padded.name = kCudnnPadded;
   padded.sm = {90, 119};
-  padded.cost = {8, 0.25, 0.45, true, 128};
+  padded.cost = {8, 0.25, 0.45, true, 128, 128};
   cudnn.fixed_sizes = true;
 
-  KernelEnvelope tf32 = OnTensorCores(kFlashTf32, {2.5, 0.7, 0.06, true, 64});
+  KernelEnvelope tf32 =
+      OnTensorCores(kFlashTf32, {2.5, 0.7, 0.06, true, 64, 64});
   tf32.dtypes = {DType::kF32};
   tf32.head_dim.max = 128;
   tf32.features.erase(Feature::kQuantisedKv);
@@ -119,6 +127,12 @@ std::vector<KernelEnvelope> BuiltinKernels() {
   linear_hopper.sm = hopper.sm;
   linear_hopper.dtypes = {DType::kBF16};
   linear_hopper.head_dim.max = 128;
+  KernelEnvelope chunked = Linear(kLinearChunked, {3, 0.55, 0.15, true, 32});
+  // The blocks that do not fit the 99 KB of some GPUs.
+  chunked.shared_memory = {{DType::kF16, 193, 115456},
+                           {DType::kF32, 97, 109312},
+                           {DType::kF32, 129, 150272},
+                           {DType::kF32, 193, 191232}};
   const KernelEnvelope recurrent =
       Linear(kLinearRecurrent, {2, 0.5, 0.02, false});
   const KernelEnvelope backward =
@@ -131,7 +145,7 @@ std::vector<KernelEnvelope> BuiltinKernels() {
           tf32,
           General(),
           linear_hopper,
-          Linear(kLinearChunked, {3, 0.55, 0.15, true, 32}),
+          chunked,
           recurrent,
           Backward(kBackwardMma, prompt, {4, 0.4, 0.26, true}),
           Backward(kBackwardHopper, hopper, {4, 0.5, 0.43, true}),
@@ -151,14 +165,20 @@ DeviceInfo CpuInfo() {
 }
 
 DeviceInfo TypicalGpu(int sm) {
-  DeviceInfo info{.backend = Backend::kCuda,
-                  .name = "assumed",
-                  .sm = sm,
-                  .speed = kKnownGpus[0].speed};
+  KnownGpu nearest = kKnownGpus[0];
   for (const KnownGpu& known : kKnownGpus) {
-    if (known.sm <= sm) info.speed = known.speed;
+    if (known.sm <= sm) nearest = known;
   }
-  return info;
+  // From sm_80 on, the system keeps a kilobyte of each block's shared memory.
+  return {.backend = Backend::kCuda,
+          .name = "assumed",
+          .sm = sm,
+          .speed = nearest.speed,
+          .multiprocessors = nearest.multiprocessors,
+          .shared_per_block = (nearest.shared_kilobytes - (sm < 80 ? 0 : 1))
+                              << 10,
+          .shared_per_multiprocessor = nearest.shared_kilobytes << 10,
+          .l2_bytes = int64_t{nearest.l2_megabytes} << 20};
 }
 
 }  // namespace graft

@@ -1,20 +1,20 @@
 // The interface that both backends implement.
 #pragma once
 
+#include <absl/status/statusor.h>
+
 #include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
 
-#include "graft/backends/calls/varlen_call.h"
-#include "graft/backends/tensor_ref.h"
-#include "graft/lowering/program.h"
+#include "graft/backends/kernel_plan.h"
+#include "graft/ir/target.h"
 
 namespace graft {
 
-namespace attention {
-struct BackwardCall;
-}  // namespace attention
+struct Program;  // lowering/program.h
+struct Step;
 
 // Queues some work.
 using Queued = std::function<absl::Status()>;
@@ -89,6 +89,11 @@ class Device {
   // A way to queue `work` again and again. A GPU records it now as a graph.
   virtual absl::StatusOr<Queued> Record(const Queued& work) { return work; }
 
+  // Whether the kernel that a step of `program` names takes it; if not, a
+  // Refusal.
+  virtual absl::Status Accepts(const Step&, const Program&) const {
+    return absl::OkStatus();
+  }
   // `buffers` holds the address of each buffer of `program`, which must outlive
   // the result.
   virtual absl::StatusOr<std::unique_ptr<Executable>> Compile(
@@ -96,21 +101,10 @@ class Device {
 
   // Direct calls, on arguments that have been checked. Unlike the rest, these
   // may come from several threads, each with its own stream and workspace.
-  virtual int64_t WorkspaceBytes(const attention::VarlenCall& packed) const = 0;
-  virtual int64_t WorkspaceBytes(const attention::Call& call) const = 0;
-  virtual int64_t WorkspaceBytes(const attention::LinearCall& call) const = 0;
-  virtual int64_t WorkspaceBytes(const attention::BackwardCall& call) const = 0;
-  // Without key lengths.
-  virtual absl::Status Attend(const attention::Call& call, void* workspace,
-                              Stream stream) = 0;
-  virtual absl::Status Attend(const attention::LinearCall& call,
-                              void* workspace, Stream stream) = 0;
-  virtual absl::Status Attend(const attention::BackwardCall& call,
-                              void* workspace, Stream stream) = 0;
-  // Leaves its verdict on the indices in the workspace.
-  virtual absl::Status AttendPacked(const attention::VarlenCall& packed,
-                                    void* workspace, Stream stream) = 0;
-  // Waits for that verdict; OK at once if the stream is being captured.
+  // A plan has its kernels loaded. A Refusal if the call's kernel refuses it.
+  virtual absl::StatusOr<KernelPlan> Plan(const KernelCall& call) const = 0;
+  // Waits for the verdict on its indices that a packed call leaves in the
+  // workspace; OK at once if the stream is being captured.
   virtual absl::Status ReadStatus(const void* workspace, Stream stream) = 0;
   virtual absl::Status RmsNorm(const TensorRef& input, const TensorRef& gain,
                                double epsilon, const TensorRef& output,

@@ -10,8 +10,8 @@ if(NOT GRAFT_HAVE_CUDA)
 endif()
 
 graft_layer(bench
-  backward.cc cache_cases.cc cpu.cc dense_decode.cc harness.cc prompt.cc step.cc
-  yardstick.cc
+  backward.cc cache_cases.cc cpu.cc dense_decode.cc harness.cc
+  packed_decode.cc prompt.cc step.cc yardstick.cc
   USES graft::runtime graft::reference)
 
 foreach(sweep tune_backward tune_decode tune_prompt)

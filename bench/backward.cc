@@ -5,7 +5,6 @@
 #include "graft/backends/catalog.h"
 #include "graft/bench/prompt.h"
 #include "graft/ir/support/status.h"
-#include "graft/runtime/calls/direct_call.h"
 
 namespace graft::bench {
 namespace {
@@ -50,13 +49,14 @@ absl::StatusOr<Backward> Backward::Create(Harness& harness,
       backward.log_sum_exps_,
       harness.gpu().Allocate(backward.tensors_.copies * LogSumExpPitch(shape) *
                              int64_t{sizeof(float)}));
-  GRAFT_RETURN_IF_ERROR(backward.Routed().status());
+  GRAFT_RETURN_IF_ERROR(backward.KernelOf("").status());
   GRAFT_RETURN_IF_ERROR(backward.RunForward());
   GRAFT_RETURN_IF_ERROR(backward.PrepareCheck());
   return backward;
 }
 
-BackwardArguments Backward::Arguments(int64_t turn) const {
+BackwardArguments Backward::Arguments(int64_t turn,
+                                      std::string_view kernel) const {
   const PromptShape& s = shape_;
   void* next = tensors_.At(turn);
   const auto take = [&](int64_t heads) {
@@ -67,6 +67,8 @@ BackwardArguments Backward::Arguments(int64_t turn) const {
   };
   float* log_sum_exp = static_cast<float*>(log_sum_exps_.get()) +
                        turn % tensors_.copies * LogSumExpPitch(s);
+  Attention options = OptionsOf(s);
+  options.kernel = kernel;
   return {.query = take(s.heads),
           .key = take(s.kv_heads),
           .value = take(s.kv_heads),
@@ -77,12 +79,11 @@ BackwardArguments Backward::Arguments(int64_t turn) const {
           .query_gradient = take(s.heads),
           .key_gradient = take(s.kv_heads),
           .value_gradient = take(s.kv_heads),
-          .options = OptionsOf(s)};
+          .options = options,
+          .deterministic = kernel.empty()};
 }
 
 absl::Status Backward::RunForward() {
-  const std::unique_ptr<Device> device = harness_->NewDevice();
-  Buffer workspace;
   for (int64_t turn = 0; turn < tensors_.copies; ++turn) {
     const BackwardArguments a = Arguments(turn);
     const FlashArguments forward{.query = a.query,
@@ -91,14 +92,7 @@ absl::Status Backward::RunForward() {
                                  .output = a.output,
                                  .log_sum_exp = a.log_sum_exp,
                                  .options = a.options};
-    GRAFT_ASSIGN_OR_RETURN(const int64_t bytes,
-                           WorkspaceBytes(*device, forward));
-    if (workspace == nullptr) {
-      GRAFT_ASSIGN_OR_RETURN(workspace, device->Allocate(bytes));
-    }
-    GRAFT_RETURN_IF_ERROR(
-        Attend(*device, forward,
-               {.workspace = workspace.get(), .workspace_bytes = bytes}));
+    GRAFT_RETURN_IF_ERROR(harness_->Call(forward));
   }
   return harness_->gpu().Wait(harness_->stream());
 }
@@ -120,8 +114,8 @@ absl::Status Backward::PrepareCheck() {
   const int64_t width = shape_.head_dim;
   Tensor sparse(shape_.dtype, arrays[3].shape);
   expected_.assign(3, Array::From(sparse));
-  const int64_t step = CeilDiv(shape_.length, kGradientQueries) | 1;
-  for (int64_t query = shape_.length - 1; query >= 0; query -= step) {
+  const int64_t stride = CeilDiv(shape_.length, kGradientQueries) | 1;
+  for (int64_t query = shape_.length - 1; query >= 0; query -= stride) {
     const auto row_of = [&](const Array& array) {
       const auto first = array.values.begin() + query * width;
       return Array{{1, 1, 1, width}, {first, first + width}};
@@ -148,35 +142,27 @@ absl::Status Backward::PrepareCheck() {
                        sparse.byte_size());
 }
 
-absl::StatusOr<std::string> Backward::Routed() const {
-  GRAFT_ASSIGN_OR_RETURN(const attention::BackwardCall call,
-                         MakeCall(harness_->gpu().info(), Arguments(0)));
-  return call.forward.kernel;
-}
-
-absl::StatusOr<cuda::BackwardPlan> Backward::Plan(
+absl::StatusOr<cuda::Launches> Backward::Tune(
     std::string_view kernel, const cuda::BackwardTuning& tuning) const {
-  BackwardArguments a = Arguments(0);
-  a.options.kernel = kernel;
-  a.deterministic = false;
-  GRAFT_ASSIGN_OR_RETURN(const attention::BackwardCall call,
-                         MakeCall(harness_->gpu().info(), a));
-  return cuda::BackwardPlan(call, harness_->gpu().limits(), &harness_->cudnn(),
-                            tuning);
+  return harness_->Tune(CheckCall(Arguments(0, kernel)), {.backward = tuning});
 }
 
-absl::StatusOr<double> Backward::Time(const cuda::BackwardPlan& plan) {
-  cuda::Gpu& gpu = harness_->gpu();
-  GRAFT_ASSIGN_OR_RETURN(const std::vector<cuda::Kernel> kernels,
-                         gpu.Load(plan.Sources()));
-  GRAFT_ASSIGN_OR_RETURN(const Buffer workspace,
-                         gpu.Allocate(plan.workspace_bytes()));
-  const auto run = [&](const BackwardArguments& a) -> absl::Status {
-    GRAFT_ASSIGN_OR_RETURN(const attention::BackwardCall call,
-                           MakeCall(gpu.info(), a));
-    return plan.Launch(gpu, kernels, call, workspace.get(), harness_->stream());
-  };
-  BackwardArguments check = Arguments(0);
+absl::StatusOr<CallTimes> Backward::TimeCall(std::string_view kernel) {
+  return CheckAndTime(
+      kernel, [&](const BackwardArguments& a) { return harness_->Call(a); });
+}
+
+absl::StatusOr<CallTimes> Backward::Time(const cuda::Launches& launches) {
+  GRAFT_ASSIGN_OR_RETURN(const PlanRunner run, harness_->Load(launches));
+  return CheckAndTime(
+      "", [&](const BackwardArguments& a) { return run(BindCall(a)); });
+}
+
+absl::StatusOr<CallTimes> Backward::CheckAndTime(
+    std::string_view kernel,
+    const std::function<absl::Status(const BackwardArguments&)>& run) {
+  const cuda::Gpu& gpu = harness_->gpu();
+  BackwardArguments check = Arguments(0, kernel);
   check.output_gradient.data = sparse_.get();
   const std::array<TensorRef, 3> gradients = GradientsOf(check);
   for (const TensorRef& gradient : gradients) {
@@ -189,8 +175,9 @@ absl::StatusOr<double> Backward::Time(const cuda::BackwardPlan& plan) {
     GRAFT_ASSIGN_OR_RETURN(const Tensor got, LastHead(gradients[i]));
     GRAFT_RETURN_IF_ERROR(CheckResult(got, expected_[i]).status());
   }
-  return harness_->Time(tensors_.copies,
-                        [&](int64_t turn) { return run(Arguments(turn)); });
+  return harness_->TimeBothWays(tensors_.copies, [&](int64_t turn) {
+    return run(Arguments(turn, kernel));
+  });
 }
 
 absl::StatusOr<PromptResult> MeasureBackward(int gpu,
@@ -198,16 +185,16 @@ absl::StatusOr<PromptResult> MeasureBackward(int gpu,
   GRAFT_ASSIGN_OR_RETURN(Harness harness, Harness::Open(gpu));
   GRAFT_ASSIGN_OR_RETURN(Backward backward, Backward::Create(harness, shape));
   PromptResult result{shape};
-  GRAFT_ASSIGN_OR_RETURN(result.routed, backward.Routed());
+  GRAFT_ASSIGN_OR_RETURN(result.routed, backward.KernelOf(""));
   for (const KernelEnvelope& kernel : BuiltinKernels()) {
     // The kernel on ordinary cores is for other GPUs, and would take seconds.
     if (kernel.name == kBackwardGeneral && kernel.name != result.routed)
       continue;
-    const absl::StatusOr<cuda::BackwardPlan> plan = backward.Plan(kernel.name);
-    if (!plan.ok() || (kernel.name == kBackwardCudnn && !plan->uses_cudnn()))
-      continue;
-    GRAFT_ASSIGN_OR_RETURN(result.times[kernel.name],
-                           In(kernel.name, backward.Time(*plan)));
+    if (backward.KernelOf(kernel.name).value_or("") != kernel.name) continue;
+    GRAFT_ASSIGN_OR_RETURN(const CallTimes times,
+                           In(kernel.name, backward.TimeCall(kernel.name)));
+    result.times[kernel.name] = times.back_to_back;
+    if (kernel.name == result.routed) result.routed_apart = times.apart;
   }
   return result;
 }

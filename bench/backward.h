@@ -1,10 +1,7 @@
 // The gradients of attention over a whole prompt.
 #pragma once
 
-#include "graft/backends/cuda/backward/backward.h"
 #include "graft/bench/harness.h"
-#include "graft/bench/suites.h"
-#include "graft/runtime/dense_attention.h"
 
 namespace graft::bench {
 
@@ -14,19 +11,26 @@ class Backward {
   static absl::StatusOr<Backward> Create(Harness& harness,
                                          const PromptShape& shape);
 
-  // The kernel that a direct call takes by default.
-  absl::StatusOr<std::string> Routed() const;
-
+  // The kernel that runs a call which names this one, or none.
+  absl::StatusOr<std::string> KernelOf(std::string_view kernel) const {
+    return harness_->KernelOf(Arguments(0, kernel));
+  }
   // An error if the kernel does not admit the shape.
-  absl::StatusOr<cuda::BackwardPlan> Plan(
-      std::string_view kernel, const cuda::BackwardTuning& tuning = {}) const;
-  // It checks the result first.
-  absl::StatusOr<double> Time(const cuda::BackwardPlan& plan);
+  absl::StatusOr<cuda::Launches> Tune(std::string_view kernel,
+                                      const cuda::BackwardTuning& tuning) const;
+
+  // Each checks its result first. The first is the public call.
+  absl::StatusOr<CallTimes> TimeCall(std::string_view kernel);
+  absl::StatusOr<CallTimes> Time(const cuda::Launches& launches);
 
  private:
   Backward(Harness& harness, const PromptShape& shape);
 
-  BackwardArguments Arguments(int64_t turn) const;
+  // A kernel that is named may vary its bits.
+  BackwardArguments Arguments(int64_t turn, std::string_view kernel = "") const;
+  absl::StatusOr<CallTimes> CheckAndTime(
+      std::string_view kernel,
+      const std::function<absl::Status(const BackwardArguments&)>& run);
   absl::Status RunForward();
   absl::Status PrepareCheck();
   absl::StatusOr<Tensor> LastHead(const TensorRef& tensor) const;

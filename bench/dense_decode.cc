@@ -4,8 +4,8 @@
 
 #include "graft/backends/catalog.h"
 #include "graft/backends/reference/reference.h"
+#include "graft/bench/packed_decode.h"
 #include "graft/ir/support/status.h"
-#include "graft/passes/gate.h"
 
 namespace graft::bench {
 
@@ -30,49 +30,38 @@ absl::StatusOr<DenseDecode> DenseDecode::Create(Harness& harness,
   return bench;
 }
 
-float DenseDecode::scale() const {
-  return 1 / std::sqrt(static_cast<float>(shape_.head_dim));
-}
-
-DenseDecode::Tensors DenseDecode::Operands(int64_t turn) const {
+FlashArguments DenseDecode::Arguments(int64_t turn,
+                                      std::string_view kernel) const {
   const Extents rows = {shape_.batch, shape_.heads, shape_.queries,
                         shape_.head_dim};
   const TensorRef key = TensorRef::Dense(
       caches_.At(turn), shape_.dtype,
       {shape_.batch, shape_.kv_heads, capacity_, shape_.head_dim});
-  return {TensorRef::Dense(query_.get(), shape_.dtype, rows), key,
-          TensorRef::Dense(key.At(key.size()), shape_.dtype, key.shape),
-          TensorRef::Dense(output_.get(), shape_.dtype, rows)};
+  return {
+      .query = TensorRef::Dense(query_.get(), shape_.dtype, rows),
+      .key = key,
+      .value = TensorRef::Dense(key.At(key.size()), shape_.dtype, key.shape),
+      .output = TensorRef::Dense(output_.get(), shape_.dtype, rows),
+      .options = {.scale = 1 / std::sqrt(shape_.head_dim),
+                  .kernel = std::string(kernel)}};
 }
 
-attention::Call DenseDecode::Call(int64_t turn) const {
-  const Tensors t = Operands(turn);
-  Attention op{.scale = scale()};
-  if (capacity_ != shape_.keys) op.inputs = {AttentionInput::kKeyLength};
-  return attention::MakeCall(
-      op,
-      std::array{t.query, t.key, t.value,
-                 TensorRef::Dense(length_.get(), DType::kI64, {})},
-      t.output, {});
+KernelCall DenseDecode::WithLiveLength(KernelCall call) const {
+  if (capacity_ != shape_.keys)
+    std::get<attention::Call>(call.of).params.key_length = {length_.get(), 0,
+                                                            true};
+  return call;
 }
 
-cuda::DensePlan DenseDecode::Plan(const cuda::FlashTuning& tuning) const {
-  attention::Call call = Call(0);
-  std::vector<KernelEnvelope> own = BuiltinKernels();
-  std::erase_if(own, [](const KernelEnvelope& kernel) {
-    return kernel.library == kCudnn;
-  });
-  const Tensors t = Operands(0);
-  const AttentionProblem problem = DescribeProblem(
-      Attention{}, std::array{t.query.type(), t.key.type(), t.value.type()});
-  call.kernel =
-      ChooseKernel(problem, {own, {harness_->gpu().info()}}, Backend::kCuda)
-          .kernel;
-  return {call, harness_->gpu().limits(), nullptr, tuning};
+absl::StatusOr<cuda::Launches> DenseDecode::Tune(
+    const cuda::FlashTuning& tuning, std::string_view kernel) const {
+  GRAFT_ASSIGN_OR_RETURN(CheckedCall checked, CheckCall(Arguments(0, kernel)));
+  checked.call = WithLiveLength(checked.call);
+  return harness_->Tune(std::move(checked), {.dense = {.tuning = tuning}});
 }
 
 absl::Status DenseDecode::ComputeExpected() {
-  const Tensors t = Operands(0);
+  const FlashArguments t = Arguments(0);
   const Extents rows = {1, shape_.heads / shape_.kv_heads, shape_.queries,
                         shape_.head_dim};
   const Extents keys = {1, 1, shape_.keys, shape_.head_dim};
@@ -87,16 +76,14 @@ absl::Status DenseDecode::ComputeExpected() {
       operands.push_back(reference::Array::From(tensor));
     }
     GRAFT_ASSIGN_OR_RETURN(reference::Array result,
-                           reference::Attend({.scale = scale()}, operands));
+                           reference::Attend(t.options, operands));
     expected_.push_back(std::move(result.values));
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<double> DenseDecode::CheckAndTime(const cuda::DensePlan& plan) {
-  GRAFT_ASSIGN_OR_RETURN(const DenseRunner run, harness_->Prepare(plan));
-  const auto call = [&](int64_t turn) { return run(Call(turn)); };
-  const TensorRef output = Operands(0).output;
+absl::StatusOr<CallTimes> DenseDecode::CheckAndTime(const Turn& call) {
+  const TensorRef output = Arguments(0).output;
   GRAFT_RETURN_IF_ERROR(harness_->gpu().Fill(
       output.data, 0xff, output.size() * SizeOf(output.dtype),
       harness_->stream()));
@@ -112,37 +99,58 @@ absl::StatusOr<double> DenseDecode::CheckAndTime(const cuda::DensePlan& plan) {
                            CheckResult(got, {{count}, expected_[last]}));
     error_ = std::max(error_, error);
   }
-  return harness_->Time(caches_.turns(), call);
+  return harness_->TimeBothWays(caches_.turns(), call);
 }
 
-absl::StatusOr<double> DenseDecode::TimeGraft(const cuda::FlashTuning& tuning) {
-  return CheckAndTime(Plan(tuning));
+absl::StatusOr<CallTimes> DenseDecode::TimeCall(std::string_view kernel) {
+  GRAFT_ASSIGN_OR_RETURN(const std::string runs,
+                         harness_->KernelOf(Arguments(0, kernel)));
+  if (!kernel.empty() && runs != kernel)
+    return Unavailable("{} refuses the call", kernel);
+  return CheckAndTime(
+      [&](int64_t turn) { return harness_->Call(Arguments(turn, kernel)); });
 }
 
-absl::StatusOr<double> DenseDecode::TimeCudnn() {
-  attention::Call call = Call(0);
-  call.kernel = kCudnn;
-  GRAFT_RETURN_IF_ERROR(harness_->cudnn().Plan(call).status());
-  return CheckAndTime({call, harness_->gpu().limits(), &harness_->cudnn()});
+absl::StatusOr<CallTimes> DenseDecode::Time(const cuda::Launches& launches) {
+  GRAFT_ASSIGN_OR_RETURN(const PlanRunner run, harness_->Load(launches));
+  return CheckAndTime([&](int64_t turn) {
+    return run(WithLiveLength(BindCall(Arguments(turn))));
+  });
 }
 
 absl::StatusOr<double> DenseDecode::TimeRead() {
   return harness_->ReadLimit(caches_, caches_.bytes);
 }
 
-absl::StatusOr<DecodeResult> MeasureDecode(int gpu, const DecodeShape& shape) {
-  GRAFT_ASSIGN_OR_RETURN(Harness harness, Harness::Open(gpu));
+namespace {
+
+absl::StatusOr<DecodeResult> MeasureDense(Harness& harness,
+                                          const DecodeShape& shape) {
   GRAFT_ASSIGN_OR_RETURN(DenseDecode bench,
                          DenseDecode::Create(harness, shape, shape.keys));
   DecodeResult result{shape};
   GRAFT_ASSIGN_OR_RETURN(result.read, bench.TimeRead());
-  GRAFT_ASSIGN_OR_RETURN(result.graft, bench.TimeGraft());
+  GRAFT_ASSIGN_OR_RETURN(result.kernel, harness.KernelOf(bench.Arguments(0)));
+  GRAFT_ASSIGN_OR_RETURN(result.graft, bench.TimeCall());
   result.error = bench.error();
-  if (const absl::StatusOr<double> cudnn = bench.TimeCudnn(); cudnn.ok()) {
+  if (const auto cudnn = bench.TimeCall(kCudnn); cudnn.ok()) {
     result.cudnn = *cudnn;
   } else {
     result.cudnn_refusal = Message(cudnn.status());
   }
+  return result;
+}
+
+}  // namespace
+
+absl::StatusOr<DecodeResult> MeasureDecode(int gpu, const DecodeShape& shape) {
+  GRAFT_ASSIGN_OR_RETURN(Harness harness, Harness::Open(gpu));
+  GRAFT_ASSIGN_OR_RETURN(DecodeResult result, MeasureDense(harness, shape));
+  if (shape.queries != 1) return result;
+  PackedDecode paged(harness, {.lengths = Extents(shape.batch, shape.keys),
+                               .page_size = 16,
+                               .rows = shape});
+  GRAFT_ASSIGN_OR_RETURN(result.paged, In("pages", paged.Time()));
   return result;
 }
 

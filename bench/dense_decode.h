@@ -1,24 +1,26 @@
-// Decode attention over contiguous caches, as the `attention` op runs it.
+// Decode attention over contiguous caches.
 #pragma once
 
 #include "graft/bench/harness.h"
-#include "graft/bench/suites.h"
 
 namespace graft::bench {
 
 class DenseDecode {
  public:
   // `capacity` is the length of the key axis, of which `shape.keys` are live.
-  // If they differ, the kernel reads the live length from device memory.
   static absl::StatusOr<DenseDecode> Create(Harness& harness,
                                             const DecodeShape& shape,
                                             int64_t capacity);
 
-  cuda::DensePlan Plan(const cuda::FlashTuning& tuning) const;
+  FlashArguments Arguments(int64_t turn, std::string_view kernel = "") const;
+  // Below the capacity, these read the live length from device memory, as the
+  // `attention` op does.
+  absl::StatusOr<cuda::Launches> Tune(const cuda::FlashTuning& tuning,
+                                      std::string_view kernel = "") const;
 
-  // Each checks its result first.
-  absl::StatusOr<double> TimeGraft(const cuda::FlashTuning& tuning = {});
-  absl::StatusOr<double> TimeCudnn();
+  // Each checks its result first. The first is the public call, on all keys.
+  absl::StatusOr<CallTimes> TimeCall(std::string_view kernel = "");
+  absl::StatusOr<CallTimes> Time(const cuda::Launches& launches);
   absl::StatusOr<double> TimeRead();
   // Of the last result checked.
   double error() const { return error_; }
@@ -27,18 +29,9 @@ class DenseDecode {
   DenseDecode(Harness& harness, const DecodeShape& shape, int64_t capacity)
       : harness_(&harness), shape_(shape), capacity_(capacity) {}
 
-  struct Tensors {
-    TensorRef query;
-    TensorRef key;
-    TensorRef value;
-    TensorRef output;
-  };
-
-  Tensors Operands(int64_t turn) const;
-  attention::Call Call(int64_t turn) const;
-  float scale() const;
+  KernelCall WithLiveLength(KernelCall call) const;
   absl::Status ComputeExpected();
-  absl::StatusOr<double> CheckAndTime(const cuda::DensePlan& plan);
+  absl::StatusOr<CallTimes> CheckAndTime(const Turn& call);
 
   Harness* harness_;
   DecodeShape shape_;

@@ -58,6 +58,13 @@ cuda::KernelSource ReadSource(int loads) {
                             loads));
 }
 
+// A small elementwise op of someone else's model: it overlaps no other launch.
+cuda::KernelSource SpacerSource() {
+  return Source(
+      "static_cast<float*>(a.data)[blockIdx.x * blockDim.x + threadIdx.x] += "
+      "1;");
+}
+
 }  // namespace
 
 absl::StatusOr<double> CheckResult(const Tensor& output,
@@ -74,27 +81,27 @@ absl::StatusOr<Harness> Harness::Open(int ordinal) {
   Harness harness;
   GRAFT_ASSIGN_OR_RETURN(harness.gpu_, cuda::Gpu::Open(ordinal));
   GRAFT_ASSIGN_OR_RETURN(harness.stream_, harness.gpu_->NewStream());
-  harness.cudnn_ = std::make_shared<cuda::Cudnn>(*harness.gpu_);
+  harness.device_ = harness.NewDevice();
   return harness;
 }
 
-absl::StatusOr<DenseRunner> Harness::Prepare(
-    const cuda::DensePlan& plan) const {
-  constexpr int64_t kFaultBytes = 256;
-  constexpr int64_t kZeroBytes =
-      kFaultBytes + cuda::kMaxFlashCounters * sizeof(unsigned);
-  GRAFT_ASSIGN_OR_RETURN(const std::vector<cuda::Kernel> kernels,
-                         gpu_->Load(plan.Sources()));
-  GRAFT_ASSIGN_OR_RETURN(const Buffer memory,
-                         gpu_->Allocate(kZeroBytes + plan.workspace_bytes()));
-  GRAFT_RETURN_IF_ERROR(gpu_->Fill(memory.get(), 0, kZeroBytes, stream()));
-  return [this, plan, kernels, memory](const attention::Call& call) {
-    auto* bytes = static_cast<std::byte*>(memory.get());
-    return plan.Launch(*gpu_, kernels, call, bytes + kZeroBytes,
-                       {reinterpret_cast<unsigned*>(bytes + kFaultBytes),
-                        reinterpret_cast<float*>(bytes + kZeroBytes),
-                        reinterpret_cast<attention::Fault*>(bytes)},
-                       stream());
+absl::StatusOr<cuda::Launches> Harness::Tune(
+    absl::StatusOr<CheckedCall> checked,
+    const cuda::PlanOptions& options) const {
+  GRAFT_RETURN_IF_ERROR(checked.status());
+  return PlanFirstCandidate(
+      *checked, gpu_->info(), [&](const KernelCall& call) {
+        return cuda::PlanLaunches(call, gpu_->info(), options);
+      });
+}
+
+absl::StatusOr<PlanRunner> Harness::Load(const cuda::Launches& launches) const {
+  GRAFT_ASSIGN_OR_RETURN(const KernelPlan plan,
+                         cuda::LoadPlan(*gpu_, launches, stream()));
+  GRAFT_ASSIGN_OR_RETURN(const Buffer workspace,
+                         gpu_->Allocate(plan.workspace_bytes()));
+  return [plan, workspace](const KernelCall& call) {
+    return plan.Launch({&call, workspace.get()}, {});
   };
 }
 
@@ -136,8 +143,7 @@ absl::StatusOr<Tensor> Harness::Download(const void* data, DType dtype,
   return tensor;
 }
 
-absl::StatusOr<double> Harness::Time(
-    int64_t turns, const std::function<absl::Status(int64_t)>& call) const {
+absl::StatusOr<double> Harness::Time(int64_t turns, const Turn& call) const {
   GRAFT_RETURN_IF_ERROR(call(0));
   GRAFT_ASSIGN_OR_RETURN(const cuda::Recording recording,
                          gpu_->Record(stream(), [&] {
@@ -151,6 +157,25 @@ absl::StatusOr<double> Harness::Time(
   }
   std::sort(times.begin(), times.end());
   return times[kReplays / 2] / static_cast<double>(turns);
+}
+
+absl::StatusOr<CallTimes> Harness::TimeBothWays(int64_t turns,
+                                                const Turn& call) {
+  constexpr int64_t kSpacerBlocks = 16;
+  constexpr int64_t kSpacerTurns = 256;
+  GRAFT_ASSIGN_OR_RETURN(const cuda::Kernel kernel, gpu_->Load(SpacerSource()));
+  GRAFT_ASSIGN_OR_RETURN(const Buffer data,
+                         Random(DType::kF32, kSpacerBlocks * kThreads));
+  const Turn spacer = [&](int64_t) {
+    return gpu_->Launch(kernel, kSpacerBlocks, Arguments{data.get()}, stream());
+  };
+  GRAFT_ASSIGN_OR_RETURN(const double together, Time(turns, call));
+  GRAFT_ASSIGN_OR_RETURN(const double alone, Time(kSpacerTurns, spacer));
+  GRAFT_ASSIGN_OR_RETURN(const double pair, Time(turns, [&](int64_t turn) {
+                           GRAFT_RETURN_IF_ERROR(spacer(turn));
+                           return call(turn);
+                         }));
+  return CallTimes{together, pair - alone};
 }
 
 absl::StatusOr<double> Harness::ReadLimit(const Rotation& rotation,

@@ -3,8 +3,13 @@
 
 #include <functional>
 
-#include "graft/backends/cuda/dense.h"
+#include "graft/backends/cuda/cuda_device.h"
+#include "graft/backends/cuda/planner.h"
 #include "graft/backends/reference/reference.h"
+#include "graft/bench/suites.h"
+#include "graft/runtime/attention_plan.h"
+#include "graft/runtime/calls/direct_call.h"
+#include "graft/runtime/calls/managed_call.h"
 
 namespace graft::bench {
 
@@ -25,8 +30,10 @@ struct Rotation {
 absl::StatusOr<double> CheckResult(const Tensor& output,
                                    const reference::Array& expected);
 
+// Queues one call, on the copies of that turn.
+using Turn = std::function<absl::Status(int64_t turn)>;
 // Queues one call of a plan.
-using DenseRunner = std::function<absl::Status(const attention::Call&)>;
+using PlanRunner = std::function<absl::Status(const KernelCall&)>;
 
 class Harness {
  public:
@@ -35,10 +42,25 @@ class Harness {
   cuda::Gpu& gpu() const { return *gpu_; }
   cuda::StreamHandle stream() const { return stream_.get(); }
 
-  cuda::Cudnn& cudnn() const { return *cudnn_; }
   std::unique_ptr<Device> NewDevice() const { return DeviceOn(*gpu_, stream_); }
-  // Loads its kernel, and gives it scratch as a program would.
-  absl::StatusOr<DenseRunner> Prepare(const cuda::DensePlan& plan) const;
+
+  // The plain public call, as the C interface and Python make it.
+  template <class Arguments>
+  absl::Status Call(const Arguments& arguments,
+                    IndexErrors index_errors = IndexErrors::kDeferred) const {
+    return ManagedCall(*device_, arguments, stream(), index_errors);
+  }
+  // The kernel that runs it.
+  template <class Arguments>
+  absl::StatusOr<std::string> KernelOf(const Arguments& arguments) const {
+    GRAFT_ASSIGN_OR_RETURN(const auto plan, PlanAttention(*device_, arguments));
+    return plan.kernel();
+  }
+
+  // For sweeps: that call's launches under other options, without cuDNN.
+  absl::StatusOr<cuda::Launches> Tune(absl::StatusOr<CheckedCall> checked,
+                                      const cuda::PlanOptions& options) const;
+  absl::StatusOr<PlanRunner> Load(const cuda::Launches& launches) const;
 
   // Elements of about normal distribution, times `spread`.
   absl::StatusOr<Buffer> Random(DType dtype, int64_t count, float spread = 1);
@@ -50,9 +72,9 @@ class Harness {
                                   Extents shape) const;
 
   // The median microseconds a call, over replays of a graph of `turns` calls.
-  absl::StatusOr<double> Time(
-      int64_t turns,
-      const std::function<absl::Status(int64_t turn)>& call) const;
+  absl::StatusOr<double> Time(int64_t turns, const Turn& call) const;
+  // That, and the time with an ordinary kernel between the calls.
+  absl::StatusOr<CallTimes> TimeBothWays(int64_t turns, const Turn& call);
   // The time of the fastest of some kernels that only read the first `bytes` of
   // each copy.
   absl::StatusOr<double> ReadLimit(const Rotation& rotation, int64_t bytes);
@@ -60,7 +82,7 @@ class Harness {
  private:
   cuda::Gpu* gpu_ = nullptr;
   std::shared_ptr<CUstream_st> stream_;
-  std::shared_ptr<cuda::Cudnn> cudnn_;
+  std::shared_ptr<Device> device_;
   unsigned seed_ = 0;
 };
 

@@ -107,52 +107,46 @@ std::array<TensorRef, 4> Prompt::Tensors(int64_t turn) const {
   return tensors;
 }
 
-attention::Call Prompt::FlashCall(int64_t turn) const {
-  const std::array<TensorRef, 4> tensors = Tensors(turn);
-  return attention::MakeCall(op_, tensors, tensors[3], {});
-}
-
-attention::LinearCall Prompt::LinearCall(int64_t turn) const {
-  const std::array<TensorRef, 4> tensors = Tensors(turn);
-  return attention::MakeCall(LinearAttention{shape_.causal},
-                             std::span(tensors).first(3), tensors[3]);
-}
-
-AttentionProblem Prompt::Problem() const {
-  const std::array<TensorRef, 4> t = Tensors(0);
-  const std::array types = {t[0].type(), t[1].type(), t[2].type()};
+template <class Use>
+auto Prompt::WithArguments(int64_t turn, std::string_view kernel,
+                           Use use) const {
+  const auto with = [&](auto arguments) {
+    const std::array<TensorRef, 4> t = Tensors(turn);
+    arguments.query = t[0];
+    arguments.key = t[1];
+    arguments.value = t[2];
+    arguments.output = t[3];
+    arguments.options.kernel = kernel;
+    return use(arguments);
+  };
   return shape_.kind == AttentionKind::kLinear
-             ? DescribeProblem(LinearAttention{shape_.causal}, types)
-             : DescribeProblem(op_, types);
+             ? with(LinearArguments{.options = {shape_.causal}})
+             : with(FlashArguments{.options = op_});
 }
 
-std::string Prompt::Routed() const {
-  return ChooseKernel(Problem(), {BuiltinKernels(), {harness_->gpu().info()}},
-                      Backend::kCuda)
-      .kernel;
-}
-
-std::vector<std::string> Prompt::Admitted() const {
+absl::StatusOr<std::vector<std::string>> Prompt::Admitted() const {
+  GRAFT_ASSIGN_OR_RETURN(
+      const CheckedCall checked,
+      WithArguments(0, "", [](const auto& a) { return CheckCall(a); }));
   std::vector<std::string> names;
-  for (const KernelEnvelope& kernel : BuiltinKernels()) {
-    if (Admit(Problem(), kernel, harness_->gpu().info()).admitted())
-      names.push_back(kernel.name);
-  }
+  for (const Admission& each :
+       RankKernels(checked.problem, BuiltinKernels(), harness_->gpu().info()))
+    names.push_back(each.kernel);
+  if (names.empty()) return Unimplemented("no kernel admits it");
   return names;
 }
 
-cuda::DensePlan Prompt::Plan(std::string_view kernel,
-                             const cuda::FlashTuning& tuning) const {
-  attention::Call call = FlashCall(0);
-  call.kernel = kernel;
-  return {call, harness_->gpu().limits(), &harness_->cudnn(), tuning};
+bool Prompt::Runs(std::string_view kernel) const {
+  return WithArguments(0, kernel, [&](const auto& a) {
+    return harness_->KernelOf(a).value_or("") == kernel;
+  });
 }
 
-cuda::LinearPlan Prompt::PlanLinear(std::string_view kernel,
-                                    const cuda::LinearTuning& tuning) const {
-  attention::LinearCall call = LinearCall(0);
-  call.kernel = kernel;
-  return {call, harness_->gpu().limits(), tuning};
+absl::StatusOr<cuda::Launches> Prompt::Tune(
+    std::string_view kernel, const cuda::PlanOptions& options) const {
+  return harness_->Tune(
+      WithArguments(0, kernel, [](const auto& a) { return CheckCall(a); }),
+      options);
 }
 
 absl::Status Prompt::AddSample(int64_t first, int64_t count) {
@@ -180,8 +174,7 @@ absl::Status Prompt::AddSample(int64_t first, int64_t count) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<double> Prompt::CheckAndTime(
-    int64_t turns, const std::function<absl::Status(int64_t)>& call) {
+absl::Status Prompt::Check(const Turn& call) {
   const TensorRef output = Tensors(0)[3];
   const int64_t head = shape_.length * shape_.head_dim;
   GRAFT_RETURN_IF_ERROR(harness_->gpu().Fill(output.At(output.size() - head),
@@ -195,24 +188,29 @@ absl::StatusOr<double> Prompt::CheckAndTime(
                                              output.dtype, expected.shape));
     GRAFT_RETURN_IF_ERROR(CheckResult(got, expected).status());
   }
-  return harness_->Time(turns, call);
+  return absl::OkStatus();
 }
 
-absl::StatusOr<double> Prompt::Time(const cuda::DensePlan& plan) {
-  GRAFT_ASSIGN_OR_RETURN(const DenseRunner run, harness_->Prepare(plan));
-  return CheckAndTime(tensors_.copies,
-                      [&](int64_t turn) { return run(FlashCall(turn)); });
+absl::StatusOr<CallTimes> Prompt::CheckAndTime(const Turn& call) {
+  GRAFT_RETURN_IF_ERROR(Check(call));
+  return harness_->TimeBothWays(shape_.kind == AttentionKind::kLinear
+                                    ? tensors_.turns()
+                                    : tensors_.copies,
+                                call);
 }
 
-absl::StatusOr<double> Prompt::Time(const cuda::LinearPlan& plan) {
-  cuda::Gpu& gpu = harness_->gpu();
-  GRAFT_ASSIGN_OR_RETURN(const std::vector<cuda::Kernel> kernels,
-                         gpu.Load(plan.Sources()));
-  GRAFT_ASSIGN_OR_RETURN(const Buffer workspace,
-                         gpu.Allocate(plan.workspace_bytes()));
-  return CheckAndTime(tensors_.turns(), [&](int64_t turn) {
-    return plan.Launch(gpu, kernels, LinearCall(turn), workspace.get(),
-                       harness_->stream());
+absl::StatusOr<CallTimes> Prompt::TimeCall(std::string_view kernel) {
+  return CheckAndTime([&](int64_t turn) {
+    return WithArguments(turn, kernel,
+                         [&](const auto& a) { return harness_->Call(a); });
+  });
+}
+
+absl::StatusOr<CallTimes> Prompt::Time(const cuda::Launches& launches) {
+  GRAFT_ASSIGN_OR_RETURN(const PlanRunner run, harness_->Load(launches));
+  return CheckAndTime([&](int64_t turn) {
+    return WithArguments(turn, "",
+                         [&](const auto& a) { return run(BindCall(a)); });
   });
 }
 
@@ -233,7 +231,9 @@ absl::StatusOr<double> Prompt::TimeThreeStages() {
   GRAFT_ASSIGN_OR_RETURN(
       const std::unique_ptr<graft::Plan> plan,
       graft::Plan::Create({graph}, {{{0}, {1}, {2}}, {{3}}}, buffers, *device));
-  return CheckAndTime(1, [&](int64_t) { return plan->Launch({}); });
+  const Turn call = [&](int64_t) { return plan->Launch({}); };
+  GRAFT_RETURN_IF_ERROR(Check(call));
+  return harness_->Time(1, call);
 }
 
 absl::StatusOr<double> Prompt::TimeRead() {
@@ -243,23 +243,25 @@ absl::StatusOr<double> Prompt::TimeRead() {
 absl::StatusOr<PromptResult> MeasurePrompt(int gpu, const PromptShape& shape) {
   GRAFT_ASSIGN_OR_RETURN(Harness harness, Harness::Open(gpu));
   GRAFT_ASSIGN_OR_RETURN(Prompt prompt, Prompt::Create(harness, shape));
-  PromptResult result{shape, prompt.Routed()};
+  PromptResult result{shape};
   const bool linear = shape.kind == AttentionKind::kLinear;
   if (linear) {
     GRAFT_ASSIGN_OR_RETURN(result.times[kRead], prompt.TimeRead());
   }
-  for (const std::string& kernel : prompt.Admitted()) {
+  GRAFT_ASSIGN_OR_RETURN(const std::vector<std::string> kernels,
+                         prompt.Admitted());
+  for (const std::string& kernel : kernels) {
     // Kernels on ordinary cores are for other GPUs, and would take seconds.
-    if (kernel != result.routed &&
-        (kernel == kFlashGeneral || kernel == kLinearRecurrent))
+    if ((!result.routed.empty() &&
+         (kernel == kFlashGeneral || kernel == kLinearRecurrent)) ||
+        !prompt.Runs(kernel))
       continue;
-    if ((kernel == kCudnn || kernel == kCudnnPadded) &&
-        kernel != result.routed && !prompt.Plan(kernel).uses_cudnn())
-      continue;
-    GRAFT_ASSIGN_OR_RETURN(
-        result.times[kernel],
-        In(kernel, linear ? prompt.Time(prompt.PlanLinear(kernel))
-                          : prompt.Time(prompt.Plan(kernel))));
+    GRAFT_ASSIGN_OR_RETURN(const CallTimes times,
+                           In(kernel, prompt.TimeCall(kernel)));
+    result.times[kernel] = times.back_to_back;
+    if (!result.routed.empty()) continue;
+    result.routed = kernel;
+    result.routed_apart = times.apart;
   }
   if (linear) return result;
   const absl::StatusOr<double> stages = prompt.TimeThreeStages();

@@ -1,11 +1,7 @@
 // Attention over a whole prompt: flash, linear, and in three stages.
 #pragma once
 
-#include "graft/backends/cuda/dense.h"
-#include "graft/backends/cuda/linear/linear.h"
 #include "graft/bench/harness.h"
-#include "graft/bench/suites.h"
-#include "graft/passes/gate.h"
 
 namespace graft::bench {
 
@@ -16,19 +12,16 @@ class Prompt {
   static absl::StatusOr<Prompt> Create(Harness& harness,
                                        const PromptShape& shape);
 
-  // The kernel that the pass chooses for these fixed sizes, and all that admit
-  // them.
-  std::string Routed() const;
-  std::vector<std::string> Admitted() const;
+  // The gate's list for these fixed sizes.
+  absl::StatusOr<std::vector<std::string>> Admitted() const;
+  // Whether that kernel does not refuse the call.
+  bool Runs(std::string_view kernel) const;
+  absl::StatusOr<cuda::Launches> Tune(std::string_view kernel,
+                                      const cuda::PlanOptions& options) const;
 
-  cuda::DensePlan Plan(std::string_view kernel,
-                       const cuda::FlashTuning& tuning = {}) const;
-  cuda::LinearPlan PlanLinear(std::string_view kernel,
-                              const cuda::LinearTuning& tuning = {}) const;
-
-  // Each checks its result first.
-  absl::StatusOr<double> Time(const cuda::DensePlan& plan);
-  absl::StatusOr<double> Time(const cuda::LinearPlan& plan);
+  // Each checks its result first. The first is the public call.
+  absl::StatusOr<CallTimes> TimeCall(std::string_view kernel);
+  absl::StatusOr<CallTimes> Time(const cuda::Launches& launches);
   // Scores, softmax and values, as arm 0 runs them.
   absl::StatusOr<double> TimeThreeStages();
   // Of the queries, keys, values and output.
@@ -45,12 +38,12 @@ class Prompt {
 
   // Query, key, value and output.
   std::array<TensorRef, 4> Tensors(int64_t turn) const;
-  attention::Call FlashCall(int64_t turn) const;
-  attention::LinearCall LinearCall(int64_t turn) const;
-  AttentionProblem Problem() const;
+  // `use` of that turn's FlashArguments or LinearArguments.
+  template <class Use>
+  auto WithArguments(int64_t turn, std::string_view kernel, Use use) const;
   absl::Status AddSample(int64_t first, int64_t count);
-  absl::StatusOr<double> CheckAndTime(
-      int64_t turns, const std::function<absl::Status(int64_t)>& call);
+  absl::Status Check(const Turn& call);
+  absl::StatusOr<CallTimes> CheckAndTime(const Turn& call);
 
   Harness* harness_;
   PromptShape shape_;

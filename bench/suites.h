@@ -22,12 +22,21 @@ struct DecodeShape {
   DType dtype = DType::kBF16;
 };
 
-// Times are in microseconds a call.
+// Microseconds a call.
+struct CallTimes {
+  double back_to_back = 0;
+  // With an ordinary kernel between the calls, less that kernel's own time.
+  double apart = 0;
+};
+
+// Graft's times are those of the public calls.
 struct DecodeResult {
   DecodeShape shape;
   double read = 0;  // A kernel that only streams the cache.
-  double graft = 0;
-  std::optional<double> cudnn;
+  std::string kernel;
+  CallTimes graft;
+  std::optional<CallTimes> paged;  // For one query: shuffled pages of 16.
+  std::optional<CallTimes> cudnn;
   std::string cudnn_refusal;
   double error = 0;  // Graft's, against fp64.
 };
@@ -41,9 +50,9 @@ absl::StatusOr<DecodeResult> MeasureDecode(int gpu, const DecodeShape& shape);
 
 struct Comparison {
   std::string name;
-  double time = 0;
+  CallTimes time;
   std::string baseline_name;
-  double baseline = 0;
+  CallTimes baseline;
 };
 
 // Live lengths, pages, ragged batches, 8-bit caches and batch invariance, at
@@ -87,6 +96,7 @@ struct PromptResult {
   std::string routed;  // The kernel that the pass chooses.
   // Microseconds a call of each kernel, and of the two above where they apply.
   std::map<std::string, double> times;
+  double routed_apart = 0;  // As CallTimes::apart.
 };
 
 std::vector<PromptShape> PrefillYardstick();

@@ -25,29 +25,19 @@ std::vector<BackwardBlock> Blocks(std::string_view kernel, Pass pass,
   return {{8, 16, 96, 5, 2}, {12, 16, 64, 6, 2}};
 }
 
-std::string Label(const BackwardBlock& b) {
-  return fmt::format("w{}r{}t{}s{}o{}", b.warps, b.warp_rows, b.tile, b.stages,
-                     b.own_stages);
-}
-
 void AddRows(Backward& backward, const PromptShape& shape,
              std::string_view kernel, std::vector<SweepRow>& rows) {
-  const absl::StatusOr<cuda::BackwardPlan> chosen = backward.Plan(kernel);
+  const absl::StatusOr<cuda::Launches> chosen = backward.Tune(kernel, {});
   if (!chosen.ok()) return;
   for (const Pass pass : {Pass::kQueries, Pass::kKeys}) {
     SweepRow& row = rows.emplace_back(
         SweepRow{fmt::format("{} {}, {}", shape.ToString(), kernel,
                              pass == Pass::kKeys ? "keys" : "queries")});
-    const auto add = [&](const cuda::BackwardPlan& plan) {
-      row.variants.push_back(
-          {Label(plan.config(pass).block), plan.Sources(),
-           [&backward, plan] { return backward.Time(plan); }});
-    };
-    add(*chosen);
+    row.Add(backward, chosen);
     for (const BackwardBlock& block : Blocks(kernel, pass, shape.head_dim)) {
       cuda::BackwardTuning tuning;
       tuning[static_cast<size_t>(pass)] = block;
-      add(*backward.Plan(kernel, tuning));
+      row.Add(backward, backward.Tune(kernel, tuning));
     }
   }
 }

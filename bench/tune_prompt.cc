@@ -35,33 +35,23 @@ std::vector<cuda::LinearTuning> Walks(std::string_view kernel, int64_t width) {
   return all;
 }
 
-std::string Label(const cuda::FlashConfig& c) {
-  return fmt::format("w{}r{}k{}s{}q{}", c.row_warps, c.warp_rows, c.tile_keys,
-                     c.stages, c.query_stages);
-}
-
-std::vector<Variant> Variants(Prompt& prompt, const PromptShape& shape,
-                              const std::string& kernel) {
-  std::vector<Variant> variants;
-  const auto add = [&](std::string label, const auto& plan) {
-    variants.push_back({std::move(label), plan.Sources(),
-                        [&prompt, plan] { return prompt.Time(plan); }});
-  };
+SweepRow Row(Prompt& prompt, const PromptShape& shape,
+             const std::string& kernel) {
+  SweepRow row{fmt::format("{} {}", shape.ToString(), kernel)};
   if (kernel == kLinearChunked || kernel == kLinearHopper) {
-    for (const cuda::LinearTuning& t : Walks(kernel, shape.head_dim))
-      add(fmt::format("c{}s{}b{}o{}", t.channels, t.stages, t.resident,
-                      t.opening_share),
-          prompt.PlanLinear(kernel, t));
+    for (const cuda::LinearTuning& tuning : Walks(kernel, shape.head_dim))
+      row.Add(prompt, prompt.Tune(kernel, {.linear = tuning}));
   } else if (kernel == kCudnn || kernel == kCudnnPadded) {
-    add(kernel, prompt.Plan(kernel));
+    if (prompt.Runs(kernel))
+      row.variants.push_back(
+          {kernel, {}, [&prompt, kernel] { return prompt.TimeCall(kernel); }});
   } else if (kernel != kFlashGeneral && kernel != kLinearRecurrent) {
     for (const cuda::FlashTuning& tuning : Blocks(kernel, shape.head_dim)) {
-      const cuda::DensePlan plan = prompt.Plan(kernel, tuning);
-      add(Label(plan.config()), plan);
+      row.Add(prompt, prompt.Tune(kernel, {.dense = {.tuning = tuning}}));
       if (shape.score != ScoreFunction::kPlain) break;
     }
   }
-  return variants;
+  return row;
 }
 
 absl::Status SweepAll(Harness& harness, std::string_view only) {
@@ -76,10 +66,11 @@ absl::Status SweepAll(Harness& harness, std::string_view only) {
       continue;
     GRAFT_ASSIGN_OR_RETURN(Prompt prompt, Prompt::Create(harness, shape));
     prompts.push_back(std::move(prompt));
-    for (const std::string& kernel : prompts.back().Admitted()) {
-      if (!kernel.starts_with(only)) continue;
-      rows.push_back({fmt::format("{} {}", shape.ToString(), kernel),
-                      Variants(prompts.back(), shape, kernel)});
+    GRAFT_ASSIGN_OR_RETURN(const std::vector<std::string> kernels,
+                           prompts.back().Admitted());
+    for (const std::string& kernel : kernels) {
+      if (kernel.starts_with(only))
+        rows.push_back(Row(prompts.back(), shape, kernel));
     }
   }
   return PrintSweep(harness, rows);

@@ -13,7 +13,8 @@ set(passes_targets graft_ir graft_passes)
 if(GRAFT_BUILD_RUNTIME)
   list(APPEND entry_headers
     frontends/model_file.h frontends/safetensors.h ir/support/status.h
-    runtime/compat/gpu_cuda_attention.h runtime/decoder.h
+    runtime/attention_plan.h runtime/compat/gpu_cuda_attention.h
+    runtime/decoder.h
     runtime/dense_attention.h runtime/optimise.h runtime/paged_kv_cache.h
     runtime/session.h runtime/verify.h)
   list(APPEND components runtime graft)

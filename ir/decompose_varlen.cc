@@ -101,7 +101,7 @@ class VarlenDecomposer {
                                Part(starts, 0, 0, sizes_.requests)});
   }
 
-  void CheckCacheIndices(Value lengths) {
+  void CheckCacheIndices(Value queries, Value lengths) {
     const Dim rows = ShapeOf(Get(kPastKey))[0];
     if (!paged()) {
       RequireWithin(rows_, 0, rows - 1, "slot_ids are in range");
@@ -112,12 +112,21 @@ class VarlenDecomposer {
     RequireWithin(rows_, -1, rows - 1, "kvcache_start is in range");
     RequireDistinct(rows_, sizes_.requests, entries,
                     "kvcache_start names no block twice");
-    const Value dead = b_.Apply(
-        Fn::kGe,
-        {b_.Apply(Fn::kMul, {b_.Add(Iota{entries}), Number(sizes_.page_size)}),
-         Column(lengths)});
+    const Value first_keys =
+        b_.Apply(Fn::kMul, {b_.Add(Iota{entries}), Number(sizes_.page_size)});
+    const Value dead = b_.Apply(Fn::kGe, {first_keys, Column(lengths)});
     Require(b_.Apply(Fn::kOr, {dead, b_.Apply(Fn::kGe, rows_, 0)}),
             "kvcache_start covers the live keys");
+    if (!sizes_.appends) return;
+    const Value full = b_.Apply(
+        Fn::kLe, {b_.Apply(Fn::kAdd, {first_keys, Number(sizes_.page_size)}),
+                  Column(b_.Apply(Fn::kSub, {lengths, queries}))});
+    const Value only_read =
+        b_.Apply(Fn::kOr, {b_.Apply(Fn::kOr, {dead, full}),
+                           b_.Apply(Fn::kEq, Column(queries), 0)});
+    RequireDistinct(b_.Apply(Fn::kSelect, {only_read, Number(-1), rows_}), 1,
+                    sizes_.requests * entries,
+                    "no two requests append to one block");
   }
 
   void Check(Value starts, Value queries, Value lengths) {
@@ -136,7 +145,7 @@ class VarlenDecomposer {
         Require(b_.Apply(Fn::kGe, Get(input), 0),
                 std::string(Name(input)) + " is not negative");
     }
-    if (sizes_.has_past) CheckCacheIndices(lengths);
+    if (sizes_.has_past) CheckCacheIndices(queries, lengths);
   }
 
   // Each token's request, that request's length, and the token's position.

@@ -32,7 +32,15 @@ struct DeviceInfo {
   int sm = 0;  // CUDA compute capability: 90 for sm_90.
   std::optional<DeviceSpeed> speed;
   std::set<std::string> libraries;  // Those that kernels may use on it.
+  // Of a GPU, in bytes but for the first; 0 if unknown.
+  int multiprocessors = 0;
+  int shared_per_block = 0;
+  int shared_per_multiprocessor = 0;
+  int64_t l2_bytes = 0;
 
+  // How many blocks of this much shared memory fit a multiprocessor; at
+  // least 1.
+  int BlocksSharing(int bytes) const;
   // "cpu" or "cuda:0 (sm_90)".
   std::string ToString() const;
 };
@@ -73,6 +81,25 @@ constexpr auto EnumNames(Feature) {
       "state",     "deterministic", "no_log_sum_exp"};
 }
 
+// What is unusual about a problem. A kernel takes each unless it says
+// otherwise.
+enum class Quirk : uint8_t {
+  kTiledHeads,
+  kScaleNotPositive,
+  kWindowWithoutCausal,
+  kNanGuard,
+  kRowsWithoutKeys,  // Possibly: no keys, or more causal queries than keys.
+  kVaryingBatch,
+  kHugeBatch,  // More than 65,535 batch entries or heads.
+};
+
+constexpr auto EnumNames(Quirk) {
+  return std::array{
+      "tiled_heads", "scale_not_positive", "window_without_causal",
+      "nan_guard",   "rows_without_keys",  "varying_batch",
+      "huge_batch"};
+}
+
 // kBackward is the gradients of softmax attention; no graph holds it.
 enum class AttentionKind : uint8_t { kSoftmax, kLinear, kBackward };
 
@@ -90,6 +117,17 @@ struct KernelCost {
   // The rows (queries times group) of a KV head take as long as the next
   // multiple of this.
   int64_t row_tile = 1;
+  // If positive, a block takes at most this many rows, and each block reads the
+  // keys and values again. With few blocks it splits the keys, and the time is
+  // at least that of ir/split_model.h.
+  int64_t block_rows = 0;
+};
+
+// From a head dim on, a block needs this much shared memory.
+struct SharedMemoryNeed {
+  DType dtype = DType::kF32;
+  int64_t from_head_dim = 0;
+  int64_t bytes = 0;
 };
 
 // A kernel's promise: it runs every problem inside these limits.
@@ -109,6 +147,8 @@ struct KernelEnvelope {
   std::string library;  // One that the device must have.
   // Without a cost the kernel's arm is emitted, but only selected on request.
   std::optional<KernelCost> cost;
+  std::set<Quirk> refuses;
+  std::vector<SharedMemoryNeed> shared_memory;
 };
 
 }  // namespace graft

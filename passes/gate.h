@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -22,6 +23,11 @@ struct FlashArmCapability {
   Topology topology;
 };
 
+// An error that names the first malformed field of an envelope or a device.
+// Every entry of the passes asks; to the functions below, a kernel or a device
+// that fails it admits nothing.
+absl::Status CheckCapability(const FlashArmCapability& capability);
+
 // What kernels need to know of a site.
 struct AttentionProblem {
   AttentionKind kind = AttentionKind::kSoftmax;
@@ -38,6 +44,8 @@ struct AttentionProblem {
   SymbolRanges ranges;
   // Where costs are compared.
   SymbolValues typical;
+  // Those of the op. The gate works out the ones that follow from the sizes.
+  std::set<Quirk> quirks;
 
   std::string ToString() const;
 };
@@ -60,8 +68,14 @@ struct Admission {
   std::optional<double> microseconds;
 };
 
-// The cheapest kernel of `backend` that some device of the topology admits, the
-// first on a tie. If there is none, the refusal of the one that came closest.
+// The kernels that admit the problem on the device, the cheapest first. Ties
+// keep their order, and unknown costs come last.
+std::vector<Admission> RankKernels(const AttentionProblem& problem,
+                                   std::span<const KernelEnvelope> kernels,
+                                   const DeviceInfo& device);
+
+// The first of those, on the device of `backend` where that is cheapest. If
+// there is none, the refusal of the kernel that came closest.
 Admission ChooseKernel(const AttentionProblem& problem,
                        const FlashArmCapability& capability, Backend backend);
 

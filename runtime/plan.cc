@@ -52,6 +52,8 @@ absl::StatusOr<std::unique_ptr<Plan>> Plan::Create(
     GRAFT_ASSIGN_OR_RETURN(plan->program_,
                            ExpandRegions(std::move(plan->program_)));
   }
+  GRAFT_ASSIGN_OR_RETURN(plan->replacements_,
+                         SettleKernels(plan->program_, device));
   GRAFT_ASSIGN_OR_RETURN(
       const Buffer arena,
       In("intermediate results", device.Allocate(plan->program_.arena_bytes)));

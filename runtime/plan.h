@@ -7,6 +7,7 @@
 #include "graft/backends/device.h"
 #include "graft/lowering/lowering.h"
 #include "graft/passes/pipeline.h"
+#include "graft/runtime/kernel_choice.h"
 
 namespace graft {
 
@@ -37,6 +38,7 @@ class Plan {
   const Program& program() const { return program_; }
   int fused_sites() const { return fused_sites_; }
   const std::vector<Remark>& fusions() const { return fusions_; }
+  const std::vector<Replacement>& replacements() const { return replacements_; }
   int64_t recordings() const { return executable_->recordings(); }
 
  private:
@@ -47,6 +49,7 @@ class Plan {
   std::unique_ptr<Executable> executable_;
   int fused_sites_ = 0;
   std::vector<Remark> fusions_;
+  std::vector<Replacement> replacements_;
 };
 
 // Room for a tensor of this type at the largest sizes in `ranges`.

@@ -142,6 +142,7 @@ absl::StatusOr<Session> Session::Create(Graph graph,
   // Errors then speak of the model's own sizes.
   graph.symbols = planned.graph.symbols;
   session.state_->graph = std::move(graph);
+  AmendRemarks(session.state_->plan->replacements(), phase.name, remarks);
   session.state_->remarks = std::move(remarks);
   return session;
 }

@@ -19,6 +19,8 @@ using bench::DecodeResult;
 using bench::DecodeShape;
 
 constexpr int64_t kMaxBenchElements = int64_t{1} << 36;
+constexpr std::string_view kUnits =
+    "microseconds a call\n(in brackets: with an ordinary kernel between calls)";
 
 absl::StatusOr<DecodeShape> ParseShape(const std::string& text) {
   GRAFT_ASSIGN_OR_RETURN(std::vector<int64_t> n, ParseIntegers(text));
@@ -36,28 +38,46 @@ absl::StatusOr<DecodeShape> ParseShape(const std::string& text) {
   return DecodeShape{n[0], n[1], n[2], n[3], n[4], n[5]};
 }
 
+// Adds NAME_us and NAME_apart_us.
+void AddTimes(Json& json, const std::string& name,
+              const std::optional<bench::CallTimes>& times) {
+  json[name + "_us"] = times ? Json(times->back_to_back) : Json();
+  json[name + "_apart_us"] = times ? Json(times->apart) : Json();
+}
+
+std::string TimesText(const std::optional<bench::CallTimes>& times) {
+  return times
+             ? fmt::format("{:.1f} ({:.1f})", times->back_to_back, times->apart)
+             : "-";
+}
+
 Json ToJson(const DecodeResult& r) {
   const DecodeShape& s = r.shape;
-  return {
-      {"batch", s.batch},       {"heads", s.heads},
-      {"kv_heads", s.kv_heads}, {"head_dim", s.head_dim},
-      {"keys", s.keys},         {"queries", s.queries},
-      {"dtype", Name(s.dtype)}, {"read_us", r.read},
-      {"graft_us", r.graft},    {"cudnn_us", r.cudnn ? Json(*r.cudnn) : Json()},
-      {"error", r.error}};
+  Json json = {{"batch", s.batch},       {"heads", s.heads},
+               {"kv_heads", s.kv_heads}, {"head_dim", s.head_dim},
+               {"keys", s.keys},         {"queries", s.queries},
+               {"dtype", Name(s.dtype)}, {"kernel", r.kernel},
+               {"read_us", r.read},      {"error", r.error}};
+  AddTimes(json, "graft", r.graft);
+  AddTimes(json, "paged", r.paged);
+  AddTimes(json, "cudnn", r.cudnn);
+  return json;
 }
 
 Row ToRow(const DecodeResult& r) {
   const DecodeShape& s = r.shape;
-  const auto fixed = [](double value, int digits) {
-    return fmt::format("{:.{}f}", value, digits);
-  };
-  return {
-      std::to_string(s.batch),    fmt::format("{}/{}", s.heads, s.kv_heads),
-      std::to_string(s.head_dim), std::to_string(s.keys),
-      std::to_string(s.queries),  fixed(r.read, 1),
-      fixed(r.graft, 1),          r.cudnn ? fixed(*r.cudnn, 1) : "-",
-      fixed(r.graft / r.read, 2), r.cudnn ? fixed(*r.cudnn / r.graft, 2) : "-"};
+  const double own = r.graft.back_to_back;
+  return {std::to_string(s.batch),
+          fmt::format("{}/{}", s.heads, s.kv_heads),
+          std::to_string(s.head_dim),
+          std::to_string(s.keys),
+          std::to_string(s.queries),
+          fmt::format("{:.1f}", r.read),
+          TimesText(r.graft),
+          TimesText(r.paged),
+          TimesText(r.cudnn),
+          fmt::format("{:.2f}", own / r.read),
+          r.cudnn ? fmt::format("{:.2f}", r.cudnn->back_to_back / own) : "-"};
 }
 
 // Of cuDNN's time over Graft's, on the rows of one query that cuDNN ran.
@@ -67,7 +87,7 @@ std::optional<double> GeometricMeanSpeedup(
   int count = 0;
   for (const DecodeResult& result : results) {
     if (result.shape.queries != 1 || !result.cudnn) continue;
-    sum += std::log(*result.cudnn / result.graft);
+    sum += std::log(result.cudnn->back_to_back / result.graft.back_to_back);
     ++count;
   }
   return count == 0 ? std::nullopt : std::optional(std::exp(sum / count));
@@ -82,18 +102,17 @@ absl::Status BenchCaches(const DeviceInfo& gpu, const Arguments& arguments) {
   std::vector<Row> rows = {
       {"requests x keys", "time", "against", "its time", "ratio"}};
   for (const auto& [name, time, against, baseline] : results) {
-    json["rows"].push_back({{"case", name},
-                            {"graft_us", time},
-                            {"baseline", against},
-                            {"baseline_us", baseline}});
-    rows.push_back({name, fmt::format("{:.1f}", time), against,
-                    fmt::format("{:.1f}", baseline),
-                    fmt::format("{:.2f}", time / baseline)});
+    Json row = {{"case", name}, {"baseline", against}};
+    AddTimes(row, "graft", time);
+    AddTimes(row, "baseline", baseline);
+    json["rows"].push_back(std::move(row));
+    rows.push_back(
+        {name, TimesText(time), against, TimesText(baseline),
+         fmt::format("{:.2f}", time.back_to_back / baseline.back_to_back)});
   }
   if (!arguments.json)
-    fmt::print(
-        "Decode attention on {}, 32/8 heads of 128, microseconds a call\n\n",
-        gpu.name);
+    fmt::print("Decode attention on {}, 32/8 heads of 128, {}\n\n", gpu.name,
+               kUnits);
   arguments.json ? PrintJson(json) : PrintTable(rows);
   return absl::OkStatus();
 }
@@ -105,7 +124,8 @@ void Print(const DeviceInfo& gpu, const std::vector<DecodeResult>& results,
                {"rows", Json::array()},
                {"speedup_over_cudnn", speedup ? Json(*speedup) : Json()}};
   std::vector<Row> rows = {{"batch", "heads", "d", "keys", "queries", "read",
-                            "Graft", "cuDNN", "Graft/read", "cuDNN/Graft"}};
+                            "Graft", "paged", "cuDNN", "Graft/read",
+                            "cuDNN/Graft"}};
   std::set<std::string> refusals;
   for (const DecodeResult& result : results) {
     json["rows"].push_back(ToJson(result));
@@ -115,8 +135,8 @@ void Print(const DeviceInfo& gpu, const std::vector<DecodeResult>& results,
   for (const std::string& refusal : refusals)
     fmt::print(stderr, "cuDNN was not timed: {}\n", refusal);
   if (arguments.json) return PrintJson(json);
-  fmt::print("Decode attention on {}, {}, microseconds a call\n\n", gpu.name,
-             Name(results[0].shape.dtype));
+  fmt::print("Decode attention on {}, {}, {}\n\n", gpu.name,
+             Name(results[0].shape.dtype), kUnits);
   PrintTable(rows);
   if (speedup)
     fmt::print(

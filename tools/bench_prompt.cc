@@ -14,28 +14,31 @@ using bench::PromptShape;
 
 Json ToJson(const PromptResult& result) {
   const PromptShape& s = result.shape;
-  return {{"batch", s.batch},        {"heads", s.heads},
-          {"kv_heads", s.kv_heads},  {"head_dim", s.head_dim},
-          {"length", s.length},      {"dtype", Name(s.dtype)},
-          {"causal", s.causal},      {"score", Name(s.score)},
-          {"routed", result.routed}, {"us", result.times}};
+  return {{"batch", s.batch},
+          {"heads", s.heads},
+          {"kv_heads", s.kv_heads},
+          {"head_dim", s.head_dim},
+          {"length", s.length},
+          {"dtype", Name(s.dtype)},
+          {"causal", s.causal},
+          {"score", Name(s.score)},
+          {"routed", result.routed},
+          {"us", result.times},
+          {"routed_apart_us", result.routed_apart}};
 }
 
 // Flash attention is shown as TFLOP/s, where a causal mask halves the work.
 // Gradients count as five products to the forward call's two, however many a
 // kernel takes.
-std::string Figure(const PromptResult& result, const std::string& column) {
-  const auto found = result.times.find(column);
-  if (found == result.times.end()) return "-";
-  const PromptShape& s = result.shape;
+std::string Figure(const PromptShape& s, double microseconds) {
   if (s.kind == AttentionKind::kLinear ||
       s.score != bench::ScoreFunction::kPlain)
-    return fmt::format("{:.0f} us", found->second);
+    return fmt::format("{:.0f} us", microseconds);
   const double flops =
       (s.kind == AttentionKind::kBackward ? 5 : 2) * (s.causal ? 1.0 : 2.0) *
       static_cast<double>(s.batch * s.heads * s.length * s.head_dim) *
       static_cast<double>(s.length);
-  return fmt::format("{:.0f}", flops / found->second / 1e6);
+  return fmt::format("{:.0f}", flops / microseconds / 1e6);
 }
 
 std::vector<Row> ToTable(const std::vector<PromptResult>& results) {
@@ -43,12 +46,17 @@ std::vector<Row> ToTable(const std::vector<PromptResult>& results) {
   for (const PromptResult& result : results) {
     for (const auto& [name, time] : result.times) columns.insert(name);
   }
-  std::vector<Row> rows = {{"batch x length, heads x d", "routed to"}};
+  std::vector<Row> rows = {
+      {"batch x length, heads x d", "routed to", "between kernels"}};
   rows[0].insert(rows[0].end(), columns.begin(), columns.end());
   for (const PromptResult& result : results) {
-    Row& row = rows.emplace_back(Row{result.shape.ToString(), result.routed});
+    Row& row =
+        rows.emplace_back(Row{result.shape.ToString(), result.routed,
+                              Figure(result.shape, result.routed_apart)});
     for (const std::string& column : columns)
-      row.push_back(Figure(result, column));
+      row.push_back(result.times.contains(column)
+                        ? Figure(result.shape, result.times.at(column))
+                        : "-");
   }
   return rows;
 }

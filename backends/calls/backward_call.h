@@ -6,8 +6,7 @@
 namespace graft::attention {
 
 struct BackwardCall {
-  // Its output and its log-sum-exp, if there is one, are only read. Its kernel
-  // is a backward one.
+  // Its output and its log-sum-exp, if there is one, are only read.
   Call forward;
   Strided output_gradient;
   Strided query_gradient;

@@ -66,8 +66,7 @@ Call MakeCall(const Attention& op, std::span<const TensorRef> operands,
             .max_keys = Narrow(v[2]),
             .total_queries = q[0] * q[2],
             .cache_rows = q[0],
-            .program = op.program,
-            .kernel = op.kernel};
+            .program = op.program};
   Params& p = call.params;
   p.query = ToStrided(operands[0]);
   p.key = ToStrided(operands[1]);
@@ -130,8 +129,7 @@ LinearCall MakeCall(const LinearAttention& op,
            .value_dim = dense.value_dim,
            .epsilon = static_cast<float>(op.epsilon),
            .causal = op.causal},
-          dense.dtype,
-          op.kernel};
+          dense.dtype};
 }
 
 }  // namespace graft::attention

@@ -28,13 +28,11 @@ struct Call {
   bool batch_invariant = false;
   ScoreProgram program;
   std::vector<DType> side_dtypes;
-  std::string kernel;
 };
 
 struct LinearCall {
   LinearParams params;
   DType dtype = DType::kF32;
-  std::string kernel;
 };
 
 // A rank-4 tensor. Axes of extent 1 get stride 0, which broadcasts them.

@@ -26,6 +26,7 @@ enum Rule : unsigned char {
   kPageRange,
   kPageMissing,
   kPageTwice,
+  kPageShared,
 };
 
 struct Limits {
@@ -110,6 +111,20 @@ inline Fault CheckPage(const Params& p, const Limits& limits,
               limits.cache_rows, request.index),
       Require(page != -1 || Int64{entry} * p.page_size >= request.keys,
               kPageMissing, entry, request.keys, request.index));
+}
+
+// The `nth` page that a request appends to, or -1 if there are fewer. For one
+// that passed CheckRequest, in a paged call with new keys.
+inline Int64 AppendedPage(const Params& p, const Request& request, int nth) {
+  const int keys = static_cast<int>(request.keys);
+  const Int64 entry = Int64{(keys - request.queries) / p.page_size} + nth;
+  return request.queries > 0 && entry * p.page_size < keys
+             ? PageOf(p, request, static_cast<int>(entry))
+             : -1;
+}
+
+inline bool AppendsToPages(const Params& p) {
+  return p.page_size > 0 && p.preparation.new_key.data != nullptr;
 }
 
 }  // namespace graft::attention

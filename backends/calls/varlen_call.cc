@@ -225,10 +225,7 @@ absl::StatusOr<VarlenCall> MakeVarlenCall(const VarlenAttention& op,
         CheckOutput("log_sum_exp", outputs.log_sum_exp,
                     {DType::kF32, {sizes.tokens, sizes.heads}}));
   }
-  GRAFT_ASSIGN_OR_RETURN(VarlenCall packed,
-                         CallMaker(op, operands, outputs, sizes).Make());
-  packed.call.kernel = op.kernel;
-  return packed;
+  return CallMaker(op, operands, outputs, sizes).Make();
 }
 
 absl::StatusOr<VarlenCall> MakeStepCall(const VarlenAttention& op,
@@ -272,9 +269,10 @@ absl::Status Explain(const Fault& fault) {
       "kvcache_start names block {0} for request {2}, but there are {1} blocks",
       "kvcache_start[{2}][{0}] is -1, but the request has {1} keys",
       "kvcache_start names block {0} twice for request {2}",
+      "kvcache_start has two requests append to block {0}",
   };
-  static_assert(kTexts.size() == kPageTwice + 1);
-  if (fault.what < 0 || fault.what > kPageTwice)
+  static_assert(kTexts.size() == kPageShared + 1);
+  if (fault.what < 0 || fault.what > kPageShared)
     return InvalidArgument("the workspace holds no status of a call");
   return absl::InvalidArgumentError(
       fmt::format(fmt::runtime(kTexts[fault.what]), fault.index, fault.extent,

@@ -5,6 +5,7 @@
 
 #include <cstring>
 
+#include "graft/backends/calls/kernel_call.h"
 #include "graft/backends/catalog.h"
 #include "graft/backends/cpu/executable.h"
 #include "graft/backends/cpu/flash/attention.h"
@@ -26,6 +27,24 @@ void Touch(std::string_view bytes) {
               const volatile char* data = bytes.data();
               for (int64_t page = begin; page < end; ++page) data[page * kPage];
             });
+}
+
+int64_t WorkspaceOf(const attention::Call&) { return 0; }
+int64_t WorkspaceOf(const attention::LinearCall&) { return 0; }
+int64_t WorkspaceOf(const attention::VarlenCall&) {
+  return sizeof(attention::Fault);
+}
+int64_t WorkspaceOf(const attention::BackwardCall& call) {
+  return BackwardWorkspaceBytes(call);
+}
+
+void RunCall(const attention::Call& call, void*) { Attend(call); }
+void RunCall(const attention::LinearCall& call, void*) { AttendLinearly(call); }
+void RunCall(const attention::VarlenCall& call, void* workspace) {
+  *static_cast<attention::Fault*>(workspace) = AttendPacked(call);
+}
+void RunCall(const attention::BackwardCall& call, void* workspace) {
+  AttendBackward(call, workspace);
 }
 
 class CpuDevice : public Device {
@@ -78,40 +97,17 @@ class CpuDevice : public Device {
     return MakeExecutable(program, buffers);
   }
 
-  int64_t WorkspaceBytes(const attention::VarlenCall&) const override {
-    return sizeof(attention::Fault);
-  }
-
-  int64_t WorkspaceBytes(const attention::Call&) const override { return 0; }
-  int64_t WorkspaceBytes(const attention::LinearCall&) const override {
-    return 0;
-  }
-
-  int64_t WorkspaceBytes(const attention::BackwardCall& call) const override {
-    return BackwardWorkspaceBytes(call);
-  }
-
-  absl::Status Attend(const attention::BackwardCall& call, void* workspace,
-                      Stream) override {
-    AttendBackward(call, workspace);
-    return absl::OkStatus();
-  }
-
-  absl::Status Attend(const attention::Call& call, void*, Stream) override {
-    cpu::Attend(call);
-    return absl::OkStatus();
-  }
-
-  absl::Status Attend(const attention::LinearCall& call, void*,
-                      Stream) override {
-    AttendLinearly(call);
-    return absl::OkStatus();
-  }
-
-  absl::Status AttendPacked(const attention::VarlenCall& packed,
-                            void* workspace, Stream) override {
-    *static_cast<attention::Fault*>(workspace) = cpu::AttendPacked(packed);
-    return absl::OkStatus();
+  absl::StatusOr<KernelPlan> Plan(const KernelCall& call) const override {
+    return std::visit(
+        [&]<class Family>(const Family& planned) {
+          return KernelPlan(call.kernel, WorkspaceOf(planned),
+                            [](const Bindings& bound, Stream) {
+                              RunCall(bound.call->As<Family>(),
+                                      bound.workspace);
+                              return absl::OkStatus();
+                            });
+        },
+        call.of);
   }
 
   absl::Status ReadStatus(const void* workspace, Stream) override {

@@ -10,8 +10,8 @@ namespace graft::cuda {
 absl::StatusOr<int> CurrentGpu();
 
 // Memory for the work that is queued on `stream` while the buffer lives.
-// Neither this nor its release waits, and both can be captured. The contents
-// are undefined.
+// The contents are undefined. In a capture it stays with the graph, and adds no
+// node to it unless it is large.
 absl::StatusOr<Buffer> AllocateOnStream(int ordinal, int64_t bytes,
                                         void* stream);
 

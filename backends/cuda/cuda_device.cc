@@ -3,13 +3,14 @@
 #include <algorithm>
 
 #include "graft/backends/calls/index_error.h"
-#include "graft/backends/cuda/backward/backward.h"
 #include "graft/backends/cuda/codegen/codegen.h"
 #include "graft/backends/cuda/codegen/step_params.h"
 #include "graft/backends/cuda/context/marker.h"
 #include "graft/backends/cuda/flash/varlen.h"
 #include "graft/backends/cuda/launchers.h"
-#include "graft/backends/cuda/linear/linear.h"
+#include "graft/backends/cuda/libraries/blas.h"
+#include "graft/backends/cuda/libraries/cudnn_attention.h"
+#include "graft/backends/cuda/planner.h"
 #include "graft/backends/cuda/product/projection.h"
 #include "graft/ir/support/status.h"
 
@@ -77,38 +78,15 @@ class CudaDevice : public Device {
   absl::StatusOr<std::unique_ptr<Executable>> Compile(
       const Program& program, std::vector<void*> buffers) override;
 
-  int64_t WorkspaceBytes(const attention::VarlenCall& packed) const override {
-    return VarlenPlan(packed, gpu_.limits()).workspace_bytes();
-  }
-  int64_t WorkspaceBytes(const attention::Call& call) const override {
-    return DensePlan(call, gpu_.limits(), &cudnn_).workspace_bytes();
-  }
-  int64_t WorkspaceBytes(const attention::LinearCall& call) const override {
-    return LinearPlan(call, gpu_.limits()).workspace_bytes();
-  }
-  int64_t WorkspaceBytes(const attention::BackwardCall& call) const override {
-    return BackwardPlan(call, gpu_.limits(), &cudnn_).workspace_bytes();
+  absl::Status Accepts(const Step& step,
+                       const Program& program) const override {
+    return MakeLauncher(step, program, info(), &cudnn_).status();
   }
 
-  absl::Status Attend(const attention::BackwardCall& call, void* workspace,
-                      Stream stream) override {
-    return LoadAndLaunch(BackwardPlan(call, gpu_.limits(), &cudnn_), call,
-                         workspace, Resolve(stream));
-  }
-  absl::Status Attend(const attention::Call& call, void* workspace,
-                      Stream stream) override {
-    return LoadAndLaunch(DensePlan(call, gpu_.limits(), &cudnn_), call,
-                         workspace, FlashScratch{}, Resolve(stream));
-  }
-  absl::Status Attend(const attention::LinearCall& call, void* workspace,
-                      Stream stream) override {
-    return LoadAndLaunch(LinearPlan(call, gpu_.limits()), call, workspace,
-                         Resolve(stream));
-  }
-  absl::Status AttendPacked(const attention::VarlenCall& packed,
-                            void* workspace, Stream stream) override {
-    return LoadAndLaunch(VarlenPlan(packed, gpu_.limits()), packed, workspace,
-                         FlashScratch{}, Resolve(stream));
+  absl::StatusOr<KernelPlan> Plan(const KernelCall& call) const override {
+    GRAFT_ASSIGN_OR_RETURN(Launches launches,
+                           PlanLaunches(call, info(), {&cudnn_}));
+    return LoadPlan(gpu_, std::move(launches), stream());
   }
 
   absl::Status ReadStatus(const void* workspace, Stream stream) override {
@@ -124,20 +102,20 @@ class CudaDevice : public Device {
     return LaunchRmsNorm(gpu_, input, gain, epsilon, output, Resolve(stream));
   }
 
-  // Adds what the launcher needs to `context`. All programs share these.
-  absl::Status Provide(const Launcher& launcher, LaunchContext& context) {
-    if (launcher.uses_blas && blas_.handle == nullptr) {
+  // Programs share these two, since their launches take turns on the queue.
+  absl::StatusOr<const Blas*> OpenBlas() {
+    if (blas_.handle == nullptr) {
       GRAFT_ASSIGN_OR_RETURN(blas_, Blas::Open(gpu_));
     }
-    if (launcher.uses_flash_scratch && counters_ == nullptr) {
-      GRAFT_ASSIGN_OR_RETURN(partials_, Allocate(kMaxFlashPartialBytes));
-      GRAFT_ASSIGN_OR_RETURN(counters_,
-                             Allocate(kMaxFlashCounters * sizeof(unsigned)));
-    }
-    context.blas = &blas_;
-    context.scratch.counters = static_cast<unsigned*>(counters_.get());
-    context.scratch.partials = static_cast<float*>(partials_.get());
-    return absl::OkStatus();
+    return &blas_;
+  }
+  absl::StatusOr<Buffer> Workspace(int64_t bytes) {
+    Buffer buffer = workspace_.lock();
+    if (buffer != nullptr && bytes <= workspace_bytes_) return buffer;
+    GRAFT_ASSIGN_OR_RETURN(buffer, Allocate(bytes));
+    workspace_ = buffer;
+    workspace_bytes_ = bytes;
+    return buffer;
   }
 
   Gpu& gpu() const { return gpu_; }
@@ -170,13 +148,6 @@ class CudaDevice : public Device {
     return buffer;
   }
 
-  template <class Plan, class... Arguments>
-  absl::Status LoadAndLaunch(const Plan& plan, const Arguments&... arguments) {
-    GRAFT_ASSIGN_OR_RETURN(const std::vector<Kernel> kernels,
-                           gpu_.Load(plan.Sources()));
-    return plan.Launch(gpu_, kernels, arguments...);
-  }
-
   Gpu& gpu_;
   std::shared_ptr<CUstream_st> stream_;
   std::map<std::tuple<const void*, DType, int64_t, int64_t>,
@@ -184,8 +155,8 @@ class CudaDevice : public Device {
       shared_;
   Blas blas_;
   mutable Cudnn cudnn_{gpu_};
-  Buffer counters_;
-  Buffer partials_;
+  std::weak_ptr<void> workspace_;
+  int64_t workspace_bytes_ = 0;
 };
 
 // A program with a live symbol is recorded once. The recording ends by
@@ -201,11 +172,11 @@ class CudaExecutable : public Executable {
                            device_.Allocate(std::ssize(program_.symbols) *
                                             int64_t{sizeof(Int64)}));
     GRAFT_ASSIGN_OR_RETURN(fault_, device_.Allocate(sizeof(Fault)));
-    context_ = {.gpu = &device_.gpu(),
-                .stream = device_.stream(),
-                .buffers = buffers_,
-                .sizes = static_cast<Int64*>(sizes_.get()),
-                .scratch = {.fault = static_cast<Fault*>(fault_.get())}};
+    context_ = {{.gpu = &device_.gpu(),
+                 .stream = device_.stream(),
+                 .fault = static_cast<Fault*>(fault_.get())},
+                buffers_,
+                static_cast<Int64*>(sizes_.get())};
     std::vector<KernelSource> sources;
     int64_t workspace_bytes = 0;
     replayable_ = program_.live.has_value();
@@ -213,10 +184,12 @@ class CudaExecutable : public Executable {
       Launcher& launcher = launchers_.emplace_back();
       GRAFT_ASSIGN_OR_RETURN(
           launcher,
-          In(step.label, MakeLauncher(step, program_, device_.gpu().limits(),
+          In(step.label, MakeLauncher(step, program_, device_.gpu().info(),
                                       device_.cudnn())));
       workspace_bytes = std::max(workspace_bytes, launcher.workspace_bytes);
-      GRAFT_RETURN_IF_ERROR(device_.Provide(launcher, context_));
+      if (launcher.uses_blas) {
+        GRAFT_ASSIGN_OR_RETURN(context_.blas, device_.OpenBlas());
+      }
       first_kernel_.push_back(sources.size());
       for (KernelSource& source : std::exchange(launcher.sources, {}))
         sources.push_back(std::move(source));
@@ -227,7 +200,7 @@ class CudaExecutable : public Executable {
       live_step_ = program_.live->step;
       sources.push_back(AdvanceSource(live_position_, live_step_));
     }
-    GRAFT_ASSIGN_OR_RETURN(workspace_, device_.Allocate(workspace_bytes));
+    GRAFT_ASSIGN_OR_RETURN(workspace_, device_.Workspace(workspace_bytes));
     context_.workspace = workspace_.get();
     GRAFT_ASSIGN_OR_RETURN(kernels_, device_.gpu().Load(sources));
     return absl::OkStatus();
@@ -296,11 +269,10 @@ class CudaExecutable : public Executable {
 
   absl::Status LaunchFirst(size_t steps, const SymbolValues& sizes) {
     for (size_t i = 0; i < steps; ++i) {
-      context_.scratch.step = static_cast<int>(i + 1);
-      GRAFT_RETURN_IF_ERROR(In(
-          program_.steps[i].label,
-          launchers_[i].launch(
-              context_, std::span(kernels_).subspan(first_kernel_[i]), sizes)));
+      context_.step = static_cast<int>(i + 1);
+      context_.kernels = std::span(kernels_).subspan(first_kernel_[i]);
+      GRAFT_RETURN_IF_ERROR(
+          In(program_.steps[i].label, launchers_[i].launch(context_, sizes)));
     }
     return absl::OkStatus();
   }
@@ -355,9 +327,9 @@ absl::StatusOr<std::unique_ptr<Executable>> CudaDevice::Compile(
 
 }  // namespace
 
-std::unique_ptr<Device> DeviceOn(Gpu& gpu,
-                                 std::shared_ptr<CUstream_st> stream) {
-  return std::make_unique<CudaDevice>(gpu, std::move(stream));
+std::unique_ptr<Device> DeviceOn(Gpu& gpu, std::shared_ptr<void> stream) {
+  return std::make_unique<CudaDevice>(
+      gpu, std::static_pointer_cast<CUstream_st>(std::move(stream)));
 }
 
 absl::StatusOr<std::unique_ptr<Device>> OpenDevice(int ordinal, int as_sm) {

@@ -9,6 +9,8 @@
 
 namespace graft::cuda {
 
+class Gpu;
+
 // A library or a GPU, with its version or why it cannot be used.
 struct Finding {
   std::string name;
@@ -24,5 +26,8 @@ std::vector<Finding> Survey();
 
 // `as_sm` is as for Gpu::Open.
 absl::StatusOr<std::unique_ptr<Device>> OpenDevice(int ordinal, int as_sm = 0);
+// A device whose queue is `stream`, a CUstream. Only a build with CUDA defines
+// it.
+std::unique_ptr<Device> DeviceOn(Gpu& gpu, std::shared_ptr<void> stream);
 
 }  // namespace graft::cuda

@@ -5,8 +5,8 @@
 #include "graft/backends/catalog.h"
 #include "graft/backends/cuda/codegen/codegen.h"
 #include "graft/backends/cuda/codegen/step_params.h"
-#include "graft/backends/cuda/flash/varlen.h"
-#include "graft/backends/cuda/linear/linear.h"
+#include "graft/backends/cuda/libraries/blas.h"
+#include "graft/backends/cuda/planner.h"
 #include "graft/backends/cuda/product/projection.h"
 #include "graft/backends/cuda/sample/sample.h"
 #include "graft/ir/support/status.h"
@@ -39,8 +39,8 @@ StepParams ParamsOf(const Step& step, size_t inputs,
   };
   StepParams params{.outputs = {address(step.output)},
                     .sizes = context.sizes,
-                    .fault = context.scratch.fault,
-                    .step = context.scratch.step,
+                    .fault = context.fault,
+                    .step = context.step,
                     .ahead_bytes = ahead.bytes};
   if (ahead.bytes > 0)
     std::ranges::transform(ahead.starts, params.ahead, address);
@@ -56,16 +56,13 @@ Launcher GeneratedLauncher(GeneratedKernel generated, const Step& step,
                            const ReadAhead& ahead = {}) {
   return {{std::move(generated.source)},
           [&step, &program, ahead, blocks = generated.blocks](
-              const LaunchContext& context, std::span<const Kernel> kernels,
-              const SymbolValues& sizes) {
+              const LaunchContext& context, const SymbolValues& sizes) {
             const int64_t most = kMaxWaves *
-                                 context.gpu->limits().multiprocessors *
-                                 kernels[0].blocks_per_multiprocessor;
-            return context.gpu->Launch(
-                kernels[0],
-                std::clamp<int64_t>(Bound(blocks, program, sizes), 0, most),
-                ParamsOf(step, step.inputs.size(), context, ahead),
-                context.stream, Ordering::kOverlapsPrevious);
+                                 context.gpu->info().multiprocessors *
+                                 context.kernels[0].blocks_per_multiprocessor;
+            return context.Launch(
+                0, std::clamp<int64_t>(Bound(blocks, program, sizes), 0, most),
+                ParamsOf(step, step.inputs.size(), context, ahead));
           }};
 }
 
@@ -165,130 +162,111 @@ Step AttentionOf(const Step& step) {
           step.output};
 }
 
-Launcher AttentionLauncher(const Step& whole, const Program& program,
-                           const GpuLimits& limits, Cudnn* cudnn) {
+// The call of a step of any attention op.
+absl::StatusOr<KernelCall> CallOf(const Step& step,
+                                  std::span<const TensorRef> inputs,
+                                  const TensorRef& output,
+                                  const SymbolValues& sizes) {
+  if (const auto* op = std::get_if<Attention>(&step.op))
+    return KernelCall{attention::MakeCall(*op, inputs, output, sizes),
+                      op->kernel};
+  if (const auto* op = std::get_if<LinearAttention>(&step.op))
+    return KernelCall{attention::MakeCall(*op, inputs, output), op->kernel};
+  const auto& op = std::get<VarlenAttention>(step.op);
+  GRAFT_ASSIGN_OR_RETURN(attention::VarlenCall packed,
+                         attention::MakeStepCall(op, inputs, output));
+  return KernelCall{std::move(packed), op.kernel};
+}
+
+// The call at these sizes. With `live_keys` it is sized for the most keys, and
+// reads their number on the device.
+absl::StatusOr<KernelCall> BindStep(
+    const Step& step, const Program& program, const LaunchContext& context,
+    SymbolValues sizes, const std::optional<LiveSymbol>& live_keys) {
+  if (live_keys)
+    sizes[live_keys->name] = program.symbols.at(live_keys->name).max;
+  GRAFT_ASSIGN_OR_RETURN(
+      KernelCall call,
+      CallOf(step, Inputs(step, context, sizes),
+             step.output.Resolve(context.buffers, sizes), sizes));
+  if (!live_keys) return call;
+  auto& dense = std::get<attention::Call>(call.of);
+  dense.params.key_length = {
+      context.sizes + SymbolPosition(program, live_keys->name), 0, true};
+  dense.params.key_length_offset =
+      static_cast<int>(dense.max_keys - sizes[live_keys->name]);
+  return call;
+}
+
+absl::StatusOr<Launcher> AttentionLauncher(const Step& whole,
+                                           const Program& program,
+                                           const DeviceInfo& gpu,
+                                           Cudnn* cudnn) {
   const Step step = AttentionOf(whole);
   const bool appends = std::holds_alternative<FusedRegion>(whole.op);
-  const auto& op = std::get<Attention>(step.op);
-  const bool replayable =
-      !program.live || FollowsLiveKeys(step, op, program.live->name);
-  const bool live_keys = program.live && replayable &&
-                         step.inputs[1].shape[2].Uses(program.live->name);
-  attention::Call worst =
-      attention::MakeCall(op, WorstInputs(step, program),
-                          WorstCase(step.output, program.symbols), {});
-  // Any address will do, to say that lengths are read on the device.
-  if (live_keys) worst.params.key_length.data = worst.params.key.data;
-  const DensePlan plan(worst, limits,
-                       OnePlanServes(step, op, program) ? cudnn : nullptr);
-  const auto launch = [&whole, step, op, &program, plan, live_keys, appends](
-                          const LaunchContext& context,
-                          std::span<const Kernel> kernels, SymbolValues sizes) {
-    const std::string live = live_keys ? program.live->name : "";
-    if (live_keys) sizes[live] = program.symbols.at(live).max;
-    attention::Call call =
-        attention::MakeCall(op, Inputs(step, context, sizes),
-                            step.output.Resolve(context.buffers, sizes), sizes);
-    if (live_keys) {
-      call.params.key_length = {context.sizes + SymbolPosition(program, live),
-                                0, true};
-      call.params.key_length_offset =
-          static_cast<int>(call.max_keys - sizes[live]);
+  GRAFT_ASSIGN_OR_RETURN(KernelCall worst,
+                         CallOf(step, WorstInputs(step, program),
+                                WorstCase(step.output, program.symbols), {}));
+  PlanOptions options{
+      .dense = {AnyView(step, std::not_fn(IsFixed)),
+                appends ? AppendFunctions(whole, program.symbols) : ""}};
+  bool replayable = !UsesLiveSymbol(step, program);
+  std::optional<LiveSymbol> live_keys;
+  if (const auto* op = std::get_if<Attention>(&step.op)) {
+    if (OnePlanServes(step, *op, program)) options.cudnn = cudnn;
+    replayable =
+        !program.live || FollowsLiveKeys(step, *op, program.live->name);
+    if (program.live && replayable &&
+        step.inputs[1].shape[2].Uses(program.live->name)) {
+      live_keys = program.live;
+      // Any address will do, to say that lengths are read on the device.
+      attention::Params& p = std::get<attention::Call>(worst.of).params;
+      p.key_length.data = p.key.data;
     }
-    std::optional<StepParams> append;
-    if (appends)
-      append =
-          ParamsOf(whole, whole.inputs.size() - step.inputs.size(), context);
-    return plan.Launch(*context.gpu, kernels, call, context.workspace,
-                       context.scratch, context.stream, append);
+  }
+  GRAFT_ASSIGN_OR_RETURN(Launches plan, PlanLaunches(worst, gpu, options));
+  const auto launch = [&whole, step, &program, queue = plan.queue, live_keys,
+                       appends](const LaunchContext& context,
+                                const SymbolValues& sizes) -> absl::Status {
+    GRAFT_ASSIGN_OR_RETURN(const KernelCall call,
+                           BindStep(step, program, context, sizes, live_keys));
+    if (!appends) return queue(call, context);
+    const StepParams append =
+        ParamsOf(whole, whole.inputs.size() - step.inputs.size(), context);
+    LaunchContext appending = context;
+    appending.append = &append;
+    return queue(call, appending);
   };
-  return {.sources = plan.Sources(
-              appends ? AppendFunctions(whole, program.symbols) : ""),
-          .launch = launch,
-          .uses_flash_scratch = !plan.uses_cudnn(),
-          .workspace_bytes = plan.uses_cudnn() ? plan.workspace_bytes() : 0,
-          .replayable = replayable};
-}
-
-Launcher LinearLauncher(const Step& step, const Program& program,
-                        const GpuLimits& limits) {
-  const auto& op = std::get<LinearAttention>(step.op);
-  const LinearPlan plan(
-      attention::MakeCall(op, WorstInputs(step, program),
-                          WorstCase(step.output, program.symbols)),
-      limits);
-  const auto launch = [&step, &op, plan](const LaunchContext& context,
-                                         std::span<const Kernel> kernels,
-                                         const SymbolValues& sizes) {
-    return plan.Launch(
-        *context.gpu, kernels,
-        attention::MakeCall(op, Inputs(step, context, sizes),
-                            step.output.Resolve(context.buffers, sizes)),
-        context.workspace, context.stream);
-  };
-  return {.sources = plan.Sources(),
-          .launch = launch,
-          .workspace_bytes = plan.workspace_bytes(),
-          .replayable = !UsesLiveSymbol(step, program)};
-}
-
-absl::StatusOr<Launcher> VarlenLauncher(const Step& step,
-                                        const Program& program,
-                                        const GpuLimits& limits) {
-  const auto& op = std::get<VarlenAttention>(step.op);
-  GRAFT_ASSIGN_OR_RETURN(
-      const attention::VarlenCall worst,
-      attention::MakeStepCall(op, WorstInputs(step, program),
-                              WorstCase(step.output, program.symbols)));
-  const VarlenPlan plan(worst, limits);
-  const auto launch = [&step, &op, plan](
-                          const LaunchContext& context,
-                          std::span<const Kernel> kernels,
-                          const SymbolValues& sizes) -> absl::Status {
-    GRAFT_ASSIGN_OR_RETURN(
-        const attention::VarlenCall packed,
-        attention::MakeStepCall(op, Inputs(step, context, sizes),
-                                step.output.Resolve(context.buffers, sizes)));
-    return plan.Launch(*context.gpu, kernels, packed, context.workspace,
-                       context.scratch, context.stream);
-  };
-  return Launcher{.sources = plan.Sources(),
+  return Launcher{.sources = std::move(plan.sources),
                   .launch = launch,
-                  .workspace_bytes = plan.workspace_bytes(),
-                  .replayable = !UsesLiveSymbol(step, program)};
+                  .workspace_bytes = plan.workspace_bytes,
+                  .replayable = replayable};
 }
 
 }  // namespace
 
-int64_t SymbolPosition(const Program& program, const std::string& name) {
-  return std::distance(program.symbols.begin(), program.symbols.find(name));
-}
-
 absl::StatusOr<Launcher> MakeLauncher(const Step& step, const Program& program,
-                                      const GpuLimits& limits, Cudnn* cudnn) {
+                                      const DeviceInfo& gpu, Cudnn* cudnn) {
   const auto* fused = std::get_if<FusedRegion>(&step.op);
   if (fused != nullptr && fused->kind == Fused::Kind::kProjection)
-    return GeneratedLauncher(GenerateProjection(step, program, limits), step,
-                             program, ReadAheadOf(step, program, limits));
+    return GeneratedLauncher(GenerateProjection(step, program, gpu), step,
+                             program, ReadAheadOf(step, program, gpu));
   if (std::holds_alternative<Attention>(step.op) ||
+      std::holds_alternative<LinearAttention>(step.op) ||
+      std::holds_alternative<VarlenAttention>(step.op) ||
       (fused != nullptr && fused->kind == Fused::Kind::kAppend))
-    return AttentionLauncher(step, program, limits, cudnn);
-  if (std::holds_alternative<LinearAttention>(step.op))
-    return LinearLauncher(step, program, limits);
-  if (std::holds_alternative<VarlenAttention>(step.op))
-    return VarlenLauncher(step, program, limits);
+    return AttentionLauncher(step, program, gpu, cudnn);
   if (std::holds_alternative<Sample>(step.op))
     return SampleLauncher(step, program);
   // cuBLASLt has no bf16 products before sm_80.
   std::optional<BlasProduct> product =
-      step.output.dtype == DType::kBF16 && limits.sm < 80
+      step.output.dtype == DType::kBF16 && gpu.sm < 80
           ? std::nullopt
           : BlasProduct::For(step, program);
   if (!product)
     return GeneratedLauncher(Generate(step, program.symbols), step, program);
   return Launcher{.launch =
                       [product = *product](const LaunchContext& context,
-                                           std::span<const Kernel>,
                                            const SymbolValues& sizes) mutable {
                         return product.Launch(*context.blas, context.buffers,
                                               sizes, context.stream);

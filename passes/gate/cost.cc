@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "graft/ir/split_model.h"
+
 namespace graft {
 namespace {
 
@@ -18,10 +20,6 @@ double Count(const Shape& shape, const SymbolValues& sizes) {
 
 double Bytes(const Type& type, const SymbolValues& sizes) {
   return Count(type.shape, sizes) * static_cast<double>(SizeOf(type.dtype));
-}
-
-std::optional<double> IfKnown(double time) {
-  return std::isnan(time) ? std::nullopt : std::optional(time);
 }
 
 double Flops(const AttentionProblem& problem, const KernelCost& cost) {
@@ -49,6 +47,65 @@ double Flops(const AttentionProblem& problem, const KernelCost& cost) {
                 problem.head_dim + problem.value_dim});
 }
 
+// How the blocks of a kernel read the keys and values.
+struct KeyReads {
+  double heads = 0;  // The KV heads of all requests.
+  double rows = 0;   // Of each.
+  double tiles = 1;  // Of those rows.
+  double bytes = 0;  // That reach past the L2 cache.
+};
+
+KeyReads ReadsOf(const AttentionProblem& problem, const KernelCost& cost,
+                 const DeviceInfo& device) {
+  const SymbolValues& sizes = problem.typical;
+  const double head_bytes = Bytes(
+      {problem.dtype, {problem.keys, problem.head_dim + problem.value_dim}},
+      sizes);
+  KeyReads reads{.heads = Count({problem.batch, problem.kv_heads}, sizes),
+                 .rows = Count({problem.heads, problem.queries}, sizes) /
+                         std::max(Count({problem.kv_heads}, sizes), 1.0)};
+  reads.bytes = reads.heads * head_bytes;
+  if (cost.block_rows == 0 || !(reads.rows * reads.bytes > 0)) return reads;
+  reads.tiles = std::ceil(reads.rows / static_cast<double>(cost.block_rows));
+  // A later tile finds what the L2 cache keeps of the heads that run together.
+  const double together =
+      std::clamp(device.multiprocessors / reads.tiles, 1.0, reads.heads);
+  const double kept =
+      device.l2_bytes == 0
+          ? 1
+          : static_cast<double>(device.l2_bytes) / (together * head_bytes);
+  reads.bytes *= 1 + (reads.tiles - 1) * std::max(1 - kept, 0.0);
+  return reads;
+}
+
+// The time of a kernel whose blocks are too few to even out, or else 0.
+// `arithmetic` is what that would take if all multiprocessors shared it.
+double SplitCost(const AttentionProblem& problem, const KernelCost& cost,
+                 const DeviceInfo& device, const KeyReads& reads,
+                 double arithmetic) {
+  constexpr double kLeastSplitKeys = 128;
+  const double units = reads.heads * reads.tiles;
+  if (cost.block_rows == 0 || !(arithmetic * reads.bytes > 0) ||
+      units > 2 * device.multiprocessors)
+    return 0;
+  const auto count = [&](const Dim& dim) {
+    return Count({dim}, problem.typical);
+  };
+  const SplitWork work{
+      .units = static_cast<int64_t>(units),
+      .unit_bytes = reads.bytes / units,
+      .slices = static_cast<int64_t>(reads.rows / reads.tiles *
+                                     count(problem.value_dim) / 4),
+      .slots = device.multiprocessors,
+      .computed_bytes_per_us =
+          reads.bytes / arithmetic / device.multiprocessors};
+  return CheapestSplits(
+             work, device,
+             static_cast<int64_t>(count(problem.keys) / kLeastSplitKeys),
+             MergePlace::kCheapest)
+      .microseconds;
+}
+
 }  // namespace
 
 std::optional<double> FusedCost(const AttentionProblem& problem,
@@ -57,20 +114,25 @@ std::optional<double> FusedCost(const AttentionProblem& problem,
   if (!kernel.cost || !device.speed) return std::nullopt;
   const KernelCost& cost = *kernel.cost;
   const DeviceSpeed& speed = *device.speed;
-  const Dim widths = problem.head_dim + problem.value_dim;
-  const Dim rows = problem.heads * problem.queries;
+  const KeyReads reads = ReadsOf(problem, cost, device);
   // Each tensor has a gradient.
   const double bytes =
       (problem.kind == AttentionKind::kBackward ? 2 : 1) *
-      Bytes({problem.dtype,
-             {problem.batch, rows + problem.kv_heads * problem.keys, widths}},
-            problem.typical);
-  const double flops = Flops(problem, cost);
-  const double rate =
-      cost.tensor_cores ? speed.tensor_flops_per_us : speed.core_flops_per_us;
-  return IfKnown(cost.launches * speed.launch_us +
-                 std::max(bytes / (speed.bytes_per_us * cost.bandwidth_share),
-                          flops / (rate * cost.flops_share)));
+      (reads.bytes + Bytes({problem.dtype,
+                            {problem.batch, problem.heads, problem.queries,
+                             problem.head_dim + problem.value_dim}},
+                           problem.typical));
+  const double arithmetic =
+      Flops(problem, cost) / cost.flops_share /
+      (cost.tensor_cores ? speed.tensor_flops_per_us : speed.core_flops_per_us);
+  const double even =
+      cost.launches * speed.launch_us +
+      std::max(bytes / (speed.bytes_per_us * cost.bandwidth_share), arithmetic);
+  if (std::isnan(even)) return std::nullopt;
+  // The model of splits counts a start and an end of its own.
+  return std::max(even,
+                  (cost.launches - 2) * speed.launch_us +
+                      SplitCost(problem, cost, device, reads, arithmetic));
 }
 
 }  // namespace graft

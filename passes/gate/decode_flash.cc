@@ -101,6 +101,7 @@ FuseOptions OptionsFor(const FlashArmCapability& capability) {
 absl::StatusOr<Decision> FlashDecodeAdmissible(
     const Graph& graph, const DecodeFlashSpec& spec,
     const FlashArmCapability& capability) {
+  GRAFT_RETURN_IF_ERROR(CheckCapability(capability));
   GRAFT_RETURN_IF_ERROR(Verify(graph));
   GRAFT_ASSIGN_OR_RETURN(
       Site site,
@@ -115,6 +116,7 @@ absl::StatusOr<Decision> FlashDecodeAdmissible(
 absl::StatusOr<std::vector<Remark>> OfferDecodeFlashArm(
     Graph& graph, const std::vector<DecodeFlashSpec>& specs,
     const FlashArmCapability& capability, ArmPolicy policy) {
+  GRAFT_RETURN_IF_ERROR(CheckCapability(capability));
   GRAFT_RETURN_IF_ERROR(Verify(graph));
   const FuseOptions options = OptionsFor(capability);
   const Graph named = WithDistinctNames(graph);

@@ -46,6 +46,7 @@ std::string SiteName(const Region& region, const Candidate& candidate) {
 
 absl::StatusOr<std::vector<Remark>> FuseAttention(Graph& graph,
                                                   const FuseOptions& options) {
+  GRAFT_RETURN_IF_ERROR(CheckCapability(options.capability));
   GRAFT_RETURN_IF_ERROR(Verify(graph));
   GRAFT_RETURN_IF_ERROR(CheckKernelName(options.arm.kernel, options));
   for (const SitePin& pin : options.arm.pins)

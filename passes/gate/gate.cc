@@ -1,9 +1,11 @@
 #include "graft/passes/gate.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
+#include "graft/passes/gate/capability.h"
 #include "graft/passes/gate/cost.h"
 
 namespace graft {
@@ -33,6 +35,10 @@ template <class Enums>
 std::string Names(const Enums& values) {
   return Join(values, ", ",
               [](auto value) { return std::string(Name(value)); });
+}
+
+Decision Malformed(const absl::Status& error) {
+  return {Reason::kNoKernel, Message(error), "correct that field"};
 }
 
 Decision AdmitSizes(const AttentionProblem& problem,
@@ -84,12 +90,103 @@ Decision AdmitSizes(const AttentionProblem& problem,
   return {};
 }
 
-bool IsBetter(const Admission& a, const Admission& b) {
-  if (a.decision.admitted() != b.decision.admitted())
-    return a.decision.admitted();
-  if (!a.decision.admitted()) return a.decision.reason > b.decision.reason;
-  return a.microseconds &&
-         (!b.microseconds || *a.microseconds < *b.microseconds);
+bool HasQuirk(const AttentionProblem& problem, Quirk quirk) {
+  constexpr int64_t kMostGridRows = 65535;
+  const auto bounds = [&](const Dim& dim) {
+    return dim.Bounds(problem.ranges);
+  };
+  const auto varies = [&](const Dim& dim) {
+    return bounds(dim).min != bounds(dim).max;
+  };
+  switch (quirk) {
+    case Quirk::kRowsWithoutKeys:
+      return bounds(problem.keys).min <= 0 ||
+             (problem.features.contains(Feature::kCausal) &&
+              bounds(problem.keys - problem.queries).min < 0);
+    case Quirk::kVaryingBatch:
+      return varies(problem.batch) || varies(problem.heads) ||
+             varies(problem.kv_heads);
+    case Quirk::kHugeBatch:
+      return bounds(Max(problem.batch, problem.heads)).max > kMostGridRows;
+    default:
+      return problem.quirks.contains(quirk);
+  }
+}
+
+Decision AdmitFeatures(const AttentionProblem& problem,
+                       const KernelEnvelope& kernel) {
+  std::vector<Feature> missing;
+  std::ranges::set_difference(problem.features, kernel.features,
+                              std::back_inserter(missing));
+  std::vector<Quirk> refused;
+  std::ranges::copy_if(kernel.refuses, std::back_inserter(refused),
+                       [&](Quirk quirk) { return HasQuirk(problem, quirk); });
+  if (missing.empty() && refused.empty()) return {};
+  return {Reason::kFeature,
+          fmt::format("{} does not take {}", kernel.name,
+                      missing.empty() ? Names(refused) : Names(missing)),
+          "bind a kernel that does"};
+}
+
+Decision AdmitSharedMemory(const AttentionProblem& problem,
+                           const KernelEnvelope& kernel,
+                           const DeviceInfo& device) {
+  for (const auto& [dtype, from_head_dim, bytes] : kernel.shared_memory) {
+    const int64_t width = problem.head_dim.Bounds(problem.ranges).max;
+    if (dtype != problem.dtype || width < from_head_dim ||
+        device.shared_per_block == 0 || bytes <= device.shared_per_block)
+      continue;
+    return {Reason::kHeadDim,
+            fmt::format("at head dim {}, {} needs more than the {} bytes of "
+                        "shared memory that {} gives a block",
+                        width, kernel.name, device.shared_per_block,
+                        device.ToString()),
+            "bind a kernel with a wider envelope"};
+  }
+  return {};
+}
+
+Decision AdmitDevice(const KernelEnvelope& kernel, const DeviceInfo& device) {
+  if (kernel.backend != device.backend || !kernel.sm.Contains(device.sm)) {
+    return {
+        Reason::kArchitecture,
+        fmt::format("{} does not run on {}", kernel.name, device.ToString()),
+        fmt::format("use a {} device of sm_{} or newer", Name(kernel.backend),
+                    kernel.sm.min)};
+  }
+  if (!kernel.library.empty() && !device.libraries.contains(kernel.library)) {
+    return {Reason::kArchitecture,
+            fmt::format("{} needs {}, which {} lacks", kernel.name,
+                        kernel.library, device.ToString()),
+            fmt::format("install {} where Graft finds it", kernel.library)};
+  }
+  return {};
+}
+
+double CostForRank(const Admission& candidate) {
+  return candidate.microseconds.value_or(INFINITY);
+}
+
+// The refusal of the kernel that came closest, where none admits the problem.
+Decision ClosestRefusal(const AttentionProblem& problem,
+                        const FlashArmCapability& capability, Backend backend) {
+  Decision closest{Reason::kNoDevice,
+                   fmt::format("no {} device is present", Name(backend)),
+                   "make one usable, or give a target that assumes one"};
+  const auto consider = [&](Decision refusal) {
+    if (refusal.reason > closest.reason) closest = std::move(refusal);
+  };
+  for (const DeviceInfo& device : capability.topology) {
+    if (device.backend != backend) continue;
+    consider({Reason::kNoKernel,
+              fmt::format("no {} kernel for {} attention is bound",
+                          Name(backend), Name(problem.kind)),
+              "add a kernel's envelope to the capability"});
+    for (const KernelEnvelope& kernel : capability.kernels) {
+      if (kernel.backend == backend) consider(Admit(problem, kernel, device));
+    }
+  }
+  return closest;
 }
 
 }  // namespace
@@ -124,6 +221,14 @@ AttentionProblem DescribeProblem(const Attention& op, OperandTypes operands) {
   if (!op.program.empty()) problem.features.insert(Feature::kScoreProgram);
   if (op.softcap > 0) problem.features.insert(Feature::kSoftcap);
   if (q[3] != v[3]) problem.features.insert(Feature::kValueDim);
+  for (const auto& [quirk, present] :
+       {std::pair(Quirk::kTiledHeads, op.head_order != HeadOrder::kGrouped &&
+                                          q[1] != v[1] && v[1] != 1),
+        {Quirk::kScaleNotPositive, !(op.scale > 0)},
+        {Quirk::kWindowWithoutCausal, op.window > 0 && !op.causal},
+        {Quirk::kNanGuard, op.guards_nan()}}) {
+    if (present) problem.quirks.insert(quirk);
+  }
   return problem;
 }
 
@@ -181,25 +286,17 @@ AttentionProblem DescribeProblem(const LinearAttention& op,
 
 Decision Admit(const AttentionProblem& problem, const KernelEnvelope& kernel,
                const DeviceInfo& device) {
+  absl::Status sound = CheckEnvelope(kernel);
+  sound.Update(CheckDevice(device));
+  if (!sound.ok()) return Malformed(sound);
   if (kernel.kind != problem.kind) {
     return {Reason::kNoKernel,
             fmt::format("{} does not compute {} attention", kernel.name,
                         Name(problem.kind)),
             "bind a kernel that does"};
   }
-  if (kernel.backend != device.backend || !kernel.sm.Contains(device.sm)) {
-    return {
-        Reason::kArchitecture,
-        fmt::format("{} does not run on {}", kernel.name, device.ToString()),
-        fmt::format("use a {} device of sm_{} or newer", Name(kernel.backend),
-                    kernel.sm.min)};
-  }
-  if (!kernel.library.empty() && !device.libraries.contains(kernel.library)) {
-    return {Reason::kArchitecture,
-            fmt::format("{} needs {}, which {} lacks", kernel.name,
-                        kernel.library, device.ToString()),
-            "`graft devices` says why"};
-  }
+  if (Decision runs = AdmitDevice(kernel, device); !runs.admitted())
+    return runs;
   if (!kernel.dtypes.contains(problem.dtype)) {
     return {Reason::kDType,
             fmt::format("{} takes {}, not {}", kernel.name,
@@ -208,42 +305,40 @@ Decision Admit(const AttentionProblem& problem, const KernelEnvelope& kernel,
   }
   if (Decision sizes = AdmitSizes(problem, kernel); !sizes.admitted())
     return sizes;
-  std::vector<Feature> missing;
-  std::set_difference(problem.features.begin(), problem.features.end(),
-                      kernel.features.begin(), kernel.features.end(),
-                      std::back_inserter(missing));
-  if (!missing.empty()) {
-    return {Reason::kFeature,
-            fmt::format("{} does not take {}", kernel.name, Names(missing)),
-            "bind a kernel that does"};
+  if (Decision fits = AdmitSharedMemory(problem, kernel, device);
+      !fits.admitted())
+    return fits;
+  return AdmitFeatures(problem, kernel);
+}
+
+std::vector<Admission> RankKernels(const AttentionProblem& problem,
+                                   std::span<const KernelEnvelope> kernels,
+                                   const DeviceInfo& device) {
+  std::vector<Admission> ranked;
+  for (const KernelEnvelope& kernel : kernels) {
+    // These two spare most refusals their text.
+    if (kernel.backend == device.backend && kernel.kind == problem.kind &&
+        Admit(problem, kernel, device).admitted())
+      ranked.push_back(
+          {{}, kernel.name, device, FusedCost(problem, kernel, device)});
   }
-  return {};
+  std::ranges::stable_sort(ranked, {}, CostForRank);
+  return ranked;
 }
 
 Admission ChooseKernel(const AttentionProblem& problem,
                        const FlashArmCapability& capability, Backend backend) {
-  Admission best{{Reason::kNoDevice,
-                  fmt::format("no {} device is present", Name(backend)),
-                  "`graft devices` says why; --target cuda:sm_90 assumes one"}};
-  const auto consider = [&](Admission candidate) {
-    if (IsBetter(candidate, best)) best = std::move(candidate);
-  };
+  std::vector<Admission> firsts;
   for (const DeviceInfo& device : capability.topology) {
     if (device.backend != backend) continue;
-    consider({{Reason::kNoKernel,
-               fmt::format("no {} kernel for {} attention is bound",
-                           Name(backend), Name(problem.kind)),
-               "add a kernel's envelope to the capability"}});
-    for (const KernelEnvelope& kernel : capability.kernels) {
-      if (kernel.backend != backend) continue;
-      const Decision decision = Admit(problem, kernel, device);
-      consider(decision.admitted()
-                   ? Admission{decision, kernel.name, device,
-                               FusedCost(problem, kernel, device)}
-                   : Admission{decision});
-    }
+    std::vector<Admission> ranked =
+        RankKernels(problem, capability.kernels, device);
+    if (!ranked.empty()) firsts.push_back(std::move(ranked[0]));
   }
-  return best;
+  if (!firsts.empty()) return std::ranges::min(firsts, {}, CostForRank);
+  const absl::Status sound = CheckCapability(capability);
+  return {sound.ok() ? ClosestRefusal(problem, capability, backend)
+                     : Malformed(sound)};
 }
 
 }  // namespace graft

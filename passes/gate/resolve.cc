@@ -76,6 +76,7 @@ absl::StatusOr<Resolved> ResolveBranches(
     const std::vector<KernelEnvelope>& kernels) {
   const PhaseSizes sizes(graph, phase);
   const FlashArmCapability capability{kernels, {device}};
+  GRAFT_RETURN_IF_ERROR(CheckCapability(capability));
   Resolver resolver(sizes, capability);
   GRAFT_ASSIGN_OR_RETURN(Graph result, resolver.Run(graph));
   result.symbols = sizes.ranges;

@@ -10,6 +10,7 @@ from ._kernels import (
     varlen_attention,
 )
 from ._model import Model, Pin, explain, verify
+from ._plan import Plan
 from ._session import Session
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "Error",
     "Model",
     "Pin",
+    "Plan",
     "Session",
     "attention",
     "attention_backward",

@@ -5,27 +5,52 @@ work on PyTorch's current stream, and can be captured into a CUDA graph.
 """
 
 from collections.abc import Callable, Mapping
+from typing import TypeAlias
 
 from . import _arrays, _autograd, _native
 from ._arrays import Array
 from ._errors import Error
 
+# Takes a native function, the tensors that it reads and those that it writes, the
+# kernel's name and the settings.
+Runner: TypeAlias = Callable[
+    [
+        Callable[..., None],
+        Mapping[str, Array | None],
+        Mapping[str, Array | None],
+        str | None,
+        Mapping[str, object],
+    ],
+    None,
+]
+
+
+def queue(
+    function: Callable[..., None],
+    read: Mapping[str, Array | None],
+    written: Mapping[str, Array | None],
+    kernel: str | None,
+    settings: Mapping[str, object],
+) -> None:
+    _autograd.check(read, written)
+    stream = _arrays.stream_of(read["query"])
+    with _autograd.Writing(written):
+        function(_arrays.operands(read, written), kernel, stream, **settings)
+
 
 def call(
+    run: Runner,
     function: Callable[..., None],
     read: Mapping[str, Array | None],
     written: Mapping[str, Array | None],
     kernel: str | None,
     **settings: float | None,
 ) -> None:
-    _autograd.check(read, written)
     # To the library, zero would mean the default.
     if settings.get("scale") == 0:
         raise Error("the scale is 0; leave it out for 1 / sqrt(d)")
     given = {name: value for name, value in settings.items() if value is not None}
-    stream = _arrays.stream_of(read["query"])
-    with _autograd.Writing(written):
-        function(_arrays.operands(read, written), kernel, stream, **given)
+    run(function, read, written, kernel, given)
 
 
 def output_for(query: Array, value: Array) -> Array:
@@ -50,6 +75,7 @@ def attention(
     kernel: str | None = None,
     out: Array | None = None,
     log_sum_exp: Array | None = None,
+    _run: Runner = queue,
 ) -> Array:
     """softmax(scale * query @ key.T) @ value, over [batch, heads, tokens, d].
 
@@ -59,6 +85,7 @@ def attention(
     """
     out = output_for(query, value) if out is None else out
     call(
+        _run,
         _native.attention,
         dict(query=query, key=key, value=value)
         | dict(bias=bias, mask=mask, sinks=sinks, alibi=alibi),
@@ -86,10 +113,12 @@ def attention_backward(
     softcap: float | None = None,
     deterministic: bool = True,
     kernel: str | None = None,
+    _run: Runner = queue,
 ) -> tuple[Array, Array, Array]:
     """The gradients of query, key and value, for `attention` with these options."""
     d_query, d_key, d_value = (output_for(x, x) for x in (query, key, value))
     call(
+        _run,
         _native.attention_backward,
         dict(query=query, key=key, value=value, output=output)
         | dict(log_sum_exp=log_sum_exp, output_gradient=output_gradient),
@@ -114,6 +143,7 @@ def linear_attention(
     normaliser: Array | None = None,
     kernel: str | None = None,
     out: Array | None = None,
+    _run: Runner = queue,
 ) -> Array:
     """Attention with the feature map elu + 1, over [batch, heads, tokens, d].
 
@@ -122,6 +152,7 @@ def linear_attention(
     """
     out = output_for(query, value) if out is None else out
     call(
+        _run,
         _native.linear_attention,
         dict(query=query, key=key, value=value),
         dict(output=out, state=state, normaliser=normaliser),
@@ -166,6 +197,7 @@ def varlen_attention(
     kernel: str | None = None,
     out: Array | None = None,
     log_sum_exp: Array | None = None,
+    _run: Runner = queue,
 ) -> Array:
     """Attention for packed requests, over [tokens, heads, d].
 
@@ -201,6 +233,7 @@ def varlen_attention(
     written = dict(output=out, log_sum_exp=log_sum_exp)
     (read if key is None else written).update(cache)
     call(
+        _run,
         _native.varlen_attention,
         read,
         written,

@@ -12,6 +12,45 @@ T Setting(const nb::kwargs& settings, const char* name) {
 
 void* Stream(uintptr_t address) { return reinterpret_cast<void*>(address); }
 
+// The three C functions of a kind of call.
+template <class... Structs>
+struct Functions {
+  graft_status (*once)(const Structs*..., void*);
+  graft_status (*plan)(const Structs*..., graft_plan**);
+  graft_status (*launch)(const graft_plan*, const Structs*...,
+                         const graft_launch*);
+};
+
+// Empty until a call is given it to plan.
+struct Plan {
+  std::unique_ptr<graft_plan, decltype(&graft_plan_free)> handle{
+      nullptr, graft_plan_free};
+};
+
+graft_launch LaunchOn(uintptr_t stream, uintptr_t workspace, size_t bytes) {
+  return {sizeof(graft_launch), Stream(stream),
+          reinterpret_cast<void*>(workspace), bytes};
+}
+
+// Without the setting `plan`, the call itself. With an empty plan, only the
+// planning; with another, its launch.
+template <class... Structs>
+void Perform(const Functions<Structs...>& functions, uintptr_t stream,
+             const nb::kwargs& s, const Structs*... structs) {
+  Plan* const plan = Setting<Plan*>(s, "plan");
+  if (plan == nullptr) return Call(functions.once, structs..., Stream(stream));
+  if (plan->handle == nullptr) {
+    graft_plan* made = nullptr;
+    const graft_status status = TryCall(functions.plan, structs..., &made);
+    plan->handle.reset(made);
+    return Check(status);
+  }
+  const graft_launch launch =
+      LaunchOn(stream, Setting<uintptr_t>(s, "workspace"),
+               Setting<size_t>(s, "workspace_bytes"));
+  Call(functions.launch, plan->handle.get(), structs..., &launch);
+}
+
 graft_attention_args Forward(const Tensors& t, const nb::kwargs& s) {
   return {.size = sizeof(graft_attention_args),
           .query = t["query"],
@@ -34,7 +73,9 @@ void Attention(const Operands& operands, const Text& kernel, uintptr_t stream,
   const Tensors t(operands);
   graft_attention_args args = Forward(t, s);
   args.kernel = OrNull(kernel);
-  Call(graft_attention, &args, Stream(stream));
+  Perform(Functions<graft_attention_args>{graft_attention, graft_attention_plan,
+                                          graft_attention_launch},
+          stream, s, &args);
 }
 
 void Backward(const Operands& operands, const Text& kernel, uintptr_t stream,
@@ -49,7 +90,11 @@ void Backward(const Operands& operands, const Text& kernel, uintptr_t stream,
       .value_gradient = t["value_gradient"],
       .nondeterministic = Setting<bool>(s, "nondeterministic"),
       .kernel = OrNull(kernel)};
-  Call(graft_attention_backward, &forward, &args, Stream(stream));
+  Perform(
+      Functions<graft_attention_args, graft_backward_args>{
+          graft_attention_backward, graft_attention_backward_plan,
+          graft_attention_backward_launch},
+      stream, s, &forward, &args);
 }
 
 void Linear(const Operands& operands, const Text& kernel, uintptr_t stream,
@@ -64,7 +109,10 @@ void Linear(const Operands& operands, const Text& kernel, uintptr_t stream,
                                   .normaliser = t["normaliser"],
                                   .causal = Setting<bool>(s, "causal"),
                                   .kernel = OrNull(kernel)};
-  Call(graft_linear_attention, &args, Stream(stream));
+  Perform(Functions<graft_linear_args>{graft_linear_attention,
+                                       graft_linear_attention_plan,
+                                       graft_linear_attention_launch},
+          stream, s, &args);
 }
 
 void Varlen(const Operands& operands, const Text& kernel, uintptr_t stream,
@@ -105,12 +153,28 @@ void Varlen(const Operands& operands, const Text& kernel, uintptr_t stream,
       .batch_invariant = Setting<bool>(s, "batch_invariant"),
       .asynchronous = Setting<bool>(s, "asynchronous"),
       .kernel = OrNull(kernel)};
-  Call(graft_varlen_attention, &args, Stream(stream));
+  Perform(Functions<graft_varlen_args>{graft_varlen_attention,
+                                       graft_varlen_attention_plan,
+                                       graft_varlen_attention_launch},
+          stream, s, &args);
 }
 
 }  // namespace
 
 void BindKernels(nb::module_& module) {
+  nb::class_<Plan>(module, "Plan")
+      .def(nb::init<>())
+      .def("kernel",
+           [](const Plan& p) { return graft_plan_kernel(p.handle.get()); })
+      .def("workspace_bytes",
+           [](const Plan& p) {
+             return graft_plan_workspace_bytes(p.handle.get());
+           })
+      .def("check", [](const Plan& p, uintptr_t stream, uintptr_t workspace,
+                       size_t bytes) {
+        const graft_launch launch = LaunchOn(stream, workspace, bytes);
+        Call(graft_varlen_attention_status, p.handle.get(), &launch);
+      });
   for (const auto& [name, function] : {std::pair("attention", &Attention),
                                        {"attention_backward", &Backward},
                                        {"linear_attention", &Linear},

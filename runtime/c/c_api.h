@@ -312,6 +312,57 @@ typedef struct {
 graft_status graft_varlen_attention(const graft_varlen_args* args,
                                     void* stream);
 
+// Plans
+//
+// A plan checks a direct call and chooses its kernel once, for all the layers
+// of a model. It reads no tensor, and needs none to stay alive. Threads may
+// share it if each has its own stream and workspace.
+typedef struct graft_plan graft_plan;
+
+graft_status graft_attention_plan(const graft_attention_args* args,
+                                  graft_plan** plan);
+graft_status graft_attention_backward_plan(const graft_attention_args* forward,
+                                           const graft_backward_args* args,
+                                           graft_plan** plan);
+graft_status graft_linear_attention_plan(const graft_linear_args* args,
+                                         graft_plan** plan);
+graft_status graft_varlen_attention_plan(const graft_varlen_args* args,
+                                         graft_plan** plan);
+void graft_plan_free(graft_plan* plan);
+
+// The kernel that runs. The text holds as long as the plan.
+const char* graft_plan_kernel(const graft_plan* plan);
+size_t graft_plan_workspace_bytes(const graft_plan* plan);
+
+typedef struct {
+  size_t size;
+  void* stream;
+  // Where the tensors are, and aligned to 256 bytes. It may hold anything, and
+  // serves one launch at a time.
+  void* workspace;
+  size_t workspace_bytes;
+} graft_launch;
+
+// Each makes the call without compiling anything or taking device memory. The
+// arguments must be those of the plan but for the tensors' addresses, each of
+// which must be aligned as well as it was then, up to 16 bytes.
+graft_status graft_attention_launch(const graft_plan* plan,
+                                    const graft_attention_args* args,
+                                    const graft_launch* launch);
+graft_status graft_attention_backward_launch(
+    const graft_plan* plan, const graft_attention_args* forward,
+    const graft_backward_args* args, const graft_launch* launch);
+graft_status graft_linear_attention_launch(const graft_plan* plan,
+                                           const graft_linear_args* args,
+                                           const graft_launch* launch);
+graft_status graft_varlen_attention_launch(const graft_plan* plan,
+                                           const graft_varlen_args* args,
+                                           const graft_launch* launch);
+// Waits for the stream, and reports a bad index of the last packed launch or
+// replay that used the workspace.
+graft_status graft_varlen_attention_status(const graft_plan* plan,
+                                           const graft_launch* launch);
+
 #pragma GCC visibility pop
 #ifdef __cplusplus
 }  // extern "C"

@@ -1,13 +1,32 @@
-// The direct kernels.
+// The direct kernels, and their plans.
 #include <cmath>
+#include <variant>
 
+#include "graft/runtime/attention_plan.h"
 #include "graft/runtime/c/arguments.h"
 #include "graft/runtime/c/errors.h"
 #include "graft/runtime/c/tensors.h"
 #include "graft/runtime/calls/managed_call.h"
 
+struct graft_plan {  // NOLINT(readability-identifier-naming)
+  graft::Device* device;
+  std::variant<graft::AttentionPlan<graft::FlashArguments>,
+               graft::AttentionPlan<graft::BackwardArguments>,
+               graft::AttentionPlan<graft::LinearArguments>,
+               graft::AttentionPlan<graft::VarlenArguments>>
+      of;
+};
+
 namespace graft::c {
 namespace {
+
+// A call as the library takes it.
+template <class Arguments>
+struct ReadCall {
+  Device* device;
+  Arguments arguments;
+  IndexErrors index_errors = IndexErrors::kReturned;
+};
 
 // Reads the tensors of one call. The first error sticks.
 class CallTensors {
@@ -80,16 +99,17 @@ FlashArguments ReadFlash(const graft_attention_args& a, CallTensors& t) {
   return call;
 }
 
-absl::Status QueueFlash(const graft_attention_args* args, void* stream) {
+absl::StatusOr<ReadCall<FlashArguments>> CallOf(
+    const graft_attention_args* args) {
   GRAFT_ASSIGN_OR_RETURN(const auto a, ReadRequired("args", args));
   CallTensors t;
-  const FlashArguments call = ReadFlash(a, t);
+  FlashArguments call = ReadFlash(a, t);
   GRAFT_ASSIGN_OR_RETURN(Device* const device, t.device());
-  return ManagedCall(*device, call, stream);
+  return ReadCall<FlashArguments>{device, std::move(call)};
 }
 
-absl::Status QueueBackward(const graft_attention_args* forward,
-                           const graft_backward_args* args, void* stream) {
+absl::StatusOr<ReadCall<BackwardArguments>> CallOf(
+    const graft_attention_args* forward, const graft_backward_args* args) {
   GRAFT_ASSIGN_OR_RETURN(const auto f, ReadRequired("forward", forward));
   GRAFT_ASSIGN_OR_RETURN(const auto a, ReadRequired("args", args));
   if (f.bias != nullptr || f.mask != nullptr || f.sinks != nullptr ||
@@ -111,13 +131,14 @@ absl::Status QueueBackward(const graft_attention_args* forward,
       .deterministic = a.nondeterministic == 0};
   call.options.kernel = TextOr(a.kernel);
   GRAFT_ASSIGN_OR_RETURN(Device* const device, t.device());
-  return ManagedCall(*device, call, stream);
+  return ReadCall<BackwardArguments>{device, std::move(call)};
 }
 
-absl::Status QueueLinear(const graft_linear_args* args, void* stream) {
+absl::StatusOr<ReadCall<LinearArguments>> CallOf(
+    const graft_linear_args* args) {
   GRAFT_ASSIGN_OR_RETURN(const auto a, ReadRequired("args", args));
   CallTensors t;
-  const LinearArguments call{
+  LinearArguments call{
       .query = t.View("query", a.query),
       .key = t.View("key", a.key),
       .value = t.View("value", a.value),
@@ -126,7 +147,7 @@ absl::Status QueueLinear(const graft_linear_args* args, void* stream) {
       .output = t.View("output", a.output),
       .options = {.causal = a.causal != 0, .kernel = TextOr(a.kernel)}};
   GRAFT_ASSIGN_OR_RETURN(Device* const device, t.device());
-  return ManagedCall(*device, call, stream);
+  return ReadCall<LinearArguments>{device, std::move(call)};
 }
 
 VarlenOptions ReadVarlenOptions(const graft_varlen_args& a) {
@@ -145,7 +166,8 @@ VarlenOptions ReadVarlenOptions(const graft_varlen_args& a) {
   return options;
 }
 
-absl::Status QueueVarlen(const graft_varlen_args* args, void* stream) {
+absl::StatusOr<ReadCall<VarlenArguments>> CallOf(
+    const graft_varlen_args* args) {
   GRAFT_ASSIGN_OR_RETURN(const auto a, ReadRequired("args", args));
   CallTensors t;
   VarlenArguments call{
@@ -178,32 +200,159 @@ absl::Status QueueVarlen(const graft_varlen_args* args, void* stream) {
     call.out_present_value = call.past_value;
   }
   GRAFT_ASSIGN_OR_RETURN(Device* const device, t.device());
-  return ManagedCall(
-      *device, call, stream,
-      a.asynchronous != 0 ? IndexErrors::kDeferred : IndexErrors::kReturned);
+  return ReadCall<VarlenArguments>{
+      device, std::move(call),
+      a.asynchronous != 0 ? IndexErrors::kDeferred : IndexErrors::kReturned};
+}
+
+absl::StatusOr<CallContext> ReadContext(const graft_plan* plan,
+                                        const graft_launch* launch) {
+  GRAFT_RETURN_IF_ERROR(NotNull({{"plan", plan}}));
+  GRAFT_ASSIGN_OR_RETURN(const auto l, ReadRequired("launch", launch));
+  return CallContext{
+      l.stream, l.workspace,
+      static_cast<int64_t>(std::min<size_t>(l.workspace_bytes, INT64_MAX))};
+}
+
+template <class Arguments>
+absl::StatusOr<const AttentionPlan<Arguments>*> PlanOf(const graft_plan& plan) {
+  const auto* own = std::get_if<AttentionPlan<Arguments>>(&plan.of);
+  if (own == nullptr)
+    return InvalidArgument("the plan is for another kind of call");
+  return own;
+}
+
+template <class... Structs>
+graft_status CallOnce(void* stream, const Structs*... structs) {
+  return Guard([&]() -> absl::Status {
+    GRAFT_ASSIGN_OR_RETURN(const auto call, CallOf(structs...));
+    return ManagedCall(*call.device, call.arguments, stream, call.index_errors);
+  });
+}
+
+template <class... Structs>
+graft_status MakePlan(graft_plan** plan, const Structs*... structs) {
+  return Guard([&]() -> absl::Status {
+    GRAFT_RETURN_IF_ERROR(ClearOutput("plan", plan));
+    GRAFT_ASSIGN_OR_RETURN(const auto call, CallOf(structs...));
+    GRAFT_ASSIGN_OR_RETURN(auto made,
+                           PlanAttention(*call.device, call.arguments));
+    *plan = new graft_plan{call.device, std::move(made)};
+    return absl::OkStatus();
+  });
+}
+
+template <class... Structs>
+graft_status LaunchPlan(const graft_plan* plan, const graft_launch* launch,
+                        const Structs*... structs) {
+  return Guard([&]() -> absl::Status {
+    GRAFT_ASSIGN_OR_RETURN(CallContext context, ReadContext(plan, launch));
+    GRAFT_ASSIGN_OR_RETURN(const auto call, CallOf(structs...));
+    GRAFT_ASSIGN_OR_RETURN(const auto* own,
+                           PlanOf<decltype(call.arguments)>(*plan));
+    if (call.device != plan->device) {
+      return InvalidArgument("the tensors are on {}, but the plan is for {}",
+                             Describe(*call.device).ToString(),
+                             Describe(*plan->device).ToString());
+    }
+    context.index_errors = call.index_errors;
+    return own->Launch(call.arguments, context);
+  });
+}
+
+absl::Status ReadPlanStatus(const graft_plan* plan,
+                            const graft_launch* launch) {
+  GRAFT_ASSIGN_OR_RETURN(const CallContext context, ReadContext(plan, launch));
+  GRAFT_ASSIGN_OR_RETURN(const auto* own, PlanOf<VarlenArguments>(*plan));
+  if (context.workspace_bytes < own->workspace_bytes())
+    return InvalidArgument("the workspace is smaller than the plan's");
+  return ReadVarlenStatus(*plan->device, context);
 }
 
 }  // namespace
 }  // namespace graft::c
 
-using graft::c::Guard;
-
 graft_status graft_attention(const graft_attention_args* args, void* stream) {
-  return Guard([&] { return graft::c::QueueFlash(args, stream); });
+  return graft::c::CallOnce(stream, args);
+}
+
+graft_status graft_attention_plan(const graft_attention_args* args,
+                                  graft_plan** plan) {
+  return graft::c::MakePlan(plan, args);
+}
+
+graft_status graft_attention_launch(const graft_plan* plan,
+                                    const graft_attention_args* args,
+                                    const graft_launch* launch) {
+  return graft::c::LaunchPlan(plan, launch, args);
 }
 
 graft_status graft_attention_backward(const graft_attention_args* forward,
                                       const graft_backward_args* args,
                                       void* stream) {
-  return Guard([&] { return graft::c::QueueBackward(forward, args, stream); });
+  return graft::c::CallOnce(stream, forward, args);
+}
+
+graft_status graft_attention_backward_plan(const graft_attention_args* forward,
+                                           const graft_backward_args* args,
+                                           graft_plan** plan) {
+  return graft::c::MakePlan(plan, forward, args);
+}
+
+graft_status graft_attention_backward_launch(
+    const graft_plan* plan, const graft_attention_args* forward,
+    const graft_backward_args* args, const graft_launch* launch) {
+  return graft::c::LaunchPlan(plan, launch, forward, args);
 }
 
 graft_status graft_linear_attention(const graft_linear_args* args,
                                     void* stream) {
-  return Guard([&] { return graft::c::QueueLinear(args, stream); });
+  return graft::c::CallOnce(stream, args);
+}
+
+graft_status graft_linear_attention_plan(const graft_linear_args* args,
+                                         graft_plan** plan) {
+  return graft::c::MakePlan(plan, args);
+}
+
+graft_status graft_linear_attention_launch(const graft_plan* plan,
+                                           const graft_linear_args* args,
+                                           const graft_launch* launch) {
+  return graft::c::LaunchPlan(plan, launch, args);
 }
 
 graft_status graft_varlen_attention(const graft_varlen_args* args,
                                     void* stream) {
-  return Guard([&] { return graft::c::QueueVarlen(args, stream); });
+  return graft::c::CallOnce(stream, args);
+}
+
+graft_status graft_varlen_attention_plan(const graft_varlen_args* args,
+                                         graft_plan** plan) {
+  return graft::c::MakePlan(plan, args);
+}
+
+graft_status graft_varlen_attention_launch(const graft_plan* plan,
+                                           const graft_varlen_args* args,
+                                           const graft_launch* launch) {
+  return graft::c::LaunchPlan(plan, launch, args);
+}
+
+graft_status graft_varlen_attention_status(const graft_plan* plan,
+                                           const graft_launch* launch) {
+  return graft::c::Guard(
+      [&] { return graft::c::ReadPlanStatus(plan, launch); });
+}
+
+void graft_plan_free(graft_plan* plan) { delete plan; }
+
+const char* graft_plan_kernel(const graft_plan* plan) {
+  if (plan == nullptr) return nullptr;
+  return std::visit([](const auto& own) { return own.kernel().c_str(); },
+                    plan->of);
+}
+
+size_t graft_plan_workspace_bytes(const graft_plan* plan) {
+  if (plan == nullptr) return 0;
+  return std::visit([](const auto& own) { return own.workspace_bytes(); },
+                    plan->of);
 }

@@ -6,75 +6,27 @@
 namespace graft {
 namespace {
 
-constexpr std::string_view kVarlen = "group_query_attention_varlen";
+using Packed = CallFamily<VarlenArguments>;
 
-// In the order of VarlenInput.
-constexpr std::array kOptionalInputs = {&VarlenArguments::key,
-                                        &VarlenArguments::value,
-                                        &VarlenArguments::past_key,
-                                        &VarlenArguments::past_value,
-                                        &VarlenArguments::kvcache_start,
-                                        &VarlenArguments::slot_ids,
-                                        &VarlenArguments::rope_cos,
-                                        &VarlenArguments::rope_sin,
-                                        &VarlenArguments::position_ids,
-                                        &VarlenArguments::q_norm_gain,
-                                        &VarlenArguments::k_norm_gain,
-                                        &VarlenArguments::attn_mask,
-                                        &VarlenArguments::head_sink,
-                                        &VarlenArguments::kept_prefix,
-                                        &VarlenArguments::k_scale,
-                                        &VarlenArguments::v_scale,
-                                        &VarlenArguments::kv_position_offset};
-static_assert(kOptionalInputs.size() == EnumNames(VarlenInput{}).size());
+constexpr size_t kFixedOperands = 3;
+constexpr size_t kAllOperands =
+    kFixedOperands + EnumNames(VarlenInput{}).size();
 
-absl::StatusOr<attention::VarlenCall> MakeCall(const Device& device,
-                                               const VarlenArguments& a) {
-  VarlenAttention op{.options = a.options};
-  std::vector<TensorRef> operands = {a.query, a.cu_seqlens_q, a.cu_seqlens_k};
-  for (const auto& [name, tensor] : {std::pair("query", &a.query),
-                                     {"cu_seqlens_q", &a.cu_seqlens_q},
-                                     {"cu_seqlens_k", &a.cu_seqlens_k}}) {
-    GRAFT_RETURN_IF_ERROR(CheckMemory(name, *tensor));
+struct PackedOperands {
+  explicit PackedOperands(const VarlenArguments& a) : op{.options = a.options} {
+    for (size_t i = 0; i < kAllOperands; ++i) {
+      const TensorRef& tensor = a.*Packed::kTensors[i].tensor;
+      if (i >= kFixedOperands) {
+        if (!tensor.present()) continue;
+        op.inputs.push_back(static_cast<VarlenInput>(i - kFixedOperands));
+      }
+      tensors.push_back(tensor);
+    }
   }
-  for (size_t i = 0; i < kOptionalInputs.size(); ++i) {
-    if (!(a.*kOptionalInputs[i]).present()) continue;
-    GRAFT_RETURN_IF_ERROR(
-        CheckMemory(Name(op.inputs.emplace_back(static_cast<VarlenInput>(i))),
-                    operands.emplace_back(a.*kOptionalInputs[i])));
-  }
-  for (const auto& [name, tensor] :
-       {std::pair("output", &a.output),
-        {"log_sum_exp", &a.log_sum_exp},
-        {"out_present_key", &a.out_present_key},
-        {"out_present_value", &a.out_present_value}}) {
-    if (tensor->present()) GRAFT_RETURN_IF_ERROR(CheckMemory(name, *tensor));
-  }
-  GRAFT_ASSIGN_OR_RETURN(
-      attention::VarlenCall packed,
-      attention::MakeVarlenCall(
-          op, operands,
-          {a.output, a.log_sum_exp, a.out_present_key, a.out_present_value}));
-  std::vector<Type> types;
-  types.reserve(operands.size());
-  for (const TensorRef& operand : operands) types.push_back(operand.type());
-  GRAFT_ASSIGN_OR_RETURN(
-      packed.call.kernel,
-      SelectKernel(DescribeProblem(op, types), device.info(), a.kernel));
-  return packed;
-}
 
-absl::Status Attend(Device& device, const VarlenArguments& arguments,
-                    const CallContext& context) {
-  GRAFT_ASSIGN_OR_RETURN(const attention::VarlenCall packed,
-                         MakeCall(device, arguments));
-  GRAFT_RETURN_IF_ERROR(CheckWorkspace(context, device.WorkspaceBytes(packed)));
-  GRAFT_RETURN_IF_ERROR(
-      device.AttendPacked(packed, context.workspace, context.stream));
-  return context.index_errors == IndexErrors::kReturned
-             ? device.ReadStatus(context.workspace, context.stream)
-             : absl::OkStatus();
-}
+  VarlenAttention op;
+  std::vector<TensorRef> tensors;
+};
 
 struct Norm {
   TensorRef input;
@@ -114,32 +66,56 @@ absl::StatusOr<Norm> CheckNorm(std::string_view name, Norm norm) {
 
 }  // namespace
 
+absl::StatusOr<KernelCall> BindCall(const VarlenArguments& a) {
+  const PackedOperands operands(a);
+  GRAFT_ASSIGN_OR_RETURN(
+      attention::VarlenCall packed,
+      attention::MakeVarlenCall(
+          operands.op, operands.tensors,
+          {a.output, a.log_sum_exp, a.out_present_key, a.out_present_value}));
+  return KernelCall{std::move(packed), a.kernel};
+}
+
+absl::StatusOr<CheckedCall> CheckCall(const VarlenArguments& a) {
+  for (size_t i = 0; i < Packed::kTensors.size(); ++i) {
+    const auto& [name, tensor] = Packed::kTensors[i];
+    if (i < kFixedOperands || (a.*tensor).present())
+      GRAFT_RETURN_IF_ERROR(CheckMemory(name, a.*tensor));
+  }
+  GRAFT_ASSIGN_OR_RETURN(KernelCall call, BindCall(a));
+  const PackedOperands operands(a);
+  std::vector<Type> types;
+  types.reserve(operands.tensors.size());
+  for (const TensorRef& tensor : operands.tensors)
+    types.push_back(tensor.type());
+  return CheckedCall{std::move(call), DescribeProblem(operands.op, types)};
+}
+
 absl::StatusOr<int64_t> VarlenWorkspaceBytes(const Device& device,
                                              const VarlenArguments& arguments) {
-  GRAFT_ASSIGN_OR_RETURN(const attention::VarlenCall packed,
-                         In(kVarlen, MakeCall(device, arguments)));
-  return device.WorkspaceBytes(packed);
+  return PlannedWorkspace(device, arguments);
 }
 
 absl::Status GroupQueryAttentionVarlen(Device& device,
                                        const VarlenArguments& arguments,
                                        const CallContext& context) {
-  return In(kVarlen, Attend(device, arguments, context));
+  return CallOnce(device, arguments, context);
 }
 
 absl::Status AttentionOverCache(Device& device,
                                 const VarlenArguments& arguments,
                                 const CallContext& context) {
-  const bool appends = arguments.key.present() || arguments.value.present();
-  return In("attention_over_cache",
-            appends ? InvalidArgument("takes no key and value")
-                    : Attend(device, arguments, context));
+  constexpr std::string_view kName = "attention_over_cache";
+  if (arguments.key.present() || arguments.value.present())
+    return In(kName, InvalidArgument("takes no key and value"));
+  return CallOnce(device, arguments, context, kName);
 }
 
 absl::Status ReadVarlenStatus(Device& device, const CallContext& context) {
   GRAFT_RETURN_IF_ERROR(
-      In(kVarlen, CheckWorkspace(context, sizeof(attention::Fault))));
-  return In(kVarlen, device.ReadStatus(context.workspace, context.stream));
+      In(Packed::kName, CheckWorkspace(context, sizeof(attention::Fault))));
+  return In(Packed::kName,
+            device.ReadStatus(context.workspace, context.stream));
 }
 
 absl::Status QkRmsNorm(Device& device, const QkNormArguments& a,

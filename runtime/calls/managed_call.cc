@@ -1,7 +1,5 @@
 #include "graft/runtime/calls/managed_call.h"
 
-#include <absl/functional/function_ref.h>
-
 #include <cstdlib>
 #include <map>
 #include <mutex>
@@ -9,6 +7,7 @@
 #include "graft/backends/cuda/caller.h"
 #include "graft/ir/support/status.h"
 #include "graft/lowering/memory_plan.h"
+#include "graft/runtime/calls/direct_call.h"
 #include "graft/runtime/devices.h"
 
 namespace graft {
@@ -22,19 +21,22 @@ absl::StatusOr<Buffer> AllocateOnHost(int64_t bytes) {
   return Buffer(data, std::free);
 }
 
-absl::Status WithWorkspace(Device& device, const absl::StatusOr<int64_t>& bytes,
-                           void* stream,
-                           absl::FunctionRef<absl::Status(CallContext)> call) {
-  GRAFT_RETURN_IF_ERROR(bytes.status());
+absl::Status CallInOwnWorkspace(Device& device,
+                                absl::StatusOr<CheckedCall> checked,
+                                void* stream, IndexErrors index_errors) {
+  GRAFT_ASSIGN_OR_RETURN(const PlannedCall planned,
+                         PlanCall(device, std::move(checked)));
+  const int64_t bytes = planned.plan.workspace_bytes();
   Buffer workspace;
-  if (*bytes > 0) {
+  if (bytes > 0) {
     GRAFT_ASSIGN_OR_RETURN(
         workspace,
         device.info().backend == Backend::kCuda
-            ? cuda::AllocateOnStream(device.info().ordinal, *bytes, stream)
-            : AllocateOnHost(*bytes));
+            ? cuda::AllocateOnStream(device.info().ordinal, bytes, stream)
+            : AllocateOnHost(bytes));
   }
-  return call({stream, workspace.get(), *bytes});
+  return LaunchCall(device, planned.plan, planned.call,
+                    {stream, workspace.get(), bytes, index_errors});
 }
 
 }  // namespace
@@ -55,36 +57,21 @@ absl::StatusOr<Device*> SharedDevice(Backend backend, int ordinal) {
   return device.get();
 }
 
-absl::Status ManagedCall(Device& device, const FlashArguments& arguments,
-                         void* stream) {
-  return WithWorkspace(
-      device, WorkspaceBytes(device, arguments), stream,
-      [&](CallContext context) { return Attend(device, arguments, context); });
-}
-
-absl::Status ManagedCall(Device& device, const BackwardArguments& arguments,
-                         void* stream) {
-  return WithWorkspace(device, WorkspaceBytes(device, arguments), stream,
-                       [&](CallContext context) {
-                         return AttendBackward(device, arguments, context);
-                       });
-}
-
-absl::Status ManagedCall(Device& device, const LinearArguments& arguments,
-                         void* stream) {
-  return WithWorkspace(
-      device, WorkspaceBytes(device, arguments), stream,
-      [&](CallContext context) { return Attend(device, arguments, context); });
-}
-
-absl::Status ManagedCall(Device& device, const VarlenArguments& arguments,
+template <class Arguments>
+absl::Status ManagedCall(Device& device, const Arguments& arguments,
                          void* stream, IndexErrors index_errors) {
-  return WithWorkspace(device, VarlenWorkspaceBytes(device, arguments), stream,
-                       [&](CallContext context) {
-                         context.index_errors = index_errors;
-                         return GroupQueryAttentionVarlen(device, arguments,
-                                                          context);
-                       });
+  return In(
+      CallFamily<Arguments>::kName,
+      CallInOwnWorkspace(device, CheckCall(arguments), stream, index_errors));
 }
+
+template absl::Status ManagedCall(Device&, const FlashArguments&, void*,
+                                  IndexErrors);
+template absl::Status ManagedCall(Device&, const VarlenArguments&, void*,
+                                  IndexErrors);
+template absl::Status ManagedCall(Device&, const LinearArguments&, void*,
+                                  IndexErrors);
+template absl::Status ManagedCall(Device&, const BackwardArguments&, void*,
+                                  IndexErrors);
 
 }  // namespace graft

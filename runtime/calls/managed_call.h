@@ -9,16 +9,12 @@ namespace graft {
 // It lives as long as the process, and serves only direct calls.
 absl::StatusOr<Device*> SharedDevice(Backend backend, int ordinal);
 
-// Each takes its workspace, and gives it back, in the order of `stream`. A null
-// stream is CUDA's default one. The CPU ignores the stream.
-absl::Status ManagedCall(Device& device, const FlashArguments& arguments,
-                         void* stream);
-absl::Status ManagedCall(Device& device, const BackwardArguments& arguments,
-                         void* stream);
-absl::Status ManagedCall(Device& device, const LinearArguments& arguments,
-                         void* stream);
-// The workspace does not outlive the call, so a deferred error is never read.
-absl::Status ManagedCall(Device& device, const VarlenArguments& arguments,
-                         void* stream, IndexErrors index_errors);
+// Takes its workspace, and gives it back, in the order of `stream`. A null
+// stream is CUDA's default one. The CPU ignores the stream. The workspace does
+// not outlive the call, so a deferred error is never read.
+template <class Arguments>
+absl::Status ManagedCall(Device& device, const Arguments& arguments,
+                         void* stream,
+                         IndexErrors index_errors = IndexErrors::kReturned);
 
 }  // namespace graft

@@ -30,7 +30,11 @@ absl::StatusOr<StepPlans> MakeStepPlans(StepGraph step, int64_t chunk,
     GRAFT_ASSIGN_OR_RETURN(
         const Specialised planned,
         In(phase.name, pipeline.Specialise(step.graph, phase)));
-    return In(phase.name, Plan::Create(planned, step.layout, buffers, device));
+    GRAFT_ASSIGN_OR_RETURN(
+        std::unique_ptr<Plan> plan,
+        In(phase.name, Plan::Create(planned, step.layout, buffers, device)));
+    AmendRemarks(plan->replacements(), phase.name, plans.remarks);
+    return plan;
   };
   if (has_prompt) {
     GRAFT_ASSIGN_OR_RETURN(plans.prompt, plan_for(prompt));

@@ -1,9 +1,8 @@
 #include "graft/runtime/precompile/common_kernels.h"
 
 #include "graft/backends/catalog.h"
-#include "graft/backends/cuda/backward/backward.h"
 #include "graft/backends/cuda/caller.h"
-#include "graft/backends/cuda/dense.h"
+#include "graft/backends/cuda/planner.h"
 #include "graft/ir/support/status.h"
 #include "graft/runtime/calls/direct_call.h"
 
@@ -15,7 +14,10 @@ constexpr std::array kLengths = {1,  2,  8,  9,   16,   17,
                                  32, 33, 64, 128, 1024, 16384};
 constexpr std::array kBatches = {1, 1024};
 // Some sizes between those also launch a merge.
-constexpr cuda::FlashTuning kEveryLaunch = {.splits = 2, .launches = 2};
+constexpr cuda::FlashTuning kEveryLaunch = {.splits = 2,
+                                            .merge = MergePlace::kOwnLaunch};
+
+constexpr double kNearCost = 1.15;
 
 struct CallShape {
   DType dtype;
@@ -41,22 +43,19 @@ FlashArguments ForwardCall(const CallShape& s) {
 
 class Collector {
  public:
-  explicit Collector(int sm)
-      : gpu_(TypicalGpu(sm)), limits_(cuda::GpuLimits::Typical(sm)) {}
+  explicit Collector(int sm) : gpu_(TypicalGpu(sm)) {}
 
   void AddTraining(const CallShape& shape) {
     FlashArguments f = ForwardCall(shape);
     f.log_sum_exp = Placeholder(DType::kF32, {shape.batch, 1, shape.queries});
-    Add<cuda::DensePlan>(f, kEveryLaunch);
+    Add(f);
     const TensorRef& x = f.query;
-    Add<cuda::BackwardPlan>(BackwardArguments{x, x, x, x, {}, x, x, x, x});
+    Add(BackwardArguments{x, x, x, x, {}, x, x, x, x});
     if (IsHalf(shape.dtype))
       sources_.insert(cuda::RoundToHalfSource(shape.dtype));
   }
 
-  void AddInference(const CallShape& shape) {
-    Add<cuda::DensePlan>(ForwardCall(shape), kEveryLaunch);
-  }
+  void AddInference(const CallShape& shape) { Add(ForwardCall(shape)); }
 
   absl::StatusOr<std::set<std::string>> Finish() {
     GRAFT_RETURN_IF_ERROR(status_);
@@ -64,20 +63,37 @@ class Collector {
   }
 
  private:
-  template <class Plan, class Arguments, class... Tuning>
-  void Add(Arguments arguments, const Tuning&... tuning) {
+  // Which candidate is cheapest also depends on the GPU's size and speed, so
+  // this takes all whose estimates are near.
+  template <class Arguments>
+  void Add(Arguments arguments) {
     for (const bool causal : {false, true}) {
       arguments.options.causal = causal;
-      const auto call = MakeCall(gpu_, arguments);
-      if (!call.ok()) return status_.Update(call.status());
-      for (cuda::KernelSource& source :
-           Plan(*call, limits_, nullptr, tuning...).Sources())
-        sources_.insert(std::move(source.text));
+      status_.Update(AddCall(CheckCall(arguments)));
     }
   }
 
+  absl::Status AddCall(absl::StatusOr<CheckedCall> checked) {
+    GRAFT_RETURN_IF_ERROR(checked.status());
+    const std::vector<Admission> ranked =
+        RankKernels(checked->problem, kernels_, gpu_);
+    for (const Admission& candidate : ranked) {
+      if (candidate.microseconds >
+          kNearCost * ranked[0].microseconds.value_or(0))
+        break;
+      checked->call.kernel = candidate.kernel;
+      GRAFT_ASSIGN_OR_RETURN(
+          cuda::Launches launches,
+          cuda::PlanLaunches(checked->call, gpu_,
+                             {.dense = {.tuning = kEveryLaunch}}));
+      for (cuda::KernelSource& source : launches.sources)
+        sources_.insert(std::move(source.text));
+    }
+    return absl::OkStatus();
+  }
+
+  std::vector<KernelEnvelope> kernels_ = BuiltinKernels();
   DeviceInfo gpu_;
-  cuda::GpuLimits limits_;
   std::set<std::string> sources_;
   absl::Status status_;
 };

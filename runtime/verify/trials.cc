@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "graft/backends/kernel_plan.h"
 #include "graft/backends/reference/reference.h"
 #include "graft/ir/support/parallel.h"
 #include "graft/ir/support/status.h"
@@ -100,10 +101,13 @@ absl::Status TryArms(const SiteProbe& probe,
                      const absl::StatusOr<std::vector<Array>>* expected,
                      const ArmOpener& open, SiteReport& report) {
   std::vector<TensorMap> outputs;
-  for (ArmReport& arm : report.arms) {
-    GRAFT_ASSIGN_OR_RETURN(Session session, open(probe, arm.kernel));
+  for (ArmReport& arm : std::exchange(report.arms, {})) {
+    absl::StatusOr<Session> opened = open(probe, arm.kernel);
+    if (IsRefusal(opened.status())) continue;
+    GRAFT_ASSIGN_OR_RETURN(Session session, std::move(opened));
     GRAFT_ASSIGN_OR_RETURN(outputs.emplace_back(), session.Run(probe.inputs));
     GRAFT_ASSIGN_OR_RETURN(arm.microseconds, session.TimeLastRun());
+    report.arms.push_back(std::move(arm));
   }
   if (expected == nullptr) return absl::OkStatus();
   GRAFT_RETURN_IF_ERROR(expected->status());

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "graft/backends/catalog.h"
+#include "graft/backends/kernel_plan.h"
 #include "graft/backends/reference/reference.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
@@ -119,10 +120,10 @@ class Examiner {
     }
     report.arms.emplace_back();
     const std::string& named = requests_[site].kernel;
-    for (const KernelEnvelope& kernel : BuiltinKernels()) {
-      if ((named.empty() || named == kernel.name) &&
-          Admit(problem, kernel, Describe(*device_)).admitted())
-        report.arms.push_back({kernel.name});
+    for (const Admission& each :
+         RankKernels(problem, BuiltinKernels(), Describe(*device_))) {
+      if (named.empty() || named == each.kernel)
+        report.arms.push_back({each.kernel});
     }
     return report;
   }
@@ -166,6 +167,11 @@ class Examiner {
             {fused ? ArmPolicy::kFused : ArmPolicy::kDecomposed, kernel}));
     if (fused && session.fused_sites() == 0)
       return Internal("{} admits the site, but did not run", kernel);
+    for (const Remark& remark : session.remarks()) {
+      const PhaseOutcome& outcome = remark.phases[0];
+      if (fused && outcome.arm == 1 && outcome.kernel != kernel)
+        return Refusal(outcome.decision.text);
+    }
     return session;
   }
 

@@ -4,6 +4,7 @@
 
 #include "graft/frontends/model_file.h"
 #include "graft/passes/fuse_attention.h"
+#include "graft/runtime/attention_plan.h"
 #include "graft/runtime/compat/gpu_cuda_attention.h"
 #include "graft/runtime/decoder.h"
 #include "graft/runtime/dense_attention.h"
@@ -76,6 +77,27 @@ TEST_F(ManualTest, Decoding) {
        }});
   EXPECT_OK(fed);
   EXPECT_EQ(Must(added).size(), 2);
+}
+
+TEST_F(ManualTest, Plans) {
+  const Extents shape = {1, 2, 3, 64};
+  const auto layer_of = [&](double value) {
+    return FlashArguments{.query = Filled(shape, 1),
+                          .key = Filled(shape, 1),
+                          .value = Filled(shape, value),
+                          .output = Filled(shape, kNan)};
+  };
+  const std::array layers = {layer_of(3), layer_of(5)};
+  const FlashArguments& a = layers[0];
+  const Stream stream;
+  auto plan = graft::PlanAttention(*device, a).value();
+  graft::Buffer scratch =
+      graft::Allocate(*device, plan.workspace_bytes()).value();
+  for (const graft::FlashArguments& layer : layers) {
+    absl::Status launched =
+        plan.Launch(layer, {stream, scratch.get(), plan.workspace_bytes()});
+  }
+  EXPECT_FLOAT_EQ(First(layers[1].output), 5);
 }
 
 TEST_F(ManualTest, DenseCalls) {

@@ -33,6 +33,20 @@ Fault CheckOne(const attention::Params& p, const attention::Limits& limits,
   return fault;
 }
 
+// For requests that passed CheckOne.
+Fault CheckAppendedPages(const attention::Params& p) {
+  absl::flat_hash_set<int64_t> pages;
+  for (int index = 0; AppendsToPages(p) && index < p.batch; ++index) {
+    const attention::Request request = FindRequest(p, index);
+    for (int nth = 0;; ++nth) {
+      const int64_t page = AppendedPage(p, request, nth);
+      if (page < 0) break;
+      if (!pages.insert(page).second) return {1, attention::kPageShared, page};
+    }
+  }
+  return {};
+}
+
 }  // namespace
 
 Fault AttendPacked(attention::VarlenCall packed) {
@@ -44,6 +58,7 @@ Fault AttendPacked(attention::VarlenCall packed) {
     if (packed.limits.checks_slots && !slots.insert(p.slots[index]).second)
       return {1, attention::kSlotTwice, p.slots[index]};
   }
+  if (const Fault fault = CheckAppendedPages(p); fault.step != 0) return fault;
   for (const attention::CacheCopy& copy : packed.copies)
     Copy(copy.from, copy.to);
   std::vector<std::byte> staging(packed.staging_bytes);

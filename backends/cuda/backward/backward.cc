@@ -1,10 +1,9 @@
 #include "graft/backends/cuda/backward/backward.h"
 
-#include <spdlog/spdlog.h>
-
 #include <algorithm>
 
 #include "graft/backends/catalog.h"
+#include "graft/backends/cuda/backward/launch.h"
 #include "graft/backends/cuda/flash/flash.h"
 #include "graft/backends/cuda/flash/hopper.h"
 #include "graft/ir/support/status.h"
@@ -20,7 +19,7 @@ constexpr int64_t kCounterBytes = 256;
 constexpr int64_t kLeastSplitQueries = 512;
 constexpr int kOutputBoxRows = 64;
 
-bool CopyEngineReads(const BackwardCall& call) {
+bool TmaReads(const BackwardCall& call) {
   const attention::Call& forward = call.forward;
   const attention::Params& p = forward.params;
   const auto reads = [&](const Strided& tensor, int tokens, int width) {
@@ -35,13 +34,11 @@ bool CopyEngineReads(const BackwardCall& call) {
          reads(call.output_gradient, p.queries, forward.value_dim);
 }
 
-Products ProductsFor(const BackwardCall& call, const GpuLimits& limits) {
-  const std::string& kernel = call.forward.kernel;
+Products ProductsFor(std::string_view kernel) {
   if (kernel == kBackwardGeneral) return Products::kCores;
   if (kernel == kBackwardTf32) return Products::kTf32;
-  return kernel != kBackwardMma && limits.sm == 90 && CopyEngineReads(call)
-             ? Products::kWarpGroups
-             : Products::kTensorCores;
+  return kernel == kBackwardHopper ? Products::kWarpGroups
+                                   : Products::kTensorCores;
 }
 
 // The queries that a tile of `keys` keys meets, at most, in each head.
@@ -53,12 +50,12 @@ int64_t QueriesMet(const attention::Params& p, int keys) {
 
 // Few keys would leave multiprocessors idle, so their queries are split.
 int ChooseSplits(const BackwardCall& call, const BackwardConfig& config,
-                 const GpuLimits& limits) {
+                 const DeviceInfo& gpu) {
   const attention::Params& p = call.forward.params;
   const int rows = config.block.rows();
   const int64_t blocks = int64_t{p.batch} * p.kv_heads * CeilDiv(p.keys, rows);
   // Under a causal mask the average block is half as long as the longest.
-  const int64_t wanted = config.Slots(limits) * (p.causal ? 2 : 1);
+  const int64_t wanted = config.Slots(gpu) * (p.causal ? 2 : 1);
   return static_cast<int>(std::max<int64_t>(
       1, std::min(wanted / std::max<int64_t>(blocks, 1),
                   QueriesMet(p, rows) * p.group / kLeastSplitQueries)));
@@ -106,7 +103,7 @@ absl::Status DescribeInputs(const BackwardConfig& config,
 
 absl::Status LaunchPass(const Gpu& gpu, const Kernel& kernel,
                         const BackwardConfig& config,
-                        const BackwardLaunch& launch, unsigned* counter,
+                        const BackwardLaunch& launch, CounterWord* counter,
                         StreamHandle stream) {
   const int64_t blocks = launch.batch * OwnHeads(launch, config.pass) *
                          launch.row_tiles * launch.splits;
@@ -119,31 +116,47 @@ absl::Status LaunchPass(const Gpu& gpu, const Kernel& kernel,
                            .drawn = counter,
                            .pass = launch};
   GRAFT_RETURN_IF_ERROR(DescribeInputs(config, own));
-  return gpu.Launch(kernel, std::min(blocks, config.Slots(gpu.limits())), own,
+  return gpu.Launch(kernel, std::min(blocks, config.Slots(gpu.info())), own,
                     stream, Ordering::kOverlapsPrevious);
 }
 
-}  // namespace
+// The blocks of both passes. The workspace holds Hopper's counter, the
+// summaries, then the partials.
+class BackwardLayout {
+ public:
+  BackwardLayout(const BackwardCall& call, Products products,
+                 const DeviceInfo& gpu, const BackwardTuning& tuning);
 
-BackwardPlan::BackwardPlan(const BackwardCall& call, const GpuLimits& limits,
-                           Cudnn* cudnn, const BackwardTuning& tuning) {
-  if (call.forward.kernel == kBackwardCudnn && cudnn != nullptr) {
-    absl::StatusOr<CudnnPlan<BackwardCall>> plan = cudnn->Plan(call);
-    if (plan.ok()) {
-      library_ = *std::move(plan);
-      return;
-    }
-    spdlog::debug("Graft's own kernel stands in for cuDNN: {}",
-                  Message(plan.status()));
+  const BackwardConfig& config(Pass pass) const {
+    return configs_[static_cast<size_t>(pass)];
   }
+  int64_t workspace_bytes() const {
+    return kCounterBytes + summary_bytes_ + partial_bytes_;
+  }
+
+  absl::Status Queue(const BackwardCall& call, const LaunchSite& site) const;
+
+ private:
+  BackwardLaunch Describe(const BackwardCall& call, Pass pass,
+                          const DeviceInfo& gpu, void* workspace) const;
+
+  std::array<BackwardConfig, 2> configs_;
+  int splits_ = 1;
+  int summary_pitch_ = 0;
+  int64_t summary_bytes_ = 0;
+  int64_t partial_bytes_ = 0;
+};
+
+BackwardLayout::BackwardLayout(const BackwardCall& call, Products products,
+                               const DeviceInfo& gpu,
+                               const BackwardTuning& tuning) {
   for (const Pass pass : {Pass::kQueries, Pass::kKeys}) {
     const auto i = static_cast<size_t>(pass);
-    configs_[i] = ChooseBackwardConfig(call, pass, ProductsFor(call, limits),
-                                       limits, tuning[i]);
+    configs_[i] = ChooseBackwardConfig(call, pass, products, gpu, tuning[i]);
   }
   const attention::Params& p = call.forward.params;
   const BackwardConfig& keys = config(Pass::kKeys);
-  splits_ = ChooseSplits(call, keys, limits);
+  splits_ = ChooseSplits(call, keys, gpu);
   summary_pitch_ = static_cast<int>(CeilDiv(p.queries, keys.block.tile) *
                                     keys.block.tile / Summaries::kQueries);
   summary_bytes_ =
@@ -154,21 +167,9 @@ BackwardPlan::BackwardPlan(const BackwardCall& call, const GpuLimits& limits,
   }
 }
 
-std::vector<KernelSource> BackwardPlan::Sources() const {
-  if (library_) return {};
-  return {BackwardSource(config(Pass::kQueries)),
-          BackwardSource(config(Pass::kKeys)),
-          SumSplitsSource(config(Pass::kKeys))};
-}
-
-int64_t BackwardPlan::workspace_bytes() const {
-  return library_ ? library_->workspace_bytes
-                  : kCounterBytes + summary_bytes_ + partial_bytes_;
-}
-
-BackwardLaunch BackwardPlan::Describe(const BackwardCall& call, Pass pass,
-                                      const GpuLimits& limits,
-                                      void* workspace) const {
+BackwardLaunch BackwardLayout::Describe(const BackwardCall& call, Pass pass,
+                                        const DeviceInfo& gpu,
+                                        void* workspace) const {
   const attention::Params& p = call.forward.params;
   const BackwardConfig& own = config(pass);
   const bool keys = pass == Pass::kKeys;
@@ -206,29 +207,49 @@ BackwardLaunch BackwardPlan::Describe(const BackwardCall& call, Pass pass,
     launch.last_heads =
         LastHeads({p.batch * OwnHeads(launch, pass),
                    int64_t{launch.row_tiles} * launch.splits, bytes},
-                  own.Slots(limits), limits);
+                  own.Slots(gpu), gpu);
   }
   return launch;
 }
 
-absl::Status BackwardPlan::Launch(const Gpu& gpu,
-                                  std::span<const Kernel> kernels,
-                                  const BackwardCall& call, void* workspace,
-                                  StreamHandle stream) const {
-  if (library_) return library_->launch(call, workspace, stream);
-  auto* counter = static_cast<unsigned*>(workspace);
-  if (config(Pass::kQueries).hopper())
-    GRAFT_RETURN_IF_ERROR(gpu.Fill(counter, 0, sizeof(unsigned), stream));
+absl::Status BackwardLayout::Queue(const BackwardCall& call,
+                                   const LaunchSite& site) const {
   BackwardLaunch launch;
   for (const Pass pass : {Pass::kQueries, Pass::kKeys}) {
-    launch = Describe(call, pass, gpu.limits(), workspace);
-    GRAFT_RETURN_IF_ERROR(LaunchPass(gpu, kernels[static_cast<size_t>(pass)],
-                                     config(pass), launch, counter, stream));
+    launch = Describe(call, pass, site.gpu->info(), site.workspace);
+    GRAFT_RETURN_IF_ERROR(LaunchPass(
+        *site.gpu, site.kernels[static_cast<size_t>(pass)], config(pass),
+        launch, static_cast<CounterWord*>(site.workspace), site.stream));
   }
   if (splits_ == 1) return absl::OkStatus();
   const int64_t keys = int64_t{launch.batch} * launch.kv_heads * launch.rows;
-  return gpu.Launch(kernels[2], CeilDiv(keys, kSumSplitsThreads / 32), launch,
-                    stream, Ordering::kOverlapsPrevious);
+  return site.Launch(2, CeilDiv(keys, kSumSplitsThreads / 32), launch);
+}
+
+std::string BlockText(const BackwardBlock& block) {
+  return fmt::format("w{}r{}t{}s{}o{}", block.warps, block.warp_rows,
+                     block.tile, block.stages, block.own_stages);
+}
+
+}  // namespace
+
+absl::StatusOr<Launches> PlanBackward(const BackwardCall& call,
+                                      std::string_view kernel,
+                                      const DeviceInfo& gpu,
+                                      const BackwardTuning& tuning) {
+  if (kernel == kBackwardHopper && !TmaReads(call))
+    return Refusal("TMA needs distinct rows that are aligned to 16 bytes");
+  const BackwardLayout layout(call, ProductsFor(kernel), gpu, tuning);
+  const BackwardConfig& queries = layout.config(Pass::kQueries);
+  const BackwardConfig& keys = layout.config(Pass::kKeys);
+  return Launches{
+      std::string(kernel),
+      BlockText(queries.block) + "+" + BlockText(keys.block),
+      {BackwardSource(queries), BackwardSource(keys), SumSplitsSource(keys)},
+      layout.workspace_bytes(),
+      [layout](const KernelCall& bound, const LaunchSite& site) {
+        return layout.Queue(bound.As<BackwardCall>(), site);
+      }};
 }
 
 }  // namespace graft::cuda

@@ -136,15 +136,15 @@ int BackwardConfig::shared_bytes() const {
          std::max(ring, pass == Pass::kKeys ? 0 : block.rows() * Pitch(1));
 }
 
-int64_t BackwardConfig::Slots(const GpuLimits& limits) const {
+int64_t BackwardConfig::Slots(const DeviceInfo& gpu) const {
   // Registers allow about eight warps.
-  return int64_t{limits.multiprocessors} *
-         std::clamp(8 / block.warps, 1, limits.BlocksSharing(shared_bytes()));
+  return int64_t{gpu.multiprocessors} *
+         std::clamp(8 / block.warps, 1, gpu.BlocksSharing(shared_bytes()));
 }
 
 BackwardConfig ChooseBackwardConfig(const attention::BackwardCall& call,
                                     Pass pass, Products products,
-                                    const GpuLimits& limits,
+                                    const DeviceInfo& gpu,
                                     const std::optional<BackwardBlock>& block) {
   const attention::Call& forward = call.forward;
   const attention::Params& p = forward.params;
@@ -171,7 +171,7 @@ BackwardConfig ChooseBackwardConfig(const attention::BackwardCall& call,
   config.folds_scale = config.half_products() && CanFoldScale(p);
   config.block =
       block.value_or(config.hopper() ? HopperBlock(config) : WarpBlock(config));
-  Shrink(config, limits.shared_per_block);
+  Shrink(config, gpu.shared_per_block);
   return config;
 }
 

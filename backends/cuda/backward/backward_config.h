@@ -56,14 +56,14 @@ struct BackwardConfig {
   int Pitch(int pair) const;
   int shared_bytes() const;
   // Blocks that the GPU runs at once.
-  int64_t Slots(const GpuLimits& limits) const;
+  int64_t Slots(const DeviceInfo& gpu) const;
 };
 
 // It does not depend on the lengths. `block` overrides the choice, for the
 // tuning sweep.
 BackwardConfig ChooseBackwardConfig(
     const attention::BackwardCall& call, Pass pass, Products products,
-    const GpuLimits& limits, const std::optional<BackwardBlock>& block = {});
+    const DeviceInfo& gpu, const std::optional<BackwardBlock>& block = {});
 
 KernelSource BackwardSource(const BackwardConfig& config);
 // The launch that follows a pass with splits.

@@ -3,6 +3,7 @@
 
 #include "graft/backends/cuda/backward/job.cuh"
 #include "graft/backends/cuda/flash/hopper_pipeline.cuh"
+#include "graft/backends/cuda/tile/counter.cuh"
 
 namespace graft::cuda {
 
@@ -54,15 +55,15 @@ struct BackwardPipeline {
   char* shared;
 };
 
-// One warp runs it, and the first lane of that drives the copy engine.
+// One warp runs it, and the first lane of that drives TMA.
 template <class Config>
 class BackwardProducer {
  public:
   BackwardProducer(const BackwardHopperLaunch& launch, char* shared)
       : launch_(launch), p_(launch.pass), pipeline_(shared) {}
 
-  // Every ticket that a block takes draws one more, so the counter ends at
-  // zero.
+  // Every ticket that a block takes draws one more, so as many are drawn as
+  // there are tickets.
   void Run() {
 #pragma unroll 1
     for (unsigned ticket = blockIdx.x; ticket < launch_.tickets;) {
@@ -70,8 +71,11 @@ class BackwardProducer {
       LoadOwnRows(job);
       if constexpr (!Config::kOwnsKeys) LoadOutputs(job);
       LoadTiles(job);
-      if (issues())
-        ticket = gridDim.x + atomicInc(launch_.drawn, launch_.tickets - 1);
+      if (issues()) {
+        const Counter drawn(launch_.drawn, launch_.tickets);
+        if (ticket == blockIdx.x) drawn.Open();
+        ticket = gridDim.x + drawn.Draw();
+      }
       ticket = __shfl_sync(kAllLanes, ticket, 0);
     }
     pipeline_.own.AwaitEmpty();

@@ -64,7 +64,7 @@ struct BackwardHopperLaunch {
   CopyMap output;
   // As in HopperLaunch.
   unsigned tickets = 0;
-  unsigned* drawn = nullptr;
+  CounterWord* drawn = nullptr;
   BackwardLaunch pass;
 };
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "graft/backends/cuda/context/gpu.h"
+#include "graft/lowering/program.h"
 
 namespace graft::cuda {
 

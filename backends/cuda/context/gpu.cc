@@ -25,25 +25,6 @@ int Attribute(CUdevice device, CUdevice_attribute attribute) {
 
 }  // namespace
 
-GpuLimits GpuLimits::Typical(int sm) {
-  const int kilobytes = sm < 80                ? 64
-                        : sm == 80             ? 164
-                        : sm >= 90 && sm < 120 ? 228
-                                               : 100;
-  return {sm,
-          128,
-          (kilobytes - (sm < 80 ? 0 : 1)) * 1024,
-          kilobytes * 1024,
-          TypicalGpu(sm).speed.value_or(DeviceSpeed{}).bytes_per_us,
-          32 << 20};
-}
-
-int GpuLimits::BlocksSharing(int bytes) const {
-  // The system keeps some of each block's share.
-  constexpr int kReservedBytes = 1024;
-  return std::max(shared_per_multiprocessor / (bytes + kReservedBytes), 1);
-}
-
 absl::StatusOr<DeviceInfo> Gpu::Describe(int ordinal) {
   GRAFT_RETURN_IF_ERROR(LoadDriver().status());
   const std::vector<int> architectures = GpuArchitectures();
@@ -59,6 +40,13 @@ absl::StatusOr<DeviceInfo> Gpu::Describe(int ordinal) {
   info.ordinal = ordinal;
   info.name = name.data();
   if (CudnnVersion().ok()) info.libraries.emplace(kCudnn);
+  info.multiprocessors =
+      Attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  info.shared_per_block =
+      Attribute(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+  info.shared_per_multiprocessor = Attribute(
+      device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR);
+  info.l2_bytes = Attribute(device, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
   // Kilohertz and bits, at two transfers a cycle.
   const double bandwidth =
       Attribute(device, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) / 4e3 *
@@ -75,22 +63,14 @@ absl::Status Gpu::Start(int ordinal, int as_sm) {
   CUdevice device = 0;
   GRAFT_RETURN_IF_ERROR(GRAFT_CU(cuDeviceGet, &device, ordinal));
   GRAFT_RETURN_IF_ERROR(GRAFT_CU(cuDevicePrimaryCtxRetain, &context_, device));
-  limits_ = {
-      info_.sm,
-      Attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
-      Attribute(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
-      Attribute(device,
-                CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR),
-      info_.speed.value_or(DeviceSpeed{}).bytes_per_us,
-      Attribute(device, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)};
   GRAFT_ASSIGN_OR_RETURN(target_, TargetFor(as_sm > 0 ? as_sm : info_.sm));
   if (as_sm > 0 && as_sm != info_.sm) {
-    const GpuLimits older = GpuLimits::Typical(as_sm);
-    limits_.shared_per_block =
-        std::min(limits_.shared_per_block, older.shared_per_block);
-    limits_.shared_per_multiprocessor = std::min(
-        limits_.shared_per_multiprocessor, older.shared_per_multiprocessor);
-    limits_.sm = info_.sm = as_sm;
+    const DeviceInfo older = TypicalGpu(as_sm);
+    info_.shared_per_block =
+        std::min(info_.shared_per_block, older.shared_per_block);
+    info_.shared_per_multiprocessor = std::min(info_.shared_per_multiprocessor,
+                                               older.shared_per_multiprocessor);
+    info_.sm = as_sm;
     info_.libraries.clear();
     target_.portable = true;
   }

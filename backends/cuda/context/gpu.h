@@ -25,23 +25,6 @@ namespace graft::cuda {
 
 using StreamHandle = CUstream_st*;
 
-// What kernels are configured for.
-struct GpuLimits {
-  int sm = 0;
-  int multiprocessors = 0;
-  int shared_per_block = 0;
-  int shared_per_multiprocessor = 0;
-  double bytes_per_us = 0;
-  int64_t l2_bytes = 0;
-
-  // How many blocks of this much shared memory fit a multiprocessor; at
-  // least 1.
-  int BlocksSharing(int bytes) const;
-
-  // Those of a typical GPU of an architecture.
-  static GpuLimits Typical(int sm);
-};
-
 // Its entry point is `extern "C" kernel`, and takes one struct.
 struct KernelSource {
   std::string text;
@@ -84,7 +67,6 @@ class Gpu {
   };
 
   const DeviceInfo& info() const { return info_; }
-  const GpuLimits& limits() const { return limits_; }
   DeviceCounts counts() const {
     return {allocations_, kernel_loads_, recordings_};
   }
@@ -134,7 +116,6 @@ class Gpu {
 
   CUctx_st* context_ = nullptr;
   DeviceInfo info_;
-  GpuLimits limits_;
   CompileTarget target_;
   std::mutex mutex_;
   std::map<std::string, Kernel> kernels_;
@@ -142,8 +123,5 @@ class Gpu {
   mutable std::atomic<int64_t> kernel_loads_ = 0;
   mutable std::atomic<int64_t> recordings_ = 0;
 };
-
-// A device whose queue is `stream`.
-std::unique_ptr<Device> DeviceOn(Gpu& gpu, std::shared_ptr<CUstream_st> stream);
 
 }  // namespace graft::cuda

@@ -26,7 +26,7 @@ CopyLaunch CopyOf(const attention::Strided& from, const attention::Strided& to,
 absl::Status LaunchCopy(const Gpu& gpu, const Kernel& kernel,
                         const CopyLaunch& launch, StreamHandle stream) {
   const int64_t blocks = std::min(CeilDiv(launch.count, kernel.threads),
-                                  int64_t{32} * gpu.limits().multiprocessors);
+                                  int64_t{32} * gpu.info().multiprocessors);
   return gpu.Launch(kernel, blocks, launch, stream,
                     Ordering::kOverlapsPrevious);
 }

@@ -3,6 +3,7 @@
 
 #include "graft/backends/cuda/flash/core_math.cuh"
 #include "graft/backends/cuda/flash/softmax.cuh"
+#include "graft/backends/cuda/tile/counter.cuh"
 
 namespace graft::cuda {
 
@@ -152,6 +153,20 @@ struct Partials {
   float* states;
 };
 
+// Whether this thread counts its block among the splits that have finished.
+template <class Config>
+bool CountsArrival(const FlashLaunch& launch, const Work<Config>& work) {
+  return threadIdx.x == 0 && work.splits > 1 && !launch.merges_apart;
+}
+
+// That thread opens it as the block starts. On Hopper, which has no registers
+// to spare for that, it does so as the block arrives.
+template <class Config>
+Counter Arrivals(const FlashLaunch& launch, const Work<Config>& work) {
+  return Counter(launch.counters + Partials<Config>(launch, work).leader,
+                 work.splits);
+}
+
 // The last block to arrive merges all parts in a fixed order: the bits do not
 // depend on which block that is.
 template <class Config>
@@ -160,11 +175,10 @@ void MergeIfLast(const FlashLaunch& launch, const Work<Config>& work,
   if (launch.merges_apart) return;
   // Barrier 0 is that of the whole block, which on Hopper has more threads.
   constexpr int kBarrier = Config::kHopper ? 15 : 0;
+  if (Config::kHopper && threadIdx.x == 0) Arrivals(launch, work).Open();
   SyncThreadsOf<Config::kThreads>(kBarrier);
   if (!AnyThreadOf<Config::kThreads>(
-          kBarrier,
-          threadIdx.x == 0 &&
-              ArriveLast(launch.counters + partials.leader, work.splits)))
+          kBarrier, threadIdx.x == 0 && Arrivals(launch, work).ArriveLast()))
     return;
   ForEachSlice(work, [&](int row, int channel) {
     WriteOutput(launch.params, work, row, channel,

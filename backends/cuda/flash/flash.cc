@@ -1,120 +1,85 @@
 #include "graft/backends/cuda/flash/flash.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "graft/backends/cuda/flash/hopper.h"
+#include "graft/ir/support/status.h"
 
 namespace graft::cuda {
 namespace {
 
 using attention::Call;
 
-// Fitted to sweeps by bench/tune_decode on an H100.
-constexpr double kBandwidthShare = 0.95;
-constexpr double kBlockBytesPerUs = 50e3;
 // Rows times bytes, where arithmetic is the limit, for each kind of Products.
+// Fitted to sweeps by bench/tune_decode on an H100.
 constexpr std::array kRowBytesPerUs = {0.2e6, 2.1e6, 0.5e6, 4.6e6};
 // A prompt's last heads bring this many waves of blocks, if their keys and
 // values fit this share of the L2 cache.
 constexpr int64_t kLastWaves = 3;
 constexpr double kLastHeadsShare = 0.65;
-// How sharply a wave turns from the blocks' limit to the memory's.
-constexpr double kSharpness = 48;
-constexpr double kUnevenPairs = 0.45;
-constexpr double kWaveUs = 1.5;
-constexpr double kArrivalUs = 0.7;
-constexpr double kMergeRoundUs = 0.5;
-constexpr double kMergeStateUs = 0.02;
-// Above the 0.8 measured: the launch also costs when live lengths need no
-// split.
-constexpr double kMergeLaunchUs = 1.2;
+// No grid needs more than these.
+constexpr int64_t kMaxFlashCounters = 8192;
+constexpr int64_t kMaxFlashPartialBytes = int64_t{32} << 20;
 
-// The bytes a microsecond that one block gets through. Rows that fill their
-// lines only in part take as long as full ones, and many rows are bound by
-// arithmetic.
-double BlockRate(const FlashConfig& config) {
+// Of the cache lines that a key and its value take.
+double FilledShare(const FlashConfig& config) {
   const auto pitch = [&](int width) {
     return RowPitch(width * static_cast<int>(SizeOf(config.cache_dtype)));
   };
-  const double filled = static_cast<double>(config.key_bytes()) /
-                        (pitch(config.head_dim) + pitch(config.value_dim));
-  return std::min(kBlockBytesPerUs * filled,
-                  kRowBytesPerUs[static_cast<size_t>(config.products)] /
-                      config.block_rows());
+  return static_cast<double>(config.key_bytes()) /
+         (pitch(config.head_dim) + pitch(config.value_dim));
 }
 
-// The work of one launch, at the call's bounds.
-struct Load {
-  int64_t units = 0;  // Row tiles of all requests and KV heads.
-  double unit_bytes = 0;
-  int64_t slices = 0;  // Of four channels, in a unit's outputs.
-  int64_t threads = 0;
-  int64_t slots = 0;
-  double multiprocessors = 0;
-  double block_bytes_per_us = 0;
-  double bytes_per_us = 0;
+// The workspace holds the counters, then the partial states.
+int64_t CounterBytes(const FlashGrid& grid) {
+  return RoundUp(
+      (1 + (grid.splits > 1 ? grid.blocks : 0)) * int64_t{sizeof(CounterWord)},
+      256);
+}
 
-  double MergeMicroseconds(int splits, bool apart) const {
-    if (splits == 1) return 0;
-    const int lanes = apart ? MergeLanes(splits) : 1;
-    const int64_t states = CeilDiv(splits, lanes);
-    const double round =
-        kMergeRoundUs * static_cast<double>(CeilDiv(states, kMergeBatch)) +
-        kMergeStateUs * static_cast<double>(states);
-    const int64_t rounds =
-        CeilDiv(slices * lanes, threads * (apart ? splits : 1));
-    return (apart ? kMergeLaunchUs : kArrivalUs) +
-           static_cast<double>(rounds) * round;
-  }
+int64_t WorkspaceBytes(const FlashConfig& config, const FlashGrid& grid) {
+  if (grid.splits == 1) return config.hopper() ? CounterBytes(grid) : 0;
+  return CounterBytes(grid) +
+         grid.blocks * grid.partial_rows * config.state_bytes();
+}
 
-  // `launches` is that of FlashTuning. With several waves, merges within the
-  // launch hide behind other blocks' work.
-  bool MergesApart(int splits, int launches) const {
-    if (splits == 1 || launches > 0) return splits > 1 && launches == 2;
-    return units * splits <= slots &&
-           MergeMicroseconds(splits, true) < MergeMicroseconds(splits, false);
+absl::Status QueueDense(const Call& call, const FlashConfig& config,
+                        const FlashGrid& grid, const LaunchSite& site) {
+  if (int64_t{call.params.group} * call.max_queries > INT32_MAX) {
+    return OutOfRange(
+        "{} queries in groups of {} heads are above the limit of {} rows",
+        call.max_queries, call.params.group, INT32_MAX);
   }
-
-  double Microseconds(int splits, int launches) const {
-    const auto wave = [&](int64_t running) {
-      if (running == 0) return 0.0;
-      const double demand =
-          static_cast<double>(running) * block_bytes_per_us / bytes_per_us;
-      // Multiprocessors come in pairs that share a path to memory. With some
-      // pairs running two blocks and others one, the former finish late.
-      const double single =
-          std::max(2 - 2 * static_cast<double>(running) / multiprocessors, 0.0);
-      const double uneven = single < 1 ? 1 + kUnevenPairs * single * single : 1;
-      const double slowdown =
-          uneven * std::pow(1 + std::pow(demand, kSharpness), 1 / kSharpness);
-      return kWaveUs + unit_bytes / static_cast<double>(splits) /
-                           block_bytes_per_us * slowdown;
-    };
-    const int64_t full_waves = units * splits / slots;
-    return static_cast<double>(full_waves) * wave(slots) +
-           wave(units * splits % slots) +
-           MergeMicroseconds(splits, MergesApart(splits, launches));
+  const FlashLaunch launch{
+      .row_tiles = grid.row_tiles,
+      .splits = grid.splits,
+      .last_heads = grid.last_heads,
+      .step = site.step,
+      .partial_rows = grid.partial_rows,
+      .merges_apart = grid.merges_apart,
+      .partials = static_cast<float*>(
+          grid.splits > 1 ? site.WorkspaceAt(CounterBytes(grid)) : nullptr),
+      .counters = static_cast<CounterWord*>(site.workspace),
+      .fault = site.fault,
+      .params = call.params};
+  if (site.append != nullptr) {
+    GRAFT_RETURN_IF_ERROR(
+        site.Launch(0, grid.blocks, AppendLaunch{launch, *site.append}));
+  } else if (grid.waits) {
+    GRAFT_RETURN_IF_ERROR(
+        site.gpu->Launch(site.kernels[0], grid.blocks, launch, site.stream));
+  } else {
+    GRAFT_RETURN_IF_ERROR(
+        LaunchFlash(site, 0, config, call, launch, grid.blocks));
   }
-};
-
-int CheapestSplits(const Load& load, int64_t most, int launches) {
-  int best = 1;
-  double least = load.Microseconds(best, launches);
-  for (int splits = 2; splits <= std::min(most, load.slots); ++splits) {
-    if (const double time = load.Microseconds(splits, launches); time < least) {
-      best = splits;
-      least = time;
-    }
-  }
-  return best;
+  return grid.merges_apart ? site.Launch(1, grid.blocks, launch)
+                           : absl::OkStatus();
 }
 
 }  // namespace
 
-int LastHeads(const Heads& heads, int64_t slots, const GpuLimits& limits) {
-  const double fitting = kLastHeadsShare *
-                         static_cast<double>(limits.l2_bytes) /
+int LastHeads(const Heads& heads, int64_t slots, const DeviceInfo& gpu) {
+  const double fitting = kLastHeadsShare * static_cast<double>(gpu.l2_bytes) /
                          std::max(heads.bytes, 1.0);
   const int64_t wanted = std::min({CeilDiv(kLastWaves * slots, heads.blocks),
                                    static_cast<int64_t>(fitting), heads.count});
@@ -122,7 +87,7 @@ int LastHeads(const Heads& heads, int64_t slots, const GpuLimits& limits) {
 }
 
 FlashGrid ChooseFlashGrid(const Call& call, const FlashConfig& config,
-                          const GpuLimits& limits, const FlashTuning& tuning) {
+                          const DeviceInfo& gpu, const FlashTuning& tuning) {
   const attention::Params& p = call.params;
   const int64_t rows = int64_t{p.group} * call.max_queries;
   FlashGrid grid{.partial_rows = static_cast<int>(
@@ -134,15 +99,18 @@ FlashGrid ChooseFlashGrid(const Call& call, const FlashConfig& config,
           ? std::min<int64_t>(call.max_keys,
                               int64_t{p.window} + grid.partial_rows)
           : call.max_keys;
-  const Load load{
+  const SplitWork load{
       .units = int64_t{p.batch} * p.kv_heads * grid.row_tiles,
       .unit_bytes = static_cast<double>(keys * config.key_bytes()),
       .slices = grid.partial_rows * CeilDiv(config.value_dim, 4),
       .threads = config.threads(),
-      .slots = config.Slots(limits),
-      .multiprocessors = static_cast<double>(limits.multiprocessors),
-      .block_bytes_per_us = BlockRate(config),
-      .bytes_per_us = kBandwidthShare * limits.bytes_per_us};
+      .slots = config.Slots(gpu),
+      .filled = FilledShare(config),
+      .computed_bytes_per_us =
+          kRowBytesPerUs[static_cast<size_t>(config.products)] /
+          config.block_rows(),
+      // Live lengths may be too short to repay it.
+      .may_wait = !config.prompt && !config.live_lengths};
   const int64_t most_blocks = std::min(
       kMaxFlashCounters - 1,
       kMaxFlashPartialBytes / grid.partial_rows / config.state_bytes());
@@ -151,31 +119,68 @@ FlashGrid ChooseFlashGrid(const Call& call, const FlashConfig& config,
                CeilDiv(keys, int64_t{config.tile_keys} * config.teams));
   // A prompt's splits cost more to store than a second launch can win back, so
   // that launch earns it no further splits.
-  const int launches =
-      config.prompt && tuning.launches == 0 ? 1 : tuning.launches;
+  const MergePlace merge =
+      config.prompt && tuning.merge == MergePlace::kCheapest
+          ? MergePlace::kSameLaunch
+          : tuning.merge;
   grid.splits =
       tuning.splits > 0
           ? static_cast<int>(std::clamp<int64_t>(most_splits, 1, tuning.splits))
-          : CheapestSplits(load, most_splits, launches);
-  grid.merges_apart = load.MergesApart(grid.splits, tuning.launches);
+          : CheapestSplits(load, gpu, most_splits, merge).splits;
+  const SplitChoice choice = CostOfSplits(load, gpu, grid.splits, tuning.merge);
+  grid.merges_apart = choice.merges_apart;
+  grid.waits = choice.waits;
   grid.blocks = load.units * grid.splits;
   if (p.causal || !config.hidden_tile.empty()) {
     grid.last_heads =
         LastHeads({int64_t{p.batch} * p.kv_heads,
                    int64_t{grid.row_tiles} * grid.splits, load.unit_bytes},
-                  load.slots, limits);
+                  load.slots, gpu);
   }
   return grid;
 }
 
-absl::Status LaunchFlash(const Gpu& gpu, const Kernel& kernel,
+absl::Status LaunchFlash(const LaunchSite& site, size_t kernel,
                          const FlashConfig& config, const Call& call,
-                         const FlashLaunch& launch, int64_t blocks,
-                         StreamHandle stream) {
+                         const FlashLaunch& launch, int64_t blocks) {
   return config.hopper()
-             ? LaunchOnHopper(gpu, kernel, config, call, launch, blocks, stream)
-             : gpu.Launch(kernel, blocks, launch, stream,
-                          Ordering::kOverlapsPrevious);
+             ? LaunchOnHopper(*site.gpu, site.kernels[kernel], config, call,
+                              launch, blocks, site.stream)
+             : site.Launch(kernel, blocks, launch);
+}
+
+Launches PlanDense(const Call& call, std::string_view kernel,
+                   const DeviceInfo& gpu, const DenseOptions& options) {
+  FlashTuning tuning = options.tuning;
+  const FlashConfig config =
+      ChooseFlashConfig(call, {.kernel = kernel, .tuning = tuning}, gpu);
+  const FlashGrid grid = ChooseFlashGrid(call, config, gpu, tuning);
+  Launches launches{
+      .kernel = std::string(kernel),
+      .layout = fmt::format("{}/{}{}{}", config.ToString(), grid.splits,
+                            grid.merges_apart ? "+merge" : "",
+                            grid.waits ? "+wait" : ""),
+      .sources = {FlashSource(config, options.append_functions)},
+      .workspace_bytes =
+          options.serves_smaller
+              ? kMaxFlashCounters * int64_t{sizeof(CounterWord)} +
+                    kMaxFlashPartialBytes
+              : WorkspaceBytes(config, grid)};
+  // Smaller calls have only the kernels of this one.
+  if (grid.merges_apart) {
+    launches.sources.push_back(MergeSource(config));
+  } else {
+    tuning.merge = MergePlace::kSameLaunch;
+  }
+  launches.queue = [config, grid, tuning, varies = options.serves_smaller](
+                       const KernelCall& bound, const LaunchSite& site) {
+    const Call& own = bound.As<Call>();
+    return QueueDense(
+        own, config,
+        varies ? ChooseFlashGrid(own, config, site.gpu->info(), tuning) : grid,
+        site);
+  };
+  return launches;
 }
 
 }  // namespace graft::cuda

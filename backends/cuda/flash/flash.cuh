@@ -67,7 +67,10 @@ void FlashAfter(const FlashLaunch& launch, Start begin) {
   const int first_row =
       threadIdx.x / 32 % Config::kRowWarps * Config::kWarpRows;
   TileRing<Config> ring(p, work, team, shared);
+  const bool counts = CountsArrival(launch, work);
+  const CounterWord found = counts ? Arrivals(launch, work).Peek() : 0;
   begin(work, ring);
+  if (counts) Arrivals(launch, work).Open(found);
 
   const Math math(shared + Layout::kQueries +
                   first_row * QueryRows<Config>::kPitch);

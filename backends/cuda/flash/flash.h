@@ -3,6 +3,7 @@
 
 #include "graft/backends/cuda/flash/flash_config.h"
 #include "graft/backends/cuda/flash/launch.h"
+#include "graft/backends/cuda/plan/launches.h"
 
 namespace graft::cuda {
 
@@ -13,6 +14,7 @@ struct FlashGrid {
   int64_t blocks = 0;
   int partial_rows = 0;
   bool merges_apart = false;
+  bool waits = false;  // The launch does not overlap the one before it.
 };
 
 struct Heads {
@@ -22,29 +24,28 @@ struct Heads {
 };
 
 // How many heads run together at the end, if blocks differ in length.
-int LastHeads(const Heads& heads, int64_t slots, const GpuLimits& limits);
-
-// A dense call's grid needs no more scratch than this.
-inline constexpr int64_t kMaxFlashCounters = 8192;
-inline constexpr int64_t kMaxFlashPartialBytes = int64_t{32} << 20;
+int LastHeads(const Heads& heads, int64_t slots, const DeviceInfo& gpu);
 
 // Sized by the call's bounds alone: live lengths may change between launches.
 FlashGrid ChooseFlashGrid(const attention::Call& call,
-                          const FlashConfig& config, const GpuLimits& limits,
+                          const FlashConfig& config, const DeviceInfo& gpu,
                           const FlashTuning& tuning = {});
-
-struct FlashScratch {
-  unsigned* counters = nullptr;  // Zero before a launch, and so after it.
-  float* partials = nullptr;
-  attention::Fault* fault = nullptr;
-  int step = 1;  // Tells whose a fault is.
-};
 
 // The Hopper kernel needs one counter more than `blocks`, with or without
 // splits.
-absl::Status LaunchFlash(const Gpu& gpu, const Kernel& kernel,
+absl::Status LaunchFlash(const LaunchSite& site, size_t kernel,
                          const FlashConfig& config, const attention::Call& call,
-                         const FlashLaunch& launch, int64_t blocks,
-                         StreamHandle stream);
+                         const FlashLaunch& launch, int64_t blocks);
+
+struct DenseOptions {
+  // The plan also serves every call that differs only in smaller sizes.
+  bool serves_smaller = false;
+  std::string append_functions;  // As for FlashSource.
+  FlashTuning tuning;
+};
+
+// With one of the catalog's flash kernels.
+Launches PlanDense(const attention::Call& call, std::string_view kernel,
+                   const DeviceInfo& gpu, const DenseOptions& options = {});
 
 }  // namespace graft::cuda

@@ -80,17 +80,17 @@ FlashConfig DescribeFeatures(const Call& call, const FlashOptions& options) {
 // One team. The more rows a warp has, the more products each read of shared
 // memory feeds; registers and the number of blocks limit that.
 void ChoosePromptBlock(const Call& call, const FlashTuning& tuning,
-                       const GpuLimits& limits, FlashConfig& config) {
+                       const DeviceInfo& gpu, FlashConfig& config) {
   const attention::Params& p = call.params;
   const bool wide = std::max(config.head_dim, config.value_dim) > 128;
   const bool sides =
       config.bias || (config.mask && !config.key_mask) || !call.program.empty();
   const bool many_rows =
       call.batch_invariant || call.total_queries * p.group * p.kv_heads >=
-                                  int64_t{128} * limits.multiprocessors;
+                                  int64_t{128} * gpu.multiprocessors;
   // More outputs for 32 rows spill on all but sm_90.
   const bool roomy =
-      !wide && !sides && (config.value_dim <= 64 || limits.sm == 90);
+      !wide && !sides && (config.value_dim <= 64 || gpu.sm == 90);
   config.warp_rows = config.finishes_rows() && many_rows && roomy ? 32 : 16;
   config.row_warps = wide && many_rows ? 2 * kPromptWarps : kPromptWarps;
   config.tile_keys = config.products == Products::kTf32 ||
@@ -114,14 +114,18 @@ int ChooseTileKeys(const FlashConfig& config, int stage_bytes) {
 
 // One large block on each multiprocessor streams fastest. When blocks come in
 // several waves, two of half the size hide each other's start and finish.
-void ChooseBlock(const Call& call, const GpuLimits& limits,
-                 FlashConfig& config) {
+void ChooseBlock(const Call& call, const DeviceInfo& gpu, FlashConfig& config) {
   const attention::Params& p = call.params;
   const int64_t rows = int64_t{p.group} * call.max_queries;
   const bool prompt = config.prompt;
   const bool waves =
       !call.batch_invariant &&
-      int64_t{p.batch} * p.kv_heads > int64_t{2} * limits.multiprocessors;
+      int64_t{p.batch} * p.kv_heads > int64_t{2} * gpu.multiprocessors;
+  // Small blocks also fit a few more heads than multiprocessors into one wave.
+  const int64_t heads = int64_t{p.batch} * p.kv_heads;
+  const bool doubles_up = !config.live_lengths && config.tensor_cores() &&
+                          rows <= 8 && heads > gpu.multiprocessors &&
+                          4 * heads <= int64_t{5} * gpu.multiprocessors;
   // Few queries fill one block if they can, so that keys are read once.
   const int64_t most_row_warps =
       prompt || !config.tensor_cores() ? kPromptWarps : kWarps;
@@ -131,13 +135,14 @@ void ChooseBlock(const Call& call, const GpuLimits& limits,
   config.row_warps =
       static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(
           CeilDiv(rows, config.warp_rows), 1, most_row_warps))));
-  const int stage_bytes = prompt || waves ? kStageBytes / 2 : kStageBytes;
+  const int stage_bytes =
+      prompt || waves || doubles_up ? kStageBytes / 2 : kStageBytes;
   // Fewer warps on larger tiles leave less to merge. That pays with 16 rows,
   // and when their threads still cover the outputs, four each, in one round.
   const bool one_round =
       rows * config.value_dim <= int64_t{4} * 32 * kWarps / 2 &&
       config.key_bytes() >= 512 && !config.append && config.page_size % 32 == 0;
-  const bool few_warps = prompt || waves ||
+  const bool few_warps = prompt || waves || doubles_up ||
                          (config.tensor_cores() && config.row_warps == 1 &&
                           (config.warp_rows == 16 || one_round));
   const int fitting = stage_bytes / (16 * config.key_bytes());
@@ -260,31 +265,36 @@ int FlashConfig::shared_bytes() const {
              : std::max(tiles, teams * block_rows() * state_bytes());
 }
 
-int64_t FlashConfig::Slots(const GpuLimits& limits) const {
+int64_t FlashConfig::Slots(const DeviceInfo& gpu) const {
   // Registers allow about twelve warps, or eight of 32 rows.
   const int by_registers = (warp_rows > 16 ? 256 : 384) / threads();
-  return int64_t{limits.multiprocessors} *
-         std::clamp(by_registers, 1, limits.BlocksSharing(shared_bytes()));
+  return int64_t{gpu.multiprocessors} *
+         std::clamp(by_registers, 1, gpu.BlocksSharing(shared_bytes()));
+}
+
+std::string FlashConfig::ToString() const {
+  return fmt::format("w{}r{}k{}s{}q{}", threads() / 32, warp_rows, tile_keys,
+                     stages, query_stages);
 }
 
 FlashConfig ChooseFlashConfig(const Call& call, const FlashOptions& options,
-                              const GpuLimits& limits) {
+                              const DeviceInfo& gpu) {
   FlashConfig config = DescribeFeatures(call, options);
   const FlashTuning& tuning = options.tuning;
   if (config.hopper()) {
-    ChooseHopperBlock(call, tuning, limits, config);
+    ChooseHopperBlock(call, tuning, gpu, config);
     return config;
   }
   if (config.prompt && config.tensor_cores()) {
-    ChoosePromptBlock(call, tuning, limits, config);
+    ChoosePromptBlock(call, tuning, gpu, config);
   } else {
-    ChooseBlock(call, limits, config);
+    ChooseBlock(call, gpu, config);
     if (tuning.warps > 0)
       config.teams = std::max(tuning.warps / config.row_warps, 1);
   }
   if (tuning.tile_keys > 0) config.tile_keys = tuning.tile_keys;
   if (tuning.stages > 0) config.stages = tuning.stages;
-  Shrink(config, limits.shared_per_block);
+  Shrink(config, gpu.shared_per_block);
   return config;
 }
 

@@ -5,6 +5,7 @@
 
 #include "graft/backends/calls/call.h"
 #include "graft/backends/cuda/context/gpu.h"
+#include "graft/ir/split_model.h"
 
 namespace graft::cuda {
 
@@ -16,7 +17,7 @@ struct FlashTuning {
   int splits = 0;
   int warp_rows = 0;
   int query_stages = 0;
-  int launches = 0;  // 2 merges the splits in a launch of their own.
+  MergePlace merge = MergePlace::kCheapest;
 };
 
 struct FlashOptions {
@@ -91,14 +92,16 @@ struct FlashConfig {
   int state_bytes() const { return 4 * (Padded(value_dim) + 4); }
   int shared_bytes() const;
   // Blocks that the GPU runs at once.
-  int64_t Slots(const GpuLimits& limits) const;
+  int64_t Slots(const DeviceInfo& gpu) const;
+  // Warps, their rows, the keys of a tile, and both kinds of stages.
+  std::string ToString() const;
 };
 
 // The result serves every call that differs from this one only in smaller sizes
 // or better alignment.
 FlashConfig ChooseFlashConfig(const attention::Call& call,
                               const FlashOptions& options,
-                              const GpuLimits& limits);
+                              const DeviceInfo& gpu);
 
 // Given the functions of flash/append.cuh, the kernel takes
 // AppendLaunch.

@@ -13,7 +13,7 @@ using attention::Call;
 
 constexpr int kPanelElements = 64;
 
-// The keys that the copy engine fetches at a time; 0 if it cannot serve. A box
+// The keys that TMA fetches at a time; 0 if it cannot serve. A box
 // is a whole number of the eight rows that are swizzled together.
 int BoxKeys(const FlashConfig& config) {
   if (config.cache_copy_bytes < 16) return 0;
@@ -53,7 +53,7 @@ struct Axis {
   int box = 1;
 };
 
-// False if the copy engine cannot address the tensor; `axes` go from the inside
+// False if TMA cannot address the tensor; `axes` go from the inside
 // out. The kernel takes index 0 on an axis of stride 0.
 bool Describe(void* data, int width, const std::array<Axis, 3>& axes,
               CopyMap& map) {
@@ -134,7 +134,7 @@ bool DescribeTokens(const attention::Strided& tensor,
 }
 
 void ChooseHopperBlock(const Call& call, const FlashTuning& tuning,
-                       const GpuLimits& limits, FlashConfig& config) {
+                       const DeviceInfo& gpu, FlashConfig& config) {
   // Registers hold a tile's scores and weights beside the outputs.
   const int outputs = config.Padded(config.value_dim);
   const bool sides = config.bias || (config.mask && !config.key_mask) ||
@@ -159,7 +159,7 @@ void ChooseHopperBlock(const Call& call, const FlashTuning& tuning,
   if (tuning.tile_keys > 0) config.tile_keys = tuning.tile_keys;
   if (tuning.stages > 0) config.stages = tuning.stages;
   if (tuning.query_stages > 0) config.query_stages = tuning.query_stages;
-  while (config.shared_bytes() > limits.shared_per_block) {
+  while (config.shared_bytes() > gpu.shared_per_block) {
     if (config.stages > 2) {
       --config.stages;
     } else if (config.query_stages > 1) {
@@ -205,8 +205,8 @@ absl::Status LaunchOnHopper(const Gpu& gpu, const Kernel& kernel,
                    DescribeCache(call.params.value, config.value_dim, config,
                                  call, own.value_map);
   return gpu.Launch(kernel,
-                    std::min<int64_t>(tickets, gpu.limits().multiprocessors),
-                    own, stream, Ordering::kOverlapsPrevious);
+                    std::min<int64_t>(tickets, gpu.info().multiprocessors), own,
+                    stream, Ordering::kOverlapsPrevious);
 }
 
 }  // namespace graft::cuda

@@ -71,7 +71,7 @@ class Consumer {
     int first_key = work.FirstKeyOf(0);
     const auto await = [&](const auto& ring, int key) {
       ring.AwaitFull();
-      if (!GoesByCopyEngine<Config>(launch_, keys, key)) ShowToAsyncUnits();
+      if (!GoesByTma<Config>(launch_, keys, key)) ShowToAsyncUnits();
     };
     await(pipeline_.keys, first_key);
     StartScores(scores);

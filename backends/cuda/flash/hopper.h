@@ -12,7 +12,7 @@ namespace graft::cuda {
 std::string KeyProductSource(DType dtype, int keys);
 std::string ValueProductSource(DType dtype, int channels);
 
-// Describes [batch, head, token, channel] of a half type to the copy engine, in
+// Describes [batch, head, token, channel] of a half type to TMA, in
 // boxes of one panel; false if that cannot address it. The kernel takes index 0
 // on an axis of stride 0.
 bool DescribeTokens(const attention::Strided& tensor,
@@ -21,7 +21,7 @@ bool DescribeTokens(const attention::Strided& tensor,
 
 // Fills in the shape of the block.
 void ChooseHopperBlock(const attention::Call& call, const FlashTuning& tuning,
-                       const GpuLimits& limits, FlashConfig& config);
+                       const DeviceInfo& gpu, FlashConfig& config);
 
 // Adds the members of Config that only this kernel has.
 void AddHopperConfig(const FlashConfig& config, ConfigText& text);

@@ -40,7 +40,7 @@ class BarrierRing {
   void AwaitFull() const { AwaitPhase(full(), turn_ >= kStages); }
   void AwaitEmpty() const { AwaitPhase(full() + 8, turn_ < kStages); }
 
-  // Both move on to the next buffer. The copy engine may still owe `bytes`.
+  // Both move on to the next buffer. TMA may still owe `bytes`.
   void Publish(unsigned bytes = 0) {
     __syncwarp();
     if (threadIdx.x % 32 < kLanes) ArriveExpecting(full(), bytes);
@@ -122,11 +122,11 @@ struct Pipeline {
   Task<Config>* tasks;
 };
 
-// The copy engine puts zeros beyond a tensor's end, but knows no live length. A
+// TMA puts zeros beyond a tensor's end, but knows no live length. A
 // tile that runs past that goes by CopyChunk: a stale NaN would survive a zero
 // weight.
 template <class Config>
-bool GoesByCopyEngine(const HopperLaunch& launch, int keys, int first_key) {
+bool GoesByTma(const HopperLaunch& launch, int keys, int first_key) {
   return Config::kBoxKeys > 0 && launch.maps_cache &&
          (!Config::kLiveLengths || keys - first_key >= Config::kTileKeys);
 }

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "graft/backends/cuda/flash/hopper_pipeline.cuh"
+#include "graft/backends/cuda/tile/counter.cuh"
 
 namespace graft::cuda {
 
@@ -31,17 +32,21 @@ void CopyRows(char* tile, int valid_rows, Int64 channel_stride,
   }
 }
 
-// Every ticket that a block takes draws one more, so the counter ends at zero.
-// A whole warp calls it.
+// Every ticket that a block takes draws one more, so as many are drawn as there
+// are tickets. A whole warp calls it, for the block's task of that number.
 template <class Config>
-void TakeTask(const HopperLaunch& launch, bool first, Task<Config>& task) {
+void TakeTask(const HopperLaunch& launch, unsigned number, Task<Config>& task) {
+  const Counter drawn(launch.drawn, launch.tickets);
+  bool first = number == 0;
   const int lane = threadIdx.x % 32;
   Work<Config> work;
 #pragma unroll 1
   while (work.rows == 0) {
     unsigned ticket = blockIdx.x;
-    if (!first && lane == 0)
-      ticket = gridDim.x + atomicInc(launch.drawn, launch.tickets - 1);
+    if (!first && lane == 0) {
+      if (number <= 1) drawn.Open();
+      ticket = gridDim.x + drawn.Draw();
+    }
     ticket = __shfl_sync(kAllLanes, ticket, 0);
     if (ticket >= launch.tickets) break;
     work = FindWork<Config>(launch.flash, ticket);
@@ -96,8 +101,7 @@ void ProduceQueries(const HopperLaunch& launch, Pipeline<Config> pipeline) {
   for (unsigned number = 0;; ++number) {
     const Work<Config>& work = pipeline.task(number).work;
     pipeline.notice.AwaitEmpty();
-    if (LoadingThread() < 32)
-      TakeTask(launch, number == 0, pipeline.task(number));
+    if (LoadingThread() < 32) TakeTask(launch, number, pipeline.task(number));
     SyncThreadsOf<kLoadingThreads>(kBarrier);
     pipeline.notice.Publish();
     pipeline.queries.AwaitEmpty();
@@ -127,7 +131,7 @@ void ProduceTile(const HopperLaunch& launch, const Work<Config>& work, int row,
   const auto within = [](unsigned key) {
     return Config::kPageSize > 0 ? key % kPageSize : key;
   };
-  if (GoesByCopyEngine<Config>(launch, keys, first_key)) {
+  if (GoesByTma<Config>(launch, keys, first_key)) {
     // A tile is one box for each panel, or more if pages are smaller.
     const unsigned down = LoadingThread() * Config::kBoxKeys;
     const bool has_box = down < Config::kTileKeys;

@@ -3,6 +3,7 @@
 
 #include "graft/backends/calls/checks.h"
 #include "graft/backends/cuda/codegen/step_params.h"
+#include "graft/backends/cuda/tile/counter_word.h"
 #include "graft/backends/cuda/tile/row_pitch.h"
 
 namespace graft::cuda {
@@ -51,9 +52,9 @@ struct FlashLaunch {
   int last_heads = 1;  // See BlockInTurn.
   int step = 1;        // For a fault.
   int partial_rows = 0;
-  bool merges_apart = false;     // A second launch merges the splits.
-  float* partials = nullptr;     // [blocks, partial_rows] softmax states.
-  unsigned* counters = nullptr;  // [blocks]; zero before and after a launch.
+  bool merges_apart = false;        // A second launch merges the splits.
+  float* partials = nullptr;        // [blocks, partial_rows] softmax states.
+  CounterWord* counters = nullptr;  // [blocks]
   attention::Fault* fault = nullptr;
   // A packed call has a list of pieces, and does nothing after a bad verdict.
   const Piece* pieces = nullptr;
@@ -67,7 +68,7 @@ struct AppendLaunch {
   StepParams step;
 };
 
-// The driver's description of a tensor for the copy engine.
+// The driver's description of a tensor for TMA.
 struct alignas(128) CopyMap {
   unsigned char bytes[128];  // NOLINT(modernize-avoid-c-arrays)
 };
@@ -80,10 +81,9 @@ struct HopperLaunch {
   CopyMap value_map;
   bool maps_queries = false;
   bool maps_cache = false;
-  // Blocks draw the numbers of their work from a counter that is zero before
-  // and after a launch.
+  // Blocks draw the numbers of their work from a counter.
   unsigned tickets = 0;
-  unsigned* drawn = nullptr;
+  CounterWord* drawn = nullptr;
   FlashLaunch flash;
 };
 
@@ -107,8 +107,6 @@ struct PrologueLaunch {
   Verdicts* verdicts = nullptr;
   attention::Fault* fault = nullptr;  // If set, it gets the first fault too.
   int step = 1;
-  int counter_count = 0;
-  unsigned* counters = nullptr;  // To be cleared.
   PieceRule short_requests;
   PieceRule long_requests;
   attention::Limits limits;

@@ -17,9 +17,8 @@ __shared__ unsigned seen[kWords];
 // Has the block visit `count` numbers, with many reads in flight, and returns
 // one that this thread found repeated, or -1. Numbers outside [0, limit) do not
 // count. A bitmap covers part of that range at a time.
-template <class Read, class Visit>
+template <int kBatch = 16, class Read, class Visit>
 int FindRepeat(int count, int limit, Read read, Visit visit) {
-  constexpr int kBatch = 16;
   int repeated = -1;
   Int64 low = 0;
 #pragma unroll 1
@@ -68,6 +67,33 @@ inline Fault CheckPages(const Params& p, const attention::Limits& limits,
                  request.index);
 }
 
+// Each request has a run of places, at least one for each page that it appends
+// to. Those of a bad request are passed over.
+inline Fault CheckAppendedPages(const Params& p,
+                                const attention::Limits& limits) {
+  const auto first_place = [&](int index) {
+    return 2 * index +
+           static_cast<unsigned>(p.query_starts[index]) / p.page_size;
+  };
+  const auto page_at = [&](unsigned place) -> Int64 {
+    int index = 0;
+#pragma unroll 1
+    for (int half = 1 << (31 - __clz(p.batch)); half > 0; half /= 2) {
+      if (index + half < p.batch && first_place(index + half) <= place)
+        index += half;
+    }
+    if (CheckStarts(p, limits, index).step != 0) return -1;
+    const Request request = FindRequest(p, index);
+    return CheckRequest(p, limits, request).step != 0
+               ? -1
+               : AppendedPage(p, request, place - first_place(index));
+  };
+  const int repeated =
+      FindRepeat<1>(2 * p.batch + limits.tokens / p.page_size,
+                    limits.cache_rows, page_at, [](int, Int64) {});
+  return Require(repeated < 0, attention::kPageShared, repeated, 0, 0);
+}
+
 // This thread's first fault among the requests of its block.
 inline Fault CheckIndices(const Params& p, const attention::Limits& limits) {
   Fault fault;
@@ -91,6 +117,8 @@ inline Fault CheckIndices(const Params& p, const attention::Limits& limits) {
         [](int, Int64) {});
     note(Require(repeated < 0, attention::kSlotTwice, repeated, 0, 0));
   }
+  if (AppendsToPages(p) && p.batch > 1 && blockIdx.x == kCheckBlocks - 1)
+    note(CheckAppendedPages(p, limits));
   return fault;
 }
 
@@ -212,9 +240,6 @@ inline void Prologue(const PrologueLaunch& launch) {
     if (rule.count > 0) DealPieces(launch, rule);
     return;
   }
-  for (int i = blockIdx.x * kPrologueThreads + threadIdx.x;
-       i < launch.counter_count; i += kCheckBlocks * kPrologueThreads)
-    launch.counters[i] = 0;
   WriteVerdict(launch, CheckIndices(launch.params, launch.limits));
 }
 

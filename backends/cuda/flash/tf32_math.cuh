@@ -42,8 +42,9 @@ class Tf32Math {
                  {k.high.z, k.high.w}, {k.low.z, k.low.w});
       }
     }
-    scores.ForEach(
-        [&](float& score, int group, int i) { score += small.at[group][i]; });
+    scores.ForEach([&](float& score, int group, int i) {
+      score += Correction(small.at[group][i]);
+    });
   }
 
   // A product's keys may come in any order, so a lane's two neighbouring
@@ -106,6 +107,10 @@ class Tf32Math {
     return {{high(x.x), high(x.y), high(x.z), high(x.w)},
             {low(x.x), low(x.y), low(x.z), low(x.w)}};
   }
+
+  // The low part of an infinite factor is NaN. The large sum is right without
+  // it, and is NaN itself if a factor is.
+  static float Correction(float small) { return fmaxf(small, -0x1p127F); }
 
   static void Multiply(float* large, float* small, const Parts& a, uint2 high,
                        uint2 low) {

@@ -6,6 +6,7 @@
 #include "graft/backends/cuda/codegen/codegen.h"
 #include "graft/backends/cuda/codegen/kernel_text.h"
 #include "graft/backends/cuda/flash/copy.h"
+#include "graft/backends/cuda/flash/flash.h"
 #include "graft/ir/support/status.h"
 
 namespace graft::cuda {
@@ -23,12 +24,9 @@ constexpr int kMaxBalancedSplits = 4 * kMergeBatch;
 // its start small, while 8 KV heads of one long request still fill the memory.
 constexpr int kInvariantSplitKeys = 512;
 constexpr int kMaxInvariantSplits = 8;
-
-KernelSource Source(std::string_view header, std::string_view launch,
-                    std::string_view function) {
-  return EntrySource({fmt::format("flash/{}", header), std::string(function),
-                      std::string(launch), kThreads});
-}
+// The splits that the model may ask for when the lengths are not known to be
+// near the capacity.
+constexpr int kMaxBlindSplits = 4;
 
 // Pieces if no request is split.
 int64_t RowTiles(const Call& call, const PieceRule& rule) {
@@ -47,42 +45,86 @@ int64_t PieceCount(const Call& call, const PieceRule& rule) {
       rule.balanced_pieces > 0 ? unsplit + rule.balanced_pieces : INT32_MAX);
 }
 
-}  // namespace
+// The launches of a packed call, and their places in the workspace.
+class PackedLayout {
+ public:
+  PackedLayout(const VarlenCall& packed, std::string_view kernel,
+               const DeviceInfo& gpu);
 
-VarlenPlan::VarlenPlan(const VarlenCall& packed, const GpuLimits& limits)
+  // In the order of their launches.
+  std::vector<KernelSource> Sources() const;
+  std::string_view last_kernel() const { return classes_.back().kernel; }
+  std::string ToString() const {
+    return fmt::format("{}/{}", classes_.back().config.ToString(),
+                       classes_.back().rule.balanced_pieces);
+  }
+  int64_t workspace_bytes() const { return workspace_bytes_; }
+
+  absl::Status Queue(VarlenCall packed, const LaunchSite& site) const;
+
+ private:
+  // The launch for the requests whose query counts are in one range.
+  struct Class {
+    std::string kernel;
+    FlashConfig config;
+    PieceRule rule;
+    int partial_rows = 0;
+    bool merges_apart = false;
+    int64_t pieces_offset = 0;
+  };
+
+  void AddClass(Call call, int min_queries, int max_queries,
+                std::string_view kernel, const DeviceInfo& gpu);
+  int64_t Reserve(int64_t bytes);
+
+  std::vector<Class> classes_;
+  DType cache_dtype_;
+  bool appends_;
+  bool copies_;
+  int64_t counters_ = 0;
+  int64_t partial_bytes_ = 0;
+  int64_t counters_offset_ = 0;
+  int64_t partials_offset_ = 0;
+  int64_t staging_offset_ = 0;
+  int64_t workspace_bytes_ = 0;
+};
+
+PackedLayout::PackedLayout(const VarlenCall& packed, std::string_view kernel,
+                           const DeviceInfo& gpu)
     : cache_dtype_(packed.call.cache_dtype),
       appends_(packed.call.params.preparation.new_key.data != nullptr),
       copies_(!packed.copies.empty()) {
   const Call& call = packed.call;
   Reserve(sizeof(Verdicts));
   // Which kernel serves a request must not depend on the others' lengths.
-  const bool all_short =
-      call.max_queries <= kMaxDecodeQueries && !call.batch_invariant;
-  const int short_queries = all_short
-                                ? std::max(call.max_queries, 1)
-                                : std::max(kShortRows / call.params.group, 1);
-  const bool tensor_cores = IsHalf(call.dtype) && call.kernel != kFlashGeneral;
-  AddClass(call, 1, short_queries,
-           {tensor_cores ? kFlashDecode : kFlashGeneral, appends_}, limits);
-  if (call.max_queries > short_queries)
-    AddClass(call, short_queries + 1, call.max_queries, {call.kernel}, limits);
-  counters_offset_ = Reserve(counters_ * int64_t{sizeof(unsigned)});
+  if (call.max_queries <= kMaxDecodeQueries && !call.batch_invariant) {
+    AddClass(call, 1, std::max(call.max_queries, 1), kernel, gpu);
+  } else {
+    const int short_queries = std::max(kShortRows / call.params.group, 1);
+    const bool tensor_cores = IsHalf(call.dtype) && kernel != kFlashGeneral;
+    AddClass(call, 1, short_queries,
+             tensor_cores ? kFlashDecode : kFlashGeneral, gpu);
+    if (call.max_queries > short_queries)
+      AddClass(call, short_queries + 1, call.max_queries, kernel, gpu);
+  }
+  counters_offset_ = Reserve(counters_ * int64_t{sizeof(CounterWord)});
   partials_offset_ = Reserve(partial_bytes_);
   staging_offset_ = Reserve(packed.staging_bytes);
 }
 
-int64_t VarlenPlan::Reserve(int64_t bytes) {
+int64_t PackedLayout::Reserve(int64_t bytes) {
   return std::exchange(workspace_bytes_,
                        workspace_bytes_ + RoundUp(bytes, 256));
 }
 
-void VarlenPlan::AddClass(Call call, int min_queries, int max_queries,
-                          const FlashOptions& options,
-                          const GpuLimits& limits) {
-  const bool is_long = min_queries > 1;
+void PackedLayout::AddClass(Call call, int min_queries, int max_queries,
+                            std::string_view kernel, const DeviceInfo& gpu) {
+  const bool is_long =
+      min_queries > 1 || (kernel != kFlashDecode && kernel != kFlashGeneral);
   call.max_queries = is_long && call.batch_invariant ? INT32_MAX : max_queries;
-  Class& added =
-      classes_.emplace_back(Class{ChooseFlashConfig(call, options, limits)});
+  Class& added = classes_.emplace_back(
+      Class{std::string(kernel),
+            ChooseFlashConfig(call, {kernel, appends_ && !is_long}, gpu)});
   const FlashConfig& config = added.config;
   PieceRule& rule = added.rule;
   rule = {.min_queries = min_queries,
@@ -93,7 +135,7 @@ void VarlenPlan::AddClass(Call call, int min_queries, int max_queries,
   added.partial_rows = static_cast<int>(std::min<int64_t>(
       int64_t{max_queries} * call.params.group, rule.block_rows));
   const int64_t slots =
-      std::max<int64_t>(config.Slots(limits) / call.params.kv_heads, 1);
+      std::max<int64_t>(config.Slots(gpu) / call.params.kv_heads, 1);
   if (call.batch_invariant) {
     rule.split_tiles = kInvariantSplitKeys / config.tile_keys;
     rule.max_splits = is_long ? 1 : kMaxInvariantSplits;
@@ -101,10 +143,13 @@ void VarlenPlan::AddClass(Call call, int min_queries, int max_queries,
     // When blocks come in waves, smaller pieces even out the last one.
     const bool waves = !is_long && call.params.batch > slots;
     int64_t pieces = waves ? kWavePieces * slots : slots;
-    const FlashGrid model = ChooseFlashGrid(call, config, limits);
+    const FlashGrid model = ChooseFlashGrid(call, config, gpu);
     // With a tight bound, requests of about that length get the model's splits.
-    if (!is_long && call.max_keys < call.params.keys)
-      pieces = std::max(pieces, int64_t{call.params.batch} * model.splits);
+    const int splits = call.max_keys < call.params.keys
+                           ? model.splits
+                           : std::min(model.splits, kMaxBlindSplits);
+    if (!is_long)
+      pieces = std::max(pieces, int64_t{call.params.batch} * splits);
     added.merges_apart = model.merges_apart;
     rule.balanced_pieces = static_cast<int>(pieces);
     rule.max_splits = added.merges_apart
@@ -123,9 +168,9 @@ void VarlenPlan::AddClass(Call call, int min_queries, int max_queries,
       partial_bytes_, merging * added.partial_rows * config.state_bytes());
 }
 
-std::vector<KernelSource> VarlenPlan::Sources() const {
+std::vector<KernelSource> PackedLayout::Sources() const {
   std::vector<KernelSource> sources = {
-      Source("prologue", "PrologueLaunch", "Prologue")};
+      EntrySource({"flash/prologue", "Prologue", "PrologueLaunch", kThreads})};
   if (copies_) sources.push_back(CopySource(DeviceType(cache_dtype_)));
   for (const Class& each : classes_) {
     if (appends_ && !each.config.append)
@@ -136,61 +181,65 @@ std::vector<KernelSource> VarlenPlan::Sources() const {
   return sources;
 }
 
-absl::Status VarlenPlan::Launch(const Gpu& gpu, std::span<const Kernel> kernels,
-                                VarlenCall packed, void* workspace,
-                                const FlashScratch& report,
-                                StreamHandle stream) const {
-  const auto at = [&](int64_t offset) {
-    return static_cast<void*>(static_cast<std::byte*>(workspace) + offset);
-  };
-  packed.StageAt(at(staging_offset_));
+absl::Status PackedLayout::Queue(VarlenCall packed,
+                                 const LaunchSite& site) const {
+  packed.StageAt(site.WorkspaceAt(staging_offset_));
   const Call& call = packed.call;
-  PrologueLaunch prologue{
-      .verdicts = static_cast<Verdicts*>(workspace),
-      .fault = report.fault,
-      .step = report.step,
-      .counter_count = static_cast<int>(counters_),
-      .counters = static_cast<unsigned*>(at(counters_offset_)),
-      .limits = packed.limits,
-      .params = call.params};
+  PrologueLaunch prologue{.verdicts = static_cast<Verdicts*>(site.workspace),
+                          .fault = site.fault,
+                          .step = site.step,
+                          .limits = packed.limits,
+                          .params = call.params};
   const std::array rules = {&prologue.short_requests, &prologue.long_requests};
   for (size_t i = 0; i < classes_.size(); ++i) {
     *rules[i] = classes_[i].rule;
-    rules[i]->pieces = static_cast<Piece*>(at(classes_[i].pieces_offset));
+    rules[i]->pieces =
+        static_cast<Piece*>(site.WorkspaceAt(classes_[i].pieces_offset));
     rules[i]->count = static_cast<int>(PieceCount(call, classes_[i].rule));
   }
-  auto kernel = kernels.begin();
-  GRAFT_RETURN_IF_ERROR(gpu.Launch(*kernel++, kCheckBlocks + rules.size(),
-                                   prologue, stream,
-                                   Ordering::kOverlapsPrevious));
+  size_t kernel = 0;
+  GRAFT_RETURN_IF_ERROR(
+      site.Launch(kernel++, kCheckBlocks + rules.size(), prologue));
   for (const auto& [from, to] : packed.copies) {
     CopyLaunch copy =
         CopyOf(attention::ToStrided(from), attention::ToStrided(to), to.shape);
     copy.verdicts = prologue.verdicts;
-    GRAFT_RETURN_IF_ERROR(LaunchCopy(gpu, *kernel, copy, stream));
+    GRAFT_RETURN_IF_ERROR(
+        LaunchCopy(*site.gpu, site.kernels[kernel], copy, site.stream));
   }
   if (copies_) ++kernel;
   for (size_t i = 0; i < classes_.size(); ++i) {
     const FlashLaunch launch{
         .partial_rows = classes_[i].partial_rows,
         .merges_apart = classes_[i].merges_apart,
-        .partials = static_cast<float*>(at(partials_offset_)),
-        .counters = prologue.counters,
+        .partials = static_cast<float*>(site.WorkspaceAt(partials_offset_)),
+        .counters =
+            static_cast<CounterWord*>(site.WorkspaceAt(counters_offset_)),
         .pieces = rules[i]->pieces,
         .verdicts = prologue.verdicts,
         .params = call.params};
     const FlashConfig& config = classes_[i].config;
     const int64_t blocks = int64_t{rules[i]->count} * call.params.kv_heads;
     if (appends_ && !config.append)
-      GRAFT_RETURN_IF_ERROR(gpu.Launch(*kernel++, blocks, launch, stream,
-                                       Ordering::kOverlapsPrevious));
+      GRAFT_RETURN_IF_ERROR(site.Launch(kernel++, blocks, launch));
     GRAFT_RETURN_IF_ERROR(
-        LaunchFlash(gpu, *kernel++, config, call, launch, blocks, stream));
+        LaunchFlash(site, kernel++, config, call, launch, blocks));
     if (launch.merges_apart)
-      GRAFT_RETURN_IF_ERROR(gpu.Launch(*kernel++, blocks, launch, stream,
-                                       Ordering::kOverlapsPrevious));
+      GRAFT_RETURN_IF_ERROR(site.Launch(kernel++, blocks, launch));
   }
   return absl::OkStatus();
+}
+
+}  // namespace
+
+Launches PlanPacked(const VarlenCall& packed, std::string_view kernel,
+                    const DeviceInfo& gpu) {
+  const PackedLayout layout(packed, kernel, gpu);
+  return {std::string(layout.last_kernel()), layout.ToString(),
+          layout.Sources(), layout.workspace_bytes(),
+          [layout](const KernelCall& bound, const LaunchSite& site) {
+            return layout.Queue(bound.As<VarlenCall>(), site);
+          }};
 }
 
 absl::Status ReadVarlenStatus(const Gpu& gpu, const void* workspace,
@@ -210,8 +259,9 @@ absl::Status ReadVarlenStatus(const Gpu& gpu, const void* workspace,
 }
 
 KernelSource RmsNormSource(DType dtype) {
-  return Source("utilities", "NormLaunch",
-                fmt::format("RmsNorm<{}>", DeviceType(dtype)));
+  return EntrySource({"flash/utilities",
+                      fmt::format("RmsNorm<{}>", DeviceType(dtype)),
+                      "NormLaunch", kThreads});
 }
 
 absl::Status LaunchRmsNorm(Gpu& gpu, const TensorRef& input,

@@ -6,6 +6,7 @@
 
 #include "graft/backends/cuda/context/gpu.h"
 #include "graft/backends/matrix_layout.h"
+#include "graft/lowering/program.h"
 
 struct cublasLtContext;  // NOLINT(readability-identifier-naming)
 

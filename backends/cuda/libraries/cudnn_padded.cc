@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 
+#include "graft/backends/catalog.h"
 #include "graft/backends/cuda/flash/copy.h"
 #include "graft/ir/support/status.h"
 #include "graft/lowering/memory_plan.h"
@@ -69,31 +70,13 @@ CopyLaunch CopyOfChunks(Strided from, Strided to, const Extents& shape,
                 {shape[0], shape[1], tokens, shape[3] / kChunkElements});
 }
 
-}  // namespace
-
-absl::StatusOr<PaddedCudnn> PaddedCudnn::Create(Cudnn& cudnn,
-                                                const Call& call) {
-  GRAFT_RETURN_IF_ERROR(CheckCudnnSupport(call));
-  if (std::max(call.params.queries, call.params.keys) > kLongestCopy)
-    return Unavailable("copies for cuDNN have at most {} tokens", kLongestCopy);
-  PaddedCudnn plan;
-  plan.padded_ = call;
-  plan.padded_.params.queries = PaddedLength(call.params.queries);
-  plan.padded_.params.keys = PaddedLength(call.params.keys);
-  plan.copy_bytes_ = LayOut(plan.padded_, kBufferAlignment);
-  GRAFT_ASSIGN_OR_RETURN(plan.library_, cudnn.Plan(plan.padded_));
-  return plan;
-}
-
-KernelSource PaddedCudnn::Source() { return CopySource("uint4"); }
-
-absl::Status PaddedCudnn::Launch(const Gpu& gpu, const Kernel& kernel,
-                                 const Call& call, void* workspace,
-                                 StreamHandle stream) const {
+absl::Status QueuePadded(const Call& call, Call padded,
+                         const CudnnPlan<Call>& library,
+                         const LaunchSite& site) {
   const Params& p = call.params;
   if (p.queries == 0) return absl::OkStatus();
-  Call padded = padded_;
-  LayOut(padded, reinterpret_cast<uintptr_t>(workspace));
+  const int64_t copy_bytes =
+      LayOut(padded, reinterpret_cast<uintptr_t>(site.workspace));
   auto* lengths =
       static_cast<int*>(const_cast<void*>(padded.params.key_length.data));
   const std::array<Padded, 4> tensors = TensorsOf(padded);
@@ -105,14 +88,37 @@ absl::Status PaddedCudnn::Launch(const Gpu& gpu, const Kernel& kernel,
                      std::min(RoundUp(length, kClearedTokens), shape[2]));
     copy.length = length;
     copy.lengths = lengths + (queries ? RoundUp(p.batch, 4) : 0);
-    GRAFT_RETURN_IF_ERROR(LaunchCopy(gpu, kernel, copy, stream));
+    GRAFT_RETURN_IF_ERROR(
+        LaunchCopy(*site.gpu, site.kernels[0], copy, site.stream));
   }
-  GRAFT_RETURN_IF_ERROR(library_.launch(
-      padded, static_cast<std::byte*>(workspace) + copy_bytes_, stream));
-  return LaunchCopy(gpu, kernel,
+  GRAFT_RETURN_IF_ERROR(
+      library.launch(padded, site.WorkspaceAt(copy_bytes), site.stream));
+  return LaunchCopy(*site.gpu, site.kernels[0],
                     CopyOfChunks(padded.params.output, p.output,
                                  tensors.back().shape, p.queries),
-                    stream);
+                    site.stream);
 }
+
+}  // namespace
+
+absl::StatusOr<Launches> PlanPaddedCudnn(Cudnn& cudnn, const Call& call) {
+  GRAFT_RETURN_IF_ERROR(CheckCudnnSupport(call));
+  if (std::max(call.params.queries, call.params.keys) > kLongestCopy)
+    return Unavailable("copies for cuDNN have at most {} tokens", kLongestCopy);
+  Call padded = call;
+  padded.params.queries = PaddedLength(call.params.queries);
+  padded.params.keys = PaddedLength(call.params.keys);
+  const int64_t copy_bytes = LayOut(padded, kBufferAlignment);
+  GRAFT_ASSIGN_OR_RETURN(const CudnnPlan<Call> library, cudnn.Plan(padded));
+  return Launches{.kernel = std::string(kCudnnPadded),
+                  .sources = {PaddingSource()},
+                  .workspace_bytes = copy_bytes + library.workspace_bytes,
+                  .queue = [padded, library](const KernelCall& bound,
+                                             const LaunchSite& site) {
+                    return QueuePadded(bound.As<Call>(), padded, library, site);
+                  }};
+}
+
+KernelSource PaddingSource() { return CopySource("uint4"); }
 
 }  // namespace graft::cuda

@@ -5,6 +5,7 @@
 #include "graft/backends/catalog.h"
 #include "graft/backends/cuda/codegen/codegen.h"
 #include "graft/backends/cuda/flash/hopper.h"
+#include "graft/backends/cuda/linear/launch.h"
 #include "graft/ir/support/status.h"
 
 namespace graft::cuda {
@@ -27,10 +28,54 @@ int SegmentLength(int tokens, int64_t wanted, int chunk) {
                   kMinSegment);
 }
 
-}  // namespace
+// The blocks of one kernel, and how they share the tokens.
+class LinearLayout {
+ public:
+  LinearLayout(const LinearCall& call, std::string_view kernel,
+               const DeviceInfo& gpu, const LinearTuning& tuning);
 
-LinearPlan::LinearPlan(const LinearCall& call, const GpuLimits& limits,
-                       const LinearTuning& tuning)
+  // In the order in which Queue takes them.
+  std::vector<KernelSource> Sources() const;
+  int SharedBytes() const;
+  int64_t workspace_bytes() const { return workspace_bytes_; }
+  std::string ToString() const {
+    return fmt::format("c{}s{}b{}o{}", channels_, stages_, resident_,
+                       opening_share_);
+  }
+
+  absl::Status Queue(const LinearCall& call, const LaunchSite& site) const;
+
+ private:
+  enum class Method : uint8_t { kWarpgroups, kChunks, kTokens };
+
+  void ChooseWarpgroups(const DeviceInfo& gpu, const LinearTuning& tuning);
+  void ChooseChunks(const DeviceInfo& gpu, const LinearTuning& tuning);
+  void ChooseTokens();
+  int threads() const;
+  int chunk() const;
+  int terms() const;
+  int64_t shares() const { return CeilDiv(value_dim_, channels_); }
+  int pitch() const { return (value_dim_ + 8) / 8 * 8; }
+  LinearLaunch Cut(const LinearParams& p) const;
+
+  DType dtype_;
+  int head_dim_;
+  int value_dim_;
+  int copy_bytes_;
+  bool vector_output_;
+  bool grouped_;
+  double opening_share_;
+  Method method_ = Method::kTokens;
+  int features_ = 0;  // The head dim, padded.
+  int channels_ = 0;  // Of the values, in one block.
+  int stages_ = 1;
+  int resident_ = 1;  // Blocks on a multiprocessor.
+  int64_t slots_ = 0;
+  int64_t workspace_bytes_ = 0;
+};
+
+LinearLayout::LinearLayout(const LinearCall& call, std::string_view kernel,
+                           const DeviceInfo& gpu, const LinearTuning& tuning)
     : dtype_(call.dtype),
       head_dim_(call.params.head_dim),
       value_dim_(call.params.value_dim),
@@ -41,12 +86,14 @@ LinearPlan::LinearPlan(const LinearCall& call, const GpuLimits& limits,
       grouped_(call.params.group > 1),
       opening_share_(tuning.opening_share > 0 ? tuning.opening_share
                                               : kOpeningShare) {
-  if (call.kernel == kLinearHopper) ChooseWarpgroups(limits, tuning);
-  if (call.kernel == kLinearChunked) ChooseChunks(limits, tuning);
-  // Wide f32 heads do not fit the shared memory of some GPUs.
-  if (method_ == Method::kTokens || SharedBytes() > limits.shared_per_block)
+  if (kernel == kLinearHopper) {
+    ChooseWarpgroups(gpu, tuning);
+  } else if (kernel == kLinearChunked) {
+    ChooseChunks(gpu, tuning);
+  } else {
     ChooseTokens();
-  slots_ = int64_t{resident_} * limits.multiprocessors;
+  }
+  slots_ = int64_t{resident_} * gpu.multiprocessors;
   const LinearParams& p = call.params;
   if (std::max(p.queries, p.keys) <= kMinSegment) return;
   // Cut gives a head as many segments of its lead and of its queries as fill
@@ -58,33 +105,33 @@ LinearPlan::LinearPlan(const LinearCall& call, const GpuLimits& limits,
   workspace_bytes_ = states * head_dim_ * pitch() * int64_t{sizeof(float)};
 }
 
-int LinearPlan::terms() const {
+int LinearLayout::terms() const {
   return dtype_ == DType::kBF16 ? 1 : dtype_ == DType::kF16 ? 2 : 3;
 }
 
-int LinearPlan::threads() const {
+int LinearLayout::threads() const {
   return method_ == Method::kWarpgroups ? 256
          : method_ == Method::kChunks   ? 128
                                         : 4 * channels_;
 }
 
-int LinearPlan::chunk() const {
+int LinearLayout::chunk() const {
   return method_ == Method::kWarpgroups ? kLinearGroupChunk : kLinearChunk;
 }
 
-void LinearPlan::ChooseWarpgroups(const GpuLimits& limits,
-                                  const LinearTuning& tuning) {
+void LinearLayout::ChooseWarpgroups(const DeviceInfo& gpu,
+                                    const LinearTuning& tuning) {
   method_ = Method::kWarpgroups;
   features_ = static_cast<int>(RoundUp(head_dim_, 64));
   channels_ = static_cast<int>(RoundUp(value_dim_, 64));
   stages_ = tuning.stages > 0 ? tuning.stages : 3;
   resident_ = tuning.resident > 0
                   ? tuning.resident
-                  : std::min(limits.BlocksSharing(SharedBytes()), 2);
+                  : std::min(gpu.BlocksSharing(SharedBytes()), 2);
 }
 
-void LinearPlan::ChooseChunks(const GpuLimits& limits,
-                              const LinearTuning& tuning) {
+void LinearLayout::ChooseChunks(const DeviceInfo& gpu,
+                                const LinearTuning& tuning) {
   method_ = Method::kChunks;
   features_ = static_cast<int>(RoundUp(head_dim_, head_dim_ > 128 ? 64 : 32));
   // Wider blocks repeat less of the work on queries and keys.
@@ -93,18 +140,18 @@ void LinearPlan::ChooseChunks(const GpuLimits& limits,
   const int registers =
       features_ * channels_ / threads() + kOtherRegisters + 24 * (terms() - 1);
   const auto resident = [&] {
-    return std::min(limits.BlocksSharing(SharedBytes()),
+    return std::min(gpu.BlocksSharing(SharedBytes()),
                     std::max(512 / registers, 2));
   };
   const int with_one_stage = resident();
   stages_ = 2;
-  if (resident() < with_one_stage || SharedBytes() > limits.shared_per_block)
+  if (resident() < with_one_stage || SharedBytes() > gpu.shared_per_block)
     stages_ = 1;
   if (tuning.stages > 0) stages_ = tuning.stages;
   resident_ = tuning.resident > 0 ? tuning.resident : resident();
 }
 
-void LinearPlan::ChooseTokens() {
+void LinearLayout::ChooseTokens() {
   method_ = Method::kTokens;
   features_ = static_cast<int>(RoundUp(head_dim_, 32));
   channels_ = std::min(static_cast<int>(RoundUp(value_dim_, 32)),
@@ -112,7 +159,7 @@ void LinearPlan::ChooseTokens() {
   resident_ = head_dim_ > 128 ? 1 : 512 / threads();
 }
 
-int LinearPlan::SharedBytes() const {
+int LinearLayout::SharedBytes() const {
   if (method_ == Method::kTokens)
     return kLinearEvents * (4 * (features_ + channels_) + 16);
   const auto row = [&](int size) {
@@ -125,7 +172,7 @@ int LinearPlan::SharedBytes() const {
                          terms() * (row(2) + 2 * kLinearChunk) + 24);
 }
 
-std::vector<KernelSource> LinearPlan::Sources() const {
+std::vector<KernelSource> LinearLayout::Sources() const {
   ConfigText config;
   config.AddTypes({{"Element", dtype_}});
   config.AddIntegers({{"HeadDim", head_dim_},
@@ -164,7 +211,7 @@ std::vector<KernelSource> LinearPlan::Sources() const {
   return sources;
 }
 
-LinearLaunch LinearPlan::Cut(const LinearParams& p) const {
+LinearLaunch LinearLayout::Cut(const LinearParams& p) const {
   LinearLaunch launch{
       .lead = p.causal ? std::max(p.keys - p.queries, 0) : p.keys,
       .channel_blocks = static_cast<int>(shares()),
@@ -196,30 +243,46 @@ LinearLaunch LinearPlan::Cut(const LinearParams& p) const {
   return launch;
 }
 
-absl::Status LinearPlan::Launch(const Gpu& gpu, std::span<const Kernel> kernels,
-                                const LinearCall& call, void* workspace,
-                                StreamHandle stream) const {
+absl::Status LinearLayout::Queue(const LinearCall& call,
+                                 const LaunchSite& site) const {
   const int64_t units = int64_t{call.params.batch} * call.params.kv_heads;
   if (units == 0) return absl::OkStatus();
   LinearParams params = call.params;
   if (params.group == 0) params.queries = 0;
   LinearLaunch launch = Cut(params);
-  launch.sums = static_cast<float*>(workspace);
+  launch.sums = static_cast<float*>(site.workspace);
   const auto walk = [&](const LinearLaunch& pass) {
-    return gpu.Launch(kernels[0], units * pass.segments * pass.channel_blocks,
-                      pass, stream, Ordering::kOverlapsPrevious);
+    return site.Launch(0, units * pass.segments * pass.channel_blocks, pass);
   };
   if (launch.pass == LinearPass::kAnswer) {
     LinearLaunch sum = launch;
     sum.pass = LinearPass::kSum;
     sum.segments = launch.summed;
     GRAFT_RETURN_IF_ERROR(walk(sum));
-    GRAFT_RETURN_IF_ERROR(gpu.Launch(
-        kernels[1],
-        units * CeilDiv(int64_t{head_dim_} * pitch() / 4, kScanThreads), launch,
-        stream, Ordering::kOverlapsPrevious));
+    GRAFT_RETURN_IF_ERROR(site.Launch(
+        1, units * CeilDiv(int64_t{head_dim_} * pitch() / 4, kScanThreads),
+        launch));
   }
   return walk(launch);
+}
+
+}  // namespace
+
+absl::StatusOr<Launches> PlanLinear(const LinearCall& call,
+                                    std::string_view kernel,
+                                    const DeviceInfo& gpu,
+                                    const LinearTuning& tuning) {
+  const LinearLayout layout(call, kernel, gpu, tuning);
+  if (layout.SharedBytes() > gpu.shared_per_block) {
+    return Refusal(fmt::format(
+        "a block needs {} bytes of shared memory, but {} gives {}",
+        layout.SharedBytes(), gpu.ToString(), gpu.shared_per_block));
+  }
+  return Launches{std::string(kernel), layout.ToString(), layout.Sources(),
+                  layout.workspace_bytes(),
+                  [layout](const KernelCall& bound, const LaunchSite& site) {
+                    return layout.Queue(bound.As<LinearCall>(), site);
+                  }};
 }
 
 }  // namespace graft::cuda

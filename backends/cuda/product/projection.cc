@@ -43,7 +43,7 @@ class ProjectionWriter {
         depth_(type_.shape.back().offset()),
         rows_(ElementCount(type_.shape).offset() / depth_) {}
 
-  GeneratedKernel Write(const GpuLimits& limits) {
+  GeneratedKernel Write(const DeviceInfo& gpu) {
     const int64_t column_bytes = depth_ * SizeOf(type_.dtype);
     // Rows that are read from the cache for each tile want larger tiles.
     tile_columns_ = IsStaged(type_) ? 8 : 16;
@@ -58,21 +58,21 @@ class ProjectionWriter {
     }
     first_tiles_.push_back(tiles);
     const int64_t blocks =
-        std::min(tiles, int64_t{kResident} * limits.multiprocessors);
+        std::min(tiles, int64_t{kResident} * gpu.multiprocessors);
     const int64_t staged_bytes = IsStaged(type_) ? rows_ * Pitch() : 0;
     const int64_t other_bytes =
         staged_bytes + (2 * kWarps * rows_ * tile_columns_ + 1024) * 4;
     const int64_t streamed = parts * CeilDiv(tiles, blocks);
     const bool deep =
         streamed >= 2 * kDeepStages &&
-        limits.BlocksSharing(static_cast<int>(kDeepStages * stage_bytes +
-                                              other_bytes)) >= kResident;
+        gpu.BlocksSharing(static_cast<int>(kDeepStages * stage_bytes +
+                                           other_bytes)) >= kResident;
     const int64_t stages =
         std::min({deep ? kDeepStages : kStages, streamed,
-                  (limits.shared_per_block - other_bytes) / stage_bytes});
+                  (gpu.shared_per_block - other_bytes) / stage_bytes});
     const auto shared_bytes = static_cast<int>(std::max<int64_t>(
         stages * stage_bytes + staged_bytes,
-        limits.sm >= 90 ? kSharedShare * limits.shared_per_multiprocessor : 0));
+        gpu.sm >= 90 ? kSharedShare * gpu.shared_per_multiprocessor : 0));
     ConfigText text;
     text.AddTypes({{"Element", type_.dtype}});
     text.AddIntegers(
@@ -80,11 +80,11 @@ class ProjectionWriter {
          {"Depth", depth_},
          {"Tiles", tiles},
          {"TileColumns", tile_columns_},
-         {"FirstBlocks", std::min<int64_t>(blocks, limits.multiprocessors)},
+         {"FirstBlocks", std::min<int64_t>(blocks, gpu.multiprocessors)},
          {"Warps", kWarps},
          {"Steps", steps},
          {"Stages", stages},
-         {"EarlyStages", limits.sm >= 90 ? stages : 0},
+         {"EarlyStages", gpu.sm >= 90 ? stages : 0},
          {"SharedBytes", shared_bytes}});
     text.AddFunction(ColumnFunction());
     text.AddFunction(RowsFunction());
@@ -248,14 +248,14 @@ class ProjectionWriter {
 }  // namespace
 
 GeneratedKernel GenerateProjection(const Step& step, const Program& program,
-                                   const GpuLimits& limits) {
-  return ProjectionWriter(step, program).Write(limits);
+                                   const DeviceInfo& gpu) {
+  return ProjectionWriter(step, program).Write(gpu);
 }
 
 ReadAhead ReadAheadOf(const Step& step, const Program& program,
-                      const GpuLimits& limits) {
+                      const DeviceInfo& gpu) {
   using enum Fused::Kind;
-  if (limits.sm < 90 || &step == &program.steps.front() ||
+  if (gpu.sm < 90 || &step == &program.steps.front() ||
       &step == &program.steps.back() || !Is(*(&step - 1), kAppend) ||
       !Is(step, kProjection) || !Is(*(&step + 1), kProjection))
     return {};
@@ -273,7 +273,7 @@ ReadAhead ReadAheadOf(const Step& step, const Program& program,
       ElementCount(second.shape).offset() * size * std::ssize(products);
   constexpr int64_t kLine = 128;
   ahead.bytes = static_cast<int>(
-      static_cast<int64_t>(kAheadShare * std::min(all, limits.l2_bytes)) / 2 /
+      static_cast<int64_t>(kAheadShare * std::min(all, gpu.l2_bytes)) / 2 /
       kLine * kLine);
   if (products.size() == 1) second.offset = second.offset + ahead.bytes / size;
   return ahead;

@@ -6,7 +6,7 @@
 namespace graft::cuda {
 
 GeneratedKernel GenerateProjection(const Step& step, const Program& program,
-                                   const GpuLimits& limits);
+                                   const DeviceInfo& gpu);
 
 // What a step brings into the L2 cache before it starts: two runs of memory.
 struct ReadAhead {
@@ -18,7 +18,7 @@ struct ReadAhead {
 // little of its own weights meanwhile. So it fetches the next projection's
 // first ones. Any other step fetches nothing.
 ReadAhead ReadAheadOf(const Step& step, const Program& program,
-                      const GpuLimits& limits);
+                      const DeviceInfo& gpu);
 
 // Queues the copy of a row-major matrix to `to`, column after column.
 absl::Status LaunchTranspose(Gpu& gpu, const TensorRef& matrix, void* to,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "graft/backends/calls/sample_rules.h"
+#include "graft/backends/cuda/tile/counter_word.h"
 
 namespace graft::cuda {
 
@@ -45,7 +46,7 @@ struct SampleLaunch {
   Int64 offset_slope;
   Int64 tokens_slope;
   TileSummary* summaries;  // [rows, tiles]
-  unsigned* counters;      // One for each row, if a row has several blocks.
+  CounterWord* counters;   // One for each row, if a row has several blocks.
   const attention::Fault* fault;
 };
 

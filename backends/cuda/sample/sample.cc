@@ -10,6 +10,10 @@ namespace {
 
 using attention::Int64;
 
+// The workspace holds the counters, then the summaries.
+constexpr int64_t kCounterBytesPerRow = alignof(TileSummary);
+static_assert(kCounterBytesPerRow >= sizeof(CounterWord));
+
 // What the op's offset and that of its output gain with the live symbol.
 struct Slopes {
   int64_t offset = 0;
@@ -36,16 +40,16 @@ PerRow<T> Column(const TensorRef& tensor) {
 }
 
 // A warp for each tile, as far as one wave of blocks goes.
-int BlocksPerRow(int64_t rows, int64_t vocabulary, const GpuLimits& limits) {
+int BlocksPerRow(int64_t rows, int64_t vocabulary, const DeviceInfo& gpu) {
   return static_cast<int>(std::max<int64_t>(
       std::min(CeilDiv(vocabulary, kLogitsPerTile * kSampleWarps),
-               limits.multiprocessors / std::max<int64_t>(rows, 1)),
+               gpu.multiprocessors / std::max<int64_t>(rows, 1)),
       1));
 }
 
 absl::Status Launch(const Step& step, const Program& program,
                     const Slopes& slopes, const LaunchContext& context,
-                    const Kernel& kernel, SymbolValues sizes) {
+                    SymbolValues sizes) {
   const Int64* live = nullptr;
   if (slopes.offset != 0 || slopes.tokens != 0) {
     live = context.sizes + SymbolPosition(program, program.live->name);
@@ -61,7 +65,7 @@ absl::Status Launch(const Step& step, const Program& program,
       .token_stride = logits.strides[1],
       .vocabulary = static_cast<int>(logits.shape[1]),
       .blocks_per_row =
-          BlocksPerRow(logits.shape[0], logits.shape[1], context.gpu->limits()),
+          BlocksPerRow(logits.shape[0], logits.shape[1], context.gpu->info()),
       .temperature = Column<const float>(input(Sample::kTemperature)),
       .top_p = Column<const float>(input(Sample::kTopP)),
       .top_k = Column<const Int64>(input(Sample::kTopK)),
@@ -72,12 +76,11 @@ absl::Status Launch(const Step& step, const Program& program,
       .live = live,
       .offset_slope = slopes.offset,
       .tokens_slope = slopes.tokens,
-      .summaries = static_cast<TileSummary*>(context.workspace),
-      .counters = context.scratch.counters,
-      .fault = context.scratch.fault};
-  return context.gpu->Launch(kernel, logits.shape[0] * launch.blocks_per_row,
-                             launch, context.stream,
-                             Ordering::kOverlapsPrevious);
+      .summaries = static_cast<TileSummary*>(
+          context.WorkspaceAt(kCounterBytesPerRow * logits.shape[0])),
+      .counters = static_cast<CounterWord*>(context.workspace),
+      .fault = context.fault};
+  return context.Launch(0, logits.shape[0] * launch.blocks_per_row, launch);
 }
 
 }  // namespace
@@ -96,13 +99,11 @@ Launcher SampleLauncher(const Step& step, const Program& program) {
                                   config)},
           .launch =
               [&step, &program, slopes = slopes.value_or(Slopes{})](
-                  const LaunchContext& context, std::span<const Kernel> kernels,
-                  const SymbolValues& sizes) {
-                return Launch(step, program, slopes, context, kernels[0],
-                              sizes);
+                  const LaunchContext& context, const SymbolValues& sizes) {
+                return Launch(step, program, slopes, context, sizes);
               },
-          .uses_flash_scratch = true,
-          .workspace_bytes = (logits.shape[0] * tiles * sizeof(TileSummary))
+          .workspace_bytes = (logits.shape[0] * (tiles * sizeof(TileSummary) +
+                                                 kCounterBytesPerRow))
                                  .Bounds(program.symbols)
                                  .max,
           .replayable = slopes.has_value()};

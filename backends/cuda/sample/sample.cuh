@@ -4,6 +4,7 @@
 #pragma once
 
 #include "graft/backends/cuda/sample/select.cuh"
+#include "graft/backends/cuda/tile/counter.cuh"
 #include "graft/backends/cuda/tile/ptx.cuh"
 
 namespace graft::cuda {
@@ -305,12 +306,15 @@ void SampleRows(const SampleLaunch& launch) {
   AwaitPreviousKernel(row, block);
   const Int64 live = launch.live != nullptr ? *launch.live : 0;
   const bool faulted = launch.fault->step != 0;
+  const Counter arrivals(launch.counters + row, launch.blocks_per_row);
+  const bool counts = threadIdx.x == 0 && launch.blocks_per_row > 1;
+  const CounterWord found = counts ? arrivals.Peek() : 0;
   RowSampler<typename Config::Logit, Config::kStrict> sampler(launch, row);
   sampler.Summarise(block, launch.blocks_per_row);
+  if (counts) arrivals.Open(found);
   __syncthreads();
   if (launch.blocks_per_row > 1) {
-    if (threadIdx.x == 0)
-      last = ArriveLast(launch.counters + row, launch.blocks_per_row);
+    if (counts) last = arrivals.ArriveLast();
     __syncthreads();
     if (!last) return;
   }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "graft/backends/cuda/launchers.h"
+#include "graft/backends/cuda/plan/launcher.h"
 
 namespace graft::cuda {
 

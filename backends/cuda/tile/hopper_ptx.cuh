@@ -55,7 +55,7 @@ void SignalThreadsOf(int id) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
 }
 
-// Has the copy engine fetch the box of a tensor map that starts at these
+// Has TMA fetch the box of a tensor map that starts at these
 // coordinates, innermost first. Its bytes arrive at the barrier.
 inline void CopyBox(unsigned to, const void* map, int x, int y, int z, int w,
                     unsigned barrier) {
@@ -86,7 +86,7 @@ inline void StoreMatrices(unsigned row, const uint4& r) {
 }
 
 // Makes ordinary writes to shared memory, which this thread can see, visible to
-// the copy engine and to warpgroup products.
+// TMA and to warpgroup products.
 inline void ShowToAsyncUnits() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

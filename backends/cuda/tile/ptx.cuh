@@ -141,17 +141,6 @@ bool AnyThreadOf(int id, bool vote) {
 // Tells the compiler that all lanes have the same value.
 inline int Uniform(int x) { return __shfl_sync(kAllLanes, x, 0); }
 
-// Counts arrivals modulo `count`; true for the last, which then sees what the
-// others wrote before they arrived.
-inline bool ArriveLast(unsigned* counter, unsigned count) {
-  unsigned earlier;
-  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-               : "=r"(earlier)
-               : "l"(counter), "r"(count - 1)
-               : "memory");
-  return earlier == count - 1;
-}
-
 inline constexpr float kLog2E = 1.44269504088896341F;
 
 // 2^x and e^x to about 2 ulp of the exponent.

@@ -10,7 +10,7 @@ namespace graft::cuda {
 // 128-byte lines that asynchronous copies move whole, and their 16-byte chunks
 // are permuted so that eight rows use different banks. With `kPanelRows`, the
 // first lines of that many rows lie together, then their second lines: that is
-// how Hopper's copy engine and warpgroup products have them.
+// how TMA and warpgroup products have them.
 template <class T, int kWidth, int kPadded, int kCopyBytes, int kPanelRows = 0>
 struct RowTile {
   static constexpr int kPitch = RowPitch(kPadded * sizeof(T));

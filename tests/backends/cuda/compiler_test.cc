@@ -4,10 +4,11 @@
 #include <absl/strings/match.h>
 
 #include "graft/backends/catalog.h"
-#include "graft/backends/cuda/backward/backward.h"
 #include "graft/backends/cuda/codegen/codegen.h"
 #include "graft/backends/cuda/flash/varlen.h"
 #include "graft/backends/cuda/launchers.h"
+#include "graft/backends/cuda/libraries/cudnn_padded.h"
+#include "graft/backends/cuda/planner.h"
 #include "graft/ir/support/parallel.h"
 #include "graft/lowering/lowering.h"
 #include "graft/passes/fuse_attention.h"
@@ -19,8 +20,6 @@
 
 namespace graft::test {
 namespace {
-
-using cuda::GpuLimits;
 
 // The program for a GPU of this architecture.
 Program ProgramFor(Graph graph, int sm, const std::string& kernel = "",
@@ -46,7 +45,7 @@ std::vector<cuda::KernelSource> SourcesFor(const Graph& graph, int sm,
   std::vector<cuda::KernelSource> sources;
   for (const Step& step : program.steps) {
     const cuda::Launcher launcher =
-        Must(MakeLauncher(step, program, GpuLimits::Typical(sm)));
+        Must(MakeLauncher(step, program, TypicalGpu(sm)));
     sources.insert(sources.end(), launcher.sources.begin(),
                    launcher.sources.end());
   }
@@ -71,15 +70,17 @@ AttentionCase PlainCase(DType dtype, int64_t group, int64_t queries,
 
 // For `tokens` causal tokens of 16 heads, by the kernel that the gate picks
 // unless the options name one.
-cuda::BackwardPlan BackwardPlanFor(int sm, DType dtype, int64_t tokens,
-                                   int64_t width, Attention options = {}) {
+cuda::Launches BackwardPlanFor(int sm, DType dtype, int64_t tokens,
+                               int64_t width, Attention options = {}) {
   alignas(16) std::array<char, 16> memory = {};
   const TensorRef x = TensorRef::Dense(&memory, dtype, {1, 16, tokens, width});
   options.causal = true;
-  return {
-      Must(MakeCall(TypicalGpu(sm),
-                    BackwardArguments{x, x, x, x, {}, x, x, x, x, options})),
-      GpuLimits::Typical(sm), nullptr};
+  CheckedCall checked =
+      Must(CheckCall(BackwardArguments{x, x, x, x, {}, x, x, x, x, options}));
+  return Must(
+      PlanFirstCandidate(checked, TypicalGpu(sm), [&](const KernelCall& call) {
+        return cuda::PlanLaunches(call, TypicalGpu(sm));
+      }));
 }
 
 // Compiling every type for every architecture would take too long, so they take
@@ -126,7 +127,7 @@ class CompileTest : public testing::TestWithParam<int> {
     std::vector<std::string> logs(sources.size());
     ParallelFor(sources.size(), [&](size_t i) {
       EXPECT_LE(sources[i].shared_bytes,
-                GpuLimits::Typical(GetParam()).shared_per_block)
+                TypicalGpu(GetParam()).shared_per_block)
           << sources[i].text;
       const absl::StatusOr<cuda::Compiled> compiled =
           cuda::Compile(sources[i].text, {GetParam()});
@@ -142,7 +143,7 @@ class CompileTest : public testing::TestWithParam<int> {
 
 TEST_P(CompileTest, GeneratedKernels) {
   std::vector<cuda::KernelSource> sources = {cuda::AdvanceSource(0, 1),
-                                             cuda::PaddedCudnn::Source()};
+                                             cuda::PaddingSource()};
   const DType dtype = turn().generated;
   for (const Graph& graph : {EveryFunction(dtype), EveryFunction(DType::kBool),
                              EveryCast(dtype), EveryStructuralOp(dtype)}) {
@@ -254,7 +255,7 @@ TEST_P(CompileTest, BackwardKernelsHardlySpill) {
     const std::vector<cuda::KernelSource> own =
         BackwardPlanFor(sm, dtype, 4096, turn().backward_width,
                         {.kernel = kernel.name})
-            .Sources();
+            .sources;
     // The kernels take turns at the two passes.
     pass = 1 - pass;
     for (int i = 0; i < std::ssize(own); ++i) {
@@ -279,12 +280,12 @@ TEST_P(CompileTest, BackwardBlocksFitAndTheirWorkspaceIsLinear) {
   for (const DType dtype : {DType::kF16, DType::kF32}) {
     for (const int64_t tokens : {1024, 131072}) {
       for (const int64_t width : {1, 32, 64, 96, 128}) {
-        const cuda::BackwardPlan plan =
+        const cuda::Launches plan =
             BackwardPlanFor(GetParam(), dtype, tokens, width);
-        EXPECT_LT(plan.workspace_bytes(), (40 << 20) + 12 * 16 * tokens);
-        for (const cuda::KernelSource& source : plan.Sources()) {
+        EXPECT_LT(plan.workspace_bytes, (40 << 20) + 12 * 16 * tokens);
+        for (const cuda::KernelSource& source : plan.sources) {
           EXPECT_LE(source.shared_bytes,
-                    GpuLimits::Typical(GetParam()).shared_per_block);
+                    TypicalGpu(GetParam()).shared_per_block);
         }
       }
     }
@@ -314,10 +315,9 @@ TEST(CompilerTest, ALongPromptNeedsNoMemoryForEachScore) {
         PromptGraph(op, DType::kBF16, 131072, 128), 90, std::string(kernel));
     ASSERT_EQ(program.steps.size(), 1) << kernel;
     EXPECT_EQ(program.arena_bytes, 0) << kernel;
-    EXPECT_LT(
-        Must(MakeLauncher(program.steps[0], program, GpuLimits::Typical(90)))
-            .workspace_bytes,
-        64 << 20)
+    EXPECT_LT(Must(MakeLauncher(program.steps[0], program, TypicalGpu(90)))
+                  .workspace_bytes,
+              64 << 20)
         << kernel;
   }
 }
@@ -340,13 +340,14 @@ TEST_P(CompileTest, PackedAttentionKernels) {
   using enum VarlenInput;
   const attention::VarlenCall packed = Must(attention::MakeVarlenCall(
       {.inputs = {kKey, kValue, kPastKey, kPastValue, kKvcacheStart, kRopeCos,
-                  kRopeSin, kKScale, kVScale},
-       .kernel = std::string(GetParam() >= 80 ? kFlashPrompt : kFlashGeneral)},
+                  kRopeSin, kKScale, kVScale}},
       std::array{rows, starts, starts, rows, rows, pool, pool,
                  tensor(DType::kI32, {2, 20}), table, table, scale, scale},
       {rows, {}, present, present}));
   const std::vector<cuda::KernelSource> own =
-      cuda::VarlenPlan(packed, GpuLimits::Typical(GetParam())).Sources();
+      cuda::PlanPacked(packed, GetParam() >= 80 ? kFlashPrompt : kFlashGeneral,
+                       TypicalGpu(GetParam()))
+          .sources;
   // Either attention launch may have a merge after it.
   EXPECT_THAT(own.size(), testing::AllOf(testing::Ge(5), testing::Le(7)));
   sources.insert(sources.end(), own.begin(), own.end());

@@ -1,9 +1,8 @@
 // The kernels that CMAKE_CUDA_ARCHITECTURES embeds. This program has only the
 // smallest of them, for sm_80 and sm_90. It needs NVRTC, but no GPU.
 #include "graft/backends/catalog.h"
-#include "graft/backends/cuda/backward/backward.h"
 #include "graft/backends/cuda/caller.h"
-#include "graft/backends/cuda/dense.h"
+#include "graft/backends/cuda/planner.h"
 #include "graft/runtime/calls/direct_call.h"
 #include "graft/runtime/precompile/common_kernels.h"
 #include "graft/tests/support/testing.h"
@@ -32,11 +31,14 @@ TEST(PrecompiledTest, TheCacheGivesAnEmbeddedKernelWithoutCompiling) {
 
 class CommonKernelsTest : public testing::TestWithParam<int> {
  protected:
-  template <class Plan, class Arguments>
+  template <class Arguments>
   void ExpectCovered(const Arguments& arguments) {
-    const auto call = Must(MakeCall(TypicalGpu(GetParam()), arguments));
-    for (const cuda::KernelSource& source :
-         Plan(call, limits_, nullptr).Sources()) {
+    CheckedCall checked = Must(CheckCall(arguments));
+    const cuda::Launches launches =
+        Must(PlanFirstCandidate(checked, gpu_, [&](const KernelCall& call) {
+          return cuda::PlanLaunches(call, gpu_);
+        }));
+    for (const cuda::KernelSource& source : launches.sources) {
       EXPECT_TRUE(common_.contains(source.text))
           << arguments.query.type().ToString() << " on "
           << arguments.key.type().ToString();
@@ -52,35 +54,33 @@ class CommonKernelsTest : public testing::TestWithParam<int> {
   }
 
   Random random_{7};
-  cuda::GpuLimits limits_ = cuda::GpuLimits::Typical(GetParam());
+  DeviceInfo gpu_ = TypicalGpu(GetParam());
   std::set<std::string> common_ = Must(CommonKernelSources(GetParam()));
 };
 
 TEST_P(CommonKernelsTest, ServeEveryCuflashShapeAndGroupedDecodeStep) {
   for (int i = 0; i < 300; ++i) {
-    limits_.multiprocessors = static_cast<int>(random_.Int(40, 148));
+    gpu_.multiprocessors = static_cast<int>(random_.Int(40, 148));
     const Extents rows = {Size(6), Size(5), Size(14)};
     const TensorRef x =
         Unread(random_.Pick({DType::kF32, DType::kF16, DType::kBF16}),
                {rows[0], rows[1], rows[2], random_.Pick({32, 64, 128})});
     const Attention options = {.scale = 0.1, .causal = random_.OneIn(2)};
-    ExpectCovered<cuda::DensePlan>(
-        FlashArguments{.query = x,
-                       .key = x,
-                       .value = x,
-                       .output = x,
-                       .log_sum_exp = Unread(DType::kF32, rows),
-                       .options = options});
-    ExpectCovered<cuda::BackwardPlan>(
-        BackwardArguments{x, x, x, x, {}, x, x, x, x, options});
+    ExpectCovered(FlashArguments{.query = x,
+                                 .key = x,
+                                 .value = x,
+                                 .output = x,
+                                 .log_sum_exp = Unread(DType::kF32, rows),
+                                 .options = options});
+    ExpectCovered(BackwardArguments{x, x, x, x, {}, x, x, x, x, options});
     if (!IsHalf(x.dtype) || x.shape[3] < 64) continue;
     const TensorRef step =
         Unread(x.dtype, {rows[0], rows[1] * random_.Int(1, 8), 1, x.shape[3]});
-    ExpectCovered<cuda::DensePlan>(FlashArguments{.query = step,
-                                                  .key = x,
-                                                  .value = x,
-                                                  .output = step,
-                                                  .options = options});
+    ExpectCovered(FlashArguments{.query = step,
+                                 .key = x,
+                                 .value = x,
+                                 .output = step,
+                                 .options = options});
   }
 }
 

@@ -74,7 +74,9 @@ TEST_P(VarlenStreamTest, ReplayedPromptsFollowTheLengths) {
     c.SetLengths({{1, 1}, {1, 1}});
     VarlenArguments a = memory.ArgumentsFor(c);
     a.kernel = kernel;
-    if (!VarlenWorkspaceBytes(*device(), a).ok()) continue;
+    if (kernel == kFlashHopper ? device()->info().sm != 90
+                               : device()->info().sm < 80)
+      continue;
     const CallContext context = memory.ContextFor(a);
     const Queued replay = Must(device()->Record(
         [&] { return GroupQueryAttentionVarlen(*device(), a, context); }));

@@ -31,6 +31,45 @@ class CKernelTest : public DeviceTest {
   Tensor value_ = random_.Values(DType::kF32, {1, 2, 21, 16});
 };
 
+TEST_P(CKernelTest, APlanLaunchesOnOtherTensorsOfItsKind) {
+  CTensors t(*device());
+  graft_attention_args a = PlainCall(t);
+  graft_plan* plan = nullptr;
+  ASSERT_EQ(graft_attention_plan(&a, &plan), GRAFT_OK) << graft_last_error();
+  const std::unique_ptr<graft_plan, decltype(&graft_plan_free)> owner(
+      plan, graft_plan_free);
+  EXPECT_THAT(graft_plan_kernel(plan), testing::HasSubstr("flash"));
+  const size_t bytes = graft_plan_workspace_bytes(plan);
+  const graft_launch launch = {
+      sizeof(launch), t.stream(),
+      t.memory().Poisoned(DType::kI8, {static_cast<int64_t>(bytes)}).data,
+      bytes};
+  value_ = random_.Values(DType::kF32, value_.shape());
+  a = PlainCall(t);
+  ASSERT_EQ(graft_attention_launch(plan, &a, &launch), GRAFT_OK)
+      << graft_last_error();
+  EXPECT_TRUE(Near(
+      t.Get(a.output),
+      Must(reference::Attend({.scale = 0.25}, Arrays({query_, key_, value_}))),
+      Bound()));
+
+  const graft_linear_args linear = {sizeof(linear), a.query, a.key, a.value,
+                                    a.output};
+  EXPECT_C_ERROR(graft_linear_attention_launch(plan, &linear, &launch),
+                 GRAFT_INVALID_ARGUMENT, "another kind of call");
+  EXPECT_C_ERROR(graft_varlen_attention_status(plan, &launch),
+                 GRAFT_INVALID_ARGUMENT, "another kind of call");
+  EXPECT_C_ERROR(graft_attention_launch(nullptr, &a, &launch),
+                 GRAFT_INVALID_ARGUMENT, "plan");
+  a.causal = 1;
+  EXPECT_C_ERROR(graft_attention_launch(plan, &a, &launch),
+                 GRAFT_INVALID_ARGUMENT, "the option causal");
+  a.key = nullptr;
+  EXPECT_C_ERROR(graft_attention_plan(&a, &plan), GRAFT_INVALID_ARGUMENT,
+                 "key is missing");
+  EXPECT_EQ(plan, nullptr);
+}
+
 TEST_P(CKernelTest, AttentionTakesEveryOperandAndOption) {
   CTensors t(*device());
   const Tensor bias = random_.Values(DType::kF32, {1, 4, 9, 21});

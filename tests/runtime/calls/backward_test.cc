@@ -411,8 +411,8 @@ TEST(BackwardGateTest, CudnnNeedsLeaveToVaryAndTheLogSumExp) {
         change(a);
         DeviceInfo gpu = TypicalGpu(sm);
         gpu.libraries.emplace(kCudnn);
-        const absl::StatusOr<attention::BackwardCall> call = MakeCall(gpu, a);
-        return call.ok() ? call->forward.kernel : Message(call.status());
+        const auto kernels = Candidates(Must(CheckCall(a)), gpu);
+        return kernels.ok() ? kernels->front() : Message(kernels.status());
       };
   const auto as_is = [](BackwardArguments&) {};
   const auto varying = [](BackwardArguments& a) { a.deterministic = false; };

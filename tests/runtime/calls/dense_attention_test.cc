@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "graft/runtime/attention_plan.h"
 #include "graft/tests/support/devices.h"
 #include "graft/tests/support/varlen_case.h"
 
@@ -27,7 +28,10 @@ class DenseCallTest : public DeviceTest {
     std::vector<Arguments> all;
     for (const KernelEnvelope& kernel : BuiltinKernels()) {
       arguments.options.kernel = kernel.name;
-      if (WorkspaceBytes(*device(), arguments).ok()) all.push_back(arguments);
+      const auto plan = PlanAttention(*device(), arguments);
+      // Any other error is a failure, not a kernel that does not apply.
+      if (absl::IsInvalidArgument(plan.status())) continue;
+      if (Must(plan).kernel() == kernel.name) all.push_back(arguments);
     }
     EXPECT_FALSE(all.empty());
     return all;
@@ -97,6 +101,10 @@ TEST_P(DenseCallTest, FollowsStridesAndCanBeRecorded) {
 // The workspace tells that one padded plan serves them, and no kernel of
 // Graft's own.
 TEST_P(DenseCallTest, CudnnServesManyLengthsWithOnePlan) {
+  const DeviceInfo& info = device()->info();
+  if (info.sm < 90 || info.sm >= 120) GTEST_SKIP() << "needs sm_90 to sm_119";
+  if (!info.libraries.contains(std::string(kCudnn)) && !GpuIsRequired())
+    GTEST_SKIP() << "needs cuDNN";
   Random random(4);
   std::set<int64_t> workspaces;
   for (const auto& [queries, keys] :
@@ -113,8 +121,7 @@ TEST_P(DenseCallTest, CudnnServesManyLengthsWithOnePlan) {
         .output = memory.Poisoned(DType::kBF16, operands[0].shape()),
         .options = {
             .scale = 0.5, .causal = true, .kernel = std::string(kCudnnPadded)}};
-    if (const auto bytes = WorkspaceBytes(*device(), arguments); !bytes.ok())
-      GTEST_SKIP() << bytes.status().message();
+    ASSERT_EQ(Must(PlanAttention(*device(), arguments)).kernel(), kCudnnPadded);
     const CallContext context = ContextFor(memory, arguments);
     workspaces.insert(context.workspace_bytes);
     ASSERT_OK(Attend(*device(), arguments, context));
@@ -163,6 +170,31 @@ TEST_P(DenseCallTest, LinearStepsContinueAPromptInPlace) {
     }
     EXPECT_TRUE(Near(memory.Get(whole.output), expected, 4e-3))
         << whole.options.kernel;
+  }
+}
+
+TEST_P(DenseCallTest, AKeyThatScoresMinusInfinityIsHidden) {
+  Random random(5);
+  std::array operands = {
+      Tensor::FromDoubles(DType::kF32, {1, 1, 70, 32}, {0.3}),
+      random.Values(DType::kF32, {1, 1, 70, 32}),
+      random.Values(DType::kF32, {1, 1, 70, 32})};
+  operands[1].SetDouble(0, -INFINITY);
+  const Array expected = Must(reference::Attend(
+      {}, std::array{Array::From(operands[0]), Array::From(operands[1]),
+                     Array::From(operands[2])}));
+  ASSERT_TRUE(std::isfinite(expected.values[0]));
+  DeviceTensors memory(*device());
+  const FlashArguments base{
+      .query = memory.Put(operands[0]),
+      .key = memory.Put(operands[1]),
+      .value = memory.Put(operands[2]),
+      .output = memory.Poisoned(DType::kF32, expected.shape)};
+  for (FlashArguments& arguments : ByEachKernel(base)) {
+    arguments.output = memory.Poisoned(DType::kF32, expected.shape);
+    ASSERT_OK(Attend(*device(), arguments, ContextFor(memory, arguments)));
+    EXPECT_TRUE(Near(memory.Get(arguments.output), expected, 2e-5))
+        << arguments.options.kernel;
   }
 }
 

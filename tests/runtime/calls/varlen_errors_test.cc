@@ -93,6 +93,8 @@ std::vector<Mistake> IndexMistakes() {
            "kvcache_start[1][2] is -1, but the request has 5 keys"),
       With(Paged, kKvcacheStart, Ints({5, 0, -1, -1, 1, 2, 3, 1}, {2, 4}),
            "names block 1 twice for request 1"),
+      With(Paged, kKvcacheStart, Ints({5, 3, -1, -1, 1, 2, 3, -1}, {2, 4}),
+           "two requests append to block 3"),
   };
 }
 
@@ -120,21 +122,59 @@ TEST_P(VarlenErrorsTest, TheCasesAreRightUntilChanged) {
 }
 
 TEST_P(VarlenErrorsTest, BadIndicesAreRefusedAndNothingIsWritten) {
-  for (const Mistake& mistake : IndexMistakes()) {
-    VarlenCase c = mistake.start();
-    mistake.make(c);
-    VarlenArguments a = memory().ArgumentsFor(c);
-    a.out_present_key = memory().Poisoned(a.past_key.dtype, a.past_key.shape);
-    const std::vector<std::string> before = Snapshot(a);
-    CallContext context = memory().ContextFor(a);
-    const absl::Status returned =
-        GroupQueryAttentionVarlen(*device(), a, context);
-    EXPECT_EQ(returned.code(), absl::StatusCode::kInvalidArgument);
-    EXPECT_ERROR(returned, mistake.message);
-    context.index_errors = IndexErrors::kDeferred;
-    EXPECT_OK(GroupQueryAttentionVarlen(*device(), a, context));
-    EXPECT_ERROR(ReadVarlenStatus(*device(), context), mistake.message);
-    EXPECT_EQ(Snapshot(a), before) << mistake.message;
+  for (const bool copies : {false, true}) {
+    for (const Mistake& mistake : IndexMistakes()) {
+      VarlenCase c = mistake.start();
+      mistake.make(c);
+      VarlenArguments a = memory().ArgumentsFor(c);
+      if (copies)
+        a.out_present_key =
+            memory().Poisoned(a.past_key.dtype, a.past_key.shape);
+      const std::vector<std::string> before = Snapshot(a);
+      CallContext context = memory().ContextFor(a);
+      const absl::Status returned =
+          GroupQueryAttentionVarlen(*device(), a, context);
+      EXPECT_EQ(returned.code(), absl::StatusCode::kInvalidArgument);
+      EXPECT_ERROR(returned, mistake.message);
+      context.index_errors = IndexErrors::kDeferred;
+      EXPECT_OK(GroupQueryAttentionVarlen(*device(), a, context));
+      EXPECT_ERROR(ReadVarlenStatus(*device(), context), mistake.message);
+      EXPECT_EQ(Snapshot(a), before) << mistake.message;
+    }
+  }
+}
+
+// Requests of 1 to 9 new tokens on two shared blocks of 4, then blocks of their
+// own.
+TEST_P(VarlenErrorsTest, RequestsShareOnlyTheBlocksThatTheyDoNotAppendTo) {
+  constexpr int64_t kRequests = 9;
+  constexpr int64_t kEntries = 5;
+  Random random(3);
+  VarlenCase c{random.Values(DType::kF16, {45, 1, 4})};
+  std::vector<std::pair<int64_t, int64_t>> lengths;
+  Extents table;
+  for (int64_t b = 0; b < kRequests; ++b) {
+    lengths.emplace_back(b + 1, 8 + b % 4 + b + 1);
+    table.insert(table.end(), {0, 1, 2 + 3 * b, 3 + 3 * b, 4 + 3 * b});
+  }
+  c.SetLengths(lengths);
+  c.inputs[kKey] = c.inputs[kValue] = random.Values(DType::kF16, {45, 1, 4});
+  c.inputs[kPastKey] = c.inputs[kPastValue] =
+      random.Values(DType::kF16, {29, 4, 1, 4});
+  c.inputs[kKvcacheStart] = Ints(table, {kRequests, kEntries});
+  EXPECT_TRUE(c.Accepts(memory().Run(memory().ArgumentsFor(c))));
+  for (int64_t b = 1; b < kRequests; ++b) {
+    for (int64_t entry = 2; 4 * entry < lengths[b].second; ++entry) {
+      Extents shared = table;
+      shared[b * kEntries + entry] = 2;
+      c.inputs[kKvcacheStart] = Ints(shared, {kRequests, kEntries});
+      const VarlenArguments a = memory().ArgumentsFor(c);
+      const std::vector<std::string> before = Snapshot(a);
+      EXPECT_ERROR(
+          GroupQueryAttentionVarlen(*device(), a, memory().ContextFor(a)),
+          "two requests append to block 2");
+      EXPECT_EQ(Snapshot(a), before);
+    }
   }
 }
 

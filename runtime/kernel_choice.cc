@@ -1,0 +1,98 @@
+#include "graft/runtime/kernel_choice.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+
+#include "graft/backends/catalog.h"
+#include "graft/ir/support/status.h"
+#include "graft/passes/gate.h"
+
+namespace graft {
+namespace {
+
+// At the largest sizes, which are those that the backend plans for.
+AttentionProblem ProblemOfStep(const Step& step, const Attention& op,
+                               const Program& program) {
+  std::vector<Type> types;
+  types.reserve(step.inputs.size());
+  for (const View& view : step.inputs)
+    types.push_back({view.dtype, view.shape});
+  AttentionProblem problem = DescribeProblem(op, types);
+  problem.ranges = program.symbols;
+  for (const auto& [name, range] : program.symbols)
+    problem.typical[name] = range.max;
+  return problem;
+}
+
+absl::Status TakeNextKernel(const Step& step, Attention& op,
+                            const Program& program, const Device& device,
+                            std::span<const KernelEnvelope> kernels) {
+  absl::Status status;
+  for (const Admission& next :
+       RankKernels(ProblemOfStep(step, op, program), kernels, device.info())) {
+    op.kernel = next.kernel;
+    status = device.Accepts(step, program);
+    if (!IsRefusal(status)) return status;
+  }
+  return Unavailable("no kernel takes it. {}", Message(status));
+}
+
+std::string ReplacementText(const Replacement& replacement) {
+  return fmt::format("{} runs in place of {}: {}", replacement.kernel,
+                     replacement.refused, replacement.cause);
+}
+
+// A site's attention op bears its name, with a suffix if another node did too.
+bool IsOfSite(std::string_view label, std::string_view site) {
+  label.remove_prefix(std::min(label.find_first_not_of("%\""), label.size()));
+  return label.starts_with(site) &&
+         label.find_first_of(" \".", site.size()) == site.size();
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<Replacement>> SettleKernels(Program& program,
+                                                       const Device& device) {
+  const std::vector<KernelEnvelope> kernels = BuiltinKernels();
+  std::vector<Replacement> replacements;
+  for (Step& step : program.steps) {
+    auto* op = std::get_if<Attention>(&step.op);
+    if (op == nullptr ||
+        std::ranges::none_of(kernels, [&](const KernelEnvelope& kernel) {
+          return kernel.name == op->kernel && !kernel.library.empty();
+        }))
+      continue;
+    const absl::Status answer = device.Accepts(step, program);
+    if (answer.ok()) continue;
+    const std::string refused = op->kernel;
+    GRAFT_RETURN_IF_ERROR(
+        In(step.label, IsRefusal(answer)
+                           ? TakeNextKernel(step, *op, program, device, kernels)
+                           : answer));
+    replacements.push_back({step.label, refused, op->kernel, Message(answer)});
+  }
+  if (!replacements.empty()) {
+    spdlog::warn("{}, one of {} such sites: {}", replacements[0].label,
+                 replacements.size(), ReplacementText(replacements[0]));
+  }
+  return replacements;
+}
+
+void AmendRemarks(std::span<const Replacement> replacements,
+                  std::string_view phase, std::vector<Remark>& remarks) {
+  for (const Replacement& replacement : replacements) {
+    for (Remark& remark : remarks) {
+      if (!IsOfSite(replacement.label, remark.node)) continue;
+      for (PhaseOutcome& outcome : remark.phases) {
+        if (outcome.phase != phase || outcome.kernel != replacement.refused)
+          continue;
+        outcome.kernel = replacement.kernel;
+        outcome.decision.text = ReplacementText(replacement);
+        outcome.fused_us.reset();
+      }
+    }
+  }
+}
+
+}  // namespace graft
