@@ -14,7 +14,7 @@
 namespace graft {
 
 struct Program;  // lowering/program.h
-struct Step;
+struct Instruction;
 
 // Queues some work.
 using Queued = std::function<absl::Status()>;
@@ -30,10 +30,11 @@ class Executable {
   virtual absl::Status Wait() = 0;
   // How often the launches were recorded for replay (as a CUDA graph).
   virtual int64_t recordings() const { return 0; }
-  // The microseconds that each step adds to a run. It runs the steps many
-  // times, but none that commits.
+  // The microseconds that each instruction adds to a run. It runs the
+  // instructions many times, but none that commits.
   virtual absl::StatusOr<std::vector<double>> Profile(const SymbolValues&) {
-    return absl::UnimplementedError("only a GPU's steps can be profiled");
+    return absl::UnimplementedError(
+        "only a GPU's instructions can be profiled");
   }
 };
 
@@ -89,9 +90,9 @@ class Device {
   // A way to queue `work` again and again. A GPU records it now as a graph.
   virtual absl::StatusOr<Queued> Record(const Queued& work) { return work; }
 
-  // Whether the kernel that a step of `program` names takes it; if not, a
-  // Refusal.
-  virtual absl::Status Accepts(const Step&, const Program&) const {
+  // Whether the kernel that an instruction of `program` names takes it; if not,
+  // a Refusal.
+  virtual absl::Status Accepts(const Instruction&, const Program&) const {
     return absl::OkStatus();
   }
   // `buffers` holds the address of each buffer of `program`, which must outlive

@@ -21,18 +21,18 @@ constexpr int64_t kMaxReadBytes = int64_t{2} << 30;
 
 // What a launch reads of the weights and the caches. Of a table, a gather reads
 // only some rows, which are left out.
-int64_t BytesOf(const Step& step, const Program& program,
+int64_t BytesOf(const Instruction& instruction, const Program& program,
                 const SymbolValues& sizes) {
   std::set<size_t> tables;
-  if (std::holds_alternative<Gather>(step.op)) tables = {0, 1};
-  if (const auto* fused = std::get_if<FusedRegion>(&step.op)) {
+  if (std::holds_alternative<Gather>(instruction.op)) tables = {0, 1};
+  if (const auto* fused = std::get_if<FusedRegion>(&instruction.op)) {
     for (const Node& node : fused->region.nodes) {
       if (node.Is<Gather>()) tables.insert(fused->PositionOf(node.operands[0]));
     }
   }
   std::map<int, int64_t> of_buffer;
-  for (size_t i = 0; i < step.inputs.size(); ++i) {
-    const View& view = step.inputs[i];
+  for (size_t i = 0; i < instruction.inputs.size(); ++i) {
+    const View& view = instruction.inputs[i];
     const BufferPlan::Kind kind = program.buffers[view.buffer].kind;
     if (tables.contains(i) || kind == BufferPlan::Kind::kScratch ||
         (kind == BufferPlan::Kind::kExternal &&
@@ -51,14 +51,15 @@ int64_t BytesOf(const Step& step, const Program& program,
 }
 
 // The same for the launches that do the same work in each layer.
-std::string KernelOf(const Step& step) {
-  const auto* fused = std::get_if<FusedRegion>(&step.op);
+std::string KernelOf(const Instruction& instruction) {
+  const auto* fused = std::get_if<FusedRegion>(&instruction.op);
   if (fused == nullptr) {
-    return fmt::format("{} {}", step.label.substr(step.label.rfind(' ') + 1),
-                       ToString(step.output.shape));
+    return fmt::format(
+        "{} {}", instruction.label.substr(instruction.label.rfind(' ') + 1),
+        ToString(instruction.output.shape));
   }
   if (fused->kind == Fused::Kind::kChain)
-    return "chain " + ToString(step.output.shape);
+    return "chain " + ToString(instruction.output.shape);
   if (fused->kind == Fused::Kind::kAppend)
     return fmt::format("append and {}", fused->attention.kernel);
   const Region& region = fused->region;
@@ -148,14 +149,14 @@ absl::StatusOr<StepResult> MeasureStep(int gpu, const Graph& model,
     for (Tokens& sequence : timed.sequences) sequence.resize(result.context);
     GRAFT_ASSIGN_OR_RETURN(times, runner->ProfileLastStep(timed.sequences));
   }
-  times.resize(program.steps.size());
+  times.resize(program.instructions.size());
   for (size_t i = 0; i < times.size(); ++i) {
-    const std::string name = KernelOf(program.steps[i]);
+    const std::string name = KernelOf(program.instructions[i]);
     auto kernel = std::ranges::find(result.kernels, name, &KernelProfile::name);
     if (kernel == result.kernels.end())
       kernel = result.kernels.insert(kernel, {name});
     const int64_t bytes =
-        BytesOf(program.steps[i], program,
+        BytesOf(program.instructions[i], program,
                 {{kPastSymbol, result.context - 1}, {kNewSymbol, 1}});
     ++kernel->launches;
     kernel->time += times[i];

@@ -1,4 +1,5 @@
-// Lowers the region of each fused step onto that step's own views.
+// Lowers the region of each fused instruction onto that instruction's own
+// views.
 #include "graft/ir/support/status.h"
 #include "graft/lowering/lowering.h"
 #include "graft/lowering/memory_plan.h"
@@ -26,43 +27,47 @@ absl::Status AddRegion(const Region& region, std::span<const View> inputs,
     program.buffers.push_back(std::move(inner.buffers[buffers.size()]));
     buffers.push_back(static_cast<int>(program.buffers.size() - 1));
   }
-  for (Step& step : inner.steps) {
-    step.output.buffer = buffers[step.output.buffer];
-    for (View& view : step.inputs) view.buffer = buffers[view.buffer];
-    program.steps.push_back(std::move(step));
+  for (Instruction& instruction : inner.instructions) {
+    instruction.output.buffer = buffers[instruction.output.buffer];
+    for (View& view : instruction.inputs) view.buffer = buffers[view.buffer];
+    program.instructions.push_back(std::move(instruction));
   }
   return absl::OkStatus();
 }
 
-absl::Status AddAppend(const Step& step, const FusedRegion& fused,
+absl::Status AddAppend(const Instruction& instruction, const FusedRegion& fused,
                        Program& program) {
   const auto operands =
-      step.inputs.begin() + std::ssize(fused.region.parameters());
-  Step attention{
-      fused.attention, step.label, {operands, step.inputs.end()}, step.output};
+      instruction.inputs.begin() + std::ssize(fused.region.parameters());
+  Instruction attention{fused.attention,
+                        instruction.label,
+                        {operands, instruction.inputs.end()},
+                        instruction.output};
   View& query = attention.inputs[0];
   query.buffer = static_cast<int>(program.buffers.size());
   program.buffers.push_back(
       {.bytes = ElementCount(query.shape).offset() * SizeOf(query.dtype)});
-  GRAFT_RETURN_IF_ERROR(AddRegion(
-      fused.region, {step.inputs.begin(), operands},
-      std::array{query, step.more_outputs[0], step.more_outputs[1]}, program));
-  program.steps.push_back(std::move(attention));
+  GRAFT_RETURN_IF_ERROR(AddRegion(fused.region,
+                                  {instruction.inputs.begin(), operands},
+                                  std::array{query, instruction.more_outputs[0],
+                                             instruction.more_outputs[1]},
+                                  program));
+  program.instructions.push_back(std::move(attention));
   return absl::OkStatus();
 }
 
 }  // namespace
 
 absl::StatusOr<Program> ExpandRegions(Program program) {
-  for (Step& step : std::exchange(program.steps, {})) {
-    const auto* fused = std::get_if<FusedRegion>(&step.op);
+  for (Instruction& instruction : std::exchange(program.instructions, {})) {
+    const auto* fused = std::get_if<FusedRegion>(&instruction.op);
     if (fused == nullptr) {
-      program.steps.push_back(std::move(step));
+      program.instructions.push_back(std::move(instruction));
     } else if (fused->kind == Fused::Kind::kAppend) {
-      GRAFT_RETURN_IF_ERROR(AddAppend(step, *fused, program));
+      GRAFT_RETURN_IF_ERROR(AddAppend(instruction, *fused, program));
     } else {
-      GRAFT_RETURN_IF_ERROR(
-          AddRegion(fused->region, step.inputs, step.Outputs(), program));
+      GRAFT_RETURN_IF_ERROR(AddRegion(fused->region, instruction.inputs,
+                                      instruction.Outputs(), program));
     }
   }
   GRAFT_RETURN_IF_ERROR(PlanMemory(program));

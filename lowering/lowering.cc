@@ -197,13 +197,13 @@ class Lowerer {
                : NewScratch(node_->types[result]);
   }
 
-  View Emit(StepOp op, std::vector<View> inputs, const View& output,
+  View Emit(InstructionOp op, std::vector<View> inputs, const View& output,
             std::vector<View> more_outputs = {}) {
     if (ElementCount(output.shape) == 0) return output;
-    program_.steps.push_back({std::move(op), node_->ToString(),
-                              std::move(inputs), output, false,
-                              std::move(more_outputs)});
-    for (const View& view : program_.steps.back().Views())
+    program_.instructions.push_back({std::move(op), node_->ToString(),
+                                     std::move(inputs), output, false,
+                                     std::move(more_outputs)});
+    for (const View& view : program_.instructions.back().Views())
       checks_.NoteSymbols(view.offset);
     return output;
   }
@@ -331,8 +331,9 @@ class Lowerer {
     return Emit(op, Operands(), NewResult());
   }
 
-  // Where a step can turn `operand` into `result`: in the operand's own memory
-  // if the result is wanted there and nothing else reads it, or else in a copy.
+  // Where an instruction can turn `operand` into `result`: in the operand's own
+  // memory if the result is wanted there and nothing else reads it, or else in
+  // a copy.
   View ToUpdate(Value operand, int result) {
     const View& view = ViewOf(operand);
     const bool in_place = Destination(result) != nullptr &&
@@ -371,7 +372,7 @@ class Lowerer {
     std::vector<View> inputs = Operands();
     std::vector<View> results = {NewResult()};
     for (int result = 1; result < std::ssize(node_->types); ++result) {
-      // A step with an empty output does not run.
+      // An instruction with an empty output does not run.
       Require(Max(inputs[0].shape[2] - 1, inputs[1].shape[2] * -1),
               "keys cannot be added to the state without a query");
       results.push_back(ToUpdate(node_->operands[2 + result], result));
@@ -420,10 +421,10 @@ class Lowerer {
                              wanted);
       }
     }
-    const size_t first = program_.steps.size();
+    const size_t first = program_.instructions.size();
     for (const auto& [from, to] : commits) Copy(from, to);
-    for (size_t i = first; i < program_.steps.size(); ++i)
-      program_.steps[i].commits = true;
+    for (size_t i = first; i < program_.instructions.size(); ++i)
+      program_.instructions[i].commits = true;
   }
 
   const Graph& graph_;

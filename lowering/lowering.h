@@ -26,11 +26,12 @@ struct LoweringOptions {
   std::vector<SizeCheck> checks;  // Besides those of the graph's own ops.
 };
 
-// Turns a graph without Branches into steps, and lays out their scratch memory.
+// Turns a graph without Branches into instructions, and lays out their scratch
+// memory.
 absl::StatusOr<Program> Lower(const Graph& graph,
                               const LoweringOptions& options);
 
-// The same work, with the ops of its region in place of each fused step.
+// The same work, with the ops of its region in place of each fused instruction.
 absl::StatusOr<Program> ExpandRegions(Program program);
 
 }  // namespace graft

@@ -60,15 +60,16 @@ int64_t Padded(const BufferPlan& buffer) {
 
 absl::Status PlanMemory(Program& program) {
   std::vector<size_t> last_use(program.buffers.size());
-  for (size_t i = 0; i < program.steps.size(); ++i) {
-    for (const View& view : program.steps[i].Views()) last_use[view.buffer] = i;
+  for (size_t i = 0; i < program.instructions.size(); ++i) {
+    for (const View& view : program.instructions[i].Views())
+      last_use[view.buffer] = i;
   }
   Arena arena;
   std::vector<bool> placed(program.buffers.size());
-  std::vector<std::vector<int>> released_after(program.steps.size());
-  for (size_t i = 0; i < program.steps.size(); ++i) {
-    const Step& step = program.steps[i];
-    for (const View& output : step.Outputs()) {
+  std::vector<std::vector<int>> released_after(program.instructions.size());
+  for (size_t i = 0; i < program.instructions.size(); ++i) {
+    const Instruction& instruction = program.instructions[i];
+    for (const View& output : instruction.Outputs()) {
       const int id = output.buffer;
       BufferPlan& buffer = program.buffers[id];
       if (buffer.kind != BufferPlan::Kind::kScratch || placed[id]) continue;
@@ -76,7 +77,7 @@ absl::Status PlanMemory(Program& program) {
         return ResourceExhausted(
             "{}: a result of shape {} is too large to plan for; bound its "
             "sizes",
-            step.label, ToString(output.shape));
+            instruction.label, ToString(output.shape));
       }
       buffer.arena_offset = arena.Take(Padded(buffer));
       placed[id] = true;

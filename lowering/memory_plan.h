@@ -9,7 +9,7 @@ inline constexpr int64_t kBufferAlignment = 256;
 inline constexpr int64_t kMaxBufferBytes = int64_t{1} << 42;
 
 // Gives each scratch buffer a place in one arena. Buffers that are never in use
-// at the same step may share it.
+// at the same instruction may share it.
 absl::Status PlanMemory(Program& program);
 
 }  // namespace graft

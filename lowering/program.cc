@@ -5,13 +5,13 @@
 
 namespace graft {
 
-std::vector<View> Step::Outputs() const {
+std::vector<View> Instruction::Outputs() const {
   std::vector<View> views = {output};
   views.insert(views.end(), more_outputs.begin(), more_outputs.end());
   return views;
 }
 
-std::vector<View> Step::Views() const {
+std::vector<View> Instruction::Views() const {
   std::vector<View> views = Outputs();
   views.insert(views.begin(), inputs.begin(), inputs.end());
   return views;

@@ -1,4 +1,4 @@
-// What a backend runs: a list of steps over views of buffers.
+// What a backend runs: a list of instructions over views of buffers.
 #pragma once
 
 #include <optional>
@@ -13,7 +13,7 @@ namespace graft {
 
 // What is left once layout ops have become views. Backends visit it without a
 // catch-all, so an op that one of them lacks fails to compile.
-using StepOp =
+using InstructionOp =
     std::variant<Reshape, Size, Iota, Cast, Elementwise, Gather, Scatter, TopK,
                  Reduce, CumSum, Softmax, MatMul, Attention, VarlenAttention,
                  LinearAttention, Sample, FusedRegion>;
@@ -37,8 +37,8 @@ using StepOp =
 //                                  outputs its results. With attention, that
 //                                  op's operands follow, the query being only a
 //                                  shape, and its result is the first output.
-struct Step {
-  StepOp op;
+struct Instruction {
+  InstructionOp op;
   std::string label;
   std::vector<View> inputs;
   View output;
@@ -72,7 +72,7 @@ struct LiveSymbol {
 struct Program {
   // The external buffers come first, under the caller's numbers.
   std::vector<BufferPlan> buffers;
-  std::vector<Step> steps;
+  std::vector<Instruction> instructions;
   int64_t arena_bytes = 0;
   SymbolRanges symbols;  // Every symbol that the program uses.
   std::optional<LiveSymbol> live;

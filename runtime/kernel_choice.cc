@@ -12,11 +12,11 @@ namespace graft {
 namespace {
 
 // At the largest sizes, which are those that the backend plans for.
-AttentionProblem ProblemOfStep(const Step& step, const Attention& op,
-                               const Program& program) {
+AttentionProblem ProblemOfStep(const Instruction& instruction,
+                               const Attention& op, const Program& program) {
   std::vector<Type> types;
-  types.reserve(step.inputs.size());
-  for (const View& view : step.inputs)
+  types.reserve(instruction.inputs.size());
+  for (const View& view : instruction.inputs)
     types.push_back({view.dtype, view.shape});
   AttentionProblem problem = DescribeProblem(op, types);
   problem.ranges = program.symbols;
@@ -25,14 +25,14 @@ AttentionProblem ProblemOfStep(const Step& step, const Attention& op,
   return problem;
 }
 
-absl::Status TakeNextKernel(const Step& step, Attention& op,
+absl::Status TakeNextKernel(const Instruction& instruction, Attention& op,
                             const Program& program, const Device& device,
                             std::span<const KernelEnvelope> kernels) {
   absl::Status status;
-  for (const Admission& next :
-       RankKernels(ProblemOfStep(step, op, program), kernels, device.info())) {
+  for (const Admission& next : RankKernels(
+           ProblemOfStep(instruction, op, program), kernels, device.info())) {
     op.kernel = next.kernel;
-    status = device.Accepts(step, program);
+    status = device.Accepts(instruction, program);
     if (!IsRefusal(status)) return status;
   }
   return Unavailable("no kernel takes it. {}", Message(status));
@@ -56,21 +56,23 @@ absl::StatusOr<std::vector<Replacement>> SettleKernels(Program& program,
                                                        const Device& device) {
   const std::vector<KernelEnvelope> kernels = BuiltinKernels();
   std::vector<Replacement> replacements;
-  for (Step& step : program.steps) {
-    auto* op = std::get_if<Attention>(&step.op);
+  for (Instruction& instruction : program.instructions) {
+    auto* op = std::get_if<Attention>(&instruction.op);
     if (op == nullptr ||
         std::ranges::none_of(kernels, [&](const KernelEnvelope& kernel) {
           return kernel.name == op->kernel && !kernel.library.empty();
         }))
       continue;
-    const absl::Status answer = device.Accepts(step, program);
+    const absl::Status answer = device.Accepts(instruction, program);
     if (answer.ok()) continue;
     const std::string refused = op->kernel;
     GRAFT_RETURN_IF_ERROR(
-        In(step.label, IsRefusal(answer)
-                           ? TakeNextKernel(step, *op, program, device, kernels)
-                           : answer));
-    replacements.push_back({step.label, refused, op->kernel, Message(answer)});
+        In(instruction.label,
+           IsRefusal(answer)
+               ? TakeNextKernel(instruction, *op, program, device, kernels)
+               : answer));
+    replacements.push_back(
+        {instruction.label, refused, op->kernel, Message(answer)});
   }
   if (!replacements.empty()) {
     spdlog::warn("{}, one of {} such sites: {}", replacements[0].label,

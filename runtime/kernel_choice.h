@@ -7,16 +7,16 @@
 
 namespace graft {
 
-// A kernel that runs in place of one that refused a step.
+// A kernel that runs in place of one that refused an instruction.
 struct Replacement {
-  std::string label;  // The step's.
+  std::string label;  // The instruction's.
   std::string refused;
   std::string kernel;
   std::string cause;
 };
 
-// Asks the device about each step whose kernel is a library's. One that is
-// refused gets the next kernel of the gate's list, and a warning in the log.
+// Asks the device about each instruction whose kernel is a library's. One that
+// is refused gets the next kernel of the gate's list, and a warning in the log.
 absl::StatusOr<std::vector<Replacement>> SettleKernels(Program& program,
                                                        const Device& device);
 

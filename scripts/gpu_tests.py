@@ -23,7 +23,7 @@ from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[1]
 RECORD = ROOT / "tests/gpu_record.json"
-CUDA_FOLDERS = ("backends/calls", "backends/cuda")
+CUDA_FOLDERS = ("backends/calls", "backends/cuda", "fusions")
 # The slowest come first, so that the cores finish together.
 PROGRAMS = (
     "backends_test",
@@ -45,6 +45,7 @@ SANITIZED = {
         "OpsTest.StructuralOps*/cuda",
         "SampleTest.PicksWhat*/cuda",
         "VarlenTest.RandomDirectCalls*/cuda",
+        "WeightedSumTest.MatchesTheReference/cuda",
     ),
     "racecheck": (
         "AttentionTest.SinkCountsOnce*/cuda",
@@ -53,6 +54,7 @@ SANITIZED = {
         "LinearAttentionTest.NormaliserSurvives*/cuda",
         "SampleTest.TiesAndSpecialValues/cuda",
         "VarlenTest.WindowAndKeptPrefix/cuda",
+        "WeightedSumTest.MatchesTheReference/cuda",
     ),
 }
 # Racecheck reports hazards inside cuDNN's own kernels, and can itself fail with

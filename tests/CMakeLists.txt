@@ -47,6 +47,8 @@ if(ENABLE_RAPIDCHECK)
   target_link_libraries(library_test PRIVATE rapidcheck)
 endif()
 if(GRAFT_HAVE_CUDA)
+  set_source_files_properties(${fusion_tests} PROPERTIES
+                              COMPILE_DEFINITIONS GRAFT_HAVE_CUDA)
   target_sources(calls_test PRIVATE backends/cuda/candidates_test.cc
     backends/cuda/varlen_stream_test.cc backends/cuda/workspace_test.cc)
   graft_test(compiler_test runtime backends/cuda/compiler_test.cc

@@ -42,7 +42,7 @@ struct Limits {
   int positions = 0;  // Rows of the rotary tables.
 };
 
-// A fault with `step` 1 unless the rule holds.
+// A fault with `instruction` 1 unless the rule holds.
 inline Fault Require(bool holds, Rule rule, Int64 index, Int64 extent,
                      Int64 where) {
   return holds ? Fault{} : Fault{1, rule, index, extent, where};
@@ -52,7 +52,7 @@ inline Fault FirstOf(const Fault& a) { return a; }
 
 template <class... Rest>
 Fault FirstOf(const Fault& a, const Rest&... rest) {
-  return a.step != 0 ? a : FirstOf(rest...);
+  return a.instruction != 0 ? a : FirstOf(rest...);
 }
 
 // After these, FindRequest is safe.

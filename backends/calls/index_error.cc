@@ -5,14 +5,15 @@
 
 namespace graft {
 
-absl::Status IndexError(const Step& step, const attention::Fault& fault) {
-  const auto* fused = std::get_if<FusedRegion>(&step.op);
-  if (fused == nullptr && !std::holds_alternative<Gather>(step.op) &&
-      !std::holds_alternative<Scatter>(step.op))
-    return In(step.label, attention::Explain(fault));
+absl::Status IndexError(const Instruction& instruction,
+                        const attention::Fault& fault) {
+  const auto* fused = std::get_if<FusedRegion>(&instruction.op);
+  if (fused == nullptr && !std::holds_alternative<Gather>(instruction.op) &&
+      !std::holds_alternative<Scatter>(instruction.op))
+    return In(instruction.label, attention::Explain(fault));
   return InvalidArgument(
       "{}: index {} is outside an axis of {} entries",
-      fused ? fused->region.nodes[fault.what].ToString() : step.label,
+      fused ? fused->region.nodes[fault.what].ToString() : instruction.label,
       fault.index, fault.extent);
 }
 

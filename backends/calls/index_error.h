@@ -5,7 +5,8 @@
 
 namespace graft {
 
-// The error for an index that a step found out of range.
-absl::Status IndexError(const Step& step, const attention::Fault& fault);
+// The error for an index that an instruction found out of range.
+absl::Status IndexError(const Instruction& instruction,
+                        const attention::Fault& fault);
 
 }  // namespace graft

@@ -52,9 +52,10 @@ struct Table {
   }
 };
 
-// The first bad index that a device met. `step` is 0 while there is none.
+// The first bad index that a device met. `instruction` is 0 while there is
+// none.
 struct Fault {
-  int step = 0;
+  int instruction = 0;
   int what = 0;
   Int64 index = 0;
   Int64 extent = 0;

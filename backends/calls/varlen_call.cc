@@ -228,9 +228,9 @@ absl::StatusOr<VarlenCall> MakeVarlenCall(const VarlenAttention& op,
   return CallMaker(op, operands, outputs, sizes).Make();
 }
 
-absl::StatusOr<VarlenCall> MakeStepCall(const VarlenAttention& op,
-                                        std::span<const TensorRef> operands,
-                                        const TensorRef& output) {
+absl::StatusOr<VarlenCall> MakeInstructionCall(
+    const VarlenAttention& op, std::span<const TensorRef> operands,
+    const TensorRef& output) {
   VarlenOutputs outputs{output};
   if (op.Find(kKey, operands) != nullptr &&
       op.Find(kPastKey, operands) != nullptr) {

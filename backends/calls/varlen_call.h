@@ -39,11 +39,11 @@ absl::StatusOr<VarlenCall> MakeVarlenCall(const VarlenAttention& op,
                                           std::span<const TensorRef> operands,
                                           const VarlenOutputs& outputs);
 
-// The call of a Step, whose requests cover every token and whose past is its
-// present.
-absl::StatusOr<VarlenCall> MakeStepCall(const VarlenAttention& op,
-                                        std::span<const TensorRef> operands,
-                                        const TensorRef& output);
+// The call of an Instruction, whose requests cover every token and whose past
+// is its present.
+absl::StatusOr<VarlenCall> MakeInstructionCall(
+    const VarlenAttention& op, std::span<const TensorRef> operands,
+    const TensorRef& output);
 
 // The error for a broken Rule.
 absl::Status Explain(const Fault& fault);

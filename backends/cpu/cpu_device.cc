@@ -112,7 +112,8 @@ class CpuDevice : public Device {
 
   absl::Status ReadStatus(const void* workspace, Stream) override {
     const auto& fault = *static_cast<const attention::Fault*>(workspace);
-    return fault.step == 0 ? absl::OkStatus() : attention::Explain(fault);
+    return fault.instruction == 0 ? absl::OkStatus()
+                                  : attention::Explain(fault);
   }
 
   absl::Status RmsNorm(const TensorRef& input, const TensorRef& gain,

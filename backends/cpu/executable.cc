@@ -14,11 +14,11 @@
 namespace graft::cpu {
 namespace {
 
-class StepRunner {
+class InstructionRunner {
  public:
-  StepRunner(const Step& step, Inputs in, const TensorRef& out,
-             const SymbolValues& sizes)
-      : step_(step), in_(in), out_(out), sizes_(sizes) {}
+  InstructionRunner(const Instruction& instruction, Inputs in,
+                    const TensorRef& out, const SymbolValues& sizes)
+      : instruction_(instruction), in_(in), out_(out), sizes_(sizes) {}
 
   void operator()(const Reshape&) const { Copy(in_[0], out_); }
   void operator()(const Size& op) const {
@@ -40,8 +40,8 @@ class StepRunner {
 
   void operator()(const VarlenAttention& op) {
     const absl::StatusOr<attention::VarlenCall> packed =
-        attention::MakeStepCall(op, in_, out_);
-    status_ = In(step_.label, packed.status());
+        attention::MakeInstructionCall(op, in_, out_);
+    status_ = In(instruction_.label, packed.status());
     if (packed.ok()) Note(AttendPacked(*packed));
   }
 
@@ -55,17 +55,17 @@ class StepRunner {
 
   void operator()(const FusedRegion&) {
     status_ = Internal("{}: the CPU runs a fused op through ExpandRegions",
-                       step_.label);
+                       instruction_.label);
   }
 
   const absl::Status& status() const { return status_; }
 
  private:
   void Note(const attention::Fault& fault) {
-    if (fault.step != 0) status_ = IndexError(step_, fault);
+    if (fault.instruction != 0) status_ = IndexError(instruction_, fault);
   }
 
-  const Step& step_;
+  const Instruction& instruction_;
   Inputs in_;
   const TensorRef& out_;
   const SymbolValues& sizes_;
@@ -99,29 +99,30 @@ struct Variable {
 class CpuExecutable : public Executable {
  public:
   CpuExecutable(const Program& program, const std::vector<void*>& buffers)
-      : steps_(Relayout(program)) {
+      : instructions_(Relayout(program)) {
     size_t views = 0;
-    for (const Step& step : steps_) views += step.inputs.size() + 1;
+    for (const Instruction& instruction : instructions_)
+      views += instruction.inputs.size() + 1;
     tensors_.reserve(views);  // Variables point into it.
     Index index;
-    for (const Step& step : steps_) {
-      Add(step.output, buffers, index);
-      for (const View& input : step.inputs) Add(input, buffers, index);
+    for (const Instruction& instruction : instructions_) {
+      Add(instruction.output, buffers, index);
+      for (const View& input : instruction.inputs) Add(input, buffers, index);
     }
   }
 
   absl::Status Launch(const SymbolValues& sizes) override {
     for (Variable& variable : variables_) variable.Update(sizes);
     const TensorRef* next = tensors_.data();
-    for (size_t i = 0; i < steps_.size() && fault_.ok(); ++i) {
-      const Step& step = steps_[i];
+    for (size_t i = 0; i < instructions_.size() && fault_.ok(); ++i) {
+      const Instruction& instruction = instructions_[i];
       const TensorRef& output = *next;
-      const Inputs inputs(next + 1, step.inputs.size());
+      const Inputs inputs(next + 1, instruction.inputs.size());
       next += inputs.size() + 1;
       Prefetch(i + 1, next);
       if (output.size() == 0) continue;
-      StepRunner runner(step, inputs, output, sizes);
-      std::visit(runner, step.op);
+      InstructionRunner runner(instruction, inputs, output, sizes);
+      std::visit(runner, instruction.op);
       fault_ = runner.status();
     }
     return absl::OkStatus();
@@ -164,11 +165,11 @@ class CpuExecutable : public Executable {
   // Weights push all of this out of the caches between one launch and the next.
   void Prefetch(size_t index, const TensorRef* tensors) const {
     constexpr int64_t kUsualViews = 3;
-    if (index + 1 >= steps_.size() ||
+    if (index + 1 >= instructions_.size() ||
         tensors_.data() + tensors_.size() - tensors < 2 * kUsualViews)
       return;
-    __builtin_prefetch(&steps_[index + 1].op);
-    __builtin_prefetch(&steps_[index + 1].inputs);
+    __builtin_prefetch(&instructions_[index + 1].op);
+    __builtin_prefetch(&instructions_[index + 1].inputs);
     for (int64_t i = 0; i < kUsualViews; ++i) {
       __builtin_prefetch(tensors[i].shape.data());
       __builtin_prefetch(tensors[i].strides.data());
@@ -176,9 +177,9 @@ class CpuExecutable : public Executable {
     }
   }
 
-  std::vector<Step> steps_;
+  std::vector<Instruction> instructions_;
   std::vector<TensorRef>
-      tensors_;  // Of each step: its output, then its inputs.
+      tensors_;  // Of each instruction: its output, then its inputs.
   std::vector<Variable> variables_;
   absl::Status fault_;
 };

@@ -9,13 +9,13 @@ namespace graft::cpu {
 namespace {
 
 template <class... Ops>
-bool IsOneOf(const Step& step) {
-  return (std::holds_alternative<Ops>(step.op) || ...);
+bool IsOneOf(const Instruction& instruction) {
+  return (std::holds_alternative<Ops>(instruction.op) || ...);
 }
 
-bool IsPointwise(const Step& step) {
-  return IsOneOf<Reshape, Cast, Elementwise>(step) &&
-         step.inputs[0].shape == step.output.shape;
+bool IsPointwise(const Instruction& instruction) {
+  return IsOneOf<Reshape, Cast, Elementwise>(instruction) &&
+         instruction.inputs[0].shape == instruction.output.shape;
 }
 
 // The elements of `from` are to be found in `to`, which has the same shape.
@@ -56,18 +56,19 @@ void Split(View& view, int axis, const Shape& extents) {
                       strides.begin(), strides.end());
 }
 
-// How many leading axes all views of the step share, and can split together.
-int SharedAxes(const Step& step) {
-  if (IsPointwise(step)) return step.output.rank();
-  return IsOneOf<MatMul>(step) ? step.output.rank() - 2 : 0;
+// How many leading axes all views of the instruction share, and can split
+// together.
+int SharedAxes(const Instruction& instruction) {
+  if (IsPointwise(instruction)) return instruction.output.rank();
+  return IsOneOf<MatMul>(instruction) ? instruction.output.rank() - 2 : 0;
 }
 
-// Makes an input of the step read the moved elements. If it cannot, the step is
-// left in no useful state.
-bool Follow(const Move& move, Step& step, size_t input) {
-  View& view = step.inputs[input];
+// Makes an input of the instruction read the moved elements. If it cannot, the
+// instruction is left in no useful state.
+bool Follow(const Move& move, Instruction& instruction, size_t input) {
+  View& view = instruction.inputs[input];
   if (view.offset != move.from.offset) return false;
-  const int shared = SharedAxes(step);
+  const int shared = SharedAxes(instruction);
   std::vector<bool> taken(move.from.rank());
   for (int axis = view.rank() - 1; axis >= 0; --axis) {
     const auto under = AxesUnder(move, view.shape[axis], view.strides[axis]);
@@ -79,8 +80,8 @@ bool Follow(const Move& move, Step& step, size_t input) {
       extents.push_back(move.from.shape[i]);
     }
     if (extents.size() > 1) {
-      for (View& other : step.inputs) Split(other, axis, extents);
-      Split(step.output, axis, extents);
+      for (View& other : instruction.inputs) Split(other, axis, extents);
+      Split(instruction.output, axis, extents);
     }
     for (size_t i = 0; i < under->size(); ++i)
       view.strides[axis + i] = move.to.strides[(*under)[i]];
@@ -94,28 +95,28 @@ class Planner {
  public:
   explicit Planner(const Program& program)
       : program_(program),
-        steps_(program.steps),
+        instructions_(program.instructions),
         readers_(program.buffers.size()),
         writers_(program.buffers.size()) {
-    for (size_t i = 0; i < steps_.size(); ++i) {
-      writers_[steps_[i].output.buffer].push_back(i);
-      for (const View& input : steps_[i].inputs) {
+    for (size_t i = 0; i < instructions_.size(); ++i) {
+      writers_[instructions_[i].output.buffer].push_back(i);
+      for (const View& input : instructions_[i].inputs) {
         readers_[input.buffer].push_back(i);
         // These also write to some of their inputs.
-        if (IsOneOf<VarlenAttention, LinearAttention>(steps_[i]))
+        if (IsOneOf<VarlenAttention, LinearAttention>(instructions_[i]))
           writers_[input.buffer].push_back(i);
       }
     }
   }
 
-  std::vector<Step> Run() {
-    std::vector<Step> kept;
-    for (size_t i = 0; i < steps_.size(); ++i) {
-      if (IsCandidate(steps_[i])) {
+  std::vector<Instruction> Run() {
+    std::vector<Instruction> kept;
+    for (size_t i = 0; i < instructions_.size(); ++i) {
+      if (IsCandidate(instructions_[i])) {
         if (Forward(i)) continue;
-        Compact(steps_[i]);
+        Compact(instructions_[i]);
       }
-      kept.push_back(std::move(steps_[i]));
+      kept.push_back(std::move(instructions_[i]));
     }
     return kept;
   }
@@ -126,21 +127,22 @@ class Planner {
   }
 
   // Also gives a copy's output the shape of its input.
-  bool IsCandidate(Step& step) const {
-    const int buffer = step.output.buffer;
+  bool IsCandidate(Instruction& instruction) const {
+    const int buffer = instruction.output.buffer;
     if (!IsScratch(buffer) || writers_[buffer].size() != 1) return false;
-    if (IsOneOf<Reshape>(step))
-      step.output =
-          step.output.Reshaped(step.inputs[0].shape).value_or(step.output);
-    return IsPointwise(step);
+    if (IsOneOf<Reshape>(instruction))
+      instruction.output =
+          instruction.output.Reshaped(instruction.inputs[0].shape)
+              .value_or(instruction.output);
+    return IsPointwise(instruction);
   }
 
   // Changes all readers of the result, or none.
   bool Redirect(const Move& move) {
-    std::map<size_t, Step> changed;
+    std::map<size_t, Instruction> changed;
     for (const size_t i : readers_[move.from.buffer]) {
-      const auto [entry, added] = changed.try_emplace(i, steps_[i]);
-      Step& reader = entry->second;
+      const auto [entry, added] = changed.try_emplace(i, instructions_[i]);
+      Instruction& reader = entry->second;
       if (!added) continue;
       // A gather reaches past its views, by strides that it finds in another.
       if (!IsOneOf<Reshape, Cast, Elementwise, MatMul>(reader)) return false;
@@ -150,35 +152,37 @@ class Planner {
           return false;
       }
     }
-    for (auto& [i, reader] : changed) steps_[i] = std::move(reader);
+    for (auto& [i, reader] : changed) instructions_[i] = std::move(reader);
     return true;
   }
 
   // Has the readers of a copy read the original, if that stays as it is.
   bool Forward(size_t index) {
-    const Step& step = steps_[index];
-    const View& original = step.inputs[0];
-    if (!IsOneOf<Reshape>(step) || IsScratch(original.buffer)) return false;
-    const std::vector<size_t>& readers = readers_[step.output.buffer];
+    const Instruction& instruction = instructions_[index];
+    const View& original = instruction.inputs[0];
+    if (!IsOneOf<Reshape>(instruction) || IsScratch(original.buffer))
+      return false;
+    const std::vector<size_t>& readers = readers_[instruction.output.buffer];
     const size_t last = readers.empty() ? index : readers.back();
     return std::ranges::none_of(
                writers_[original.buffer],
                [&](size_t i) { return index < i && i <= last; }) &&
-           Redirect({step.output, original});
+           Redirect({instruction.output, original});
   }
 
   // The axes, innermost first, as the input with most axes of its own has them.
-  std::vector<int> OrderOf(const Step& step) const {
+  std::vector<int> OrderOf(const Instruction& instruction) const {
     const auto own_axes = [](const View& view) {
       int count = 0;
       for (int axis = 0; axis < view.rank(); ++axis)
         count += view.shape[axis] != 1 && view.strides[axis] != 0 ? 1 : 0;
       return count;
     };
-    const View& leader = *std::ranges::max_element(step.inputs, {}, own_axes);
+    const View& leader =
+        *std::ranges::max_element(instruction.inputs, {}, own_axes);
     std::vector<int> order(leader.rank());
     std::iota(order.rbegin(), order.rend(), 0);
-    if (own_axes(leader) < own_axes(step.output)) return order;
+    if (own_axes(leader) < own_axes(instruction.output)) return order;
     std::ranges::stable_sort(order, {}, [&](int axis) {
       const int64_t stride = leader.strides[axis].Bounds(program_.symbols).max;
       return stride < 0 ? INT64_MAX : stride;
@@ -186,13 +190,13 @@ class Planner {
     return order;
   }
 
-  void Compact(Step& step) {
-    Step compact = step;
-    for (int axis = 0; axis < step.output.rank(); ++axis) {
+  void Compact(Instruction& instruction) {
+    Instruction compact = instruction;
+    for (int axis = 0; axis < instruction.output.rank(); ++axis) {
       // Where an axis may be empty, one entry of it may not exist.
-      if (step.output.shape[axis].Bounds(program_.symbols).min < 1 ||
+      if (instruction.output.shape[axis].Bounds(program_.symbols).min < 1 ||
           std::ranges::any_of(
-              step.inputs,
+              instruction.inputs,
               [&](const View& input) { return input.strides[axis] != 0; }))
         continue;
       for (View& input : compact.inputs) input.shape[axis] = 1;
@@ -208,24 +212,24 @@ class Planner {
       stride = stride * extent;
       if (extent != 1) reordered |= axis > std::exchange(inner, axis);
     }
-    if (!reordered && compact.output.shape == step.output.shape) return;
-    if (!Redirect({step.output, compact.output})) return;
+    if (!reordered && compact.output.shape == instruction.output.shape) return;
+    if (!Redirect({instruction.output, compact.output})) return;
     const Extents outer_first(order.rbegin(), order.rend());
     for (View& input : compact.inputs) input = input.Transposed(outer_first);
     compact.output = compact.output.Transposed(outer_first);
-    step = std::move(compact);
+    instruction = std::move(compact);
   }
 
   const Program& program_;
-  std::vector<Step> steps_;
-  // The steps that use each buffer, in order.
+  std::vector<Instruction> instructions_;
+  // The instructions that use each buffer, in order.
   std::vector<std::vector<size_t>> readers_;
   std::vector<std::vector<size_t>> writers_;
 };
 
 }  // namespace
 
-std::vector<Step> Relayout(const Program& program) {
+std::vector<Instruction> Relayout(const Program& program) {
   return Planner(program).Run();
 }
 

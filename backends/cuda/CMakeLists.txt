@@ -29,7 +29,7 @@ set(GRAFT_HAVE_CUDA ON CACHE INTERNAL "")
 
 # NVRTC sees the device code, and the headers that it shares with the host.
 file(GLOB kernel_files RELATIVE "${PROJECT_SOURCE_DIR}" CONFIGURE_DEPENDS
-     */*.cuh */launch.h tile/*.h codegen/step_params.h
+     */*.cuh */launch.h tile/*.h codegen/instruction_params.h
      "${PROJECT_SOURCE_DIR}/fusions/*/*.cuh")
 foreach(shared checks linear_params params sample_rules)
   list(APPEND kernel_files backends/calls/${shared}.h)

@@ -4,7 +4,7 @@
 
 #include "graft/backends/calls/index_error.h"
 #include "graft/backends/cuda/codegen/codegen.h"
-#include "graft/backends/cuda/codegen/step_params.h"
+#include "graft/backends/cuda/codegen/instruction_params.h"
 #include "graft/backends/cuda/context/marker.h"
 #include "graft/backends/cuda/flash/varlen.h"
 #include "graft/backends/cuda/launchers.h"
@@ -78,9 +78,9 @@ class CudaDevice : public Device {
   absl::StatusOr<std::unique_ptr<Executable>> Compile(
       const Program& program, std::vector<void*> buffers) override;
 
-  absl::Status Accepts(const Step& step,
+  absl::Status Accepts(const Instruction& instruction,
                        const Program& program) const override {
-    return MakeLauncher(step, program, info(), &cudnn_).status();
+    return MakeLauncher(instruction, program, info(), &cudnn_).status();
   }
 
   absl::StatusOr<KernelPlan> Plan(const KernelCall& call) const override {
@@ -180,12 +180,12 @@ class CudaExecutable : public Executable {
     std::vector<KernelSource> sources;
     int64_t workspace_bytes = 0;
     replayable_ = program_.live.has_value();
-    for (const Step& step : program_.steps) {
+    for (const Instruction& instruction : program_.instructions) {
       Launcher& launcher = launchers_.emplace_back();
       GRAFT_ASSIGN_OR_RETURN(
-          launcher,
-          In(step.label, MakeLauncher(step, program_, device_.gpu().info(),
-                                      device_.cudnn())));
+          launcher, In(instruction.label,
+                       MakeLauncher(instruction, program_, device_.gpu().info(),
+                                    device_.cudnn())));
       workspace_bytes = std::max(workspace_bytes, launcher.workspace_bytes);
       if (launcher.uses_blas) {
         GRAFT_ASSIGN_OR_RETURN(context_.blas, device_.OpenBlas());
@@ -210,7 +210,7 @@ class CudaExecutable : public Executable {
     const Gpu::Scope scope(device_.gpu());
     GRAFT_ASSIGN_OR_RETURN(std::vector<Int64> values, SendSizes(sizes));
     GRAFT_RETURN_IF_ERROR(replayable_ ? Replay(sizes, values)
-                                      : LaunchSteps(sizes));
+                                      : LaunchInstructions(sizes));
     if (live_step_ != 0) values[live_position_] += live_step_;
     on_device_ = std::move(values);
     return absl::OkStatus();
@@ -219,14 +219,15 @@ class CudaExecutable : public Executable {
   absl::Status Wait() override {
     Fault fault;
     GRAFT_RETURN_IF_ERROR(device_.Read(&fault, fault_.get(), sizeof(fault)));
-    if (fault.step == 0) return absl::OkStatus();
+    if (fault.instruction == 0) return absl::OkStatus();
     GRAFT_RETURN_IF_ERROR(device_.Zero(fault_.get(), sizeof(fault)));
-    return IndexError(program_.steps[fault.step - 1], fault);
+    return IndexError(program_.instructions[fault.instruction - 1], fault);
   }
 
   int64_t recordings() const override { return recordings_; }
 
-  // Launches overlap, so a step's time is what it adds to the steps before it.
+  // Launches overlap, so an instruction's time is what it adds to the
+  // instructions before it.
   absl::StatusOr<std::vector<double>> Profile(
       const SymbolValues& sizes) override {
     const Gpu& gpu = device_.gpu();
@@ -234,8 +235,8 @@ class CudaExecutable : public Executable {
     GRAFT_RETURN_IF_ERROR(SendSizes(sizes).status());
     std::vector<double> times;
     double before = 0;
-    for (const Step& step : program_.steps) {
-      if (step.commits) break;
+    for (const Instruction& instruction : program_.instructions) {
+      if (instruction.commits) break;
       GRAFT_ASSIGN_OR_RETURN(const Recording first_steps,
                              gpu.Record(context_.stream, [&] {
                                return LaunchFirst(times.size() + 1, sizes);
@@ -267,30 +268,31 @@ class CudaExecutable : public Executable {
     return values;
   }
 
-  absl::Status LaunchFirst(size_t steps, const SymbolValues& sizes) {
-    for (size_t i = 0; i < steps; ++i) {
-      context_.step = static_cast<int>(i + 1);
+  absl::Status LaunchFirst(size_t instructions, const SymbolValues& sizes) {
+    for (size_t i = 0; i < instructions; ++i) {
+      context_.instruction = static_cast<int>(i + 1);
       context_.kernels = std::span(kernels_).subspan(first_kernel_[i]);
-      GRAFT_RETURN_IF_ERROR(
-          In(program_.steps[i].label, launchers_[i].launch(context_, sizes)));
+      GRAFT_RETURN_IF_ERROR(In(program_.instructions[i].label,
+                               launchers_[i].launch(context_, sizes)));
     }
     return absl::OkStatus();
   }
 
-  absl::Status LaunchSteps(const SymbolValues& sizes) {
+  absl::Status LaunchInstructions(const SymbolValues& sizes) {
     GRAFT_RETURN_IF_ERROR(LaunchFirst(launchers_.size(), sizes));
     if (live_step_ == 0) return absl::OkStatus();
     return device_.gpu().Launch(kernels_.back(), 1,
-                                StepParams{.sizes = context_.sizes},
+                                InstructionParams{.sizes = context_.sizes},
                                 context_.stream, Ordering::kOverlapsPrevious);
   }
 
   absl::Status Replay(const SymbolValues& sizes, std::vector<Int64> fixed) {
     if (live_step_ != 0) fixed[live_position_] = 0;
     if (recording_ == nullptr || fixed != recorded_at_) {
-      GRAFT_ASSIGN_OR_RETURN(
-          recording_, device_.gpu().Record(context_.stream,
-                                           [&] { return LaunchSteps(sizes); }));
+      GRAFT_ASSIGN_OR_RETURN(recording_,
+                             device_.gpu().Record(context_.stream, [&] {
+                               return LaunchInstructions(sizes);
+                             }));
       recorded_at_ = std::move(fixed);
       ++recordings_;
     }

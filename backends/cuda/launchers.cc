@@ -4,7 +4,7 @@
 
 #include "graft/backends/catalog.h"
 #include "graft/backends/cuda/codegen/codegen.h"
-#include "graft/backends/cuda/codegen/step_params.h"
+#include "graft/backends/cuda/codegen/instruction_params.h"
 #include "graft/backends/cuda/libraries/blas.h"
 #include "graft/backends/cuda/planner.h"
 #include "graft/backends/cuda/product/projection.h"
@@ -15,7 +15,7 @@
 namespace graft::cuda {
 namespace {
 
-// Enough rounds of blocks to even out; a larger step loops instead.
+// Enough rounds of blocks to even out; a larger instruction loops instead.
 constexpr int64_t kMaxWaves = 4;
 
 // `dim` for sizing a launch: at its largest over the live symbol's range.
@@ -29,41 +29,43 @@ int64_t Bound(const Dim& dim, const Program& program,
   return dim.Bounds(ranges).max;
 }
 
-StepParams ParamsOf(const Step& step, size_t inputs,
-                    const LaunchContext& context, const ReadAhead& ahead = {}) {
-  static_assert(kMaxFusedInputs <= kMaxStepInputs &&
-                kMaxFusedOutputs <= kMaxStepOutputs);
+InstructionParams ParamsOf(const Instruction& instruction, size_t inputs,
+                           const LaunchContext& context,
+                           const ReadAhead& ahead = {}) {
+  static_assert(kMaxFusedInputs <= kMaxInstructionInputs &&
+                kMaxFusedOutputs <= kMaxInstructionOutputs);
   const auto address = [&](const View& view) {
     return TensorRef{context.buffers[view.buffer], view.dtype}.At(
         view.offset.offset());
   };
-  StepParams params{.outputs = {address(step.output)},
-                    .sizes = context.sizes,
-                    .fault = context.fault,
-                    .step = context.step,
-                    .ahead_bytes = ahead.bytes};
+  InstructionParams params{.outputs = {address(instruction.output)},
+                           .sizes = context.sizes,
+                           .fault = context.fault,
+                           .instruction = context.instruction,
+                           .ahead_bytes = ahead.bytes};
   if (ahead.bytes > 0)
     std::ranges::transform(ahead.starts, params.ahead, address);
-  std::transform(step.inputs.begin(), step.inputs.begin() + inputs,
-                 params.inputs, address);
-  std::transform(step.more_outputs.begin(), step.more_outputs.end(),
-                 params.outputs + 1, address);
+  std::transform(instruction.inputs.begin(),
+                 instruction.inputs.begin() + inputs, params.inputs, address);
+  std::transform(instruction.more_outputs.begin(),
+                 instruction.more_outputs.end(), params.outputs + 1, address);
   return params;
 }
 
-Launcher GeneratedLauncher(GeneratedKernel generated, const Step& step,
+Launcher GeneratedLauncher(GeneratedKernel generated,
+                           const Instruction& instruction,
                            const Program& program,
                            const ReadAhead& ahead = {}) {
-  return {{std::move(generated.source)},
-          [&step, &program, ahead, blocks = generated.blocks](
-              const LaunchContext& context, const SymbolValues& sizes) {
-            const int64_t most = kMaxWaves *
-                                 context.gpu->info().multiprocessors *
-                                 context.kernels[0].blocks_per_multiprocessor;
-            return context.Launch(
-                0, std::clamp<int64_t>(Bound(blocks, program, sizes), 0, most),
-                ParamsOf(step, step.inputs.size(), context, ahead));
-          }};
+  return {
+      {std::move(generated.source)},
+      [&instruction, &program, ahead, blocks = generated.blocks](
+          const LaunchContext& context, const SymbolValues& sizes) {
+        const int64_t most = kMaxWaves * context.gpu->info().multiprocessors *
+                             context.kernels[0].blocks_per_multiprocessor;
+        return context.Launch(
+            0, std::clamp<int64_t>(Bound(blocks, program, sizes), 0, most),
+            ParamsOf(instruction, instruction.inputs.size(), context, ahead));
+      }};
 }
 
 // A tensor as large, and as badly aligned, as the view can be.
@@ -83,40 +85,42 @@ TensorRef WorstCase(const View& view, const SymbolRanges& symbols) {
   return tensor;
 }
 
-std::vector<TensorRef> WorstInputs(const Step& step, const Program& program) {
+std::vector<TensorRef> WorstInputs(const Instruction& instruction,
+                                   const Program& program) {
   std::vector<TensorRef> tensors;
-  tensors.reserve(step.inputs.size());
-  for (const View& view : step.inputs)
+  tensors.reserve(instruction.inputs.size());
+  for (const View& view : instruction.inputs)
     tensors.push_back(WorstCase(view, program.symbols));
   return tensors;
 }
 
-std::vector<TensorRef> Inputs(const Step& step, const LaunchContext& context,
+std::vector<TensorRef> Inputs(const Instruction& instruction,
+                              const LaunchContext& context,
                               const SymbolValues& sizes) {
   std::vector<TensorRef> tensors;
-  tensors.reserve(step.inputs.size());
-  for (const View& view : step.inputs)
+  tensors.reserve(instruction.inputs.size());
+  for (const View& view : instruction.inputs)
     tensors.push_back(view.Resolve(context.buffers, sizes));
   return tensors;
 }
 
 // Keys may follow the live symbol one for one; nothing else of a call may.
-bool FollowsLiveKeys(const Step& step, const Attention& op,
+bool FollowsLiveKeys(const Instruction& instruction, const Attention& op,
                      const std::string& live) {
-  const Dim& keys = step.inputs[1].shape[2];
+  const Dim& keys = instruction.inputs[1].shape[2];
   const bool own_length =
-      op.Find(AttentionInput::kKeyLength, step.inputs) != nullptr;
+      op.Find(AttentionInput::kKeyLength, instruction.inputs) != nullptr;
   if (keys.Uses(live) && (own_length || (keys - Dim::Symbol(live)).Uses(live)))
     return false;
   // A look-up is clamped to the extents that its side has at the launch.
-  const std::vector<View> sides = op.Sides(step.inputs);
+  const std::vector<View> sides = op.Sides(instruction.inputs);
   for (const ScoreTerm& term : op.program) {
     if (term.kind == TermKind::kSide && !term.of.empty() &&
         sides[term.side].Uses(live))
       return false;
   }
-  return !op.offset.Uses(live) && !step.output.Uses(live) &&
-         std::none_of(step.inputs.begin(), step.inputs.end(),
+  return !op.offset.Uses(live) && !instruction.output.Uses(live) &&
+         std::none_of(instruction.inputs.begin(), instruction.inputs.end(),
                       [&](const View& view) { return view.offset.Uses(live); });
 }
 
@@ -127,68 +131,71 @@ bool IsFixed(const View& view) {
 }
 
 template <class Test>
-bool AnyView(const Step& step, Test test) {
-  return test(step.output) ||
-         std::any_of(step.inputs.begin(), step.inputs.end(), test);
+bool AnyView(const Instruction& instruction, Test test) {
+  return test(instruction.output) ||
+         std::any_of(instruction.inputs.begin(), instruction.inputs.end(),
+                     test);
 }
 
-bool UsesLiveSymbol(const Step& step, const Program& program) {
-  return program.live && AnyView(step, [&](const View& view) {
+bool UsesLiveSymbol(const Instruction& instruction, const Program& program) {
+  return program.live && AnyView(instruction, [&](const View& view) {
            return view.Uses(program.live->name);
          });
 }
 
-// Whether one plan of cuDNN's serves the step at all its sizes.
-bool OnePlanServes(const Step& step, const Attention& op,
+// Whether one plan of cuDNN's serves the instruction at all its sizes.
+bool OnePlanServes(const Instruction& instruction, const Attention& op,
                    const Program& program) {
-  if (op.kernel != kCudnnPadded) return !AnyView(step, std::not_fn(IsFixed));
-  const Shape& query = step.inputs[0].shape;
-  const Dim& keys = step.inputs[1].shape[2];
+  if (op.kernel != kCudnnPadded)
+    return !AnyView(instruction, std::not_fn(IsFixed));
+  const Shape& query = instruction.inputs[0].shape;
+  const Dim& keys = instruction.inputs[1].shape[2];
   return query[0].is_constant() && query[1].is_constant() &&
-         step.inputs[1].shape[1].is_constant() &&
-         !UsesLiveSymbol(step, program) &&
+         instruction.inputs[1].shape[1].is_constant() &&
+         !UsesLiveSymbol(instruction, program) &&
          keys.Bounds(program.symbols).min > 0 &&
          (!op.causal || (keys - query[2]).Bounds(program.symbols).min >= 0);
 }
 
-// The attention of a fused step, as a step of its own.
-Step AttentionOf(const Step& step) {
-  const auto* fused = std::get_if<FusedRegion>(&step.op);
-  if (fused == nullptr) return step;
+// The attention of a fused instruction, as an instruction of its own.
+Instruction AttentionOf(const Instruction& instruction) {
+  const auto* fused = std::get_if<FusedRegion>(&instruction.op);
+  if (fused == nullptr) return instruction;
   return {fused->attention,
-          step.label,
-          {step.inputs.begin() + std::ssize(fused->region.parameters()),
-           step.inputs.end()},
-          step.output};
+          instruction.label,
+          {instruction.inputs.begin() + std::ssize(fused->region.parameters()),
+           instruction.inputs.end()},
+          instruction.output};
 }
 
-// The call of a step of any attention op.
-absl::StatusOr<KernelCall> CallOf(const Step& step,
+// The call of an instruction of any attention op.
+absl::StatusOr<KernelCall> CallOf(const Instruction& instruction,
                                   std::span<const TensorRef> inputs,
                                   const TensorRef& output,
                                   const SymbolValues& sizes) {
-  if (const auto* op = std::get_if<Attention>(&step.op))
+  if (const auto* op = std::get_if<Attention>(&instruction.op))
     return KernelCall{attention::MakeCall(*op, inputs, output, sizes),
                       op->kernel};
-  if (const auto* op = std::get_if<LinearAttention>(&step.op))
+  if (const auto* op = std::get_if<LinearAttention>(&instruction.op))
     return KernelCall{attention::MakeCall(*op, inputs, output), op->kernel};
-  const auto& op = std::get<VarlenAttention>(step.op);
+  const auto& op = std::get<VarlenAttention>(instruction.op);
   GRAFT_ASSIGN_OR_RETURN(attention::VarlenCall packed,
-                         attention::MakeStepCall(op, inputs, output));
+                         attention::MakeInstructionCall(op, inputs, output));
   return KernelCall{std::move(packed), op.kernel};
 }
 
 // The call at these sizes. With `live_keys` it is sized for the most keys, and
 // reads their number on the device.
 absl::StatusOr<KernelCall> BindStep(
-    const Step& step, const Program& program, const LaunchContext& context,
-    SymbolValues sizes, const std::optional<LiveSymbol>& live_keys) {
+    const Instruction& instruction, const Program& program,
+    const LaunchContext& context, SymbolValues sizes,
+    const std::optional<LiveSymbol>& live_keys) {
   if (live_keys)
     sizes[live_keys->name] = program.symbols.at(live_keys->name).max;
   GRAFT_ASSIGN_OR_RETURN(
       KernelCall call,
-      CallOf(step, Inputs(step, context, sizes),
-             step.output.Resolve(context.buffers, sizes), sizes));
+      CallOf(instruction, Inputs(instruction, context, sizes),
+             instruction.output.Resolve(context.buffers, sizes), sizes));
   if (!live_keys) return call;
   auto& dense = std::get<attention::Call>(call.of);
   dense.params.key_length = {
@@ -198,26 +205,27 @@ absl::StatusOr<KernelCall> BindStep(
   return call;
 }
 
-absl::StatusOr<Launcher> AttentionLauncher(const Step& whole,
+absl::StatusOr<Launcher> AttentionLauncher(const Instruction& whole,
                                            const Program& program,
                                            const DeviceInfo& gpu,
                                            Cudnn* cudnn) {
-  const Step step = AttentionOf(whole);
+  const Instruction instruction = AttentionOf(whole);
   const bool appends = std::holds_alternative<FusedRegion>(whole.op);
-  GRAFT_ASSIGN_OR_RETURN(KernelCall worst,
-                         CallOf(step, WorstInputs(step, program),
-                                WorstCase(step.output, program.symbols), {}));
+  GRAFT_ASSIGN_OR_RETURN(
+      KernelCall worst,
+      CallOf(instruction, WorstInputs(instruction, program),
+             WorstCase(instruction.output, program.symbols), {}));
   PlanOptions options{
-      .dense = {AnyView(step, std::not_fn(IsFixed)),
+      .dense = {AnyView(instruction, std::not_fn(IsFixed)),
                 appends ? AppendFunctions(whole, program.symbols) : ""}};
-  bool replayable = !UsesLiveSymbol(step, program);
+  bool replayable = !UsesLiveSymbol(instruction, program);
   std::optional<LiveSymbol> live_keys;
-  if (const auto* op = std::get_if<Attention>(&step.op)) {
-    if (OnePlanServes(step, *op, program)) options.cudnn = cudnn;
+  if (const auto* op = std::get_if<Attention>(&instruction.op)) {
+    if (OnePlanServes(instruction, *op, program)) options.cudnn = cudnn;
     replayable =
-        !program.live || FollowsLiveKeys(step, *op, program.live->name);
+        !program.live || FollowsLiveKeys(instruction, *op, program.live->name);
     if (program.live && replayable &&
-        step.inputs[1].shape[2].Uses(program.live->name)) {
+        instruction.inputs[1].shape[2].Uses(program.live->name)) {
       live_keys = program.live;
       // Any address will do, to say that lengths are read on the device.
       attention::Params& p = std::get<attention::Call>(worst.of).params;
@@ -225,14 +233,16 @@ absl::StatusOr<Launcher> AttentionLauncher(const Step& whole,
     }
   }
   GRAFT_ASSIGN_OR_RETURN(Launches plan, PlanLaunches(worst, gpu, options));
-  const auto launch = [&whole, step, &program, queue = plan.queue, live_keys,
+  const auto launch = [&whole, instruction, &program, queue = plan.queue,
+                       live_keys,
                        appends](const LaunchContext& context,
                                 const SymbolValues& sizes) -> absl::Status {
-    GRAFT_ASSIGN_OR_RETURN(const KernelCall call,
-                           BindStep(step, program, context, sizes, live_keys));
+    GRAFT_ASSIGN_OR_RETURN(
+        const KernelCall call,
+        BindStep(instruction, program, context, sizes, live_keys));
     if (!appends) return queue(call, context);
-    const StepParams append =
-        ParamsOf(whole, whole.inputs.size() - step.inputs.size(), context);
+    const InstructionParams append = ParamsOf(
+        whole, whole.inputs.size() - instruction.inputs.size(), context);
     LaunchContext appending = context;
     appending.append = &append;
     return queue(call, appending);
@@ -245,26 +255,29 @@ absl::StatusOr<Launcher> AttentionLauncher(const Step& whole,
 
 }  // namespace
 
-absl::StatusOr<Launcher> MakeLauncher(const Step& step, const Program& program,
+absl::StatusOr<Launcher> MakeLauncher(const Instruction& instruction,
+                                      const Program& program,
                                       const DeviceInfo& gpu, Cudnn* cudnn) {
-  const auto* fused = std::get_if<FusedRegion>(&step.op);
+  const auto* fused = std::get_if<FusedRegion>(&instruction.op);
   if (fused != nullptr && fused->kind == Fused::Kind::kProjection)
-    return GeneratedLauncher(GenerateProjection(step, program, gpu), step,
-                             program, ReadAheadOf(step, program, gpu));
-  if (std::holds_alternative<Attention>(step.op) ||
-      std::holds_alternative<LinearAttention>(step.op) ||
-      std::holds_alternative<VarlenAttention>(step.op) ||
+    return GeneratedLauncher(GenerateProjection(instruction, program, gpu),
+                             instruction, program,
+                             ReadAheadOf(instruction, program, gpu));
+  if (std::holds_alternative<Attention>(instruction.op) ||
+      std::holds_alternative<LinearAttention>(instruction.op) ||
+      std::holds_alternative<VarlenAttention>(instruction.op) ||
       (fused != nullptr && fused->kind == Fused::Kind::kAppend))
-    return AttentionLauncher(step, program, gpu, cudnn);
-  if (std::holds_alternative<Sample>(step.op))
-    return SampleLauncher(step, program);
+    return AttentionLauncher(instruction, program, gpu, cudnn);
+  if (std::holds_alternative<Sample>(instruction.op))
+    return SampleLauncher(instruction, program);
   // cuBLASLt has no bf16 products before sm_80.
   std::optional<BlasProduct> product =
-      step.output.dtype == DType::kBF16 && gpu.sm < 80
+      instruction.output.dtype == DType::kBF16 && gpu.sm < 80
           ? std::nullopt
-          : BlasProduct::For(step, program);
+          : BlasProduct::For(instruction, program);
   if (!product)
-    return GeneratedLauncher(Generate(step, program.symbols), step, program);
+    return GeneratedLauncher(Generate(instruction, program.symbols),
+                             instruction, program);
   return Launcher{.launch =
                       [product = *product](const LaunchContext& context,
                                            const SymbolValues& sizes) mutable {

@@ -1,4 +1,4 @@
-// Turns each step of a program into launches.
+// Turns each instruction of a program into launches.
 #pragma once
 
 #include "graft/backends/cuda/plan/launcher.h"
@@ -7,9 +7,10 @@ namespace graft::cuda {
 
 class Cudnn;
 
-// Without `cudnn` it needs no GPU. `step` and `program` must outlive the
-// result. A Refusal if the kernel that the step names refuses it.
-absl::StatusOr<Launcher> MakeLauncher(const Step& step, const Program& program,
+// Without `cudnn` it needs no GPU. `instruction` and `program` must outlive the
+// result. A Refusal if the kernel that the instruction names refuses it.
+absl::StatusOr<Launcher> MakeLauncher(const Instruction& instruction,
+                                      const Program& program,
                                       const DeviceInfo& gpu,
                                       Cudnn* cudnn = nullptr);
 

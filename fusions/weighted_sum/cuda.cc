@@ -3,8 +3,8 @@
 
 namespace graft::fusions::weighted_sum {
 
-cuda::GeneratedKernel WriteKernel(cuda::StepWriter& writer) {
-  const auto& fused = std::get<FusedRegion>(writer.step().op);
+cuda::GeneratedKernel WriteKernel(cuda::InstructionWriter& writer) {
+  const auto& fused = std::get<FusedRegion>(writer.instruction().op);
   const Node& sum = fused.region.node(fused.region.results[0]);
   const Node& product = fused.region.node(sum.operands[0]);
   const int64_t axis = sum.As<Reduce>()->axis;
@@ -38,7 +38,7 @@ cuda::GeneratedKernel WriteKernel(cuda::StepWriter& writer) {
       fmt::arg("left", factor(product.operands[0])),
       fmt::arg("right", factor(product.operands[1])),
       fmt::arg("out", writer.Output(0, at)));
-  cuda::KernelSource source = cuda::StepKernel(
+  cuda::KernelSource source = cuda::InstructionKernel(
       writer.TakeSizes() + writer.IndexType(sums) + body, 32 * 32);
   source.text.insert(0, "#include \"graft/fusions/weighted_sum/kernel.cuh\"\n");
   return {std::move(source), FloorDiv(sums + 31, 32)};

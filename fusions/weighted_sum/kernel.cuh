@@ -1,6 +1,6 @@
 #pragma once
 
-#include "graft/backends/cuda/codegen/step.cuh"
+#include "graft/backends/cuda/codegen/generated.cuh"
 
 namespace graft::cuda {
 

@@ -1,4 +1,5 @@
 #include "graft/tests/support/devices.h"
+#include "graft/tests/support/gpu_program.h"
 
 namespace graft::test {
 namespace {
@@ -45,6 +46,16 @@ TEST_P(WeightedSumTest, LeavesNarrowColumnsAndRowsAlone) {
 }
 
 GRAFT_ON_BOTH_BACKENDS(WeightedSumTest);
+
+#ifdef GRAFT_HAVE_CUDA
+TEST(WeightedSumKernelTest, CompilesWithoutAGpu) {
+  const std::vector<cuda::KernelSource> sources = SourcesFor(
+      Pooling(DType::kBF16, "3,n,45", "3,n,1"), 90, "", AllFusions());
+  ASSERT_EQ(sources.size(), 1);
+  EXPECT_THAT(sources[0].text, testing::HasSubstr("SumDownColumn"));
+  ASSERT_OK(cuda::Compile(sources[0].text, {90}));
+}
+#endif
 
 }  // namespace
 }  // namespace graft::test

@@ -43,8 +43,9 @@ std::string Launches(const Graph& model,
     layout.outputs.push_back(
         place(graph.result_names[i], graph.body.type(graph.body.results[i])));
   std::string letters;
-  for (const Step& step : Must(Lower(graph, layout)).steps) {
-    const auto* fused = std::get_if<FusedRegion>(&step.op);
+  for (const Instruction& instruction :
+       Must(Lower(graph, layout)).instructions) {
+    const auto* fused = std::get_if<FusedRegion>(&instruction.op);
     letters += fused == nullptr ? '.' : "cpa"[static_cast<int>(fused->kind)];
   }
   return letters;
@@ -247,7 +248,7 @@ TEST_P(FusionTest, ABadIndexNamesItsGather) {
               testing::ElementsAre(16, 20));
 }
 
-// The CPU runs the same fused steps, through their regions.
+// The CPU runs the same fused instructions, through their regions.
 GRAFT_ON_EVERY_ARCHITECTURE(FusionTest);
 
 }  // namespace

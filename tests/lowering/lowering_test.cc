@@ -63,7 +63,7 @@ Program LowerApart(const Graph& graph) {
   return Must(Lower(graph, options));
 }
 
-TEST(LoweringTest, LayoutOpsCostNoStep) {
+TEST(LoweringTest, LayoutOpsCostNoInstruction) {
   const Program program = LowerApart(ParseGraph(R"(
     graph(%x: f32[n,12]) {
       %split = reshape(%x) {shape=[n,3,4]}
@@ -73,10 +73,10 @@ TEST(LoweringTest, LayoutOpsCostNoStep) {
       %y = exp(%wide)
       return %y
     })"));
-  ASSERT_EQ(program.steps.size(), 1);
-  EXPECT_EQ(program.steps[0].inputs[0].offset, 4);
-  EXPECT_EQ(program.steps[0].inputs[0].strides, (Shape{0, 1, 12, 4}));
-  EXPECT_EQ(program.steps[0].output.buffer, 1);
+  ASSERT_EQ(program.instructions.size(), 1);
+  EXPECT_EQ(program.instructions[0].inputs[0].offset, 4);
+  EXPECT_EQ(program.instructions[0].inputs[0].strides, (Shape{0, 1, 12, 4}));
+  EXPECT_EQ(program.instructions[0].output.buffer, 1);
   EXPECT_EQ(program.arena_bytes, 0);
 }
 
@@ -97,20 +97,21 @@ Program LowerInPlace(const std::string& text) {
 
 TEST(LoweringTest, AppendWritesOnlyTheNewPart) {
   const Program program = LowerInPlace(kAppend);
-  ASSERT_EQ(program.steps.size(), 3);
-  EXPECT_EQ(program.steps[0].output,
+  ASSERT_EQ(program.instructions.size(), 3);
+  EXPECT_EQ(program.instructions[0].output,
             (View{0, DType::kF16, kPast * 8, {2, 1, 8}, {800, 8, 1}}));
-  EXPECT_EQ(program.steps[1].inputs[0].buffer, 0);
-  EXPECT_EQ(program.steps[1].output.shape[1], kPast + 1);
-  EXPECT_EQ(program.steps[1].output.strides, (Shape{800, 8, 1}));
+  EXPECT_EQ(program.instructions[1].inputs[0].buffer, 0);
+  EXPECT_EQ(program.instructions[1].output.shape[1], kPast + 1);
+  EXPECT_EQ(program.instructions[1].output.strides, (Shape{800, 8, 1}));
 }
 
 TEST(LoweringTest, AnyOtherOverwriteOfAnInputComesLast) {
   const Program program =
       LowerInPlace(Replaced(kAppend, "(%cache, %fresh)", "(%fresh, %cache)"));
-  for (const Step& step : program.steps) {
-    EXPECT_EQ(step.commits, &step == &program.steps.back());
-    EXPECT_EQ(step.commits, step.output.buffer == 0);
+  for (const Instruction& instruction : program.instructions) {
+    EXPECT_EQ(instruction.commits,
+              &instruction == &program.instructions.back());
+    EXPECT_EQ(instruction.commits, instruction.output.buffer == 0);
   }
 }
 
@@ -145,9 +146,9 @@ TEST(LoweringTest, RefusesWhatNoDeviceCouldRun) {
 
 void ExpectLiveBuffersApart(const Program& program) {
   std::map<int, Range> lives;
-  for (int64_t i = 0; i < std::ssize(program.steps); ++i) {
-    std::vector<View> views = program.steps[i].inputs;
-    views.push_back(program.steps[i].output);
+  for (int64_t i = 0; i < std::ssize(program.instructions); ++i) {
+    std::vector<View> views = program.instructions[i].inputs;
+    views.push_back(program.instructions[i].output);
     for (const View& view : views) {
       if (program.buffers[view.buffer].kind == BufferPlan::Kind::kScratch)
         lives.try_emplace(view.buffer, Range{i, i}).first->second.max = i;
@@ -181,7 +182,7 @@ TEST(MemoryPlanTest, LiveBuffersNeverOverlap) {
       for (int64_t parts = random.Int(1, 2); parts > 0; --parts) {
         const int64_t input =
             std::max<int64_t>(0, id - random.Int(1, random.Pick({2, 20})));
-        program.steps.push_back(
+        program.instructions.push_back(
             {.inputs = {{static_cast<int>(input)}}, .output = {id}});
       }
     }

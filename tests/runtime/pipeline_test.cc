@@ -163,7 +163,7 @@ TEST(PipelineTest, ArmZeroIsChargedForTheLaunchesThatItMakes) {
         delivered += node.IsLayout() || node.Is<Concat>() ? 1 : 0;
       }
       // Only copies of results to the caller's buffers may be uncounted.
-      const int64_t made = std::ssize(Must(Lower(graph, layout)).steps);
+      const int64_t made = std::ssize(Must(Lower(graph, layout)).instructions);
       const int64_t charged = std::ssize(LaunchesOf(plain.body, {}, fusions));
       EXPECT_LE(charged, made) << "seed " << seed;
       EXPECT_GE(charged, made - delivered) << "seed " << seed;

@@ -137,7 +137,7 @@ attention::Fault Attend(const Call& call) {
   for (int index = 0; index < p.batch; ++index) {
     if (const int64_t keys = FindRequest(p, index).keys;
         keys < 0 || keys > p.keys)
-      return {.step = 1, .index = keys, .extent = p.keys};
+      return {.instruction = 1, .index = keys, .extent = p.keys};
   }
   if (p.preparation.new_key.data != nullptr) AppendAll(call);
   thread_local Wave wave;

@@ -13,18 +13,19 @@ using attention::Fault;
 
 Fault CheckOne(const attention::Params& p, const attention::Limits& limits,
                int index) {
-  if (const Fault fault = CheckStarts(p, limits, index); fault.step != 0)
+  if (const Fault fault = CheckStarts(p, limits, index); fault.instruction != 0)
     return fault;
   const attention::Request request = FindRequest(p, index);
   Fault fault = CheckRequest(p, limits, request);
-  for (int query = 0; fault.step == 0 && p.preparation.cos.data != nullptr &&
-                      query < request.queries;
+  for (int query = 0;
+       fault.instruction == 0 && p.preparation.cos.data != nullptr &&
+       query < request.queries;
        ++query) {
     fault = CheckPosition(p, limits, request, query);
   }
   absl::flat_hash_set<int64_t> pages;
-  for (int entry = 0; fault.step == 0 && entry < limits.pages_per_request;
-       ++entry) {
+  for (int entry = 0;
+       fault.instruction == 0 && entry < limits.pages_per_request; ++entry) {
     const int64_t page = PageOf(p, request, entry);
     fault = FirstOf(CheckPage(p, limits, request, entry, page),
                     Require(page == -1 || pages.insert(page).second,
@@ -53,12 +54,14 @@ Fault AttendPacked(attention::VarlenCall packed) {
   const attention::Params& p = packed.call.params;
   absl::flat_hash_set<int64_t> slots;
   for (int index = 0; index < p.batch; ++index) {
-    if (const Fault fault = CheckOne(p, packed.limits, index); fault.step != 0)
+    if (const Fault fault = CheckOne(p, packed.limits, index);
+        fault.instruction != 0)
       return fault;
     if (packed.limits.checks_slots && !slots.insert(p.slots[index]).second)
       return {1, attention::kSlotTwice, p.slots[index]};
   }
-  if (const Fault fault = CheckAppendedPages(p); fault.step != 0) return fault;
+  if (const Fault fault = CheckAppendedPages(p); fault.instruction != 0)
+    return fault;
   for (const attention::CacheCopy& copy : packed.copies)
     Copy(copy.from, copy.to);
   std::vector<std::byte> staging(packed.staging_bytes);

@@ -124,7 +124,7 @@ attention::Fault PickRange(const Gather& op, Inputs inputs,
       for (int64_t i = 0; i < distinct; ++i) {
         const int64_t index = picks[i];
         if (index >= extent || index < least)
-          return {.step = 1, .index = index, .extent = extent};
+          return {.instruction = 1, .index = index, .extent = extent};
         offsets[i] += (index < 0 ? index + extent : index) * stride;
       }
       indices[axis].Advance(count);
@@ -200,7 +200,7 @@ attention::Fault Pick(const Gather& op, Inputs inputs,
             [&](int64_t begin, int64_t end) {
               const attention::Fault found =
                   PickRange(op, inputs, output, begin, end);
-              if (found.step == 0) return;
+              if (found.instruction == 0) return;
               const std::scoped_lock lock(mutex);
               if (begin > earliest) return;
               earliest = begin;

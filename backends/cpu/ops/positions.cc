@@ -39,7 +39,7 @@ attention::Fault Put(const Scatter& op, const TensorRef& indices,
     int64_t index = 0;
     at.Read(std::span(&index, 1));
     if (index >= extent || index < -extent)
-      return {.step = 1, .index = index, .extent = extent};
+      return {.instruction = 1, .index = index, .extent = extent};
     void* target =
         static_cast<std::byte*>(to.data()) +
         (index < 0 ? index + extent : index) * output.strides[op.axis] * bytes;

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "graft/backends/cuda/codegen/instruction_params.h"
 #include "graft/backends/cuda/codegen/region_writer.h"
-#include "graft/backends/cuda/codegen/step_params.h"
 #include "graft/ir/support/status.h"
 
 namespace graft::cuda {
@@ -16,15 +16,15 @@ Dim RoundedUp(const Dim& a, int64_t b) { return FloorDiv(a + b - 1, b); }
 
 class Generator {
  public:
-  Generator(const Step& step, const SymbolRanges& symbols)
-      : step_(step),
-        out_(step.output),
+  Generator(const Instruction& instruction, const SymbolRanges& symbols)
+      : instruction_(instruction),
+        out_(instruction.output),
         symbols_(symbols),
-        writer_(step, symbols) {}
+        writer_(instruction, symbols) {}
 
   GeneratedKernel operator()(const Reshape&) {
     const Coordinates at = BeginElements();
-    const View& from = step_.inputs[0];
+    const View& from = instruction_.inputs[0];
     Line("{} = {};", Output(at),
          Input(0, from.shape == out_.shape ? at : Split(from.shape, "i")));
     return EndElements();
@@ -43,8 +43,8 @@ class Generator {
   GeneratedKernel operator()(const Elementwise& op) {
     return Map([&](const Coordinates& at) {
       std::vector<std::string> operands;
-      operands.reserve(step_.inputs.size());
-      for (size_t i = 0; i < step_.inputs.size(); ++i)
+      operands.reserve(instruction_.inputs.size());
+      for (size_t i = 0; i < instruction_.inputs.size(); ++i)
         operands.push_back(Widened(i, at));
       return ApplySource(op.fn, operands);
     });
@@ -52,7 +52,7 @@ class Generator {
 
   GeneratedKernel operator()(const Gather& op) {
     const Coordinates at = BeginElements();
-    const View& axes = step_.inputs[1];
+    const View& axes = instruction_.inputs[1];
     Line("Int64 offset = 0;");
     Line("bool found = true;");
     for (int axis = 0; axis < axes.rank(); ++axis) {
@@ -69,7 +69,7 @@ class Generator {
   // Updates that combine go in their order, on one thread for each line.
   GeneratedKernel operator()(const Scatter& op) {
     const bool replaces = op.kind == ScatterKind::kReplace;
-    Shape spread = step_.inputs[1].shape;
+    Shape spread = instruction_.inputs[1].shape;
     const Dim length = replaces ? 1 : std::exchange(spread[op.axis], 1);
     BeginLoop(ElementCount(spread), "blockIdx.x * blockDim.x + threadIdx.x",
               "gridDim.x * blockDim.x");
@@ -134,7 +134,7 @@ class Generator {
     Coordinates at = Split(batch, "i / tiles");
     at.insert(at.end(), {"y", "x"});
     Line("MultiplyTile(i % tiles, {}, {}, {},", Number(m), Number(n),
-         Number(step_.inputs[0].shape.back()));
+         Number(instruction_.inputs[0].shape.back()));
     Line("    [&](Int64 y, Int64 x) {{ return {}; }},", Widened(0, at));
     Line("    [&](Int64 y, Int64 x) {{ return {}; }},", Widened(1, at));
     Line("    [&](Int64 y, Int64 x, auto value) {{ {} }});",
@@ -173,14 +173,14 @@ class Generator {
   void BeginLoop(const Dim& count, std::string_view first,
                  std::string_view stride) {
     body_ += writer_.IndexType(count);
-    if (step_.commits) Line("if (p.fault->step != 0) return;");
+    if (instruction_.commits) Line("if (p.fault->instruction != 0) return;");
     Line("for (Index i = {}; i < Index({}); i += {}) {{", first, Number(count),
          stride);
   }
 
   GeneratedKernel End(int threads, const Dim& blocks) {
     Line("}}");
-    return {StepKernel(writer_.TakeSizes() + body_, threads), blocks};
+    return {InstructionKernel(writer_.TakeSizes() + body_, threads), blocks};
   }
 
   Coordinates BeginElements() {
@@ -202,7 +202,7 @@ class Generator {
   // About four elements a thread.
   int RowThreads() const {
     const int64_t length = std::clamp<int64_t>(
-        step_.inputs[0].shape.back().Bounds(symbols_).max, 128, 4096);
+        instruction_.inputs[0].shape.back().Bounds(symbols_).max, 128, 4096);
     return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(length)) / 4);
   }
 
@@ -212,7 +212,7 @@ class Generator {
     BeginLoop(ElementCount(rows), "blockIdx.x", "gridDim.x");
     Coordinates at = Split(rows, "i");
     at.emplace_back("x");
-    Line("row::{}_of({},{}", name, Number(step_.inputs[0].shape.back()),
+    Line("row::{}_of({},{}", name, Number(instruction_.inputs[0].shape.back()),
          arguments);
     Line("    [&](Int64 x) {{ return {}; }},", Widened(0, at));
     Line("    [&](Int64 x, auto value) {{ {} }});", Store(at, "value"));
@@ -248,30 +248,31 @@ class Generator {
     return End(threads, ElementCount(rows));
   }
 
-  const Step& step_;
+  const Instruction& instruction_;
   const View& out_;
   const SymbolRanges& symbols_;
-  StepWriter writer_;
+  InstructionWriter writer_;
   std::string body_;
 };
 
 }  // namespace
 
-GeneratedKernel Generate(const Step& step, const SymbolRanges& symbols) {
-  Generator generator(step, symbols);
-  return std::visit(generator, step.op);
+GeneratedKernel Generate(const Instruction& instruction,
+                         const SymbolRanges& symbols) {
+  Generator generator(instruction, symbols);
+  return std::visit(generator, instruction.op);
 }
 
-std::string AppendFunctions(const Step& step, const SymbolRanges& symbols) {
-  const Region& region = std::get<FusedRegion>(step.op).region;
-  StepWriter writer(step, symbols);
+std::string AppendFunctions(const Instruction& instruction,
+                            const SymbolRanges& symbols) {
+  const Region& region = std::get<FusedRegion>(instruction.op).region;
+  InstructionWriter writer(instruction, symbols);
   std::string text;
   for (size_t i = 0; i < 3; ++i) {
     const Type& type = region.type(region.results[i]);
-    RegionWriter row(
-        writer,
-        Team::For(32, type.shape[3].offset(), type.dtype,
-                  std::span(step.more_outputs).subspan(i / 2, i == 0 ? 0 : 1)));
+    RegionWriter row(writer, Team::For(32, type.shape[3].offset(), type.dtype,
+                                       std::span(instruction.more_outputs)
+                                           .subspan(i / 2, i == 0 ? 0 : 1)));
     const Coordinates head = {"batch", "head", "0LL"};
     row.WriteRow(
         region.results[i], head,
@@ -279,7 +280,8 @@ std::string AppendFunctions(const Step& step, const SymbolRanges& symbols) {
                : fmt::format("chunk.Store(&{});",
                              writer.Output(i, {"batch", "head", "0LL", "x"})));
     text += fmt::format(
-        "  {}(const StepParams& p, Int64 batch, Int64 head{}) {{\n{}{}{}  }}\n",
+        "  {}(const InstructionParams& p, Int64 batch, Int64 head{}) "
+        "{{\n{}{}{}  }}\n",
         std::array{"template <class Store> static void Query",
                    "static void AppendKey", "static void AppendValue"}[i],
         i == 0 ? ", Store store" : "", row.Definitions(), writer.TakeSizes(),
@@ -289,7 +291,8 @@ std::string AppendFunctions(const Step& step, const SymbolRanges& symbols) {
 }
 
 KernelSource AdvanceSource(int64_t position, int64_t step) {
-  return StepKernel(fmt::format("  p.sizes[{}] += {};\n", position, step), 1);
+  return InstructionKernel(
+      fmt::format("  p.sizes[{}] += {};\n", position, step), 1);
 }
 
 }  // namespace graft::cuda

@@ -1,33 +1,36 @@
-// Writes the CUDA source of a step.
+// Writes the CUDA source of an instruction.
 #pragma once
 
-#include "graft/backends/cuda/codegen/step_writer.h"
+#include "graft/backends/cuda/codegen/instruction_writer.h"
 
 namespace graft::cuda {
 
 struct GeneratedKernel {
   KernelSource source;
-  // Blocks that would finish the step in one round. Fewer take more rounds.
+  // Blocks that would finish the instruction in one round. Fewer take more
+  // rounds.
   Dim blocks;
 };
 
 // For a chain, or any single op that has no kernel of its own. The kernel takes
-// StepParams, and may be launched before the previous one has finished.
-GeneratedKernel Generate(const Step& step, const SymbolRanges& symbols);
+// InstructionParams, and may be launched before the previous one has finished.
+GeneratedKernel Generate(const Instruction& instruction,
+                         const SymbolRanges& symbols);
 
 // The functions that flash/append.cuh wants of its Config.
-std::string AppendFunctions(const Step& step, const SymbolRanges& symbols);
+std::string AppendFunctions(const Instruction& instruction,
+                            const SymbolRanges& symbols);
 
 // Adds `step` to the symbol at `position`.
 KernelSource AdvanceSource(int64_t position, int64_t step);
 
 }  // namespace graft::cuda
 
-// What each folder under fusions/ defines for the GPU: the kernel of a step
-// that holds its fused op.
-#define GRAFT_FUSION(enumerator, folder)                       \
-  namespace graft::fusions::folder {                           \
-  cuda::GeneratedKernel WriteKernel(cuda::StepWriter& writer); \
+// What each folder under fusions/ defines for the GPU: the kernel of an
+// instruction that holds its fused op.
+#define GRAFT_FUSION(enumerator, folder)                              \
+  namespace graft::fusions::folder {                                  \
+  cuda::GeneratedKernel WriteKernel(cuda::InstructionWriter& writer); \
   }
 #include "graft/ir/fusions.def"
 #undef GRAFT_FUSION

@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "graft/backends/cuda/codegen/step_writer.h"
+#include "graft/backends/cuda/codegen/instruction_writer.h"
 #include "graft/ir/support/status.h"
 
 namespace graft::cuda {
@@ -37,10 +37,10 @@ KernelSource EntrySource(const Entry& entry, const ConfigText& config) {
 int CopyBytes(const attention::Strided& tensor, DType dtype, int width) {
   const int64_t size = SizeOf(dtype);
   if (tensor.channel != 1) return static_cast<int>(size);
-  const auto steps = static_cast<uint64_t>(
+  const auto instructions = static_cast<uint64_t>(
       (tensor.batch | tensor.head | tensor.token | width) * size);
   return 1 << std::countr_zero(reinterpret_cast<uintptr_t>(tensor.data) |
-                               steps | 16);
+                               instructions | 16);
 }
 
 }  // namespace graft::cuda

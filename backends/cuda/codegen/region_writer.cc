@@ -68,9 +68,9 @@ bool Team::CanMove(const View& view) const {
          view.VectorWidth() >= std::min(width, 16 / SizeOf(view.dtype));
 }
 
-RegionWriter::RegionWriter(StepWriter& writer, const Team& team)
+RegionWriter::RegionWriter(InstructionWriter& writer, const Team& team)
     : writer_(writer),
-      region_(std::get<FusedRegion>(writer.step().op).region),
+      region_(std::get<FusedRegion>(writer.instruction().op).region),
       team_(team) {
   for (const Value parameter : region_.parameters())
     inputs_.emplace(parameter.node, inputs_.size());
@@ -190,7 +190,7 @@ std::string RegionWriter::Hold(size_t input, const Place& at) {
   if (team_.threads == 0 || team_.slots() > kMaxSlots || along == at.end() ||
       along->text != kPosition || std::any_of(along + 1, at.end(), varies))
     return "";
-  const View& view = writer_.step().inputs[input];
+  const View& view = writer_.instruction().inputs[input];
   if (!team_.CanMove(view.WithAxisLast(along - at.begin()))) return "";
   Coordinates first = Texts(at);
   first[along - at.begin()] = "0LL";
@@ -222,7 +222,7 @@ Term RegionWriter::Pick(int id, const Place& at) {
   const Node& node = region_.nodes[id];
   const Gather& op = *node.As<Gather>();
   const size_t input = inputs_.at(node.operands[0].node);
-  const View& data = writer_.step().inputs[input];
+  const View& data = writer_.instruction().inputs[input];
   const int64_t indices = std::ssize(node.operands) - 1;
   const int64_t trailing = data.rank() - op.axis - indices;
   Place first(at.begin(), at.begin() + op.axis);

@@ -1,10 +1,10 @@
-// Writes the code that works out elements of a fused step's values.
+// Writes the code that works out elements of a fused instruction's values.
 #pragma once
 
 #include <functional>
 #include <map>
 
-#include "graft/backends/cuda/codegen/step_writer.h"
+#include "graft/backends/cuda/codegen/instruction_writer.h"
 
 namespace graft::cuda {
 
@@ -34,7 +34,7 @@ class RegionWriter {
   };
   using Place = std::vector<Term>;
 
-  explicit RegionWriter(StepWriter& writer, const Team& team = {});
+  explicit RegionWriter(InstructionWriter& writer, const Team& team = {});
 
   // Stands for a node at every place.
   void Bind(int node, Term term) { bound_[node] = std::move(term); }
@@ -77,7 +77,7 @@ class RegionWriter {
   Place OperandPlace(const Node& node, size_t operand, const Place& at);
   std::string ElementFunction(Value value, const Place& at);
 
-  StepWriter& writer_;
+  InstructionWriter& writer_;
   const Region& region_;
   Team team_;
   std::map<int, size_t> inputs_;  // Of the parameters.

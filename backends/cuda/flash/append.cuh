@@ -2,7 +2,7 @@
 // value. Config has a generated function for one head of each.
 #pragma once
 
-#include "graft/backends/cuda/codegen/step.cuh"
+#include "graft/backends/cuda/codegen/generated.cuh"
 #include "graft/backends/cuda/flash/flash.cuh"
 
 namespace graft::cuda {
@@ -28,16 +28,16 @@ void BeginByAppending(const AppendLaunch& launch, const Work<Config>& work,
        row += Config::kThreads / 32) {
     if (row < work.rows) {
       Config::Query(
-          launch.step, request, work.Head(launch.flash.params, row),
+          launch.instruction, request, work.Head(launch.flash.params, row),
           [&](int channel, auto chunk) {
             chunk.Store(queries +
                         QueryRows<Config>::Offset(
                             row, channel * sizeof(typename Config::Element)));
           });
     } else if (row == work.rows) {
-      Config::AppendKey(launch.step, request, work.kv_head);
+      Config::AppendKey(launch.instruction, request, work.kv_head);
     } else {
-      Config::AppendValue(launch.step, request, work.kv_head);
+      Config::AppendValue(launch.instruction, request, work.kv_head);
     }
   }
   __syncthreads();

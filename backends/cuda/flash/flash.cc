@@ -54,7 +54,7 @@ absl::Status QueueDense(const Call& call, const FlashConfig& config,
       .row_tiles = grid.row_tiles,
       .splits = grid.splits,
       .last_heads = grid.last_heads,
-      .step = site.step,
+      .instruction = site.instruction,
       .partial_rows = grid.partial_rows,
       .merges_apart = grid.merges_apart,
       .partials = static_cast<float*>(

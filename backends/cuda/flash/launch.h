@@ -2,7 +2,7 @@
 #pragma once
 
 #include "graft/backends/calls/checks.h"
-#include "graft/backends/cuda/codegen/step_params.h"
+#include "graft/backends/cuda/codegen/instruction_params.h"
 #include "graft/backends/cuda/tile/counter_word.h"
 #include "graft/backends/cuda/tile/row_pitch.h"
 
@@ -49,8 +49,8 @@ struct FlashLaunch {
   // A dense call gives each request room for `row_tiles` times `splits` pieces.
   int row_tiles = 1;
   int splits = 1;
-  int last_heads = 1;  // See BlockInTurn.
-  int step = 1;        // For a fault.
+  int last_heads = 1;   // See BlockInTurn.
+  int instruction = 1;  // For a fault.
   int partial_rows = 0;
   bool merges_apart = false;        // A second launch merges the splits.
   float* partials = nullptr;        // [blocks, partial_rows] softmax states.
@@ -65,7 +65,7 @@ struct FlashLaunch {
 // For a kernel that works out its query, last key and last value itself.
 struct AppendLaunch {
   FlashLaunch flash;
-  StepParams step;
+  InstructionParams instruction;
 };
 
 // The driver's description of a tensor for TMA.
@@ -106,7 +106,7 @@ struct PieceRule {
 struct PrologueLaunch {
   Verdicts* verdicts = nullptr;
   attention::Fault* fault = nullptr;  // If set, it gets the first fault too.
-  int step = 1;
+  int instruction = 1;
   PieceRule short_requests;
   PieceRule long_requests;
   attention::Limits limits;

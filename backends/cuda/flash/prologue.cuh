@@ -3,7 +3,7 @@
 // lengths.
 #pragma once
 
-#include "graft/backends/cuda/codegen/step.cuh"
+#include "graft/backends/cuda/codegen/generated.cuh"
 #include "graft/backends/cuda/flash/schedule.cuh"
 
 namespace graft::cuda {
@@ -58,8 +58,9 @@ inline Fault CheckPages(const Params& p, const attention::Limits& limits,
       limits.pages_per_request, limits.cache_rows,
       [&](int entry) { return PageOf(p, request, entry); },
       [&](int entry, Int64 page) {
-        bad =
-            CheckPage(p, limits, request, entry, page).step != 0 ? entry : bad;
+        bad = CheckPage(p, limits, request, entry, page).instruction != 0
+                  ? entry
+                  : bad;
       });
   if (bad >= 0)
     return CheckPage(p, limits, request, bad, PageOf(p, request, bad));
@@ -82,9 +83,9 @@ inline Fault CheckAppendedPages(const Params& p,
       if (index + half < p.batch && first_place(index + half) <= place)
         index += half;
     }
-    if (CheckStarts(p, limits, index).step != 0) return -1;
+    if (CheckStarts(p, limits, index).instruction != 0) return -1;
     const Request request = FindRequest(p, index);
-    return CheckRequest(p, limits, request).step != 0
+    return CheckRequest(p, limits, request).instruction != 0
                ? -1
                : AppendedPage(p, request, place - first_place(index));
   };
@@ -100,10 +101,10 @@ inline Fault CheckIndices(const Params& p, const attention::Limits& limits) {
   const auto note = [&](const Fault& found) { fault = FirstOf(fault, found); };
   for (int index = blockIdx.x; index < p.batch; index += kCheckBlocks) {
     const Fault starts = CheckStarts(p, limits, index);
-    if (starts.step != 0) return FirstOf(fault, starts);
+    if (starts.instruction != 0) return FirstOf(fault, starts);
     const Request request = FindRequest(p, index);
     const Fault sizes = CheckRequest(p, limits, request);
-    if (sizes.step != 0) return FirstOf(fault, sizes);
+    if (sizes.instruction != 0) return FirstOf(fault, sizes);
     for (int query = threadIdx.x;
          p.preparation.cos.data != nullptr && query < request.queries;
          query += kPrologueThreads) {
@@ -123,14 +124,14 @@ inline Fault CheckIndices(const Params& p, const attention::Limits& limits) {
 }
 
 inline void WriteVerdict(const PrologueLaunch& launch, Fault fault) {
-  const bool failed = __syncthreads_or(fault.step) != 0;
+  const bool failed = __syncthreads_or(fault.instruction) != 0;
   if (threadIdx.x == 0) launch.verdicts->failed[blockIdx.x] = failed;
   if (!failed) return;
   const unsigned first =
-      AcrossBlock(fault.step != 0 ? threadIdx.x : ~0U,
+      AcrossBlock(fault.instruction != 0 ? threadIdx.x : ~0U,
                   [](unsigned a, unsigned b) { return min(a, b); });
   if (threadIdx.x != first) return;
-  fault.step = launch.step;
+  fault.instruction = launch.instruction;
   launch.verdicts->faults[blockIdx.x] = fault;
   if (launch.fault != nullptr) Report(launch.fault, fault);
 }
@@ -146,7 +147,7 @@ struct Demand {
 inline Demand Measure(const PrologueLaunch& launch, const PieceRule& rule,
                       int index) {
   const Params& p = launch.params;
-  if (index >= p.batch || CheckStarts(p, launch.limits, index).step != 0)
+  if (index >= p.batch || CheckStarts(p, launch.limits, index).instruction != 0)
     return {};
   const Request request = FindRequest(p, index);
   if (request.queries < rule.min_queries ||

@@ -117,8 +117,9 @@ Request DenseRequest(const FlashLaunch& launch, int index) {
                   Config::kLiveLengths ? LiveKeys(p, index) : p.keys,
                   p.fixed_prefix};
   if (Config::kLiveLengths && (request.keys < 0 || request.keys > p.keys)) {
-    Report(launch.fault,
-           {.step = launch.step, .index = request.keys, .extent = p.keys});
+    Report(launch.fault, {.instruction = launch.instruction,
+                          .index = request.keys,
+                          .extent = p.keys});
     request.keys = 0;
   }
   return request;

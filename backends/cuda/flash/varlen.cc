@@ -187,7 +187,7 @@ absl::Status PackedLayout::Queue(VarlenCall packed,
   const Call& call = packed.call;
   PrologueLaunch prologue{.verdicts = static_cast<Verdicts*>(site.workspace),
                           .fault = site.fault,
-                          .step = site.step,
+                          .instruction = site.instruction,
                           .limits = packed.limits,
                           .params = call.params};
   const std::array rules = {&prologue.short_requests, &prologue.long_requests};

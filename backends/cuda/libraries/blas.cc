@@ -183,19 +183,19 @@ absl::StatusOr<Blas> Blas::Open(const Gpu& gpu) {
   return blas;
 }
 
-std::optional<BlasProduct> BlasProduct::For(const Step& step,
+std::optional<BlasProduct> BlasProduct::For(const Instruction& instruction,
                                             const Program& program) {
-  const View& output = step.output;
-  if (!std::holds_alternative<MatMul>(step.op) ||
+  const View& output = instruction.output;
+  if (!std::holds_alternative<MatMul>(instruction.op) ||
       !IsArithmeticFloat(output.dtype) || output.rank() != 3 ||
       output.shape[0].Bounds(program.symbols).max > kMaxBatch ||
-      step.inputs[0].shape[2].Bounds(program.symbols).min < 1) {
+      instruction.inputs[0].shape[2].Bounds(program.symbols).min < 1) {
     return std::nullopt;
   }
   BlasProduct product;
-  product.step_ = &step;
+  product.instruction_ = &instruction;
   for (size_t i = 0; i < 3; ++i) {
-    const View& view = i < 2 ? step.inputs[i] : output;
+    const View& view = i < 2 ? instruction.inputs[i] : output;
     const auto layout =
         BlasLayout(view.shape[1], view.shape[2], view.strides[1],
                    view.strides[2], program.symbols);
@@ -216,9 +216,9 @@ absl::Status BlasProduct::Launch(const Blas& blas,
                                  std::span<void* const> buffers,
                                  const SymbolValues& sizes,
                                  StreamHandle stream) {
-  const std::array tensors = {step_->inputs[0].Resolve(buffers, sizes),
-                              step_->inputs[1].Resolve(buffers, sizes),
-                              step_->output.Resolve(buffers, sizes)};
+  const std::array tensors = {instruction_->inputs[0].Resolve(buffers, sizes),
+                              instruction_->inputs[1].Resolve(buffers, sizes),
+                              instruction_->output.Resolve(buffers, sizes)};
   if (tensors[2].size() == 0) return absl::OkStatus();
   std::array<Stored, 3> stored;
   for (size_t i = 0; i < 3; ++i)

@@ -23,11 +23,12 @@ struct Blas {
   Buffer workspace;
 };
 
-// One MatMul step. It keeps the algorithm for the sizes that it last ran at.
+// One MatMul instruction. It keeps the algorithm for the sizes that it last ran
+// at.
 class BlasProduct {
  public:
-  // Empty unless cuBLASLt takes the step at every size of the program.
-  static std::optional<BlasProduct> For(const Step& step,
+  // Empty unless cuBLASLt takes the instruction at every size of the program.
+  static std::optional<BlasProduct> For(const Instruction& instruction,
                                         const Program& program);
 
   absl::Status Launch(const Blas& blas, std::span<void* const> buffers,
@@ -36,7 +37,7 @@ class BlasProduct {
  private:
   struct Algorithm;
 
-  const Step* step_ = nullptr;
+  const Instruction* instruction_ = nullptr;
   std::array<MatrixLayout, 3> layouts_;  // Left, right, output.
   std::shared_ptr<Algorithm> algorithm_;
 };

@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "graft/backends/calls/kernel_call.h"
-#include "graft/backends/cuda/codegen/step_params.h"
+#include "graft/backends/cuda/codegen/instruction_params.h"
 #include "graft/backends/cuda/context/gpu.h"
 
 namespace graft::cuda {
@@ -28,8 +28,9 @@ struct LaunchSite {
   void* workspace = nullptr;  // Aligned to 256 bytes. It may hold anything.
   // In a program: where a bad index is reported, and whose it is, from 1.
   attention::Fault* fault = nullptr;
-  int step = 1;
-  const StepParams* append = nullptr;  // For the functions of flash/append.cuh.
+  int instruction = 1;
+  const InstructionParams* append =
+      nullptr;  // For the functions of flash/append.cuh.
 };
 
 // A KernelPlan before its kernels are loaded. Only cuDNN needs a GPU to make

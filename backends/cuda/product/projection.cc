@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <bit>
 
+#include "graft/backends/cuda/codegen/instruction_params.h"
 #include "graft/backends/cuda/codegen/kernel_text.h"
 #include "graft/backends/cuda/codegen/region_writer.h"
-#include "graft/backends/cuda/codegen/step_params.h"
 #include "graft/ir/support/status.h"
 
 namespace graft::cuda {
@@ -27,17 +27,17 @@ constexpr double kSharedShare = 0.375;
 // attention that it should hide behind.
 constexpr double kAheadShare = 0.25;
 
-bool Is(const Step& step, Fused::Kind kind) {
-  const auto* fused = std::get_if<FusedRegion>(&step.op);
+bool Is(const Instruction& instruction, Fused::Kind kind) {
+  const auto* fused = std::get_if<FusedRegion>(&instruction.op);
   return fused != nullptr && fused->kind == kind;
 }
 
 class ProjectionWriter {
  public:
-  ProjectionWriter(const Step& step, const Program& program)
+  ProjectionWriter(const Instruction& instruction, const Program& program)
       : program_(program),
-        fused_(std::get<FusedRegion>(step.op)),
-        writer_(step, program.symbols),
+        fused_(std::get<FusedRegion>(instruction.op)),
+        writer_(instruction, program.symbols),
         input_(Product(fused_.bundles[0], 0).operands[0]),
         type_(fused_.region.type(input_)),
         depth_(type_.shape.back().offset()),
@@ -91,7 +91,7 @@ class ProjectionWriter {
     text.AddFunction(FinishFunction());
     return {EntrySource({.header = "product/projection",
                          .function = "Project<Config>",
-                         .launch = "StepParams",
+                         .launch = "InstructionParams",
                          .threads = 32 * kWarps,
                          .resident = kResident,
                          .shared_bytes = shared_bytes},
@@ -154,7 +154,7 @@ class ProjectionWriter {
       if (i + 1 < fused_.bundles.size()) choice += " :\n    ";
     }
     return fmt::format(
-        "  static const char* Column(const StepParams& p, int tile, int "
+        "  static const char* Column(const InstructionParams& p, int tile, int "
         "column) {{\n  return reinterpret_cast<const char*>({}); }}\n",
         choice);
   }
@@ -162,7 +162,8 @@ class ProjectionWriter {
   // Waits for the previous kernel, and returns a way to find each row.
   std::string RowsFunction() {
     const std::string head =
-        "  template <class Await> static auto Rows(const StepParams& p, char* "
+        "  template <class Await> static auto Rows(const InstructionParams& p, "
+        "char* "
         "staged, Await await) {\n";
     if (!IsStaged(type_)) {
       const std::string row =
@@ -172,7 +173,7 @@ class ProjectionWriter {
           "reinterpret_cast<const char*>(&{}); }}; }}\n",
           head, writer_.IndexType(rows_), writer_.TakeSizes(), row);
     }
-    const std::vector<View> outputs = writer_.step().Outputs();
+    const std::vector<View> outputs = writer_.instruction().Outputs();
     size_t finished = 0;
     for (const Bundle& bundle : fused_.bundles)
       finished += bundle.results.size();
@@ -228,7 +229,8 @@ class ProjectionWriter {
           region.TakeElementCode(), assignments);
     }
     return fmt::format(
-        "  template <class Multiply> static void Finish(const StepParams& p, "
+        "  template <class Multiply> static void Finish(const "
+        "InstructionParams& p, "
         "int tile, int row, int column, bool own, Multiply multiply) {{\n"
         "{}{}{}  const float2 sums = multiply();\n{}  }}\n",
         region.Definitions(), writer_.TakeSizes(), region.row_code(), stores);
@@ -236,7 +238,7 @@ class ProjectionWriter {
 
   const Program& program_;
   const FusedRegion& fused_;
-  StepWriter writer_;
+  InstructionWriter writer_;
   Value input_;
   Type type_;  // Of the input.
   int64_t depth_;
@@ -247,19 +249,21 @@ class ProjectionWriter {
 
 }  // namespace
 
-GeneratedKernel GenerateProjection(const Step& step, const Program& program,
+GeneratedKernel GenerateProjection(const Instruction& instruction,
+                                   const Program& program,
                                    const DeviceInfo& gpu) {
-  return ProjectionWriter(step, program).Write(gpu);
+  return ProjectionWriter(instruction, program).Write(gpu);
 }
 
-ReadAhead ReadAheadOf(const Step& step, const Program& program,
+ReadAhead ReadAheadOf(const Instruction& instruction, const Program& program,
                       const DeviceInfo& gpu) {
   using enum Fused::Kind;
-  if (gpu.sm < 90 || &step == &program.steps.front() ||
-      &step == &program.steps.back() || !Is(*(&step - 1), kAppend) ||
-      !Is(step, kProjection) || !Is(*(&step + 1), kProjection))
+  if (gpu.sm < 90 || &instruction == &program.instructions.front() ||
+      &instruction == &program.instructions.back() ||
+      !Is(*(&instruction - 1), kAppend) || !Is(instruction, kProjection) ||
+      !Is(*(&instruction + 1), kProjection))
     return {};
-  const Step& next = *(&step + 1);
+  const Instruction& next = *(&instruction + 1);
   const auto& fused = std::get<FusedRegion>(next.op);
   const std::vector<int>& products = fused.bundles[0].products;
   const auto weights = [&](int product) {

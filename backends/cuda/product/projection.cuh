@@ -6,7 +6,7 @@
 // order, and the warps of a block share out each column.
 #pragma once
 
-#include "graft/backends/cuda/codegen/step.cuh"
+#include "graft/backends/cuda/codegen/generated.cuh"
 
 namespace graft::cuda {
 
@@ -39,7 +39,7 @@ class WeightRing {
  public:
   static constexpr int kBytes = Config::kWarps * Config::kStages * kStageBytes;
 
-  WeightRing(const StepParams& p, char* shared)
+  WeightRing(const InstructionParams& p, char* shared)
       : p_(p),
         ring_(shared + threadIdx.x / 32 * Config::kStages * kStageBytes) {}
 
@@ -83,7 +83,7 @@ class WeightRing {
            piece % 4 * 16;
   }
 
-  const StepParams& p_;
+  const InstructionParams& p_;
   char* ring_;
   int tile_ = blockIdx.x;
   int part_ = 0;
@@ -189,7 +189,7 @@ class TileSums {
 // the first blocks have room beside it. Each waits for one round of lines
 // before it asks for the next, so that kernel's own reads meet no long queue.
 template <class Config>
-void ReadAhead(const StepParams& p) {
+void ReadAhead(const InstructionParams& p) {
   constexpr int kLine = 128;
   constexpr int kLines = 64;  // Of each run, for a block and a round.
   if (p.ahead_bytes == 0 || blockIdx.x >= Config::kFirstBlocks) return;
@@ -203,7 +203,7 @@ void ReadAhead(const StepParams& p) {
 }
 
 template <class Config>
-void Project(const StepParams& p) {
+void Project(const InstructionParams& p) {
   extern __shared__ __align__(128) char shared[];
   __shared__ float of_warp[2][Config::kWarps][Config::kRows]
                           [Config::kTileColumns];

@@ -5,10 +5,12 @@
 
 namespace graft::cuda {
 
-GeneratedKernel GenerateProjection(const Step& step, const Program& program,
+GeneratedKernel GenerateProjection(const Instruction& instruction,
+                                   const Program& program,
                                    const DeviceInfo& gpu);
 
-// What a step brings into the L2 cache before it starts: two runs of memory.
+// What an instruction brings into the L2 cache before it starts: two runs of
+// memory.
 struct ReadAhead {
   std::array<View, 2> starts;
   int bytes = 0;  // Of each.
@@ -16,8 +18,8 @@ struct ReadAhead {
 
 // Decode attention leaves memory idle, and the projection after it can hold
 // little of its own weights meanwhile. So it fetches the next projection's
-// first ones. Any other step fetches nothing.
-ReadAhead ReadAheadOf(const Step& step, const Program& program,
+// first ones. Any other instruction fetches nothing.
+ReadAhead ReadAheadOf(const Instruction& instruction, const Program& program,
                       const DeviceInfo& gpu);
 
 // Queues the copy of a row-major matrix to `to`, column after column.

@@ -21,14 +21,15 @@ struct Slopes {
 };
 
 // Empty if anything else follows the live symbol, or those two not linearly.
-std::optional<Slopes> FindSlopes(const Step& step, const std::string& live) {
+std::optional<Slopes> FindSlopes(const Instruction& instruction,
+                                 const std::string& live) {
   const auto slope = [&](const Dim& dim) {
     return dim.Substitute({{live, Dim::Symbol(live) + 1}}) - dim;
   };
-  const Dim offset = slope(std::get<Sample>(step.op).offset);
-  const Dim tokens = slope(step.output.offset);
+  const Dim offset = slope(std::get<Sample>(instruction.op).offset);
+  const Dim tokens = slope(instruction.output.offset);
   if (!offset.is_constant() || !tokens.is_constant() ||
-      std::ranges::any_of(step.inputs,
+      std::ranges::any_of(instruction.inputs,
                           [&](const View& view) { return view.Uses(live); }))
     return std::nullopt;
   return Slopes{offset.offset(), tokens.offset()};
@@ -47,7 +48,7 @@ int BlocksPerRow(int64_t rows, int64_t vocabulary, const DeviceInfo& gpu) {
       1));
 }
 
-absl::Status Launch(const Step& step, const Program& program,
+absl::Status Launch(const Instruction& instruction, const Program& program,
                     const Slopes& slopes, const LaunchContext& context,
                     SymbolValues sizes) {
   const Int64* live = nullptr;
@@ -56,7 +57,7 @@ absl::Status Launch(const Step& step, const Program& program,
     sizes[program.live->name] = 0;
   }
   const auto input = [&](Sample::Operand which) {
-    return step.inputs[which].Resolve(context.buffers, sizes);
+    return instruction.inputs[which].Resolve(context.buffers, sizes);
   };
   const TensorRef logits = input(Sample::kLogits);
   const SampleLaunch launch{
@@ -71,8 +72,10 @@ absl::Status Launch(const Step& step, const Program& program,
       .top_k = Column<const Int64>(input(Sample::kTopK)),
       .seed = Column<const Int64>(input(Sample::kSeed)),
       .draw = Column<const Int64>(input(Sample::kDraw)),
-      .offset = std::get<Sample>(step.op).offset.Evaluate(sizes).value_or(0),
-      .tokens = Column<Int64>(step.output.Resolve(context.buffers, sizes)),
+      .offset =
+          std::get<Sample>(instruction.op).offset.Evaluate(sizes).value_or(0),
+      .tokens =
+          Column<Int64>(instruction.output.Resolve(context.buffers, sizes)),
       .live = live,
       .offset_slope = slopes.offset,
       .tokens_slope = slopes.tokens,
@@ -85,22 +88,23 @@ absl::Status Launch(const Step& step, const Program& program,
 
 }  // namespace
 
-Launcher SampleLauncher(const Step& step, const Program& program) {
-  const View& logits = step.inputs[Sample::kLogits];
+Launcher SampleLauncher(const Instruction& instruction,
+                        const Program& program) {
+  const View& logits = instruction.inputs[Sample::kLogits];
   const std::optional<Slopes> slopes =
-      program.live ? FindSlopes(step, program.live->name) : Slopes{};
+      program.live ? FindSlopes(instruction, program.live->name) : Slopes{};
   const Dim tiles =
       FloorDiv(logits.shape[1] + (kLogitsPerTile - 1), kLogitsPerTile);
   ConfigText config;
   config.AddTypes({{"Logit", logits.dtype}});
-  config.AddFlags({{"Strict", std::get<Sample>(step.op).strict}});
+  config.AddFlags({{"Strict", std::get<Sample>(instruction.op).strict}});
   return {.sources = {EntrySource({"sample/sample", "SampleRows<Config>",
                                    "SampleLaunch", kSampleThreads},
                                   config)},
           .launch =
-              [&step, &program, slopes = slopes.value_or(Slopes{})](
+              [&instruction, &program, slopes = slopes.value_or(Slopes{})](
                   const LaunchContext& context, const SymbolValues& sizes) {
-                return Launch(step, program, slopes, context, sizes);
+                return Launch(instruction, program, slopes, context, sizes);
               },
           .workspace_bytes = (logits.shape[0] * (tiles * sizeof(TileSummary) +
                                                  kCounterBytesPerRow))

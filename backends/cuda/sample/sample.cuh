@@ -305,7 +305,7 @@ void SampleRows(const SampleLaunch& launch) {
   const int block = blockIdx.x % launch.blocks_per_row;
   AwaitPreviousKernel(row, block);
   const Int64 live = launch.live != nullptr ? *launch.live : 0;
-  const bool faulted = launch.fault->step != 0;
+  const bool faulted = launch.fault->instruction != 0;
   const Counter arrivals(launch.counters + row, launch.blocks_per_row);
   const bool counts = threadIdx.x == 0 && launch.blocks_per_row > 1;
   const CounterWord found = counts ? arrivals.Peek() : 0;

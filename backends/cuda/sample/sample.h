@@ -4,7 +4,7 @@
 
 namespace graft::cuda {
 
-// For a step of the sample op.
-Launcher SampleLauncher(const Step& step, const Program& program);
+// For an instruction of the sample op.
+Launcher SampleLauncher(const Instruction& instruction, const Program& program);
 
 }  // namespace graft::cuda

@@ -1,4 +1,4 @@
-// The threads that work out one row of a fused step.
+// The threads that work out one row of a fused instruction.
 #pragma once
 
 #include "graft/backends/cuda/tile/ptx.cuh"

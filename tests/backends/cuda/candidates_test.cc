@@ -96,9 +96,9 @@ class RefusingGpu : public Device {
   RefusingGpu() { info_.libraries.emplace(kCudnn); }
 
   const DeviceInfo& info() const override { return info_; }
-  absl::Status Accepts(const Step& step,
+  absl::Status Accepts(const Instruction& instruction,
                        const Program& program) const override {
-    return cuda::MakeLauncher(step, program, info_).status();
+    return cuda::MakeLauncher(instruction, program, info_).status();
   }
 
   DeviceCounts counts() const override { return {}; }
@@ -134,7 +134,8 @@ TEST(CandidatesTest, ARefusedStepAndItsRemarkGetTheNextKernel) {
   std::vector<Remark> remarks = {{.node = "site"}, {.node = "sit"}};
   for (Remark& remark : remarks) remark.phases = {{"run", {}, "cudnn"}};
   AmendRemarks(Must(SettleKernels(program, RefusingGpu())), "run", remarks);
-  EXPECT_EQ(std::get<Attention>(program.steps.at(0).op).kernel, kFlashPrompt);
+  EXPECT_EQ(std::get<Attention>(program.instructions.at(0).op).kernel,
+            kFlashPrompt);
   EXPECT_EQ(remarks[0].phases[0].kernel, kFlashPrompt);
   EXPECT_THAT(remarks[0].phases[0].decision.text,
               testing::HasSubstr("in place of cudnn"));

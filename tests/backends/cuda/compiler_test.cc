@@ -17,40 +17,10 @@
 #include "graft/tests/support/attention_case.h"
 #include "graft/tests/support/every_op.h"
 #include "graft/tests/support/fusion_case.h"
+#include "graft/tests/support/gpu_program.h"
 
 namespace graft::test {
 namespace {
-
-// The program for a GPU of this architecture.
-Program ProgramFor(Graph graph, int sm, const std::string& kernel = "",
-                   const Fusions& fusions = {}) {
-  const Phase phase{kRunPhase, {{"rows", {2, 9}}}};
-  const Pipeline pipeline =
-      PipelineFor(TypicalGpu(sm), {.arm = {ArmPolicy::kFused, kernel},
-                                   .phases = {phase},
-                                   .fusions = fusions});
-  Must(pipeline.Optimise(graph));
-  const Specialised planned = Must(pipeline.Specialise(graph, phase));
-  graph = planned.graph;
-  LoweringOptions layout{.weights_by_column = planned.weights_by_column};
-  layout.inputs.resize(graph.body.parameters().size(), {0});
-  layout.outputs.resize(graph.body.results.size(), {1});
-  return Must(Lower(graph, layout));
-}
-
-std::vector<cuda::KernelSource> SourcesFor(const Graph& graph, int sm,
-                                           const std::string& kernel = "",
-                                           const Fusions& fusions = {}) {
-  const Program program = ProgramFor(graph, sm, kernel, fusions);
-  std::vector<cuda::KernelSource> sources;
-  for (const Step& step : program.steps) {
-    const cuda::Launcher launcher =
-        Must(MakeLauncher(step, program, TypicalGpu(sm)));
-    sources.insert(sources.end(), launcher.sources.begin(),
-                   launcher.sources.end());
-  }
-  return sources;
-}
 
 // Causal attention of 16 heads over a prompt.
 Graph PromptGraph(std::string_view op, DType dtype, int64_t length,
@@ -201,7 +171,7 @@ TEST_P(CompileTest, AttentionKernelsWithRandomOptions) {
   CompileAll(sources);
 }
 
-TEST_P(CompileTest, FusedStepsDoNotSpill) {
+TEST_P(CompileTest, FusedKernelsDoNotSpill) {
   const int sm = GetParam();
   Random random(sm);
   const LayerShape shape = {.dtype = turn().layer, .batch = turn().layer_rows};
@@ -313,11 +283,12 @@ TEST(CompilerTest, ALongPromptNeedsNoMemoryForEachScore) {
                                    {"linear_attention", kLinearRecurrent}}) {
     const Program program = ProgramFor(
         PromptGraph(op, DType::kBF16, 131072, 128), 90, std::string(kernel));
-    ASSERT_EQ(program.steps.size(), 1) << kernel;
+    ASSERT_EQ(program.instructions.size(), 1) << kernel;
     EXPECT_EQ(program.arena_bytes, 0) << kernel;
-    EXPECT_LT(Must(MakeLauncher(program.steps[0], program, TypicalGpu(90)))
-                  .workspace_bytes,
-              64 << 20)
+    EXPECT_LT(
+        Must(MakeLauncher(program.instructions[0], program, TypicalGpu(90)))
+            .workspace_bytes,
+        64 << 20)
         << kernel;
   }
 }

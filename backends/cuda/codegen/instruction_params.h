@@ -5,18 +5,19 @@
 
 namespace graft::cuda {
 
-inline constexpr int kMaxStepInputs = 32;
-inline constexpr int kMaxStepOutputs = 8;
+inline constexpr int kMaxInstructionInputs = 32;
+inline constexpr int kMaxInstructionOutputs = 8;
 // The side of the square of a product that one block computes.
 inline constexpr int kProductTile = 16;
 
-struct StepParams {
-  const void* inputs[kMaxStepInputs];  // NOLINT(modernize-avoid-c-arrays)
-  void* outputs[kMaxStepOutputs];      // NOLINT(modernize-avoid-c-arrays)
+struct InstructionParams {
+  const void*
+      inputs[kMaxInstructionInputs];      // NOLINT(modernize-avoid-c-arrays)
+  void* outputs[kMaxInstructionOutputs];  // NOLINT(modernize-avoid-c-arrays)
   attention::Int64* sizes;  // The symbols' values, in the order of their names.
   attention::Fault* fault;
-  int step;  // From 1.
-  // Two runs of a later step's weights, for the L2 cache.
+  int instruction;  // From 1.
+  // Two runs of a later instruction's weights, for the L2 cache.
   int ahead_bytes;       // Of each.
   const void* ahead[2];  // NOLINT(modernize-avoid-c-arrays)
 };

@@ -22,14 +22,14 @@ std::string ApplySource(Fn fn, const std::vector<std::string>& operands);
 // Expressions, one for each axis.
 using Coordinates = std::vector<std::string>;
 
-// For a kernel whose StepParams `p` has the constant part of each view's offset
-// added to its pointer, and that has a type `Index`.
-class StepWriter {
+// For a kernel whose InstructionParams `p` has the constant part of each view's
+// offset added to its pointer, and that has a type `Index`.
+class InstructionWriter {
  public:
-  StepWriter(const Step& step, const SymbolRanges& symbols)
-      : step_(step), symbols_(symbols) {}
+  InstructionWriter(const Instruction& instruction, const SymbolRanges& symbols)
+      : instruction_(instruction), symbols_(symbols) {}
 
-  const Step& step() const { return step_; }
+  const Instruction& instruction() const { return instruction_; }
   const SymbolRanges& symbols() const { return symbols_; }
 
   std::string Number(const Dim& dim);
@@ -38,7 +38,7 @@ class StepWriter {
   std::string Offset(const Shape& strides, const Coordinates& at,
                      const Dim& first = 0);
 
-  // Elements. Output 0 is the step's own, and `more_outputs` follow.
+  // Elements. Output 0 is the instruction's own, and `more_outputs` follow.
   std::string Input(size_t i, const Coordinates& at);
   std::string Output(size_t i, const Coordinates& at);
 
@@ -48,12 +48,12 @@ class StepWriter {
   std::string TakeSizes();
 
  private:
-  const Step& step_;
+  const Instruction& instruction_;
   const SymbolRanges& symbols_;
   std::set<int64_t> used_;
 };
 
 // A kernel with this body, which runs once the previous kernel has finished.
-KernelSource StepKernel(const std::string& body, int threads);
+KernelSource InstructionKernel(const std::string& body, int threads);
 
 }  // namespace graft::cuda

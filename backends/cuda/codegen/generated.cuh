@@ -2,19 +2,21 @@
 // elements; the work is laid over the grid here.
 #pragma once
 
-#include "graft/backends/cuda/codegen/step_params.h"
+#include "graft/backends/cuda/codegen/instruction_params.h"
 #include "graft/backends/cuda/tile/fault.cuh"
 #include "graft/backends/cuda/tile/row_team.cuh"
 
 namespace graft::cuda {
 
 // The entry of an axis that an index stands for, or -1 if it is out of range.
-// In a fused step, `node` says whose index it is.
-inline Int64 Seek(const StepParams& p, Int64 index, Int64 extent, bool wrap,
-                  int node = 0) {
+// In a fused instruction, `node` says whose index it is.
+inline Int64 Seek(const InstructionParams& p, Int64 index, Int64 extent,
+                  bool wrap, int node = 0) {
   if (index >= extent || index < (wrap ? -extent : 0)) {
-    Report(p.fault,
-           {.step = p.step, .what = node, .index = index, .extent = extent});
+    Report(p.fault, {.instruction = p.instruction,
+                     .what = node,
+                     .index = index,
+                     .extent = extent});
     return -1;
   }
   return index < 0 ? index + extent : index;

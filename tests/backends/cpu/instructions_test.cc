@@ -1,4 +1,5 @@
-// What is particular to the CPU's other steps: vectors, tiles and layouts.
+// What is particular to the CPU's other instructions: vectors, tiles and
+// layouts.
 #include <atomic>
 #include <cstdlib>
 #include <numeric>
@@ -31,15 +32,16 @@ void operator delete(void* memory, size_t) noexcept { std::free(memory); }
 namespace graft::test {
 namespace {
 
-using CpuStepTest = InstructionSetTest;
+using CpuInstructionTest = InstructionSetTest;
 
 // Matrices with gaps of NaN between their rows or columns.
 struct Matrices {
   Matrices(const Tensor& values, Random& random) {
     const Extents& s = values.shape();
     const bool transposed = random.OneIn(2);
-    const int64_t step = random.OneIn(8) ? 2 : 1;
-    const int64_t pitch = s[transposed ? 1 : 2] * step + random.Pick({0, 3});
+    const int64_t instruction = random.OneIn(8) ? 2 : 1;
+    const int64_t pitch =
+        s[transposed ? 1 : 2] * instruction + random.Pick({0, 3});
     const int64_t size = s[transposed ? 2 : 1] * pitch;
     memory = Tensor::FromDoubles(values.dtype(), {1}, {kNan});
     const TensorRef nan{
@@ -50,7 +52,8 @@ struct Matrices {
     ref = {memory.mutable_data(),
            values.dtype(),
            s,
-           {size, transposed ? step : pitch, transposed ? pitch : step}};
+           {size, transposed ? instruction : pitch,
+            transposed ? pitch : instruction}};
     cpu::Copy(Dense(values), ref);
   }
 
@@ -87,7 +90,7 @@ reference::Array Times(const Tensor& a, const Tensor& b) {
   return c;
 }
 
-TEST_P(CpuStepTest, ProductsOfEveryLayoutMatchTheReference) {
+TEST_P(CpuInstructionTest, ProductsOfEveryLayoutMatchTheReference) {
   // Rows, depth and columns on both sides of each size that the kernels cut at.
   const std::vector<std::array<int64_t, 3>> shapes = {
       {1, 1, 1},     {1, 7, 5},    {1, 576, 192}, {2, 300, 83},  {3, 4200, 18},
@@ -118,7 +121,7 @@ TEST_P(CpuStepTest, ProductsOfEveryLayoutMatchTheReference) {
   }
 }
 
-TEST_P(CpuStepTest, ProductOfARowDoesNotDependOnAFewOthers) {
+TEST_P(CpuInstructionTest, ProductOfARowDoesNotDependOnAFewOthers) {
   Random random(4);
   Tensor a = random.Values(DType::kF32, {8, 530});
   Tensor b = random.Values(DType::kF32, {530, 200});
@@ -136,7 +139,7 @@ TEST_P(CpuStepTest, ProductOfARowDoesNotDependOnAFewOthers) {
   }
 }
 
-TEST_P(CpuStepTest, FunctionsAreAccurateAcrossTheirRange) {
+TEST_P(CpuInstructionTest, FunctionsAreAccurateAcrossTheirRange) {
   std::vector<double> values = {kNan, kInfinity, -kInfinity, 0, 1e-30, 88.5};
   for (int i = -2000; i < 2000; ++i) values.push_back(i * std::abs(i) * 2.2e-5);
   const Tensor x =
@@ -189,7 +192,7 @@ void ExpectAtSizes(const Graph& graph, const Range& range,
   }
 }
 
-TEST_P(CpuStepTest, LongRowsMatchTheReference) {
+TEST_P(CpuInstructionTest, LongRowsMatchTheReference) {
   const Graph graph =
       ParseGraph(R"(graph(%x: f32[5,n], %g: f32[n], %s: f32[5,1]) {
     %soft = softmax(%x) {axis=1}
@@ -229,10 +232,11 @@ Program LowerForCpu(Graph graph) {
 
 TEST(RelayoutTest, SharedKeysAreNeitherRepeatedNorTransposed) {
   const Graph graph = ParseGraph(kGroupedScores);
-  const std::vector<Step> steps = cpu::Relayout(LowerForCpu(graph));
-  ASSERT_EQ(steps.size(), 2);
-  EXPECT_EQ(ElementCount(steps[0].output.shape), Dim::Symbol("n") * 32);
-  EXPECT_TRUE(steps[0].inputs[0].Reshaped({Dim::Symbol("n") * 32}));
+  const std::vector<Instruction> instructions =
+      cpu::Relayout(LowerForCpu(graph));
+  ASSERT_EQ(instructions.size(), 2);
+  EXPECT_EQ(ElementCount(instructions[0].output.shape), Dim::Symbol("n") * 32);
+  EXPECT_TRUE(instructions[0].inputs[0].Reshaped({Dim::Symbol("n") * 32}));
   ExpectAtSizes(graph, {1, 40});
   ExpectAtSizes(graph, {0, 40});
 }
@@ -245,8 +249,8 @@ TEST(RelayoutTest, CopyStaysWhileItsSourceIsOverwritten) {
     return %negated })");
   Program program = LowerForCpu(graph);
   EXPECT_EQ(cpu::Relayout(program).size(), 1);
-  Step overwrite{Iota{6}, "", {}, {0, DType::kF32, 0, {6}, {1}}};
-  program.steps.insert(program.steps.begin() + 1, overwrite);
+  Instruction overwrite{Iota{6}, "", {}, {0, DType::kF32, 0, {6}, {1}}};
+  program.instructions.insert(program.instructions.begin() + 1, overwrite);
   EXPECT_EQ(cpu::Relayout(program).size(), 3);
 }
 
@@ -270,7 +274,8 @@ TEST(CpuExecutableTest, LaunchesAtGrowingSizesDoNotAllocate) {
         buffers.emplace_back(Must(device->Allocate(1 << 20))).get());
   const std::unique_ptr<Executable> executable =
       Must(device->Compile(program, addresses));
-  // Inside a loop as wide as the pool, all steps stay on the counting thread.
+  // Inside a loop as wide as the pool, all instructions stay on the counting
+  // thread.
   std::atomic<bool> done = false;
   std::atomic<int> arrived = 0;
   ParallelFor(ThreadCount(), [&](size_t) {
@@ -333,7 +338,7 @@ TEST(RelayoutTest, RandomChainsMatchTheReference) {
   }
 }
 
-GRAFT_ON_EVERY_INSTRUCTION_SET(CpuStepTest);
+GRAFT_ON_EVERY_INSTRUCTION_SET(CpuInstructionTest);
 
 }  // namespace
 }  // namespace graft::test

@@ -1,4 +1,4 @@
-#include "graft/backends/cuda/codegen/step_writer.h"
+#include "graft/backends/cuda/codegen/instruction_writer.h"
 
 #include <algorithm>
 
@@ -39,7 +39,7 @@ std::string ApplySource(Fn fn, const std::vector<std::string>& operands) {
   return fmt::format("fn::{}_of({})", Name(fn), Join(operands, ", "));
 }
 
-std::string StepWriter::Number(const Dim& dim) {
+std::string InstructionWriter::Number(const Dim& dim) {
   const auto atom_code = [&](const Dim::Atom& atom) {
     if (atom.kind == Dim::AtomKind::kSymbol) {
       const int64_t position =
@@ -56,7 +56,8 @@ std::string StepWriter::Number(const Dim& dim) {
   return dim.Interpret<Code>(atom_code).text;
 }
 
-Coordinates StepWriter::Split(const Shape& shape, const std::string& position) {
+Coordinates InstructionWriter::Split(const Shape& shape,
+                                     const std::string& position) {
   Coordinates at(shape.size(), "0LL");
   const auto outermost =
       std::find_if(shape.begin(), shape.end(),
@@ -73,8 +74,8 @@ Coordinates StepWriter::Split(const Shape& shape, const std::string& position) {
   return at;
 }
 
-std::string StepWriter::Offset(const Shape& strides, const Coordinates& at,
-                               const Dim& first) {
+std::string InstructionWriter::Offset(const Shape& strides,
+                                      const Coordinates& at, const Dim& first) {
   Code offset(Number(first));
   for (size_t axis = 0; axis < at.size(); ++axis) {
     if (at[axis] != "0LL")
@@ -83,28 +84,29 @@ std::string StepWriter::Offset(const Shape& strides, const Coordinates& at,
   return offset.text;
 }
 
-std::string StepWriter::Input(size_t i, const Coordinates& at) {
-  const View& view = step_.inputs[i];
+std::string InstructionWriter::Input(size_t i, const Coordinates& at) {
+  const View& view = instruction_.inputs[i];
   return fmt::format(
       "static_cast<const {}*>(p.inputs[{}])[{}]", DeviceType(view.dtype), i,
       Offset(view.strides, at, view.offset - view.offset.offset()));
 }
 
-std::string StepWriter::Output(size_t i, const Coordinates& at) {
-  const View& view = i == 0 ? step_.output : step_.more_outputs[i - 1];
+std::string InstructionWriter::Output(size_t i, const Coordinates& at) {
+  const View& view =
+      i == 0 ? instruction_.output : instruction_.more_outputs[i - 1];
   return fmt::format(
       "static_cast<{}*>(p.outputs[{}])[{}]", DeviceType(view.dtype), i,
       Offset(view.strides, at, view.offset - view.offset.offset()));
 }
 
-std::string StepWriter::IndexType(const Dim& count) const {
+std::string InstructionWriter::IndexType(const Dim& count) const {
   // Division is several times faster in 32 bits.
   return fmt::format(
       "  using Index [[maybe_unused]] = {};\n",
       count.Bounds(symbols_).max <= INT32_MAX ? "unsigned" : "UInt64");
 }
 
-std::string StepWriter::TakeSizes() {
+std::string InstructionWriter::TakeSizes() {
   std::string text;
   for (const int64_t position : std::exchange(used_, {}))
     text += fmt::format("  [[maybe_unused]] const Int64 s{0} = p.sizes[{0}];\n",
@@ -112,11 +114,11 @@ std::string StepWriter::TakeSizes() {
   return text;
 }
 
-KernelSource StepKernel(const std::string& body, int threads) {
-  return {fmt::format("#include \"graft/backends/cuda/codegen/step.cuh\"\n"
+KernelSource InstructionKernel(const std::string& body, int threads) {
+  return {fmt::format("#include \"graft/backends/cuda/codegen/generated.cuh\"\n"
                       "using namespace graft;\nusing namespace graft::cuda;\n"
                       "extern \"C\" __global__ void __launch_bounds__({}) "
-                      "kernel(const __grid_constant__ StepParams p) {{\n"
+                      "kernel(const __grid_constant__ InstructionParams p) {{\n"
                       "  AwaitPreviousKernel();\n{}}}\n",
                       threads, body),
           threads};
