@@ -35,7 +35,8 @@ TEST(CapabilityTest, EveryEntryNamesAMalformedField) {
     change(capability.kernels[0], capability.topology[0]);
     Graph copy = graph;
     EXPECT_ERROR(FuseAttention(copy, options), message);
-    EXPECT_ERROR(OfferDecodeFlashArm(copy, {}, capability), message);
+    EXPECT_ERROR(OfferDecodeFlashArm(copy, DecodeFlashSpec{}, capability),
+                 message);
     EXPECT_ERROR(FlashDecodeAdmissible(copy, {}, capability), message);
     EXPECT_ERROR(
         ResolveBranches(copy, {}, capability.topology[0], capability.kernels),

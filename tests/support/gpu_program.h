@@ -32,7 +32,7 @@ inline std::vector<cuda::KernelSource> SourcesFor(
   std::vector<cuda::KernelSource> sources;
   for (const Instruction& instruction : program.instructions) {
     const cuda::Launcher launcher =
-        Must(MakeLauncher(instruction, program, TypicalGpu(sm)));
+        Must(cuda::MakeLauncher(instruction, program, TypicalGpu(sm)));
     sources.insert(sources.end(), launcher.sources.begin(),
                    launcher.sources.end());
   }

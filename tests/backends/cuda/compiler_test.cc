@@ -285,10 +285,10 @@ TEST(CompilerTest, ALongPromptNeedsNoMemoryForEachScore) {
         PromptGraph(op, DType::kBF16, 131072, 128), 90, std::string(kernel));
     ASSERT_EQ(program.instructions.size(), 1) << kernel;
     EXPECT_EQ(program.arena_bytes, 0) << kernel;
-    EXPECT_LT(
-        Must(MakeLauncher(program.instructions[0], program, TypicalGpu(90)))
-            .workspace_bytes,
-        64 << 20)
+    EXPECT_LT(Must(cuda::MakeLauncher(program.instructions[0], program,
+                                      TypicalGpu(90)))
+                  .workspace_bytes,
+              64 << 20)
         << kernel;
   }
 }
