@@ -99,7 +99,10 @@ def plot(rows: list[Row], device: str, path: Path) -> None:
     for place, name in enumerate(names):
         axes.barh(
             [i + 0.4 - (place + 0.5) * height for i in range(len(rows))],
-            [100 * row["read_us"] / race.best(row, name, "chained") for row in rows],
+            [
+                100 * row["read_us"] / race.best(row, name, "back_to_back")
+                for row in rows
+            ],
             height,
             label=name,
         )

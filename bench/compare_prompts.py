@@ -73,7 +73,7 @@ def scores(graft: Path) -> Iterator[Row]:
     for problem in SCORES:
         row = race.race(problem, {"FlexAttention": {"default": ways.flex_attention}})
         own = report[problem.score]
-        times = {"chained": own["us"][own["routed"]]}
+        times = {"back_to_back": own["us"][own["routed"]]}
         yield row | {"us": {GRAFT: {"graft bench": times}, **row["us"]}}
 
 

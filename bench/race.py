@@ -124,15 +124,15 @@ def both_times(
     def space() -> None:
         small.add_(1)
 
-    def spaced(*operands: Any) -> None:
+    def apart(*operands: Any) -> None:
         space()
         call(*operands)
 
     space()
     spacer = peers.microseconds(space, [()] * 64)
     return {
-        "chained": peers.microseconds(call, inputs),
-        "spaced": peers.microseconds(spaced, inputs) - spacer,
+        "back_to_back": peers.microseconds(call, inputs),
+        "apart": peers.microseconds(apart, inputs) - spacer,
     }
 
 
@@ -201,7 +201,7 @@ def speedups(rows: Sequence[Row], rivals: Sequence[str], mode: str) -> list[floa
 
 
 def print_report(rows: Sequence[Row]) -> None:
-    modes = ("chained", "spaced")
+    modes = ("back_to_back", "apart")
     names = libraries(rows)
     rivals = [name for name in names if name != GRAFT]
 
@@ -210,13 +210,13 @@ def print_report(rows: Sequence[Row]) -> None:
 
     table = []
     for row in rows:
-        digits = int(best(row, GRAFT, "chained") < 200)
+        digits = int(best(row, GRAFT, "back_to_back") < 200)
         cells = [str(Problem(**row["problem"]))]
         cells += [cell([row["read_us"]], digits)] if "read_us" in row else []
         cells += [cell([best(row, x, mode) for mode in modes], digits) for x in names]
         ratios = [x for mode in modes if rivals for x in speedups([row], rivals, mode)]
         table.append([*cells, cell(ratios, 2)])
-    print(f"Microseconds on {torch.cuda.get_device_name()}, chained / spaced\n")
+    print(f"Microseconds on {torch.cuda.get_device_name()}, back to back / apart\n")
     heads = ["Batch × keys, heads × d", *["Read"] * ("read_us" in rows[0]), *names]
     peers.print_markdown([*heads, "Best peer / Graft"], table)
     for group in [*([name] for name in rivals), *[rivals] * (len(rivals) > 1)]:
