@@ -45,13 +45,11 @@ PAGED = [
 
 def dense_field(problem: Problem) -> Field:
     """Each library has the cache in the layout that suits it best."""
+    # FlashInfer splits a request's keys only between pages.
     flashinfer = {
-        f"{units}, {layout}": partial(ways.flashinfer_decode, Pages(0, layout), units)
-        for units, layout in [
-            ("tensor cores", "HND"),
-            ("tensor cores", "NHD"),
-            ("CUDA cores", "HND"),
-        ]
+        f"{units}, {x}": partial(ways.flashinfer_decode, Pages(16, x), units)
+        for units in ("tensor cores", "CUDA cores")
+        for x in ("HND", "NHD")
     }
     xqa = {x: partial(ways.xqa, Pages(128, x)) for x in ("HND", "NHD")}
     return {

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -33,27 +34,25 @@ def unpacker(problem: Problem) -> Callable[..., Any]:
     return lambda result, *operands: result.view(shape).transpose(1, 2)
 
 
+@dataclass(frozen=True)
 class Pages:
     """A cache as [pages, tokens, heads, d] (NHD), or with heads first (HND)."""
 
-    def __init__(self, size: int, layout: str = "NHD", shuffled: bool = False) -> None:
-        """With a size of 0, each request is one page."""
-        self._size, self.layout, self._shuffled = size, layout, shuffled
-
-    def size(self, problem: Problem) -> int:
-        return self._size or problem.keys
+    size: int
+    layout: str = "NHD"
+    shuffled: bool = False
 
     def table(self, problem: Problem) -> Any:
-        count = problem.batch * math.ceil(problem.keys / self.size(problem))
+        count = problem.batch * math.ceil(problem.keys / self.size)
         seeded = torch.Generator().manual_seed(0)
         order = torch.randperm(count, generator=seeded)
-        return integers(order if self._shuffled else order.sort().values).view(
+        return integers(order if self.shuffled else order.sort().values).view(
             problem.batch, -1
         )
 
     def way(self, problem: Problem, call: Callable[..., Any]) -> Way:
         """`call` takes packed queries, and the pages of keys and of values."""
-        size, places = self.size(problem), self.table(problem).flatten().argsort()
+        size, places = self.size, self.table(problem).flatten().argsort()
 
         def paged(x: Any) -> Any:
             x = torch.nn.functional.pad(x, (0, 0, 0, -problem.keys % size))
@@ -151,7 +150,7 @@ def flashinfer_decode(pages: Pages, units: str, problem: Problem) -> Way:
     """`units` is "tensor cores" or "CUDA cores"."""
     import flashinfer
 
-    table, size = pages.table(problem), pages.size(problem)
+    table, size = pages.table(problem), pages.size
     last = integers([(problem.keys - 1) % size + 1] * problem.batch)
     sizes = (problem.heads, problem.kv_heads, problem.head_dim, size)
     arguments = [starts(problem, table.shape[1]), table.flatten(), last, *sizes]

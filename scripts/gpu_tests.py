@@ -57,9 +57,12 @@ SANITIZED = {
         "WeightedSumTest.MatchesTheReference/cuda",
     ),
 }
-# Racecheck reports hazards inside cuDNN's own kernels, and can itself fail with
-# several host threads.
-SANITIZER_SETTINGS = {"GRAFT_CUDNN": "0", "GRAFT_THREADS": "1"}
+# The tools are for Graft's own kernels: racecheck reports hazards inside cuDNN's. It
+# can also fail with several host threads.
+SETTINGS = {
+    "memcheck": {"GRAFT_CUDNN": "0"},
+    "racecheck": {"GRAFT_CUDNN": "0", "GRAFT_THREADS": "1"},
+}
 
 
 @dataclass
@@ -142,9 +145,7 @@ def sanitizer_shards(programs: dict[Path, list[str]]) -> list[Shard]:
         sanitizer += ["--report-api-errors=no"] * (tool == "memcheck")
         for pattern in patterns:
             found = [
-                Shard(
-                    tool, test, sanitizer + gtest(program, [test]), SANITIZER_SETTINGS
-                )
+                Shard(tool, test, sanitizer + gtest(program, [test]), SETTINGS[tool])
                 for program, tests in programs.items()
                 for test in tests
                 if fnmatchcase(test, pattern)
@@ -250,10 +251,13 @@ def main() -> int:
     paths = [options.folder.resolve() / name for name in PROGRAMS]
     check_is_current(paths[0])
     programs = {path: list_tests(path) for path in paths}
-    shards = pytorch_shards() if options.pytorch else []
-    # These are the longest, so they start first.
+    plain = [x for item in programs.items() for x in plain_shards(*item)]
+    # The sanitizer's shards are long, so they do not come last; but the kernels that
+    # they need should be in the cache by then.
+    shards = [x for x in plain if x.name.endswith("/cuda")]
+    shards += pytorch_shards() if options.pytorch else []
     shards += sanitizer_shards(programs)
-    shards += [x for item in programs.items() for x in plain_shards(*item)]
+    shards += [x for x in plain if not x.name.endswith("/cuda")]
     if options.only:
         shards = [x for x in shards if fnmatchcase(f"{x.stage} {x.name}", options.only)]
     if not shards:
