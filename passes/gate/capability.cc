@@ -14,11 +14,12 @@ class FieldChecks {
  public:
   template <class Number>
   void Positive(std::string_view field, Number value) {
-    if (!(value > 0 && std::isfinite(value))) Fail(field, value, "above 0");
+    if (!(value > 0)) Fail(field, value, "above 0");
   }
   template <class Number>
   void NotNegative(std::string_view field, Number value) {
-    if (!(value >= 0 && std::isfinite(value))) Fail(field, value, "0 or more");
+    if (!(value >= 0 && std::isfinite(value)))
+      Fail(field, value, "finite, and 0 or more");
   }
   void NotEmpty(std::string_view field, const Range& range) {
     if (range.min > range.max)
@@ -31,8 +32,8 @@ class FieldChecks {
  private:
   template <class Number>
   void Fail(std::string_view field, Number value, std::string_view rule) {
-    status.Update(InvalidArgument("{} is {}; it must be a finite number, {}",
-                                  field, value, rule));
+    status.Update(
+        InvalidArgument("{} is {}; it must be {}", field, value, rule));
   }
 };
 

@@ -126,7 +126,10 @@ FlashGrid ChooseFlashGrid(const Call& call, const FlashConfig& config,
   grid.splits =
       tuning.splits > 0
           ? static_cast<int>(std::clamp<int64_t>(most_splits, 1, tuning.splits))
-          : CheapestSplits(load, gpu, most_splits, merge).splits;
+          : CheapestSplits(load, gpu,
+                           std::min<int64_t>(most_splits, tuning.most_splits),
+                           merge)
+                .splits;
   const SplitChoice choice = CostOfSplits(load, gpu, grid.splits, tuning.merge);
   grid.merges_apart = choice.merges_apart;
   grid.waits = choice.waits;

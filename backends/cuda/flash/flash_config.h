@@ -18,6 +18,7 @@ struct FlashTuning {
   int warp_rows = 0;
   int query_stages = 0;
   MergePlace merge = MergePlace::kCheapest;
+  int most_splits = INT32_MAX;  // That the model may choose.
 };
 
 struct FlashOptions {

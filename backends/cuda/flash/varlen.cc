@@ -145,9 +145,12 @@ void PackedLayout::AddClass(Call call, int min_queries, int max_queries,
     int64_t pieces = waves ? kWavePieces * slots : slots;
     const FlashGrid model = ChooseFlashGrid(call, config, gpu);
     // With a tight bound, requests of about that length get the model's splits.
+    // Without one they get its best of a few.
     const int splits = call.max_keys < call.params.keys
                            ? model.splits
-                           : std::min(model.splits, kMaxBlindSplits);
+                           : ChooseFlashGrid(call, config, gpu,
+                                             {.most_splits = kMaxBlindSplits})
+                                 .splits;
     if (!is_long)
       pieces = std::max(pieces, int64_t{call.params.batch} * splits);
     added.merges_apart = model.merges_apart;
