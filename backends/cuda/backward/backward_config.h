@@ -25,7 +25,7 @@ PassTensors TensorsOf(const attention::BackwardCall& call, Pass pass);
 struct BackwardBlock {
   int warps = 4;  // Those that compute.
   int warp_rows = 16;
-  int tile = 32;  // The columns of a step.
+  int tile = 32;  // The columns of a round.
   int stages = 2;
   int own_stages = 1;  // On Hopper: the jobs whose own rows fit at once.
 

@@ -1,5 +1,5 @@
 // A warp's gradients in the making, and the arithmetic between its products.
-// The first two products of a step give scores and `slopes`, the gradients of
+// The first two products of a round give scores and `slopes`, the gradients of
 // the weights. Those become weights and the gradients of the scaled scores,
 // which the other products add up.
 #pragma once
@@ -186,7 +186,7 @@ void HideOutsideBand(const BackwardLaunch& p, TileCorner corner,
   }
 }
 
-// Turns a step's two products into the factors of its sums. The slopes are not
+// Turns a round's two products into the factors of its sums. The slopes are not
 // touched before `await_slopes` has been called.
 template <class Config, class Sums, class Await>
 void Differentiate(const BackwardLaunch& p, TileCorner corner,

@@ -36,11 +36,11 @@ class BackwardConsumer {
   using Ring = typename BackwardPipeline<Config>::TileRing;
   using Sums = SumsOf<Config>;
   static constexpr int kGroups = Config::kBlockRows / kGroupRows;
-  // As in the forward kernel, the sums of one step start with the scores of the
-  // next, and the warpgroups take turns. Keys leave no registers for that.
+  // As in the forward kernel, the sums of one round start with the scores of
+  // the next, and the warpgroups take turns. Keys leave no registers for that.
   static constexpr bool kLags = !Config::kOwnsKeys;
 
-  // A step's two products, and what they become.
+  // A round's two products, and what they become.
   struct Terms {
     Scores<Config> scores;
     Scores<Config> slopes;
@@ -60,17 +60,17 @@ class BackwardConsumer {
             Uniform(job.first_row),
             Uniform(job.rows),
             Uniform(job.split),
-            {Uniform(job.steps.begin), Uniform(job.steps.end)}};
+            {Uniform(job.rounds.begin), Uniform(job.rounds.end)}};
   }
 
   void Do(const Job<Config>& job) {
     Sums sums;
     if constexpr (!Config::kOwnsKeys) FindMeans(sums);
-    const Steps seen = job.SeenBy(p_, group_ * kGroupRows, kGroupRows);
-    PassOver(seen.begin - job.steps.begin);
-    if (seen.begin < seen.end) TakeSteps(job, seen, sums);
+    const Rounds seen = job.SeenBy(p_, group_ * kGroupRows, kGroupRows);
+    PassOver(seen.begin - job.rounds.begin);
+    if (seen.begin < seen.end) TakeRounds(job, seen, sums);
     pipeline_.own.Release();
-    PassOver(job.steps.end - seen.end);
+    PassOver(job.rounds.end - seen.end);
     sums.Finish(p_, job, first_row());
   }
 
@@ -89,10 +89,10 @@ class BackwardConsumer {
     }
   }
 
-  // Steps that are hidden from all rows of the warpgroup.
-  void PassOver(int steps) {
+  // Rounds that are hidden from all rows of the warpgroup.
+  void PassOver(int rounds) {
 #pragma unroll 1
-    for (; steps > 0; --steps) {
+    for (; rounds > 0; --rounds) {
       pipeline_.tiles.AwaitFull();
       pipeline_.tiles.Release();
       if constexpr (kLags) {
@@ -102,28 +102,28 @@ class BackwardConsumer {
     }
   }
 
-  void TakeSteps(const Job<Config>& job, Steps steps, Sums& sums) {
+  void TakeRounds(const Job<Config>& job, Rounds rounds, Sums& sums) {
     Ring summed = pipeline_.tiles;
-    StepCursor<Config> cursor(p_, steps.begin);
+    RoundCursor<Config> cursor(p_, rounds.begin);
     Terms terms;
     const auto finish = [&] {
       StartSums(summed, terms, sums);
       EndSums(summed, sums);
     };
-    if constexpr (kLags) TakeStep<false>(job, cursor, summed, terms, sums);
+    if constexpr (kLags) TakeRound<false>(job, cursor, summed, terms, sums);
 #pragma unroll 1
-    for (int left = steps.end - steps.begin - kLags; left > 0; --left) {
-      TakeStep<kLags>(job, cursor, summed, terms, sums);
+    for (int left = rounds.end - rounds.begin - kLags; left > 0; --left) {
+      TakeRound<kLags>(job, cursor, summed, terms, sums);
       if constexpr (!kLags) finish();
     }
     if constexpr (kLags) finish();
   }
 
-  // Leaves the step's factors in `terms`. With kOwes, it first adds those of
-  // the step before, whose tile `summed` is at.
+  // Leaves the round's factors in `terms`. With kOwes, it first adds those of
+  // the round before, whose tile `summed` is at.
   template <bool kOwes>
-  void TakeStep(const Job<Config>& job, StepCursor<Config>& cursor,
-                Ring& summed, Terms& terms, Sums& sums) {
+  void TakeRound(const Job<Config>& job, RoundCursor<Config>& cursor,
+                 Ring& summed, Terms& terms, Sums& sums) {
     Ring& ring = pipeline_.tiles;
     ring.AwaitFull();
     if constexpr (kLags) turns_.Await();

@@ -139,9 +139,9 @@ class BackwardProducer {
 
   void LoadTiles(const Job<Config>& job) {
     auto& ring = pipeline_.tiles;
-    StepCursor<Config> cursor(p_, job.steps.begin);
+    RoundCursor<Config> cursor(p_, job.rounds.begin);
 #pragma unroll 1
-    for (int left = job.steps.end - job.steps.begin; left > 0; --left) {
+    for (int left = job.rounds.end - job.rounds.begin; left > 0; --left) {
       const Place from{job.batch, cursor.Head(p_, job), cursor.column()};
       ring.AwaitEmpty();
       if (issues()) {

@@ -42,9 +42,9 @@ struct BackwardLayout {
                                        Summaries::kQueries * sizeof(Summaries);
 };
 
-// A step is one tile of columns of one head. Keys meet every head of their
+// A round is one tile of columns of one head. Keys meet every head of their
 // group, and take all those heads for one tile before the next.
-struct Steps {
+struct Rounds {
   int begin = 0;
   int end = 0;
 };
@@ -57,7 +57,7 @@ struct Job {
   int first_row = 0;
   int rows = 0;  // 0: there is no more work.
   int split = 0;
-  Steps steps;
+  Rounds rounds;
 
   static unsigned Group(const BackwardLaunch& p) {
     return Config::kOwnsKeys ? p.group : 1;
@@ -78,18 +78,18 @@ struct Job {
     job.first_row = tile * Config::kBlockRows;
     job.rows = min(p.rows - job.first_row, Config::kBlockRows);
     job.split = piece % splits;
-    const Steps all = job.StepsOf(p, 0, job.rows);
+    const Rounds all = job.RoundsOf(p, 0, job.rows);
     const int share = CeilDiv(all.end - all.begin, splits);
-    job.steps.begin = min(all.begin + job.split * share, all.end);
-    job.steps.end = min(job.steps.begin + share, all.end);
+    job.rounds.begin = min(all.begin + job.split * share, all.end);
+    job.rounds.end = min(job.rounds.begin + share, all.end);
     return job;
   }
 
-  // Those of the job's steps that `count` of its rows, from `row` on, need.
-  Steps SeenBy(const BackwardLaunch& p, int row, int count) const {
-    const Steps own = StepsOf(p, row, count);
-    const int begin = min(max(own.begin, steps.begin), steps.end);
-    return {begin, min(max(own.end, begin), steps.end)};
+  // Those of the job's rounds that `count` of its rows, from `row` on, need.
+  Rounds SeenBy(const BackwardLaunch& p, int row, int count) const {
+    const Rounds own = RoundsOf(p, row, count);
+    const int begin = min(max(own.begin, rounds.begin), rounds.end);
+    return {begin, min(max(own.end, begin), rounds.end)};
   }
 
   int QueryHead(const BackwardLaunch& p, int member) const {
@@ -110,7 +110,7 @@ struct Job {
   }
 
  private:
-  Steps StepsOf(const BackwardLaunch& p, int row, int count) const {
+  Rounds RoundsOf(const BackwardLaunch& p, int row, int count) const {
     const int first = max(first_row + row + p.least, 0);
     const int end = min(first_row + min(row + count, rows) + p.most, p.columns);
     if (row >= rows || first >= end) return {};
@@ -120,13 +120,13 @@ struct Job {
   }
 };
 
-// Counts through steps without dividing.
+// Counts through rounds without dividing.
 template <class Config>
-class StepCursor {
+class RoundCursor {
  public:
-  StepCursor(const BackwardLaunch& p, unsigned step)
-      : column_(step / Job<Config>::Group(p) * Config::kTileKeys),
-        member_(step % Job<Config>::Group(p)) {}
+  RoundCursor(const BackwardLaunch& p, unsigned round)
+      : column_(round / Job<Config>::Group(p) * Config::kTileKeys),
+        member_(round % Job<Config>::Group(p)) {}
 
   int column() const { return column_; }
   int Head(const BackwardLaunch& p, const Job<Config>& job) const {

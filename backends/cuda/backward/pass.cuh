@@ -24,7 +24,7 @@ void RequestRows(const Job<Config>& job, const attention::Strided& tensor,
 
 // The ring of a job's tiles. Their Summaries follow the last stage.
 template <class Config>
-class StepRing {
+class RoundRing {
   using Layout = BackwardLayout<Config>;
 
  public:
@@ -32,12 +32,12 @@ class StepRing {
       Config::kStages * (Layout::kTileBytes + Layout::kSummaryBytes);
 
   // Requests a tile for every stage.
-  StepRing(const BackwardLaunch& p, const Job<Config>& job, char* ring)
+  RoundRing(const BackwardLaunch& p, const Job<Config>& job, char* ring)
       : p_(p),
         job_(job),
         ring_(ring),
-        next_(p, job.steps.begin),
-        left_(job.steps.end - job.steps.begin) {
+        next_(p, job.rounds.begin),
+        left_(job.rounds.end - job.rounds.begin) {
 #pragma unroll 1
     for (int stage = 0; stage < Config::kStages; ++stage) Request(stage);
   }
@@ -89,7 +89,7 @@ class StepRing {
   const BackwardLaunch& p_;
   const Job<Config>& job_;
   char* ring_;
-  StepCursor<Config> next_;
+  RoundCursor<Config> next_;
   int left_;
   int stage_ = 0;
 };
@@ -122,7 +122,7 @@ template <class Config>
 void BackwardPass(const BackwardLaunch& p) {
   extern __shared__ __align__(128) char shared[];
   using Layout = BackwardLayout<Config>;
-  static_assert(Layout::kOwnBytes + StepRing<Config>::kBytes <=
+  static_assert(Layout::kOwnBytes + RoundRing<Config>::kBytes <=
                 Config::kSharedBytes);
   const auto job = Job<Config>::Find(p, blockIdx.x);
   AwaitPreviousKernel();
@@ -139,18 +139,18 @@ void BackwardPass(const BackwardLaunch& p) {
   SumsOf<Config> sums;
   if constexpr (!Config::kOwnsKeys)
     FindMeans(p, job, first_row, own_second, shared + Layout::kOwnBytes, sums);
-  StepRing<Config> ring(p, job, shared + Layout::kOwnBytes);
+  RoundRing<Config> ring(p, job, shared + Layout::kOwnBytes);
   AwaitCopies<Config::kStages>();
   __syncthreads();
 
   const typename Config::template Math<PairOf<Config, 0>> first(own_first);
   const typename Config::template Math<PairOf<Config, 1>> second(own_second);
-  const Steps seen = job.SeenBy(p, first_row, Config::kWarpRows);
-  StepCursor<Config> cursor(p, job.steps.begin);
+  const Rounds seen = job.SeenBy(p, first_row, Config::kWarpRows);
+  RoundCursor<Config> cursor(p, job.rounds.begin);
 #pragma unroll 1
-  for (int step = job.steps.begin; step < job.steps.end; ++step) {
+  for (int round = job.rounds.begin; round < job.rounds.end; ++round) {
     ring.Acquire();
-    if (step >= seen.begin && step < seen.end) {
+    if (round >= seen.begin && round < seen.end) {
       Scores<Config> scores;
       Scores<Config> slopes;
       first.Score(ring.first(), scores);

@@ -230,10 +230,10 @@ ConfigText Text(const FlashConfig& c) {
 }  // namespace
 
 int PaddedWidth(Products products, int width) {
-  const int step = products == Products::kWarpGroups ? 64
-                   : products == Products::kTf32     ? 32
-                                                     : 16;
-  return static_cast<int>(RoundUp(width, step));
+  const int slice = products == Products::kWarpGroups ? 64
+                    : products == Products::kTf32     ? 32
+                                                      : 16;
+  return static_cast<int>(RoundUp(width, slice));
 }
 
 bool TakesFastTanh(const Call& call) {

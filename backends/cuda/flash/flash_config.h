@@ -30,7 +30,7 @@ struct FlashOptions {
 
 enum class Products : uint8_t { kCores, kTensorCores, kTf32, kWarpGroups };
 
-// A width as it lies in shared memory: a whole number of product steps.
+// A width as it lies in shared memory: a whole number of slices of a product.
 int PaddedWidth(Products products, int width);
 bool TakesFastTanh(const attention::Call& call);
 // Whether the scale and the softcap let the softmax apply the former.

@@ -9,17 +9,18 @@ namespace graft::cuda {
 // Merges the states of lanes that are a multiple of `apart` from each other.
 inline void MergeAcrossLanes(int apart, StateSlice& state) {
   const float own = state.greatest;
-  for (int step = apart; step < 32; step *= 2)
-    state.greatest =
-        fmaxf(state.greatest, __shfl_xor_sync(kAllLanes, state.greatest, step));
+  for (int distance = apart; distance < 32; distance *= 2)
+    state.greatest = fmaxf(
+        state.greatest, __shfl_xor_sync(kAllLanes, state.greatest, distance));
   const float weight = FastExp(own - ShiftFor(state.greatest));
   state.total *= weight;
 #pragma unroll
   for (float& sum : state.sums) sum *= weight;
-  for (int step = apart; step < 32; step *= 2) {
-    state.total += __shfl_xor_sync(kAllLanes, state.total, step);
+  for (int distance = apart; distance < 32; distance *= 2) {
+    state.total += __shfl_xor_sync(kAllLanes, state.total, distance);
 #pragma unroll
-    for (float& sum : state.sums) sum += __shfl_xor_sync(kAllLanes, sum, step);
+    for (float& sum : state.sums)
+      sum += __shfl_xor_sync(kAllLanes, sum, distance);
   }
 }
 

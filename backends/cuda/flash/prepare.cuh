@@ -80,7 +80,7 @@ float FoldKeyScales(const Params& p, int kv_head,
 struct WarpRows {
   int first;
   int end;
-  int step;
+  int stride;
 };
 
 // Rewrites a warp's share of the block's queries in shared memory, as
@@ -88,7 +88,7 @@ struct WarpRows {
 template <class Config>
 void PrepareQueries(const Params& p, const Work<Config>& work, WarpRows rows,
                     char* queries, float* row_scales) {
-  for (int row = rows.first; row < rows.end; row += rows.step) {
+  for (int row = rows.first; row < rows.end; row += rows.stride) {
     using Element = typename Config::Element;
     const auto at = [&](int channel) {
       return queries +

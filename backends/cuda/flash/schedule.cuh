@@ -134,13 +134,13 @@ void DropHiddenTiles(const Params& p, Work<Config>& work) {
   const int last = work.Query(p, work.rows - 1);
   const int head = work.kv_head * p.head_step;
   KeyTiles& tiles = work.tiles;
-  // How many tiles in a row are hidden, from `start` on in steps of `step`.
-  const auto hidden_from = [&](int start, int step) {
+  // How many tiles in a row are hidden, from `start` on, `stride` apart.
+  const auto hidden_from = [&](int start, int stride) {
     int run = 0;
     for (unsigned shown = 0; shown == 0;) {
       const int own = run + threadIdx.x % 32;
       const double key =
-          tiles.FirstKey(own < tiles.count ? start + step * own : 0);
+          tiles.FirstKey(own < tiles.count ? start + stride * own : 0);
       const TilePlace place{work.request.index,
                             Between(head, head + (p.group - 1) * p.group_step),
                             Between(first, last),

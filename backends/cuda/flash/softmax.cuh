@@ -58,7 +58,7 @@ class OnlineSoftmax {
     bool exceeds = false;
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
-      // Two chains, since each step waits for the one before.
+      // Two chains, since each maximum waits for the one before.
       float pair[2] = {-Infinity(), -Infinity()};
       scores.ForRow(half, [&](float score, int group, int column) {
         pair[column] = group == 0 ? score : fmaxf(pair[column], score);

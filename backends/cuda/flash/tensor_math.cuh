@@ -20,8 +20,8 @@ class TensorMath {
   // `queries` is the warp's first row.
   explicit TensorMath(const char* queries) : queries_(queries) {
 #pragma unroll
-    for (int i = 0; kHoldsQueries && i < kSlabs * kSteps; ++i)
-      held_[i] = LoadQueries(i / kSteps, i % kSteps);
+    for (int i = 0; kHoldsQueries && i < kSlabs * kDepthSlices; ++i)
+      held_[i] = LoadQueries(i / kDepthSlices, i % kDepthSlices);
   }
 
   static int Channel(int group, int column) {
@@ -31,16 +31,16 @@ class TensorMath {
 
   void Score(const char* keys, Scores<Config>& scores) const {
 #pragma unroll
-    for (int step = 0; step < kSteps; step += kBytes ? 2 : 1) {
-      // With bytes, the second is the next step; otherwise, the next slab.
-      const uint4 q = Queries(0, step);
-      const uint4 second = kBytes       ? Queries(0, step + 1)
-                           : kSlabs > 1 ? Queries(1, step)
+    for (int slice = 0; slice < kDepthSlices; slice += kBytes ? 2 : 1) {
+      // With bytes, the second is the next slice; otherwise, the next slab.
+      const uint4 q = Queries(0, slice);
+      const uint4 second = kBytes       ? Queries(0, slice + 1)
+                           : kSlabs > 1 ? Queries(1, slice)
                                         : q;
 #pragma unroll
       for (int group = 0; group < Scores<Config>::kGroups; group += 2) {
         const uint4 k = LoadMatrices(KeyRows<Config>::Across(
-            keys, 8 * group, step * 16 * sizeof(Cache)));
+            keys, 8 * group, slice * 16 * sizeof(Cache)));
         if constexpr (kBytes) {
           MultiplyAdd<Half>(scores.at[group], q, Even(k.x), Odd(k.x));
           MultiplyAdd<Half>(scores.at[group + 1], q, Even(k.z), Odd(k.z));
@@ -56,14 +56,14 @@ class TensorMath {
   static void Accumulate(const Scores<Config>& weights, const char* values,
                          Outputs<Config>& outputs) {
 #pragma unroll
-    for (int step = 0; step < Config::kTileKeys / 16; ++step) {
-      const uint4 w = weights.template Operand<Half>(0, step);
-      const uint4 second = weights.template Operand<Half>(kSlabs - 1, step);
+    for (int slice = 0; slice < Config::kTileKeys / 16; ++slice) {
+      const uint4 w = weights.template Operand<Half>(0, slice);
+      const uint4 second = weights.template Operand<Half>(kSlabs - 1, slice);
 #pragma unroll
       for (int group = 0; group < Outputs<Config>::kGroups;
            group += kBytes ? 4 : 2) {
         const uint4 v = LoadMatricesTransposed(ValueRows<Config>::Down(
-            values, 16 * step, 8 * group * sizeof(Cache)));
+            values, 16 * slice, 8 * group * sizeof(Cache)));
         if constexpr (kBytes) {
           MultiplyAdd<Half>(outputs.at[group], w, Even(v.x), Even(v.y));
           MultiplyAdd<Half>(outputs.at[group + 1], w, Odd(v.x), Odd(v.y));
@@ -80,14 +80,14 @@ class TensorMath {
   using Half = typename Config::Operand;
   using Cache = typename Config::Cache;
   static constexpr bool kBytes = sizeof(Cache) == 1;
-  static constexpr int kSteps = Config::kPaddedHeadDim / 16;
+  static constexpr int kDepthSlices = Config::kPaddedHeadDim / 16;
 
   static constexpr int kSlabs = Scores<Config>::kSlabs;
   static_assert(kSlabs <= (kBytes ? 1 : 2));
 
   // With wide heads the outputs leave no registers for the queries.
   static constexpr bool kHoldsQueries =
-      4 * kSlabs * (kSteps + Outputs<Config>::kGroups) <= kRegisters;
+      4 * kSlabs * (kDepthSlices + Outputs<Config>::kGroups) <= kRegisters;
 
   // Two groups of columns, for the one slab or both.
   template <class Sums>
@@ -109,12 +109,12 @@ class TensorMath {
   }
 
   // This lane's four of sixteen channels, in the order that it gets keys.
-  static uint2 LoadQueryPairs(const char* queries, int half, int step) {
+  static uint2 LoadQueryPairs(const char* queries, int half, int slice) {
     using Rows = QueryRows<Config>;
     const unsigned own =
         Rows::Offset(RowInWarp(0), QuadLane() * (kBytes ? 8 : 4));
     const auto at = [&](int byte) {
-      return queries + Rows::Move(own, 8 * half, 32 * step + byte);
+      return queries + Rows::Move(own, 8 * half, 32 * slice + byte);
     };
     if constexpr (kBytes) {
       const uint2 four = *reinterpret_cast<const uint2*>(at(0));
@@ -126,26 +126,27 @@ class TensorMath {
     }
   }
 
-  uint4 LoadQueries(int slab, int step) const {
+  uint4 LoadQueries(int slab, int slice) const {
     if (!kBytes && Config::kWarpRows > 8)
       return LoadMatrices(
-          QueryRows<Config>::Down(queries_, 16 * slab, 32 * step));
-    const uint2 low = LoadQueryPairs(queries_, 0, step);
-    const uint2 high =
-        Config::kWarpRows > 8 ? LoadQueryPairs(queries_, 1, step) : uint2{0, 0};
+          QueryRows<Config>::Down(queries_, 16 * slab, 32 * slice));
+    const uint2 low = LoadQueryPairs(queries_, 0, slice);
+    const uint2 high = Config::kWarpRows > 8
+                           ? LoadQueryPairs(queries_, 1, slice)
+                           : uint2{0, 0};
     return {low.x, high.x, low.y, high.y};
   }
 
-  uint4 Queries(int slab, int step) const {
+  uint4 Queries(int slab, int slice) const {
     if constexpr (kHoldsQueries) {
-      return held_[slab * kSteps + step];
+      return held_[slab * kDepthSlices + slice];
     } else {
-      return LoadQueries(slab, step);
+      return LoadQueries(slab, slice);
     }
   }
 
   const char* queries_;
-  uint4 held_[kHoldsQueries ? kSlabs * kSteps : 1];
+  uint4 held_[kHoldsQueries ? kSlabs * kDepthSlices : 1];
 };
 
 #endif

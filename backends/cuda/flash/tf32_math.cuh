@@ -29,13 +29,13 @@ class Tf32Math {
   void Score(const char* keys, Scores<Config>& scores) const {
     Scores<Config> small;
 #pragma unroll
-    for (int step = 0; 8 * step < Config::kHeadDim; ++step) {
+    for (int slice = 0; 8 * slice < Config::kHeadDim; ++slice) {
       const Parts q =
-          Split(LoadMatrices(QueryRows<Config>::Down(queries_, 0, 32 * step)));
+          Split(LoadMatrices(QueryRows<Config>::Down(queries_, 0, 32 * slice)));
 #pragma unroll
       for (int group = 0; group < kKeyGroups; group += 2) {
         const Parts k = Split(
-            LoadMatrices(KeyRows<Config>::Across(keys, 8 * group, 32 * step)));
+            LoadMatrices(KeyRows<Config>::Across(keys, 8 * group, 32 * slice)));
         Multiply(scores.at[group], small.at[group], q, {k.high.x, k.high.y},
                  {k.low.x, k.low.y});
         Multiply(scores.at[group + 1], small.at[group + 1], q,

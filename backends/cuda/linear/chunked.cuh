@@ -3,7 +3,7 @@
 // registers, and weigh the chunk's own keys one by one.
 #pragma once
 
-#include "graft/backends/cuda/linear/steps.cuh"
+#include "graft/backends/cuda/linear/rounds.cuh"
 #include "graft/backends/cuda/linear/terms.cuh"
 
 namespace graft::cuda {
@@ -17,27 +17,27 @@ class ChunkWalk {
             char* shared)
       : p_(p),
         job_(job),
-        steps_(p, job),
+        rounds_(p, job),
         first_channel_(first_channel),
         shared_(shared) {}
 
   void Run(bool last_share) {
-    const int steps = steps_.count();
+    const int rounds = rounds_.count();
     int requested = 0;
 #pragma unroll 1
-    for (; requested < Config::kStages; ++requested) Request(requested, steps);
+    for (; requested < Config::kStages; ++requested) Request(requested, rounds);
     if (job_.from.present())
       ForEachSum(job_.from, true,
                  [](float& own, const float& stored) { own = stored; });
 #pragma unroll 1
-    for (int number = 0; number < steps; ++number) {
-      const Step step = steps_.At(number);
+    for (int number = 0; number < rounds; ++number) {
+      const Round round = rounds_.At(number);
       AwaitCopies<Config::kStages - 1>();
       __syncthreads();
-      Convert(step, Stage(number));
+      Convert(round, Stage(number));
       __syncthreads();
-      Request(requested++, steps);
-      Compute(step);
+      Request(requested++, rounds);
+      Compute(round);
     }
     if (job_.to.present())
       ForEachSum(job_.to, last_share,
@@ -104,43 +104,43 @@ class ChunkWalk {
     return reinterpret_cast<float*>(shared_ + kTotals) + part * kLinearChunk;
   }
 
-  void Request(int number, int steps) const {
-    if (number < steps) {
-      const Step step = steps_.At(number);
+  void Request(int number, int rounds) const {
+    if (number < rounds) {
+      const Round round = rounds_.At(number);
       char* stage = Stage(number);
-      if (step.queries > 0)
-        steps_.template Load<RawFeatures>(
-            p_.query, job_.unit.Head(p_, step.member), step.first_query,
-            step.queries, 0, Config::kHeadDim, stage);
-      if (step.keys > 0 && step.member == 0) {
-        steps_.template Load<RawFeatures>(p_.key, job_.unit.kv_head,
-                                          step.first_key, step.keys, 0,
-                                          Config::kHeadDim, stage + kRawKeys);
-        steps_.template Load<RawValues>(
-            p_.value, job_.unit.kv_head, step.first_key, step.keys,
+      if (round.queries > 0)
+        rounds_.template Load<RawFeatures>(
+            p_.query, job_.unit.Head(p_, round.member), round.first_query,
+            round.queries, 0, Config::kHeadDim, stage);
+      if (round.keys > 0 && round.member == 0) {
+        rounds_.template Load<RawFeatures>(p_.key, job_.unit.kv_head,
+                                           round.first_key, round.keys, 0,
+                                           Config::kHeadDim, stage + kRawKeys);
+        rounds_.template Load<RawValues>(
+            p_.value, job_.unit.kv_head, round.first_key, round.keys,
             first_channel_, Config::kValueDim, stage + 2 * kRawKeys);
       }
     }
     CommitCopies();
   }
 
-  void Convert(const Step& step, const char* stage) const {
+  void Convert(const Round& round, const char* stage) const {
     constexpr int kThreads = Config::kThreads;
-    if (step.queries > 0)
+    if (round.queries > 0)
       queries().template Fill<Element, kThreads, Config::kHeadDim, true>(
           stage, kLinearChunk);
-    if (step.keys == 0 || step.member != 0) return;
+    if (round.keys == 0 || round.member != 0) return;
     keys().template Fill<Element, kThreads, Config::kHeadDim, true>(
-        stage + kRawKeys, step.keys);
+        stage + kRawKeys, round.keys);
     values().template Fill<Element, kThreads, Config::kChannels, false>(
         stage + 2 * kRawKeys, kLinearChunk);
   }
 
   // Keys come with the first head of a group, and are added after the last.
-  void Compute(const Step& step) {
-    if (step.queries > 0) Answer(step);
-    if (step.keys == 0 ||
-        (step.queries > 0 && step.member + 1 < steps_.group()))
+  void Compute(const Round& round) {
+    if (round.queries > 0) Answer(round);
+    if (round.keys == 0 ||
+        (round.queries > 0 && round.member + 1 < rounds_.group()))
       return;
     Values own;
     LoadValues(own);
@@ -158,8 +158,8 @@ class ChunkWalk {
           values().AsLeftDepth(i % 2 * 16, warp() * kOwnChannels + i / 2 * 16);
   }
 
-  void Answer(const Step& step) const {
-    if (step.keys > 0) WeighOwnKeys();
+  void Answer(const Round& round) const {
+    if (round.keys > 0) WeighOwnKeys();
     typename Normaliser::Answers total;
     if (HasNormaliser())
       normaliser_.Answer(queries(), warp() * kOwnFeatures, total);
@@ -173,9 +173,9 @@ class ChunkWalk {
 #pragma unroll
     for (int part = 0; part < kTotalParts; ++part)
       sum +=
-          part < kWarps || step.keys > 0 ? totals(part)[threadIdx.x % 32] : 0;
-    if (step.keys > 0) AddOwnKeys(answers);
-    Write(step, InverseOf(sum), answers);
+          part < kWarps || round.keys > 0 ? totals(part)[threadIdx.x % 32] : 0;
+    if (round.keys > 0) AddOwnKeys(answers);
+    Write(round, InverseOf(sum), answers);
   }
 
   // Each warp takes a quarter: sixteen queries against sixteen keys.
@@ -185,10 +185,10 @@ class ChunkWalk {
     // Two sums, since each product waits for the one before.
     Fragment<16, 16> dots[2];
 #pragma unroll
-    for (int step = 0; step < Config::kFeatures / 16; ++step) {
-      MultiplyTerms(dots[step % 2].at[0], dots[step % 2].at[1],
-                    queries().AsRows(first_query, 16 * step),
-                    keys().AsColumns(first_key, 16 * step));
+    for (int slice = 0; slice < Config::kFeatures / 16; ++slice) {
+      MultiplyTerms(dots[slice % 2].at[0], dots[slice % 2].at[1],
+                    queries().AsRows(first_query, 16 * slice),
+                    keys().AsColumns(first_key, 16 * slice));
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -238,13 +238,13 @@ class ChunkWalk {
   }
 
   // `inverse` is that of the query with this lane's number.
-  void Write(const Step& step, float inverse, Answers& answers) const {
+  void Write(const Round& round, float inverse, Answers& answers) const {
     answers.ForEach([&](float& x, int group, int place) {
       x *= __shfl_sync(kAllLanes, inverse, KeyInTile(group, place % 2));
     });
     const int first = first_channel_ + warp() * kOwnChannels;
     Element* rows = job_.unit.Row<Element>(
-        p_.output, job_.unit.Head(p_, step.member), step.first_query);
+        p_.output, job_.unit.Head(p_, round.member), round.first_query);
     if constexpr (sizeof(Element) == 2 && Config::kVectorOutput) {
       // Squares of eight channels and eight queries, four at a time.
       constexpr int kHalves = Answers::kHalves;
@@ -258,7 +258,7 @@ class ChunkWalk {
         const uint4 eight = TransposeQuad({pair(0), pair(1), pair(2), pair(3)});
         const int query = RowInWarp((square + QuadLane()) / kHalves);
         const int channel = first + QuadLane() % kHalves * 8;
-        if (query < step.queries && channel < Config::kValueDim)
+        if (query < round.queries && channel < Config::kValueDim)
           __stwb(reinterpret_cast<uint4*>(rows + query * p_.output.token +
                                           channel),
                  eight);
@@ -267,7 +267,7 @@ class ChunkWalk {
       answers.ForEach([&](float x, int group, int place) {
         const int query = KeyInTile(group, place % 2);
         const int channel = first + RowInWarp(place / 2);
-        if (query < step.queries && channel < Config::kValueDim)
+        if (query < round.queries && channel < Config::kValueDim)
           rows[query * p_.output.token + channel * p_.output.channel] =
               Narrow<Element>(x);
       });
@@ -294,7 +294,7 @@ class ChunkWalk {
 
   const LinearParams& p_;
   const Job& job_;
-  Steps<Config> steps_;
+  Rounds<Config> rounds_;
   int first_channel_;
   char* shared_;
   State state_;

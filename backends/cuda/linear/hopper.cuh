@@ -3,7 +3,7 @@
 // from a copy of them in shared memory, and weighs the chunk's own keys.
 #pragma once
 
-#include "graft/backends/cuda/linear/steps.cuh"
+#include "graft/backends/cuda/linear/rounds.cuh"
 #include "graft/backends/cuda/tile/hopper_products.cuh"
 #include "graft/backends/cuda/tile/row_tile.cuh"
 
@@ -22,7 +22,7 @@ template <class Config>
 class GroupWalk {
  protected:
   static constexpr int kChunk = Config::kChunk;
-  static constexpr int kTokenSteps = kChunk / 16;
+  static constexpr int kTokenSlices = kChunk / 16;
   static constexpr int kChannels = Config::kPaddedValueDim;
   static_assert(kChunk == 64 && Config::kThreads == 2 * kGroupThreads);
 
@@ -46,7 +46,7 @@ class GroupWalk {
   static_assert(kNormaliser + 2 * Config::kFeatures <= Config::kSharedBytes);
 
   GroupWalk(const LinearParams& p, const Job& job, char* shared)
-      : p_(p), job_(job), shared_(shared), steps_(p, job) {}
+      : p_(p), job_(job), shared_(shared), rounds_(p, job) {}
 
   // This warp's, of a warpgroup's 64.
   static int first_row() { return threadIdx.x / 32 % 4 * 16; }
@@ -57,21 +57,21 @@ class GroupWalk {
       Request(number);
   }
 
-  // Only `prepare(step, stage)` writes to shared memory, and `multiply` sees
+  // Only `prepare(round, stage)` writes to shared memory, and `multiply` sees
   // what both warpgroups wrote.
   template <class Prepare, class Multiply>
   void Walk(Prepare prepare, Multiply multiply) const {
-    const int count = steps_.count();
+    const int count = rounds_.count();
 #pragma unroll 1
     for (int number = 0; number < count; ++number) {
-      const Step step = steps_.At(number);
+      const Round round = rounds_.At(number);
       AwaitCopies<Config::kStages - 2>();
       SyncThreadsOf<Config::kThreads>(1);
       Request(number + Config::kStages - 1);
-      prepare(step, Stage(number));
+      prepare(round, Stage(number));
       ShowToAsyncUnits();
       SyncThreadsOf<Config::kThreads>(1);
-      multiply(step, Stage(number));
+      multiply(round, Stage(number));
     }
   }
 
@@ -86,26 +86,26 @@ class GroupWalk {
 
   // Keys come with the first head of a group.
   void Request(int number) const {
-    if (number < steps_.count()) {
-      const Step step = steps_.At(number);
+    if (number < rounds_.count()) {
+      const Round round = rounds_.At(number);
       char* stage = Stage(number);
-      if (step.queries > 0)
-        steps_.template Load<RawFeatures>(
-            p_.query, job_.unit.Head(p_, step.member), step.first_query,
-            step.queries, 0, Config::kHeadDim, stage);
-      if (step.keys > 0 && step.member == 0)
-        steps_.template Load<RawFeatures>(p_.key, job_.unit.kv_head,
-                                          step.first_key, step.keys, 0,
-                                          Config::kHeadDim, stage + kRawKeys);
-      if (step.keys > 0)
-        steps_.template Load<Values>(p_.value, job_.unit.kv_head,
-                                     step.first_key, step.keys, 0,
-                                     Config::kValueDim, stage + kValues);
+      if (round.queries > 0)
+        rounds_.template Load<RawFeatures>(
+            p_.query, job_.unit.Head(p_, round.member), round.first_query,
+            round.queries, 0, Config::kHeadDim, stage);
+      if (round.keys > 0 && round.member == 0)
+        rounds_.template Load<RawFeatures>(p_.key, job_.unit.kv_head,
+                                           round.first_key, round.keys, 0,
+                                           Config::kHeadDim, stage + kRawKeys);
+      if (round.keys > 0)
+        rounds_.template Load<Values>(p_.value, job_.unit.kv_head,
+                                      round.first_key, round.keys, 0,
+                                      Config::kValueDim, stage + kValues);
     }
     CommitCopies();
   }
 
-  Steps<Config> steps_;
+  Rounds<Config> rounds_;
 };
 
 // Holds the sums as [feature, channel], in slabs of 64 features.
@@ -124,14 +124,14 @@ class SummingGroup : GroupWalk<Config> {
     bool shown = false;
     Keys keys;
     this->Walk(
-        [&](const Step& step, const char* stage) {
-          if (step.member != 0) return;
-          if (step.queries > 0 && !shown) ShowSums();
-          shown = step.queries > 0 && step.keys == 0;
-          if (step.keys > 0) MapKeys(step, stage + Base::kRawKeys, keys);
+        [&](const Round& round, const char* stage) {
+          if (round.member != 0) return;
+          if (round.queries > 0 && !shown) ShowSums();
+          shown = round.queries > 0 && round.keys == 0;
+          if (round.keys > 0) MapKeys(round, stage + Base::kRawKeys, keys);
         },
-        [&](const Step& step, const char* stage) {
-          if (step.member == 0 && step.keys > 0)
+        [&](const Round& round, const char* stage) {
+          if (round.member == 0 && round.keys > 0)
             Add(keys, SharedAddress(stage + Base::kValues));
         });
     if (job.to.present())
@@ -143,7 +143,7 @@ class SummingGroup : GroupWalk<Config> {
   using Base = GroupWalk<Config>;
   using Panel = typename Base::Panel;
   static constexpr int kSlabs = Config::kFeatures / 64;
-  using Keys = uint4[kSlabs][Base::kTokenSteps];
+  using Keys = uint4[kSlabs][Base::kTokenSlices];
 
   static int FirstFeature(int slab) { return 64 * slab + Base::first_row(); }
 
@@ -153,11 +153,11 @@ class SummingGroup : GroupWalk<Config> {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
 #pragma unroll
-      for (int step = 0; step < Base::kChannels / 16; ++step) {
+      for (int slice = 0; slice < Base::kChannels / 16; ++slice) {
         const char* panel =
-            this->shared_ + Base::kSums + step / 4 * Base::kPanelBytes;
-        StoreMatrices(Panel::Down(panel, FirstFeature(slab), step % 4 * 32),
-                      sums_[slab].template Operand<BFloat16>(0, step));
+            this->shared_ + Base::kSums + slice / 4 * Base::kPanelBytes;
+        StoreMatrices(Panel::Down(panel, FirstFeature(slab), slice % 4 * 32),
+                      sums_[slab].template Operand<BFloat16>(0, slice));
       }
       if (QuadLane() < 2)
         normaliser[FirstFeature(slab) + RowInWarp(QuadLane())] =
@@ -167,21 +167,21 @@ class SummingGroup : GroupWalk<Config> {
   }
 
   // Padding becomes zero, so that of the queries does not matter.
-  void MapKeys(const Step& step, const char* raw, Keys& keys) const {
+  void MapKeys(const Round& round, const char* raw, Keys& keys) const {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
 #pragma unroll
-      for (int i = 0; i < Base::kTokenSteps; ++i)
+      for (int i = 0; i < Base::kTokenSlices; ++i)
         keys[slab][i] = FeaturesOf(LoadMatricesTransposed(
             Base::RawFeatures::Across(raw, 16 * i, 2 * FirstFeature(slab))));
     }
-    if (step.keys < Base::kChunk || Config::kHeadDim < Config::kFeatures)
-      ZeroPadding(step.keys, keys);
-    if (step.queries == 0) return;
+    if (round.keys < Base::kChunk || Config::kHeadDim < Config::kFeatures)
+      ZeroPadding(round.keys, keys);
+    if (round.queries == 0) return;
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
 #pragma unroll
-      for (int i = 0; i < Base::kTokenSteps; ++i)
+      for (int i = 0; i < Base::kTokenSlices; ++i)
         StoreMatrices(Panel::Down(this->shared_ + Base::kKeys,
                                   FirstFeature(slab), 32 * i),
                       keys[slab][i]);
@@ -198,7 +198,7 @@ class SummingGroup : GroupWalk<Config> {
         return left >= 2 ? ~0U : left == 1 ? 0xffffU : 0U;
       };
 #pragma unroll
-      for (int i = 0; i < Base::kTokenSteps; ++i) {
+      for (int i = 0; i < Base::kTokenSlices; ++i) {
         keys[slab][i].x &= kept(0, 2 * i);
         keys[slab][i].y &= kept(1, 2 * i);
         keys[slab][i].z &= kept(0, 2 * i + 1);
@@ -259,24 +259,24 @@ class AnsweringGroup : GroupWalk<Config> {
     this->Start();
     Queries queries;
     this->Walk(
-        [&](const Step& step, const char* stage) {
-          if (step.queries == 0) return;
+        [&](const Round& round, const char* stage) {
+          if (round.queries == 0) return;
 #pragma unroll
           for (int i = 0; i < Config::kFeatures / 16; ++i)
             queries[i] = FeaturesOf(LoadMatrices(
                 Base::RawFeatures::Down(stage, Base::first_row(), 32 * i)));
         },
-        [&](const Step& step, const char* stage) {
-          if (step.queries == 0) return;
+        [&](const Round& round, const char* stage) {
+          if (round.queries == 0) return;
           float totals[4] = {};
           AddNormaliser(queries, totals);
-          if (step.keys > 0)
-            Write(step,
+          if (round.keys > 0)
+            Write(round,
                   FromSumsAndOwnKeys(
                       queries, SharedAddress(stage + Base::kValues), totals),
                   totals);
           else
-            Write(step, FromSums(queries), totals);
+            Write(round, FromSums(queries), totals);
         });
   }
 
@@ -329,7 +329,7 @@ class AnsweringGroup : GroupWalk<Config> {
           Base::first_row() + RowInWarp(place / 2))
         dot = 0;
     });
-    uint4 weights[Base::kTokenSteps];
+    uint4 weights[Base::kTokenSlices];
     PackFactors<BFloat16>(dots, weights);
     BeginProducts();
     AddRows<Config>(weights, values, answers);
@@ -343,18 +343,18 @@ class AnsweringGroup : GroupWalk<Config> {
     return answers;
   }
 
-  void Write(const Step& step, const Outputs<Config>& answers,
+  void Write(const Round& round, const Outputs<Config>& answers,
              const float* totals) const {
     const LinearParams& p = this->p_;
     const Unit& unit = this->job_.unit;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = Base::first_row() + RowInWarp(half);
-      BFloat16* to = unit.Row<BFloat16>(p.output, unit.Head(p, step.member),
-                                        step.first_query + row);
+      BFloat16* to = unit.Row<BFloat16>(p.output, unit.Head(p, round.member),
+                                        round.first_query + row);
       WriteRow<Config>(p.output.channel, answers, half,
                        InverseOf(totals[2 * half] + p.epsilon), false,
-                       row < step.queries ? to : nullptr);
+                       row < round.queries ? to : nullptr);
     }
   }
 };

@@ -6,9 +6,9 @@
 
 namespace graft::cuda {
 
-inline constexpr int kLinearChunk = 32;       // Tokens a step, on mma.sync.
+inline constexpr int kLinearChunk = 32;       // Tokens a round, on mma.sync.
 inline constexpr int kLinearGroupChunk = 64;  // And on warpgroup products.
-inline constexpr int kLinearEvents = 16;  // Vectors a step, on ordinary cores.
+inline constexpr int kLinearEvents = 16;  // Vectors a round, on ordinary cores.
 inline constexpr int kScanThreads = 256;
 
 // Few heads cannot fill a GPU, so their tokens are cut into segments. One

@@ -132,26 +132,26 @@ template <int kTerms, int kChannels, int kFeatures>
 struct RunningSums {
   using Answers = Fragment<kChannels, kLinearChunk>;
   static constexpr int kSlabs = kChannels / 16;
-  static constexpr int kTokenSteps = kLinearChunk / 16;
+  static constexpr int kTokenSlices = kLinearChunk / 16;
 
   // Adds the sums times the queries' features from `first` on.
   template <class Tiles>
   void Answer(const Tiles& queries, int first, Answers& answers) const {
 #pragma unroll
-    for (int step = 0; step < kFeatures / 16; ++step) {
+    for (int slice = 0; slice < kFeatures / 16; ++slice) {
       Terms<kTerms> left[kSlabs];
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
         float x[8];
 #pragma unroll
         for (int i = 0; i < 8; ++i)
-          x[i] = sums.at[2 * step + i / 4][4 * slab + i % 4];
+          x[i] = sums.at[2 * slice + i / 4][4 * slab + i % 4];
         left[slab] = Terms<kTerms>::Of(x);
       }
 #pragma unroll
-      for (int tokens = 0; tokens < kTokenSteps; ++tokens) {
+      for (int tokens = 0; tokens < kTokenSlices; ++tokens) {
         const Terms<kTerms> right =
-            queries.AsColumns(16 * tokens, first + 16 * step);
+            queries.AsColumns(16 * tokens, first + 16 * slice);
 #pragma unroll
         for (int slab = 0; slab < kSlabs; ++slab)
           MultiplyTerms(answers.Tile(slab, 2 * tokens),
@@ -163,26 +163,26 @@ struct RunningSums {
   // Tensor cores round their sums towards zero, which over many chunks would
   // show in more than one term. A chunk's part then starts from zero.
   template <class Values, class Tiles>
-  void Add(const Values (&values)[kSlabs][kTokenSteps], const Tiles& keys,
+  void Add(const Values (&values)[kSlabs][kTokenSlices], const Tiles& keys,
            int first) {
 #pragma unroll
-    for (int step = 0; step < kFeatures / 16; ++step) {
+    for (int slice = 0; slice < kFeatures / 16; ++slice) {
       Fragment<kChannels, 16> part;
       const auto to = [&](int slab, int group) {
-        return kTerms == 1 ? sums.Tile(slab, 2 * step + group)
+        return kTerms == 1 ? sums.Tile(slab, 2 * slice + group)
                            : part.Tile(slab, group);
       };
 #pragma unroll
-      for (int tokens = 0; tokens < kTokenSteps; ++tokens) {
+      for (int tokens = 0; tokens < kTokenSlices; ++tokens) {
         const Terms<kTerms> right =
-            keys.AsRightDepth(16 * tokens, first + 16 * step);
+            keys.AsRightDepth(16 * tokens, first + 16 * slice);
 #pragma unroll
         for (int slab = 0; slab < kSlabs; ++slab)
           MultiplyTerms(to(slab, 0), to(slab, 1), values[slab][tokens], right);
       }
       if constexpr (kTerms > 1)
         part.ForEach([&](float x, int group, int place) {
-          sums.at[2 * step + group][place] += x;
+          sums.at[2 * slice + group][place] += x;
         });
     }
   }

@@ -8,8 +8,9 @@ namespace graft::cuda {
 
 struct Blas;
 
-// What the launches of one program share. The site's kernels and `step` are
-// those of the current launcher, and its workspace is as large as any asks for.
+// What the launches of one program share. The site's kernels and `instruction`
+// are those of the current launcher, and its workspace is as large as any asks
+// for.
 struct LaunchContext : LaunchSite {
   std::span<void* const> buffers;
   attention::Int64* sizes = nullptr;  // The symbols' values, on the device.

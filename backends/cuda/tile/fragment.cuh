@@ -43,14 +43,14 @@ struct Fragment {
 #if __CUDA_ARCH__ >= 800
   // Sixteen columns of a slab, rounded, as the left factor of a product.
   template <class Half>
-  uint4 Operand(int slab, int step) const {
+  uint4 Operand(int slab, int slice) const {
     const auto pair = [&](int group, int half) {
       return half < kHalves
                  ? PackPair<Half>(at[group][2 * half], at[group][2 * half + 1])
                  : 0;
     };
-    return {pair(2 * step, 2 * slab), pair(2 * step, 2 * slab + 1),
-            pair(2 * step + 1, 2 * slab), pair(2 * step + 1, 2 * slab + 1)};
+    return {pair(2 * slice, 2 * slab), pair(2 * slice, 2 * slab + 1),
+            pair(2 * slice + 1, 2 * slab), pair(2 * slice + 1, 2 * slab + 1)};
   }
 #endif
 };

@@ -36,38 +36,38 @@ void StartDotProducts(unsigned rows, int group, unsigned tile,
   Pin(scores.at);
   BeginProducts();
 #pragma unroll
-  for (int step = 0; 16 * step < Config::kHeadDim; ++step) {
+  for (int slice = 0; 16 * slice < Config::kHeadDim; ++slice) {
     const auto within = [&](int panel_rows) {
-      return step / 4 * panel_rows * 128 + step % 4 * 32;
+      return slice / 4 * panel_rows * 128 + slice % 4 * 32;
     };
     Config::MultiplyKeys(
         scores.at,
         DescribeOperand(rows + group * 64 * 128 + within(Config::kBlockRows)),
-        DescribeOperand(tile + within(Config::kTileKeys)), step > 0);
+        DescribeOperand(tile + within(Config::kTileKeys)), slice > 0);
   }
   CommitProducts();
 }
 
 // Rounds a tile of scores into the left factors of AddRows.
-template <class Half, class Tile, int kSteps>
-void PackFactors(const Tile& scores, uint4 (&factors)[kSteps]) {
+template <class Half, class Tile, int kDepthSlices>
+void PackFactors(const Tile& scores, uint4 (&factors)[kDepthSlices]) {
 #pragma unroll
-  for (int step = 0; step < kSteps; ++step) {
-    factors[step] = scores.template Operand<Half>(0, step);
-    Pin(factors[step]);
+  for (int slice = 0; slice < kDepthSlices; ++slice) {
+    factors[slice] = scores.template Operand<Half>(0, slice);
+    Pin(factors[slice]);
   }
 }
 
 // Issues sums += factors * the rows of a tile, or sums = that unless `adds`.
-template <class Config, int kSteps, class Sums>
-void AddRows(const uint4 (&factors)[kSteps], unsigned tile, Sums& sums,
+template <class Config, int kDepthSlices, class Sums>
+void AddRows(const uint4 (&factors)[kDepthSlices], unsigned tile, Sums& sums,
              bool adds = true) {
 #pragma unroll
-  for (int step = 0; step < kSteps; ++step) {
+  for (int slice = 0; slice < kDepthSlices; ++slice) {
     Config::MultiplyValues(
-        sums.at, factors[step],
-        DescribeOperand(tile + step * 16 * 128, kSteps * 16 * 128),
-        adds || step > 0);
+        sums.at, factors[slice],
+        DescribeOperand(tile + slice * 16 * 128, kDepthSlices * 16 * 128),
+        adds || slice > 0);
   }
 }
 

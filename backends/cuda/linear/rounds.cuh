@@ -9,7 +9,7 @@ inline constexpr unsigned kOnes = 0x3f803f80;  // Two in bf16.
 
 // A chunk of keys, of one head's queries, or of both. The heads of a group
 // follow each other.
-struct Step {
+struct Round {
   int first_key = 0;
   int keys = 0;
   int first_query = 0;
@@ -18,9 +18,9 @@ struct Step {
 };
 
 template <class Config>
-class Steps {
+class Rounds {
  public:
-  Steps(const LinearParams& p, const Job& job) : p_(p), job_(job) {}
+  Rounds(const LinearParams& p, const Job& job) : p_(p), job_(job) {}
 
   int group() const { return Config::kGrouped ? p_.group : 1; }
 
@@ -30,7 +30,7 @@ class Steps {
                                    group();
   }
 
-  Step At(int number) const {
+  Round At(int number) const {
     if (number < Chunks(job_.keys)) {
       // Backwards, so that the next launch finds its first keys in the L2
       // cache.
