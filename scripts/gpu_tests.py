@@ -210,10 +210,15 @@ def run_shards(shards: list[Shard], jobs: int, seconds: float) -> list[Outcome]:
         return [future.result() for future in futures]
 
 
-def make_record(outcomes: list[Outcome]) -> dict[str, object]:
+def make_record(outcomes: list[Outcome], retried: Path | None) -> dict[str, object]:
     stages: dict[str, Counter[str]] = defaultdict(Counter)
-    for outcome in outcomes:
-        stages[outcome.shard.stage] += outcome.tests
+    earlier = json.loads(retried.read_bytes()) if retried else {}
+    for stage, tests in earlier.get("stages", {}).items():
+        stages[stage].update(tests)
+    for x in outcomes:
+        # The tests of a shard that failed have been counted.
+        if f"{x.shard.stage} {x.shard.name}: failed" not in earlier.get("problems", ()):
+            stages[x.shard.stage] += x.tests
     problems = [
         f"{x.shard.stage} {x.shard.name}: {x.verdict}"
         for x in outcomes
@@ -230,6 +235,18 @@ def make_record(outcomes: list[Outcome]) -> dict[str, object]:
     }
 
 
+def unfinished(shards: list[Shard], record: Path) -> list[Shard]:
+    """Those that failed or were cut off in a run of the same sources."""
+    earlier = json.loads(record.read_bytes())
+    if earlier["sources"] != hash_sources():
+        sys.exit(f"{record} is of other CUDA sources; run all the tests")
+    wanted = {problem.rpartition(":")[0] for problem in earlier["problems"]}
+    found = [x for x in shards if f"{x.stage} {x.name}" in wanted]
+    if missing := wanted - {f"{x.stage} {x.name}" for x in found}:
+        sys.exit(f"this run would leave out {', '.join(sorted(missing))}")
+    return found
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -238,6 +255,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--record", type=Path, default=RECORD)
     add("--pytorch", action="store_true", help="also test the installed Python package")
     add("--only", metavar="PATTERN", help="on 'STAGE NAME'; nothing is recorded")
+    add("--retry", action="store_true", help="run what the record lacks, and add it")
     add("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     add("--seconds", type=float, default=420, help="what has not ended then fails")
     return parser.parse_args()
@@ -258,6 +276,8 @@ def main() -> int:
     shards += pytorch_shards() if options.pytorch else []
     shards += sanitizer_shards(programs)
     shards += [x for x in plain if not x.name.endswith("/cuda")]
+    if options.retry:
+        shards = unfinished(shards, options.record)
     if options.only:
         shards = [x for x in shards if fnmatchcase(f"{x.stage} {x.name}", options.only)]
     if not shards:
@@ -265,7 +285,7 @@ def main() -> int:
     outcomes = run_shards(shards, options.jobs, options.seconds)
     for x in sorted(outcomes, key=lambda x: -x.seconds)[:15]:
         print(f"{x.seconds:4.0f} s  {x.shard.stage} {x.shard.name}: {x.verdict}")
-    record = make_record(outcomes)
+    record = make_record(outcomes, options.record if options.retry else None)
     text = json.dumps(record, indent=2) + "\n"
     print(text, end="")
     if not options.only:

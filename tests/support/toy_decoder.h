@@ -192,7 +192,9 @@ struct Recipe {
         {}
         %x1 = tanh(%mixed)
         {}
-        %out = transpose(%table) {{order=[1,0]}} %logits = matmul(%y1, %out)
+        %out = transpose(%table) {{order=[1,0]}} %product = matmul(%y1, %out)
+        // Some recipes cancel to zero, which has no relative error.
+        %logits = add(%product, %half)
         return %logits{} }})",
         cached ? ", %past_key_values.0: f32[b,HELD,4], "
                  "%past_key_values.1: f32[b,HELD,4]"
