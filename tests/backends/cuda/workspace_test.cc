@@ -43,6 +43,7 @@ class WorkspaceTest : public DeviceTest {
 
   std::vector<Lane> Lanes(DeviceTensors& memory) {
     std::vector<Lane> lanes;
+    lanes.reserve(4);
     for (int i = 0; i < 4; ++i) {
       lanes.push_back(
           {Must(gpu().NewStream()),
