@@ -75,10 +75,8 @@ class Passage {
                         pipeline_.fuse.capability.kernels));
     SizeChecks checks(resolved.graph.symbols);
     CheckSlicesOfTables(out_.graph.body, checks);
-    std::map<std::string, Dim> fixed;
-    for (const auto& [name, range] : resolved.graph.symbols) {
-      if (range.min == range.max) fixed[name] = range.min;
-    }
+    const std::map<std::string, Dim> fixed =
+        FixedSymbols(resolved.graph.symbols);
     out_.graph = std::move(resolved.graph);
     out_.fused_sites = resolved.fused_sites;
     for (const auto& [condition, message] : checks.checks())

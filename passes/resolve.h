@@ -11,6 +11,9 @@ struct Resolved {
   int fused_sites = 0;
 };
 
+// The symbols whose range is a single value.
+std::map<std::string, Dim> FixedSymbols(const SymbolRanges& ranges);
+
 // A copy for one phase on one device, with no Branch left. Arm 1 is inlined
 // where it was chosen and one of `kernels` admits it here; arm 0 elsewhere. An
 // attention op that remains names its kernel; other fast ops are decomposed.

@@ -24,16 +24,6 @@ std::set<int> Interior(const std::vector<std::vector<int>>& users,
   return interior;
 }
 
-std::vector<Value> Declare(Builder& arm, const Region& region,
-                           const std::vector<Value>& operands) {
-  std::vector<Value> parameters;
-  parameters.reserve(operands.size());
-  for (const Value operand : operands)
-    parameters.push_back(
-        arm.Input(region.node(operand).name, region.type(operand)));
-  return parameters;
-}
-
 // Copies a graph in its own order, but for a Branch in place of each site. What
 // a site reads may come after it, and a view of one of its roots before it.
 class Emitter {
@@ -126,6 +116,16 @@ class Emitter {
 };
 
 }  // namespace
+
+std::vector<Value> Declare(Builder& arm, const Region& region,
+                           const std::vector<Value>& operands) {
+  std::vector<Value> parameters;
+  parameters.reserve(operands.size());
+  for (const Value operand : operands)
+    parameters.push_back(
+        arm.Input(region.node(operand).name, region.type(operand)));
+  return parameters;
+}
 
 absl::StatusOr<Region> CopyNodes(const Region& region,
                                  std::span<const int> nodes,

@@ -48,6 +48,10 @@ absl::StatusOr<Site> MakeSite(const Region& region,
                               std::vector<int> candidates, ArmBuilder& fused,
                               const std::vector<Value>& fused_results);
 
+// Adds a parameter to `arm` for each of those values, with its name and type.
+std::vector<Value> Declare(Builder& arm, const Region& region,
+                           const std::vector<Value>& operands);
+
 // The nodes as a region, with a parameter for each of `operands`. Those must
 // include all that the nodes read of the rest.
 absl::StatusOr<Region> CopyNodes(const Region& region,

@@ -12,8 +12,9 @@ namespace graft {
 namespace {
 
 // At the largest sizes, which are those that the backend plans for.
-AttentionProblem ProblemOfStep(const Instruction& instruction,
-                               const Attention& op, const Program& program) {
+AttentionProblem ProblemOfInstruction(const Instruction& instruction,
+                                      const Attention& op,
+                                      const Program& program) {
   std::vector<Type> types;
   types.reserve(instruction.inputs.size());
   for (const View& view : instruction.inputs)
@@ -29,8 +30,9 @@ absl::Status TakeNextKernel(const Instruction& instruction, Attention& op,
                             const Program& program, const Device& device,
                             std::span<const KernelEnvelope> kernels) {
   absl::Status status;
-  for (const Admission& next : RankKernels(
-           ProblemOfStep(instruction, op, program), kernels, device.info())) {
+  for (const Admission& next :
+       RankKernels(ProblemOfInstruction(instruction, op, program), kernels,
+                   device.info())) {
     op.kernel = next.kernel;
     status = device.Accepts(instruction, program);
     if (!IsRefusal(status)) return status;

@@ -97,7 +97,4 @@ bool WritesToStdout(const Arguments& arguments);
 // Prints the graph to stderr after the passes of --dump-after.
 PassObserver Dumper(const Arguments& arguments);
 
-// The model in the precision that --dtype asks for.
-absl::StatusOr<Graph> WithPrecision(Graph graph, const Arguments& arguments);
-
 }  // namespace graft::tools

@@ -1,7 +1,6 @@
 #include "graft/passes/fuse_kernels.h"
 
 #include <algorithm>
-#include <map>
 
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
@@ -25,10 +24,8 @@ bool HoldsNode(const Region& region, const SitePin& pin) {
 absl::StatusOr<Region> FusedArm(const Group& group, const std::string& name) {
   const Region& original = group.site.original;
   Builder arm;
-  std::vector<Value> operands;
-  for (const Value input : original.parameters())
-    operands.push_back(
-        arm.Input(original.node(input).name, original.type(input)));
+  const std::vector<Value> operands =
+      Declare(arm, original, original.parameters());
   return arm.FinishRegion(
       arm.AddNode({Fused{group.kind}, operands, name, {original}}));
 }

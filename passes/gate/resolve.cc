@@ -71,6 +71,14 @@ class Resolver {
 
 }  // namespace
 
+std::map<std::string, Dim> FixedSymbols(const SymbolRanges& ranges) {
+  std::map<std::string, Dim> fixed;
+  for (const auto& [name, range] : ranges) {
+    if (range.min == range.max) fixed[name] = range.min;
+  }
+  return fixed;
+}
+
 absl::StatusOr<Resolved> ResolveBranches(
     const Graph& graph, const Phase& phase, const DeviceInfo& device,
     const std::vector<KernelEnvelope>& kernels) {
@@ -80,11 +88,8 @@ absl::StatusOr<Resolved> ResolveBranches(
   Resolver resolver(sizes, capability);
   GRAFT_ASSIGN_OR_RETURN(Graph result, resolver.Run(graph));
   result.symbols = sizes.ranges;
-  std::map<std::string, Dim> fixed;
-  for (const auto& [name, range] : sizes.ranges) {
-    if (range.min == range.max) fixed[name] = range.min;
-  }
-  GRAFT_ASSIGN_OR_RETURN(result, SubstituteSymbols(result, fixed));
+  GRAFT_ASSIGN_OR_RETURN(result,
+                         SubstituteSymbols(result, FixedSymbols(sizes.ranges)));
   for (Node& node : result.body.nodes) {
     if (auto* attention = std::get_if<Attention>(&node.op))
       attention->offset = attention->offset.Simplify(result.symbols);

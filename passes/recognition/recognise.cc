@@ -44,10 +44,8 @@ bool Supersedes(const Decision& later, const Decision& earlier) {
 // `region` with its attention op replaced by primitives.
 absl::StatusOr<Region> Decomposed(const Region& region) {
   Builder builder;
-  std::vector<Value> inputs;
-  for (const Value parameter : region.parameters())
-    inputs.push_back(
-        builder.Input(region.node(parameter).name, region.type(parameter)));
+  const std::vector<Value> inputs =
+      Declare(builder, region, region.parameters());
   return builder.FinishRegion(builder.Inline(
       region, inputs,
       [&](int, const Node& node) -> std::optional<std::vector<Value>> {

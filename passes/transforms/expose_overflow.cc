@@ -4,6 +4,7 @@
 
 #include "graft/ir/builder.h"
 #include "graft/ir/support/status.h"
+#include "graft/passes/site.h"
 
 namespace graft {
 namespace {
@@ -12,10 +13,7 @@ std::vector<Value> AddUnguarded(Builder& b, Node node);
 
 absl::StatusOr<Region> Unguarded(const Region& region) {
   Builder b;
-  std::vector<Value> inputs;
-  for (const Value parameter : region.parameters())
-    inputs.push_back(
-        b.Input(region.node(parameter).name, region.type(parameter)));
+  const std::vector<Value> inputs = Declare(b, region, region.parameters());
   return b.FinishRegion(b.Inline(region, inputs, [&](int, const Node& node) {
     return std::optional(AddUnguarded(b, node));
   }));

@@ -6,6 +6,7 @@
 
 #include "graft/ir/builder.h"
 #include "graft/ir/support/status.h"
+#include "graft/passes/site.h"
 
 namespace graft {
 namespace {
@@ -28,10 +29,7 @@ class RegionWatcher {
       : casts_(casts), ops_(ops) {}
 
   absl::StatusOr<Region> Run(const Region& region) {
-    std::vector<Value> inputs;
-    for (const Value parameter : region.parameters())
-      inputs.push_back(
-          b_.Input(region.node(parameter).name, region.type(parameter)));
+    const std::vector<Value> inputs = Declare(b_, region, region.parameters());
     verdict_ = b_.Scalar(DType::kF32, 0);
     std::vector<Value> results = b_.Inline(
         region, inputs, [&](int, const Node& node) { return Copy(node); });
