@@ -17,7 +17,9 @@ using Json = nlohmann::json;
 constexpr const char* kMetadataKey = "__metadata__";
 // In the order of DType.
 constexpr std::array kDTypeNames = {"BOOL", "I8",   "I32", "I64", "F8_E4M3",
-                                    "F16",  "BF16", "F32", "F64"};
+                                    "F16",  "BF16", "F32", "F64", "U8",
+                                    "I16",  "U16",  "U32", "U64"};
+static_assert(kDTypeNames.size() == kDTypeTraits.size());
 
 absl::StatusOr<Extents> ReadCounts(const Json& entry, const char* key) {
   const auto list = entry.find(key);

@@ -6,7 +6,9 @@ namespace graft {
 namespace {
 
 bool Accepts(Fn fn, DType dtype) {
-  if (fn <= Fn::kIsNan || fn == Fn::kPow) return IsFloat(dtype);
+  if (fn <= Fn::kIsNan || fn == Fn::kPow || IsInverse(fn))
+    return IsFloat(dtype);
+  if (IsBitwise(fn)) return IsInteger(dtype);
   if (fn == Fn::kNot || fn == Fn::kAnd || fn == Fn::kOr || fn == Fn::kXor)
     return dtype == DType::kBool;
   return dtype != DType::kBool || fn == Fn::kEq || fn == Fn::kNe ||

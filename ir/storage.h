@@ -112,6 +112,16 @@ decltype(auto) VisitStorage(DType dtype, Visit visit) {
       return visit(int32_t{});
     case DType::kI64:
       return visit(int64_t{});
+    case DType::kU8:
+      return visit(uint8_t{});
+    case DType::kI16:
+      return visit(int16_t{});
+    case DType::kU16:
+      return visit(uint16_t{});
+    case DType::kU32:
+      return visit(uint32_t{});
+    case DType::kU64:
+      return visit(uint64_t{});
     case DType::kF8E4M3:
       return visit(Float8{});
     case DType::kF16:

@@ -16,97 +16,20 @@ namespace {
 
 constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
-double Truth(bool holds) { return holds ? 1 : 0; }
+struct Adder {
+  DType dtype;
 
-}  // namespace
-
-double Apply(Fn fn, DType dtype, double a, double b, double c) {
-  const bool integer = IsInteger(dtype);
-  switch (fn) {
-    case Fn::kExp:
-      return std::exp(a);
-    case Fn::kExpm1:
-      return std::expm1(a);
-    case Fn::kLog:
-      return std::log(a);
-    case Fn::kSqrt:
-      return std::sqrt(a);
-    case Fn::kTanh:
-      return std::tanh(a);
-    case Fn::kErf:
-      return std::erf(a);
-    case Fn::kSin:
-      return std::sin(a);
-    case Fn::kCos:
-      return std::cos(a);
-    case Fn::kSigmoid:
-      return (1 + std::tanh(a / 2)) / 2;
-    case Fn::kFloor:
-      return std::floor(a);
-    case Fn::kCeil:
-      return std::ceil(a);
-    case Fn::kIsNan:
-      return Truth(std::isnan(a));
-    case Fn::kNeg:
-      return -a;
-    case Fn::kAbs:
-      return std::abs(a);
-    case Fn::kNot:
-      return 1 - a;
-    case Fn::kAdd:
-      return a + b;
-    case Fn::kSub:
-      return a - b;
-    case Fn::kMul:
-      return a * b;
-    case Fn::kDiv:
-      return !integer ? a / b : b == 0 ? 0 : std::trunc(a / b);
-    case Fn::kRem:
-      return integer && b == 0 ? 0 : std::fmod(a, b);
-    case Fn::kPow:
-      return std::pow(a, b);
-    case Fn::kMin:
-      return std::isunordered(a, b) ? kNan : std::min(a, b);
-    case Fn::kMax:
-      return std::isunordered(a, b) ? kNan : std::max(a, b);
-    case Fn::kEq:
-      return Truth(a == b);
-    case Fn::kNe:
-      return Truth(a != b);
-    case Fn::kLt:
-      return Truth(a < b);
-    case Fn::kLe:
-      return Truth(a <= b);
-    case Fn::kGt:
-      return Truth(a > b);
-    case Fn::kGe:
-      return Truth(a >= b);
-    case Fn::kAnd:
-      return a * b;
-    case Fn::kOr:
-      return std::max(a, b);
-    case Fn::kXor:
-      return std::abs(a - b);
-    case Fn::kSelect:
-      break;
+  double operator()(double a, double b) const {
+    return Apply(Fn::kAdd, dtype, a, b, 0);
   }
-  return a != 0 ? b : c;
-}
-
-double ConvertTo(DType dtype, double x) {
-  if (dtype == DType::kBool) return Truth(x != 0);
-  if (IsFloat(dtype)) return x;
-  const double limit = std::ldexp(1, static_cast<int>(8 * SizeOf(dtype) - 1));
-  return std::isnan(x) ? 0 : std::clamp(std::trunc(x), -limit, limit - 1);
-}
-
-namespace {
+};
 
 // Gives one element of one node's result.
 class Element {
  public:
-  Element(std::span<const Array> in, DType dtype, const SymbolValues& sizes)
-      : in_(in), dtype_(dtype), sizes_(sizes) {}
+  Element(std::span<const Array> in, OperandTypes types, DType dtype,
+          const SymbolValues& sizes)
+      : in_(in), types_(types), dtype_(dtype), sizes_(sizes) {}
 
   const absl::Status& status() const { return status_; }
 
@@ -130,7 +53,7 @@ class Element {
   }
 
   double Of(const Cast&, const Extents&, int64_t flat) {
-    return ConvertTo(dtype_, in_[0].values[flat]);
+    return ConvertTo(dtype_, in_[0].values[flat], types_[0].dtype);
   }
 
   double Of(const Transpose& op, const Extents& index, int64_t) {
@@ -196,15 +119,18 @@ class Element {
 
   double Of(const Reduce& op, const Extents& index, int64_t) {
     const std::vector<double> row = Line(in_[0], index, op.axis);
-    const double sum = std::accumulate(row.begin(), row.end(), 0.0);
-    if (op.kind == Reduction::kSum) return sum;
-    if (op.kind == Reduction::kMean)
-      return Apply(Fn::kDiv, dtype_, sum, static_cast<double>(row.size()), 0);
+    if (op.kind == Reduction::kSum)
+      return std::accumulate(row.begin(), row.end(), 0.0, Adder{dtype_});
+    if (op.kind == Reduction::kMean) {
+      return Apply(Fn::kDiv, dtype_,
+                   std::accumulate(row.begin(), row.end(), 0.0),
+                   static_cast<double>(row.size()), 0);
+    }
     const bool least = op.kind == Reduction::kMin;
     double best = least ? kInfinity : -kInfinity;
     for (const double x : row)
-      best = Apply(least ? Fn::kMin : Fn::kMax, dtype_, best, x, 0);
-    if (op.kind != Reduction::kArgMax) return best;
+      best = Apply(least ? Fn::kMin : Fn::kMax, DType::kF64, best, x, 0);
+    if (op.kind != Reduction::kArgMax) return ConvertTo(dtype_, best);
     return static_cast<double>(
         std::find_if(row.begin(), row.end(),
                      [&](double x) { return x == best || std::isnan(x); }) -
@@ -212,8 +138,8 @@ class Element {
   }
 
   double Of(const CumSum& op, const Extents& index, int64_t) {
-    return AlongLine(index, op.axis, [](std::vector<double>& row) {
-      std::partial_sum(row.begin(), row.end(), row.begin());
+    return AlongLine(index, op.axis, [&](std::vector<double>& row) {
+      std::partial_sum(row.begin(), row.end(), row.begin(), Adder{dtype_});
     });
   }
 
@@ -236,10 +162,15 @@ class Element {
     corner.end()[-2] = 0;
     const int64_t right = in_[1].Offset(corner);
     row_.assign(width, 0);
+    const bool wraps = IsInteger(dtype_);
     for (int64_t k = 0; k < depth; ++k) {
-      for (int64_t j = 0; j < width; ++j)
-        row_[j] +=
-            in_[0].values[left + k] * in_[1].values[right + k * width + j];
+      const double a = in_[0].values[left + k];
+      for (int64_t j = 0; j < width; ++j) {
+        const double b = in_[1].values[right + k * width + j];
+        row_[j] = wraps
+                      ? Adder{dtype_}(row_[j], Apply(Fn::kMul, dtype_, a, b, 0))
+                      : row_[j] + a * b;
+      }
     }
     return row_[0];
   }
@@ -297,6 +228,7 @@ class Element {
   std::map<int64_t, std::vector<double>> lines_;
   std::vector<double> row_;
   std::span<const Array> in_;
+  OperandTypes types_;
   DType dtype_;
   const SymbolValues& sizes_;
   absl::Status status_;
@@ -304,6 +236,7 @@ class Element {
 
 absl::StatusOr<std::vector<Array>> EvaluateNode(const Node& node,
                                                 std::span<const Array> operands,
+                                                OperandTypes types,
                                                 const SymbolValues& sizes) {
   if (!node.regions.empty()) return Evaluate(node.regions[0], operands, sizes);
   std::vector<Array> results(1);
@@ -324,7 +257,7 @@ absl::StatusOr<std::vector<Array>> EvaluateNode(const Node& node,
   }
   if (node.Is<Reshape>() && Product(result.shape) != Product(operands[0].shape))
     return InvalidArgument("the sizes differ");
-  Element element(operands, node.types[0].dtype, sizes);
+  Element element(operands, types, node.types[0].dtype, sizes);
   Extents index(result.shape.size());
   result.values.reserve(Product(result.shape));
   for (int64_t flat = 0, size = Product(result.shape); flat < size;
@@ -382,7 +315,8 @@ absl::StatusOr<std::vector<Array>> Evaluate(const Region& region,
     } else {
       GRAFT_ASSIGN_OR_RETURN(
           results, In(node.ToString(),
-                      EvaluateNode(node, look_up(node.operands), sizes)));
+                      EvaluateNode(node, look_up(node.operands),
+                                   region.types(node.operands), sizes)));
     }
     values.push_back(std::move(results));
   }

@@ -57,7 +57,7 @@ std::vector<Array> AttendLinearly(const LinearAttention& op,
 
 // The arithmetic of single elements, whose result has type `dtype`.
 double Apply(Fn fn, DType dtype, double a, double b, double c);
-double ConvertTo(DType dtype, double x);
+double ConvertTo(DType dtype, double x, DType from = DType::kF64);
 
 struct Error {
   // max|out - ref| / max(1, max|ref|). Infinite if the shapes differ, or where

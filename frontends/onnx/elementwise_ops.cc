@@ -118,6 +118,18 @@ Result Dropout(NodeContext& c) {
   return c.input(0);
 }
 
+Result BitShift(NodeContext& c) {
+  if (!c.Has("direction")) return InvalidArgument("has no direction");
+  GRAFT_ASSIGN_OR_RETURN(const std::string direction,
+                         c.Choice("direction", {"LEFT", "RIGHT"}));
+  return c.Apply(direction == "LEFT" ? Fn::kShl : Fn::kShr, c.inputs());
+}
+
+Result BitwiseNot(NodeContext& c) {
+  const Tensor ones = Tensor::FromInts(c.dtype(c.input(0)), {}, {-1});
+  return c.Apply(Fn::kBitXor, {c.input(0), c.builder().Add(Constant{ones})});
+}
+
 Result Reciprocal(NodeContext& c) {
   return c.Apply(Fn::kDiv,
                  {c.builder().Scalar(c.type(c.input(0)).dtype, 1), c.input(0)});
@@ -128,8 +140,19 @@ Result Reciprocal(NodeContext& c) {
 Lowerings ElementwiseLowerings() {
   return {
       {"Abs", Direct(Fn::kAbs)},
+      {"Acos", Direct(Fn::kAcos)},
+      {"Acosh", Direct(Fn::kAcosh)},
       {"Add", Direct(Fn::kAdd)},
       {"And", Direct(Fn::kAnd)},
+      {"Asin", Direct(Fn::kAsin)},
+      {"Asinh", Direct(Fn::kAsinh)},
+      {"Atan", Direct(Fn::kAtan)},
+      {"Atanh", Direct(Fn::kAtanh)},
+      {"BitShift", {2, BitShift}},
+      {"BitwiseAnd", Direct(Fn::kBitAnd)},
+      {"BitwiseNot", {1, BitwiseNot}},
+      {"BitwiseOr", Direct(Fn::kBitOr)},
+      {"BitwiseXor", Direct(Fn::kBitXor)},
       {"Cast", {1, CastOp}},
       {"CastLike",
        {2, [](NodeContext& c) { return Convert(c, c.dtype(c.input(1))); }}},

@@ -111,9 +111,9 @@ Value ProductOf(NodeContext& c, Value given, const Extents& axes) {
 
 // In the opposite order, with no overflow.
 Value Mirrored(NodeContext& c, Value x) {
-  return IsFloat(c.dtype(x))
-             ? c.Apply(Fn::kNeg, {x})
-             : c.Apply(Fn::kSub, {c.builder().Scalar(c.dtype(x), -1), x});
+  const Value negated = c.Apply(Fn::kNeg, {x});
+  return IsFloat(c.dtype(x)) ? negated
+                             : c.builder().Apply(Fn::kSub, negated, 1);
 }
 
 Value ArgMax(NodeContext& c, Value x, const Extents& axes) {

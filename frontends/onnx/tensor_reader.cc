@@ -60,6 +60,16 @@ absl::StatusOr<DType> ToDType(int64_t onnx_type) {
       return DType::kI32;
     case pb::TensorProto::INT64:
       return DType::kI64;
+    case pb::TensorProto::INT16:
+      return DType::kI16;
+    case pb::TensorProto::UINT8:
+      return DType::kU8;
+    case pb::TensorProto::UINT16:
+      return DType::kU16;
+    case pb::TensorProto::UINT32:
+      return DType::kU32;
+    case pb::TensorProto::UINT64:
+      return DType::kU64;
     case pb::TensorProto::FLOAT8E4M3FN:
       return DType::kF8E4M3;
     case pb::TensorProto::FLOAT16:
@@ -99,10 +109,14 @@ absl::StatusOr<Tensor> TensorReader::Decode(const pb::TensorProto& proto) {
   if (dtype == DType::kF32) return view(BytesOf(proto.float_data()));
   if (dtype == DType::kF64) return view(BytesOf(proto.double_data()));
   if (dtype == DType::kI64) return view(BytesOf(proto.int64_data()));
-  // The other types keep each element's bits in the low bytes of an int32.
+  // The other types keep each element's bits in the low bytes of a word.
   auto packed = std::make_shared<std::string>();
-  for (const int32_t& word : proto.int32_data())
-    packed->append(reinterpret_cast<const char*>(&word), SizeOf(dtype));
+  const auto pack = [&](const auto& words) {
+    for (const auto& word : words)
+      packed->append(reinterpret_cast<const char*>(&word), SizeOf(dtype));
+  };
+  dtype == DType::kU32 || dtype == DType::kU64 ? pack(proto.uint64_data())
+                                               : pack(proto.int32_data());
   return Tensor::FromBytes(dtype, shape, *packed, packed);
 }
 

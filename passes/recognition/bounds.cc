@@ -154,9 +154,10 @@ Interval Formula::Bounds(Expr x) {
   }
   if (IsInteger(term.type)) {
     // Beyond 2^53 a double does not tell whether an integer has wrapped.
-    const double limit = std::ldexp(1, 8 * SizeOf(term.type) - 1);
-    if (range.min < -limit || range.max >= limit || Magnitude(range) > 0x1p53)
-      range = {-limit, limit - 1};
+    const auto least = static_cast<double>(LeastOf(term.type));
+    const double limit = least + std::ldexp(1, TraitsOf(term.type).bits);
+    if (range.min < least || range.max >= limit || Magnitude(range) > 0x1p53)
+      range = {least, limit - 1};
   }
   return bounds_[x] = range;
 }

@@ -80,6 +80,9 @@ Expr Lifter::FromBand(const Element& element, const Band& band) {
 
 std::optional<Expr> Lifter::FromConstant(const Element& element) {
   const Tensor& tensor = explorer_.node(element).As<Constant>()->value;
+  // An index cannot hold every u64.
+  if (tensor.dtype() == DType::kU64 && tensor.LargestFinite() >= 0x1p63)
+    return std::nullopt;
   const auto at = [&](int64_t flat) {
     return IsInteger(tensor.dtype())
                ? f_.Index({tensor.GetInt(flat)}, tensor.dtype())

@@ -21,7 +21,7 @@ struct PlannedSide {
 
 bool IsSlow(const Term& term) {
   return term.form == Form::kApply &&
-         (term.fn <= Fn::kSigmoid || term.fn == Fn::kPow);
+         (term.fn <= Fn::kSigmoid || term.fn == Fn::kPow || IsInverse(term.fn));
 }
 
 class Compiler {
@@ -188,8 +188,10 @@ class Compiler {
       return std::isinf(term.number) ==
              std::isinf(static_cast<float>(term.number));
     if (term.form != Form::kApply && term.form != Form::kCast) return true;
-    if (term.type == DType::kI8 || term.type == DType::kF8E4M3) return false;
     const DType operand = f_[term.of.back()].type;
+    if ((IsInteger(term.type) && !IsIndex(term.type)) ||
+        term.type == DType::kF8E4M3 || operand == DType::kU64)
+      return false;
     const bool rounds = term.form == Form::kCast && IsHalf(term.type);
     return term.scored ||
            (!rounds && term.type != DType::kF64 && operand != DType::kF64);

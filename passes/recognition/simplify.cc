@@ -36,11 +36,10 @@ Expr Formula::Test(const Affine& index) {
 
 // Nothing if the arithmetic that gave `index` might wrap in `type`.
 std::optional<Expr> Formula::IndexIfFits(const Affine& index, DType type) {
-  const int64_t limit = type == DType::kI64
-                            ? int64_t{1} << 61
-                            : int64_t{1} << (8 * SizeOf(type) - 1);
-  if (!index.valid() ||
-      !Range{-limit, limit - 1}.Contains(space_.Bounds(index)))
+  constexpr int64_t kLimit = int64_t{1} << 61;
+  const Range held = {std::max(LeastOf(type), -kLimit),
+                      std::min(GreatestOf(type), kLimit - 1)};
+  if (!index.valid() || !held.Contains(space_.Bounds(index)))
     return std::nullopt;
   return Index(index, type);
 }

@@ -18,8 +18,13 @@ Operands: TypeAlias = dict[str, tuple[Any, int | None]]
 DLPACK = {
     "bool": (6, 8),
     "int8": (0, 8),
+    "int16": (0, 16),
     "int32": (0, 32),
     "int64": (0, 64),
+    "uint8": (1, 8),
+    "uint16": (1, 16),
+    "uint32": (1, 32),
+    "uint64": (1, 64),
     "float8_e4m3fn": (10, 8),
     "float16": (2, 16),
     "bfloat16": (4, 16),

@@ -10,17 +10,18 @@
 namespace graft::c {
 namespace {
 
-// In the order of DType.
-constexpr std::array kTypeCodes = {kDLBool,   kDLInt,           kDLInt,
-                                   kDLInt,    kDLFloat8_e4m3fn, kDLFloat,
-                                   kDLBfloat, kDLFloat,         kDLFloat};
-static_assert(kTypeCodes.size() == EnumNames(DType{}).size());
-
 // Far above any memory, for broadcast tensors, and far below overflow.
 constexpr double kMostElements = 0x1p56;
 
+DLDataTypeCode CodeOf(DType dtype) {
+  if (IsInteger(dtype)) return IsUnsigned(dtype) ? kDLUInt : kDLInt;
+  if (dtype == DType::kBool) return kDLBool;
+  if (dtype == DType::kF8E4M3) return kDLFloat8_e4m3fn;
+  return dtype == DType::kBF16 ? kDLBfloat : kDLFloat;
+}
+
 DLDataType ToDlpack(DType dtype) {
-  return {static_cast<uint8_t>(kTypeCodes[static_cast<size_t>(dtype)]),
+  return {static_cast<uint8_t>(CodeOf(dtype)),
           static_cast<uint8_t>(8 * SizeOf(dtype)), 1};
 }
 
@@ -52,7 +53,7 @@ Tensor Gathered(const TensorRef& view) {
 }  // namespace
 
 absl::StatusOr<DType> FromDlpack(DLDataType dtype) {
-  for (size_t i = 0; i < kTypeCodes.size(); ++i) {
+  for (size_t i = 0; i < kDTypeTraits.size(); ++i) {
     const DLDataType known = ToDlpack(static_cast<DType>(i));
     if (dtype.code == known.code && dtype.bits == known.bits &&
         dtype.lanes == known.lanes)

@@ -1,3 +1,4 @@
+#include "graft/ir/folding_builder.h"
 #include "graft/ir/storage.h"
 #include "graft/tests/support/devices.h"
 #include "graft/tests/support/every_op.h"
@@ -56,10 +57,19 @@ TEST_P(OpsTest, FunctionsMatchTheReference) {
   }
 }
 
+// The random values of an unsigned type lie at both ends of its range.
+TEST_P(OpsTest, NarrowIntegersWrap) {
+  for (const DType dtype :
+       {DType::kI8, DType::kU8, DType::kI16, DType::kU16, DType::kU32})
+    Check(EveryFunction(dtype), 0);
+  for (const DType dtype : {DType::kU8, DType::kI16, DType::kU32})
+    Check(EveryStructuralOp(dtype), 0);
+}
+
 TEST_P(OpsTest, CastsRoundExactly) {
   for (const DType dtype :
-       {DType::kBool, DType::kI8, DType::kI64, DType::kF8E4M3, DType::kF16,
-        DType::kBF16, DType::kF32}) {
+       {DType::kBool, DType::kU8, DType::kI16, DType::kU32, DType::kI8,
+        DType::kI64, DType::kF8E4M3, DType::kF16, DType::kBF16, DType::kF32}) {
     Check(EveryCast(dtype), 0, [](TensorMap& inputs) {
       PlantSpecialValues(inputs);
       Tensor& x = inputs.at("x");

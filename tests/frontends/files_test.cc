@@ -54,7 +54,7 @@ TEST(SafetensorsTest, DamagedHeaderNamesTheCause) {
   const std::vector<std::array<const char*, 3>> cases = {
       {"}}", "}", "not a JSON object"},
       {"dtype", "type", "tensor \"x\": has no dtype"},
-      {"F32", "U16", "dtype \"U16\" is not one of"},
+      {"F32", "C64", "dtype \"C64\" is not one of"},
       {"[2]", "[-2]", "shape is not a list of non-negative integers"},
       {"[2]", "[18446744073709551615]", "shape is not a list"},
       {"[2]", "[3]", "f32[3] needs 12 bytes, but has 8"},

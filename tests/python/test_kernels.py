@@ -132,7 +132,7 @@ def test_varlen_attention_appends_in_place_or_not_at_all():
     [
         (dict(key=normal(2, 3, 9, 16)), "3"),
         (dict(key=normal(2, 2, 9, 16, dtype=np.float16)), "f16"),
-        (dict(mask=np.ones(9, np.uint16)), "mask: uint16 is none of"),
+        (dict(mask=np.ones(9, np.complex64)), "mask: complex64 is none of"),
         (dict(out=np.broadcast_to(np.float32(0), (2, 4, 5, 8))), "must be writeable"),
         (dict(scale=0.0), "the scale is 0"),
         (dict(kernel="flash_hopper"), "flash_hopper"),

@@ -21,8 +21,9 @@ inline DLTensor AsDlpack(TensorRef& tensor, DLDevice device = {kDLCPU, 0}) {
                               : tensor.dtype == DType::kBF16 ? kDLBfloat
                               : tensor.dtype == DType::kF8E4M3
                                   ? kDLFloat8_e4m3fn
-                              : IsFloat(tensor.dtype) ? kDLFloat
-                                                      : kDLInt;
+                              : IsFloat(tensor.dtype)    ? kDLFloat
+                              : IsUnsigned(tensor.dtype) ? kDLUInt
+                                                         : kDLInt;
   return {.data = tensor.data,
           .device = device,
           .ndim = tensor.rank(),

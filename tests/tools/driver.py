@@ -24,8 +24,13 @@ TOLERANCES = {"float16": 2e-3, "float32": 1e-5, "float64": 1e-12}
 DTYPES = {
     "BOOL": np.dtype(bool),
     "I8": np.dtype(np.int8),
+    "I16": np.dtype(np.int16),
     "I32": np.dtype(np.int32),
     "I64": np.dtype(np.int64),
+    "U8": np.dtype(np.uint8),
+    "U16": np.dtype(np.uint16),
+    "U32": np.dtype(np.uint32),
+    "U64": np.dtype(np.uint64),
     "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
     "F16": np.dtype(np.float16),
     "BF16": np.dtype(ml_dtypes.bfloat16),

@@ -174,7 +174,7 @@ void CastElements(const TensorRef& input, const TensorRef& output) {
 
 void Apply(Fn fn, Inputs inputs, const TensorRef& output) {
   VisitComputeType(inputs.back().dtype, [&]<class T>(T) {
-    if constexpr (std::is_same_v<T, double>) {
+    if constexpr (std::is_same_v<T, double> || std::is_same_v<T, uint64_t>) {
       Map<T>(inputs, output, [&](const Operands<T>& x, T* to, int64_t count) {
         VisitScalarFunction<T>(fn, [&](auto function) {
           for (int64_t i = 0; i < count; ++i)

@@ -40,6 +40,8 @@ void ForEachRow(const TensorRef& input, const TensorRef& output, Access access,
 
 double Add(double a, double b) { return a + b; }
 
+uint64_t Add(uint64_t a, uint64_t b) { return a + b; }
+
 int64_t Add(int64_t a, int64_t b) {
   return static_cast<int64_t>(static_cast<uint64_t>(a) +
                               static_cast<uint64_t>(b));

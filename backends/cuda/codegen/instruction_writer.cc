@@ -30,9 +30,11 @@ struct Code {
 }  // namespace
 
 std::string_view DeviceType(DType dtype) {
-  return std::array{
-      "Bool8",   "Int8",     "int",   "Int64", "Float8",
-      "Float16", "BFloat16", "float", "double"}[static_cast<size_t>(dtype)];
+  constexpr std::array kNames = {
+      "Bool8", "Int8",   "int",   "Int64", "Float8", "Float16",  "BFloat16",
+      "float", "double", "UInt8", "Int16", "UInt16", "unsigned", "UInt64"};
+  static_assert(kNames.size() == kDTypeTraits.size());
+  return kNames[static_cast<size_t>(dtype)];
 }
 
 std::string ApplySource(Fn fn, const std::vector<std::string>& operands) {

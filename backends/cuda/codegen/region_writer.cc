@@ -40,7 +40,8 @@ Place Broadcasted(const Place& at, const Shape& shape) {
 
 std::string Literal(const Tensor& scalar) {
   if (!IsFloat(scalar.dtype()))
-    return fmt::format("Int64({:#x}ULL)",
+    return fmt::format("{}({:#x}ULL)",
+                       scalar.dtype() == DType::kU64 ? "UInt64" : "Int64",
                        static_cast<uint64_t>(scalar.GetInt(0)));
   const double value = scalar.GetDouble(0);
   return scalar.dtype() == DType::kF64

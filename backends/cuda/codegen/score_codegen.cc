@@ -82,6 +82,7 @@ std::string BoundsSource(const attention::Call& call, const ScoreTerm& term) {
     if (IsFloat(call.program[earlier].type)) return "";
     of.push_back(fmt::format("t{}", earlier));
   }
+  if (term.kind == TermKind::kApply && IsBitwise(term.fn)) return "";
   if (term.kind == TermKind::kApply)
     return fmt::format("bounds::{}_of({})", Name(term.fn), Join(of, ", "));
   if (term.kind == TermKind::kCast)

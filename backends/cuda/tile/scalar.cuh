@@ -5,7 +5,10 @@
 namespace graft {
 
 using Int8 = signed char;
+using Int16 = short;
 using Int64 = long long;
+using UInt8 = unsigned char;
+using UInt16 = unsigned short;
 using UInt64 = unsigned long long;
 
 struct Bool8 {
@@ -27,19 +30,29 @@ template <class A>
 inline constexpr bool kSame<A, A> = true;
 
 template <class T>
+inline constexpr bool kIsSigned =
+    kSame<T, Int8> || kSame<T, Int16> || kSame<T, int> || kSame<T, Int64>;
+template <class T>
 inline constexpr bool kIsInteger =
-    kSame<T, Int8> || kSame<T, int> || kSame<T, Int64>;
+    kIsSigned<T> || kSame<T, UInt8> || kSame<T, UInt16> || kSame<T, unsigned> ||
+    kSame<T, UInt64>;
 
 inline constexpr unsigned kAllLanes = 0xffffffff;
 
 inline float Infinity() { return __uint_as_float(0x7f800000); }
 inline float NotANumber() { return __uint_as_float(0x7fffffff); }
 
-// An element in the type that it is computed in: float, double or Int64.
+// An element in the type that it is computed in: float, double, Int64 or
+// UInt64.
 inline Int64 Widen(Bool8 x) { return x.bits != 0; }
 inline Int64 Widen(Int8 x) { return x; }
+inline Int64 Widen(Int16 x) { return x; }
 inline Int64 Widen(int x) { return x; }
 inline Int64 Widen(Int64 x) { return x; }
+inline Int64 Widen(UInt8 x) { return x; }
+inline Int64 Widen(UInt16 x) { return x; }
+inline Int64 Widen(unsigned x) { return x; }
+inline UInt64 Widen(UInt64 x) { return x; }
 inline float Widen(float x) { return x; }
 inline double Widen(double x) { return x; }
 inline float Widen(BFloat16 x) {
@@ -107,11 +120,14 @@ To Narrow(From x) {
         x != x ? 0x7fff : RoundOff(__float_as_uint(static_cast<float>(x)), 16);
 #endif
     return half;
-  } else if constexpr (kIsInteger<To> && !kIsInteger<From>) {
+  } else if constexpr (kIsSigned<To> && !kIsInteger<From>) {
     constexpr Int64 kMost = ~UInt64{0} >> (65 - 8 * sizeof(To));
     return x != x ? 0
                   : static_cast<To>(
                         max(min(__double2ll_rz(x), kMost), -kMost - 1));
+  } else if constexpr (kIsInteger<To> && !kIsInteger<From>) {
+    constexpr UInt64 kMost = ~UInt64{0} >> (64 - 8 * sizeof(To));
+    return x > 0 ? static_cast<To>(min(__double2ull_rz(x), kMost)) : 0;
   } else {
     return static_cast<To>(x);
   }
@@ -166,6 +182,30 @@ T cos_of(T a) {
   return cos(a);
 }
 template <class T>
+T asin_of(T a) {
+  return asin(a);
+}
+template <class T>
+T acos_of(T a) {
+  return acos(a);
+}
+template <class T>
+T atan_of(T a) {
+  return atan(a);
+}
+template <class T>
+T asinh_of(T a) {
+  return asinh(a);
+}
+template <class T>
+T acosh_of(T a) {
+  return acosh(a);
+}
+template <class T>
+T atanh_of(T a) {
+  return atanh(a);
+}
+template <class T>
 T sigmoid_of(T a) {
   return 1 / (1 + exp(-a));
 }
@@ -189,6 +229,7 @@ template <class T>
 T abs_of(T a) {
   return a == 0 ? 0 : a < 0 ? neg_of(a) : a;
 }
+inline UInt64 abs_of(UInt64 a) { return a; }
 template <class T>
 Int64 not_of(T a) {
   return a == 0;
@@ -207,11 +248,14 @@ T mul_of(T a, T b) {
 }
 // The same, but never merged with a sum into one rounding.
 inline Int64 Product(Int64 a, Int64 b) { return mul_of(a, b); }
+inline UInt64 Product(UInt64 a, UInt64 b) { return a * b; }
 inline float Product(float a, float b) { return __fmul_rn(a, b); }
 inline double Product(double a, double b) { return __dmul_rn(a, b); }
 template <class T>
 T div_of(T a, T b) {
-  return kIsInteger<T> && (b == 0 || b == -1) ? mul_of(a, b) : a / b;
+  return (kIsInteger<T> && b == 0) || (kIsSigned<T> && b == T(-1))
+             ? mul_of(a, b)
+             : a / b;
 }
 template <class T>
 T rem_of(T a, T b) {
@@ -219,6 +263,7 @@ T rem_of(T a, T b) {
 }
 inline int rem_of(int a, int b) { return b == 0 || b == -1 ? 0 : a % b; }
 inline Int64 rem_of(Int64 a, Int64 b) { return b == 0 || b == -1 ? 0 : a % b; }
+inline UInt64 rem_of(UInt64 a, UInt64 b) { return b == 0 ? 0 : a % b; }
 template <class T>
 T pow_of(T a, T b) {
   return b == 2 ? Product(a, a) : pow(a, b);
@@ -266,6 +311,26 @@ Int64 or_of(T a, T b) {
 template <class T>
 Int64 xor_of(T a, T b) {
   return a ^ b;
+}
+template <class T>
+T bit_and_of(T a, T b) {
+  return a & b;
+}
+template <class T>
+T bit_or_of(T a, T b) {
+  return a | b;
+}
+template <class T>
+T bit_xor_of(T a, T b) {
+  return a ^ b;
+}
+template <class T>
+T shl_of(T a, T b) {
+  return Wrapping(b) < 64 ? Wrapping(a) << b : 0;
+}
+template <class T>
+T shr_of(T a, T b) {
+  return Wrapping(b) < 64 ? Widen(a) >> b : Widen(a) >> 63 >> 1;
 }
 template <class T>
 T select_of(Int64 condition, T a, T b) {

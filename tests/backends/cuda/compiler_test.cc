@@ -58,6 +58,7 @@ cuda::Launches BackwardPlanFor(int sm, DType dtype, int64_t tokens,
 // for both half types come with sm_80, and fp8 conversions with sm_89.
 struct Turn {
   DType generated;
+  DType integer;
   DType sampled;
   DType linear;
   DType packed_cache;
@@ -70,14 +71,14 @@ struct Turn {
 const Turn& TurnOf(int sm) {
   using enum DType;
   static const std::map<int, Turn> kTurns = {
-      {70, {kF16, kF16, kBF16, kF8E4M3, kF16, 8, kBF16, 64}},
-      {75, {kBF16, kF32, kF16, kI8, kBF16, 1, kF16, 32}},
-      {80, {kF8E4M3, kBF16, kF32, kI8, kF16, 8, kBF16, 64}},
-      {86, {kF32, kF32, kF32, kF8E4M3, kF32, 8, kF16, 128}},
-      {89, {kF64, kF16, kF32, kF8E4M3, kBF16, 1, kBF16, 32}},
-      {90, {kF8E4M3, kBF16, kF16, kF8E4M3, kBF16, 8, kBF16, 128}},
-      {100, {kBF16, kF32, kF32, kI8, kF32, 1, kF16, 64}},
-      {120, {kF16, kF16, kF16, kI8, kF16, 1, kBF16, 128}}};
+      {70, {kF16, kU16, kF16, kBF16, kF8E4M3, kF16, 8, kBF16, 64}},
+      {75, {kBF16, kI16, kF32, kF16, kI8, kBF16, 1, kF16, 32}},
+      {80, {kF8E4M3, kU8, kBF16, kF32, kI8, kF16, 8, kBF16, 64}},
+      {86, {kF32, kI8, kF32, kF32, kF8E4M3, kF32, 8, kF16, 128}},
+      {89, {kF64, kI32, kF16, kF32, kF8E4M3, kBF16, 1, kBF16, 32}},
+      {90, {kF8E4M3, kU32, kBF16, kF16, kF8E4M3, kBF16, 8, kBF16, 128}},
+      {100, {kBF16, kI64, kF32, kF32, kI8, kF32, 1, kF16, 64}},
+      {120, {kU64, kU8, kF16, kF16, kI8, kF16, 1, kBF16, 128}}};
   return kTurns.at(sm);
 }
 
@@ -116,7 +117,8 @@ TEST_P(CompileTest, GeneratedKernels) {
                                              cuda::PaddingSource()};
   const DType dtype = turn().generated;
   for (const Graph& graph : {EveryFunction(dtype), EveryFunction(DType::kBool),
-                             EveryCast(dtype), EveryStructuralOp(dtype)}) {
+                             EveryFunction(turn().integer), EveryCast(dtype),
+                             EveryStructuralOp(dtype)}) {
     for (cuda::KernelSource& source : SourcesFor(graph, GetParam()))
       sources.push_back(std::move(source));
   }
