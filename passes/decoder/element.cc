@@ -17,14 +17,21 @@ constexpr double kLeastFill = 65504;
 constexpr double kLargestWhole = 1 << 24;
 
 // Whether positions and their sums are exact in it.
-bool HoldsPositions(DType dtype) { return SizeOf(dtype) >= 4; }
+bool HoldsPositions(DType dtype) {
+  return SizeOf(dtype) >= 4 && !IsUnsigned(dtype);
+}
 
 Element Rounded(double number, DType dtype) {
+  // Integers wrap where a double would saturate.
+  if (IsInteger(dtype) && (number < static_cast<double>(LeastOf(dtype)) ||
+                           number > static_cast<double>(GreatestOf(dtype))))
+    return {};
   return Element::Number(
       Tensor::FromDoubles(DType::kF64, {}, {number}).Cast(dtype).GetDouble(0));
 }
 
 Element Fold(Fn fn, std::span<const Element> operands, DType dtype) {
+  if (IsBitwise(fn)) return {};
   std::array<double, 3> x = {};
   std::ranges::transform(operands, x.begin(),
                          [](const Element& e) { return *e.number; });
@@ -135,8 +142,9 @@ Magnitude MagnitudeOf(Fn fn, const Element& a, const Element& b) {
   if (fn == Fn::kMul && b.number) return Scaled(a.magnitude, *b.number);
   if (fn == Fn::kDiv && b.number) return Scaled(a.magnitude, 1 / *b.number);
   if (fn == Fn::kLog) return Magnitude::Any();
-  const bool bounded = fn >= Fn::kEq || fn == Fn::kTanh || fn == Fn::kSin ||
-                       fn == Fn::kCos || fn == Fn::kSigmoid || fn == Fn::kErf;
+  const bool bounded = (fn >= Fn::kEq && fn <= Fn::kXor) || fn == Fn::kTanh ||
+                       fn == Fn::kSin || fn == Fn::kCos || fn == Fn::kSigmoid ||
+                       fn == Fn::kErf;
   const Magnitude both = a.magnitude | b.magnitude;
   return bounded || (!both.low && !both.high) ? Magnitude() : Magnitude::Any();
 }

@@ -31,11 +31,12 @@ void StoreRun(DType dtype, void* data, int64_t stride, int64_t count,
   });
 }
 
-// Of the three types that kernels compute in.
+// Of the four types that kernels compute in.
 template <class T>
-inline constexpr DType kDTypeOf = std::is_same_v<T, float>    ? DType::kF32
-                                  : std::is_same_v<T, double> ? DType::kF64
-                                                              : DType::kI64;
+inline constexpr DType kDTypeOf = std::is_same_v<T, float>      ? DType::kF32
+                                  : std::is_same_v<T, double>   ? DType::kF64
+                                  : std::is_same_v<T, uint64_t> ? DType::kU64
+                                                                : DType::kI64;
 
 // It never allocates.
 class Cursor {
@@ -116,6 +117,7 @@ class Cursor {
 // Calls `visit` with the type that `dtype` is computed in.
 template <class Visit>
 void VisitComputeType(DType dtype, Visit visit) {
+  if (dtype == DType::kU64) return visit(uint64_t{});
   if (!IsFloat(dtype)) return visit(int64_t{});
   return dtype == DType::kF64 ? visit(double{}) : visit(float{});
 }
