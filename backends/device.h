@@ -80,6 +80,8 @@ class Device {
   virtual absl::Status Write(void* to, const void* from, int64_t bytes) = 0;
   virtual absl::Status Read(void* to, const void* from, int64_t bytes) = 0;
   virtual absl::Status Zero(void* to, int64_t bytes) = 0;
+  // Within the device's memory. The two do not overlap.
+  virtual absl::Status Copy(void* to, const void* from, int64_t bytes) = 0;
 
   // The CUstream behind the queue; null on the CPU.
   virtual void* queue() const { return nullptr; }

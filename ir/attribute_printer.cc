@@ -59,7 +59,10 @@ class AttributePrinter {
     }
     std::vector<std::string> elements;
     for (int64_t i = 0; i < tensor.size(); ++i) {
-      if (!IsFloat(tensor.dtype())) {
+      if (tensor.dtype() == DType::kU64) {
+        elements.push_back(
+            std::to_string(static_cast<uint64_t>(tensor.GetInt(i))));
+      } else if (!IsFloat(tensor.dtype())) {
         elements.push_back(Text(tensor.GetInt(i)));
       } else if (tensor.dtype() == DType::kF64) {
         elements.push_back(Text(tensor.GetDouble(i)));

@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "graft/ir/graph.h"
@@ -59,6 +60,8 @@ class Builder {
   const Region& region() const { return region_; }
   const absl::Status& status() const { return status_; }
   void Fail(const absl::Status& status) { status_.Update(status); }
+  // For a caller that has another way to build what failed.
+  absl::Status TakeError() { return std::exchange(status_, absl::OkStatus()); }
 
   // Both drop dead nodes and leave the builder spent.
   absl::StatusOr<Region> FinishRegion(std::vector<Value> results);

@@ -22,8 +22,19 @@ std::string Identity(const Node& node) {
 }  // namespace
 
 const KnownTensor* FoldingBuilder::Known(Value value) const {
-  const auto found = known_.find(value.node);
+  const auto found = known_.find(std::pair(value.node, value.index));
   return found == known_.end() ? nullptr : &found->second;
+}
+
+void FoldingBuilder::Assume(Value value, KnownTensor known) {
+  known_.emplace(std::pair(value.node, value.index), std::move(known));
+}
+
+bool FoldingBuilder::Reevaluate(Value value) {
+  if (Known(value) != nullptr) return true;
+  std::optional<KnownTensor> known = Evaluate(region().node(value));
+  if (known) Assume(value, *std::move(known));
+  return Known(value) != nullptr;
 }
 
 // 0 or 1, if all elements are that.
@@ -176,7 +187,7 @@ std::vector<Value> FoldingBuilder::AddNode(Node node) {
   const auto [entry, added] = existing_.try_emplace(Identity(node));
   if (added) {
     entry->second = Append(std::move(node))[0];
-    if (known) known_.emplace(entry->second.node, *std::move(known));
+    if (known) Assume(entry->second, *std::move(known));
   }
   return {entry->second};
 }

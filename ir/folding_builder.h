@@ -18,6 +18,10 @@ class FoldingBuilder : public Builder {
 
   // Null unless the elements are known.
   const KnownTensor* Known(Value value) const;
+  // Takes the elements of a value as known from now on.
+  void Assume(Value value, KnownTensor known);
+  // Whether the value is known, given what has been assumed since it was added.
+  bool Reevaluate(Value value);
 
  private:
   std::optional<Value> Shortcut(const Node& node);
@@ -31,7 +35,7 @@ class FoldingBuilder : public Builder {
   std::optional<KnownTensor> Evaluate(const Node& node) const;
 
   SymbolRanges ranges_;
-  absl::node_hash_map<int, KnownTensor> known_;
+  absl::node_hash_map<std::pair<int, int>, KnownTensor> known_;
   absl::flat_hash_map<std::string, Value> existing_;
 };
 

@@ -102,6 +102,8 @@ struct FusedKernel {
   int64_t max_rows = 0;
   bool by_column = false;
   std::set<std::string> attention_kernels;  // Those that can append.
+  // Of a chain: it takes only what IsRowChain does (ir/row_chain.h).
+  bool rows_only = false;
 };
 
 }  // namespace graft

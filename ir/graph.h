@@ -5,12 +5,14 @@
 
 #include <compare>
 #include <functional>
+#include <set>
 #include <span>
 #include <string>
 #include <variant>
 #include <vector>
 
 #include "graft/ir/attention.h"
+#include "graft/ir/control.h"
 #include "graft/ir/elementwise.h"
 #include "graft/ir/fused.h"
 #include "graft/ir/linear_attention.h"
@@ -47,20 +49,24 @@ struct Branch {
   Backend backend = Backend::kCpu;
   // A phase that is not listed takes the first choice.
   std::vector<ArmChoice> choices;
+  // The names of the sites that it serves, if several: softmaxes whose
+  // probabilities meet in one product.
+  std::vector<std::string> sites;
 
   static constexpr auto Attributes() {
     return std::tuple{Attribute{"backend", &Branch::backend},
-                      Attribute{"choices", &Branch::choices}};
+                      Attribute{"choices", &Branch::choices},
+                      Attribute{"sites", &Branch::sites}};
   }
 };
 
 // Later releases add alternatives. Test for an op with Node::As, or give a
 // visitor a catch-all.
-using Op =
-    std::variant<Parameter, Constant, Size, Iota, Elementwise, Cast, Reshape,
-                 Transpose, Broadcast, Slice, Concat, Gather, Scatter, TopK,
-                 Reduce, CumSum, Softmax, MatMul, Attention, VarlenAttention,
-                 LinearAttention, Sample, Branch, Opaque, Fused>;
+using Op = std::variant<Parameter, Constant, Size, Iota, Elementwise, Cast,
+                        Reshape, Transpose, Broadcast, Slice, Concat, Gather,
+                        Scatter, TopK, Reduce, CumSum, Softmax, MatMul,
+                        Attention, VarlenAttention, LinearAttention, Sample,
+                        Branch, Opaque, Fused, Measure, If, Loop>;
 
 // Result `index` of a node of the same region.
 struct Value {
@@ -108,6 +114,7 @@ struct Node {
   bool IsLayout() const {
     return Is<Reshape>() || Is<Transpose>() || Is<Broadcast>() || Is<Slice>();
   }
+  bool IsControl() const { return Is<Measure>() || Is<If>() || Is<Loop>(); }
   // Whether the op is a FastOp.
   bool HasDecomposition() const;
   // A fast op of any kind of attention; it names its kernel.
@@ -129,12 +136,18 @@ struct Graph {
 
 std::string_view OpName(const Op& op);
 
+// What the text form calls one of an op's regions, such as "arm 1" or "else".
+std::string RegionName(const Op& op, size_t index);
+
 // The result types of a node with this op, operand types and regions.
 absl::StatusOr<std::vector<Type>> InferTypes(
     const Op& op, OperandTypes operands, std::span<const Region> regions = {});
 
 // Calls `visit` on each symbolic expression among the op's attributes.
 void ForEachDim(Op& op, const std::function<void(Dim&)>& visit);
+
+// The symbols in a node's attributes and types, and in its regions.
+std::set<std::string> SymbolsOf(const Node& node);
 
 // For each node, the nodes that read it, once for each read. A result of the
 // region is read by node kReturned.
@@ -145,11 +158,20 @@ std::vector<std::vector<int>> FindUsers(const Region& region);
 // a suffix where several have the same.
 std::vector<std::string> DistinctNames(const Region& region);
 
-// `graph` with those names on the nodes of its body, so that they stay when
-// nodes move into arms.
+// `graph` with such names on the nodes of all its scopes, so that they stay
+// when nodes move into arms.
 Graph WithDistinctNames(Graph graph);
 
-// Drops the nodes that no result depends on, except parameters.
+// The body and the regions of its control ops, each before those within it.
+std::vector<Region*> ScopesOf(Region& body);
+
+// Whether a region has no control op.
+bool IsStraight(const Region& region);
+
+// A region as a graph of its own.
+Graph AsGraph(Region region, SymbolRanges symbols);
+
+// Drops the nodes that no result depends on, except parameters and control ops.
 Region RemoveDeadNodes(Region region);
 
 }  // namespace graft

@@ -37,7 +37,7 @@ class Evaluator {
 
   Element Get(const Constant& op, const Extents&, int64_t flat) const {
     return IsFloat(dtype_) ? KnownElement{.real = op.value.GetDouble(flat)}
-                           : KnownElement{op.value.GetInt(flat)};
+                           : Number(op.value.GetInt(flat));
   }
   Element Get(const Size& op, const Extents&, int64_t) const {
     return Integer(op.value);
@@ -114,6 +114,7 @@ class Evaluator {
     const KnownElement& x = operands_[0]->elements[flat];
     if (IsFloat(operands_[0]->dtype)) return Number(x.real);
     if (x.integer.is_constant()) return Number(x.integer.offset());
+    if (dtype_ == DType::kBool) return Compare(Fn::kNe, x.integer, 0);
     return IsInteger(dtype_) ? Integer(x.integer) : std::nullopt;
   }
 
@@ -121,8 +122,10 @@ class Evaluator {
     const KnownElement& a = At(*operands_[0], index);
     const KnownElement& b = At(*operands_.back(), index);
     if (op.fn == Fn::kSelect) {
-      if (!a.integer.is_constant()) return std::nullopt;
-      return a.integer == 0 ? b : At(*operands_[1], index);
+      const KnownElement& then = At(*operands_[1], index);
+      if (a.integer.is_constant()) return a.integer == 0 ? b : then;
+      if (IsFloat(dtype_)) return std::nullopt;
+      return Integer(b.integer + a.integer * (then.integer - b.integer));
     }
     const DType dtype = operands_[0]->dtype;
     if (dtype == DType::kF64) return Number(Compute(op.fn, a.real, b.real));
@@ -132,8 +135,9 @@ class Evaluator {
     if (a.integer.is_constant() && b.integer.is_constant()) {
       return Number(Compute(op.fn, a.integer.offset(), b.integer.offset()));
     }
-    return IsComparison(op.fn) ? Compare(op.fn, a.integer, b.integer)
-                               : Symbolic(op.fn, a.integer, b.integer);
+    if (IsComparison(op.fn)) return Compare(op.fn, a.integer, b.integer);
+    return dtype == DType::kBool ? Logic(op.fn, a.integer, b.integer)
+                                 : Symbolic(op.fn, a.integer, b.integer);
   }
 
   Element Get(const Reduce& op, Extents index, int64_t) const {
@@ -153,20 +157,24 @@ class Evaluator {
   }
 
  private:
+  // Empty for a u64 that is no i64.
   template <class T>
   Element Number(T value) const {
-    return VisitStorage(dtype_, [&]<class S>(S) {
+    return VisitStorage(dtype_, [&]<class S>(S) -> Element {
       const auto stored = Convert<S>(value);
+      if (IsUnsigned(dtype_) && Convert<int64_t>(stored) < 0) return {};
       return IsFloat(dtype_) ? KnownElement{.real = Convert<double>(stored)}
                              : KnownElement{Convert<int64_t>(stored)};
     });
   }
 
-  // Empty if the value might wrap in a type narrower than i64.
+  // Empty if the value might wrap in a type other than i64.
   Element Integer(const Dim& value) const {
     const Range bounds = value.Bounds(ranges_);
-    if (!value.valid() || RoundTo(dtype_, bounds.min) != bounds.min ||
-        RoundTo(dtype_, bounds.max) != bounds.max) {
+    const bool fits = RoundTo(dtype_, bounds.min) == bounds.min &&
+                      RoundTo(dtype_, bounds.max) == bounds.max &&
+                      (!IsUnsigned(dtype_) || bounds.min >= 0);
+    if (!value.valid() || (!fits && dtype_ != DType::kBool)) {
       return std::nullopt;
     }
     return KnownElement{value.Simplify(ranges_)};
@@ -182,7 +190,19 @@ class Evaluator {
     if (!ProveLessEqual(a + 1, b, ranges_) &&
         !ProveLessEqual(b + 1, a, ranges_))
       answers.insert(Compute<int64_t>(fn, 0, 0));
-    return answers.size() == 1 ? Number(*answers.begin()) : std::nullopt;
+    if (answers.size() == 1) return Number(*answers.begin());
+    const auto positive = [](const Dim& x) { return Min(Max(x, 0), 1); };
+    const int64_t tie = Compute<int64_t>(fn, 0, 0);
+    return Integer(positive(b - a) * (Compute<int64_t>(fn, -1, 0) - tie) +
+                   positive(a - b) * (Compute<int64_t>(fn, 1, 0) - tie) + tie);
+  }
+
+  // Of 0s and 1s.
+  Element Logic(Fn fn, const Dim& a, const Dim& b) const {
+    if (fn == Fn::kNot) return Integer(1 - a);
+    if (fn == Fn::kAnd) return Integer(Min(a, b));
+    if (fn == Fn::kOr) return Integer(Max(a, b));
+    return fn == Fn::kXor ? Integer(Max(a, b) - Min(a, b)) : std::nullopt;
   }
 
   Element Symbolic(Fn fn, const Dim& a, const Dim& b) const {
@@ -202,12 +222,13 @@ class Evaluator {
       case Fn::kMax:
         return Integer(Max(a, b));
       case Fn::kDiv:
-      case Fn::kRem:
-        // Truncation is the floor only for these signs.
-        if (!ProveLessEqual(0, a, ranges_) || !ProveLessEqual(0, b, ranges_))
-          return std::nullopt;
-        return Integer(fn == Fn::kDiv ? FloorDiv(a, b)
-                                      : a - FloorDiv(a, b) * b);
+      case Fn::kRem: {
+        if (!ProveLessEqual(0, b, ranges_)) return std::nullopt;
+        // It truncates, so it is the floor only from 0 on.
+        const Dim quotient = FloorDiv(Max(a, 0).Simplify(ranges_), b) -
+                             FloorDiv(Max(a * -1, 0).Simplify(ranges_), b);
+        return Integer(fn == Fn::kDiv ? quotient : a - quotient * b);
+      }
       default:
         return std::nullopt;
     }
@@ -234,7 +255,7 @@ std::optional<KnownTensor> EvaluateKnown(
     const Node& node, std::span<const KnownTensor* const> operands,
     const SymbolRanges& ranges) {
   if (node.Is<Parameter>() || node.Is<Opaque>() || node.Is<Branch>() ||
-      node.HasDecomposition())
+      node.IsControl() || node.HasDecomposition())
     return std::nullopt;
   const std::optional<Extents> shape = ConstantExtents(node.types[0].shape);
   if (!shape || Product(*shape) > kMaxKnownElements) return std::nullopt;

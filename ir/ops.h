@@ -260,11 +260,14 @@ struct Opaque {
   std::string target;
   std::string payload;
   std::vector<Type> types;
+  // Why an importer left the op so. One with a reason is never dead.
+  std::string reason;
 
   static constexpr auto Attributes() {
     return std::tuple{Attribute{"target", &Opaque::target},
                       Attribute{"payload", &Opaque::payload},
-                      Attribute{"types", &Opaque::types}};
+                      Attribute{"types", &Opaque::types},
+                      Attribute{"reason", &Opaque::reason}};
   }
   absl::StatusOr<std::vector<Type>> Infer(OperandTypes) const { return types; }
 };

@@ -29,7 +29,7 @@ absl::Status VerifyNode(const Region& region, int id, int depth,
   GRAFT_RETURN_IF_ERROR(CheckDefined(region, node.operands, id));
   for (size_t i = 0; i < node.regions.size(); ++i) {
     GRAFT_RETURN_IF_ERROR(
-        In(node.Is<Branch>() ? fmt::format("arm {}", i) : "region",
+        In(RegionName(node.op, i),
            VerifyRegion(node.regions[i], depth + 1, node_count)));
   }
   GRAFT_ASSIGN_OR_RETURN(

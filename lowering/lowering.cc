@@ -43,7 +43,7 @@ class Lowerer {
           Place(options_.outputs[i], body.type(body.results[i])));
     }
     for (const Node& node : body.nodes) {
-      if (node.Is<Opaque>() || node.Is<Branch>())
+      if (node.Is<Opaque>() || node.Is<Branch>() || node.IsControl())
         return Unimplemented("{}: no backend runs this op", node.ToString());
       checks_.CheckNode(body, node);
       if (options_.weights_by_column) NoteWeights(node);
@@ -385,6 +385,9 @@ class Lowerer {
   // Refused before they get here.
   static View LowerOp(const Opaque&) { return {}; }
   static View LowerOp(const Branch&) { return {}; }
+  static View LowerOp(const Measure&) { return {}; }
+  static View LowerOp(const If&) { return {}; }
+  static View LowerOp(const Loop&) { return {}; }
 
   // The ops along an axis, and those on each element.
   template <class T>

@@ -9,7 +9,10 @@
 namespace graft {
 namespace {
 
-constexpr int64_t kTypicalLength = 512;
+int64_t TypicalLength(const Range& range) {
+  constexpr int64_t kWithoutBound = 512;
+  return range.max < kMaxSymbolValue ? range.max : kWithoutBound;
+}
 
 }  // namespace
 
@@ -92,11 +95,17 @@ SymbolValues TypicalSizes(const Graph& graph, const SymbolRanges& ranges) {
     for (size_t axis = 0; axis < shape.size(); ++axis) {
       for (const std::string& name : shape[axis].Symbols()) {
         const Range range = Dim::Symbol(name).Bounds(ranges);
-        const int64_t length =
-            range.max < kMaxSymbolValue ? range.max : kTypicalLength;
-        sizes.try_emplace(
-            name, std::clamp(axis == 0 ? 1 : length, range.min, range.max));
+        sizes.try_emplace(name, std::clamp(axis == 0 ? 1 : TypicalLength(range),
+                                           range.min, range.max));
       }
+    }
+  }
+  // Those that control ops give.
+  for (const Node& node : graph.body.nodes) {
+    for (const std::string& name : SymbolsOf(node)) {
+      const Range range = Dim::Symbol(name).Bounds(ranges);
+      sizes.try_emplace(name,
+                        std::clamp(TypicalLength(range), range.min, range.max));
     }
   }
   return sizes;

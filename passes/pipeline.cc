@@ -13,7 +13,7 @@
 namespace graft {
 namespace {
 
-enum class Stage : uint8_t { kConvert, kOptimise, kSpecialise };
+enum class Period : uint8_t { kConvert, kOptimise, kSpecialise };
 
 // A mask that was proved is never cut from its constant triangle, but the model
 // still ends where the triangle does.
@@ -27,7 +27,7 @@ void CheckSlicesOfTables(const Region& region, SizeChecks& checks) {
   }
 }
 
-// A graph on its way through one stage.
+// A graph on its way through the passes of one period.
 class Passage {
  public:
   Passage(const Pipeline& pipeline, Graph graph, Phase phase = {""})
@@ -36,7 +36,7 @@ class Passage {
   Specialised& out() { return out_; }
   std::vector<Remark>& remarks() { return remarks_; }
 
-  absl::Status Through(Stage stage, std::string_view last = "");
+  absl::Status Through(Period period, std::string_view last = "");
 
   absl::Status Convert() {
     if (!pipeline_.precision) return absl::OkStatus();
@@ -129,25 +129,25 @@ class Passage {
 
 struct Pass {
   std::string_view name;
-  Stage stage;
+  Period period;
   absl::Status (Passage::*run)();
 };
 
 constexpr std::array kPasses = {
-    Pass{"convert-precision", Stage::kConvert, &Passage::Convert},
-    Pass{"fuse-attention", Stage::kOptimise, &Passage::Attend},
+    Pass{"convert-precision", Period::kConvert, &Passage::Convert},
+    Pass{"fuse-attention", Period::kOptimise, &Passage::Attend},
     // After attention is fused, or the slice would move into its sites.
-    Pass{"hoist-slice", Stage::kOptimise, &Passage::Hoist},
-    Pass{"expose-overflow", Stage::kOptimise, &Passage::Expose},
-    Pass{"watch-overflow", Stage::kSpecialise, &Passage::Watch},
-    Pass{"resolve-branches", Stage::kSpecialise, &Passage::Resolve},
-    Pass{kFuseKernelsPass, Stage::kSpecialise, &Passage::Group},
-    Pass{"inline-arms", Stage::kSpecialise, &Passage::Inline},
+    Pass{"hoist-slice", Period::kOptimise, &Passage::Hoist},
+    Pass{"expose-overflow", Period::kOptimise, &Passage::Expose},
+    Pass{"watch-overflow", Period::kSpecialise, &Passage::Watch},
+    Pass{"resolve-branches", Period::kSpecialise, &Passage::Resolve},
+    Pass{kFuseKernelsPass, Period::kSpecialise, &Passage::Group},
+    Pass{"inline-arms", Period::kSpecialise, &Passage::Inline},
 };
 
-absl::Status Passage::Through(Stage stage, std::string_view last) {
+absl::Status Passage::Through(Period period, std::string_view last) {
   for (const Pass& pass : kPasses) {
-    if (pass.stage != stage) continue;
+    if (pass.period != period) continue;
     GRAFT_RETURN_IF_ERROR(In(std::string(pass.name), (this->*pass.run)()));
     GRAFT_RETURN_IF_ERROR(
         In(fmt::format("after {}", pass.name), Verify(out_.graph)));
@@ -168,13 +168,13 @@ std::vector<std::string_view> Pipeline::PassNames() {
 
 absl::StatusOr<Graph> Pipeline::Convert(Graph graph) const {
   Passage passage(*this, std::move(graph));
-  GRAFT_RETURN_IF_ERROR(passage.Through(Stage::kConvert));
+  GRAFT_RETURN_IF_ERROR(passage.Through(Period::kConvert));
   return std::move(passage.out().graph);
 }
 
 absl::StatusOr<std::vector<Remark>> Pipeline::Optimise(Graph& graph) const {
   Passage passage(*this, graph);
-  GRAFT_RETURN_IF_ERROR(passage.Through(Stage::kOptimise));
+  GRAFT_RETURN_IF_ERROR(passage.Through(Period::kOptimise));
   graph = std::move(passage.out().graph);
   return std::move(passage.remarks());
 }
@@ -183,7 +183,7 @@ absl::StatusOr<Specialised> Pipeline::Specialise(const Graph& graph,
                                                  const Phase& phase,
                                                  std::string_view last) const {
   Passage passage(*this, graph, phase);
-  GRAFT_RETURN_IF_ERROR(passage.Through(Stage::kSpecialise, last));
+  GRAFT_RETURN_IF_ERROR(passage.Through(Period::kSpecialise, last));
   return std::move(passage.out());
 }
 

@@ -37,7 +37,7 @@ struct Pipeline {
   std::optional<DType> precision;    // For convert-precision.
   std::optional<int> sliced_result;  // For hoist-slice.
   bool expose_overflow = false;      // For expose-overflow.
-  bool watch_overflow = false;  // For watch-overflow, which may add a result.
+  bool watch_overflow = false;       // For watch-overflow, which adds a result.
   PassObserver observer;
 
   static std::vector<std::string_view> PassNames();
@@ -47,8 +47,9 @@ struct Pipeline {
   // Those that serve every phase; `graft opt` saves the result. The remarks are
   // attention's. An error leaves the graph unchanged.
   absl::StatusOr<std::vector<Remark>> Optimise(Graph& graph) const;
-  // The rest, or those up to `last`. After all of them no Branch is left, and
-  // the graph can be lowered.
+  // The rest, or those up to `last`, for a graph without control ops, such as
+  // each of StraightParts. After all of them no Branch is left, and the graph
+  // can be lowered.
   absl::StatusOr<Specialised> Specialise(const Graph& graph, const Phase& phase,
                                          std::string_view last = "") const;
 };

@@ -8,6 +8,9 @@
 
 namespace graft {
 
+// Whether it has a checked Cast.
+bool IsNarrowedToF16(const Region& region);
+
 // An overflow is an infinity that an f16 product or cast makes from finite
 // operands, whatever becomes of it later. One that comes from an input, or from
 // arithmetic in f32, is part of the model's own answer.
@@ -16,9 +19,8 @@ class OverflowWatch {
   // Watches nothing.
   OverflowWatch() = default;
 
-  // Gives the graph one more result if it has a checked Cast, and otherwise
-  // leaves it alone. Both arms of a Branch are watched, so attention is fused
-  // first.
+  // Gives a straight graph one more result. Both arms of a Branch are watched,
+  // so attention is fused first.
   static absl::StatusOr<OverflowWatch> AddTo(Graph& graph);
 
   // Takes that result out of a run's, and names the op if it reports one.

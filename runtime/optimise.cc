@@ -8,6 +8,7 @@
 #include "graft/backends/fusion.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
+#include "graft/passes/stages.h"
 #include "graft/runtime/json.h"
 #include "graft/runtime/session.h"
 #include "graft/runtime/verify.h"
@@ -101,12 +102,15 @@ absl::StatusOr<std::vector<Remark>> OtherFusions(
   }
   GRAFT_RETURN_IF_ERROR(CheckSizes(graph, pipeline.fuse.phases, options.sizes));
   std::vector<Remark> remarks;
+  GRAFT_ASSIGN_OR_RETURN(const std::vector<Graph> parts, StraightParts(graph));
   for (const Phase& phase : pipeline.fuse.phases) {
-    GRAFT_ASSIGN_OR_RETURN(
-        const Specialised planned,
-        pipeline.Specialise(graph, AsPlanned(graph, phase, sizes)));
-    remarks.insert(remarks.end(), planned.fusions.begin(),
-                   planned.fusions.end());
+    for (const Graph& part : parts) {
+      GRAFT_ASSIGN_OR_RETURN(
+          const Specialised planned,
+          pipeline.Specialise(part, AsPlanned(graph, phase, sizes)));
+      remarks.insert(remarks.end(), planned.fusions.begin(),
+                     planned.fusions.end());
+    }
   }
   return remarks;
 }

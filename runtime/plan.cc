@@ -81,14 +81,19 @@ absl::Status Plan::Launch(const SymbolValues& sizes) {
   return CatchInterrupt([&] { return executable_->Launch(sizes); });
 }
 
-absl::StatusOr<Buffer> AllocateFor(Device& device, const Type& type,
-                                   const SymbolRanges& ranges) {
+absl::StatusOr<int64_t> BytesFor(const Type& type, const SymbolRanges& ranges) {
   const int64_t bytes =
       (ElementCount(type.shape) * SizeOf(type.dtype)).Bounds(ranges).max;
   if (bytes > kMaxBufferBytes)
     return ResourceExhausted("{} is too large to plan for; bound its sizes",
                              type.ToString());
-  return device.Allocate(std::max<int64_t>(bytes, 0));
+  return std::max<int64_t>(bytes, 0);
+}
+
+absl::StatusOr<Buffer> AllocateFor(Device& device, const Type& type,
+                                   const SymbolRanges& ranges) {
+  GRAFT_ASSIGN_OR_RETURN(const int64_t bytes, BytesFor(type, ranges));
+  return device.Allocate(bytes);
 }
 
 }  // namespace graft

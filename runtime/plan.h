@@ -53,6 +53,7 @@ class Plan {
 };
 
 // Room for a tensor of this type at the largest sizes in `ranges`.
+absl::StatusOr<int64_t> BytesFor(const Type& type, const SymbolRanges& ranges);
 absl::StatusOr<Buffer> AllocateFor(Device& device, const Type& type,
                                    const SymbolRanges& ranges);
 

@@ -1,10 +1,12 @@
 #include "graft/runtime/session.h"
 
 #include <chrono>
+#include <random>
 
+#include "graft/ir/support/interrupt.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
-#include "graft/runtime/plan.h"
+#include "graft/runtime/region_plan.h"
 
 namespace graft {
 namespace {
@@ -48,7 +50,9 @@ absl::StatusOr<Tensor> AsType(const Tensor& given, DType dtype) {
   if (given.dtype() == dtype) return given;
   if (!IsFloat(given.dtype()) && !IsFloat(dtype)) {
     Tensor converted = given.Cast(dtype);
-    if (converted.Cast(DType::kI64) == given.Cast(DType::kI64))
+    // A u64 and an i64 of the same bits may differ in their sign.
+    if (converted.Cast(DType::kI64) == given.Cast(DType::kI64) &&
+        converted.Cast(DType::kF32) == given.Cast(DType::kF32))
       return converted;
   }
   return InvalidArgument("is {}, but the model takes {}", Name(given.dtype()),
@@ -109,13 +113,77 @@ absl::StatusOr<SymbolValues> BindSizes(const Graph& graph,
 }
 
 struct Session::State {
+  State(std::shared_ptr<Device> own, Graph model)
+      : device(std::move(own)), graph(std::move(model)), context{*device} {}
+
+  // Once the context says how to specialise.
+  absl::Status Open() {
+    const Region& body = graph.body;
+    context.symbols = graph.symbols;
+    inputs = NewSlots(body.types(body.parameters()));
+    outputs = NewSlots(body.types(body.results));
+    auto slot = inputs.begin();
+    for (const Value input : body.parameters()) {
+      context.bounded.merge(SymbolsOf(body.node(input)));
+      GRAFT_RETURN_IF_ERROR(
+          In(body.node(input).ToString(),
+             (*slot++)->Reserve(*device, body.type(input), graph.symbols)));
+    }
+    for (const char* name : {kDrawSymbol, kSeedSymbol}) {
+      if (context.bounded.contains(name))
+        return InvalidArgument("the size {} is reserved", name);
+    }
+    GRAFT_ASSIGN_OR_RETURN(plan,
+                           RegionPlan::Create(context, graph, inputs, outputs));
+    GRAFT_RETURN_IF_ERROR(plan->Prepare());
+    Summarise();
+    return absl::OkStatus();
+  }
+
+  void Summarise() {
+    if (std::exchange(summarised, context.plannings) == context.plannings)
+      return;
+    fusions.clear();
+    fused_sites = 0;
+    for (const StagePlan* stage : context.stages) {
+      const Plan* planned = stage->plan();
+      if (planned == nullptr) continue;
+      fusions.insert(fusions.end(), planned->fusions().begin(),
+                     planned->fusions().end());
+      fused_sites += planned->fused_sites();
+      AmendRemarks(planned->replacements(), kRunPhase, remarks);
+    }
+  }
+
+  // Runs `times` times, and leaves nothing queued.
+  absl::Status Execute(const SymbolValues& sizes, int times = 1) {
+    const absl::Status launched = CatchInterrupt([&] {
+      for (int run = 0; run < times; ++run) {
+        SymbolValues own = sizes;
+        own[kDrawSymbol] = context.NextDraw();
+        own[kSeedSymbol] = static_cast<int64_t>(seed % kMaxSymbolValue);
+        GRAFT_RETURN_IF_ERROR(plan->Run(own));
+      }
+      return absl::OkStatus();
+    });
+    // A fault comes before what it has led to.
+    absl::Status status = context.Wait();
+    status.Update(launched);
+    Summarise();
+    return status;
+  }
+
   std::shared_ptr<Device> device;
   Graph graph;  // Its symbols' ranges are the planned ones.
+  StageContext context;
+  Slots inputs;
+  Slots outputs;
+  std::unique_ptr<RegionPlan> plan;
   std::vector<Remark> remarks;
-  std::vector<Buffer> buffers;  // The inputs, then the outputs.
-  std::vector<std::pair<std::string, Type>> outputs;
-  OverflowWatch overflow;
-  std::unique_ptr<Plan> plan;
+  std::vector<Remark> fusions;
+  int fused_sites = 0;
+  int64_t summarised = 0;  // The plannings that those three reflect.
+  uint64_t seed = 0;
   std::optional<SymbolValues> last_sizes;
 };
 
@@ -133,44 +201,30 @@ absl::StatusOr<Session> Session::Create(Graph graph,
       device->info(),
       {.arm = options.arm, .phases = {phase}, .fusions = options.fusions},
       options.observer);
-  pipeline.watch_overflow = true;
+  pipeline.watch_overflow = IsNarrowedToF16(graph.body);
   GRAFT_ASSIGN_OR_RETURN(std::vector<Remark> remarks, pipeline.Optimise(graph));
-  GRAFT_ASSIGN_OR_RETURN(const Specialised planned,
-                         pipeline.Specialise(graph, phase));
-  GRAFT_ASSIGN_OR_RETURN(Session session,
-                         CreateAsIs(planned, std::move(device)));
-  // Errors then speak of the model's own sizes.
-  graph.symbols = planned.graph.symbols;
-  session.state_->graph = std::move(graph);
-  AmendRemarks(session.state_->plan->replacements(), phase.name, remarks);
-  session.state_->remarks = std::move(remarks);
-  return session;
+  graph.symbols = RangesIn(graph, phase);
+  auto state = std::make_unique<State>(std::move(device), std::move(graph));
+  state->remarks = std::move(remarks);
+  state->context.observer = options.stage_observer;
+  state->context.specialise = [pipeline](const Graph& stage,
+                                         const SymbolRanges& ranges) {
+    return pipeline.Specialise(stage, {kRunPhase, ranges});
+  };
+  for (const auto& [name, range] : options.bounds)
+    state->context.bounded.insert(name);
+  state->seed = options.seed ? *options.seed : std::random_device()();
+  GRAFT_RETURN_IF_ERROR(state->Open());
+  return Session(std::move(state));
 }
 
 absl::StatusOr<Session> Session::CreateAsIs(const Specialised& planned,
                                             std::shared_ptr<Device> device) {
-  const Graph& graph = planned.graph;
-  auto state = std::make_unique<State>();
-  LoweringOptions layout;
-  for (const auto& [values, placements] :
-       {std::pair(graph.body.parameters(), &layout.inputs),
-        {graph.body.results, &layout.outputs}}) {
-    for (const Value value : values) {
-      placements->push_back({static_cast<int>(state->buffers.size())});
-      GRAFT_ASSIGN_OR_RETURN(
-          state->buffers.emplace_back(),
-          In(graph.body.node(value).ToString(),
-             AllocateFor(*device, graph.body.type(value), graph.symbols)));
-    }
-  }
-  GRAFT_ASSIGN_OR_RETURN(
-      state->plan, Plan::Create(planned, layout, state->buffers, *device));
-  for (size_t i = 0; i < graph.result_names.size(); ++i)
-    state->outputs.emplace_back(graph.result_names[i],
-                                graph.body.type(graph.body.results[i]));
-  state->overflow = planned.overflow;
-  state->device = std::move(device);
-  state->graph = graph;
+  auto state = std::make_unique<State>(std::move(device), planned.graph);
+  state->context.specialise = [planned](const Graph&, const SymbolRanges&) {
+    return planned;
+  };
+  GRAFT_RETURN_IF_ERROR(state->Open());
   return Session(std::move(state));
 }
 
@@ -179,8 +233,15 @@ absl::StatusOr<Session> Session::CreateFor(Graph graph, const TensorMap& inputs,
                                            const ArmRequest& arm,
                                            const Fusions& fusions,
                                            const PassObserver& observer) {
+  return CreateFor(
+      std::move(graph), inputs, std::move(device),
+      SessionOptions{.arm = arm, .fusions = fusions, .observer = observer});
+}
+
+absl::StatusOr<Session> Session::CreateFor(Graph graph, const TensorMap& inputs,
+                                           std::shared_ptr<Device> device,
+                                           SessionOptions options) {
   GRAFT_ASSIGN_OR_RETURN(const SymbolValues sizes, BindSizes(graph, inputs));
-  SessionOptions options{.arm = arm, .fusions = fusions, .observer = observer};
   for (const auto& [name, value] : sizes) options.bounds[name] = {value, value};
   return Create(std::move(graph), std::move(device), options);
 }
@@ -190,26 +251,23 @@ absl::StatusOr<TensorMap> Session::Run(const TensorMap& inputs) {
   Device& device = *state_->device;
   state_->last_sizes.reset();
   GRAFT_ASSIGN_OR_RETURN(const SymbolValues sizes, BindSizes(graph, inputs));
-  auto buffer = state_->buffers.begin();
+  auto slot = state_->inputs.begin();
   for (const Value parameter : graph.body.parameters()) {
     const std::string& name = graph.body.node(parameter).name;
+    Slot& input = **slot++;
     GRAFT_ASSIGN_OR_RETURN(
         const Tensor tensor,
-        In("input " + Quote(name),
-           AsType(inputs.at(name), graph.body.type(parameter).dtype)));
+        In("input " + Quote(name), AsType(inputs.at(name), input.dtype)));
+    input.shape = tensor.shape();
     GRAFT_RETURN_IF_ERROR(
-        device.Write((buffer++)->get(), tensor.data(), tensor.byte_size()));
+        device.Write(input.buffer.get(), tensor.data(), tensor.byte_size()));
   }
-  GRAFT_RETURN_IF_ERROR(state_->plan->Launch(sizes));
-  GRAFT_RETURN_IF_ERROR(state_->plan->Wait());
+  GRAFT_RETURN_IF_ERROR(state_->Execute(sizes));
   TensorMap outputs;
-  for (const auto& [name, type] : state_->outputs) {
-    Tensor& tensor = outputs[name] =
-        Tensor(type.dtype, Evaluate(type.shape, sizes));
-    GRAFT_RETURN_IF_ERROR(device.Read(tensor.mutable_data(), (buffer++)->get(),
-                                      tensor.byte_size()));
+  slot = state_->outputs.begin();
+  for (const std::string& name : graph.result_names) {
+    GRAFT_ASSIGN_OR_RETURN(outputs[name], (*slot++)->Read(device));
   }
-  GRAFT_RETURN_IF_ERROR(state_->overflow.Check(outputs));
   state_->last_sizes = sizes;
   return outputs;
 }
@@ -223,9 +281,7 @@ absl::StatusOr<double> Session::TimeLastRun() {
   for (int batch = 0, runs = 1; batch < kLeastBatches || Clock::now() < end;
        ++batch) {
     const Clock::time_point start = Clock::now();
-    for (int run = 0; run < runs; ++run)
-      GRAFT_RETURN_IF_ERROR(state_->plan->Launch(*state_->last_sizes));
-    GRAFT_RETURN_IF_ERROR(state_->plan->Wait());
+    GRAFT_RETURN_IF_ERROR(state_->Execute(*state_->last_sizes, runs));
     const std::chrono::duration<double, std::micro> taken =
         Clock::now() - start;
     best = std::min(best, taken.count() / runs);
@@ -236,10 +292,8 @@ absl::StatusOr<double> Session::TimeLastRun() {
 
 const std::vector<Remark>& Session::remarks() const { return state_->remarks; }
 
-const std::vector<Remark>& Session::fusions() const {
-  return state_->plan->fusions();
-}
+const std::vector<Remark>& Session::fusions() const { return state_->fusions; }
 
-int Session::fused_sites() const { return state_->plan->fused_sites(); }
+int Session::fused_sites() const { return state_->fused_sites; }
 
 }  // namespace graft

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "graft/backends/fusion.h"
@@ -15,16 +16,26 @@ namespace graft {
 absl::StatusOr<SymbolValues> BindSizes(const Graph& graph,
                                        const TensorMap& inputs);
 
+// Sees a straight part of a graph before it first runs, with what it is given.
+using StageObserver = std::function<absl::Status(
+    const Graph& stage, const TensorMap& inputs, const SymbolValues& sizes)>;
+
 struct SessionOptions {
   ArmRequest arm;
-  // Memory is planned for the largest sizes, so bound each symbol.
+  // Memory is planned for the largest sizes, so bound each symbol of an input.
+  // One that comes from data may be bounded too.
   SymbolRanges bounds;
   Fusions fusions = AllFusions();
   PassObserver observer;
+  StageObserver stage_observer;
+  // For random ops. Without one, each session draws other numbers.
+  std::optional<uint64_t> seed;
 };
 
 // Creating one optimises, compiles and allocates; running it at any sizes
-// within the bounds does none of these.
+// within the bounds does none of these. Only a graph with control ops plans
+// each stage when it first runs, and again when a size from data outgrows the
+// plan.
 class Session {
  public:
   static absl::StatusOr<Session> Create(Graph graph,
@@ -35,6 +46,9 @@ class Session {
       Graph graph, const TensorMap& inputs, std::shared_ptr<Device> device,
       const ArmRequest& arm = {}, const Fusions& fusions = AllFusions(),
       const PassObserver& observer = nullptr);
+  static absl::StatusOr<Session> CreateFor(Graph graph, const TensorMap& inputs,
+                                           std::shared_ptr<Device> device,
+                                           SessionOptions options);
   // For a graph that has been through the passes for this device.
   static absl::StatusOr<Session> CreateAsIs(const Specialised& planned,
                                             std::shared_ptr<Device> device);
@@ -56,7 +70,7 @@ class Session {
   // Those of attention, and those of the other fusions.
   const std::vector<Remark>& remarks() const;
   const std::vector<Remark>& fusions() const;
-  // How many attention sites run arm 1.
+  // How many attention sites run arm 1, in the stages that have been planned.
   int fused_sites() const;
 
  private:

@@ -5,6 +5,7 @@
 #include "graft/ir/attribute_printer.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
+#include "graft/passes/stages.h"
 #include "graft/tools/output.h"
 
 namespace graft::tools {
@@ -88,13 +89,19 @@ class Drawing {
     OpenBox(title, selected ? "style=bold" : "style=dashed");
   }
 
-  std::string AddBranch(const Node& node,
-                        const std::vector<std::string>& operands) {
+  std::string AddWithRegions(const Node& node,
+                             const std::vector<std::string>& operands) {
     OpenBox(node.name, "style=rounded");
-    std::string join = AddNode({"branch", Join(node.types, ", ")}, "");
+    std::string join =
+        AddNode({std::string(OpName(node.op)), Join(node.types, ", ")}, "");
+    const int steering = node.IsControl() ? SteeringOperands(node) : 0;
+    for (int i = 0; i < steering; ++i) Connect(operands[i], join);
     for (int arm = 0; arm < std::ssize(node.regions); ++arm) {
-      OpenArm(*node.As<Branch>(), arm);
-      for (const std::string& result : AddRegion(node.regions[arm], operands))
+      node.Is<Branch>() ? OpenArm(*node.As<Branch>(), arm)
+                        : OpenBox(RegionName(node.op, arm), "style=solid");
+      for (const std::string& result :
+           AddRegion(node.regions[arm],
+                     {operands.begin() + steering, operands.end()}))
         Connect(result, join);
       text_ += "}\n";
     }
@@ -117,8 +124,8 @@ class Drawing {
       const std::vector<std::string> operands = look_up(node.operands);
       if (node.Is<Parameter>()) {
         ids.push_back(*argument++);
-      } else if (node.Is<Branch>()) {
-        ids.push_back(AddBranch(node, operands));
+      } else if (!node.regions.empty() && !node.Is<Fused>()) {
+        ids.push_back(AddWithRegions(node, operands));
       } else {
         ids.push_back(AddNode({std::string(OpName(node.op)), node.name,
                                Attributes(node), Join(node.types, ", ")},

@@ -87,6 +87,10 @@ class CpuDevice : public Device {
     return Write(to, from, bytes);
   }
 
+  absl::Status Copy(void* to, const void* from, int64_t bytes) override {
+    return Write(to, from, bytes);
+  }
+
   absl::Status Zero(void* to, int64_t bytes) override {
     std::memset(to, 0, bytes);
     return absl::OkStatus();

@@ -59,6 +59,9 @@ class CudaDevice : public Device {
   absl::Status Read(void* to, const void* from, int64_t bytes) override {
     return gpu_.Read(to, from, bytes, stream_.get());
   }
+  absl::Status Copy(void* to, const void* from, int64_t bytes) override {
+    return gpu_.Copy(to, from, bytes, stream_.get());
+  }
   absl::Status Zero(void* to, int64_t bytes) override {
     return gpu_.Fill(to, 0, bytes, stream_.get());
   }

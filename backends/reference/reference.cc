@@ -7,6 +7,7 @@
 #include <numeric>
 #include <utility>
 
+#include "graft/backends/reference/control.h"
 #include "graft/backends/reference/sample.h"
 #include "graft/ir/support/interrupt.h"
 #include "graft/ir/support/status.h"
@@ -283,6 +284,12 @@ int64_t Array::Offset(std::span<const int64_t> index) const {
 absl::StatusOr<std::vector<Array>> Evaluate(const Region& region,
                                             std::span<const Array> inputs,
                                             const SymbolValues& sizes) {
+  SymbolValues own = sizes;
+  return EvaluateBinding(region, inputs, own);
+}
+
+absl::StatusOr<std::vector<Array>> EvaluateBinding(
+    const Region& region, std::span<const Array> inputs, SymbolValues& sizes) {
   if (inputs.size() != region.parameters().size()) {
     return InvalidArgument("the region takes {} inputs, not {}",
                            region.parameters().size(), inputs.size());
@@ -306,6 +313,10 @@ absl::StatusOr<std::vector<Array>> Evaluate(const Region& region,
     std::vector<Array> results;
     if (node.Is<Parameter>()) {
       results = {*next_input++};
+    } else if (node.IsControl()) {
+      GRAFT_ASSIGN_OR_RETURN(
+          results, In(node.ToString(),
+                      EvaluateControl(node, look_up(node.operands), sizes)));
     } else if (const auto* linear = node.As<LinearAttention>()) {
       results = AttendLinearly(*linear, look_up(node.operands));
     } else if (const auto* packed = node.As<VarlenAttention>()) {

@@ -2,6 +2,7 @@
 
 #include <absl/container/flat_hash_map.h>
 
+#include "graft/frontends/onnx/control_ops.h"
 #include "graft/frontends/onnx/op_index.h"
 #include "graft/ir/decoder_names.h"
 #include "graft/ir/support/progress.h"
@@ -11,23 +12,18 @@ namespace graft {
 namespace onnx {
 namespace {
 
-// Real exports settle in two or three rounds. After the last, what is still
-// unsolved is checked when inputs bind.
-constexpr int kMaxRounds = 8;
 // Of the names of the calls around a node, which open its own name.
 constexpr size_t kMaxPrefix = 256;
 
-// What a name stands for. An omitted input of a function is neither.
-struct Item {
-  Value tensor;
-  std::optional<Sequence> sequence;
-};
+// Nested control ops multiply their rounds.
+constexpr int kMaxVisits = 4096;
 
-using Items = std::vector<Item>;
-
-// The main graph, the body of a function or a branch of an If.
+// The main graph, the body of a function, or a graph of a control op.
 struct Scope {
-  const Scope* outer = nullptr;  // A branch sees the names around it.
+  FoldingBuilder& builder;
+  SizeSolver& solver;
+  const Scope* outer = nullptr;    // A control op's graph sees its names.
+  RegionWriter* region = nullptr;  // If that one has another builder.
   int64_t opset = 0;
   Attributes attributes;  // Those of the function.
   std::string prefix;
@@ -38,9 +34,12 @@ struct Scope {
   absl::StatusOr<Item> Find(std::string_view name) const {
     if (const auto found = items.find(name); found != items.end())
       return found->second;
-    if (outer != nullptr) return outer->Find(name);
-    return InvalidArgument("{} is read before anything defines it",
-                           Quote(name));
+    if (outer == nullptr) {
+      return InvalidArgument("{} is read before anything defines it",
+                             Quote(name));
+    }
+    GRAFT_ASSIGN_OR_RETURN(Item item, outer->Find(name));
+    return region == nullptr ? item : Capture(*region, std::move(item));
   }
 
   absl::Status Define(std::string_view name, const Item& item) {
@@ -66,77 +65,37 @@ struct Scope {
   }
 };
 
-// 1 where the condition holds and else 0, if it orders two sizes.
-std::optional<Dim> AsIndicator(NodeContext& c, Value condition) {
-  const Region& region = c.builder().region();
-  while (region.node(condition).Is<Reshape>() ||
-         region.node(condition).Is<Cast>())
-    condition = region.node(condition).operands[0];
-  const Node& node = region.node(condition);
-  const bool above = node.Is(Fn::kGt) || node.Is(Fn::kGe);
-  if (!above && !node.Is(Fn::kLt) && !node.Is(Fn::kLe)) return std::nullopt;
-  const std::optional<Dim> high = c.AsSize(node.operands[above ? 0 : 1]);
-  const std::optional<Dim> low = c.AsSize(node.operands[above ? 1 : 0]);
-  if (!high || !low) return std::nullopt;
-  const int tie = node.Is(Fn::kGe) || node.Is(Fn::kLe) ? 1 : 0;
-  return Min(Max(*high - *low + tie, 0), 1);
-}
-
-// Long-context models pick a rotary table by the length so far. With both
-// tables in one constant, that is a slice, and no step copies either.
-std::optional<Value> ChooseTable(NodeContext& c, Value condition, Value then,
-                                 Value other) {
-  const auto* first = c.builder().region().node(then).As<Constant>();
-  const auto* second = c.builder().region().node(other).As<Constant>();
-  const std::optional<Dim> holds = AsIndicator(c, condition);
-  if (first == nullptr || second == nullptr || !holds) return std::nullopt;
-  const Tensor& a = first->value;
-  const Tensor& b = second->value;
-  if (a.dtype() != b.dtype() || a.shape().empty() || b.shape().empty() ||
-      !std::equal(a.shape().begin() + 1, a.shape().end(), b.shape().begin() + 1,
-                  b.shape().end()) ||
-      a.size() == 0 || b.size() == 0)
-    return std::nullopt;
-  const Dim rows = a.shape()[0];
-  const Dim other_rows = b.shape()[0];
-  Extents shape = a.shape();
-  shape[0] += b.shape()[0];
-  Tensor both(a.dtype(), shape);
-  char* bytes = static_cast<char*>(both.mutable_data());
-  b.bytes().copy(bytes + a.bytes().copy(bytes, a.byte_size()), b.byte_size());
-  return c.Part(c.builder().Add(Constant{both}), 0, rows - *holds * rows,
-                other_rows + *holds * (rows - other_rows));
-}
-
-// A result of an If whose condition does not fold.
-Result Choose(NodeContext& c, Value condition, Value then, Value other) {
-  if (!then.valid() || !other.valid())
-    return Unimplemented("only a condition that folds can choose a sequence");
-  if (const std::optional<Value> table = ChooseTable(c, condition, then, other))
-    return *table;
-  if (c.type(then) != c.type(other)) {
-    return Unimplemented(
-        "the branches give {} and {}, so the condition must be the same for "
-        "all inputs",
-        c.type(then).ToString(), c.type(other).ToString());
+std::string FirstOutput(const pb::NodeProto& node) {
+  for (const std::string& output : node.output()) {
+    if (!output.empty()) return output;
   }
-  return c.builder().Apply(Fn::kSelect, {condition, then, other});
+  return node.op_type();
 }
+
+// Which branch to import where only one can be.
+struct Presumption {
+  bool unit_sizes = false;
+  bool made = false;
+};
 
 // One walk over the model, with the sizes as the solver knows them now.
 class ImportRound {
  public:
   ImportRound(const Functions& functions, SizeSolver& solver,
-              TensorReader& tensors, Progress& progress)
-      : builder_(solver.ranges()),
-        functions_(functions),
+              TensorReader& tensors, Presumption& presumption,
+              Progress& progress)
+      : functions_(functions),
         solver_(solver),
         tensors_(tensors),
+        presumption_(presumption),
         progress_(progress) {}
 
   absl::StatusOr<Graph> Import(const pb::ModelProto& model) {
     const pb::GraphProto& graph = model.graph();
-    Scope scope{.opset = DefaultOpset(model.opset_import(), 0)};
+    solver_.StartRound();
+    FoldingBuilder builder(solver_.ranges());
+    Scope scope{builder, solver_};
+    scope.opset = DefaultOpset(model.opset_import(), 0);
     std::set<std::string_view> initialized;
     for (const pb::TensorProto& proto : graph.initializer())
       initialized.insert(proto.name());
@@ -145,6 +104,7 @@ class ImportRound {
         GRAFT_RETURN_IF_ERROR(
             In("input " + Quote(input.name()), AddInput(input, scope)));
     }
+    GRAFT_RETURN_IF_ERROR(MeasureInputs(scope));
     GRAFT_ASSIGN_OR_RETURN(const Items results, AddGraph(graph, scope));
     std::vector<std::pair<std::string, Value>> outputs;
     for (int i = 0; i < graph.output_size(); ++i) {
@@ -154,10 +114,69 @@ class ImportRound {
       outputs.emplace_back(name, results[i].tensor);
     }
     if (outputs.empty()) return InvalidArgument("the graph has no outputs");
-    return builder_.Finish(outputs, solver_.ranges());
+    return builder.Finish(outputs, solver_.AllRanges());
   }
 
  private:
+  class NodeGraphs : public Subgraphs {
+   public:
+    NodeGraphs(ImportRound& round, const NodeContext& node, const Scope& scope)
+        : round_(round), node_(node), scope_(scope) {}
+
+    absl::StatusOr<Items> Add(std::string_view attribute, RegionWriter* region,
+                              const Items& inputs) override {
+      const auto found = node_.attributes().find(attribute);
+      if (found == node_.attributes().end() || !found->second->has_g())
+        return InvalidArgument("has no {}", attribute);
+      Scope scope{
+          region != nullptr ? region->context().builder() : scope_.builder,
+          region != nullptr ? region->context().solver() : scope_.solver,
+          &scope_,
+          region,
+          scope_.opset,
+          scope_.attributes,
+          scope_.prefix};
+      return In(std::string(attribute),
+                round_.AddSubgraph(found->second->g(), inputs, scope));
+    }
+
+    bool PresumeUnitSizes() override {
+      round_.presumption_.made = true;
+      return round_.presumption_.unit_sizes;
+    }
+
+   private:
+    ImportRound& round_;
+    const NodeContext& node_;
+    const Scope& scope_;
+  };
+
+  absl::StatusOr<Items> AddSubgraph(const pb::GraphProto& graph,
+                                    const Items& inputs, Scope& scope) {
+    if (++visits_[{&graph, scope.prefix}] > kMaxVisits)
+      return ResourceExhausted(
+          "control ops nest too deeply to infer their sizes");
+    if (graph.input_size() != std::ssize(inputs))
+      return InvalidArgument("takes {} inputs, not {}", graph.input_size(),
+                             inputs.size());
+    for (int i = 0; i < graph.input_size(); ++i)
+      GRAFT_RETURN_IF_ERROR(scope.Define(graph.input(i).name(), inputs[i]));
+    return AddGraph(graph, scope);
+  }
+
+  // An input whose value an earlier round needed as a size is that size to all
+  // its readers, so that masks which depend on it can be proved.
+  absl::Status MeasureInputs(Scope& scope) {
+    for (const auto& [name, signs] : solver_.measured()) {
+      Value& value = scope.items[name].tensor;
+      scope.builder.set_default_name(name);
+      NodeContext c({}, scope.builder, solver_, tensors_);
+      GRAFT_RETURN_IF_ERROR(c.SizesOf(value, signs).status());
+      value = c.Spelled(*scope.builder.Known(value));
+    }
+    return scope.builder.status();
+  }
+
   absl::Status AddInput(const pb::ValueInfoProto& input, Scope& scope) {
     const auto& declared = input.type().tensor_type();
     if (!declared.has_shape())
@@ -174,8 +193,8 @@ class ImportRound {
                   : fmt::format("{}.{}", input.name(), type.rank())));
       }
     }
-    const Value value = builder_.Input(input.name(), type);
-    GRAFT_RETURN_IF_ERROR(builder_.status());
+    const Value value = scope.builder.Input(input.name(), type);
+    GRAFT_RETURN_IF_ERROR(scope.builder.status());
     return scope.Define(input.name(), {value});
   }
 
@@ -185,8 +204,8 @@ class ImportRound {
           Tensor tensor,
           In("initializer " + Quote(proto.name()), tensors_.Read(proto)));
       const Value value =
-          builder_.Add(Constant{std::move(tensor)}, {}, proto.name());
-      GRAFT_RETURN_IF_ERROR(builder_.status());
+          scope.builder.Add(Constant{std::move(tensor)}, {}, proto.name());
+      GRAFT_RETURN_IF_ERROR(scope.builder.status());
       GRAFT_RETURN_IF_ERROR(scope.Define(proto.name(), {value}));
       if (scope.is_main()) progress_.Advance();
     }
@@ -228,14 +247,16 @@ class ImportRound {
     BoundNode bound{scope.opset, std::move(attributes)};
     for (const std::string& output : node.output())
       bound.outputs.push_back(!output.empty());
-    builder_.set_default_name(name);
+    bound.name = scope.prefix + FirstOutput(node);
+    scope.builder.set_default_name(name);
     absl::StatusOr<Items> results;
     if (const pb::FunctionProto* function = functions_.Find(node)) {
-      results = AddCall(*function, name, std::move(bound), inputs);
+      results = AddCall(*function, name, std::move(bound), inputs, scope);
     } else if (const Lowering* lowering = FindLowering(node)) {
-      results = AddOp(*lowering, std::move(bound), inputs);
+      results = AddOp(*lowering, std::move(bound), inputs, scope);
     } else {
-      results = AddIf(name, bound, inputs, scope);
+      results = AddControlOp(FindControlLowering(node), std::move(bound),
+                             inputs, scope);
     }
     GRAFT_RETURN_IF_ERROR(results.status());
     for (int i = 0; i < node.output_size(); ++i) {
@@ -248,7 +269,7 @@ class ImportRound {
   }
 
   absl::StatusOr<Items> AddOp(const Lowering& lowering, BoundNode node,
-                              const Items& inputs) {
+                              const Items& inputs, const Scope& scope) {
     for (const Item& input : inputs) {
       if (input.sequence) {
         if (!lowering.takes_sequence || !node.inputs.empty())
@@ -257,13 +278,13 @@ class ImportRound {
       }
       node.inputs.push_back(input.tensor);
     }
-    NodeContext context(std::move(node), builder_, solver_, tensors_);
+    NodeContext context(std::move(node), scope.builder, scope.solver, tensors_);
     for (int i = context.sequence() ? 1 : 0; i < lowering.required_inputs;
          ++i) {
       if (!context.has(i)) return InvalidArgument("input {} is missing", i);
     }
     const Result first = lowering.lower(context);
-    GRAFT_RETURN_IF_ERROR(builder_.status());
+    GRAFT_RETURN_IF_ERROR(scope.builder.status());
     GRAFT_RETURN_IF_ERROR(first.status());
     Items results = {first->valid() ? Item{*first}
                                     : Item{.sequence = context.sequence()}};
@@ -274,13 +295,15 @@ class ImportRound {
 
   absl::StatusOr<Items> AddCall(const pb::FunctionProto& function,
                                 std::string_view name, BoundNode call,
-                                Items inputs) {
+                                Items inputs, const Scope& caller) {
     if (std::ssize(inputs) > function.input_size()) {
       return InvalidArgument("has {} inputs, but the function takes {}",
                              inputs.size(), function.input_size());
     }
     name.remove_prefix(name.size() - std::min(name.size(), kMaxPrefix));
-    Scope scope{.opset = DefaultOpset(function.opset_import(), call.opset),
+    Scope scope{.builder = caller.builder,
+                .solver = caller.solver,
+                .opset = DefaultOpset(function.opset_import(), call.opset),
                 .attributes = std::move(call.attributes),
                 .prefix = std::string(name) + "/"};
     for (const pb::AttributeProto& fallback : function.attribute_proto())
@@ -297,47 +320,22 @@ class ImportRound {
     return results;
   }
 
-  absl::StatusOr<Items> AddBranch(const BoundNode& node, const char* which,
-                                  const Scope& outer) {
-    const auto found = node.attributes.find(which);
-    if (found == node.attributes.end())
-      return InvalidArgument("has no {}", which);
-    Scope scope{&outer, outer.opset, outer.attributes, outer.prefix};
-    return In(which, AddGraph(found->second->g(), scope));
-  }
-
-  // A condition that folds picks a branch. Otherwise both run.
-  absl::StatusOr<Items> AddIf(const std::string& name, const BoundNode& node,
-                              const Items& inputs, const Scope& scope) {
-    NodeContext c(node, builder_, solver_, tensors_);
-    const Value given = inputs.empty() ? Value{} : inputs[0].tensor;
-    if (c.dtype(given) != DType::kBool)
-      return InvalidArgument("the condition must be a bool");
-    const Value condition = builder_.ReshapeTo(given, {});
-    GRAFT_RETURN_IF_ERROR(builder_.status());
-    if (const std::optional<Dim> known = c.AsSize(condition))
-      return AddBranch(node, *known == 0 ? "else_branch" : "then_branch",
-                       scope);
-    GRAFT_ASSIGN_OR_RETURN(Items results,
-                           AddBranch(node, "then_branch", scope));
-    GRAFT_ASSIGN_OR_RETURN(const Items others,
-                           AddBranch(node, "else_branch", scope));
-    builder_.set_default_name(name);
-    results.resize(std::min(results.size(), others.size()));
-    for (size_t i = 0; i < results.size(); ++i) {
-      GRAFT_ASSIGN_OR_RETURN(
-          results[i].tensor,
-          Choose(c, condition, results[i].tensor, others[i].tensor));
-      GRAFT_RETURN_IF_ERROR(builder_.status());
-    }
+  absl::StatusOr<Items> AddControlOp(ControlLowering lower, BoundNode node,
+                                     const Items& inputs, const Scope& scope) {
+    for (const Item& input : inputs) node.inputs.push_back(input.tensor);
+    NodeContext context(std::move(node), scope.builder, scope.solver, tensors_);
+    NodeGraphs subgraphs(*this, context, scope);
+    absl::StatusOr<Items> results = lower(context, inputs, subgraphs);
+    GRAFT_RETURN_IF_ERROR(scope.builder.status());
     return results;
   }
 
-  FoldingBuilder builder_;
   const Functions& functions_;
   SizeSolver& solver_;
   TensorReader& tensors_;
+  Presumption& presumption_;
   Progress& progress_;
+  std::map<std::pair<const pb::GraphProto*, std::string>, int> visits_;
 };
 
 // A decoder's mask covers its past and new tokens, though exports only index
@@ -359,6 +357,24 @@ void AssumeDecoderSizes(const Graph& graph, SizeSolver& solver) {
   }
 }
 
+absl::StatusOr<Graph> Settle(const pb::ModelProto& model,
+                             const Functions& functions, TensorReader& tensors,
+                             Presumption& presumption) {
+  SizeSolver solver;
+  for (int round = 1;; ++round) {
+    const int64_t facts = solver.facts();
+    Progress progress(
+        "Reading the model",
+        int64_t{model.graph().initializer_size()} + model.graph().node_size());
+    absl::StatusOr<Graph> graph =
+        ImportRound(functions, solver, tensors, presumption, progress)
+            .Import(model);
+    if (graph.ok() && solver.facts() == facts)
+      AssumeDecoderSizes(*graph, solver);
+    if (solver.facts() == facts || round == kMaxRounds) return graph;
+  }
+}
+
 absl::StatusOr<Graph> Import(const std::filesystem::path& path,
                              const FileRange& file, InputFiles& files,
                              const StandIn& stand_in) {
@@ -370,18 +386,12 @@ absl::StatusOr<Graph> Import(const std::filesystem::path& path,
     return InvalidArgument("not an ONNX model: it holds no graph");
   GRAFT_ASSIGN_OR_RETURN(const Functions functions, Functions::Of(*model));
   TensorReader tensors(path, model, files, std::move(raw), stand_in);
-  SizeSolver solver;
-  for (int round = 1;; ++round) {
-    const int64_t facts = solver.facts();
-    Progress progress("Reading the model",
-                      int64_t{model->graph().initializer_size()} +
-                          model->graph().node_size());
-    absl::StatusOr<Graph> graph =
-        ImportRound(functions, solver, tensors, progress).Import(*model);
-    if (graph.ok() && solver.facts() == facts)
-      AssumeDecoderSizes(*graph, solver);
-    if (solver.facts() == facts || round == kMaxRounds) return graph;
-  }
+  Presumption presumption;
+  absl::StatusOr<Graph> graph = Settle(*model, functions, tensors, presumption);
+  if (graph.ok() || !presumption.made) return graph;
+  presumption.unit_sizes = true;
+  absl::StatusOr<Graph> other = Settle(*model, functions, tensors, presumption);
+  return other.ok() ? std::move(other) : std::move(graph);
 }
 
 }  // namespace

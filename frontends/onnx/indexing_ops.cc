@@ -45,12 +45,30 @@ Result SliceAxis(NodeContext& c, Value x, int64_t axis, const Dim& from,
       {x});
 }
 
+// Bounds that are an input of their own may say "to the end" with a huge
+// number.
+absl::StatusOr<Shape> SliceBounds(NodeContext& c, size_t input,
+                                  std::string_view attribute) {
+  if (c.opset() < 10) {
+    const Extents given = c.IntList(attribute);
+    return Shape(given.begin(), given.end());
+  }
+  FoldingBuilder& b = c.builder();
+  Value bounds = c.input(input);
+  if (bounds.valid() && b.Known(bounds) == nullptr &&
+      IsIndex(c.dtype(bounds)) && b.region().node(bounds).Is<Parameter>()) {
+    bounds = b.Apply(Fn::kMax, b.Apply(Fn::kMin, bounds, kMaxSymbolValue),
+                     -kMaxSymbolValue);
+  }
+  return In(std::string(attribute), c.SizesOf(bounds));
+}
+
 Result SliceOp(NodeContext& c) {
-  GRAFT_ASSIGN_OR_RETURN(const Shape starts, c.Sizes(1));
-  GRAFT_ASSIGN_OR_RETURN(const Shape ends, c.Sizes(2));
-  GRAFT_ASSIGN_OR_RETURN(Extents axes, c.Ints(3));
+  GRAFT_ASSIGN_OR_RETURN(const Shape starts, SliceBounds(c, 1, "starts"));
+  GRAFT_ASSIGN_OR_RETURN(const Shape ends, SliceBounds(c, 2, "ends"));
+  GRAFT_ASSIGN_OR_RETURN(Extents axes, c.Ints(3, "axes"));
   GRAFT_ASSIGN_OR_RETURN(Extents steps, c.Ints(4));
-  if (!c.input(3).valid()) {
+  if (!c.has(3) && !c.Has("axes")) {
     axes.resize(starts.size());
     std::iota(axes.begin(), axes.end(), 0);
   }
@@ -248,7 +266,7 @@ Result OneHot(NodeContext& c) {
   Builder& b = c.builder();
   GRAFT_ASSIGN_OR_RETURN(const int64_t axis,
                          ToAxis(c.Int("axis", -1), c.rank(c.input(0)) + 1));
-  GRAFT_ASSIGN_OR_RETURN(const Dim depth, c.OneSize(1));
+  GRAFT_ASSIGN_OR_RETURN(const Dim depth, c.OneSize(1, Signs::kNotNegative));
   Shape shape = c.shape(c.input(0));
   shape.insert(shape.begin() + axis, depth);
   const Value given = c.WithAxis(b.CastTo(c.input(0), DType::kI64), axis);
@@ -302,7 +320,8 @@ Lowerings IndexingLowerings() {
       {"OneHot", {3, OneHot}},
       {"ScatterElements", {3, ScatterElements}},
       {"ScatterND", {3, ScatterNd}},
-      {"Slice", {3, SliceOp}},
+      {"Scatter", {3, ScatterElements}},
+      {"Slice", {1, SliceOp}},
       {"TensorScatter", {2, TensorScatter}},
       {"Trilu", {1, Trilu}},
   };

@@ -30,39 +30,39 @@ Result ConstantOp(NodeContext& c) {
 
 Result ConstantOfShape(NodeContext& c) {
   Builder& b = c.builder();
-  GRAFT_ASSIGN_OR_RETURN(const Shape shape, c.Sizes(0));
+  GRAFT_ASSIGN_OR_RETURN(const Shape shape, c.Sizes(0, Signs::kNotNegative));
   GRAFT_ASSIGN_OR_RETURN(const Tensor fill,
                          c.TensorAttribute("value", Tensor(DType::kF32, {})));
   return b.Add(Broadcast{shape}, {b.ReshapeTo(b.Add(Constant{fill}), {})});
 }
 
-// For constant floats that are not all whole.
-absl::StatusOr<Dim> RealRangeLength(NodeContext& c) {
-  std::array<double, 3> given = {};
-  for (size_t i = 0; i < given.size(); ++i) {
-    const KnownTensor* known = c.builder().Known(c.input(i));
-    if (known == nullptr || known->elements.size() != 1 ||
-        !IsFloat(known->dtype)) {
-      return Unimplemented(
-          "the limits must be scalars that follow from constants and input "
-          "sizes alone");
-    }
-    given[i] = known->elements[0].real;
-  }
-  const double steps = std::ceil((given[1] - given[0]) / given[2]);
-  if (!(steps <= kMaxSymbolValue))
-    return InvalidArgument("the range has {} steps", steps);
-  return Dim(static_cast<int64_t>(std::max(steps, 0.0)));
+// Where the limits are not whole, or the step is not constant. It folds if they
+// all are.
+absl::StatusOr<Dim> CountedRangeLength(NodeContext& c) {
+  Builder& b = c.builder();
+  const auto given = [&](size_t input) {
+    return b.CastTo(b.ReshapeTo(c.input(input), {}), DType::kF64);
+  };
+  const Value steps =
+      b.Apply(Fn::kDiv, {b.Apply(Fn::kSub, {given(1), given(0)}), given(2)});
+  GRAFT_ASSIGN_OR_RETURN(
+      const Dim length,
+      c.Measure(b.CastTo(b.Apply(Fn::kMax, b.Apply(Fn::kCeil, {steps}), 0),
+                         DType::kI64)));
+  if (length.offset() > kMaxSymbolValue)
+    return InvalidArgument("the range has {} steps", length.offset());
+  return length;
 }
 
 absl::StatusOr<Dim> RangeLength(NodeContext& c) {
+  const std::optional<Dim> delta = c.AsSize(c.input(2));
+  if (delta == Dim(0)) return InvalidArgument("delta is 0");
+  if (!delta || !delta->is_constant()) return CountedRangeLength(c);
+  for (size_t limit = 0; limit < 2 && IsInteger(c.dtype(c.input(0))); ++limit)
+    GRAFT_RETURN_IF_ERROR(c.OneSize(limit).status());
   const std::optional<Dim> start = c.AsSize(c.input(0));
   const std::optional<Dim> limit = c.AsSize(c.input(1));
-  const std::optional<Dim> delta = c.AsSize(c.input(2));
-  if (!start || !limit || !delta) return RealRangeLength(c);
-  if (!delta->is_constant() || *delta == 0)
-    return InvalidArgument("delta is {}, not a non-zero constant",
-                           delta->ToString());
+  if (!start || !limit) return CountedRangeLength(c);
   const int sign = delta->offset() < 0 ? -1 : 1;
   const Dim distance = (*limit - *start) * sign;
   return Max(FloorDiv(distance + *delta * sign - 1, *delta * sign), 0)
@@ -92,9 +92,34 @@ Result ShapeOp(NodeContext& c) {
        shape.begin() + std::max(start, clamp(c.Int("end", rank)))});
 }
 
+// A shape that is all data has its 0s and its -1 filled in on the device.
+Value TargetShape(NodeContext& c) {
+  FoldingBuilder& b = c.builder();
+  Value target = c.input(1);
+  const Dim rank = c.extent(target, 0);
+  if (b.Known(target) != nullptr ||
+      c.type(target) != Type{DType::kI64, {rank}} || !rank.is_constant() ||
+      rank.offset() > kMaxRank || b.region().node(target).Is<Concat>())
+    return target;
+  Shape from = c.shape(c.input(0));
+  const Value count = b.Add(Size{ElementCount(from)});
+  from.resize(rank.offset(), 0);
+  if (!c.Flag("allowzero")) {
+    target = b.Apply(Fn::kSelect,
+                     {b.Apply(Fn::kEq, target, 0), c.SizeVector(from), target});
+  }
+  Value others = b.Scalar(DType::kI64, -1);
+  for (int64_t axis = 0; axis < rank.offset(); ++axis)
+    others = b.Apply(Fn::kMul, {others, c.Entry(target, 0, axis)});
+  return b.Apply(Fn::kSelect, {b.Apply(Fn::kEq, target, -1),
+                               b.Apply(Fn::kDiv, {count, others}), target});
+}
+
 Result ReshapeOp(NodeContext& c) {
   const Shape from = c.shape(c.input(0));
-  GRAFT_ASSIGN_OR_RETURN(Shape shape, c.Sizes(1));
+  GRAFT_ASSIGN_OR_RETURN(
+      Shape shape,
+      In("input 1", c.SizesOf(TargetShape(c), Signs::kNotNegative)));
   for (size_t axis = 0; axis < shape.size() && c.Int("allowzero", 0) == 0;
        ++axis) {
     if (shape[axis] != 0) continue;
@@ -114,7 +139,7 @@ Result ReshapeOp(NodeContext& c) {
   return c.builder().ReshapeTo(c.input(0), shape);
 }
 
-Result Flatten(NodeContext& c) {
+Result FlattenOp(NodeContext& c) {
   const Shape shape = c.shape(c.input(0));
   int64_t axis = c.Int("axis", 1);
   if (axis != std::ssize(shape)) {
@@ -175,12 +200,13 @@ Result TransposeOp(NodeContext& c) {
 
 Result Expand(NodeContext& c) {
   Value x = c.input(0);
-  GRAFT_ASSIGN_OR_RETURN(Shape shape, c.Sizes(1));
+  GRAFT_ASSIGN_OR_RETURN(Shape shape, c.Sizes(1, Signs::kNotNegative));
   const Shape from = c.shape(x);
   for (int64_t back = 1; back <= std::min(std::ssize(from), std::ssize(shape));
        ++back) {
     const int64_t axis = std::ssize(from) - back;
     Dim& wanted = shape.end()[-back];
+    if (from[axis] == 1 && c.solver().AssumeOneEntry(wanted)) wanted = 1;
     if (from[axis] == 1 || wanted == 1 || from[axis] == wanted) continue;
     if (c.solver().AssumeOne(wanted)) wanted = 1;
     x = c.FitIfOne(x, axis);
@@ -194,7 +220,7 @@ Result Tile(NodeContext& c) {
   Builder& b = c.builder();
   Value x = c.input(0);
   Shape shape = c.shape(x);
-  GRAFT_ASSIGN_OR_RETURN(const Shape repeats, c.Sizes(1));
+  GRAFT_ASSIGN_OR_RETURN(const Shape repeats, c.Sizes(1, Signs::kNotNegative));
   if (repeats.size() != shape.size())
     return InvalidArgument("{} repeats for rank {}", repeats.size(),
                            shape.size());
@@ -259,7 +285,7 @@ Lowerings LayoutLowerings() {
       {"ConstantOfShape", {1, ConstantOfShape}},
       {"DepthToSpace", {1, MoveBlocks<Towards::kSpace>}},
       {"Expand", {2, Expand}},
-      {"Flatten", {1, Flatten}},
+      {"Flatten", {1, FlattenOp}},
       {"Range", {3, RangeOp}},
       {"Reshape", {2, ReshapeOp}},
       {"Shape", {1, ShapeOp}},

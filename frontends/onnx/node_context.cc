@@ -86,37 +86,18 @@ absl::Status NodeContext::AllowOnly(
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<Dim>> NodeContext::Sizes(size_t input) const {
-  const KnownTensor* known = builder_.Known(this->input(input));
-  if (known == nullptr || !IsInteger(known->dtype)) {
-    return Unimplemented(
-        "input {} must be integers that follow from constants and input sizes "
-        "alone",
-        input);
-  }
-  std::vector<Dim> sizes;
-  sizes.reserve(known->elements.size());
-  for (const KnownElement& element : known->elements)
-    sizes.push_back(solver_.Unclamped(element.integer));
-  return sizes;
-}
-
 absl::StatusOr<std::vector<int64_t>> NodeContext::Ints(
     size_t input, std::string_view attribute) const {
   if (!has(input)) return IntList(attribute);
-  GRAFT_ASSIGN_OR_RETURN(const Shape sizes, Sizes(input));
-  if (std::optional<Extents> constants = ConstantExtents(sizes))
-    return *std::move(constants);
-  return Unimplemented("input {} must be constant, but is {}", input,
-                       ToString(sizes));
-}
-
-absl::StatusOr<Dim> NodeContext::OneSize(size_t input) const {
-  if (std::optional<Dim> size = AsSize(this->input(input))) return *size;
-  return Unimplemented(
-      "input {} must be one integer that follows from constants and input "
-      "sizes alone",
-      input);
+  const KnownTensor* known = builder_.Known(this->input(input));
+  const std::optional<Tensor> tensor =
+      known != nullptr && IsInteger(known->dtype) ? known->ToTensor()
+                                                  : std::nullopt;
+  if (!tensor)
+    return Unimplemented("input {} must be constant integers", input);
+  Extents ints(tensor->size());
+  for (int64_t i = 0; i < tensor->size(); ++i) ints[i] = tensor->GetInt(i);
+  return ints;
 }
 
 std::optional<Dim> NodeContext::AsSize(Value value) const {
@@ -230,6 +211,18 @@ Value NodeContext::SizeVector(const Shape& sizes) {
   return builder_.Add(Concat{0}, parts);
 }
 
+Value NodeContext::Spelled(const KnownTensor& known) {
+  if (std::optional<Tensor> tensor = known.ToTensor())
+    return builder_.Add(Constant{*std::move(tensor)});
+  Shape sizes;
+  for (const KnownElement& element : known.elements)
+    sizes.push_back(solver_.Resolve(element.integer));
+  return builder_.CastTo(
+      builder_.ReshapeTo(SizeVector(sizes),
+                         {known.shape.begin(), known.shape.end()}),
+      known.dtype);
+}
+
 Value NodeContext::Coordinate(const Shape& shape, int64_t axis) {
   if (axis >= std::ssize(shape)) return {};
   Shape thin(shape.size(), 1);
@@ -265,6 +258,14 @@ Value NodeContext::Entry(Value x, int64_t axis, const Dim& index) {
 Value NodeContext::Reversed(Value x, int64_t axis) {
   const Dim length = extent(x, axis);
   return builder_.Add(Slice{axis, length - 1, length, -1}, {x});
+}
+
+Value NodeContext::MoveAxis(Value x, int64_t from, int64_t to) {
+  if (!x.valid()) return x;
+  Extents order = AxesFrom(0, rank(x));
+  order.erase(order.begin() + from);
+  order.insert(order.begin() + to, from);
+  return builder_.Permute(x, order);
 }
 
 Value NodeContext::WithAxis(Value x, int64_t axis) {

@@ -16,8 +16,24 @@ namespace graft::onnx {
 
 using Result = absl::StatusOr<Value>;
 using Attributes = std::map<std::string_view, const pb::AttributeProto*>;
-// An ONNX sequence. Its length is known at import, so the IR needs none.
-using Sequence = std::vector<Value>;
+
+// Any number of tensors in one.
+struct PackedItems {
+  Value data;
+  // Without them the items are the entries of axis 0. With them they lie one
+  // after the other on `axis`.
+  Value lengths;
+  int64_t axis = 0;
+};
+
+// An ONNX sequence, which the IR has no type for: any packed items, then the
+// others.
+struct Sequence {
+  std::vector<Value> items;
+  std::optional<PackedItems> packed;
+  // In a loop that carries it: `items` are only what this iteration has added.
+  std::optional<int> continues;  // The number of the carried value.
+};
 
 // A node, with its names and attribute references looked up.
 struct BoundNode {
@@ -26,6 +42,7 @@ struct BoundNode {
   std::vector<Value> inputs;         // An omitted input is an invalid Value.
   std::optional<Sequence> sequence;  // Input 0, if it is one.
   std::vector<bool> outputs;         // Whether each has a name.
+  std::string name;                  // No other node has it.
 };
 
 // Like the builder, the members that return a Value leave an error in it and
@@ -41,6 +58,19 @@ class NodeContext {
 
   FoldingBuilder& builder() { return builder_; }
   SizeSolver& solver() { return solver_; }
+  const std::string& name() const { return node_.name; }
+  const Attributes& attributes() const { return node_.attributes; }
+  // For an op within this one.
+  NodeContext For(BoundNode node) const {
+    return {std::move(node), builder_, solver_, tensors_};
+  }
+  // For this node's work in a region.
+  NodeContext Within(FoldingBuilder& builder, SizeSolver& solver) const {
+    return {{node_.opset, node_.attributes, {}, {}, {}, node_.name},
+            builder,
+            solver,
+            tensors_};
+  }
   int64_t opset() const { return node_.opset; }
 
   const std::vector<Value>& inputs() const { return node_.inputs; }
@@ -83,10 +113,15 @@ class NodeContext {
   absl::Status AllowOnly(std::initializer_list<std::string_view> attributes,
                          size_t input_count) const;
 
-  // The elements of an input that must not depend on tensor data.
-  absl::StatusOr<std::vector<Dim>> Sizes(size_t input) const;
-  // Likewise for an input of one element.
-  absl::StatusOr<Dim> OneSize(size_t input) const;
+  // The elements of an input of integers. Those that depend on tensor data are
+  // measured at run time.
+  absl::StatusOr<std::vector<Dim>> Sizes(size_t input,
+                                         Signs sign = Signs::kAny);
+  absl::StatusOr<std::vector<Dim>> SizesOf(Value value,
+                                           Signs sign = Signs::kAny);
+  // Likewise for one element, which may be a float.
+  absl::StatusOr<Dim> OneSize(size_t input, Signs sign = Signs::kAny);
+  absl::StatusOr<Dim> Measure(Value count, Signs sign = Signs::kNotNegative);
   // Constant integers from an input or, in older opsets, from the attribute.
   // Empty if the node has neither.
   absl::StatusOr<std::vector<int64_t>> Ints(
@@ -111,6 +146,8 @@ class NodeContext {
 
   // A vector of sizes, as i64.
   Value SizeVector(const Shape& sizes);
+  // A tensor with these elements.
+  Value Spelled(const KnownTensor& known);
   // 0, 1, ... along `axis` of a tensor of this shape; the other extents are 1.
   Value Coordinate(const Shape& shape, int64_t axis);
   Value Filled(const Type& type, double value);
@@ -120,6 +157,7 @@ class NodeContext {
   // Entry `index` of an axis, without that axis.
   Value Entry(Value x, int64_t axis, const Dim& index);
   Value Reversed(Value x, int64_t axis);
+  Value MoveAxis(Value x, int64_t from, int64_t to);
   Value WithAxis(Value x, int64_t axis);
   // With the scalar `fill` before and after an axis. A negative amount cuts.
   Value Padded(Value x, int64_t axis, const Dim& before, const Dim& after,
@@ -164,6 +202,7 @@ Lowerings ElementwiseLowerings();
 Lowerings ActivationLowerings();
 Lowerings LayoutLowerings();
 Lowerings IndexingLowerings();
+Lowerings SelectionLowerings();
 Lowerings SequenceLowerings();
 Lowerings ReductionLowerings();
 Lowerings NormLowerings();

@@ -1,5 +1,6 @@
 #include "graft/frontends/onnx/op_index.h"
 
+#include "graft/frontends/onnx/control_ops.h"
 #include "graft/ir/support/text.h"
 
 namespace graft::onnx {
@@ -41,7 +42,7 @@ class Survey {
       if (const pb::FunctionProto* function = functions_.Find(node)) {
         GRAFT_ASSIGN_OR_RETURN(const Bulk inner, Call(*function, depth + 1));
         add(inner);
-      } else if (!FindLowering(node) && QualifiedType(node) != "If") {
+      } else if (!FindLowering(node) && FindControlLowering(node) == nullptr) {
         ++unsupported_[QuoteIfNeeded(QualifiedType(node))];
       }
       for (const pb::AttributeProto& attribute : node.attribute()) {
@@ -116,9 +117,9 @@ const Lowering* FindLowering(const pb::NodeProto& node) {
     Lowerings all;
     for (const auto some :
          {ElementwiseLowerings, ActivationLowerings, LayoutLowerings,
-          IndexingLowerings, SequenceLowerings, ReductionLowerings,
-          NormLowerings, ProductLowerings, WindowLowerings, ResizeLowerings,
-          AttentionLowerings, MicrosoftAttentionLowerings})
+          IndexingLowerings, SelectionLowerings, SequenceLowerings,
+          ReductionLowerings, NormLowerings, ProductLowerings, WindowLowerings,
+          ResizeLowerings, AttentionLowerings, MicrosoftAttentionLowerings})
       all.merge(some());
     return all;
   }();

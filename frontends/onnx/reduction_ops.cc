@@ -132,7 +132,7 @@ Result TopKOp(NodeContext& c) {
   const Value x = c.input(0);
   GRAFT_ASSIGN_OR_RETURN(const int64_t axis,
                          ToAxis(c.Int("axis", -1), c.rank(x)));
-  GRAFT_ASSIGN_OR_RETURN(const Dim count, c.OneSize(1));
+  GRAFT_ASSIGN_OR_RETURN(const Dim count, c.OneSize(1, Signs::kNotNegative));
   const Value positions = c.builder().Add(
       TopK{axis, count}, {c.Int("largest", 1) != 0 ? x : Mirrored(c, x)});
   c.further_outputs() = {positions};

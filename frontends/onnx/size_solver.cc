@@ -4,6 +4,8 @@
 #include <numeric>
 #include <optional>
 
+#include "graft/ir/control.h"
+
 namespace graft::onnx {
 namespace {
 
@@ -51,7 +53,53 @@ Dim DropLimits(const Dim& dim,
 
 Dim SizeSolver::Declare(const std::string& name) {
   order_.try_emplace(name, static_cast<int>(order_.size()));
+  taken_.try_emplace(name);
+  visible_.insert(name);
   return Resolve(Dim::Symbol(name));
+}
+
+Dim SizeSolver::Fresh(const std::string& stem) {
+  std::string name = stem;
+  while (taken_.contains(name) || name == kDrawSymbol || name == kSeedSymbol)
+    name = stem + "." + std::to_string(++taken_[stem]);
+  fresh_.insert(name);
+  return Declare(name);
+}
+
+Dim SizeSolver::FreshDeficit(const std::string& stem) {
+  Dim deficit = Fresh(stem + ".deficit");
+  if (deficit.AsSymbol() != nullptr) deficits_.insert(*deficit.AsSymbol());
+  return deficit;
+}
+
+void SizeSolver::StartRound() { StartRoundWithin({}); }
+
+void SizeSolver::StartRoundWithin(const SizeSolver& outer) {
+  visible_ = outer.visible_;
+  taken_ = outer.taken_;
+  inner_ranges_.clear();
+}
+
+void SizeSolver::NoteInner(const SizeSolver& inner) {
+  for (const auto& [name, range] : inner.AllRanges()) {
+    if (inner.taken_.contains(name) && !taken_.contains(name))
+      inner_ranges_[name] = range;
+  }
+  taken_ = inner.taken_;
+}
+
+void SizeSolver::NoteMeasured(const std::string& input, Signs signs) {
+  if (measured_.emplace(input, signs).second) ++facts_;
+}
+
+bool SizeSolver::CanSee(const Dim& dim) const {
+  return std::ranges::includes(visible_, dim.Symbols());
+}
+
+SymbolRanges SizeSolver::AllRanges() const {
+  SymbolRanges all = inner_ranges_;
+  all.insert(ranges_.begin(), ranges_.end());
+  return all;
 }
 
 Dim SizeSolver::Resolve(const Dim& dim) const {
@@ -86,15 +134,24 @@ bool SizeSolver::Eliminate(const Dim& zero) {
     for (const int sign : {1, -1}) {
       const Dim value = Dim::Symbol(name) + zero * sign;
       if (value.Uses(name) || !ProveLessEqual(0, value, ranges_)) continue;
+      // A size cannot wait for one that a later op gives.
+      if (std::ranges::any_of(value.Symbols(), [&](const std::string& other) {
+            return fresh_.contains(other) && order_[other] > order_[name];
+          }))
+        continue;
       if (!best || order_[name] > order_[best->first]) best = {name, value};
     }
   }
-  if (!best) return false;
-  for (auto& [name, value] : solved_) value = value.Substitute({*best});
-  solved_.insert(*best);
-  ranges_.erase(best->first);
+  if (best) Solve(best->first, best->second);
+  return best.has_value();
+}
+
+void SizeSolver::Solve(const std::string& name, const Dim& value) {
+  for (auto& [other, known] : solved_)
+    known = known.Substitute({{name, value}});
+  solved_.emplace(name, value);
+  ranges_.erase(name);
   ++facts_;
-  return true;
 }
 
 void SizeSolver::Adopt(const SymbolRanges& narrowed) {
@@ -114,12 +171,29 @@ bool SizeSolver::Narrow(const Dim& zero) {
   return false;
 }
 
+bool SizeSolver::Explain(const Dim& zero) {
+  return zero == 0 || Narrow(zero) || Unclamp(zero) || Eliminate(zero);
+}
+
+bool SizeSolver::WithoutDeficits(const Dim& zero,
+                                 bool (SizeSolver::*explain)(const Dim&)) {
+  std::set<std::string> names = zero.Symbols();
+  std::erase_if(names,
+                [&](const auto& name) { return !deficits_.contains(name); });
+  if (names.empty()) return false;
+  SizeSolver trial = *this;
+  for (const std::string& name : names) trial.Solve(name, 0);
+  if (!(trial.*explain)(trial.Resolve(zero))) return false;
+  *this = std::move(trial);
+  return true;
+}
+
 bool SizeSolver::AssumeEqual(const Dim& a, const Dim& b) {
   const Dim zero = Resolve(a - b);
   if (zero == 0) return true;
   if (!zero.valid() || !zero.Bounds(ranges_).Contains(0)) return false;
   // What neither explains is left to the check when inputs bind.
-  if (!Narrow(zero) && !Unclamp(zero)) Eliminate(zero);
+  if (!WithoutDeficits(zero, &SizeSolver::Explain)) Explain(zero);
   return true;
 }
 
@@ -129,6 +203,30 @@ bool SizeSolver::AssumeOne(const Dim& dim) {
   if (resolved.Simplify(positive) != 1) return false;
   Adopt(positive);
   return true;
+}
+
+bool SizeSolver::AssumeOneEntry(const Dim& dim) {
+  const Dim zero = Resolve(dim - 1);
+  const bool from_data = std::ranges::any_of(
+      zero.Symbols(), [&](const auto& name) { return fresh_.contains(name); });
+  return from_data &&
+         (WithoutDeficits(zero, &SizeSolver::Unclamp) || Unclamp(zero));
+}
+
+bool SizeSolver::AssumeHolds(const Dim& condition, bool value) {
+  const std::set<std::string> names = condition.Symbols();
+  if (names.size() != 1) return false;
+  const Range whole = Dim::Symbol(*names.begin()).Bounds(ranges_);
+  for (const Range& range : {Range{1, whole.max}, {2, whole.max}, {1, 1}}) {
+    SymbolRanges narrowed = ranges_;
+    narrowed[*names.begin()] = range;
+    if (range.min > range.max || !whole.Contains(range) ||
+        condition.Bounds(narrowed) != Range{value ? 1 : 0, value ? 1 : 0})
+      continue;
+    Adopt(narrowed);
+    return true;
+  }
+  return false;
 }
 
 void SizeSolver::AssumePositive(const Dim& dim) {

@@ -8,12 +8,38 @@
 
 namespace graft::onnx {
 
+// Real exports settle in two or three rounds. After the last, what is still
+// unsolved is checked at run time.
+inline constexpr int kMaxRounds = 8;
+
+// What a number from data may be. A run with any other fails.
+enum class Signs : uint8_t { kAny, kNotNegative };
+
 // Collects what a model needs of its input sizes but does not declare. The
 // importer starts over with the facts learned, until there are no new ones.
 class SizeSolver {
  public:
   // An input's symbol. Of two that turn out equal, the earlier one stays.
   Dim Declare(const std::string& name);
+  // A symbol that a control op gives its value, with a name that starts so. It
+  // has the same name, and so keeps its facts, in each round.
+  Dim Fresh(const std::string& stem);
+  // Likewise for how far a number from data is below 0. It is taken to be 0
+  // once that makes two sizes equal.
+  Dim FreshDeficit(const std::string& stem);
+  // Forgets which symbols are in use, but no fact.
+  void StartRound();
+
+  // What a region learns holds only within it, so it has a copy of the solver.
+  // These two start a round of such a copy, and take note of its last.
+  void StartRoundWithin(const SizeSolver& outer);
+  void NoteInner(const SizeSolver& inner);
+  // Those that may be used here.
+  const std::set<std::string>& symbols() const { return visible_; }
+  bool CanSee(const Dim& dim) const;
+
+  // `dim` by all that is known.
+  Dim Resolve(const Dim& dim) const;
 
   // Learns what it can from a == b. False if they cannot be equal.
   bool AssumeEqual(const Dim& a, const Dim& b);
@@ -24,6 +50,14 @@ class SizeSolver {
   // Likewise whether it is 1, as the length of x[:1] or x[-1:] is.
   bool AssumeOne(const Dim& dim);
 
+  // Likewise whether it is 1 once a position from data is taken to be within
+  // its axis, as the length of x[i : i + 1] is.
+  bool AssumeOneEntry(const Dim& dim);
+
+  // Narrows the lone symbol of a condition, which is 0 or 1, so that it has
+  // this value. False unless ruling out 0, or both 0 and 1, or all but 1 does.
+  bool AssumeHolds(const Dim& condition, bool value);
+
   // Rules out the small values of a lone symbol for which `dim` is below 1.
   void AssumePositive(const Dim& dim);
 
@@ -31,17 +65,33 @@ class SizeSolver {
   Dim Unclamped(const Dim& dim) const;
 
   const SymbolRanges& ranges() const { return ranges_; }
+  // With those of the symbols of regions.
+  SymbolRanges AllRanges() const;
+  // The inputs whose values are sizes. Noting one is a fact.
+  void NoteMeasured(const std::string& input, Signs signs);
+  const std::map<std::string, Signs>& measured() const { return measured_; }
   // Grows with every fact learned.
   int64_t facts() const { return facts_; }
 
  private:
-  Dim Resolve(const Dim& dim) const;
+  bool Explain(const Dim& zero);
+  // Whether `explain` can, with no number from data below 0.
+  bool WithoutDeficits(const Dim& zero,
+                       bool (SizeSolver::*explain)(const Dim&));
+  void Solve(const std::string& name, const Dim& value);
   bool Unclamp(const Dim& zero);
   bool Eliminate(const Dim& zero);
   bool Narrow(const Dim& zero);
   void Adopt(const SymbolRanges& narrowed);
 
   std::map<std::string, int> order_;
+  std::set<std::string> fresh_;
+  std::set<std::string> deficits_;
+  std::map<std::string, Signs> measured_;
+  // Of this round.
+  std::set<std::string> visible_;
+  std::map<std::string, int> taken_;  // Each name, with its last suffix.
+  SymbolRanges inner_ranges_;
   std::map<std::string, Dim> solved_;
   // The text of each min(sum, constant) that is taken to be the sum.
   std::set<std::string> unclamped_;

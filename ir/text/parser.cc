@@ -153,7 +153,13 @@ class Parser {
   absl::StatusOr<Tensor> ReadElements(const Type& type) {
     std::vector<double> reals;
     std::vector<int64_t> ints;
-    IsFloat(type.dtype) ? Read(reals) : Read(ints);
+    if (type.dtype == DType::kU64) {
+      in_.ReadList("[", "]", [&] {
+        ints.push_back(static_cast<int64_t>(in_.ReadUnsigned()));
+      });
+    } else {
+      IsFloat(type.dtype) ? Read(reals) : Read(ints);
+    }
     GRAFT_RETURN_IF_ERROR(InferTypes(Parameter{type}, {}).status());
     const std::optional<Extents> shape = ConstantExtents(type.shape);
     const int64_t count = std::ssize(reals) + std::ssize(ints);
@@ -204,6 +210,14 @@ class Parser {
     }
   }
 
+  bool AcceptRegion(const Node& node) {
+    const std::string name = RegionName(node.op, node.regions.size());
+    const size_t space = name.find(' ');
+    if (!in_.Accept(name.substr(0, space))) return false;
+    if (space != std::string::npos) in_.Expect(name.substr(space + 1));
+    return true;
+  }
+
   void ReadNode(Scope& scope, int depth) {
     const size_t start = in_.Position();
     Node node{.name = ReadValueName()};
@@ -222,8 +236,7 @@ class Parser {
     std::vector<Type> stated;
     while (in_.Accept(stated.empty() ? ":" : ","))
       stated.push_back(in_.ReadType());
-    while (in_.Accept(node.Is<Fused>() ? "region" : "arm")) {
-      if (!node.Is<Fused>()) in_.Expect(std::to_string(node.regions.size()));
+    while (AcceptRegion(node)) {
       std::vector<std::string> result_names;
       node.regions.push_back(ReadRegion(result_names, depth + 1));
     }

@@ -62,8 +62,7 @@ class Printer {
       if (!attributes.empty()) text_ += " " + attributes;
       if (!node.Is<Constant>()) text_ += " : " + Join(node.types, ", ");
       for (size_t arm = 0; arm < node.regions.size(); ++arm) {
-        text_ += "\n" + inner +
-                 (node.Is<Branch>() ? fmt::format("arm {} ", arm) : "region ");
+        text_ += "\n" + inner + RegionName(node.op, arm) + " ";
         PrintRegion(node.regions[arm], {}, inner);
       }
       text_ += "\n";

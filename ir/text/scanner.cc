@@ -129,6 +129,10 @@ T Scanner::ReadNumber(std::string_view wanted) {
 
 int64_t Scanner::ReadInt() { return ReadNumber<int64_t>("a 64-bit integer"); }
 
+uint64_t Scanner::ReadUnsigned() {
+  return ReadNumber<uint64_t>("an unsigned 64-bit integer");
+}
+
 double Scanner::ReadDouble() { return ReadNumber<double>("a number"); }
 
 Dim Scanner::ReadFactor(int depth) {

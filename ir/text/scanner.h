@@ -33,6 +33,7 @@ class Scanner {
   // A word or a quoted string.
   std::string ReadName();
   int64_t ReadInt();
+  uint64_t ReadUnsigned();
   double ReadDouble();
   Dim ReadDim();
   Type ReadType();

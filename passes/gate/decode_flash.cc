@@ -107,7 +107,7 @@ absl::StatusOr<Decision> FlashDecodeAdmissible(
       Site site,
       In("decode flash spec", SiteOf(graph.body, FindUsers(graph.body), spec)));
   const FuseOptions options = OptionsFor(capability);
-  return Selector(graph, options)
+  return Selector(graph, graph.body, options)
       .Consider("", std::move(site))
       .phases[0]
       .decision;
@@ -121,7 +121,7 @@ absl::StatusOr<std::vector<Remark>> OfferDecodeFlashArm(
   const FuseOptions options = OptionsFor(capability);
   const Graph named = WithDistinctNames(graph);
   const std::vector<std::vector<int>> users = FindUsers(named.body);
-  Selector selector(named, options);
+  Selector selector(named, named.body, options);
   std::vector<Remark> remarks;
   std::set<int> claimed;
   for (const DecodeFlashSpec& spec : specs) {

@@ -1,6 +1,7 @@
 #include "graft/passes/fuse_attention.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
@@ -42,6 +43,13 @@ std::string SiteName(const Region& region, const Candidate& candidate) {
   return shared ? stem : name;
 }
 
+// The body of the graph, or a region of a control op.
+struct Scope {
+  Region* region;
+  std::vector<Candidate> candidates;
+  std::vector<Emission> emissions;
+};
+
 }  // namespace
 
 absl::StatusOr<std::vector<Remark>> FuseAttention(Graph& graph,
@@ -51,26 +59,42 @@ absl::StatusOr<std::vector<Remark>> FuseAttention(Graph& graph,
   GRAFT_RETURN_IF_ERROR(CheckKernelName(options.arm.kernel, options));
   for (const SitePin& pin : options.arm.pins)
     GRAFT_RETURN_IF_ERROR(CheckKernelName(pin.kernel.value_or(""), options));
-  const Graph named = WithDistinctNames(graph);
-  std::vector<Candidate> candidates = FindCandidates(named);
+  Graph named = WithDistinctNames(graph);
+  std::vector<Scope> scopes;
   std::vector<std::string> names;
-  names.reserve(candidates.size());
-  for (Candidate& candidate : candidates)
-    names.push_back(candidate.node = SiteName(named.body, candidate));
+  for (Region* region : ScopesOf(named.body)) {
+    Scope& scope = scopes.emplace_back(Scope{region});
+    scope.candidates = FindCandidates(AsGraph(*region, named.symbols));
+    for (Candidate& candidate : scope.candidates)
+      names.push_back(candidate.node = SiteName(*region, candidate));
+  }
   GRAFT_ASSIGN_OR_RETURN(const std::vector<ArmRequest> requests,
                          RequestsBySite(options.arm, names));
-  Selector selector(named, options);
   std::vector<Remark> remarks;
-  for (Candidate& candidate : candidates) {
-    remarks.push_back(candidate.site
-                          ? selector.Consider(candidate.node,
-                                              *std::move(candidate.site),
-                                              requests[remarks.size()])
-                          : selector.Decline(candidate.node, candidate.miss));
-    if (!candidate.site) remarks.back().kind = Name(candidate.kind);
+  for (Scope& scope : scopes) {
+    Selector selector(named, *scope.region, options);
+    for (Candidate& candidate : scope.candidates) {
+      remarks.push_back(candidate.site
+                            ? selector.Consider(candidate.node,
+                                                *std::move(candidate.site),
+                                                requests[remarks.size()])
+                            : selector.Decline(candidate.node, candidate.miss));
+      if (!candidate.site) remarks.back().kind = Name(candidate.kind);
+    }
+    scope.emissions = selector.emissions();
   }
-  if (selector.emissions().empty()) return remarks;
-  GRAFT_ASSIGN_OR_RETURN(graph, EmitBranches(named, selector.emissions()));
+  if (std::ranges::all_of(
+          scopes, [](const Scope& scope) { return scope.emissions.empty(); }))
+    return remarks;
+  // From the inside out, since emitting moves the regions within.
+  for (const Scope& scope : std::views::reverse(scopes)) {
+    GRAFT_ASSIGN_OR_RETURN(
+        Graph emitted,
+        EmitBranches(AsGraph(std::move(*scope.region), named.symbols),
+                     scope.emissions));
+    *scope.region = std::move(emitted.body);
+  }
+  graph = std::move(named);
   return remarks;
 }
 

@@ -42,7 +42,9 @@ class Resolver {
                int, const Node& node) -> std::optional<std::vector<Value>> {
       if (node.Is<Branch>()) {
         const std::string chosen = KernelFor(node);
-        if (!chosen.empty()) ++fused_sites_;
+        if (!chosen.empty())
+          fused_sites_ +=
+              std::max(static_cast<int>(node.As<Branch>()->sites.size()), 1);
         return builder_.Inline(node.regions[chosen.empty() ? 0 : 1],
                                node.operands, RewriterFor(chosen));
       }

@@ -60,8 +60,9 @@ void SelectByCost(ArmPolicy policy, const DeviceInfo& device,
   }
 }
 
-Selector::Selector(const Graph& graph, const FuseOptions& options)
-    : graph_(graph), options_(options) {
+Selector::Selector(const Graph& graph, const Region& scope,
+                   const FuseOptions& options)
+    : scope_(scope), options_(options) {
   for (const Phase& phase :
        options.phases.empty() ? DefaultPhases(graph) : options.phases)
     phases_.emplace_back(graph, phase);
@@ -127,7 +128,7 @@ void Selector::SelectFastest(const AttentionProblem& problem,
 PhaseOutcome Selector::Decide(const Site& site, const PhaseSizes& phase,
                               const ArmRequest& request) const {
   const ArmPolicy policy = request.policy;
-  const auto* existing = graph_.body.nodes[site.position].As<Branch>();
+  const auto* existing = scope_.nodes[site.position].As<Branch>();
   if (existing != nullptr && existing->backend != options_.backend) {
     return {phase.name,
             {Reason::kNoDevice,
@@ -180,7 +181,7 @@ Remark Selector::Consider(std::string label, Site site,
     admitted = admitted || outcome.decision.admitted();
   }
   // A saved choice must not outlive a request that its site declines.
-  const auto* existing = graph_.body.nodes[site.position].As<Branch>();
+  const auto* existing = scope_.nodes[site.position].As<Branch>();
   if (existing == nullptr ? admitted
                           : existing->backend == options_.backend &&
                                 request.policy != ArmPolicy::kAuto &&

@@ -34,7 +34,8 @@ void SelectByCost(ArmPolicy policy, const DeviceInfo& device,
 
 class Selector {
  public:
-  Selector(const Graph& graph, const FuseOptions& options);
+  // For the sites in one scope of the graph.
+  Selector(const Graph& graph, const Region& scope, const FuseOptions& options);
 
   // Records an emission if any phase admits the site. `request` is the
   // site's own, from RequestsBySite.
@@ -56,7 +57,7 @@ class Selector {
   void SelectFastest(const AttentionProblem& problem, const ArmRequest& request,
                      PhaseOutcome& outcome) const;
 
-  const Graph& graph_;
+  const Region& scope_;
   const FuseOptions& options_;
   std::vector<PhaseSizes> phases_;
   std::vector<Emission> emissions_;

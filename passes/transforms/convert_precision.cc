@@ -1,7 +1,9 @@
 #include "graft/passes/convert_precision.h"
 
+#include <algorithm>
 #include <cmath>
 #include <map>
+#include <ranges>
 #include <set>
 
 #include "graft/ir/decoder_names.h"
@@ -10,21 +12,53 @@
 #include "graft/ir/support/progress.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/verifier.h"
+#include "graft/passes/site.h"
+#include "graft/passes/stages.h"
 
 namespace graft {
 namespace {
 
 constexpr int kMaxLayoutDepth = 8;
 
-std::vector<bool> FindAngles(const Region& region) {
+// Which operand of a control op a parameter of its regions stands for.
+size_t OperandOf(const Node& control, size_t parameter) {
+  return parameter + SteeringOperands(control);
+}
+
+// By node: whether a sine or a cosine is taken of what it leads to.
+std::vector<bool> FindAngles(const Region& region, bool results_are_angles) {
   std::vector<bool> angle(region.nodes.size());
+  const auto mark = [&](Value value) {
+    angle[value.node] = angle[value.node] || IsFloat(region.type(value).dtype);
+  };
+  if (results_are_angles) std::ranges::for_each(region.results, mark);
   for (size_t id = angle.size(); id-- > 0;) {
     const Node& node = region.nodes[id];
-    if (!angle[id] && !node.Is(Fn::kSin) && !node.Is(Fn::kCos)) continue;
-    for (const Value operand : node.operands)
-      angle[operand.node] = IsFloat(region.type(operand).dtype);
+    if (angle[id] || node.Is(Fn::kSin) || node.Is(Fn::kCos)) {
+      std::ranges::for_each(node.operands, mark);
+      continue;
+    }
+    for (const Region& inner : node.regions) {
+      const std::vector<bool> within = FindAngles(inner, false);
+      const std::vector<Value> parameters = inner.parameters();
+      for (size_t i = 0; i < parameters.size(); ++i) {
+        if (within[parameters[i].node]) mark(node.operands[OperandOf(node, i)]);
+      }
+    }
   }
   return angle;
+}
+
+// The region with arm 0 of each Branch, and the region of each fused op.
+absl::StatusOr<Region> Original(const Region& region) {
+  Builder b;
+  Builder::Rewriter original =
+      [&](int, const Node& node) -> std::optional<std::vector<Value>> {
+    if (node.regions.empty() || node.IsControl()) return std::nullopt;
+    return b.Inline(node.regions[0], node.operands, original);
+  };
+  return b.FinishRegion(
+      b.Inline(region, Declare(b, region, region.parameters()), original));
 }
 
 // No finite element may overflow. For f16 the largest must also be a normal
@@ -37,48 +71,56 @@ bool Fits(const Tensor& weight, DType half) {
           (all_finite && (largest == 0 || largest >= kLeastNormalF16)));
 }
 
+bool Converts(DType dtype, DType half) {
+  return dtype != half && (dtype == DType::kF32 || IsHalf(dtype));
+}
+
+// What a region is to the rest of the model.
+struct Role {
+  // By number: the parameters and results that are a cache, and so narrow.
+  std::set<size_t> cached_parameters;
+  std::set<size_t> cached_results;
+  bool gives_angles = false;
+};
+
+absl::StatusOr<Region> ConvertRegion(const Region& region, const Role& role,
+                                     const SymbolRanges& symbols, DType half);
+
 class Converter {
  public:
-  Converter(const Graph& graph, DType half)
-      : graph_(graph), half_(half), angle_(FindAngles(graph.body)) {}
+  Converter(const Region& body, const Role& role, const SymbolRanges& symbols,
+            DType half)
+      : body_(body),
+        role_(role),
+        symbols_(symbols),
+        half_(half),
+        angle_(FindAngles(body, role.gives_angles)) {}
 
-  absl::StatusOr<Graph> Run() {
-    const Region& body = graph_.body;
-    std::set<std::string> cached;
-    for (const CachePair& pair : FindCachePairs(graph_)) {
-      if (Converts(body.type(pair.past).dtype))
-        cached.insert({pair.past_name, pair.present_name});
-    }
+  absl::StatusOr<Region> Run() {
     std::vector<Value> inputs;
-    for (const Value parameter : body.parameters()) {
-      const std::string& name = body.node(parameter).name;
-      const Type& type = body.type(parameter);
-      inputs.push_back(b_.Input(
-          name, {cached.contains(name) ? half_ : type.dtype, type.shape}));
-      if (cached.contains(name)) caches_.insert(inputs.back());
+    for (const Value parameter : body_.parameters()) {
+      const bool cached = role_.cached_parameters.contains(inputs.size());
+      const Type& type = body_.type(parameter);
+      inputs.push_back(b_.Input(body_.node(parameter).name,
+                                {cached ? half_ : type.dtype, type.shape}));
+      if (cached) caches_.insert(inputs.back());
     }
-    Progress progress("Converting weights", std::ssize(body.nodes));
-    const std::vector<Value> results =
-        b_.Inline(body, inputs, [&](int id, const Node& node) {
+    Progress progress("Converting weights", std::ssize(body_.nodes));
+    std::vector<Value> results =
+        b_.Inline(body_, inputs, [&](int id, const Node& node) {
           progress.Advance();
-          return Convert(id, node);
+          return node.IsControl() ? ConvertControl(id, node)
+                                  : Convert(id, node);
         });
-    std::vector<std::pair<std::string, Value>> outputs;
     for (size_t i = 0; i < results.size(); ++i) {
-      const std::string& name = graph_.result_names[i];
-      outputs.emplace_back(
-          name,
-          As(results[i],
-             cached.contains(name) ? half_ : body.type(body.results[i]).dtype));
+      results[i] = As(results[i], role_.cached_results.contains(i)
+                                      ? half_
+                                      : body_.type(body_.results[i]).dtype);
     }
-    return b_.Finish(outputs, graph_.symbols);
+    return b_.FinishRegion(std::move(results));
   }
 
  private:
-  bool Converts(DType dtype) const {
-    return dtype != half_ && (dtype == DType::kF32 || IsHalf(dtype));
-  }
-
   // The constant behind some layout ops, converted; nothing if there is none or
   // it does not fit.
   std::optional<Value> AsWeight(Value value, int depth = 0) {
@@ -136,8 +178,7 @@ class Converter {
   Value Operand(int id, const Node& node, size_t i) {
     const Value value = node.operands[i];
     if (node.Is<Opaque>() || node.Is<VarlenAttention>())
-      return As(value,
-                graph_.body.type(graph_.body.nodes[id].operands[i]).dtype);
+      return As(value, body_.type(body_.nodes[id].operands[i]).dtype);
     if (node.IsLayout() || node.Is<Cast>()) return value;
     if (node.Is<Gather>())
       return angle_[id] ? value : AsWeight(value).value_or(value);
@@ -149,26 +190,64 @@ class Converter {
   }
 
   std::vector<Value> Convert(int id, Node node) {
-    const Node& original = graph_.body.nodes[id];
+    const Node& original = body_.nodes[id];
     b_.set_default_name(node.name);
     std::vector<Value> operands = node.operands;
     for (size_t i = 0; i < operands.size(); ++i) {
-      if (Converts(graph_.body.type(original.operands[i]).dtype))
+      if (Converts(body_.type(original.operands[i]).dtype, half_))
         operands[i] = Operand(id, node, i);
     }
     node.operands = std::move(operands);
-    if (node.Is<Cast>() && Converts(node.types[0].dtype))
+    if (node.Is<Cast>() && Converts(node.types[0].dtype, half_))
       node.op = Cast{DType::kF32};
     return b_.AddNode(std::move(node));
   }
 
-  const Graph& graph_;
+  // Values cross the edge of a region in their own types, but for a cache that
+  // an `if` reads or gives.
+  std::vector<Value> ConvertControl(int id, Node node) {
+    b_.set_default_name(node.name);
+    auto* choice = std::get_if<If>(&node.op);
+    Role role{.gives_angles = angle_[id]};
+    for (size_t i = 0; OperandOf(node, i) < node.operands.size(); ++i) {
+      Value& operand = node.operands[OperandOf(node, i)];
+      if (choice != nullptr && caches_.contains(operand)) {
+        role.cached_parameters.insert(i);
+      } else {
+        operand =
+            As(operand,
+               body_.type(body_.nodes[id].operands[OperandOf(node, i)]).dtype);
+      }
+    }
+    for (const size_t result : role_.cached_results) {
+      const Value value = body_.results[result];
+      if (choice == nullptr || value.node != id) continue;
+      role.cached_results.insert(value.index);
+      choice->types[value.index].dtype = half_;
+    }
+    for (Region& region : node.regions) {
+      absl::StatusOr<Region> converted =
+          ConvertRegion(region, role, symbols_, half_);
+      b_.Fail(converted.status());
+      if (converted.ok()) region = *std::move(converted);
+    }
+    return b_.AddNode(std::move(node));
+  }
+
+  const Region& body_;
+  const Role& role_;
+  const SymbolRanges& symbols_;
   DType half_;
   std::vector<bool> angle_;
-  FoldingBuilder b_{graph_.symbols};
+  FoldingBuilder b_{symbols_};
   std::set<Value> caches_;
   std::map<Value, std::optional<Value>> weights_;
 };
+
+absl::StatusOr<Region> ConvertRegion(const Region& region, const Role& role,
+                                     const SymbolRanges& symbols, DType half) {
+  return Converter(region, role, symbols, half).Run();
+}
 
 }  // namespace
 
@@ -177,14 +256,25 @@ absl::StatusOr<Graph> ConvertPrecision(const Graph& graph, DType dtype) {
     return InvalidArgument("a model converts to f16 or bf16, not {}",
                            Name(dtype));
   GRAFT_RETURN_IF_ERROR(Verify(graph));
-  Builder builder;
-  Builder::Rewriter original =
-      [&](int, const Node& node) -> std::optional<std::vector<Value>> {
-    if (node.regions.empty()) return std::nullopt;
-    return builder.Inline(node.regions[0], node.operands, original);
-  };
-  GRAFT_ASSIGN_OR_RETURN(const Graph plain, Rewrite(graph, builder, original));
-  return Converter(plain, dtype).Run();
+  Graph plain = graph;
+  const std::vector<Region*> scopes = ScopesOf(plain.body);
+  for (Region* scope : std::views::reverse(scopes)) {
+    GRAFT_ASSIGN_OR_RETURN(*scope, Original(*scope));
+  }
+  Role role;
+  const std::vector<Value> parameters = plain.body.parameters();
+  for (const CachePair& pair : FindCachePairs(plain)) {
+    if (!Converts(plain.body.type(pair.past).dtype, dtype)) continue;
+    role.cached_parameters.insert(std::ranges::find(parameters, pair.past) -
+                                  parameters.begin());
+    role.cached_results.insert(
+        std::ranges::find(plain.result_names, pair.present_name) -
+        plain.result_names.begin());
+  }
+  GRAFT_ASSIGN_OR_RETURN(plain.body,
+                         ConvertRegion(plain.body, role, plain.symbols, dtype));
+  GRAFT_RETURN_IF_ERROR(Verify(plain));
+  return plain;
 }
 
 }  // namespace graft

@@ -11,13 +11,6 @@
 namespace graft {
 namespace {
 
-bool HasCheckedCast(const Region& region) {
-  return std::ranges::any_of(region.nodes, [](const Node& node) {
-    return (node.Is<Cast>() && node.As<Cast>()->checked) ||
-           std::ranges::any_of(node.regions, HasCheckedCast);
-  });
-}
-
 // A model's own casts may overflow on purpose, as those of a mask's fill do.
 // Those of a fused arm stand for checked ones.
 enum class WatchedCasts : uint8_t { kChecked, kAll };
@@ -125,9 +118,15 @@ class RegionWatcher {
 
 }  // namespace
 
+bool IsNarrowedToF16(const Region& region) {
+  return std::ranges::any_of(region.nodes, [](const Node& node) {
+    return (node.Is<Cast>() && node.As<Cast>()->checked) ||
+           std::ranges::any_of(node.regions, IsNarrowedToF16);
+  });
+}
+
 absl::StatusOr<OverflowWatch> OverflowWatch::AddTo(Graph& graph) {
   OverflowWatch watch;
-  if (!HasCheckedCast(graph.body)) return watch;
   GRAFT_ASSIGN_OR_RETURN(
       graph.body,
       RegionWatcher(WatchedCasts::kChecked, watch.ops_).Run(graph.body));

@@ -75,8 +75,10 @@ absl::StatusOr<SiteProbe> CutOut(const Graph& model, const Site& site,
     outputs.emplace_back(fmt::format("out{}", outputs.size()), result);
   GRAFT_ASSIGN_OR_RETURN(const Graph symbolic,
                          b.Finish(outputs, model.symbols));
-  GRAFT_ASSIGN_OR_RETURN(
-      probe.graph, SubstituteSymbols(symbolic, {sizes.begin(), sizes.end()}));
+  // Every arm, and the reference, draws the same numbers.
+  std::map<std::string, Dim> fixed = {{kDrawSymbol, 0}, {kSeedSymbol, 0}};
+  fixed.insert(sizes.begin(), sizes.end());
+  GRAFT_ASSIGN_OR_RETURN(probe.graph, SubstituteSymbols(symbolic, fixed));
   probe.graph.symbols.clear();
   Uncheck(probe.graph.body);
   return probe;

@@ -7,12 +7,14 @@
 #include "graft/backends/reference/reference.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
+#include "graft/passes/fuse_kernels.h"
 #include "graft/passes/gate/selection.h"
 #include "graft/passes/recognition/recognise.h"
 #include "graft/runtime/plan.h"
 #include "graft/runtime/session.h"
 #include "graft/runtime/verify/fusions.h"
 #include "graft/runtime/verify/sample_inputs.h"
+#include "graft/runtime/verify/trace.h"
 #include "graft/runtime/verify/trials.h"
 
 namespace graft {
@@ -48,16 +50,18 @@ class Examiner {
   }
 
  private:
+  // With arm 1 at every site that a kernel admits.
+  absl::StatusOr<std::vector<Remark>> FuseAll(Graph& graph,
+                                              ArmRequest request) const {
+    request.policy = ArmPolicy::kFused;
+    for (SitePin& pin : request.pins) pin.policy.reset();
+    return PipelineFor(device_->info(), {.arm = request, .phases = phases_})
+        .Optimise(graph);
+  }
+
   absl::Status FindSites() {
-    ArmRequest fused = options_.arm;
-    fused.policy = ArmPolicy::kFused;
-    for (SitePin& pin : fused.pins) pin.policy.reset();
-    Graph copy = model_;
-    GRAFT_ASSIGN_OR_RETURN(
-        remarks_,
-        PipelineFor(device_->info(), {.arm = fused, .phases = phases_})
-            .Optimise(copy));
-    candidates_ = FindCandidates(model_);
+    fused_ = model_;
+    GRAFT_ASSIGN_OR_RETURN(remarks_, FuseAll(fused_, options_.arm));
     std::vector<std::string> names;
     names.reserve(remarks_.size());
     for (const Remark& remark : remarks_) names.push_back(remark.node);
@@ -103,14 +107,9 @@ class Examiner {
     }
   }
 
-  // With the arms to try, but nothing known of them.
-  SiteReport Outline(int site, size_t phase, const PhaseSizes& sizes) const {
-    const Remark& remark = remarks_[site];
-    SiteReport report{site, remark.node, remark.description,
-                      remark.phases[phase].decision};
-    report.kind = remark.kind;
-    if (!report.decision.admitted()) return report;
-    const Site& arms = *candidates_[site].site;
+  // Lists the arms to try.
+  void Outline(const Site& arms, const PhaseSizes& sizes,
+               SiteReport& report) const {
     const AttentionProblem problem = ProblemOf(arms.fused, sizes);
     report.tolerance = reference::Tolerance(problem.dtype);
     for (const Node& node : arms.fused.nodes) {
@@ -119,41 +118,97 @@ class Examiner {
                                     reference::Tolerance(node.types[0].dtype));
     }
     report.arms.emplace_back();
-    const std::string& named = requests_[site].kernel;
+    const std::string& named = requests_[report.site].kernel;
     for (const Admission& each :
          RankKernels(problem, BuiltinKernels(), Describe(*device_))) {
       if (named.empty() || named == each.kernel)
         report.arms.push_back({each.kernel});
     }
-    return report;
+  }
+
+  // Tries the report's sites that are in a straight graph.
+  absl::Status TrySites(const Graph& part, const Phase& phase,
+                        const TrialSetting& setting,
+                        PhaseReport& report) const {
+    std::vector<Remark> remarks = remarks_;
+    if (&part != &model_) {
+      Graph copy = part;
+      GRAFT_ASSIGN_OR_RETURN(remarks, FuseAll(copy, {}));
+    }
+    const std::vector<Candidate> candidates = FindCandidates(part);
+    const PhaseSizes sizes(part, phase);
+    std::vector<Trial> trials;
+    for (SiteReport& site : report.sites) {
+      const auto found = std::ranges::find(remarks, site.node, &Remark::node);
+      if (found == remarks.end() || !site.decision.admitted()) continue;
+      const std::optional<Site>& arms =
+          candidates[found - remarks.begin()].site;
+      if (!arms) continue;
+      Outline(*arms, sizes, site);
+      trials.push_back({*arms, &site});
+    }
+    return RunTrials(part, trials, setting,
+                     [&](const SiteProbe& probe, const std::string& kernel) {
+                       return SessionOfArm(probe, kernel);
+                     });
+  }
+
+  absl::Status ExaminePart(const Graph& part, const TensorMap& inputs,
+                           const SymbolValues& sizes, const Phase& phase,
+                           PhaseReport& report) {
+    const TrialSetting setting{inputs, sizes, device_, purpose_, model_ran_};
+    GRAFT_RETURN_IF_ERROR(TrySites(part, phase, setting, report));
+    if (purpose_ != Purpose::kCheck) return absl::OkStatus();
+    VerifyOptions options = options_;
+    // Those of other parts would be errors.
+    if (&part != &model_) {
+      std::erase_if(options.arm.pins, [&](const SitePin& pin) {
+        ArmRequest alone;
+        alone.pins = {pin};
+        return !pin.FusedKind() || !CheckFusionPins(part, alone).ok();
+      });
+    }
+    GRAFT_ASSIGN_OR_RETURN(std::vector<SiteReport> fusions,
+                           CheckFusions(part, phase, options, setting));
+    const int first =
+        report.fusions.empty() ? 0 : report.fusions.back().site + 1;
+    for (SiteReport& fusion : fusions)
+      report.fusions.emplace_back(std::move(fusion)).site += first;
+    return absl::OkStatus();
   }
 
   absl::StatusOr<PhaseReport> Examine(size_t phase, const TensorMap& inputs) {
     model_ran_ = false;
     PhaseReport report{phases_[phase].name};
     GRAFT_ASSIGN_OR_RETURN(report.sizes, BindSizes(model_, inputs));
-    const PhaseSizes sizes(model_, phases_[phase]);
     for (int site = 0; site < std::ssize(remarks_); ++site) {
       const ArmPolicy policy = requests_[site].policy;
-      if (purpose_ == Purpose::kCheck ? policy != ArmPolicy::kDecomposed
-                                      : policy == ArmPolicy::kMeasured)
-        report.sites.push_back(Outline(site, phase, sizes));
+      if (purpose_ == Purpose::kCheck ? policy == ArmPolicy::kDecomposed
+                                      : policy != ArmPolicy::kMeasured)
+        continue;
+      const Remark& remark = remarks_[site];
+      report.sites.push_back({.site = site,
+                              .node = remark.node,
+                              .description = remark.description,
+                              .decision = remark.phases[phase].decision,
+                              .kind = remark.kind});
     }
-    std::vector<Trial> trials;
+    if (IsStraight(model_.body)) {
+      GRAFT_RETURN_IF_ERROR(
+          ExaminePart(model_, inputs, report.sizes, phases_[phase], report));
+      return report;
+    }
+    GRAFT_ASSIGN_OR_RETURN(const std::vector<TracedStage> stages,
+                           TraceStages(fused_, inputs, device_));
+    for (const TracedStage& stage : stages) {
+      GRAFT_RETURN_IF_ERROR(ExaminePart(stage.graph, stage.inputs, {},
+                                        {phases_[phase].name}, report));
+    }
     for (SiteReport& site : report.sites) {
-      if (!site.arms.empty())
-        trials.push_back({*candidates_[site.site].site, &site});
+      if (!site.decision.admitted() || !site.arms.empty()) continue;
+      site.decision = {Reason::kNotRequested, "these inputs do not reach it",
+                       "give inputs that take its branch or enter its loop"};
     }
-    const TrialSetting setting{inputs, report.sizes, device_, purpose_,
-                               model_ran_};
-    GRAFT_RETURN_IF_ERROR(
-        RunTrials(model_, trials, setting,
-                  [&](const SiteProbe& probe, const std::string& kernel) {
-                    return SessionOfArm(probe, kernel);
-                  }));
-    if (purpose_ != Purpose::kCheck) return report;
-    GRAFT_ASSIGN_OR_RETURN(report.fusions, CheckFusions(model_, phases_[phase],
-                                                        options_, setting));
     return report;
   }
 
@@ -180,8 +235,8 @@ class Examiner {
   const VerifyOptions& options_;
   Purpose purpose_;
   std::vector<Phase> phases_;
+  Graph fused_;
   // By site.
-  std::vector<Candidate> candidates_;
   std::vector<Remark> remarks_;
   std::vector<ArmRequest> requests_;
   bool model_ran_ = false;  // If so, an error is not the inputs' fault.

@@ -233,6 +233,14 @@ absl::Status Gpu::Read(void* to, const void* from, int64_t bytes,
   return Wait(stream);
 }
 
+absl::Status Gpu::Copy(void* to, const void* from, int64_t bytes,
+                       StreamHandle stream) const {
+  const Scope scope(*this);
+  return bytes == 0 ? absl::OkStatus()
+                    : GRAFT_CU(cuMemcpyDtoDAsync, ToDevicePointer(to),
+                               ToDevicePointer(from), bytes, stream);
+}
+
 absl::Status Gpu::Fill(void* to, uint8_t byte, int64_t bytes,
                        StreamHandle stream) const {
   const Scope scope(*this);

@@ -92,6 +92,8 @@ class Gpu {
   // Waits for the stream.
   absl::Status Read(void* to, const void* from, int64_t bytes,
                     StreamHandle stream) const;
+  absl::Status Copy(void* to, const void* from, int64_t bytes,
+                    StreamHandle stream) const;
   absl::Status Fill(void* to, uint8_t byte, int64_t bytes,
                     StreamHandle stream) const;
   absl::Status Wait(StreamHandle stream) const;

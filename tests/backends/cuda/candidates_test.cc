@@ -106,6 +106,7 @@ class RefusingGpu : public Device {
   absl::StatusOr<Buffer> Share(const Tensor&) override { return No(); }
   absl::Status Write(void*, const void*, int64_t) override { return No(); }
   absl::Status Read(void*, const void*, int64_t) override { return No(); }
+  absl::Status Copy(void*, const void*, int64_t) override { return No(); }
   absl::Status Zero(void*, int64_t) override { return No(); }
   absl::StatusOr<std::unique_ptr<Executable>> Compile(
       const Program&, std::vector<void*>) override {

@@ -229,6 +229,7 @@ int NewHandle(size_t* handle) {
 AS(cuMemAlloc_v2, cuMemAllocFromPoolAsync);
 AS(cuMemFree_v2, cuMemFreeAsync);
 AS(cuMemcpyHtoDAsync_v2, cuMemcpyDtoHAsync_v2);
+AS(cuMemcpyHtoDAsync_v2, cuMemcpyDtoDAsync_v2);
 AS(NewHandle, cuEventCreate);
 AS(NewHandle, cuGraphInstantiateWithFlags);
 AS(NewHandle, cuModuleGetFunction);
