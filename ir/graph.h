@@ -5,6 +5,7 @@
 
 #include <compare>
 #include <functional>
+#include <memory>
 #include <set>
 #include <span>
 #include <string>
@@ -123,11 +124,16 @@ struct Node {
   std::string ToString() const;
 };
 
+class Origin;  // ir/origin.h
+
 struct Graph {
   Region body;
   std::vector<std::string> result_names;
   // A symbol that is not listed has the default Range.
   SymbolRanges symbols;
+  // Makes the graph again for inputs that fit only if an axis stretches. Null
+  // unless the graph was imported with symbolic sizes.
+  std::shared_ptr<const Origin> origin;
 
   // Invalid if there is none of that name.
   Value FindParameter(std::string_view name) const;
