@@ -86,4 +86,13 @@ absl::StatusOr<Type> Attention::Infer(OperandTypes operands) const {
   return Type{q.dtype, {q.shape[0], q.shape[1], q.shape[2], v.shape[3]}};
 }
 
+absl::StatusOr<std::vector<Type>> Attention::InferResults(
+    OperandTypes operands) const {
+  GRAFT_ASSIGN_OR_RETURN(const Type output, Infer(operands));
+  if (!log_sum_exp) return std::vector{output};
+  Type pairs{AtLeastF32(output.dtype), output.shape};
+  pairs.shape.back() = 2;
+  return std::vector{output, pairs};
+}
+
 }  // namespace graft

@@ -70,6 +70,10 @@ struct Attention {
   EmptyRow empty_row = EmptyRow::kZero;
   // The kernel that runs the op. Planning sets it and ignores what it was.
   std::string kernel;
+  // Adds a result [batch, heads, queries, 2] in at least f32: the logarithm of
+  // each row's denominator, then what rounding took from it. Beside a low fill
+  // that rest is all that tells rows apart. A row of -inf gives -inf and 0.
+  bool log_sum_exp = false;
 
   static constexpr auto Attributes() {
     return std::tuple{Attribute{"scale", &Attention::scale},
@@ -83,9 +87,12 @@ struct Attention {
                       Attribute{"program", &Attention::program},
                       Attribute{"head_order", &Attention::head_order},
                       Attribute{"empty_row", &Attention::empty_row},
+                      Attribute{"log_sum_exp", &Attention::log_sum_exp},
                       Attribute{"kernel", &Attention::kernel}};
   }
+  // The type of the output, and the types of all results.
   absl::StatusOr<Type> Infer(OperandTypes operands) const;
+  absl::StatusOr<std::vector<Type>> InferResults(OperandTypes operands) const;
 
   bool averages_empty_rows() const {
     return empty_row == EmptyRow::kMean || empty_row == EmptyRow::kGuardedMean;

@@ -30,15 +30,19 @@ class AttentionDecomposer {
 
   Value Weights() { return Normalise(Scores()); }
 
-  Value Build() {
+  std::vector<Value> Build() {
+    const Value scores = Scores();
     Value values = b_.CastTo(operands_[2], dtype_);
     if (Input(AttentionInput::kKeyLength) != nullptr) {
       values =
           Where(b_.Apply(Fn::kLt, {b_.ReshapeTo(key_, {keys_, 1}), length_}),
                 values, 0);
     }
-    return b_.CastTo(PerHeadProduct(b_, op_.head_order, Weights(), values),
-                     query_.dtype);
+    std::vector<Value> results = {
+        b_.CastTo(PerHeadProduct(b_, op_.head_order, Normalise(scores), values),
+                  query_.dtype)};
+    if (op_.log_sum_exp) results.push_back(LogSumExp(WithSinks(scores)));
+    return results;
   }
 
  private:
@@ -158,16 +162,32 @@ class AttentionDecomposer {
     return scores;
   }
 
-  Value Normalise(Value scores) {
+  Value WithSinks(Value scores) {
     const Value* sinks = Input(AttentionInput::kSinks);
-    if (sinks != nullptr) {
-      const Shape column = {query_.shape[0], query_.shape[1], query_.shape[2],
-                            1};
-      scores = b_.Add(Concat{3},
-                      {scores, b_.Add(Broadcast{column}, {PerHead(*sinks)})});
-    }
+    if (sinks == nullptr) return scores;
+    const Shape column = {query_.shape[0], query_.shape[1], query_.shape[2], 1};
+    return b_.Add(Concat{3},
+                  {scores, b_.Add(Broadcast{column}, {PerHead(*sinks)})});
+  }
+
+  Value LogSumExp(Value scores) {
+    const Value greatest = b_.Add(Reduce{Reduction::kMax, 3}, {scores});
+    const Value seen = b_.Apply(Fn::kNe, greatest, -kInfinity);
+    const Value shift = Where(seen, greatest, 0);
+    const Value weights =
+        b_.Apply(Fn::kExp, {b_.Apply(Fn::kSub, {scores, shift})});
+    const Value log =
+        b_.Apply(Fn::kLog, {b_.Add(Reduce{Reduction::kSum, 3}, {weights})});
+    const Value rounded = b_.Apply(Fn::kAdd, {shift, log});
+    const Value rest =
+        b_.Apply(Fn::kAdd, {b_.Apply(Fn::kSub, {shift, rounded}), log});
+    return b_.Add(Concat{3}, {rounded, Where(seen, rest, 0)});
+  }
+
+  Value Normalise(Value scores) {
+    scores = WithSinks(scores);
     Value weights = b_.Add(Softmax{3}, {scores});
-    if (sinks != nullptr)
+    if (Input(AttentionInput::kSinks) != nullptr)
       weights = b_.Add(Slice{.axis = 3, .length = keys_}, {weights});
     if (op_.empty_row == EmptyRow::kNan) return weights;
     if (op_.guards_nan()) {
@@ -228,7 +248,7 @@ Value AttentionWeights(Builder& builder, const Attention& op,
 Value DecomposeAttention(Builder& builder, const Attention& op,
                          std::span<const Value> operands) {
   if (!builder.status().ok()) return {};
-  return AttentionDecomposer(builder, op, operands).Build();
+  return AttentionDecomposer(builder, op, operands).Build()[0];
 }
 
 namespace {
@@ -240,7 +260,7 @@ struct Decomposition {
   const Builder::Rewriter& inner;
 
   std::vector<Value> operator()(const Attention& op) const {
-    return {DecomposeAttention(builder, op, node.operands)};
+    return AttentionDecomposer(builder, op, node.operands).Build();
   }
   std::vector<Value> operator()(const VarlenAttention& op) const {
     return DecomposeVarlen(builder, op, node.operands);

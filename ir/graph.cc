@@ -114,6 +114,9 @@ absl::StatusOr<std::vector<Type>> InferOp(const T& op, OperandTypes operands,
     return InferIf(op, operands, regions);
   } else if constexpr (std::is_same_v<T, Loop>) {
     return InferLoop(op, operands, regions);
+  } else if constexpr (std::is_same_v<T, Attention>) {
+    if (!regions.empty()) return InvalidArgument("takes no arms");
+    return op.InferResults(operands);
   } else {
     if (!regions.empty()) return InvalidArgument("takes no arms");
     if (T::kArity != kVariadic && std::ssize(operands) != T::kArity) {

@@ -70,15 +70,16 @@ enum class Feature : uint8_t {
   // call's log-sum-exp.
   kDeterministic,
   kNoLogSumExp,
+  kLogSumExp,  // As a result of the op.
 };
 
 constexpr auto EnumNames(Feature) {
   return std::array{
-      "causal",    "window",        "softcap",       "alibi",
-      "sinks",     "bias",          "mask",          "capacity_kv",
-      "value_dim", "packed",        "paged_kv",      "quantised_kv",
-      "rotary",    "kept_prefix",   "score_program", "offset",
-      "state",     "deterministic", "no_log_sum_exp"};
+      "causal",    "window",        "softcap",        "alibi",
+      "sinks",     "bias",          "mask",           "capacity_kv",
+      "value_dim", "packed",        "paged_kv",       "quantised_kv",
+      "rotary",    "kept_prefix",   "score_program",  "offset",
+      "state",     "deterministic", "no_log_sum_exp", "log_sum_exp"};
 }
 
 // What is unusual about a problem. A kernel takes each unless it says

@@ -12,6 +12,8 @@
 namespace graft {
 
 inline constexpr int kMaxRank = 8;
+// More than any device has. Sizes that reach it come from an unbounded symbol.
+inline constexpr int64_t kMaxBufferBytes = int64_t{1} << 42;
 
 using Shape = std::vector<Dim>;
 

@@ -46,6 +46,7 @@ class Lowerer {
       if (node.Is<Opaque>() || node.Is<Branch>() || node.IsControl())
         return Unimplemented("{}: no backend runs this op", node.ToString());
       checks_.CheckNode(body, node);
+      GRAFT_RETURN_IF_ERROR(CheckLengths(node));
       if (options_.weights_by_column) NoteWeights(node);
     }
     LowerNodes();
@@ -69,6 +70,22 @@ class Lowerer {
 
   void Require(const Dim& non_negative, const std::string& otherwise) {
     checks_.Require(*node_, non_negative, otherwise);
+  }
+
+  // The gate leaves it to planning to refuse lengths whose scores no buffer
+  // could hold either.
+  absl::Status CheckLengths(const Node& node) const {
+    if (!node.Is<Attention>() && !node.Is<LinearAttention>())
+      return absl::OkStatus();
+    for (const int i : {0, 1}) {
+      const Dim& length = graph_.body.type(node.operands[i]).shape[2];
+      if (length.Bounds(graph_.symbols).max > INT32_MAX) {
+        return ResourceExhausted(
+            "{}: a length of {} is too large to plan for; bound its sizes",
+            node.ToString(), length.ToString());
+      }
+    }
+    return absl::OkStatus();
   }
 
   void NoteWeights(const Node& node) {
@@ -321,8 +338,17 @@ class Lowerer {
     return inputs;
   }
 
-  View LowerOp(const Attention& op) {
-    return Emit(op, Operands(), NewResult());
+  std::vector<View> LowerOp(const Attention& op) {
+    std::vector<View> inputs = Operands();
+    std::vector<View> results = {NewResult()};
+    if (op.log_sum_exp) {
+      // An instruction with an empty output does not run.
+      Require(inputs[2].shape[3] - 1, "the values have no channels");
+      inputs.push_back(results.emplace_back(NewResult(1)));
+    }
+    Emit(op, std::move(inputs), results[0],
+         {results.begin() + 1, results.end()});
+    return results;
   }
 
   View LowerOp(const Sample& op) {

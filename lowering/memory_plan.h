@@ -5,8 +5,6 @@
 namespace graft {
 
 inline constexpr int64_t kBufferAlignment = 256;
-// More than any device has. Sizes that reach it come from an unbounded symbol.
-inline constexpr int64_t kMaxBufferBytes = int64_t{1} << 42;
 
 // Gives each scratch buffer a place in one arena. Buffers that are never in use
 // at the same instruction may share it.

@@ -30,7 +30,9 @@ using InstructionOp =
 //   TopK, Reduce, CumSum, Softmax  work along the last axis.
 //   MatMul                         leading axes are those of the output, merged
 //                                  into one where the strides allow it.
-//   Attention, Sample              as in the graph.
+//   Sample                         as in the graph.
+//   Attention                      likewise; its log-sum-exp, if it gives one,
+//                                  is also its last input.
 //   VarlenAttention                likewise, but it appends in place.
 //   LinearAttention                likewise, but it updates its sums in place.
 //   FusedRegion                    inputs are the region's parameters, and the

@@ -46,6 +46,9 @@ struct AttentionProblem {
   SymbolValues typical;
   // Those of the op. The gate works out the ones that follow from the sizes.
   std::set<Quirk> quirks;
+  // The site's further attention ops, with the same ranges and typical sizes.
+  // One kernel runs them all.
+  std::vector<AttentionProblem> others;
 
   std::string ToString() const;
 };

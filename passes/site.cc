@@ -158,7 +158,8 @@ absl::StatusOr<Site> MakeSite(const Region& region,
                               const std::vector<std::vector<int>>& users,
                               std::vector<Value> roots,
                               std::vector<int> candidates, ArmBuilder& fused,
-                              const std::vector<Value>& fused_results) {
+                              const std::vector<Value>& fused_results,
+                              std::span<const int> shared) {
   Site site{std::ranges::max(roots).node, std::move(roots)};
   for (const Value operand : fused.captured()) {
     if (operand.node >= site.position &&
@@ -169,17 +170,19 @@ absl::StatusOr<Site> MakeSite(const Region& region,
     }
     std::erase(candidates, operand.node);
   }
-  const std::set<int> interior =
-      Interior(users, site.roots, std::move(candidates));
-  site.interior.assign(interior.begin(), interior.end());
-  for (const int id : interior) {
+  std::set<int> copied = Interior(users, site.roots, std::move(candidates));
+  site.interior.assign(copied.begin(), copied.end());
+  copied.insert(shared.begin(), shared.end());
+  for (const int id : copied) {
     for (const Value operand : region.nodes[id].operands) {
-      if (!interior.contains(operand.node)) fused.Capture(operand);
+      if (!copied.contains(operand.node)) fused.Capture(operand);
     }
   }
   site.operands = fused.captured();
-  GRAFT_ASSIGN_OR_RETURN(site.original, CopyNodes(region, site.interior,
-                                                  site.operands, site.roots));
+  GRAFT_ASSIGN_OR_RETURN(
+      site.original,
+      CopyNodes(region, std::vector(copied.begin(), copied.end()),
+                site.operands, site.roots));
   GRAFT_ASSIGN_OR_RETURN(const Region body, fused.FinishRegion(fused_results));
   // Once more, so that the parameters come first, as they do in arm 0.
   Builder arm;
@@ -200,10 +203,8 @@ Site SiteOfBranch(const Region& region, int id) {
 }
 
 const Node* FindAttention(const Region& arm) {
-  const auto is_attention = [](const Node& node) { return node.IsAttention(); };
-  if (std::count_if(arm.nodes.begin(), arm.nodes.end(), is_attention) != 1)
-    return nullptr;
-  return &*std::find_if(arm.nodes.begin(), arm.nodes.end(), is_attention);
+  const auto found = std::ranges::find_if(arm.nodes, &Node::IsAttention);
+  return found == arm.nodes.end() ? nullptr : &*found;
 }
 
 absl::StatusOr<Graph> EmitBranches(const Graph& graph,

@@ -22,6 +22,8 @@ struct Site {
   std::vector<Value> operands;
   Region original;
   Region fused;
+  // As Branch::sites.
+  std::vector<std::string> names;
 };
 
 // Builds arm 1 from values of the graph around it.
@@ -41,12 +43,14 @@ class ArmBuilder : public Builder {
 
 // Arm 0 takes the roots' nodes and those of `candidates` that nothing else
 // reads, so no value is lost to the rest of the graph. The site stands at the
-// last root. `users` is FindUsers(region).
+// last root. `users` is FindUsers(region). Arm 0 also gets a copy of the
+// `shared` nodes, which stay in the graph for their other readers.
 absl::StatusOr<Site> MakeSite(const Region& region,
                               const std::vector<std::vector<int>>& users,
                               std::vector<Value> roots,
                               std::vector<int> candidates, ArmBuilder& fused,
-                              const std::vector<Value>& fused_results);
+                              const std::vector<Value>& fused_results,
+                              std::span<const int> shared = {});
 
 // Adds a parameter to `arm` for each of those values, with its name and type.
 std::vector<Value> Declare(Builder& arm, const Region& region,
@@ -62,7 +66,7 @@ absl::StatusOr<Region> CopyNodes(const Region& region,
 // The site of a Branch that is already there.
 Site SiteOfBranch(const Region& region, int id);
 
-// The attention node of a fused arm; null if it has none or several.
+// The first attention node of a fused arm; null if it has none.
 const Node* FindAttention(const Region& arm);
 
 struct Emission {

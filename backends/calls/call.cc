@@ -72,6 +72,7 @@ Call MakeCall(const Attention& op, std::span<const TensorRef> operands,
   p.key = ToStrided(operands[1]);
   p.value = ToStrided(operands[2]);
   p.output = ToStrided(output);
+  if (op.log_sum_exp) p.log_sum_exp = ToStrided(operands.back());
   p.batch = Narrow(q[0]);
   p.kv_heads = Narrow(v[1]);
   p.group = v[1] == 0 ? 0 : Narrow(q[1] / v[1]);

@@ -132,7 +132,7 @@ struct Params {
   Table alibi;
   Table key_scale;  // Real = stored * scale.
   Table value_scale;
-  Strided log_sum_exp;
+  Strided log_sum_exp;  // See StoreLogSumExp.
   Strided bias;
   Strided mask;
   Preparation preparation;
@@ -200,6 +200,17 @@ inline Int64 RowOffset(const Strided& tensor, const Request& request, int head,
                        int query) {
   return request.index * tensor.batch + head * tensor.head +
          (request.first_token + query) * tensor.token;
+}
+
+// Stores shift + log_total. A tensor with a second channel also gets what the
+// rounding took from that sum.
+inline void StoreLogSumExp(const Strided& tensor, Int64 offset, float shift,
+                           float log_total) {
+  constexpr float kLowest = -0x1.FFFFFEp127F;
+  float* to = static_cast<float*>(tensor.data) + offset;
+  const float rounded = to[0] = shift + log_total;
+  if (tensor.channel != 0)
+    to[tensor.channel] = rounded < kLowest ? 0 : shift - rounded + log_total;
 }
 
 inline Int64 CacheRow(const Params& p, const Request& request) {

@@ -88,15 +88,33 @@ double Score(const Attention& op, std::span<const Array> operands,
   return RunProgram(op, operands, row, key, score);
 }
 
-std::vector<double> Weights(std::vector<double> scores, double sink,
-                            int64_t live, EmptyRow empty_row) {
-  const bool empty = sink == -kInfinity &&
-                     std::all_of(scores.begin(), scores.end(),
-                                 [](double s) { return s == -kInfinity; });
+// A row's greatest logit, and the sum of exp(logit - greatest).
+std::pair<double, double> Denominator(const std::vector<double>& scores,
+                                      double sink) {
   double greatest = sink;
   for (const double score : scores) greatest = std::max(greatest, score);
   double total = std::exp(sink - greatest);
   for (const double score : scores) total += std::exp(score - greatest);
+  return {greatest, total};
+}
+
+bool IsEmpty(const std::vector<double>& scores, double sink) {
+  return sink == -kInfinity &&
+         std::ranges::all_of(scores, [](double s) { return s == -kInfinity; });
+}
+
+std::array<double, 2> LogSumExp(const std::vector<double>& scores,
+                                double sink) {
+  if (IsEmpty(scores, sink)) return {-kInfinity, 0};
+  const auto [greatest, total] = Denominator(scores, sink);
+  const double rounded = greatest + std::log(total);
+  return {rounded, greatest - rounded + std::log(total)};
+}
+
+std::vector<double> Weights(std::vector<double> scores, double sink,
+                            int64_t live, EmptyRow empty_row) {
+  const bool empty = IsEmpty(scores, sink);
+  const auto [greatest, total] = Denominator(scores, sink);
   for (double& x : scores) {
     x = std::exp(x - greatest) / total;
     if (empty && empty_row == EmptyRow::kZero) x = 0;
@@ -114,7 +132,7 @@ std::vector<double> Weights(std::vector<double> scores, double sink,
 
 absl::StatusOr<Array> Attend(const Attention& op,
                              std::span<const Array> operands,
-                             const SymbolValues& sizes) {
+                             const SymbolValues& sizes, Array* log_sum_exp) {
   const Extents& q = operands[0].shape;
   const Array& v = operands[2];
   const int64_t width = v.shape[3];
@@ -122,6 +140,7 @@ absl::StatusOr<Array> Attend(const Attention& op,
             std::vector<double>(q[0] * q[1] * q[2] * width)};
   const Array* lengths = op.Find(AttentionInput::kKeyLength, operands);
   const Array* sinks = op.Find(AttentionInput::kSinks, operands);
+  if (log_sum_exp != nullptr) *log_sum_exp = {{q[0], q[1], q[2], 2}};
   for (int64_t i = 0; i < q[0] * q[1] * q[2]; ++i) {
     CheckInterrupt();
     Row row{i / q[2] / q[1], i / q[2] % q[1], 0, i % q[2], 0};
@@ -140,9 +159,13 @@ absl::StatusOr<Array> Attend(const Attention& op,
     std::vector<double> scores(v.shape[2], -kInfinity);
     for (int64_t key = 0; key < keys; ++key)
       scores[key] = Score(op, operands, row, key);
+    const double sink = sinks != nullptr ? sinks->At({row.head}) : -kInfinity;
+    if (log_sum_exp != nullptr) {
+      std::ranges::copy(LogSumExp(scores, sink),
+                        std::back_inserter(log_sum_exp->values));
+    }
     const std::vector<double> weights =
-        Weights(scores, sinks != nullptr ? sinks->At({row.head}) : -kInfinity,
-                keys, op.empty_row);
+        Weights(scores, sink, keys, op.empty_row);
     const int64_t first = (row.batch * v.shape[1] + row.kv_head) * v.shape[2];
     for (int64_t key = 0; key < v.shape[2]; ++key) {
       for (int64_t d = 0; d < width; ++d) {

@@ -247,7 +247,9 @@ absl::StatusOr<std::vector<Array>> EvaluateNode(const Node& node,
     return results;
   }
   if (const auto* op = node.As<Attention>()) {
-    GRAFT_ASSIGN_OR_RETURN(result, Attend(*op, operands, sizes));
+    Array log_sum_exp;
+    GRAFT_ASSIGN_OR_RETURN(result, Attend(*op, operands, sizes, &log_sum_exp));
+    if (op->log_sum_exp) results.push_back(std::move(log_sum_exp));
     return results;
   }
   for (const Dim& extent : node.types[0].shape) {

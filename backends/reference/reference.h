@@ -36,9 +36,11 @@ absl::StatusOr<std::vector<Array>> Evaluate(const Region& region,
                                             std::span<const Array> inputs,
                                             const SymbolValues& sizes);
 
+// The op's output. `log_sum_exp`, if given, gets its second result.
 absl::StatusOr<Array> Attend(const Attention& op,
                              std::span<const Array> operands,
-                             const SymbolValues& sizes = {});
+                             const SymbolValues& sizes = {},
+                             Array* log_sum_exp = nullptr);
 
 // The gradients of the query, the key and the value, for an op without optional
 // inputs, a program or a kept prefix.

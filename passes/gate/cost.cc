@@ -130,9 +130,12 @@ std::optional<double> FusedCost(const AttentionProblem& problem,
       std::max(bytes / (speed.bytes_per_us * cost.bandwidth_share), arithmetic);
   if (std::isnan(even)) return std::nullopt;
   // The model of splits counts a start and an end of its own.
-  return std::max(even,
-                  (cost.launches - 2) * speed.launch_us +
-                      SplitCost(problem, cost, device, reads, arithmetic));
+  double sum =
+      std::max(even, (cost.launches - 2) * speed.launch_us +
+                         SplitCost(problem, cost, device, reads, arithmetic));
+  for (const AttentionProblem& other : problem.others)
+    sum += FusedCost(other, kernel, device).value_or(std::nan(""));
+  return std::isnan(sum) ? std::nullopt : std::optional(sum);
 }
 
 }  // namespace graft

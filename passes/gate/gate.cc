@@ -41,6 +41,21 @@ Decision Malformed(const absl::Status& error) {
   return {Reason::kNoKernel, Message(error), "correct that field"};
 }
 
+// The values that a length has in any plan. No plan is made for ranges in which
+// the scores would outgrow every buffer and a length would pass 32 bits, and
+// the gate is asked again for the narrower ones that are planned.
+Range Plannable(const AttentionProblem& problem, const Dim& length) {
+  // A negative extent is refused when inputs bind.
+  Range range = Max(length, 0).Bounds(problem.ranges);
+  auto bytes = static_cast<double>(SizeOf(problem.dtype));
+  for (const Dim& extent :
+       {problem.batch, problem.heads, problem.queries, problem.keys})
+    bytes *= static_cast<double>(extent.Bounds(problem.ranges).max);
+  if (bytes > kMaxBufferBytes)
+    range.max = std::max(range.min, std::min<int64_t>(range.max, INT32_MAX));
+  return range;
+}
+
 Decision AdmitSizes(const AttentionProblem& problem,
                     const KernelEnvelope& kernel) {
   const auto outside = [&](Reason reason, std::string_view what,
@@ -53,13 +68,11 @@ Decision AdmitSizes(const AttentionProblem& problem,
                         ? "bind a kernel with a wider envelope"
                         : "bound " + size.ToString() + " more tightly"};
   };
-  // A negative extent is refused when inputs bind.
-  if (!kernel.queries.Contains(
-          Max(problem.queries, 0).Bounds(problem.ranges))) {
+  if (!kernel.queries.Contains(Plannable(problem, problem.queries))) {
     return outside(Reason::kQueryLength, "query length", problem.queries,
                    kernel.queries);
   }
-  if (!kernel.keys.Contains(Max(problem.keys, 0).Bounds(problem.ranges))) {
+  if (!kernel.keys.Contains(Plannable(problem, problem.keys))) {
     return outside(Reason::kKeyLength, "key length", problem.keys, kernel.keys);
   }
   for (const Dim& size : {problem.batch, problem.queries, problem.keys}) {
@@ -196,7 +209,9 @@ std::string AttentionProblem::ToString() const {
       fmt::format("{}, heads {}/{}, d {}, {} x ({})", Name(dtype),
                   heads.ToString(), kv_heads.ToString(), head_dim.ToString(),
                   queries.ToString(), keys.ToString());
-  return features.empty() ? text : text + ", " + Names(features);
+  if (!features.empty()) text += ", " + Names(features);
+  for (const AttentionProblem& other : others) text += "; " + other.ToString();
+  return text;
 }
 
 AttentionProblem DescribeProblem(const Attention& op, OperandTypes operands) {
@@ -220,6 +235,7 @@ AttentionProblem DescribeProblem(const Attention& op, OperandTypes operands) {
     problem.features.insert(Feature::kOffset);
   if (!op.program.empty()) problem.features.insert(Feature::kScoreProgram);
   if (op.softcap > 0) problem.features.insert(Feature::kSoftcap);
+  if (op.log_sum_exp) problem.features.insert(Feature::kLogSumExp);
   if (q[3] != v[3]) problem.features.insert(Feature::kValueDim);
   for (const auto& [quirk, present] :
        {std::pair(Quirk::kTiledHeads, op.head_order != HeadOrder::kGrouped &&
@@ -308,7 +324,11 @@ Decision Admit(const AttentionProblem& problem, const KernelEnvelope& kernel,
   if (Decision fits = AdmitSharedMemory(problem, kernel, device);
       !fits.admitted())
     return fits;
-  return AdmitFeatures(problem, kernel);
+  Decision decision = AdmitFeatures(problem, kernel);
+  for (const AttentionProblem& other : problem.others) {
+    if (decision.admitted()) decision = Admit(other, kernel, device);
+  }
+  return decision;
 }
 
 std::vector<Admission> RankKernels(const AttentionProblem& problem,

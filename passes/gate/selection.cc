@@ -18,10 +18,8 @@ std::pair<std::string, std::string> WhyCostIsUnknown(
   return {outcome.kernel + " has none", "set KernelEnvelope::cost"};
 }
 
-}  // namespace
-
-AttentionProblem ProblemOf(const Region& fused, const PhaseSizes& phase) {
-  const Node& node = *FindAttention(fused);
+AttentionProblem ProblemOfNode(const Region& fused, const Node& node,
+                               const PhaseSizes& phase) {
   const std::vector<Type> operands = fused.types(node.operands);
   AttentionProblem problem;
   std::visit(
@@ -32,6 +30,18 @@ AttentionProblem ProblemOf(const Region& fused, const PhaseSizes& phase) {
       node.op);
   problem.ranges = phase.ranges;
   problem.typical = phase.typical;
+  return problem;
+}
+
+}  // namespace
+
+AttentionProblem ProblemOf(const Region& fused, const PhaseSizes& phase) {
+  const Node* first = FindAttention(fused);
+  AttentionProblem problem = ProblemOfNode(fused, *first, phase);
+  for (const Node& node : fused.nodes) {
+    if (node.IsAttention() && &node != first)
+      problem.others.push_back(ProblemOfNode(fused, node, phase));
+  }
   return problem;
 }
 

@@ -21,7 +21,7 @@ struct PhaseSizes {
   SymbolValues typical;
 };
 
-// The problem of a fused arm, which must hold one attention op.
+// The problem of a fused arm, which must hold an attention op.
 AttentionProblem ProblemOf(const Region& fused, const PhaseSizes& phase);
 
 // The choice that applies in a phase; arm 0 if the Branch has none.

@@ -165,7 +165,8 @@ class Grower {
   bool StartAppend(int id) {
     const Node& node = body_.nodes[id];
     const auto* op = node.As<Attention>();
-    if (op == nullptr || !fusions_.contains(Fusion::kAppend) ||
+    if (op == nullptr || op->log_sum_exp ||
+        !fusions_.contains(Fusion::kAppend) ||
         !attention_kernels_.contains(op->kernel) ||
         op->Find(AttentionInput::kKeyLength, node.operands) != nullptr)
       return false;

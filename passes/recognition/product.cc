@@ -169,8 +169,9 @@ bool MatchAttentionOp(Probe& probe, SoftmaxMatch& match) {
            input == AttentionInput::kSinks;
   };
   const Shape& k = probe.region.type(node.operands[1]).shape;
-  if (!op.program.empty() || !std::ranges::all_of(op.inputs, is_plain) ||
-      ElementCount(k) == 0 || node.types[0].dtype == DType::kF64)
+  if (!op.program.empty() || op.log_sum_exp ||
+      !std::ranges::all_of(op.inputs, is_plain) || ElementCount(k) == 0 ||
+      node.types[0].dtype == DType::kF64)
     return false;
   IndexSpace& space = probe.space;
   Operands& operands = match.operands;

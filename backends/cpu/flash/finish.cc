@@ -36,9 +36,9 @@ class Finisher {
     const int token = block_.Token(p_, row);
     const auto [greatest, total] = Merge(head, partial);
     if (p_.log_sum_exp.data != nullptr) {
-      static_cast<float*>(p_.log_sum_exp.data)[RowOffset(
-          p_.log_sum_exp, block_.request, head, token)] =
-          static_cast<float>(greatest + std::log(total));
+      StoreLogSumExp(p_.log_sum_exp,
+                     RowOffset(p_.log_sum_exp, block_.request, head, token),
+                     greatest, static_cast<float>(std::log(total)));
     }
     if (total == 0) {
       FillEmptyRow();

@@ -43,8 +43,8 @@ template <class Config>
 void WriteLogSumExp(const Params& p, const Work<Config>& work, int row,
                     const StateSlice& state) {
   if (!Config::kLogSumExp) return;
-  static_cast<float*>(p.log_sum_exp.data)[work.Offset(p, p.log_sum_exp, row)] =
-      ShiftFor(state.greatest) + logf(state.total);
+  StoreLogSumExp(p.log_sum_exp, work.Offset(p, p.log_sum_exp, row),
+                 ShiftFor(state.greatest), logf(state.total));
 }
 
 // Whether the row is zero in place of what its sums give.
