@@ -29,8 +29,11 @@ absl::Status Program::Admits(const SymbolValues& sizes) const {
   }
   for (const SizeCheck& check : checks) {
     if (check.non_negative.Evaluate(sizes).value_or(-1) >= 0) continue;
+    SymbolValues shown = sizes;
+    shown.erase(kDrawSymbol);
+    shown.erase(kSeedSymbol);
     return InvalidArgument(
-        "{}, with {}", check.message, Join(sizes, ", ", [](const auto& size) {
+        "{}, with {}", check.message, Join(shown, ", ", [](const auto& size) {
           return fmt::format("{} = {}", QuoteIfNeeded(size.first), size.second);
         }));
   }

@@ -8,6 +8,7 @@
 
 #include "graft/frontends/onnx/importer.h"
 #include "graft/frontends/safetensors.h"
+#include "graft/ir/support/interrupt.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/text.h"
 #include "graft/ir/verifier.h"
@@ -71,13 +72,26 @@ void CheckText(const Graph& graph) {
 void RunBothArms(const Graph& graph) {
   const SymbolValues sizes =
       SampleSizes(graph, DefaultPhases(graph).front(), {2, 3, 5});
-  if (!IsSmall(graph.body, sizes)) return;
+  // Any other symbol comes from data, and is an error above this.
+  constexpr int64_t kMostFromData = 6;
+  SessionOptions options;
+  SymbolValues largest = sizes;
+  for (const auto& [name, typical] : TypicalSizes(graph, {})) {
+    if (name != kDrawSymbol && name != kSeedSymbol &&
+        largest.emplace(name, kMostFromData).second)
+      options.bounds[name] = {0, kMostFromData};
+  }
+  if (!IsSmall(graph.body, largest)) return;
   const absl::StatusOr<TensorMap> inputs = SampleInputs(graph, sizes, 2);
   if (!Accepted(inputs)) return;
   const std::shared_ptr<Device> cpu = OpenDevice("cpu").value();
   for (const ArmPolicy arm : {ArmPolicy::kFused, ArmPolicy::kDecomposed}) {
+    options.arm = arm;
     absl::StatusOr<Session> session =
-        Session::CreateFor(graph, *inputs, cpu, arm);
+        Session::CreateFor(graph, *inputs, cpu, options);
+    // Loops within loops may take any time.
+    Interrupt impatience([] { return true; });
+    const InterruptScope scope(&impatience);
     if (!Accepted(session) || !Accepted(session->Run(*inputs)) ||
         session->fused_sites() == 0)
       return;
