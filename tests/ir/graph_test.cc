@@ -123,10 +123,29 @@ TEST(FoldingTest, ShapeArithmeticBecomesASize) {
   const Value half = b.Apply(Fn::kDiv, b.Apply(Fn::kMul, n, 6), 2);
   EXPECT_EQ(b.Known(half)->elements[0].integer, kRows * 3);
   EXPECT_EQ(b.Known(b.Apply(Fn::kGt, n, 0))->elements[0].integer, 1);
-  // These depend on n, might wrap, and truncate where a floor would not.
-  EXPECT_EQ(b.Known(b.Apply(Fn::kGt, n, 1)), nullptr);
+  // It might wrap.
   EXPECT_EQ(b.Known(b.CastTo(half, DType::kI8)), nullptr);
-  EXPECT_EQ(b.Known(b.Apply(Fn::kDiv, b.Apply(Fn::kSub, n, 5), 2)), nullptr);
+}
+
+TEST(FoldingTest, ComparisonsAndDivisionsOfSizesAreExactForEitherSign) {
+  FoldingBuilder b({});
+  const Value less = b.Apply(Fn::kSub, b.Add(Size{kRows}), 5);
+  const Value odd = b.CastTo(b.Apply(Fn::kRem, less, 2), DType::kBool);
+  const Value below = b.Apply(Fn::kLt, less, 0);
+  const auto at = [&](Value value, int64_t n) {
+    return b.Known(value)->elements[0].integer.Evaluate({{"n", n}});
+  };
+  for (int64_t n = 0; n < 12; ++n) {
+    const int64_t x = n - 5;
+    EXPECT_EQ(at(b.Apply(Fn::kDiv, less, 2), n), x / 2);
+    EXPECT_EQ(at(b.Apply(Fn::kRem, less, 3), n), x % 3);
+    EXPECT_EQ(at(b.Apply(Fn::kGe, less, 2), n), x >= 2);
+    EXPECT_EQ(at(b.Apply(Fn::kEq, less, 2), n), x == 2);
+    EXPECT_EQ(at(b.Apply(Fn::kXor, {odd, below}), n), (x % 2 != 0) != (x < 0));
+    EXPECT_EQ(
+        at(b.Apply(Fn::kSelect, {below, b.Scalar(DType::kI64, 7), less}), n),
+        x < 0 ? 7 : x);
+  }
 }
 
 TEST(FoldingTest, DropsIdleLayoutOpsAndMergesEqualNodes) {

@@ -51,6 +51,16 @@ TEST(TextTest, EveryOpRoundTrips) {
         ParseGraph(
             "graph(%x: f32[n]) { %o = fused(%x) {kind=projection} "
             "region (%a: f32[n]) { %b = exp(%a) return %b, %a } return %o#1 }"),
+        ParseGraph(R"(
+          graph(%x: f32[n], %i: i64[], %c: bool[]) {
+            %m = measure(%i) {size=m}
+            %y = if(%c, %x) {types=[f32[n]]}
+            then (%a: f32[n]) { return %a }
+            else (%a: f32[n]) { %b = exp(%a) return %b }
+            %z = loop(%m, %c, %c, %y) {index=i, types=[f32[all]]}
+            region (%go: bool[], %a: f32[n]) { return %go, %a }
+            return %z
+          })"),
         ParseGraph(kCanonical)}) {
     EXPECT_EQ(Print(ParseGraph(Print(graph))), Print(graph));
     for (const Node& node : graph.body.nodes) {

@@ -140,7 +140,7 @@ def test_unsupported_ops_are_listed_at_once(graft):
         node("NonZero", "c"),
     ]
     error = graft.error("explain", graft.save(make_model(nodes, INPUTS)))
-    assert "unsupported ops: LSTM (2), NonZero (1), com.example.Relu (1)" in error
+    assert "unsupported ops: LSTM (2), com.example.Relu (1)" in error
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,7 @@ def test_unsupported_ops_are_listed_at_once(graft):
         (node("Softmax", "x", axis=2), "axis 2 is outside rank 2"),
         (node("MatMul", "x,x"), "cannot multiply f32[2,3] by f32[2,3]"),
         (node("Reshape", "x,four"), "cannot reshape f32[2,3] to [4]"),
-        (node("Reshape", "x,i"), "must be integers that follow from constants"),
+        (node("Unsqueeze", "x,i"), "input 1 must be constant integers"),
         (node("Gather", "x,four"), "index 4 is outside axis 0"),
         (node("Split", "x,four", "y,z"), "cannot split"),
         (node("Squeeze", "open"), "depends on whether n is 1"),

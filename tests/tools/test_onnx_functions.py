@@ -120,10 +120,6 @@ def test_calls_nest_to_the_limit(graft):
         (parse("y = SequenceConstruct(x)"), 'output "y" must be a tensor'),
         (parse("s = SequenceConstruct(x) y = Neg(s)"), "input 0 is a sequence"),
         (parse("y = SequenceLength(x)"), "input 0 is not a sequence"),
-        (
-            parse("s = SplitToSequence(x) y = SequenceLength(s)", inputs="float[n] x"),
-            "do not give a constant number of parts",
-        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -163,8 +159,8 @@ def test_condition_from_data(graft):
     model = parse(branches("Abs(x)"), inputs=inputs)
     np.testing.assert_array_equal(run(graft, model, c=np.array(True)), -X)
     np.testing.assert_array_equal(run(graft, model, c=np.array(False)), abs(X))
-    unlike = graft.save(parse(branches("Transpose(x)"), inputs=inputs))
-    assert "give f32[2,3] and f32[3,2]" in graft.error("explain", unlike)
+    unlike = parse(branches("Transpose(x)"), inputs=inputs)
+    np.testing.assert_array_equal(run(graft, unlike, c=np.array(False)), X.T)
 
 
 @pytest.mark.parametrize("split, keepdims", [("", 0), ("", 1), ("two", 1), ("both", 1)])
