@@ -158,7 +158,8 @@ absl::StatusOr<Items> LoopOp(NodeContext& c, const Items& inputs,
   const bool has_sequence = std::ranges::any_of(
       initial, [](const Item& item) { return item.sequence.has_value(); });
   if (!has_sequence || !absl::IsUnimplemented(results.status())) return results;
-  return LoopImport(c, initial, subgraphs, false).Run();
+  absl::StatusOr<Items> listed = LoopImport(c, initial, subgraphs, false).Run();
+  return listed.ok() ? listed : results;
 }
 
 // An entry of an attribute that has one for each scanned tensor, or none.

@@ -208,6 +208,10 @@ Result Expand(NodeContext& c) {
     Dim& wanted = shape.end()[-back];
     if (from[axis] == 1 && c.solver().AssumeOneEntry(wanted)) wanted = 1;
     if (from[axis] == 1 || wanted == 1 || from[axis] == wanted) continue;
+    if (c.solver().IsFresh(from[axis])) {
+      x = c.Stretched(x, axis, wanted);
+      continue;
+    }
     if (c.solver().AssumeOne(wanted)) wanted = 1;
     x = c.FitIfOne(x, axis);
     if (c.shape(x)[axis] != 1 && wanted != 1) x = c.Fit(x, axis, wanted);

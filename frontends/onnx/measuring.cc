@@ -20,12 +20,13 @@ class Measurer {
     if (b_.Known(value) != nullptr || !b_.status().ok()) return;
     if (const Node node = b_.region().node(value);
         depth < kMaxDepth && IsFollowed(node)) {
-      const bool moves = !node.Is<Elementwise>();
+      const bool moves =
+          !node.Is<Elementwise>() || node.Is(Fn::kSelect) || node.Is(Fn::kEq);
       for (const Value operand : node.operands)
         Learn(operand, moves ? sign : Signs::kAny, depth + 1);
       if (b_.Reevaluate(value)) return;
     }
-    MeasureElements(value, sign);
+    if (c_.dtype(value) != DType::kBool) MeasureElements(value, sign);
   }
 
   bool IsSmall(Value value) const {
@@ -36,6 +37,12 @@ class Measurer {
 
  private:
   bool IsFollowed(const Node& node) const {
+    // Exporters turn the -1s of an Expand's shape into 1s so.
+    if (node.Is(Fn::kSelect)) {
+      const Node& condition = b_.region().node(node.operands[0]);
+      return b_.Known(node.operands[1]) != nullptr && condition.Is(Fn::kEq) &&
+             IsFollowed(condition);
+    }
     if (!std::ranges::all_of(node.operands,
                              [&](Value operand) { return IsSmall(operand); }))
       return false;
@@ -46,7 +53,8 @@ class Measurer {
       return c_.dtype(node.operands[0]) != DType::kI64 ||
              node.types[0].dtype == DType::kI32;
     return node.IsLayout() || node.Is<Concat>() || node.Is(Fn::kAdd) ||
-           node.Is(Fn::kSub) || node.Is(Fn::kMul) || node.Is(Fn::kNeg);
+           node.Is(Fn::kSub) || node.Is(Fn::kMul) || node.Is(Fn::kNeg) ||
+           node.Is(Fn::kEq);
   }
 
   bool IsNeverNegative(Value value, int depth = 0) const {

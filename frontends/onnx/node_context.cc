@@ -17,6 +17,35 @@ Dim Plainer(const Dim& a, const Dim& b) {
   return b.ToString().size() < a.ToString().size() ? b : a;
 }
 
+// Scores are never stretched, since recognition could not follow that.
+bool IsScores(const Region& region, Value value) {
+  const auto source = [&](Value from, bool through_arithmetic) -> const Node& {
+    while (region.node(from).IsLayout() ||
+           (through_arithmetic && region.node(from).Is<Elementwise>()))
+      from = region.node(from).operands[0];
+    return region.node(from);
+  };
+  const Node& product = source(value, true);
+  return product.Is<MatMul>() &&
+         !source(product.operands[1], false).Is<Constant>();
+}
+
+// A loop's state may start with an extent of 1, which its first iteration
+// widens.
+void StretchCarried(NodeContext& c, std::vector<Value>& values, int from_end) {
+  const auto wide = std::ranges::find_if(values, [&](Value value) {
+    const Dim extent = c.extent(value, -from_end);
+    return extent != 1 && !c.solver().StartsAsOne(extent);
+  });
+  if (wide == values.end()) return;
+  const Dim extent = c.extent(*wide, -from_end);
+  for (Value& value : values) {
+    if (c.solver().StartsAsOne(c.extent(value, -from_end)) &&
+        !IsScores(c.builder().region(), value))
+      value = c.Stretched(value, c.rank(value) - from_end, extent);
+  }
+}
+
 }  // namespace
 
 Dim NodeContext::extent(Value value, int64_t axis) const {
@@ -134,6 +163,16 @@ Value NodeContext::FitIfOne(Value value, int64_t axis) {
                                                       : value;
 }
 
+Value NodeContext::Stretched(Value value, int64_t axis, const Dim& extent) {
+  const Dim own = this->extent(value, axis);
+  const Dim fitting =
+      extent + (1 - Min(Max(own - 1, 1 - own), 1)) * (1 - extent);
+  builder_.Add(graft::Measure{fitting}, {builder_.Add(Size{own})});
+  const Value positions = builder_.Apply(
+      Fn::kMin, {builder_.Add(Iota{extent}), builder_.Add(Size{own - 1})});
+  return builder_.Add(Gather{axis}, {value, positions});
+}
+
 Value NodeContext::Expect(Value value, const Shape& shape,
                           std::string_view role) {
   const Shape given = this->shape(value);
@@ -160,6 +199,7 @@ void NodeContext::FitForBroadcast(std::vector<Value>& values, int skipped) {
       });
     };
     if (agree()) continue;
+    StretchCarried(*this, values, from_end);
     Dim common = 1;
     for (Value& value : values) {
       if (extent(value) != 1)

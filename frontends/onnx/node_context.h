@@ -134,6 +134,8 @@ class NodeContext {
   Value Fit(Value value, int64_t axis, const Dim& extent);
   // `value` with 1 for an extent that is 1 unless an input is empty.
   Value FitIfOne(Value value, int64_t axis);
+  // `value` with this extent, if its own turns out to be that or 1.
+  Value Stretched(Value value, int64_t axis, const Dim& extent);
   // `value` fitted to a whole shape. `role` names it in the error.
   Value Expect(Value value, const Shape& shape, std::string_view role);
   // Fits the values so that they broadcast, leaving out `skipped` last axes.

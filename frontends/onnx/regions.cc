@@ -114,8 +114,11 @@ class LoopWriter {
     for (size_t i = 0; i < initial_.size(); ++i) {
       Type type = Resolved(c_.type(initial_[i]), inner.solver());
       for (int axis = 0; axis < type.rank(); ++axis) {
-        if (changing_.contains({i, axis}))
-          type.shape[axis] = inner.solver().Fresh(c_.name() + ".carried");
+        if (!changing_.contains({i, axis})) continue;
+        const std::string stem = c_.name() + ".carried";
+        Dim& extent = type.shape[axis];
+        extent = extent == 1 ? inner.solver().FreshFromOne(stem)
+                             : inner.solver().Fresh(stem);
       }
       carried.push_back(
           inner.builder().Input(fmt::format("carried{}", i), type));

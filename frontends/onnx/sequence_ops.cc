@@ -78,9 +78,14 @@ Result SplitToSequence(NodeContext& c) {
   const Dim whole = c.extent(c.input(0), axis);
   Sequence& parts = c.sequence().emplace();
   Shape lengths;
-  if (c.rank(c.input(1)) == 0) {
-    GRAFT_ASSIGN_OR_RETURN(
-        const Dim each, c.has(1) ? c.OneSize(1, Signs::kNotNegative) : Dim(1));
+  Value split = c.input(1);
+  if (c.rank(split) == 1 && b.region().node(split).Is<Broadcast>() &&
+      c.AsSize(b.region().node(split).operands[0]) == Dim(1) &&
+      c.solver().AssumeEqual(c.extent(split, 0), whole))
+    split = b.Scalar(DType::kI64, 1);
+  if (c.rank(split) == 0) {
+    GRAFT_ASSIGN_OR_RETURN(const Dim each,
+                           split.valid() ? c.Measure(split) : Dim(1));
     const Dim count =
         DivideExactly(whole, each).value_or(FloorDiv(whole + each - 1, each));
     if (!count.is_constant() || !Range{0, kMaxParts}.Contains(count.offset())) {

@@ -34,19 +34,27 @@ SymbolRanges WithoutClamping(const Dim& dim, SymbolRanges ranges) {
   return ranges;
 }
 
-// Drops the constant of each min(x, constant) that `chosen` accepts.
-Dim DropLimits(const Dim& dim,
-               const std::function<bool(const Dim::Atom&)>& chosen) {
+// With the listed argument in place of each listed minimum.
+Dim DropLimits(const Dim& dim, const std::map<std::string, int>& sides) {
   if (dim.terms().empty()) return dim;
   return dim.Interpret<Dim>([&](const Dim::Atom& atom) {
     if (atom.kind == Dim::AtomKind::kSymbol) return Dim::Symbol(atom.name);
-    Dim a = DropLimits(atom.args[0], chosen);
-    Dim b = DropLimits(atom.args[1], chosen);
+    if (const auto side = sides.find(atom.text); side != sides.end())
+      return DropLimits(atom.args[side->second], sides);
+    const Dim a = DropLimits(atom.args[0], sides);
+    const Dim b = DropLimits(atom.args[1], sides);
     if (atom.kind == Dim::AtomKind::kFloorDiv) return FloorDiv(a, b);
-    if (atom.kind == Dim::AtomKind::kMax) return Max(a, b);
-    if (a.is_constant() == b.is_constant() || !chosen(atom)) return Min(a, b);
-    return a.is_constant() ? b : a;
+    return atom.kind == Dim::AtomKind::kMax ? Max(a, b) : Min(a, b);
   });
+}
+
+void ListMinima(const Dim& dim, std::vector<Dim::Atom>& minima) {
+  for (const Dim::Term& term : dim.terms()) {
+    for (const Dim::Atom& atom : term.atoms) {
+      if (atom.kind == Dim::AtomKind::kMin) minima.push_back(atom);
+      for (const Dim& argument : atom.args) ListMinima(argument, minima);
+    }
+  }
 }
 
 }  // namespace
@@ -70,6 +78,12 @@ Dim SizeSolver::FreshDeficit(const std::string& stem) {
   Dim deficit = Fresh(stem + ".deficit");
   if (deficit.AsSymbol() != nullptr) deficits_.insert(*deficit.AsSymbol());
   return deficit;
+}
+
+Dim SizeSolver::FreshFromOne(const std::string& stem) {
+  Dim extent = Fresh(stem);
+  if (IsFresh(extent)) from_one_.insert(*extent.AsSymbol());
+  return extent;
 }
 
 void SizeSolver::StartRound() { StartRoundWithin({}); }
@@ -108,24 +122,47 @@ Dim SizeSolver::Resolve(const Dim& dim) const {
 
 Dim SizeSolver::Unclamped(const Dim& dim) const {
   if (unclamped_.empty()) return dim;
-  const auto is_unclamped = [&](const Dim::Atom& atom) {
-    return unclamped_.contains(atom.text);
-  };
-  return DropLimits(dim, is_unclamped).Simplify(ranges_);
+  return DropLimits(dim, unclamped_).Simplify(ranges_);
+}
+
+bool SizeSolver::UnclampIfZero(const Dim& zero,
+                               const std::map<std::string, int>& sides) {
+  if (sides.empty() || DropLimits(zero, sides).Simplify(ranges_) != 0)
+    return false;
+  unclamped_.insert(sides.begin(), sides.end());
+  ++facts_;
+  return true;
 }
 
 // No range says that a sum stays within a table. A slice of the table says it,
 // once it is no longer clamped: its bounds are checked when inputs bind.
 bool SizeSolver::Unclamp(const Dim& zero) {
-  std::set<std::string> limits;
-  const Dim rest = DropLimits(zero, [&](const Dim::Atom& atom) {
-    limits.insert(atom.text);
-    return true;
-  });
-  if (limits.empty() || rest.Simplify(ranges_) != 0) return false;
-  unclamped_.merge(limits);
-  ++facts_;
-  return true;
+  std::vector<Dim::Atom> minima;
+  ListMinima(zero, minima);
+  std::map<std::string, int> sides;
+  for (const Dim::Atom& atom : minima) {
+    if (atom.args[0].is_constant() || atom.args[1].is_constant())
+      sides[atom.text] = atom.args[0].is_constant() ? 1 : 0;
+  }
+  return UnclampIfZero(zero, sides);
+}
+
+// Likewise for an axis whose extent is a size too. x[i : i + n] has two minima,
+// which have that extent in common.
+bool SizeSolver::UnclampAxis(const Dim& zero) {
+  std::vector<Dim::Atom> minima;
+  ListMinima(zero, minima);
+  for (const Dim::Atom& first : minima) {
+    for (const Dim& extent : first.args) {
+      std::map<std::string, int> sides;
+      for (const Dim::Atom& atom : minima) {
+        if (atom.args[0] == extent || atom.args[1] == extent)
+          sides[atom.text] = atom.args[0] == extent ? 1 : 0;
+      }
+      if (UnclampIfZero(zero, sides)) return true;
+    }
+  }
+  return false;
 }
 
 bool SizeSolver::Eliminate(const Dim& zero) {
@@ -172,7 +209,8 @@ bool SizeSolver::Narrow(const Dim& zero) {
 }
 
 bool SizeSolver::Explain(const Dim& zero) {
-  return zero == 0 || Narrow(zero) || Unclamp(zero) || Eliminate(zero);
+  return zero == 0 || Narrow(zero) || Unclamp(zero) || Eliminate(zero) ||
+         UnclampAxis(zero);
 }
 
 bool SizeSolver::WithoutDeficits(const Dim& zero,
@@ -210,7 +248,7 @@ bool SizeSolver::AssumeOneEntry(const Dim& dim) {
   const bool from_data = std::ranges::any_of(
       zero.Symbols(), [&](const auto& name) { return fresh_.contains(name); });
   return from_data &&
-         (WithoutDeficits(zero, &SizeSolver::Unclamp) || Unclamp(zero));
+         (WithoutDeficits(zero, &SizeSolver::UnclampAxis) || UnclampAxis(zero));
 }
 
 bool SizeSolver::AssumeHolds(const Dim& condition, bool value) {

@@ -27,6 +27,10 @@ class SizeSolver {
   // Likewise for how far a number from data is below 0. It is taken to be 0
   // once that makes two sizes equal.
   Dim FreshDeficit(const std::string& stem);
+  // Likewise for an extent that starts as 1, so that it may have to stretch.
+  Dim FreshFromOne(const std::string& stem);
+  bool IsFresh(const Dim& dim) const { return IsAmong(dim, fresh_); }
+  bool StartsAsOne(const Dim& dim) const { return IsAmong(dim, from_one_); }
   // Forgets which symbols are in use, but no fact.
   void StartRound();
 
@@ -74,12 +78,17 @@ class SizeSolver {
   int64_t facts() const { return facts_; }
 
  private:
+  static bool IsAmong(const Dim& dim, const std::set<std::string>& symbols) {
+    return dim.AsSymbol() != nullptr && symbols.contains(*dim.AsSymbol());
+  }
   bool Explain(const Dim& zero);
   // Whether `explain` can, with no number from data below 0.
   bool WithoutDeficits(const Dim& zero,
                        bool (SizeSolver::*explain)(const Dim&));
   void Solve(const std::string& name, const Dim& value);
   bool Unclamp(const Dim& zero);
+  bool UnclampAxis(const Dim& zero);
+  bool UnclampIfZero(const Dim& zero, const std::map<std::string, int>& sides);
   bool Eliminate(const Dim& zero);
   bool Narrow(const Dim& zero);
   void Adopt(const SymbolRanges& narrowed);
@@ -87,14 +96,15 @@ class SizeSolver {
   std::map<std::string, int> order_;
   std::set<std::string> fresh_;
   std::set<std::string> deficits_;
+  std::set<std::string> from_one_;
   std::map<std::string, Signs> measured_;
   // Of this round.
   std::set<std::string> visible_;
   std::map<std::string, int> taken_;  // Each name, with its last suffix.
   SymbolRanges inner_ranges_;
   std::map<std::string, Dim> solved_;
-  // The text of each min(sum, constant) that is taken to be the sum.
-  std::set<std::string> unclamped_;
+  // By the text of a minimum: the argument that it is taken to be.
+  std::map<std::string, int> unclamped_;
   SymbolRanges ranges_;
   int64_t facts_ = 0;
 };

@@ -90,6 +90,23 @@ def test_loop_with_a_growing_cache(graft, count):
     )
 
 
+def test_carried_value_that_starts_with_one_row_stretches(graft):
+    check(
+        graft,
+        """(float[n, 2] x, int64 count) => (float[m, 2] y)
+        <float[1, 2] start = {1, 2}, float[2, 2] w = {0.5, 1, -1, 0.25}>
+        {
+          y = Loop(count, , start) <body = b (int64 i, bool on, float[p, 2] h)
+              => (bool still, float[q, 2] next) {
+            still = Identity(on)
+            mixed = MatMul(h, w)
+            next = Add(mixed, x)
+          }>
+        }""",
+        *({"x": floats(n, 2), "count": count} for n, count in [(3, 4), (3, 0), (1, 2)]),
+    )
+
+
 def test_while_loop_around_a_loop_and_a_condition(graft):
     check(
         graft,
@@ -137,15 +154,16 @@ def test_scan(graft, backwards):
     )
 
 
-@pytest.mark.parametrize("split", ["x", "x, ones"])
+@pytest.mark.parametrize("split", ["x", "x, ones", "x, others"])
 def test_repeat_interleave(graft, split):
     check(
         graft,
         f"""(float[2, n] x, int64[n] repeats) => (float[2, m] y, int64 count)
-        <int64[1] one = {{1}}>
+        <int64[1] one = {{1}}, int64[1] open = {{-1}}>
         {{
           shape = Shape(repeats)
           ones = ConstantOfShape <value = int64[1] {{1}}> (shape)
+          others = Abs(ones)
           columns = SplitToSequence <axis = 1> ({split})
           n = SequenceLength(columns)
           empty = SequenceEmpty()
@@ -155,8 +173,10 @@ def test_repeat_interleave(graft, split):
             column = SequenceAt(columns, i)
             times = Gather(repeats, i)
             width = Reshape(times, one)
-            factors = Concat <axis = 0> (one, width)
-            repeated = Tile(column, factors)
+            given = Concat <axis = 0> (open, width)
+            kept = Equal(given, open)
+            to = Where(kept, one, given)
+            repeated = Expand(column, to)
             more = SequenceInsert(so_far, repeated)
           }}>
           y = ConcatFromSequence <axis = 1> (all)

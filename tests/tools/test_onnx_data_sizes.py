@@ -131,6 +131,31 @@ def test_offset_outside_the_cache_is_refused(graft):
     assert "offset is -2" in refusal(graft, CACHE, cache_inputs(1, -2))
 
 
+def test_batch_that_is_trimmed_to_its_longest_row_fuses(graft):
+    check(
+        graft,
+        """(float[b, t, 8] x, int64[b] lengths) => (float[b, n, 8] y)
+        <int64[1] zero = {0}, int64[1] one = {1}, int64[2] two = {1, 2},
+         int64 first = {0}, int64 step = {1}, float hidden = {-1e9}>
+        {
+          longest = ReduceMax <keepdims = 0> (lengths)
+          end = Unsqueeze(longest, zero)
+          q = Slice(x, zero, end, one)
+          keys = Range(first, longest, step)
+          limits = Unsqueeze(lengths, two)
+          seen = Less(keys, limits)
+          turned = Transpose <perm = [0, 2, 1]> (q)
+          scores = MatMul(q, turned)
+          masked = Where(seen, scores, hidden)
+          p = Softmax(masked)
+          y = MatMul(p, q)
+        }""",
+        {"x": floats(2, 7, 8), "lengths": ints(3, 5)},
+        {"x": floats(3, 9, 8), "lengths": ints(9, 1, 2)},
+        sites=1,
+    )
+
+
 def test_huge_size_is_refused(graft):
     graph = "(int64[2] shape) => (float[a, b] y) { y = ConstantOfShape(shape) }"
     assert "must be in 0..1073741823" in refusal(
