@@ -21,7 +21,7 @@ add_custom_target(graft_onnx_schema DEPENDS "${generated}/onnx.pb.h")
 set_source_files_properties("${generated}/onnx.pb.cc" PROPERTIES
                             COMPILE_OPTIONS -w)
 
-graft_sources(sources . *)
+graft_sources(sources . * onnx/*)
 graft_layer(frontends ${sources} "${generated}/onnx.pb.cc"
   USES graft::ir)
 add_dependencies(graft_frontends graft_onnx_schema)

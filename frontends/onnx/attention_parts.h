@@ -29,6 +29,7 @@ class AttentionCall {
 
   Attention& op() { return op_; }
   Value query() const { return operands_[0]; }
+  Value& query() { return operands_[0]; }
   Value& key() { return operands_[1]; }
   Value& value() { return operands_[2]; }
   // [batch, heads, queries, keys].

@@ -110,14 +110,6 @@ Result CastOp(NodeContext& c) {
   return Convert(c, dtype);
 }
 
-Result Dropout(NodeContext& c) {
-  if (c.has(2) && c.AsSize(c.input(2)) != Dim(0) &&
-      c.AsSize(c.input(1)) != Dim(0))
-    return Unimplemented("training mode is not supported");
-  c.further_outputs() = {c.Filled({DType::kBool, c.shape(c.input(0))}, 1)};
-  return c.input(0);
-}
-
 Result BitShift(NodeContext& c) {
   if (!c.Has("direction")) return InvalidArgument("has no direction");
   GRAFT_ASSIGN_OR_RETURN(const std::string direction,
@@ -160,7 +152,6 @@ Lowerings ElementwiseLowerings() {
       {"Clip", {1, Clip}},
       {"Cos", Direct(Fn::kCos)},
       {"Div", Direct(Fn::kDiv)},
-      {"Dropout", {1, Dropout}},
       {"Equal", Direct(Fn::kEq)},
       {"Erf", Direct(Fn::kErf)},
       {"Expm1", Direct(Fn::kExpm1)},

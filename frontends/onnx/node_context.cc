@@ -302,6 +302,11 @@ Value NodeContext::Reversed(Value x, int64_t axis) {
 
 Value NodeContext::MoveAxis(Value x, int64_t from, int64_t to) {
   if (!x.valid()) return x;
+  if (std::min(from, to) < 0 || std::max(from, to) >= rank(x)) {
+    builder_.Fail(InvalidArgument("cannot move axis {} of {} to {}", from,
+                                  ToString(shape(x)), to));
+    return {};
+  }
   Extents order = AxesFrom(0, rank(x));
   order.erase(order.begin() + from);
   order.insert(order.begin() + to, from);

@@ -209,9 +209,21 @@ Lowerings SequenceLowerings();
 Lowerings ReductionLowerings();
 Lowerings NormLowerings();
 Lowerings ProductLowerings();
-Lowerings WindowLowerings();
+Lowerings RecurrentLowerings();
+Lowerings RandomLowerings();
+Lowerings SignalLowerings();
+Lowerings PadLowerings();
+Lowerings ConvLowerings();
+Lowerings TransposedLowerings();
+Lowerings PoolLowerings();
+Lowerings SamplingLowerings();
+Lowerings RoiAlignLowerings();
 Lowerings ResizeLowerings();
 Lowerings AttentionLowerings();
-Lowerings MicrosoftAttentionLowerings();
+Lowerings MultiHeadLowerings();
+Lowerings GroupQueryLowerings();
+Lowerings PackedLowerings();
+Lowerings PositionBiasLowerings();
+Lowerings FusedLowerings();
 
 }  // namespace graft::onnx

@@ -1,5 +1,6 @@
 // ONNX's and ONNX Runtime's normalising ops. All compute in at least f32 and
 // round once.
+#include "graft/frontends/onnx/formula.h"
 #include "graft/frontends/onnx/norms.h"
 
 namespace graft::onnx {
@@ -129,10 +130,9 @@ Result InstanceNorm(NodeContext& c) {
                               .y);
 }
 
-Result GroupNorm(NodeContext& c) {
-  Builder& b = c.builder();
-  const Shape shape = c.shape(c.input(0));
-  const int64_t groups = c.Int("num_groups", 0);
+// `x` normalised in groups of channels, as [batch, groups, elements].
+Result NormaliseGroups(NodeContext& c, Value x, int64_t groups) {
+  const Shape shape = c.shape(x);
   if (shape.size() < 2 || groups <= 0 ||
       !c.solver().AssumeEqual(FloorDiv(shape[1], groups) * groups, shape[1])) {
     return InvalidArgument("{} groups do not divide the channels of {}", groups,
@@ -140,17 +140,56 @@ Result GroupNorm(NodeContext& c) {
   }
   const Dim each = FloorDiv(shape[1], groups) *
                    ElementCount({shape.begin() + 2, shape.end()});
-  const Value y =
-      Normalise(c, b.ReshapeTo(c.input(0), {shape[0], groups, each}),
-                Centre::kMean, {2}, c.Float("epsilon", kEpsilon))
-          .y;
+  return Normalise(c, c.builder().ReshapeTo(x, {shape[0], groups, each}),
+                   Centre::kMean, {2}, c.Float("epsilon", kEpsilon))
+      .y;
+}
+
+Result GroupNorm(NodeContext& c) {
+  Builder& b = c.builder();
+  const Shape shape = c.shape(c.input(0));
+  GRAFT_ASSIGN_OR_RETURN(
+      const Value y, NormaliseGroups(c, c.input(0), c.Int("num_groups", 0)));
   // Opset 18 has a gain for each group, and opset 21 one for each channel.
   return c.opset() < 21 ? b.ReshapeTo(ChannelAffine(c, y), shape)
                         : ChannelAffine(c, b.ReshapeTo(y, shape));
 }
 
+// ONNX Runtime's GroupNorm is this without the skip and the bias.
+Result SkipGroupNorm(NodeContext& c) {
+  const DType dtype = c.dtype(c.input(0));
+  const int64_t last = c.rank(c.input(0)) - 1;
+  const int64_t channels = c.Int("channels_last", 1) != 0 ? last : 1;
+  Formula x = Formula::WideInput(c, 0).Moved(channels, 1);
+  if (c.has(3)) {
+    Formula skip = Formula::WideInput(c, 3);
+    Shape shape = skip.shape();
+    shape.resize(last + 1, 1);
+    x = x +
+        (c.rank(skip) == 2 ? skip.Reshaped(shape) : skip.Moved(channels, 1));
+  }
+  if (c.has(4)) x = x + c.Widened(PerChannel(c, 4, x));
+  c.further_outputs() = {x.Moved(1, channels).As(dtype)};
+  GRAFT_ASSIGN_OR_RETURN(const Value groups,
+                         NormaliseGroups(c, x, c.Int("groups", 0)));
+  Formula y =
+      x.Like(Affine(c, x.Like(groups).Reshaped(x.shape()), PerChannel(c, 1, x),
+                    PerChannel(c, 2, x), x.dtype()));
+  if (c.Flag("activation")) y = y * y.Apply(Fn::kSigmoid);
+  return y.Moved(1, channels).As(dtype);
+}
+
 Result BatchNorm(NodeContext& c) {
   Builder& b = c.builder();
+  // Before opset 9, each element of an image may have statistics of its own.
+  if (c.Int("spatial", 1) == 0 && c.rank(c.input(1)) > 1) {
+    const auto wide = [&](size_t i) { return Formula::WideInput(c, i); };
+    return Affine(
+        c,
+        (wide(0) - wide(3)) *
+            InverseDeviation(b, wide(4), c.Float("epsilon", kEpsilon)),
+        c.input(1), c.input(2), c.dtype(c.input(0)));
+  }
   const Value x = c.Widened(c.input(0));
   const double epsilon = c.Float("epsilon", kEpsilon);
   const Value mean = b.CastTo(PerChannel(c, 3, x), c.dtype(x));
@@ -209,6 +248,8 @@ Lowerings NormLowerings() {
       // ONNX Runtime's own, though it is in the default domain.
       {"SimplifiedLayerNormalization", {2, LayerNorm<Centre::kZero>}},
       {"com.microsoft.EmbedLayerNormalization", {1, EmbedLayerNorm}},
+      {"com.microsoft.GroupNorm", {3, SkipGroupNorm}},
+      {"com.microsoft.SkipGroupNorm", {4, SkipGroupNorm}},
       {"com.microsoft.SkipLayerNormalization",
        {3, SkipLayerNorm<Centre::kMean>}},
       {"com.microsoft.SkipSimplifiedLayerNormalization",

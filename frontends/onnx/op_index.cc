@@ -117,9 +117,14 @@ const Lowering* FindLowering(const pb::NodeProto& node) {
     Lowerings all;
     for (const auto some :
          {ElementwiseLowerings, ActivationLowerings, LayoutLowerings,
-          IndexingLowerings, SelectionLowerings, SequenceLowerings,
-          ReductionLowerings, NormLowerings, ProductLowerings, WindowLowerings,
-          ResizeLowerings, AttentionLowerings, MicrosoftAttentionLowerings})
+          IndexingLowerings,    SelectionLowerings,  SequenceLowerings,
+          ReductionLowerings,   NormLowerings,       ProductLowerings,
+          RecurrentLowerings,   RandomLowerings,     SignalLowerings,
+          PadLowerings,         ConvLowerings,       TransposedLowerings,
+          PoolLowerings,        SamplingLowerings,   RoiAlignLowerings,
+          ResizeLowerings,      AttentionLowerings,  MultiHeadLowerings,
+          GroupQueryLowerings,  PackedLowerings,     PositionBiasLowerings,
+          FusedLowerings})
       all.merge(some());
     return all;
   }();

@@ -1,9 +1,11 @@
 """The com.microsoft ops, against ONNX Runtime on the CPU."""
 
+import re
+
 import numpy as np
-import onnxruntime
 import pytest
-from driver import floats, ints, make_model, node, supported_ops
+from against_runtime import runtime
+from driver import ROOT, floats, ints, make_model, node, supported_ops
 from onnx import TensorProto, helper
 
 BATCH, HEADS, SHARED, SIZE = 2, 4, 2, 16
@@ -11,7 +13,6 @@ WIDTH = HEADS * SIZE
 ANGLES = floats(40, SIZE // 2)
 ROTARY = {"cos": np.cos(ANGLES), "sin": np.sin(ANGLES)}
 NORM = {"gamma": floats(WIDTH), "beta": floats(2, WIDTH)[1]}
-DECLARED = set()
 
 
 def int32(*values):
@@ -19,7 +20,6 @@ def int32(*values):
 
 
 def fused(op, inputs, outputs="y", **attributes):
-    DECLARED.add(op)
     domain = "" if op == "SimplifiedLayerNormalization" else "com.microsoft"
     return node(op, inputs, outputs, domain=domain, **attributes)
 
@@ -27,17 +27,6 @@ def fused(op, inputs, outputs="y", **attributes):
 def named(names, *shape):
     """Different random tensors of one shape."""
     return dict(zip(names.split(), floats(len(names.split()), *shape), strict=True))
-
-
-def runtime(model):
-    model.ir_version = 10
-    for output in model.graph.output:
-        if output.name == "qk":
-            output.type.tensor_type.elem_type = TensorProto.FLOAT
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
-    options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 
 def one_node_model(op, values, symbolic=False):
@@ -50,7 +39,11 @@ def one_node_model(op, values, symbolic=False):
         for name, x in inputs.items()
         if symbolic and x.shape[0] == BATCH and name != "past"
     }
-    return make_model([op], inputs, weights, shapes), inputs
+    model = make_model([op], inputs, weights, shapes)
+    for output in model.graph.output:
+        if output.name == "qk":
+            output.type.tensor_type.elem_type = TensorProto.FLOAT
+    return model, inputs
 
 
 def check(graft, op, values, specified=None):
@@ -270,7 +263,7 @@ def test_group_query_attention_in_padded_chunks(graft):
             heads("GroupQueryAttention", "q,k,v,,,below,total", kv_num_heads=SHARED),
             "-5 is outside",
         ),
-        (heads(MHA, "q,q,q,,,,,,last"), "input 8 is not supported"),
+        (heads(MHA, "q,q,q,,,,,,,,last"), "input 10 is not supported"),
     ],
 )
 def test_refused(graft, op, message):
@@ -371,8 +364,12 @@ def test_generate(graft, attention, room):
         assert (report["tokens"], report["fused_sites"]) == (tokens[4:], arm == "fused")
 
 
-def test_manual_lists_the_tested_ops():
-    assert supported_ops("ONNX Runtime's ops") == DECLARED
+def test_each_op_in_the_manual_is_tested():
+    files = ("microsoft_ops", "microsoft_attention", "fused_ops")
+    tests = "".join(
+        (ROOT / f"tests/tools/test_onnx_{name}.py").read_text("utf-8") for name in files
+    )
+    assert supported_ops("ONNX Runtime's ops") <= set(re.findall(r'"(\w+)"', tests))
 
 
 def test_cache_that_may_evict_keeps_every_key(graft):

@@ -20,7 +20,7 @@ FIXED = {
         (1,): "CumSum Expand OneHot Reshape SequenceAt SequenceErase Split Squeeze "
         "SplitToSequence Tile TopK Unsqueeze ReduceL1 ReduceL2 ReduceLogSum ReduceMax "
         "ReduceLogSumExp ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare",
-        (2,): "SequenceInsert",
+        (2,): "SequenceInsert DFT Col2Im",
         (1, 2): "Dropout",
         (1, 3): "Pad",
         (0, 1, 2): "Range",
@@ -33,7 +33,7 @@ OPS = supported_ops()
 TYPES = {helper.np_dtype_to_tensor_dtype(dtype) for dtype in DTYPES.values()}
 LEFT_OUT = re.compile(
     # The answers are random.
-    r"test_training_dropout(_default)?(_mask)?"
+    r"test_training_dropout(_default)?(_mask)?|test_bernoulli.*"
     # The expansion cannot give the op's answer, in ONNX's own evaluator either.
     r"|test_logsoftmax_small_log_probability_.*_expanded.*"
     # It counts positions beyond the padding; PyTorch and ONNX Runtime do not.
