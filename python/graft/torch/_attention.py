@@ -5,9 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _kernels
-
-__all__ = ["attention"]
+from .. import _kernels
 
 
 def attention(

@@ -1,0 +1,5 @@
+"""Graft inside PyTorch."""
+
+from ._attention import attention
+
+__all__ = ["attention"]
