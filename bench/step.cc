@@ -36,7 +36,7 @@ int64_t BytesOf(const Instruction& instruction, const Program& program,
     const BufferPlan::Kind kind = program.buffers[view.buffer].kind;
     if (tables.contains(i) || kind == BufferPlan::Kind::kScratch ||
         (kind == BufferPlan::Kind::kExternal &&
-         view.buffer < StepGraph::kFirstCache))
+         view.buffer < StepGraph::kFirstNamed))
       continue;
     int64_t bytes = SizeOf(view.dtype);
     for (int axis = 0; axis < view.rank(); ++axis) {
@@ -140,7 +140,7 @@ absl::StatusOr<StepResult> MeasureStep(int gpu, const Graph& model,
       CheckGreedyTokens(model, device, timed.sequences, length));
 
   GRAFT_ASSIGN_OR_RETURN(const DecoderModel proved,
-                         DecoderModel::From(model, options));
+                         DecoderModel::From({model}, options));
   GRAFT_ASSIGN_OR_RETURN(const std::unique_ptr<StepRunner> runner,
                          StepRunner::Create(proved, device, options));
   const Program& program = runner->decode_program();

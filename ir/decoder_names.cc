@@ -3,17 +3,29 @@
 namespace graft {
 
 std::vector<CachePair> FindCachePairs(const Graph& graph) {
-  constexpr std::string_view kPast = "past_key_values.";
   std::vector<CachePair> pairs;
   for (const Value past : graph.body.parameters()) {
     const std::string& name = graph.body.node(past).name;
-    if (!name.starts_with(kPast)) continue;
-    const std::string present_name = "present." + name.substr(kPast.size());
+    if (!name.starts_with(kPastPrefix)) continue;
+    const std::string present_name = PresentName(name);
     if (const Value present = graph.FindResult(present_name); present.valid()) {
       pairs.push_back({name, present_name, past, present});
     }
   }
   return pairs;
+}
+
+std::string PresentName(std::string_view past) {
+  return std::string(kPresentPrefix).append(past.substr(kPastPrefix.size()));
+}
+
+std::string PastName(std::string_view present) {
+  return std::string(kPastPrefix).append(present.substr(kPresentPrefix.size()));
+}
+
+bool NeedsEncoder(const Graph& graph) {
+  return graph.FindParameter(kDecoderInputIds).valid() ||
+         graph.FindParameter(kEncoderStates).valid();
 }
 
 }  // namespace graft

@@ -14,6 +14,15 @@ inline constexpr std::string_view kAttentionMask = "attention_mask";
 inline constexpr std::string_view kPositionIds = "position_ids";
 inline constexpr std::string_view kCachePosition = "cache_position";
 inline constexpr std::string_view kLogits = "logits";
+inline constexpr std::string_view kPastPrefix = "past_key_values.";
+inline constexpr std::string_view kPresentPrefix = "present.";
+
+// Beside an encoder. In one graph with it, the decoder's own inputs have the
+// prefix.
+inline constexpr std::string_view kDecoderPrefix = "decoder_";
+inline constexpr std::string_view kDecoderInputIds = "decoder_input_ids";
+inline constexpr std::string_view kEncoderStates = "encoder_hidden_states";
+inline constexpr std::string_view kEncoderMask = "encoder_attention_mask";
 
 // The input `past_key_values.X` and the output `present.X`.
 struct CachePair {
@@ -24,5 +33,12 @@ struct CachePair {
 };
 
 std::vector<CachePair> FindCachePairs(const Graph& graph);
+
+// The other name of such a pair.
+std::string PresentName(std::string_view past);
+std::string PastName(std::string_view present);
+
+// Whether the graph has an encoder in it, or reads what one gives.
+bool NeedsEncoder(const Graph& graph);
 
 }  // namespace graft

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "graft/backends/fusion.h"
+#include "graft/frontends/generative_model.h"
 #include "graft/passes/pipeline.h"
 #include "graft/runtime/devices.h"
 
@@ -69,6 +70,7 @@ struct DecoderStats {
   int64_t kernel_loads = 0;
   // Whether the latest work ran each sequence on its own.
   bool ran_apart = false;
+  int encoder_fused_sites = 0;
 };
 
 // A slower way that a decoder takes, where the faster one is not proved to give
@@ -91,18 +93,33 @@ constexpr auto EnumNames(Precaution::Kind) {
 
 // The model has the Hugging Face names: input_ids and logits, and any of
 // attention_mask, position_ids, and past_key_values.* with present.*.
-// A call that fails, as on a full cache, leaves the sequences as they were. One
-// that is interrupted keeps the tokens that `on_token` has been given.
-// Not thread-safe.
+// With an encoder, the sequences are the decoder's, and follow a call of
+// Encode. A call that fails, as on a full cache, leaves the sequences as they
+// were. One that is interrupted keeps the tokens that `on_token` has been
+// given. Not thread-safe.
 class Decoder {
  public:
   static absl::StatusOr<Decoder> Create(const Graph& model,
+                                        std::shared_ptr<Device> device,
+                                        const DecoderOptions& options = {});
+  // It follows the model's generation config.
+  static absl::StatusOr<Decoder> Create(const GenerativeModel& model,
                                         std::shared_ptr<Device> device,
                                         const DecoderOptions& options = {});
 
   Decoder(Decoder&&) noexcept;
   Decoder& operator=(Decoder&&) noexcept;
   ~Decoder();
+
+  // The names of the encoder's inputs. Empty for a model without one.
+  std::vector<std::string> encoder_inputs() const;
+  // Runs the encoder on a row for each sequence, and empties the sequences.
+  // Unless they are then fed, they get the prompt of the generation config. The
+  // first call makes the plans, and so does one that outgrows them; the
+  // options' observer must last until then.
+  absl::Status Encode(const TensorMap& inputs);
+  // Likewise for input_ids, whose lengths may differ.
+  absl::Status EncodeEach(std::span<const Tokens> tokens);
 
   // Adds the same tokens to every sequence.
   absl::Status Feed(std::span<const int64_t> tokens);
@@ -129,6 +146,7 @@ class Decoder {
   // Of attention, and of a step's other fusions.
   const std::vector<Remark>& remarks() const;
   const std::vector<Remark>& fusions() const;
+  const std::vector<Remark>& encoder_remarks() const;
   // Empty for most models.
   const std::vector<Precaution>& precautions() const;
 

@@ -58,13 +58,6 @@ absl::Status CheckNoneIsConstant(const TensorMap& inputs, const Graph& model) {
   return absl::OkStatus();
 }
 
-// The model in the precision that --dtype asks for.
-absl::StatusOr<Graph> WithPrecision(Graph graph, const Arguments& arguments) {
-  return Pipeline{.precision = EnumFromName<DType>(arguments.dtype),
-                  .observer = Dumper(arguments)}
-      .Convert(std::move(graph));
-}
-
 }  // namespace
 
 absl::StatusOr<std::vector<int64_t>> ParseIntegers(const std::string& text) {
@@ -125,6 +118,12 @@ PassObserver Dumper(const Arguments& arguments) {
                phase.empty() ? "" : ", in the phase ", phase,
                Print(graph, [](const TensorMap&) { return "not written"; }));
   };
+}
+
+absl::StatusOr<Graph> WithPrecision(Graph graph, const Arguments& arguments) {
+  return Pipeline{.precision = EnumFromName<DType>(arguments.dtype),
+                  .observer = Dumper(arguments)}
+      .Convert(std::move(graph));
 }
 
 absl::StatusOr<ChosenModel> OpenChosenModel(const Arguments& arguments,

@@ -26,6 +26,7 @@ struct Arguments {
   std::optional<std::string> inputs;
   std::string output;
   std::vector<std::vector<std::string>> tokens;
+  std::vector<std::vector<std::string>> decoder_tokens;
   int64_t max_new = 32;
   std::optional<double> temperature;
   std::optional<int64_t> top_k;
@@ -72,6 +73,9 @@ absl::StatusOr<std::shared_ptr<Device>> ChosenDevice(
 
 // All but those of --no-fusion.
 Fusions ChosenFusions(const Arguments& arguments);
+
+// The model in the precision that --dtype asks for.
+absl::StatusOr<Graph> WithPrecision(Graph graph, const Arguments& arguments);
 
 // MODEL and --inputs, in the precision that --dtype asks for.
 struct ChosenModel {

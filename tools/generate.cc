@@ -6,6 +6,8 @@
 #include <bit>
 #include <chrono>
 
+#include "graft/frontends/safetensors.h"
+#include "graft/ir/decoder_names.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 #include "graft/runtime/decoder.h"
@@ -32,6 +34,10 @@ class Stopwatch {
   std::chrono::steady_clock::time_point start_ =
       std::chrono::steady_clock::now();
 };
+
+bool HasEncoder(const GenerativeModel& model) {
+  return NeedsEncoder(model.first ? *model.first : model.decoder);
+}
 
 // Kernels are compiled for a capacity, so powers of two let runs share them.
 int64_t DefaultCapacity(int64_t prompt, int64_t max_new) {
@@ -70,9 +76,10 @@ absl::Status MeasureDecoder(const Graph& model,
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<Tokens>> ParsePrompts(const Arguments& arguments) {
+absl::StatusOr<std::vector<Tokens>> ParsePrompts(
+    const std::vector<std::vector<std::string>>& flags) {
   std::vector<Tokens> prompts;
-  for (const std::vector<std::string>& words : arguments.tokens) {
+  for (const std::vector<std::string>& words : flags) {
     const std::vector<std::string> texts =
         absl::StrSplit(Join(words, ","), ';');
     for (const std::string& text : texts) {
@@ -82,7 +89,6 @@ absl::StatusOr<std::vector<Tokens>> ParsePrompts(const Arguments& arguments) {
       if (prompts.back().empty()) return InvalidArgument("the prompt is empty");
     }
   }
-  if (prompts.empty()) return InvalidArgument("the prompt is empty");
   return prompts;
 }
 
@@ -101,31 +107,105 @@ absl::StatusOr<GenerateOptions> ParseOptions(const Arguments& arguments) {
   return options;
 }
 
-absl::StatusOr<Decoder> Load(const Arguments& arguments,
-                             const std::vector<Tokens>& prompts,
-                             const std::shared_ptr<Device>& device) {
+// What the flags give the model to start from.
+struct Given {
+  std::vector<Tokens> prompts;  // The decoder's.
+  std::vector<Tokens> texts;    // An encoder's input_ids.
+  std::optional<TensorMap> inputs;
+
+  int64_t rows() const {
+    if (!texts.empty()) return std::ssize(texts);
+    for (const auto& [name, tensor] : inputs.value_or(TensorMap())) {
+      if (tensor.shape().size() > 1) return tensor.shape()[0];
+    }
+    return std::max<int64_t>(std::ssize(prompts), 1);
+  }
+};
+
+// --tokens is the model's input_ids: the encoder's, unless it has --inputs.
+absl::StatusOr<Given> ReadGiven(const Arguments& arguments,
+                                std::vector<Tokens> tokens, bool has_encoder) {
+  Given given;
+  GRAFT_ASSIGN_OR_RETURN(
+      given.prompts,
+      In("--decoder-tokens", ParsePrompts(arguments.decoder_tokens)));
+  if (!has_encoder && (arguments.inputs || !given.prompts.empty())) {
+    return InvalidArgument("{} has no encoder, so it takes only --tokens",
+                           arguments.model);
+  }
+  if (has_encoder && !arguments.inputs) {
+    given.texts = std::move(tokens);
+  } else if (!tokens.empty()) {
+    if (!given.prompts.empty()) {
+      return InvalidArgument(
+          "beside --inputs, give --tokens or --decoder-tokens, not both");
+    }
+    given.prompts = std::move(tokens);
+  }
+  if (arguments.inputs) {
+    GRAFT_ASSIGN_OR_RETURN(given.inputs, ReadSafetensors(*arguments.inputs));
+  }
+  if (given.prompts.size() == 1)
+    given.prompts.resize(std::max<int64_t>(given.rows(), 1),
+                         Tokens(given.prompts[0]));
+  return given;
+}
+
+absl::StatusOr<Decoder> MakeDecoder(const Arguments& arguments,
+                                    const GenerativeModel& model,
+                                    const Given& given,
+                                    const std::shared_ptr<Device>& device) {
   GRAFT_ASSIGN_OR_RETURN(const VerifyOptions request, ParseRequest(arguments));
-  GRAFT_ASSIGN_OR_RETURN(const ChosenModel model, ReadChosenModel(arguments));
-  const Graph& graph = model.graph;
-  const int64_t longest =
-      std::ssize(*std::ranges::max_element(prompts, {}, &Tokens::size));
+  int64_t longest = given.prompts.empty() ? std::ssize(model.config.start) : 0;
+  for (const Tokens& prompt : given.prompts)
+    longest = std::max(longest, std::ssize(prompt));
   DecoderOptions options{.arm = request.arm,
                          .capacity = arguments.capacity.value_or(
                              DefaultCapacity(longest, arguments.max_new)),
-                         .batch = std::ssize(prompts)};
+                         .batch = given.rows()};
   options.prompt_chunk = arguments.prompt_chunk.value_or(options.prompt_chunk);
   if (AsksToMeasure(options.arm)) {
+    if (model.first || HasEncoder(model)) {
+      return Unimplemented(
+          "--arm measured takes a model of one graph, without an encoder");
+    }
     GRAFT_RETURN_IF_ERROR(
-        MeasureDecoder(graph, device, longest,
+        MeasureDecoder(model.decoder, device, longest,
                        std::min(arguments.max_new, options.capacity), options));
   }
   options.fusions = ChosenFusions(arguments);
   options.observer = Dumper(arguments);
   GRAFT_ASSIGN_OR_RETURN(
       Decoder decoder,
-      In(arguments.model, Decoder::Create(graph, device, options)));
+      In(arguments.model, Decoder::Create(model, device, options)));
+  if (given.inputs) {
+    GRAFT_RETURN_IF_ERROR(decoder.Encode(*given.inputs));
+  } else if (!given.texts.empty()) {
+    GRAFT_RETURN_IF_ERROR(decoder.EncodeEach(given.texts));
+  }
   GRAFT_RETURN_IF_ERROR(CheckNamedKernels(options.arm, decoder.remarks()));
   return decoder;
+}
+
+struct Loaded {
+  Decoder decoder;  // Its encoder has run.
+  std::vector<Tokens> prompts;
+  Tokens stop;  // The generation config's.
+};
+
+absl::StatusOr<Loaded> Load(const Arguments& arguments,
+                            std::vector<Tokens> tokens,
+                            const std::shared_ptr<Device>& device) {
+  GRAFT_ASSIGN_OR_RETURN(GenerativeModel model,
+                         LoadGenerativeModel(arguments.model, [&](Graph graph) {
+                           return WithPrecision(std::move(graph), arguments);
+                         }));
+  GRAFT_ASSIGN_OR_RETURN(
+      const Given given,
+      ReadGiven(arguments, std::move(tokens), HasEncoder(model)));
+  GRAFT_ASSIGN_OR_RETURN(Decoder decoder,
+                         MakeDecoder(arguments, model, given, device));
+  return Loaded{std::move(decoder), given.prompts, model.config.stop};
 }
 
 // A line for each sequence. That of a lone sequence grows token by token.
@@ -173,9 +253,12 @@ Json Report(const Decoder& decoder, const std::vector<Tokens>& added,
             const Timings& timings) {
   Json sequences = Json::array();
   for (const Tokens& tokens : added) {
+    Tokens prompt = decoder.sequences()[sequences.size()];
+    prompt.resize(prompt.size() - tokens.size());
     const bool stopped =
         !tokens.empty() && std::ranges::count(options.stop, tokens.back()) > 0;
-    sequences.push_back({{"tokens", tokens}, {"stopped", stopped}});
+    sequences.push_back(
+        {{"tokens", tokens}, {"stopped", stopped}, {"prompt", prompt}});
   }
   Json precautions = Json::array();
   for (const Precaution& each : decoder.precautions())
@@ -193,6 +276,8 @@ Json Report(const Decoder& decoder, const std::vector<Tokens>& added,
           {"sites", decoder.remarks().size()},
           {"fused_sites", stats.decode_fused_sites},
           {"prompt_fused_sites", stats.prompt_fused_sites},
+          {"encoder_sites", decoder.encoder_remarks().size()},
+          {"encoder_fused_sites", stats.encoder_fused_sites},
           {"precautions", precautions},
           {"ran_apart", stats.ran_apart},
           {"cuda_graphs", stats.recordings},
@@ -204,20 +289,38 @@ Json Report(const Decoder& decoder, const std::vector<Tokens>& added,
           {"tokens_per_second", timings.Rate(added)}};
 }
 
+void PrintSummary(const Decoder& decoder, const std::vector<Tokens>& added,
+                  const std::string& where, const Timings& timings) {
+  for (const Precaution& precaution : decoder.precautions())
+    fmt::print(stderr, "note: {}\n", precaution.text);
+  const DecoderStats stats = decoder.stats();
+  fmt::print(stderr,
+             "{}: {} of {} sites fused; load {:.0f} ms, prompt {:.1f} ms, "
+             "{:.0f} tokens/s\n",
+             where, stats.decode_fused_sites + stats.encoder_fused_sites,
+             decoder.remarks().size() + decoder.encoder_remarks().size(),
+             timings.load_ms, timings.prompt_ms, timings.Rate(added));
+}
+
 }  // namespace
 
 absl::Status Generate(const Arguments& arguments) {
-  GRAFT_ASSIGN_OR_RETURN(const std::vector<Tokens> prompts,
-                         In("--tokens", ParsePrompts(arguments)));
-  GRAFT_ASSIGN_OR_RETURN(const GenerateOptions options,
-                         ParseOptions(arguments));
+  if (arguments.tokens.empty() && !arguments.inputs)
+    return InvalidArgument("--tokens is required, or --inputs for an encoder");
+  GRAFT_ASSIGN_OR_RETURN(const std::vector<Tokens> tokens,
+                         In("--tokens", ParsePrompts(arguments.tokens)));
+  GRAFT_ASSIGN_OR_RETURN(GenerateOptions options, ParseOptions(arguments));
   Stopwatch stopwatch;
   Timings timings;
   GRAFT_ASSIGN_OR_RETURN(const std::shared_ptr<Device> device,
                          ChosenDevice(arguments));
-  GRAFT_ASSIGN_OR_RETURN(Decoder decoder, Load(arguments, prompts, device));
+  GRAFT_ASSIGN_OR_RETURN(Loaded loaded, Load(arguments, tokens, device));
+  Decoder& decoder = loaded.decoder;
   timings.load_ms = stopwatch.Lap();
-  GRAFT_RETURN_IF_ERROR(decoder.FeedEach(prompts));
+  // Without a prompt, that of the generation config is fed.
+  GRAFT_RETURN_IF_ERROR(loaded.prompts.empty()
+                            ? decoder.Generate(0).status()
+                            : decoder.FeedEach(loaded.prompts));
   timings.prompt_ms = stopwatch.Lap();
   GRAFT_ASSIGN_OR_RETURN(
       const std::vector<Tokens> added,
@@ -226,16 +329,11 @@ absl::Status Generate(const Arguments& arguments) {
   timings.decode_ms = stopwatch.Lap();
   const std::string where = Describe(*device).ToString();
   if (arguments.json) {
+    options.stop.insert(options.stop.end(), loaded.stop.begin(),
+                        loaded.stop.end());
     PrintJson(Report(decoder, added, options, where, timings));
   } else {
-    for (const Precaution& precaution : decoder.precautions())
-      fmt::print(stderr, "note: {}\n", precaution.text);
-    fmt::print(stderr,
-               "{}: {} of {} sites fused; load {:.0f} ms, prompt {:.1f} ms, "
-               "{:.0f} tokens/s\n",
-               where, decoder.stats().decode_fused_sites,
-               decoder.remarks().size(), timings.load_ms, timings.prompt_ms,
-               timings.Rate(added));
+    PrintSummary(decoder, added, where, timings);
   }
   return absl::OkStatus();
 }

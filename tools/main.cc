@@ -120,8 +120,17 @@ class CommandLine {
            [this](const auto& words) { a_.tokens.push_back(words); },
            "A prompt's token ids, as in 5,17,42; repeat for a batch")
         ->trigger_on_parse()
-        ->type_name("IDS")
-        ->required();
+        ->type_name("IDS");
+    app->add_option("--inputs", a_.inputs,
+                    "A safetensors file with an encoder's inputs, by name");
+    app->add_option_function<std::vector<std::string>>(
+           "--decoder-tokens",
+           [this](const auto& words) { a_.decoder_tokens.push_back(words); },
+           "The prompt after an encoder (default: the generation config's)")
+        ->trigger_on_parse()
+        ->type_name("IDS");
+    app->get_option("model")->description(
+        "A .onnx or .gir file, or a folder as Optimum writes it");
     app->add_option("--max-new", a_.max_new, "The most tokens to add to each")
         ->check(CLI::Range(int64_t{0}, kMaxSymbolValue))
         ->capture_default_str();

@@ -23,6 +23,9 @@ class Binder {
     GRAFT_RETURN_IF_ERROR(BindSymbols());
     GRAFT_ASSIGN_OR_RETURN(Graph graph, SubstituteSymbols(model_, bindings_));
     graph.symbols = ranges_;
+    for (const auto& [name, range] : model_.symbols) {
+      if (!bindings_.contains(name)) graph.symbols.try_emplace(name, range);
+    }
     return BoundDecoder{std::move(graph), cache_, capacity_};
   }
 
@@ -70,6 +73,12 @@ class Binder {
           In("input " + Quote(cache.past_name), BindCache(cache, shape[1])));
     BindRows(kAttentionMask, fixed() ? capacity_ : past_ + new_);
     BindRows(kPositionIds, tokens);
+    if (const Value position = model_.FindParameter(kCachePosition);
+        position.valid() && model_.body.type(position).rank() == 1) {
+      const Dim& count = model_.body.type(position).shape[0];
+      Bind(count, tokens);
+      if (count == 1 && !caches_.empty()) ranges_[kNewSymbol].max = 1;
+    }
     ranges_[kPastSymbol].max =
         std::min(ranges_[kPastSymbol].max, capacity_ - 1);
     ranges_[kNewSymbol].max = std::min(ranges_[kNewSymbol].max, capacity_);
@@ -140,7 +149,22 @@ const Dim& BoundDecoder::tokens() const {
   return graph.body.type(graph.FindParameter(kInputIds)).shape[1];
 }
 
-bool BoundDecoder::ComputesInF16() const { return HasF16Results(graph.body); }
+absl::Status BoundDecoder::TakeOneToken() {
+  GRAFT_ASSIGN_OR_RETURN(graph, SubstituteSymbols(graph, {{kNewSymbol, 1}}));
+  graph.symbols[kNewSymbol] = {1, 1};
+  return absl::OkStatus();
+}
+
+bool ComputesInF16(const Graph& graph) { return HasF16Results(graph.body); }
+
+bool IsStepSymbol(const std::string& name) {
+  return name == kBatchSymbol || name == kPastSymbol || name == kNewSymbol ||
+         name == kLaterSymbol || name == kLastSymbol;
+}
+
+bool IsPositionInput(const std::string& name) {
+  return name == kPositionIds || name == kCachePosition;
+}
 
 absl::StatusOr<BoundDecoder> BindDecoder(const Graph& model, int64_t capacity) {
   GRAFT_RETURN_IF_ERROR(Verify(model));

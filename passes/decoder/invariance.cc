@@ -52,9 +52,14 @@ Influences OnResult(const Trace& trace, Value value) {
 
 // The logits may depend on the length, since only the last token's are read.
 // The cache serves longer sequences too.
-Influences OnResults(const Graph& graph, const Trace& trace) {
+Influences OnResults(const BoundDecoder& decoder, const Trace& trace) {
+  const Graph& graph = decoder.graph;
   Influences all = OnResult(trace, graph.FindResult(kLogits));
   all.Remove(Influence::kLater);
+  for (const std::string& name : graph.result_names) {
+    if (decoder.opens && name.starts_with(kPresentPrefix))
+      all.Add(OnResult(trace, graph.FindResult(name)));
+  }
   for (const CachePair& cache : FindCachePairs(graph)) {
     all.Add(OnResult(trace, cache.present));
     const Node& present = graph.body.node(cache.present);
@@ -112,22 +117,22 @@ bool LengthUse::IsSwitch() const {
 
 absl::StatusOr<Invariance> ProveInvariance(BoundDecoder& decoder) {
   using enum Influence;
-  BoundDecoder plain{.cache = decoder.cache, .capacity = decoder.capacity};
+  BoundDecoder plain = decoder;
   GRAFT_ASSIGN_OR_RETURN(plain.graph, WithoutRegions(decoder.graph));
   const Graph& graph = plain.graph;
   const Trace equal = dependence::TraceEqualRows(plain);
-  const Influences influences = OnResults(graph, equal);
+  const Influences influences = OnResults(plain, equal);
   Invariance result;
   if (plain.rows() != 1)
     result.rows = FirstDoubt(graph, influences, {kOtherRows});
   // Other models can be called in only one way.
-  if (plain.cache != CacheKind::kAbsent && plain.tokens() != 1)
+  if (plain.opens || (plain.cache != CacheKind::kAbsent && plain.tokens() != 1))
     result.parts = FirstDoubt(graph, influences, {kSplit, kLater, kUnwritten});
   // Padding moves the ends of calls within a sequence.
   result.padding = result.rows ? result.rows : result.parts;
   if (!result.padding && plain.rows() != 1) {
     const Influences padded =
-        OnResults(graph, dependence::TracePaddedRows(plain, equal.reads));
+        OnResults(plain, dependence::TracePaddedRows(plain, equal.reads));
     result.padding = FirstDoubt(graph, padded, {kOtherRows, kPadding});
     if (!result.padding)
       result.padding = FirstDoubt(graph, padded, {kSplit, kUnwritten});

@@ -13,9 +13,6 @@
 
 namespace graft {
 
-// The tokens of the same prompt that follow a call's own.
-inline constexpr const char* kLaterSymbol = "later";
-
 // A node that reads the length of the sequence, as LongRoPE and dynamic RoPE do
 // to choose their frequencies.
 class LengthUse {

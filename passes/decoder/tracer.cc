@@ -39,6 +39,7 @@ class Tracer {
  public:
   Tracer(const BoundDecoder& decoder, Trace start)
       : graph_(decoder.graph),
+        encoded_(decoder.encoded),
         caches_(FindCachePairs(graph_)),
         trace_(std::move(start)),
         frame_(trace_.frame) {
@@ -103,6 +104,7 @@ class Tracer {
   Description OfInput(const std::string& name, const Shape& shape) const {
     if (std::ranges::count(caches_, name, &CachePair::past_name) > 0)
       return OfCache(shape);
+    if (encoded_.contains(name)) return OfEncoded(shape);
     const bool by_row = shape.size() == 2 && shape[0] == frame_.rows;
     const bool is_mask = name == kAttentionMask && shape.size() == 2;
     const Dim columns = is_mask ? shape[1] : frame_.added;
@@ -125,6 +127,20 @@ class Tracer {
       return Element::Integer(position + frame_.Column(0) - Position(0));
     });
     return frame_.Reshaped(input, shape);
+  }
+
+  // A row's part of it is the row's own, and the same in every call.
+  Description OfEncoded(const Shape& shape) const {
+    Layout layout;
+    bool has_rows = frame_.rows == 1;
+    for (const Dim& extent : shape) {
+      const std::optional<Dim> rest =
+          has_rows ? std::nullopt : DivideExactly(extent, frame_.rows);
+      Axis& axis = layout.emplace_back(PlainAxis(rest.value_or(extent)));
+      if (rest) axis.insert(axis.begin(), {Factor::Kind::kRows, frame_.rows});
+      has_rows |= rest.has_value();
+    }
+    return frame_.Describe(layout, [&](const Case&) { return Element(); });
   }
 
   Description OfCache(const Shape& shape) const {
@@ -287,6 +303,7 @@ class Tracer {
   }
 
   const Graph& graph_;
+  const std::set<std::string>& encoded_;
   const std::vector<CachePair> caches_;
   std::map<const Node*, Seam> seams_;
   Trace trace_;

@@ -127,6 +127,8 @@ def chat(options: argparse.Namespace) -> None:
     if _pretrained.is_shape(name):
         raise Error(f"{name} is not a folder with a config.json")
     config = _pretrained.load_config(name)
+    if config.is_encoder_decoder:
+        raise Error(f"{name} has an encoder; only causal language models chat")
     tokenizer = _pretrained.load_tokenizer(name)
     text = read_prompt(options.prompt)
     if tokenizer.chat_template and not options.raw:

@@ -3,17 +3,20 @@
 import contextlib
 import operator
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _arrays, _native
+from ._arrays import Array
 from ._errors import Error
-from ._model import Arm, Model, Path, Pin, loaded, request
+from ._model import HALVES, Arm, Model, Path, Pin, encoded, request
 
 LEAST_CAPACITY = 256
+# Room for the prompt of a generation config.
+START_TOKENS = 8
 
 
 def token_ids(tokens: Iterable[int]) -> list[int]:
@@ -30,6 +33,9 @@ class Decoder:
 
     The cache holds `capacity` tokens of each. A prompt is fed in parts of
     `prompt_chunk` tokens, to bound memory. Calls from several threads take turns.
+
+    A path may be a folder as Optimum writes it, and `dtype` converts what it loads.
+    With an encoder, `encoder_inputs` is not empty, and `encode` comes first.
     """
 
     def __init__(
@@ -37,6 +43,7 @@ class Decoder:
         model: Model | Path,
         *,
         device: str = "auto",
+        dtype: Literal["f16", "bf16"] | None = None,
         capacity: int = 2048,
         batch: int = 1,
         prompt_chunk: int = 512,
@@ -46,10 +53,16 @@ class Decoder:
     ) -> None:
         if prompt_chunk < 1:
             raise Error(f"prompt_chunk {prompt_chunk} is not positive")
-        model = loaded(model)
+        if dtype is not None and (dtype not in HALVES or isinstance(model, Model)):
+            raise Error(f"dtype {dtype!r} is not f16 or bf16, for a path")
         options = request(device, arm, kernel, pins, capacity, batch)
-        with model._lock:
-            self._handle = _native.Decoder(model._handle, options, prompt_chunk)
+        if isinstance(model, Model):
+            with model._lock:
+                self._handle = _native.Decoder(model._handle, options, prompt_chunk)
+        else:
+            half = _arrays.DLPACK[HALVES[dtype]] if dtype else None
+            self._handle = _native.Decoder(encoded(model), half, options, prompt_chunk)
+        self.encoder_inputs: list[str] = self._handle.encoder_inputs()
         self._batch = batch
         self._lock = threading.RLock()
         self._busy = False
@@ -71,13 +84,33 @@ class Decoder:
         with self._alone() as handle:
             return handle.sequences()
 
-    def feed(self, *prompts: Iterable[int]) -> None:
-        """Adds a list of token ids to each sequence, or one list to all."""
+    def _for_each(self, prompts: Sequence[Iterable[int]]) -> list[list[int]]:
         lists = [token_ids(prompt) for prompt in prompts]
         if len(lists) not in (1, self._batch):
             raise Error(f"{len(lists)} prompts do not fit a batch of {self._batch}")
+        return lists * (self._batch // len(lists))
+
+    def encode(self, *texts: Iterable[int], **inputs: Array) -> None:
+        """Runs the encoder, and empties the sequences.
+
+        It takes a list of token ids for each sequence, or the encoder's inputs by
+        name. Unless the sequences are then fed, they get the generation config's
+        prompt.
+        """
+        if bool(texts) == bool(inputs):
+            raise Error("give the encoder either lists of token ids, or named inputs")
+        lists = self._for_each(texts) if texts else None
         with self._alone() as handle:
-            handle.feed(lists * (self._batch // len(lists)))
+            if lists:
+                handle.encode_tokens(lists)
+            else:
+                handle.encode(_arrays.on_host(inputs))
+
+    def feed(self, *prompts: Iterable[int]) -> None:
+        """Adds a list of token ids to each sequence, or one list to all."""
+        lists = self._for_each(prompts)
+        with self._alone() as handle:
+            handle.feed(lists)
 
     def generate(
         self,
@@ -140,16 +173,24 @@ class Decoder:
 
 def generate(
     model: Model | Path,
-    tokens: Iterable[int],
+    tokens: Iterable[int] | Mapping[str, Array],
     max_new: int = 32,
     *,
     device: str = "auto",
     arm: Arm = "auto",
     **options: Any,
 ) -> list[int]:
-    """The tokens that follow one prompt. `options` go to `Decoder.generate`."""
-    prompt = token_ids(tokens)
-    capacity = capacity_for(len(prompt) + max_new)
+    """The tokens that follow one prompt. `options` go to `Decoder.generate`.
+
+    An encoder is given `tokens`, which may also be its inputs by name.
+    """
+    prompt = [] if isinstance(tokens, Mapping) else token_ids(tokens)
+    capacity = capacity_for(max(len(prompt), START_TOKENS) + max_new)
     decoder = Decoder(model, device=device, arm=arm, capacity=capacity)
-    decoder.feed(prompt)
+    if isinstance(tokens, Mapping):
+        decoder.encode(**tokens)
+    elif decoder.encoder_inputs:
+        decoder.encode(prompt)
+    else:
+        decoder.feed(prompt)
     return decoder.generate(max_new, **options)[0]

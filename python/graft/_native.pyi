@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,9 +50,22 @@ class Session:
     def run(self, inputs: _Operands, outputs: list[str], /) -> list[_Result]: ...
 
 class Decoder:
+    @overload
     def __init__(
         self, model: Model, request: _Request, prompt_chunk: int, /
     ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        path: bytes,
+        dtype: tuple[int, int] | None,
+        request: _Request,
+        prompt_chunk: int,
+        /,
+    ) -> None: ...
+    def encoder_inputs(self) -> list[str]: ...
+    def encode(self, inputs: _Operands, /) -> None: ...
+    def encode_tokens(self, tokens: list[list[int]], /) -> None: ...
     def sequences(self) -> list[list[int]]: ...
     def feed(self, tokens: list[list[int]], /) -> None: ...
     def generate(

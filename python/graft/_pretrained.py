@@ -36,8 +36,6 @@ def load_config(name: str) -> Any:
         raise Error(f"{name} is not a folder with a config.json")
     else:
         config = without_own_code(name, transformers.AutoConfig.from_pretrained, name)
-    if config.is_encoder_decoder:
-        raise Error(f"{name} has an encoder; only causal language models serve")
     check_cache(name, config)
     return config
 
@@ -56,9 +54,20 @@ def load_tokenizer(name: str) -> Any:
     return without_own_code(name, transformers.AutoTokenizer.from_pretrained, name)
 
 
+def auto_class(config: Any) -> Any:
+    """The one that loads the model with its head for tokens."""
+    if not config.is_encoder_decoder:
+        return transformers.AutoModelForCausalLM
+    if type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING:
+        return transformers.AutoModelForSpeechSeq2Seq
+    if type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForSeq2SeqLM
+    return transformers.AutoModelForImageTextToText
+
+
 def load_model(name: str, dtype: Any, attention: str | None) -> Any:
-    auto = transformers.AutoModelForCausalLM
     config = load_config(name)
+    auto = auto_class(config)
     # A configuration may name a kernel on the Hub here, which is code too.
     settings = {"dtype": dtype, "attn_implementation": attention}
     if is_shape(name):

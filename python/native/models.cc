@@ -49,16 +49,21 @@ Handle<T> Make(Create create, void (*free)(T*), Arguments... arguments) {
   return handle;
 }
 
+template <class NameAt, class T>
+std::vector<std::string> ListNames(NameAt name_at, const T* owner) {
+  std::vector<std::string> names;
+  while (const char* name = name_at(owner, names.size()))
+    names.emplace_back(name);
+  return names;
+}
+
 struct Model {
   explicit Model(const nb::bytes& path)
       : handle(Make(graft_model_load, graft_model_free, path.c_str())) {}
 
   template <auto NameAt>
   std::vector<std::string> Names() const {
-    std::vector<std::string> names;
-    while (const char* name = NameAt(handle.get(), names.size()))
-      names.emplace_back(name);
-    return names;
+    return ListNames(NameAt, handle.get());
   }
 
   void Save(const nb::bytes& path) const {
@@ -141,7 +146,30 @@ struct Decoder {
                     model.handle.get(), Options(request, prompt_chunk).get())) {
   }
 
-  void Feed(const std::vector<Tokens>& each) const {
+  // `dtype` is a DLPack type's code and bits.
+  Decoder(const nb::bytes& path,
+          const std::optional<std::tuple<uint8_t, uint8_t>>& dtype,
+          const Request& request, int64_t prompt_chunk)
+      : batch(std::get<4>(request)), handle(nullptr, graft_decoder_free) {
+    const auto [code, bits] = dtype.value_or(std::tuple(0, 0));
+    const DLDataType half{code, bits, 1};
+    handle =
+        Make(graft_decoder_open, graft_decoder_free, path.c_str(),
+             dtype ? &half : nullptr, Options(request, prompt_chunk).get());
+  }
+
+  std::vector<std::string> EncoderInputs() const {
+    return ListNames(graft_decoder_encoder_input, handle.get());
+  }
+
+  void Encode(const Operands& operands) const {
+    const Tensors inputs(operands);
+    Call(graft_decoder_encode, handle.get(), inputs.names(), inputs.data(),
+         inputs.size());
+  }
+
+  template <auto Take>
+  void GiveEach(const std::vector<Tokens>& each) const {
     if (each.size() != batch)
       throw nb::value_error("there must be a list for each sequence");
     Tokens tokens;
@@ -150,7 +178,7 @@ struct Decoder {
       tokens.insert(tokens.end(), part.begin(), part.end());
       counts.push_back(part.size());
     }
-    Call(graft_decoder_feed, handle.get(), tokens.data(), counts.data());
+    Call(Take, handle.get(), tokens.data(), counts.data());
   }
 
   // `on_token` gets every token, and returns whether to end its sequence.
@@ -226,8 +254,15 @@ void BindModels(nb::module_& module) {
       .def("run", &Session::Run);
   nb::class_<Decoder>(module, "Decoder")
       .def(nb::init<const Model&, const Request&, int64_t>())
+      .def(nb::init<const nb::bytes&,
+                    const std::optional<std::tuple<uint8_t, uint8_t>>&,
+                    const Request&, int64_t>(),
+           nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("sequences", &Decoder::Sequences)
-      .def("feed", &Decoder::Feed)
+      .def("encoder_inputs", &Decoder::EncoderInputs)
+      .def("encode", &Decoder::Encode)
+      .def("encode_tokens", &Decoder::GiveEach<graft_decoder_encode_tokens>)
+      .def("feed", &Decoder::GiveEach<graft_decoder_feed>)
       .def("generate", &Decoder::Generate)
       .def("logits", &Decoder::Logits)
       .def("roll_back", &Decoder::RollBack)

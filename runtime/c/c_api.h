@@ -176,7 +176,26 @@ typedef struct {
 graft_status graft_decoder_create(const graft_model* model,
                                   const graft_options* options,
                                   graft_decoder** decoder);
+// Likewise from a file, or from a folder as Optimum writes it, whose generation
+// config it follows. `dtype` may be null, or as for graft_model_convert.
+graft_status graft_decoder_open(const char* path, const DLDataType* dtype,
+                                const graft_options* options,
+                                graft_decoder** decoder);
 void graft_decoder_free(graft_decoder* decoder);
+
+// Of the model's encoder. Null past the last, so at 0 for a model without one.
+const char* graft_decoder_encoder_input(const graft_decoder* decoder,
+                                        size_t index);
+// Runs the encoder on a row for each sequence, and empties the sequences.
+// Unless they are then fed, they get the prompt of the generation config.
+// Inputs are as for graft_session_run; an attention_mask may be left out.
+graft_status graft_decoder_encode(graft_decoder* decoder,
+                                  const char* const* input_names,
+                                  const DLTensor* inputs, size_t input_count);
+// Likewise for input_ids, given as to graft_decoder_feed.
+graft_status graft_decoder_encode_tokens(graft_decoder* decoder,
+                                         const int64_t* tokens,
+                                         const size_t* counts);
 
 // Adds counts[i] tokens to sequence i. `tokens` has them all, in that order.
 graft_status graft_decoder_feed(graft_decoder* decoder, const int64_t* tokens,

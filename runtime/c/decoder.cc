@@ -3,32 +3,55 @@
 
 #include <algorithm>
 
+#include "graft/ir/builder.h"
+#include "graft/passes/convert_precision.h"
 #include "graft/runtime/c/arguments.h"
 #include "graft/runtime/c/errors.h"
 #include "graft/runtime/c/tensors.h"
 
 struct graft_decoder {  // NOLINT(readability-identifier-naming)
   graft::Decoder decoder;
+  std::vector<std::string> encoder_inputs = decoder.encoder_inputs();
 };
 
 namespace graft::c {
 namespace {
 
-absl::Status CreateDecoder(const graft_model* model, const graft_options* given,
-                           graft_decoder** result) {
-  GRAFT_RETURN_IF_ERROR(ClearOutput("decoder", result));
-  GRAFT_RETURN_IF_ERROR(NotNull({{"model", model}}));
+absl::Status NewDecoder(const GenerativeModel& model,
+                        const graft_options* given, graft_decoder** result) {
   GRAFT_ASSIGN_OR_RETURN(const Options options, ReadRunOptions(given));
   GRAFT_ASSIGN_OR_RETURN(std::shared_ptr<Device> device,
                          OpenDevice(options.device));
   DecoderOptions wanted{.arm = options.arm, .batch = options.batch};
   if (options.capacity) wanted.capacity = *options.capacity;
   if (options.prompt_chunk) wanted.prompt_chunk = *options.prompt_chunk;
-  GRAFT_ASSIGN_OR_RETURN(
-      Decoder decoder,
-      Decoder::Create(model->graph, std::move(device), wanted));
+  GRAFT_ASSIGN_OR_RETURN(Decoder decoder,
+                         Decoder::Create(model, std::move(device), wanted));
   *result = new graft_decoder{std::move(decoder)};
   return absl::OkStatus();
+}
+
+absl::Status CreateDecoder(const graft_model* model, const graft_options* given,
+                           graft_decoder** result) {
+  GRAFT_RETURN_IF_ERROR(ClearOutput("decoder", result));
+  GRAFT_RETURN_IF_ERROR(NotNull({{"model", model}}));
+  return NewDecoder({model->graph}, given, result);
+}
+
+absl::Status OpenDecoder(const char* path, const DLDataType* wanted,
+                         const graft_options* given, graft_decoder** result) {
+  GRAFT_RETURN_IF_ERROR(ClearOutput("decoder", result));
+  GRAFT_RETURN_IF_ERROR(NotNull({{"path", path}}));
+  GraphConversion convert;
+  if (wanted != nullptr) {
+    GRAFT_ASSIGN_OR_RETURN(const DType dtype, FromDlpack(*wanted));
+    convert = [dtype](const Graph& graph) {
+      return ConvertPrecision(graph, dtype);
+    };
+  }
+  GRAFT_ASSIGN_OR_RETURN(const GenerativeModel model,
+                         LoadGenerativeModel(path, convert));
+  return NewDecoder(model, given, result);
 }
 
 absl::StatusOr<Tokens> ReadTokens(const char* name, const int64_t* tokens,
@@ -40,15 +63,28 @@ absl::StatusOr<Tokens> ReadTokens(const char* name, const int64_t* tokens,
   return Tokens(tokens, tokens + count);
 }
 
-absl::Status Feed(graft_decoder* handle, const int64_t* tokens,
-                  const size_t* counts) {
+// `take` is given a list for each sequence.
+absl::Status GiveEach(graft_decoder* handle, const int64_t* tokens,
+                      const size_t* counts,
+                      absl::Status (Decoder::*take)(std::span<const Tokens>)) {
   GRAFT_RETURN_IF_ERROR(NotNull({{"decoder", handle}, {"counts", counts}}));
   std::vector<Tokens> each(handle->decoder.sequences().size());
   for (Tokens& part : each) {
     GRAFT_ASSIGN_OR_RETURN(part, ReadTokens("tokens", tokens, *counts++));
     tokens += part.size();
   }
-  return handle->decoder.FeedEach(each);
+  return (handle->decoder.*take)(each);
+}
+
+absl::Status Encode(graft_decoder* handle, const char* const* names,
+                    const DLTensor* tensors, size_t count) {
+  GRAFT_RETURN_IF_ERROR(NotNull({{"decoder", handle}}));
+  // ReadInputs asks a graph only for the names that it takes.
+  Builder takes;
+  for (const std::string& name : handle->encoder_inputs) takes.Input(name, {});
+  GRAFT_ASSIGN_OR_RETURN(const TensorMap inputs,
+                         ReadInputs({takes.region()}, names, tensors, count));
+  return handle->decoder.Encode(inputs);
 }
 
 absl::StatusOr<GenerateOptions> ReadGenerateOptions(
@@ -124,11 +160,45 @@ graft_status graft_decoder_create(const graft_model* model,
       [&] { return graft::c::CreateDecoder(model, options, decoder); });
 }
 
+graft_status graft_decoder_open(const char* path, const DLDataType* dtype,
+                                const graft_options* options,
+                                graft_decoder** decoder) {
+  return Guard(
+      [&] { return graft::c::OpenDecoder(path, dtype, options, decoder); });
+}
+
 void graft_decoder_free(graft_decoder* decoder) { delete decoder; }
+
+const char* graft_decoder_encoder_input(const graft_decoder* decoder,
+                                        size_t index) {
+  return decoder != nullptr && index < decoder->encoder_inputs.size()
+             ? decoder->encoder_inputs[index].c_str()
+             : nullptr;
+}
+
+graft_status graft_decoder_encode(graft_decoder* decoder,
+                                  const char* const* input_names,
+                                  const DLTensor* inputs, size_t input_count) {
+  return Guard([&] {
+    return graft::c::Encode(decoder, input_names, inputs, input_count);
+  });
+}
+
+graft_status graft_decoder_encode_tokens(graft_decoder* decoder,
+                                         const int64_t* tokens,
+                                         const size_t* counts) {
+  return Guard([&] {
+    return graft::c::GiveEach(decoder, tokens, counts,
+                              &graft::Decoder::EncodeEach);
+  });
+}
 
 graft_status graft_decoder_feed(graft_decoder* decoder, const int64_t* tokens,
                                 const size_t* counts) {
-  return Guard([&] { return graft::c::Feed(decoder, tokens, counts); });
+  return Guard([&] {
+    return graft::c::GiveEach(decoder, tokens, counts,
+                              &graft::Decoder::FeedEach);
+  });
 }
 
 graft_status graft_decoder_generate(graft_decoder* decoder, size_t max_new,

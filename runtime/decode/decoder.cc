@@ -28,6 +28,23 @@ absl::Status CheckOptions(const DecoderOptions& options) {
   return absl::OkStatus();
 }
 
+// For each row of logits, the first of the greatest among `candidates`.
+Tokens Likeliest(const Tensor& logits, const Tokens& candidates) {
+  Tokens chosen;
+  for (int64_t row = 0; row < logits.shape()[0]; ++row) {
+    chosen.push_back(std::ranges::max(candidates, {}, [&](int64_t token) {
+      return logits.GetDouble(row * logits.shape()[1] + token);
+    }));
+  }
+  return chosen;
+}
+
+template <class T>
+const std::vector<T>& NoneOf() {
+  static const std::vector<T> kNone;
+  return kNone;
+}
+
 }  // namespace
 
 absl::Status Sampling::Check() const {
@@ -43,52 +60,81 @@ absl::Status Sampling::Check() const {
 // The history is the truth. The scheduler holds what has been computed of it.
 class Decoder::State {
  public:
-  State(std::unique_ptr<Scheduler> scheduler, int64_t batch)
-      : scheduler_(std::move(scheduler)),
-        history_{std::vector<Tokens>(batch), std::vector<int64_t>(batch)} {}
+  State(DecoderModel model, std::shared_ptr<Device> device,
+        DecoderOptions options)
+      : model_(std::move(model)),
+        device_(std::move(device)),
+        options_(std::move(options)),
+        history_{std::vector<Tokens>(options_.batch),
+                 std::vector<int64_t>(options_.batch)} {}
+
+  // An encoder's sizes are not known before its first request.
+  absl::Status Prepare() {
+    if (model_.encoder) return absl::OkStatus();
+    GRAFT_ASSIGN_OR_RETURN(scheduler_,
+                           Scheduler::Create(model_, device_, options_));
+    return absl::OkStatus();
+  }
+
+  absl::Status Encode(const TensorMap& inputs) {
+    GRAFT_RETURN_IF_ERROR(CheckIdle());
+    GRAFT_RETURN_IF_ERROR(CheckEncoder());
+    GRAFT_ASSIGN_OR_RETURN(
+        Request request, Request::For(*model_.encoder, inputs, options_.batch));
+    if (scheduler_ == nullptr || !scheduler_->model().Takes(request.sizes)) {
+      // The plans still have to serve the sequences, should this call fail.
+      SymbolValues sizes = request.sizes;
+      for (auto& [name, size] : sizes) {
+        if (history_.request)
+          size = std::max(size, history_.request->sizes.at(name));
+      }
+      GRAFT_ASSIGN_OR_RETURN(
+          scheduler_,
+          Scheduler::Create(model_.SizedFor(sizes), device_, options_));
+      options_.observer = nullptr;
+    }
+    History next{std::vector<Tokens>(options_.batch),
+                 std::vector<int64_t>(options_.batch),
+                 std::make_shared<Request>(std::move(request))};
+    GRAFT_RETURN_IF_ERROR(scheduler_->Encode(next));
+    history_ = std::move(next);
+    return absl::OkStatus();
+  }
+
+  absl::Status EncodeEach(std::span<const Tokens> tokens) {
+    GRAFT_RETURN_IF_ERROR(CheckEncoder());
+    GRAFT_RETURN_IF_ERROR(CheckBatch(tokens));
+    GRAFT_ASSIGN_OR_RETURN(
+        const TensorMap inputs,
+        PadTokens(*model_.encoder, tokens, model_.config.pad));
+    return Encode(inputs);
+  }
 
   absl::Status Feed(std::span<const Tokens> tokens) {
-    if (tokens.size() != sequences_.size()) {
-      return InvalidArgument("got tokens for {} sequences; the batch has {}",
-                             tokens.size(), sequences_.size());
-    }
+    GRAFT_RETURN_IF_ERROR(CheckBatch(tokens));
     if (std::ranges::all_of(tokens, &Tokens::empty))
       return InvalidArgument("there are no tokens to feed");
-    for (size_t row = 0; row < tokens.size(); ++row) {
-      if (tokens[row].empty() && sequences_[row].empty())
-        return InvalidArgument("there are no tokens for sequence {}", row);
-      GRAFT_RETURN_IF_ERROR(CheckTokens("token", tokens[row]));
-      GRAFT_RETURN_IF_ERROR(
-          CheckRoom(std::ssize(sequences_[row]), std::ssize(tokens[row]), 0));
-    }
-    return Extend([&] {
-      for (size_t row = 0; row < tokens.size(); ++row) {
-        if (tokens[row].empty()) continue;
-        sequences_[row].insert(sequences_[row].end(), tokens[row].begin(),
-                               tokens[row].end());
-        history_.fed[row] = std::ssize(sequences_[row]);
-      }
-      return scheduler_->CatchUp(history_);
-    });
+    return Extend([&] { return Append(tokens); });
   }
 
   absl::StatusOr<std::vector<Tokens>> Generate(int64_t count,
                                                const GenerateOptions& options) {
     if (count < 0) return InvalidArgument("cannot generate {} tokens", count);
     GRAFT_RETURN_IF_ERROR(options.sampling.Check());
-    GRAFT_RETURN_IF_ERROR(CheckTokens("stop token", options.stop));
-    GRAFT_RETURN_IF_ERROR(CheckFed());
-    std::vector<Tokens> added(sequences_.size());
-    if (count == 0) return added;
-    GRAFT_RETURN_IF_ERROR(CheckRoom(Longest(sequences_), count, 1));
-    const std::vector<size_t> lengths = Lengths();
+    std::vector<size_t> lengths;
     absl::Status status;
-    GRAFT_RETURN_IF_ERROR(Extend([&] {
+    GRAFT_RETURN_IF_ERROR(Extend([&]() -> absl::Status {
+      GRAFT_RETURN_IF_ERROR(CheckTokens("stop token", options.stop));
+      GRAFT_RETURN_IF_ERROR(Start());
+      lengths = Lengths();
+      if (count == 0) return absl::OkStatus();
+      GRAFT_RETURN_IF_ERROR(CheckRoom(Longest(sequences_), count, 1));
       status = GenerateTokens(*scheduler_, history_, count, options);
       const bool heard = absl::IsCancelled(status) && options.on_token;
       return heard ? absl::OkStatus() : status;
     }));
     GRAFT_RETURN_IF_ERROR(status);
+    std::vector<Tokens> added(sequences_.size());
     for (size_t row = 0; row < added.size(); ++row)
       added[row].assign(sequences_[row].begin() + lengths[row],
                         sequences_[row].end());
@@ -96,10 +142,11 @@ class Decoder::State {
   }
 
   absl::StatusOr<Tensor> Logits() {
-    GRAFT_RETURN_IF_ERROR(CheckFed());
-    GRAFT_RETURN_IF_ERROR(CheckRoom(Longest(sequences_) - 1, 1, 0));
-    GRAFT_RETURN_IF_ERROR(
-        Extend([&] { return scheduler_->CatchUp(history_); }));
+    GRAFT_RETURN_IF_ERROR(Extend([&]() -> absl::Status {
+      GRAFT_RETURN_IF_ERROR(Start());
+      GRAFT_RETURN_IF_ERROR(CheckRoom(Longest(sequences_) - 1, 1, 0));
+      return scheduler_->CatchUp(history_);
+    }));
     return scheduler_->ReadLogits();
   }
 
@@ -114,19 +161,65 @@ class Decoder::State {
     }
     sequences_[row].resize(length);
     history_.fed[row] = std::min(history_.fed[row], length);
-    scheduler_->Cut(row, length);
+    if (scheduler_ != nullptr) scheduler_->Cut(row, length);
     return absl::OkStatus();
   }
 
   const std::vector<Tokens>& sequences() const { return sequences_; }
-  const Scheduler& scheduler() const { return *scheduler_; }
+  const DecoderModel& model() const { return model_; }
+  // Null before an encoder's first request.
+  const Scheduler* scheduler() const { return scheduler_.get(); }
 
  private:
+  absl::Status Append(std::span<const Tokens> tokens) {
+    for (size_t row = 0; row < tokens.size(); ++row) {
+      Tokens& sequence = sequences_[row];
+      if (tokens[row].empty() && sequence.empty())
+        return InvalidArgument("there are no tokens for sequence {}", row);
+      GRAFT_RETURN_IF_ERROR(CheckTokens("token", tokens[row]));
+      GRAFT_RETURN_IF_ERROR(
+          CheckRoom(std::ssize(sequence), std::ssize(tokens[row]), 0));
+      if (tokens[row].empty()) continue;
+      sequence.insert(sequence.end(), tokens[row].begin(), tokens[row].end());
+      history_.fed[row] = std::ssize(sequence);
+    }
+    return scheduler_->CatchUp(history_);
+  }
+
+  // Gives empty sequences the prompt of the generation config.
+  absl::Status Start() {
+    if (!model_.encoder || !std::ranges::all_of(sequences_, &Tokens::empty))
+      return CheckFed();
+    if (model_.config.start.empty()) {
+      return absl::FailedPreconditionError(
+          "the decoder needs a prompt: none was given, and no generation "
+          "config has a decoder_start_token_id");
+    }
+    std::vector<Tokens> waiting(sequences_.size());
+    for (const Tokens& candidates : model_.config.start) {
+      GRAFT_RETURN_IF_ERROR(CheckTokens("start token", candidates));
+      Tokens chosen(waiting.size(), candidates.at(0));
+      if (candidates.size() > 1) {
+        GRAFT_RETURN_IF_ERROR(Append(waiting));
+        waiting.assign(waiting.size(), {});
+        GRAFT_ASSIGN_OR_RETURN(const Tensor logits, scheduler_->ReadLogits());
+        chosen = Likeliest(logits, candidates);
+      }
+      for (size_t row = 0; row < waiting.size(); ++row)
+        waiting[row].push_back(chosen[row]);
+    }
+    return Append(waiting);
+  }
+
   // Runs `work`, which may add to the sequences, and takes that back if it
   // fails or a callback throws.
   template <class Work>
   absl::Status Extend(Work work) {
     GRAFT_RETURN_IF_ERROR(CheckIdle());
+    if (model_.encoder && history_.request == nullptr) {
+      return absl::FailedPreconditionError(
+          "the model has an encoder; encode its inputs first");
+    }
     const std::vector<size_t> lengths = Lengths();
     const std::vector<int64_t> fed = history_.fed;
     bool done = false;
@@ -153,6 +246,18 @@ class Decoder::State {
     return busy_ ? absl::FailedPreconditionError(
                        "a callback cannot change the decoder that calls it")
                  : absl::OkStatus();
+  }
+
+  absl::Status CheckEncoder() const {
+    return model_.encoder
+               ? absl::OkStatus()
+               : absl::FailedPreconditionError("the model has no encoder");
+  }
+
+  absl::Status CheckBatch(std::span<const Tokens> tokens) const {
+    if (tokens.size() == sequences_.size()) return absl::OkStatus();
+    return InvalidArgument("got tokens for {} sequences; the batch has {}",
+                           tokens.size(), sequences_.size());
   }
 
   absl::Status CheckFed() const {
@@ -182,6 +287,9 @@ class Decoder::State {
         length, capacity);
   }
 
+  const DecoderModel model_;
+  const std::shared_ptr<Device> device_;
+  DecoderOptions options_;
   std::unique_ptr<Scheduler> scheduler_;
   History history_;
   std::vector<Tokens>& sequences_ = history_.sequences;
@@ -196,10 +304,36 @@ Decoder::~Decoder() = default;
 absl::StatusOr<Decoder> Decoder::Create(const Graph& model,
                                         std::shared_ptr<Device> device,
                                         const DecoderOptions& options) {
+  return Create(GenerativeModel{model}, std::move(device), options);
+}
+
+absl::StatusOr<Decoder> Decoder::Create(const GenerativeModel& model,
+                                        std::shared_ptr<Device> device,
+                                        const DecoderOptions& options) {
   GRAFT_RETURN_IF_ERROR(CheckOptions(options));
-  GRAFT_ASSIGN_OR_RETURN(std::unique_ptr<Scheduler> scheduler,
-                         Scheduler::Create(model, std::move(device), options));
-  return Decoder(std::make_unique<State>(std::move(scheduler), options.batch));
+  GRAFT_ASSIGN_OR_RETURN(DecoderModel proved,
+                         DecoderModel::From(model, options));
+  auto state =
+      std::make_unique<State>(std::move(proved), std::move(device), options);
+  GRAFT_RETURN_IF_ERROR(state->Prepare());
+  return Decoder(std::move(state));
+}
+
+std::vector<std::string> Decoder::encoder_inputs() const {
+  std::vector<std::string> names;
+  if (const std::optional<Graph>& encoder = state_->model().encoder) {
+    for (const Value input : encoder->body.parameters())
+      names.push_back(encoder->body.node(input).name);
+  }
+  return names;
+}
+
+absl::Status Decoder::Encode(const TensorMap& inputs) {
+  return state_->Encode(inputs);
+}
+
+absl::Status Decoder::EncodeEach(std::span<const Tokens> tokens) {
+  return state_->EncodeEach(tokens);
 }
 
 absl::Status Decoder::Feed(std::span<const int64_t> tokens) {
@@ -232,18 +366,31 @@ const std::vector<Tokens>& Decoder::sequences() const {
   return state_->sequences();
 }
 
-DecoderStats Decoder::stats() const { return state_->scheduler().stats(); }
+DecoderStats Decoder::stats() const {
+  const Scheduler* scheduler = state_->scheduler();
+  return scheduler != nullptr ? scheduler->stats() : DecoderStats();
+}
 
 const std::vector<Remark>& Decoder::remarks() const {
-  return state_->scheduler().remarks();
+  const Scheduler* scheduler = state_->scheduler();
+  return scheduler != nullptr ? scheduler->remarks() : NoneOf<Remark>();
 }
 
 const std::vector<Remark>& Decoder::fusions() const {
-  return state_->scheduler().fusions();
+  const Scheduler* scheduler = state_->scheduler();
+  return scheduler != nullptr ? scheduler->fusions() : NoneOf<Remark>();
+}
+
+const std::vector<Remark>& Decoder::encoder_remarks() const {
+  const Scheduler* scheduler = state_->scheduler();
+  return scheduler != nullptr && scheduler->encoder() != nullptr
+             ? scheduler->encoder()->remarks()
+             : NoneOf<Remark>();
 }
 
 const std::vector<Precaution>& Decoder::precautions() const {
-  return state_->scheduler().precautions();
+  const Scheduler* scheduler = state_->scheduler();
+  return scheduler != nullptr ? scheduler->precautions() : NoneOf<Precaution>();
 }
 
 }  // namespace graft

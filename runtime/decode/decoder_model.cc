@@ -1,23 +1,96 @@
 #include "graft/runtime/decode/decoder_model.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "graft/ir/decoder_names.h"
 #include "graft/ir/support/status.h"
+#include "graft/passes/decoder/linking.h"
 
 namespace graft {
+namespace {
 
-absl::StatusOr<DecoderModel> DecoderModel::From(const Graph& graph,
-                                                const DecoderOptions& options) {
-  DecoderModel model;
-  GRAFT_ASSIGN_OR_RETURN(model.bound, BindDecoder(graph, options.capacity));
+// Most texts then share one set of plans.
+constexpr uint64_t kLeastRequestSize = 128;
+
+absl::StatusOr<BoundDecoder> BindPart(const Graph& graph,
+                                      const LinkedModel& linked,
+                                      int64_t capacity, int64_t batch) {
+  GRAFT_ASSIGN_OR_RETURN(BoundDecoder bound, BindDecoder(graph, capacity));
   const Type& ids = graph.body.type(graph.FindParameter(kInputIds));
-  if (!ids.shape[0].Bounds(graph.symbols).Contains(options.batch)) {
+  if (!ids.shape[0].Bounds(graph.symbols).Contains(batch)) {
     return InvalidArgument("{} is {}, which does not take a batch of {}",
-                           kInputIds, ids.ToString(), options.batch);
+                           kInputIds, ids.ToString(), batch);
   }
-  GRAFT_ASSIGN_OR_RETURN(model.invariance, ProveInvariance(model.bound));
+  if (linked.encoder) {
+    const std::vector<std::string>& names = linked.encoder->result_names;
+    bound.encoded = {names.begin(), names.end()};
+  }
+  return bound;
+}
+
+// Beside a graph for the first call, the other was often traced for one new
+// token, and has no causal mask. It gets more only if that is proved harmless.
+absl::StatusOr<Invariance> ProveBoth(BoundDecoder& first, BoundDecoder& later) {
+  GRAFT_ASSIGN_OR_RETURN(const Invariance opening, ProveInvariance(first));
+  BoundDecoder tried = later;
+  GRAFT_ASSIGN_OR_RETURN(Invariance proved, ProveInvariance(tried));
+  if (opening.parts || proved.parts) {
+    GRAFT_RETURN_IF_ERROR(later.TakeOneToken());
+    GRAFT_ASSIGN_OR_RETURN(proved, ProveInvariance(later));
+  } else {
+    later = std::move(tried);
+  }
+  if (opening.rows) proved.rows = opening.rows;
+  if (opening.padding) proved.padding = opening.padding;
+  proved.parts = opening.parts;
+  if (!proved.positions) proved.positions = opening.positions;
+  return proved;
+}
+
+}  // namespace
+
+absl::StatusOr<DecoderModel> DecoderModel::From(const GenerativeModel& given,
+                                                const DecoderOptions& options) {
+  GRAFT_ASSIGN_OR_RETURN(
+      const LinkedModel linked,
+      LinkModel({given.decoder, given.first, given.encoder}));
+  DecoderModel model{.encoder = linked.encoder, .config = given.config};
+  GRAFT_ASSIGN_OR_RETURN(
+      model.bound,
+      BindPart(linked.decoder, linked, options.capacity, options.batch));
+  model.may_overflow = ComputesInF16(linked.decoder) ||
+                       (linked.encoder && ComputesInF16(*linked.encoder));
+  if (!linked.first || model.bound.cache == CacheKind::kAbsent) {
+    GRAFT_ASSIGN_OR_RETURN(model.invariance, ProveInvariance(model.bound));
+    return model;
+  }
+  GRAFT_ASSIGN_OR_RETURN(
+      BoundDecoder first,
+      BindPart(*linked.first, linked, model.capacity(), options.batch));
+  first.opens = true;
+  GRAFT_ASSIGN_OR_RETURN(model.invariance, ProveBoth(first, model.bound));
+  model.first = std::move(first);
   return model;
+}
+
+DecoderModel DecoderModel::SizedFor(const SymbolValues& sizes) const {
+  DecoderModel sized = *this;
+  for (const auto& [name, size] : sizes) {
+    Range range = Dim::Symbol(name).Bounds(encoder->symbols);
+    const uint64_t room =
+        std::max(std::bit_ceil(static_cast<uint64_t>(size)), kLeastRequestSize);
+    range = {std::clamp<int64_t>(1, range.min, size),
+             std::min(range.max, static_cast<int64_t>(room))};
+    sized.encoder->symbols[name] = range;
+    sized.bound.graph.symbols[name] = range;
+    if (sized.first) sized.first->graph.symbols[name] = range;
+  }
+  return sized;
+}
+
+bool DecoderModel::Takes(const SymbolValues& sizes) const {
+  return Fits(sizes, encoder->symbols);
 }
 
 bool DecoderModel::IsSteady(const Range& lengths) const {
@@ -43,7 +116,7 @@ absl::Status DecoderModel::CheckPositions(int64_t length) const {
 absl::Status DecoderModel::BadLogits(size_t sequence, size_t length) const {
   return InvalidArgument(
       "after {} tokens of sequence {}, {}", length, sequence,
-      bound.ComputesInF16()
+      may_overflow
           ? "the logits are not finite: the model overflows f16, whose "
             "greatest value is 65504; run it in bf16 or f32"
           : "every logit is NaN or -inf");

@@ -1,4 +1,4 @@
-// A decoder's graph, with what is proved of it.
+// A decoder's graphs, with what is proved of them.
 #pragma once
 
 #include "graft/passes/decoder/invariance.h"
@@ -8,11 +8,21 @@ namespace graft {
 
 struct DecoderModel {
   BoundDecoder bound;
-  Invariance invariance;
+  // For a sequence's first call, if the model has a graph for that.
+  std::optional<BoundDecoder> first;
+  std::optional<Graph> encoder;
+  GenerationConfig config;
+  Invariance invariance;      // Of both decoders together.
+  bool may_overflow = false;  // Some part computes in f16.
 
   // Fails unless the model takes `options.batch` rows.
-  static absl::StatusOr<DecoderModel> From(const Graph& graph,
+  static absl::StatusOr<DecoderModel> From(const GenerativeModel& given,
                                            const DecoderOptions& options);
+
+  // The same, for a request of these sizes, and for others up to the next
+  // powers of two.
+  DecoderModel SizedFor(const SymbolValues& sizes) const;
+  bool Takes(const SymbolValues& sizes) const;
 
   int64_t capacity() const { return bound.capacity; }
   // Whether a token's cache entries are the same whichever of these lengths the

@@ -18,8 +18,20 @@ bool MayEndEarly(const GenerateOptions& options) {
 struct Call {
   const DecoderModel& model;
   const GenerateOptions& options;
+  const std::vector<int64_t>& fed;
   std::vector<Tokens>& sequences;
   std::vector<bool> ended;
+
+  bool Stops(int64_t token) const {
+    return std::ranges::count(options.stop, token) > 0;
+  }
+
+  void Deliver(size_t sequence, int64_t token) {
+    sequences[sequence].push_back(token);
+    const bool wanted = !options.on_token ||
+                        options.on_token(static_cast<int64_t>(sequence), token);
+    ended[sequence] = !wanted || Stops(token);
+  }
 };
 
 // Steps of one table, which the device runs one after another. A row that has
@@ -37,6 +49,10 @@ class Stretch {
     absl::Cleanup settle = [&] { runner_.End(table_.rows).IgnoreError(); };
     GRAFT_RETURN_IF_ERROR(runner_.Begin(
         table_.rows, table_.prompt, call_.options.sampling, table_.sources));
+    std::vector<std::vector<Bar>> bars;
+    for (const size_t source : table_.sources)
+      bars.push_back(BarsAfter(call_.model.config, call_.fed[source]));
+    GRAFT_RETURN_IF_ERROR(runner_.SetBars(std::move(bars)));
     GRAFT_RETURN_IF_ERROR(MayEndEarly(call_.options) || !runner_.runs_behind()
                               ? Stream()
                               : RunThrough());
@@ -65,7 +81,7 @@ class Stretch {
       GRAFT_RETURN_IF_ERROR(QueueThrough(column));
       GRAFT_RETURN_IF_ERROR(runner_.Await(column, tokens));
       GRAFT_RETURN_IF_ERROR(Take(tokens));
-      if (AnyHeard([&](size_t row) { return !Stops(tokens[row]); }))
+      if (AnyHeard([&](size_t row) { return !call_.Stops(tokens[row]); }))
         GRAFT_RETURN_IF_ERROR(QueueThrough(column + runner_.lookahead()));
       Deliver(tokens);
       more = AnyHeard([](size_t) { return true; });
@@ -98,19 +114,9 @@ class Stretch {
   }
 
   void Deliver(std::span<const int64_t> column) {
-    const auto& on_token = call_.options.on_token;
     for (size_t row = 0; row < column.size(); ++row) {
-      if (!IsHeard(row)) continue;
-      const size_t sequence = table_.sources[row];
-      call_.sequences[sequence].push_back(column[row]);
-      const bool wanted =
-          !on_token || on_token(static_cast<int64_t>(sequence), column[row]);
-      call_.ended[sequence] = !wanted || Stops(column[row]);
+      if (IsHeard(row)) call_.Deliver(table_.sources[row], column[row]);
     }
-  }
-
-  bool Stops(int64_t token) const {
-    return std::ranges::count(call_.options.stop, token) > 0;
   }
 
   bool IsHeard(size_t row) const {
@@ -133,41 +139,63 @@ class Stretch {
   int64_t queued_ = first_;
 };
 
-}  // namespace
-
-absl::Status GenerateTokens(Scheduler& scheduler, History& history,
-                            int64_t count, const GenerateOptions& options) {
-  std::vector<Tokens>& sequences = history.sequences;
-  if (!MayEndEarly(options)) {
-    GRAFT_RETURN_IF_ERROR(
-        scheduler.model().CheckPositions(Longest(sequences) + count - 1));
-  }
-  Call call{scheduler.model(), options, sequences,
-            std::vector<bool>(sequences.size())};
-  std::vector<size_t> live(sequences.size());
+// Picks tokens until each sequence has ended, or has the length in `ends`.
+absl::Status PickTokens(Scheduler& scheduler, History& history, Call& call,
+                        const std::vector<int64_t>& ends) {
+  const auto left = [&](size_t i) {
+    return call.ended[i] ? 0 : ends[i] - std::ssize(history.sequences[i]);
+  };
+  const auto is_done = [&](size_t i) { return left(i) == 0; };
+  std::vector<size_t> live(ends.size());
   std::iota(live.begin(), live.end(), 0);
-  std::vector<int64_t> ends;
-  ends.reserve(sequences.size());
-  for (const Tokens& tokens : sequences)
-    ends.push_back(std::ssize(tokens) + count);
+  std::erase_if(live, is_done);
   while (!live.empty()) {
-    int64_t steps = ends[live[0]] - std::ssize(sequences[live[0]]);
-    if (steps == 0) break;
+    int64_t steps = left(std::ranges::min(live, {}, left));
     GRAFT_ASSIGN_OR_RETURN(const std::vector<Table*> tables,
                            scheduler.Seat(history, live));
     // The callback hears the sequences in turn, however they are seated.
-    if (tables.size() > 1 && options.on_token) steps = 1;
+    if (tables.size() > 1 && call.options.on_token) steps = 1;
     for (const Table* table : tables) steps = scheduler.Reach(*table, steps);
     absl::Status status;
     for (size_t i = 0; i < tables.size() && status.ok(); ++i)
       status = Stretch(call, *tables[i], steps).Run();
     const bool fewer =
-        std::erase_if(live, [&](size_t i) { return call.ended[i]; }) > 0;
+        std::ranges::any_of(live, [&](size_t i) { return call.ended[i]; });
+    std::erase_if(live, is_done);
     // A bad index may be that of a row that has ended. If not, it comes again.
     const bool retry =
         fewer && tables.size() == 1 &&
         (absl::IsInvalidArgument(status) || absl::IsOutOfRange(status));
     if (!retry) GRAFT_RETURN_IF_ERROR(status);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status GenerateTokens(Scheduler& scheduler, History& history,
+                            int64_t count, GenerateOptions options) {
+  const GenerationConfig& config = scheduler.model().config;
+  options.stop.insert(options.stop.end(), config.stop.begin(),
+                      config.stop.end());
+  std::vector<Tokens>& sequences = history.sequences;
+  const int64_t picked = config.forced_last ? count - 1 : count;
+  if (!MayEndEarly(options)) {
+    GRAFT_RETURN_IF_ERROR(
+        scheduler.model().CheckPositions(Longest(sequences) + picked - 1));
+  }
+  Call call{scheduler.model(), options, history.fed, sequences,
+            std::vector<bool>(sequences.size())};
+  std::vector<int64_t> ends;
+  for (size_t i = 0; i < sequences.size(); ++i) {
+    ends.push_back(std::ssize(sequences[i]) + picked);
+    if (config.forced_first && sequences[i].size() == 1 && picked > 0)
+      call.Deliver(i, *config.forced_first);
+  }
+  GRAFT_RETURN_IF_ERROR(PickTokens(scheduler, history, call, ends));
+  for (size_t i = 0; i < sequences.size(); ++i) {
+    if (config.forced_last && !call.ended[i])
+      call.Deliver(i, *config.forced_last);
   }
   return absl::OkStatus();
 }

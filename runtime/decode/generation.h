@@ -5,9 +5,9 @@
 
 namespace graft {
 
-// Adds up to `count` tokens to each sequence, each just before `on_token` is
-// given it. Those that were added stay after a failure.
+// Adds from 1 to `count` tokens to each sequence, each just before `on_token`
+// is given it. Those that were added stay after a failure.
 absl::Status GenerateTokens(Scheduler& scheduler, History& history,
-                            int64_t count, const GenerateOptions& options);
+                            int64_t count, GenerateOptions options);
 
 }  // namespace graft

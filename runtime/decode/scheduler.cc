@@ -39,10 +39,8 @@ Scheduler::Scheduler(DecoderModel model, std::shared_ptr<Device> device,
       options_(std::move(options)) {}
 
 absl::StatusOr<std::unique_ptr<Scheduler>> Scheduler::Create(
-    const Graph& graph, std::shared_ptr<Device> device,
+    DecoderModel model, std::shared_ptr<Device> device,
     const DecoderOptions& options) {
-  GRAFT_ASSIGN_OR_RETURN(DecoderModel model,
-                         DecoderModel::From(graph, options));
   std::unique_ptr<Scheduler> scheduler(
       new Scheduler(std::move(model), std::move(device), options));
   if (options.batch > 1 && scheduler->model_.invariance.rows) {
@@ -53,6 +51,7 @@ absl::StatusOr<std::unique_ptr<Scheduler>> Scheduler::Create(
   }
   // What it refers to need not outlive this call.
   scheduler->options_.observer = nullptr;
+  KeepVocabulary(scheduler->model_.config, scheduler->vocabulary());
   scheduler->ListPrecautions();
   scheduler->counts_at_start_ = scheduler->device_->counts();
   return scheduler;
@@ -78,6 +77,26 @@ absl::Status Scheduler::MakeOwnTables() {
     std::fill(table.repeats.begin() + 1, table.repeats.end(), true);
     own_.push_back(std::move(table));
   }
+  return absl::OkStatus();
+}
+
+absl::Status Scheduler::EncodeAt(Table& table, const History& history) const {
+  if (table.request == history.request) return absl::OkStatus();
+  table.request = nullptr;
+  for (Tokens& row : table.rows) row.clear();
+  const Request& all = *history.request;
+  GRAFT_RETURN_IF_ERROR(
+      table.runner->Encode(shared_ && &table == &*shared_
+                               ? all
+                               : all.Row(*model_.encoder, &table - own_.data(),
+                                         std::ssize(table.rows))));
+  table.request = history.request;
+  return absl::OkStatus();
+}
+
+absl::Status Scheduler::Encode(const History& history) {
+  if (shared_) return EncodeAt(*shared_, history);
+  for (Table& table : own_) GRAFT_RETURN_IF_ERROR(EncodeAt(table, history));
   return absl::OkStatus();
 }
 
@@ -139,6 +158,7 @@ absl::StatusOr<std::vector<Table*>> Scheduler::Seat(
            (!alike && (shared_->runner->no_padding() || !model_.IsSteady(all)));
   if (!apart_) {
     Table& table = *shared_;
+    GRAFT_RETURN_IF_ERROR(EncodeAt(table, history));
     for (size_t row = 0; row < table.rows.size(); ++row) {
       table.repeats[row] = !std::ranges::binary_search(wanted, row);
       Fill(table, row, history, table.repeats[row] ? wanted[0] : row);
@@ -151,6 +171,7 @@ absl::StatusOr<std::vector<Table*>> Scheduler::Seat(
   std::vector<Table*> tables;
   for (const size_t i : wanted) {
     Table& table = *tables.emplace_back(&own_[i]);
+    GRAFT_RETURN_IF_ERROR(EncodeAt(table, history));
     for (size_t row = 0; row < table.rows.size(); ++row)
       Fill(table, row, history, i);
     table.prompt = PromptOf(history, i);
@@ -182,7 +203,6 @@ absl::Status Scheduler::CatchUp(const History& history) {
 absl::StatusOr<Tensor> Scheduler::ReadLogits() const {
   const int64_t width = vocabulary();
   Tensor all(DType::kF32, {options_.batch, width});
-  const bool may_overflow = model_.bound.ComputesInF16();
   for (const Table& table :
        apart_ ? std::span(own_) : std::span(&*shared_, 1)) {
     GRAFT_ASSIGN_OR_RETURN(const Tensor logits, table.runner->ReadLogits());
@@ -191,7 +211,7 @@ absl::StatusOr<Tensor> Scheduler::ReadLogits() const {
       const std::span own(
           static_cast<const float*>(logits.data()) + row * width, width);
       const size_t source = table.sources[row];
-      if (may_overflow && std::ranges::any_of(own, IsOverflow))
+      if (model_.may_overflow && std::ranges::any_of(own, IsOverflow))
         return model_.BadLogits(source, table.rows[row].size());
       std::ranges::copy(
           own, static_cast<float*>(all.mutable_data()) + source * width);

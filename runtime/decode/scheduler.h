@@ -10,6 +10,7 @@ namespace graft {
 struct History {
   std::vector<Tokens> sequences;
   std::vector<int64_t> fed;  // The length of each at the end of its last Feed.
+  std::shared_ptr<const Request> request;  // The encoder's, if there is one.
 };
 
 // Sequences that run together.
@@ -20,6 +21,7 @@ struct Table {
   // another, so that it asks nothing more of the model.
   std::vector<size_t> sources;
   std::vector<bool> repeats;
+  std::shared_ptr<const Request> request;  // What the runner has encoded.
 
   int64_t prompt = 0;  // In columns.
   // The shortest of the prompts, if they or the lengths differ.
@@ -29,9 +31,11 @@ struct Table {
 class Scheduler {
  public:
   static absl::StatusOr<std::unique_ptr<Scheduler>> Create(
-      const Graph& graph, std::shared_ptr<Device> device,
+      DecoderModel model, std::shared_ptr<Device> device,
       const DecoderOptions& options);
 
+  // Runs the encoder, for the tables that rows of one length are seated at.
+  absl::Status Encode(const History& history);
   // Puts the `wanted` sequences into tables.
   absl::StatusOr<std::vector<Table*>> Seat(const History& history,
                                            std::span<const size_t> wanted);
@@ -55,6 +59,7 @@ class Scheduler {
   const std::vector<Remark>& fusions() const {
     return first().runner->fusions();
   }
+  const Encoder* encoder() const { return first().runner->encoder(); }
   const std::vector<Precaution>& precautions() const { return precautions_; }
 
  private:
@@ -63,11 +68,12 @@ class Scheduler {
 
   absl::StatusOr<Table> NewTable(int64_t rows) const;
   absl::Status MakeOwnTables();
+  absl::Status EncodeAt(Table& table, const History& history) const;
   void ListPrecautions();
   int64_t PromptOf(const History& history, size_t sequence) const;
   const Table& first() const { return shared_ ? *shared_ : own_[0]; }
 
-  const DecoderModel model_;
+  DecoderModel model_;
   const std::shared_ptr<Device> device_;
   DecoderOptions options_;
   std::optional<Table> shared_;  // A row for each sequence.

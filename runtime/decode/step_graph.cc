@@ -1,6 +1,7 @@
 #include "graft/runtime/decode/step_graph.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "graft/backends/calls/sample_rules.h"
 #include "graft/ir/decoder_names.h"
@@ -59,7 +60,8 @@ class PlacingBuilder : public Builder {
     const Dim column = Dim::Symbol(kPastSymbol) + Dim::Symbol(kNewSymbol);
     const Value tokens = Add(
         Sample{column, step_.may_overflow},
-        {ReshapeTo(logits, step_.buffers[StepGraph::kLogits].shape),
+        {Barred(ReshapeTo(logits, step_.buffers[StepGraph::kLogits].shape),
+                column),
          Setting("temperature", DType::kF32, offsetof(Settings, temperature)),
          Setting("top_p", DType::kF32, offsetof(Settings, top_p)),
          Setting("top_k", DType::kI64, offsetof(Settings, top_k)),
@@ -78,6 +80,18 @@ class PlacingBuilder : public Builder {
  private:
   Dim batch() const { return step_.buffers[StepGraph::kTokens].shape[1]; }
 
+  Value Barred(Value logits, const Dim& column) {
+    const Type& bars = step_.buffers[StepGraph::kBars];
+    if (bars.rank() == 0) return logits;
+    const Value allowed =
+        Apply(Fn::kLe, {PlacedInput("bars", bars, {StepGraph::kBars}),
+                        CastTo(Add(Size{column}), bars.dtype)});
+    return Apply(
+        Fn::kSelect,
+        {allowed, logits,
+         Scalar(type(logits).dtype, -std::numeric_limits<double>::infinity())});
+  }
+
   StepGraph& step_;
   std::vector<std::pair<std::string, Value>> outputs_;
 };
@@ -86,23 +100,21 @@ class StepBuilder {
  public:
   StepBuilder(const BoundDecoder& model, const StepOptions& options)
       : model_(model.graph),
+        options_(options),
         caches_(FindCachePairs(model_)),
         capacity_(model.capacity),
         batch_(options.batch),
         padded_(options.rows == RowLayout::kPadded),
         ranges_(model_.symbols) {
     step_.cache = model.cache;
-    step_.may_overflow = model.ComputesInF16();
+    step_.may_overflow = options.may_overflow;
     ranges_.erase(kBatchSymbol);
   }
 
   absl::StatusOr<StepGraph> Build() {
     GRAFT_ASSIGN_OR_RETURN(const Graph model,
                            SubstituteSymbols(model_, {{kBatchSymbol, batch_}}));
-    step_.buffers.resize(StepGraph::kFirstCache);
-    step_.buffers[StepGraph::kTokens] = {DType::kI64, {capacity_ + 1, batch_}};
-    step_.buffers[StepGraph::kSettings] = {DType::kI8,
-                                           {batch_, sizeof(Settings)}};
+    AddBuffers();
     std::vector<Value> arguments;
     for (const Value parameter : model.body.parameters()) {
       const Node& node = model.body.node(parameter);
@@ -118,9 +130,12 @@ class StepBuilder {
                      model.result_names.begin()];
     };
     GRAFT_RETURN_IF_ERROR(AddLastLogits(result(kLogits)));
-    for (const CachePair& cache : caches_)
-      b_.PlacedOutput(cache.present_name, result(cache.present_name),
-                      cache_places_[cache.past_name]);
+    for (const auto& [name, placement] : step_.caches) {
+      const std::string present = PresentName(name);
+      if (!model.FindResult(present).valid())
+        return InvalidArgument("the first call gives no {}", Quote(present));
+      GRAFT_RETURN_IF_ERROR(AddCache(present, result(present), placement));
+    }
     ranges_[kLastSymbol] = {0, 1};
     GRAFT_RETURN_IF_ERROR(b_.FinishStep(ranges_));
     // What the model derives from its mask is now known.
@@ -131,10 +146,46 @@ class StepBuilder {
  private:
   bool fixed() const { return step_.cache == CacheKind::kFixed; }
 
+  void AddBuffers() {
+    if (options_.later != nullptr) {
+      step_.buffers = options_.later->buffers;
+      step_.encoded = options_.later->encoded;
+      step_.caches = options_.later->caches;
+      return;
+    }
+    step_.buffers.resize(StepGraph::kFirstNamed);
+    step_.buffers[StepGraph::kTokens] = {DType::kI64, {capacity_ + 1, batch_}};
+    step_.buffers[StepGraph::kSettings] = {DType::kI8,
+                                           {batch_, sizeof(Settings)}};
+    for (const auto& [name, type] : options_.encoded) {
+      step_.encoded[name] = static_cast<int>(step_.buffers.size());
+      for (Dim& extent : step_.buffers.emplace_back(type).shape)
+        extent = extent.Substitute({{kBatchSymbol, batch_}});
+    }
+  }
+
+  absl::Status AddCache(const std::string& name, Value present,
+                        const Placement& placement) {
+    const Type& room = step_.buffers[placement.buffer];
+    Shape full = b_.type(present).shape;
+    for (Dim& extent : full)
+      extent =
+          extent.Substitute({{kPastSymbol, capacity_ - 1}, {kNewSymbol, 1}});
+    if (options_.later != nullptr && full != room.shape) {
+      return InvalidArgument("the first call gives {} as {}, for a cache of {}",
+                             Quote(name), b_.type(present).ToString(),
+                             room.ToString());
+    }
+    b_.PlacedOutput(name, b_.CastTo(present, room.dtype), placement);
+    return absl::OkStatus();
+  }
+
   // The value for one of the model's inputs.
   absl::StatusOr<Value> Supply(const std::string& name, const Type& type) {
+    if (step_.encoded.contains(name))
+      return b_.PlacedInput(name, type, {step_.encoded[name]});
     for (const std::string& symbol : ElementCount(type.shape).Symbols()) {
-      if (!ranges_.contains(symbol))
+      if (!IsStepSymbol(symbol))
         return InvalidArgument("nothing gives its size {}",
                                QuoteIfNeeded(symbol));
     }
@@ -146,8 +197,8 @@ class StepBuilder {
         extent = extent.Substitute({{kPastSymbol, capacity_}});
       return b_.PlacedInput(
           name, type,
-          cache_places_[name] = {static_cast<int>(step_.buffers.size() - 1), 0,
-                                 DenseStrides(room.shape)});
+          step_.caches[name] = {static_cast<int>(step_.buffers.size() - 1), 0,
+                                DenseStrides(room.shape)});
     }
     const Dim first = caches_.empty() ? 0 : past_;
     const bool single =
@@ -235,17 +286,26 @@ class StepBuilder {
       logits = node.operands[0];
     const DType dtype =
         IsHalf(b_.type(logits).dtype) ? b_.type(logits).dtype : DType::kF32;
-    step_.buffers[StepGraph::kLogits] = {dtype, {batch_, shape.back()}};
+    Type& held = step_.buffers[StepGraph::kLogits];
+    if (options_.later == nullptr) held = {dtype, {batch_, shape.back()}};
+    if (held.shape[1] != shape.back()) {
+      return InvalidArgument("the first call has a vocabulary of {}, not {}",
+                             shape.back().ToString(), held.shape[1].ToString());
+    }
+    if (options_.bars_tokens)
+      step_.buffers[StepGraph::kBars] = {DType::kI32, held.shape};
     const int64_t axis = std::ssize(shape) - 2;
     const Dim last = Dim::Symbol(kLastSymbol);
-    b_.PlacedOutput("last_logits",
-                    b_.Add(Slice{axis, shape[axis] - last, last},
-                           {b_.ReshapeTo(b_.CastTo(logits, dtype), shape)}),
-                    {StepGraph::kLogits});
+    b_.PlacedOutput(
+        "last_logits",
+        b_.Add(Slice{axis, shape[axis] - last, last},
+               {b_.ReshapeTo(b_.CastTo(logits, held.dtype), shape)}),
+        {StepGraph::kLogits});
     return absl::OkStatus();
   }
 
   const Graph& model_;
+  const StepOptions& options_;
   const std::vector<CachePair> caches_;
   const int64_t capacity_;
   const int64_t batch_;
@@ -253,7 +313,6 @@ class StepBuilder {
   const Dim past_ = Dim::Symbol(kPastSymbol);
   const Dim new_ = Dim::Symbol(kNewSymbol);
   SymbolRanges ranges_;
-  std::map<std::string, Placement> cache_places_;
   StepGraph step_;
   PlacingBuilder b_{step_};
 };

@@ -3,6 +3,8 @@
 // With more than one new column, the same graph runs a part of a prompt.
 #pragma once
 
+#include <map>
+#include <string>
 #include <vector>
 
 #include "graft/lowering/lowering.h"
@@ -10,16 +12,20 @@
 
 namespace graft {
 
-// Beside the decoder's own symbols: how many of the last columns a run gives
-// logits for, which is 0 or 1.
-inline constexpr const char* kLastSymbol = "last";
-
 // Without padding the mask is all ones, and mostly folds away.
 enum class RowLayout : uint8_t { kEqual, kPadded };
+
+struct StepGraph;
 
 struct StepOptions {
   int64_t batch = 1;
   RowLayout rows = RowLayout::kEqual;
+  bool may_overflow = false;
+  bool bars_tokens = false;
+  // What an encoder gives, by name.
+  std::map<std::string, Type> encoded;
+  // For a decoder that opens a cache: the step that goes on from it.
+  const StepGraph* later = nullptr;
 };
 
 struct StepGraph {
@@ -30,11 +36,15 @@ struct StepGraph {
     kLogits,    // [batch, vocabulary]
     kSettings,  // A sampling::Settings for each row, with draw = -padding.
     kMask,      // [batch, capacity], for padded rows.
-    kFirstCache,
+    kBars,  // [batch, vocabulary]: the first column that each token may take.
+    kFirstNamed,
   };
 
-  Graph graph;                // Its results are the logits, then the caches.
-  std::vector<Type> buffers;  // Of rank 0 where no memory is needed.
+  Graph graph;  // Its results are the logits, then the caches.
+  std::vector<Type>
+      buffers;  // Of rank 0 where no memory is needed, but if named.
+  std::map<std::string, int> encoded;  // The buffers of an encoder's outputs.
+  std::map<std::string, Placement> caches;  // By the name of the input.
   LoweringOptions layout;
   CacheKind cache = CacheKind::kAbsent;
   bool may_overflow = false;  // Then no token is picked beside NaN or +inf.

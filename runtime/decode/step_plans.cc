@@ -1,9 +1,54 @@
 #include "graft/runtime/decode/step_plans.h"
 
 #include "graft/ir/support/status.h"
-#include "graft/passes/decoder/invariance.h"
 
 namespace graft {
+namespace {
+
+// A step's graph on its way to a plan for each of its phases.
+class StepCompiler {
+ public:
+  StepCompiler(StepGraph& step, std::vector<Phase> phases,
+               const DecoderOptions& options, Device& device)
+      : step_(step),
+        device_(device),
+        pipeline_(PipelineFor(device.info(),
+                              {.arm = options.arm,
+                               .phases = std::move(phases),
+                               .fusions = options.fusions},
+                              options.observer)) {
+    pipeline_.sliced_result = 0;
+    pipeline_.expose_overflow = step.may_overflow;
+  }
+
+  absl::Status Optimise() {
+    GRAFT_ASSIGN_OR_RETURN(remarks_, pipeline_.Optimise(step_.graph));
+    DropLogitsReshapes(step_);
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::unique_ptr<Plan>> PlanFor(
+      const Phase& phase, const std::vector<Buffer>& buffers) {
+    GRAFT_ASSIGN_OR_RETURN(
+        const Specialised planned,
+        In(phase.name, pipeline_.Specialise(step_.graph, phase)));
+    GRAFT_ASSIGN_OR_RETURN(
+        std::unique_ptr<Plan> plan,
+        In(phase.name, Plan::Create(planned, step_.layout, buffers, device_)));
+    AmendRemarks(plan->replacements(), phase.name, remarks_);
+    return plan;
+  }
+
+  const std::vector<Remark>& remarks() const { return remarks_; }
+
+ private:
+  StepGraph& step_;
+  Device& device_;
+  Pipeline pipeline_;
+  std::vector<Remark> remarks_;
+};
+
+}  // namespace
 
 absl::StatusOr<StepPlans> MakeStepPlans(StepGraph step, int64_t chunk,
                                         const DecoderOptions& options,
@@ -14,35 +59,28 @@ absl::StatusOr<StepPlans> MakeStepPlans(StepGraph step, int64_t chunk,
   const bool reads_later = step.graph.symbols.contains(kLaterSymbol);
   if (reads_later) decode.ranges[kLaterSymbol] = {0, 0};
   const bool has_prompt = chunk > 1 || reads_later;
-  Pipeline pipeline = PipelineFor(
-      device.info(),
-      {.arm = options.arm,
-       .phases = has_prompt ? std::vector{prompt, decode} : std::vector{decode},
-       .fusions = options.fusions},
-      options.observer);
-  pipeline.sliced_result = 0;
-  pipeline.expose_overflow = step.may_overflow;
+  StepCompiler compiler(
+      step, has_prompt ? std::vector{prompt, decode} : std::vector{decode},
+      options, device);
+  GRAFT_RETURN_IF_ERROR(compiler.Optimise());
   StepPlans plans;
-  GRAFT_ASSIGN_OR_RETURN(plans.remarks, pipeline.Optimise(step.graph));
-  DropLogitsReshapes(step);
-  const auto plan_for =
-      [&](const Phase& phase) -> absl::StatusOr<std::unique_ptr<Plan>> {
-    GRAFT_ASSIGN_OR_RETURN(
-        const Specialised planned,
-        In(phase.name, pipeline.Specialise(step.graph, phase)));
-    GRAFT_ASSIGN_OR_RETURN(
-        std::unique_ptr<Plan> plan,
-        In(phase.name, Plan::Create(planned, step.layout, buffers, device)));
-    AmendRemarks(plan->replacements(), phase.name, plans.remarks);
-    return plan;
-  };
   if (has_prompt) {
-    GRAFT_ASSIGN_OR_RETURN(plans.prompt, plan_for(prompt));
+    GRAFT_ASSIGN_OR_RETURN(plans.prompt, compiler.PlanFor(prompt, buffers));
   }
   GRAFT_RETURN_IF_ERROR(AddPick(step));
   if (step.cache != CacheKind::kAbsent) step.layout.live = {kPastSymbol};
-  GRAFT_ASSIGN_OR_RETURN(plans.decode, plan_for(decode));
+  GRAFT_ASSIGN_OR_RETURN(plans.decode, compiler.PlanFor(decode, buffers));
+  plans.remarks = compiler.remarks();
   return plans;
+}
+
+absl::StatusOr<std::unique_ptr<Plan>> MakeOpeningPlan(
+    StepGraph step, int64_t columns, const DecoderOptions& options,
+    const std::vector<Buffer>& buffers, Device& device) {
+  const Phase phase{kPromptPhase, {{kPastSymbol, {0, columns - 1}}}};
+  StepCompiler compiler(step, {phase}, options, device);
+  GRAFT_RETURN_IF_ERROR(compiler.Optimise());
+  return compiler.PlanFor(phase, buffers);
 }
 
 absl::StatusOr<std::unique_ptr<Plan>> MakePickPlan(

@@ -1,4 +1,4 @@
-// Compiles a step's graph. Nothing else in the decoder runs passes or plans.
+// Compiles a step's graph.
 #pragma once
 
 #include "graft/runtime/decode/step_graph.h"
@@ -11,6 +11,10 @@ struct StepPlans {
   std::unique_ptr<Plan> prompt;  // Null if `decode` can run every part.
   std::unique_ptr<Plan> decode;  // It also picks the next tokens.
   std::vector<Remark> remarks;
+  // For a model with a graph for a sequence's first call, of up to so many
+  // columns. Like a model without a cache, it counts all but the last as past.
+  std::unique_ptr<Plan> opening;
+  int64_t opening_columns = 0;
 };
 
 // For parts of a prompt of up to `chunk` columns. `buffers` are the step's.
@@ -18,6 +22,10 @@ absl::StatusOr<StepPlans> MakeStepPlans(StepGraph step, int64_t chunk,
                                         const DecoderOptions& options,
                                         const std::vector<Buffer>& buffers,
                                         Device& device);
+
+absl::StatusOr<std::unique_ptr<Plan>> MakeOpeningPlan(
+    StepGraph step, int64_t columns, const DecoderOptions& options,
+    const std::vector<Buffer>& buffers, Device& device);
 
 // Picks the next tokens from the logits that a prompt leaves.
 absl::StatusOr<std::unique_ptr<Plan>> MakePickPlan(

@@ -31,11 +31,30 @@ absl::StatusOr<std::unique_ptr<StepRunner>> StepRunner::Create(
   return runner;
 }
 
+StepOptions StepRunner::OptionsFor(RowLayout rows) const {
+  StepOptions step{options_.batch, rows, model_.may_overflow,
+                   !BarsAfter(model_.config, 0).empty()};
+  if (const std::optional<Graph>& graph = model_.encoder) {
+    for (const std::string& name : graph->result_names)
+      step.encoded[name] = graph->body.type(graph->FindResult(name));
+  }
+  return step;
+}
+
 absl::Status StepRunner::Prepare() {
-  GRAFT_ASSIGN_OR_RETURN(step_, MakeStepGraph(model_.bound, {options_.batch}));
+  GRAFT_ASSIGN_OR_RETURN(
+      step_, MakeStepGraph(model_.bound, OptionsFor(RowLayout::kEqual)));
   settings_.resize(options_.batch);
   GRAFT_RETURN_IF_ERROR(AllocateBuffers(step_));
+  if (model_.encoder) {
+    std::map<std::string, Buffer> outputs;
+    for (const auto& [name, i] : step_.encoded) outputs[name] = buffers_[i];
+    GRAFT_ASSIGN_OR_RETURN(
+        encoder_, In("encoder", Encoder::Create(*model_.encoder, outputs,
+                                                options_, *device_)));
+  }
   GRAFT_RETURN_IF_ERROR(PlanForParts(options_.prompt_chunk));
+  GRAFT_RETURN_IF_ERROR(PlanOpening(RowLayout::kEqual, options_.prompt_chunk));
   // Both sets of plans are made now, so that no later call compiles.
   if (options_.batch > 1) GRAFT_RETURN_IF_ERROR(PreparePadded());
   GRAFT_ASSIGN_OR_RETURN(pick_, MakePickPlan(step_, buffers_, *device_));
@@ -50,7 +69,7 @@ absl::Status StepRunner::PreparePadded() {
   no_padding_ = model_.invariance.padding;
   if (no_padding_) return absl::OkStatus();
   absl::StatusOr<StepGraph> step =
-      MakeStepGraph(model_.bound, {options_.batch, RowLayout::kPadded});
+      MakeStepGraph(model_.bound, OptionsFor(RowLayout::kPadded));
   if (!step.ok()) {
     no_padding_ = Message(step.status());
     return absl::OkStatus();
@@ -59,7 +78,7 @@ absl::Status StepRunner::PreparePadded() {
   step_.buffers = step->buffers;
   GRAFT_ASSIGN_OR_RETURN(padded_, MakeStepPlans(*std::move(step), chunk_,
                                                 options_, buffers_, *device_));
-  return absl::OkStatus();
+  return PlanOpening(RowLayout::kPadded, options_.prompt_chunk);
 }
 
 absl::Status StepRunner::PlanForParts(int64_t chunk) {
@@ -71,16 +90,41 @@ absl::Status StepRunner::PlanForParts(int64_t chunk) {
   return absl::OkStatus();
 }
 
+absl::Status StepRunner::PlanOpening(RowLayout rows, int64_t columns) {
+  if (!model_.first) return absl::OkStatus();
+  StepPlans& plans = rows == RowLayout::kPadded ? padded_ : unpadded_;
+  columns =
+      std::min(columns, model_.first->graph.symbols.at(kPastSymbol).max + 1);
+  if (columns <= plans.opening_columns) return absl::OkStatus();
+  StepOptions options = OptionsFor(rows);
+  options.later = &step_;
+  GRAFT_ASSIGN_OR_RETURN(StepGraph step, MakeStepGraph(*model_.first, options));
+  GRAFT_RETURN_IF_ERROR(AllocateBuffers(step));
+  GRAFT_ASSIGN_OR_RETURN(
+      plans.opening,
+      MakeOpeningPlan(std::move(step), columns, options_, buffers_, *device_));
+  plans.opening_columns = columns;
+  return absl::OkStatus();
+}
+
 absl::Status StepRunner::AllocateBuffers(const StepGraph& step) {
   buffers_.resize(step.buffers.size());
   for (size_t i = 0; i < buffers_.size(); ++i) {
-    if (buffers_[i] != nullptr || step.buffers[i].rank() == 0) continue;
-    GRAFT_ASSIGN_OR_RETURN(
-        buffers_[i],
-        In("KV cache", AllocateFor(*device_, step.buffers[i], {})));
+    if (buffers_[i] != nullptr ||
+        (i < StepGraph::kFirstNamed && step.buffers[i].rank() == 0))
+      continue;
+    GRAFT_ASSIGN_OR_RETURN(buffers_[i],
+                           In("KV cache", AllocateFor(*device_, step.buffers[i],
+                                                      step.graph.symbols)));
   }
   buffers_[StepGraph::kNextTokens] = buffers_[StepGraph::kTokens];
   return absl::OkStatus();
+}
+
+absl::Status StepRunner::Encode(const Request& request) {
+  Forget(0);
+  for (const auto& [name, size] : request.sizes) sizes_[name] = size;
+  return In("encoder", encoder_->Run(request));
 }
 
 void* StepRunner::ColumnAt(int64_t column) const {
@@ -129,11 +173,40 @@ absl::Status StepRunner::SetPrompt(int64_t prompt) {
       !model_.IsSteady({std::min(prompt, prompt_), std::max(prompt, prompt_)}))
     Forget(0);
   prompt_ = prompt;
-  if (!model_.invariance.parts || prompt <= chunk_) return absl::OkStatus();
+  // What an opening leaves of a prompt may have to follow token by token.
+  const bool whole =
+      model_.invariance.parts ||
+      (model_.first && chunk_ < std::min(options_.prompt_chunk, capacity()));
+  if (!whole || prompt <= std::max(chunk_, plans_->opening_columns))
+    return absl::OkStatus();
   // Powers of two, so that a growing conversation is seldom planned again.
+  const auto columns =
+      static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(prompt)));
+  const RowLayout rows =
+      plans_ == &padded_ ? RowLayout::kPadded : RowLayout::kEqual;
   return In(fmt::format("a prompt of {} tokens in one part", prompt),
-            PlanForParts(static_cast<int64_t>(
-                std::bit_ceil(static_cast<uint64_t>(prompt)))));
+            model_.first ? PlanOpening(rows, columns) : PlanForParts(columns));
+}
+
+absl::Status StepRunner::SetBars(std::vector<std::vector<Bar>> rows) {
+  for (size_t row = 0; row < rows.size(); ++row) {
+    for (Bar& bar : rows[row]) bar.until += padding(static_cast<int64_t>(row));
+  }
+  if (buffers_[StepGraph::kBars] == nullptr || rows == bars_)
+    return absl::OkStatus();
+  std::vector<int32_t> columns(rows.size() * vocabulary());
+  for (size_t row = 0; row < rows.size(); ++row) {
+    for (const Bar& bar : rows[row]) {
+      int32_t& first = columns[row * vocabulary() + bar.token];
+      first = std::max(first, static_cast<int32_t>(bar.until));
+    }
+  }
+  bars_.clear();
+  GRAFT_RETURN_IF_ERROR(device_->Write(buffers_[StepGraph::kBars].get(),
+                                       columns.data(),
+                                       std::span(columns).size_bytes()));
+  bars_ = std::move(rows);
+  return absl::OkStatus();
 }
 
 absl::Status StepRunner::WriteMask() const {
@@ -165,7 +238,8 @@ absl::Status StepRunner::WriteColumns(std::span<const Tokens> sequences,
 absl::Status StepRunner::Launch(Plan& plan, int64_t past, int64_t added,
                                 bool last) {
   if (std::exchange(needs_zeros_, false)) {
-    for (size_t i = StepGraph::kFirstCache; i < buffers_.size(); ++i) {
+    for (const auto& [name, placement] : step_.caches) {
+      const int i = placement.buffer;
       GRAFT_RETURN_IF_ERROR(
           device_->Zero(buffers_[i].get(), ByteSize(step_.buffers[i])));
     }
@@ -180,8 +254,9 @@ absl::Status StepRunner::Launch(Plan& plan, int64_t past, int64_t added,
   }
   cached_ = past + added;
   has_logits_ = last;
-  positions_ += step_.cache == CacheKind::kAbsent ? cached_ : added;
-  absl::Cleanup undo = [&] { Forget(past); };
+  const bool opens = &plan == plans_->opening.get();
+  positions_ += opens || step_.cache == CacheKind::kAbsent ? cached_ : added;
+  absl::Cleanup undo = [&] { Forget(opens ? 0 : past); };
   GRAFT_RETURN_IF_ERROR(plan.Launch(sizes_));
   std::move(undo).Cancel();
   return absl::OkStatus();
@@ -189,8 +264,10 @@ absl::Status StepRunner::Launch(Plan& plan, int64_t past, int64_t added,
 
 absl::Status StepRunner::Wait() {
   absl::Status status;
-  if (plans_->prompt != nullptr) status = plans_->prompt->Wait();
-  status.Update(plans_->decode->Wait());
+  for (Plan* plan :
+       {plans_->opening.get(), plans_->prompt.get(), plans_->decode.get()}) {
+    if (plan != nullptr) status.Update(plan->Wait());
+  }
   if (!status.ok()) Forget(sound_);
   sound_ = cached_;
   return status;
@@ -201,6 +278,12 @@ absl::Status StepRunner::QueuePrompt(std::span<const Tokens> sequences) {
   if (step_.cache == CacheKind::kAbsent) {
     GRAFT_RETURN_IF_ERROR(WriteColumns(sequences, cached_, width));
     return Launch(*plans_->decode, width - 1, 1, true);
+  }
+  if (cached_ == 0 && plans_->opening != nullptr) {
+    const int64_t end =
+        std::clamp<int64_t>(prompt_, 1, plans_->opening_columns);
+    GRAFT_RETURN_IF_ERROR(WriteColumns(sequences, 0, end));
+    GRAFT_RETURN_IF_ERROR(Launch(*plans_->opening, end - 1, 1, end == width));
   }
   while (cached_ < width) {
     const int64_t end = std::clamp(prompt_, cached_ + 1, cached_ + chunk_);
@@ -262,8 +345,9 @@ absl::Status StepRunner::Begin(std::span<const Tokens> sequences,
   GRAFT_RETURN_IF_ERROR(WriteSettings());
   const int64_t width = Longest(sequences);
   if (!has_logits_) Forget(width - 1);
-  return cached_ == width - 1 ? WriteColumns(sequences, cached_, width)
-                              : CatchUp(sequences, prompt);
+  const bool steps = cached_ == width - 1 && (cached_ > 0 || !model_.first);
+  return steps ? WriteColumns(sequences, cached_, width)
+               : CatchUp(sequences, prompt);
 }
 
 absl::Status StepRunner::Queue(int64_t column) {
@@ -321,14 +405,17 @@ absl::Status StepRunner::End(std::span<const Tokens> sequences) {
 
 DecoderStats StepRunner::stats() const {
   const Plan& decode = *plans_->decode;
+  const Plan* prompt =
+      (plans_->opening ? plans_->opening : plans_->prompt).get();
   return {.capacity = capacity(),
           .vocabulary = vocabulary(),
           .prompt_fused_sites =
-              (plans_->prompt ? *plans_->prompt : decode).fused_sites(),
+              (prompt != nullptr ? *prompt : decode).fused_sites(),
           .decode_fused_sites = decode.fused_sites(),
           .positions = positions_,
           .recordings = unpadded_.decode->recordings() +
-                        (padded_.decode ? padded_.decode->recordings() : 0)};
+                        (padded_.decode ? padded_.decode->recordings() : 0),
+          .encoder_fused_sites = encoder_ ? encoder_->fused_sites() : 0};
 }
 
 }  // namespace graft

@@ -5,6 +5,8 @@
 
 #include "graft/backends/calls/sample_rules.h"
 #include "graft/runtime/decode/decoder_model.h"
+#include "graft/runtime/decode/encoder.h"
+#include "graft/runtime/decode/generation_rules.h"
 #include "graft/runtime/decode/step_plans.h"
 
 namespace graft {
@@ -21,6 +23,11 @@ class StepRunner {
   // Why the sequences must have one length, if they must.
   const Doubt& no_padding() const { return no_padding_; }
 
+  // Runs the encoder, and forgets the sequences.
+  absl::Status Encode(const Request& request);
+  // Null for a model without one.
+  const Encoder* encoder() const { return encoder_.get(); }
+
   // Runs the model on what it has not seen of the sequences, and waits. They
   // are not empty, fit the cache, and have only grown since End or Cut. The
   // result is that of one call for the first `prompt` columns, and then a step
@@ -35,6 +42,8 @@ class StepRunner {
   // row draws with `sampling.seed` plus its entry of `seeds`.
   absl::Status Begin(std::span<const Tokens> sequences, int64_t prompt,
                      const Sampling& sampling, std::span<const size_t> seeds);
+  // After Begin: the tokens that each row may not pick.
+  absl::Status SetBars(std::vector<std::vector<Bar>> rows);
   // Queues the work that picks a column's tokens.
   absl::Status Queue(int64_t column);
   // Lets Await wait for that work and no later. At most `lookahead()` columns
@@ -81,6 +90,8 @@ class StepRunner {
   absl::Status PreparePadded();
   absl::Status AllocateBuffers(const StepGraph& step);
   absl::Status PlanForParts(int64_t chunk);
+  absl::Status PlanOpening(RowLayout rows, int64_t columns);
+  StepOptions OptionsFor(RowLayout rows) const;
 
   absl::Status Align(std::span<const Tokens> sequences);
   absl::Status SetPrompt(int64_t prompt);
@@ -102,6 +113,7 @@ class StepRunner {
   StepGraph step_;
   int64_t chunk_ = 1;  // The most columns that a launch adds.
   std::vector<Buffer> buffers_;
+  std::unique_ptr<Encoder> encoder_;
   StepPlans unpadded_;
   StepPlans padded_;
   Doubt no_padding_;
@@ -111,6 +123,7 @@ class StepRunner {
   StepPlans* plans_ = &unpadded_;
   // A row draws by its own positions, so `draw` takes its padding off a column.
   std::vector<sampling::Settings> settings_;
+  std::vector<std::vector<Bar>> bars_;  // As on the device, in columns.
   SymbolValues sizes_;
   int64_t prompt_ = 0;       // As CatchUp has it.
   int64_t cached_ = 0;       // Columns that the model has seen, or is to see.

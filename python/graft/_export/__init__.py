@@ -1,4 +1,4 @@
-"""Exports a Hugging Face causal language model to ONNX, with its KV cache.
+"""Exports a Hugging Face causal or encoder-decoder model to ONNX, with its KV cache.
 
 Needs torch, transformers, onnx and onnxscript.
 """
@@ -7,6 +7,7 @@ Needs torch, transformers, onnx and onnxscript.
 from .._pretrained import load_tokenizer
 from .command import add_model_arguments, load_model, main
 from .decoder import WithFlatCache, cache_names, export, flatten
+from .encoder_decoder import export_with_encoder
 from .onnx_file import OPSETS, write_onnx
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "add_model_arguments",
     "cache_names",
     "export",
+    "export_with_encoder",
     "flatten",
     "load_model",
     "load_tokenizer",

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .. import _errors, _pretrained
 from .decoder import export
+from .encoder_decoder import config_name, export_with_encoder
 from .onnx_file import OPSETS, data_name
 from .publish import check_target
 
@@ -49,7 +50,7 @@ def load_model(options: argparse.Namespace) -> Any:
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        description="Export a Hugging Face causal language model to ONNX."
+        description="Export a Hugging Face causal or encoder-decoder model to ONNX."
     )
     add_model_arguments(parser)
     parser.add_argument("output", type=Path, help="the .onnx file to write")
@@ -71,9 +72,10 @@ def run(options: argparse.Namespace) -> None:
     with WithoutLargeDraws() if unset else contextlib.nullcontext():
         model = load_model(options)
     path = options.output
-    for target in (path, path.parent / data_name(path)):
+    for target in (path, *(path.parent / x(path) for x in (data_name, config_name))):
         check_target(target, _pretrained.source_files(options.model))
-    export(model, path, options.exporter, options.opset, weights=not options.no_weights)
+    write = export_with_encoder if model.config.is_encoder_decoder else export
+    write(model, path, options.exporter, options.opset, weights=not options.no_weights)
     print(f"Wrote {path}")
 
 

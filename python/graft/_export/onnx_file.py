@@ -95,8 +95,12 @@ def write_onnx(
     opset: int | None = None,
     *,
     weights: bool = True,
+    beside: dict[str, str] | None = None,
 ) -> None:
-    """`inputs` has an entry for each tensor of `example`, those in lists too."""
+    """`inputs` has an entry for each tensor of `example`, those in lists too.
+
+    `beside` has the name and text of files that belong with the graph.
+    """
     common = {
         "input_names": list(inputs),
         "output_names": outputs,
@@ -110,6 +114,8 @@ def write_onnx(
         else:
             program = trace(module, example, inputs, **common)
             save_program(program, module, draft, weights=weights)
+        for name, text in (beside or {}).items():
+            draft.with_name(name).write_text(text, encoding="utf-8")
         saved = onnx.load(draft, load_external_data=False)
         drop_debug_notes(saved)
         draft.write_bytes(saved.SerializeToString())

@@ -1,0 +1,186 @@
+#include "graft/frontends/generation_config.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "graft/ir/support/file.h"
+#include "graft/ir/support/status.h"
+#include "graft/ir/support/text.h"
+
+namespace graft {
+namespace {
+
+// Settings that change transformers' tokens, and the values that do not.
+constexpr std::pair<const char*, double> kNeutralSettings[] = {
+    {"num_beams", 1},
+    {"repetition_penalty", 1},
+    {"encoder_repetition_penalty", 1},
+    {"no_repeat_ngram_size", 0},
+    {"encoder_no_repeat_ngram_size", 0},
+    {"guidance_scale", 1},
+    {"sequence_bias", 0},
+    {"exponential_decay_length_penalty", 0},
+    {"return_timestamps", 0}};
+
+// The first error sticks, and what follows it reads as absent.
+class ConfigReader {
+ public:
+  using Json = nlohmann::json;
+  using Numbers = std::vector<int64_t>;
+
+  explicit ConfigReader(const Json& settings) : settings_(settings) {}
+
+  absl::StatusOr<GenerationConfig> Read() {
+    GenerationConfig config{.start = Start(),
+                            .stop = List("eos_token_id"),
+                            .suppressed = List("suppress_tokens"),
+                            .suppressed_first = List("begin_suppress_tokens"),
+                            .forced_first = One("forced_bos_token_id"),
+                            .forced_last = One("forced_eos_token_id"),
+                            .min_length = One("min_length").value_or(0),
+                            .min_new = One("min_new_tokens").value_or(0),
+                            .pad = One("pad_token_id").value_or(0)};
+    config.pad = std::max<int64_t>(config.pad, 0);
+    if (Has("min_new_tokens")) config.min_length = 0;
+    AddBadWords(config);
+    for (const auto& [key, neutral] : kNeutralSettings) {
+      if (Has(key) && At(key) != neutral && At(key) != false)
+        dropped_.emplace_back(key);
+    }
+    GRAFT_RETURN_IF_ERROR(status_);
+    return config;
+  }
+
+  const std::vector<std::string>& dropped() const { return dropped_; }
+
+ private:
+  static const Json& Member(const Json& object, const std::string& key) {
+    static const Json kNull;
+    const auto found = object.find(key);
+    return found == object.end() ? kNull : *found;
+  }
+  const Json& At(const char* key) const { return Member(settings_, key); }
+  bool Has(const char* key) const { return !At(key).is_null(); }
+
+  // A number, or the numbers in a list or an object.
+  Numbers AsNumbers(const Json& value, const char* key) {
+    Numbers numbers;
+    for (const Json& item : value) {
+      if (!item.is_number_integer() || item > kMaxSymbolValue) {
+        status_.Update(InvalidArgument("{} must hold whole numbers up to {}",
+                                       key, kMaxSymbolValue));
+        return {};
+      }
+      numbers.push_back(item.get<int64_t>());
+    }
+    return numbers;
+  }
+  Numbers List(const char* key) { return AsNumbers(At(key), key); }
+  std::optional<int64_t> One(const char* key) {
+    const Numbers numbers = List(key);
+    return numbers.empty() ? std::nullopt
+                           : std::optional(std::ranges::min(numbers));
+  }
+
+  // The entry of a table for a setting's text, as it is or as a special token.
+  Numbers LookUp(const char* table, const char* key) {
+    const std::string name = At(key).is_string() ? At(key) : "";
+    for (const std::string& spelling : {name, "<|" + name + "|>"}) {
+      if (const Json& id = Member(At(table), spelling); !id.is_null())
+        return AsNumbers(id, table);
+    }
+    dropped_.emplace_back(key);
+    return {};
+  }
+
+  // Pairs of a position, from 1 on, and a token or null.
+  void AddForced(std::vector<Numbers>& start) {
+    constexpr const char* kKey = "forced_decoder_ids";
+    for (const Json& pair : At(kKey)) {
+      if (!pair.is_array() || pair.size() != 2 || pair[0] != start.size()) {
+        status_.Update(InvalidArgument(
+            "{} must be pairs of a position, from 1 on, and a token", kKey));
+        return;
+      }
+      start.push_back(AsNumbers(pair[1], kKey));
+    }
+  }
+
+  // The start token; then, for speech, a language, a task and no timestamps.
+  std::vector<Numbers> Start() {
+    const std::optional<int64_t> first =
+        One(Has("decoder_start_token_id") ? "decoder_start_token_id"
+                                          : "bos_token_id");
+    if (!first) return {};
+    std::vector<Numbers> start = {{*first}};
+    if (!Has("language") && !Has("task")) AddForced(start);
+    start.resize(std::max<size_t>(start.size(), 2));
+    if (Has("language")) start[1] = LookUp("lang_to_id", "language");
+    if (start[1].empty()) start[1] = List("lang_to_id");
+    if (Has("task")) {
+      start.push_back(LookUp("task_to_id", "task"));
+    } else if (Has("language")) {
+      start.push_back(
+          AsNumbers(Member(At("task_to_id"), "transcribe"), "task_to_id"));
+    }
+    if (Numbers last = List("no_timestamps_token_id"); last != start.back())
+      start.push_back(std::move(last));
+    std::erase(start, Numbers());
+    return start;
+  }
+
+  void AddBadWords(GenerationConfig& config) {
+    constexpr const char* kKey = "bad_words_ids";
+    bool phrases = false;
+    for (const Json& word : At(kKey)) {
+      const Numbers tokens = AsNumbers(word, kKey);
+      phrases |= tokens.size() > 1;
+      if (tokens.size() == 1 && std::ranges::count(config.stop, tokens[0]) == 0)
+        config.suppressed.push_back(tokens[0]);
+    }
+    if (phrases) dropped_.emplace_back(kKey);
+  }
+
+  const Json& settings_;
+  absl::Status status_;
+  std::vector<std::string> dropped_;
+};
+
+absl::StatusOr<GenerationConfig> ReadConfig(const std::filesystem::path& path) {
+  GRAFT_ASSIGN_OR_RETURN(const std::string text, ReadFile(path));
+  const auto settings =
+      nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
+  if (!settings.is_object())
+    return InvalidArgument("{}: not a JSON object", path.string());
+  ConfigReader reader(settings);
+  GRAFT_ASSIGN_OR_RETURN(GenerationConfig config,
+                         In(path.string(), reader.Read()));
+  if (!reader.dropped().empty()) {
+    spdlog::warn("{}: not followed, so the tokens may not be transformers': {}",
+                 path.string(), Join(reader.dropped(), ", "));
+  }
+  return config;
+}
+
+}  // namespace
+
+absl::StatusOr<GenerationConfig> FindGenerationConfig(
+    const std::filesystem::path& file) {
+  const std::filesystem::path folder = file.parent_path();
+  std::vector places = {folder /
+                        (file.stem().string() + ".generation_config.json")};
+  for (const char* name : {"generation_config.json", "config.json"}) {
+    places.push_back(folder / name);
+    if (folder.filename() == "onnx")
+      places.push_back(folder.parent_path() / name);
+  }
+  for (const std::filesystem::path& place : places) {
+    std::error_code ignored;
+    if (std::filesystem::exists(place, ignored)) return ReadConfig(place);
+  }
+  return GenerationConfig();
+}
+
+}  // namespace graft

@@ -1,0 +1,13 @@
+// Reads transformers' generation_config.json.
+#pragma once
+
+#include "graft/frontends/generative_model.h"
+
+namespace graft {
+
+// That of the model in `file`, or the defaults if there is none. It logs a
+// warning for each setting that changes transformers' tokens and is not kept.
+absl::StatusOr<GenerationConfig> FindGenerationConfig(
+    const std::filesystem::path& file);
+
+}  // namespace graft

@@ -1,0 +1,100 @@
+#include "graft/frontends/generative_model.h"
+
+#include <absl/container/flat_hash_map.h>
+
+#include "graft/frontends/generation_config.h"
+#include "graft/frontends/open_files.h"
+#include "graft/ir/decoder_names.h"
+#include "graft/ir/support/status.h"
+#include "graft/ir/support/text.h"
+
+namespace graft {
+namespace {
+
+// Optimum's names. The first decoder that a folder has is the one that runs.
+constexpr const char* kEncoderFile = "encoder_model.onnx";
+constexpr std::string_view kWithPastFile = "decoder_with_past_model.onnx";
+constexpr std::string_view kWithoutPastFile = "decoder_model.onnx";
+constexpr std::string_view kDecoderFiles[] = {
+    "decoder_model_merged.onnx", kWithPastFile, kWithoutPastFile, "model.onnx"};
+
+bool IsThere(const std::filesystem::path& path) {
+  std::error_code ignored;
+  return std::filesystem::exists(path, ignored);
+}
+
+absl::StatusOr<std::filesystem::path> FindDecoderFile(
+    const std::filesystem::path& folder) {
+  for (const std::filesystem::path& place : {folder, folder / "onnx"}) {
+    for (const std::string_view name : kDecoderFiles) {
+      if (IsThere(place / name)) return place / name;
+    }
+  }
+  return InvalidArgument("{}: neither the folder nor onnx/ in it has any of {}",
+                         folder.string(), Join(kDecoderFiles, ", "));
+}
+
+using WeightsByBytes = absl::flat_hash_map<std::string_view, Tensor>;
+
+// Each decoder has its own copy of the weights, and one is enough.
+void ShareEqualWeights(Region& region, WeightsByBytes& seen) {
+  for (Node& node : region.nodes) {
+    for (Region& inner : node.regions) ShareEqualWeights(inner, seen);
+    auto* constant = std::get_if<Constant>(&node.op);
+    if (constant == nullptr) continue;
+    Tensor& own = constant->value;
+    const Tensor& first = seen.try_emplace(own.bytes(), own).first->second;
+    if (first.type() == own.type()) own = first;
+  }
+}
+
+absl::StatusOr<Graph> LoadConverted(const std::filesystem::path& path,
+                                    const GraphConversion& convert) {
+  InputFiles files;
+  GRAFT_ASSIGN_OR_RETURN(Graph graph, OpenModel(path, files));
+  if (convert) {
+    GRAFT_ASSIGN_OR_RETURN(graph, convert(std::move(graph)));
+  }
+  GRAFT_RETURN_IF_ERROR(ReadWeights(graph, files));
+  return graph;
+}
+
+absl::Status LoadCompanions(const std::filesystem::path& file,
+                            const GraphConversion& convert,
+                            GenerativeModel& model) {
+  const std::filesystem::path first = file.parent_path() / kWithoutPastFile;
+  if (file.filename() == kWithPastFile && IsThere(first)) {
+    GRAFT_ASSIGN_OR_RETURN(model.first, LoadConverted(first, convert));
+  }
+  const std::filesystem::path encoder = file.parent_path() / kEncoderFile;
+  const Graph& reader = model.first ? *model.first : model.decoder;
+  if (reader.FindParameter(kEncoderStates).valid() && IsThere(encoder)) {
+    GRAFT_ASSIGN_OR_RETURN(model.encoder, LoadConverted(encoder, convert));
+  }
+  if (!model.first) return absl::OkStatus();
+  WeightsByBytes seen;
+  ShareEqualWeights(model.decoder.body, seen);
+  ShareEqualWeights(model.first->body, seen);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<GenerativeModel> LoadGenerativeModel(
+    const std::filesystem::path& path, const GraphConversion& convert) {
+  std::error_code ignored;
+  const bool is_folder = std::filesystem::is_directory(path, ignored);
+  std::filesystem::path file = path;
+  if (is_folder) {
+    GRAFT_ASSIGN_OR_RETURN(file, FindDecoderFile(path));
+  }
+  GenerativeModel model;
+  GRAFT_ASSIGN_OR_RETURN(model.decoder, LoadConverted(file, convert));
+  if (is_folder) GRAFT_RETURN_IF_ERROR(LoadCompanions(file, convert, model));
+  if (is_folder || NeedsEncoder(model.decoder)) {
+    GRAFT_ASSIGN_OR_RETURN(model.config, FindGenerationConfig(file));
+  }
+  return model;
+}
+
+}  // namespace graft

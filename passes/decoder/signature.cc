@@ -1,0 +1,62 @@
+#include "graft/passes/decoder/signature.h"
+
+#include <algorithm>
+
+#include "graft/ir/builder.h"
+#include "graft/ir/support/status.h"
+
+namespace graft {
+
+absl::StatusOr<Graph> WithoutUnreadInputs(const Graph& graph,
+                                          const std::set<std::string>& names) {
+  const std::vector<std::vector<int>> users = FindUsers(graph.body);
+  Builder b;
+  std::vector<Value> inputs;
+  for (const Value input : graph.body.parameters()) {
+    const Node& node = graph.body.node(input);
+    const bool dropped = names.contains(node.name) && users[input.node].empty();
+    inputs.push_back(dropped ? Value() : b.Input(node.name, node.types[0]));
+  }
+  GRAFT_ASSIGN_OR_RETURN(Region body,
+                         b.FinishRegion(b.Inline(graph.body, inputs)));
+  return Graph{std::move(body), graph.result_names, graph.symbols};
+}
+
+Graph WithOutputs(Graph graph,
+                  const std::function<bool(const std::string&)>& wanted) {
+  const std::vector<std::string> names = std::exchange(graph.result_names, {});
+  const std::vector<Value> results = std::exchange(graph.body.results, {});
+  for (size_t i = 0; i < names.size(); ++i) {
+    if (!wanted(names[i])) continue;
+    graph.result_names.push_back(names[i]);
+    graph.body.results.push_back(results[i]);
+  }
+  graph.body = RemoveDeadNodes(std::move(graph.body));
+  return graph;
+}
+
+std::set<std::string> SymbolsOfInputs(
+    const Graph& graph, const std::function<bool(const std::string&)>& wanted) {
+  std::set<std::string> symbols;
+  for (const Value input : graph.body.parameters()) {
+    if (!wanted(graph.body.node(input).name)) continue;
+    for (const Dim& extent : graph.body.type(input).shape)
+      symbols.merge(extent.Symbols());
+  }
+  return symbols;
+}
+
+absl::StatusOr<Graph> ReplaceSymbols(
+    const Graph& graph, const std::map<std::string, Dim>& replacements) {
+  GRAFT_ASSIGN_OR_RETURN(Graph result, SubstituteSymbols(graph, replacements));
+  result.symbols.clear();
+  for (const auto& [name, range] : graph.symbols) {
+    const Dim becomes = Dim::Symbol(name).Substitute(replacements);
+    if (becomes.AsSymbol() == nullptr) continue;
+    Range& own = result.symbols[*becomes.AsSymbol()];
+    own = {std::max(own.min, range.min), std::min(own.max, range.max)};
+  }
+  return result;
+}
+
+}  // namespace graft

@@ -1,0 +1,29 @@
+// Edits to a graph's inputs, outputs and symbols.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <set>
+#include <string>
+
+#include "graft/ir/graph.h"
+
+namespace graft {
+
+// Drops those of the named inputs that nothing reads.
+absl::StatusOr<Graph> WithoutUnreadInputs(const Graph& graph,
+                                          const std::set<std::string>& names);
+
+// Keeps the outputs whose names are wanted, and the work for them.
+Graph WithOutputs(Graph graph,
+                  const std::function<bool(const std::string&)>& wanted);
+
+// The symbols in the types of the inputs whose names are wanted.
+std::set<std::string> SymbolsOfInputs(
+    const Graph& graph, const std::function<bool(const std::string&)>& wanted);
+
+// SubstituteSymbols, where a symbol that becomes another hands on its range.
+absl::StatusOr<Graph> ReplaceSymbols(
+    const Graph& graph, const std::map<std::string, Dim>& replacements);
+
+}  // namespace graft
