@@ -1,6 +1,7 @@
 #include "graft/frontends/generation_config.h"
 
-#include <spdlog/spdlog.h>
+#include <spdlog/logger.h>
+#include <spdlog/sinks/stdout_sinks.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
@@ -158,8 +159,10 @@ absl::StatusOr<GenerationConfig> ReadConfig(const std::filesystem::path& path) {
   GRAFT_ASSIGN_OR_RETURN(GenerationConfig config,
                          In(path.string(), reader.Read()));
   if (!reader.dropped().empty()) {
-    spdlog::warn("{}: not followed, so the tokens may not be transformers': {}",
-                 path.string(), Join(reader.dropped(), ", "));
+    spdlog::logger log("graft",
+                       std::make_shared<spdlog::sinks::stderr_sink_mt>());
+    log.warn("{}: not followed, so the tokens may not be transformers': {}",
+             path.string(), Join(reader.dropped(), ", "));
   }
   return config;
 }

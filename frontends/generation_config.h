@@ -5,8 +5,8 @@
 
 namespace graft {
 
-// That of the model in `file`, or the defaults if there is none. It logs a
-// warning for each setting that changes transformers' tokens and is not kept.
+// That of the model in `file`, or the defaults if there is none. It warns on
+// stderr of each setting that changes transformers' tokens and is not kept.
 absl::StatusOr<GenerationConfig> FindGenerationConfig(
     const std::filesystem::path& file);
 

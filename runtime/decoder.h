@@ -81,6 +81,7 @@ struct Precaution {
     kRowsApart,    // Each sequence runs on its own.
     kNoPadding,    // Each does if their lengths differ.
     kRecompute,    // The cache is computed again at some lengths.
+    kStages,       // The host takes part in each step.
   };
 
   Kind kind = Kind::kWholePrompt;
@@ -88,7 +89,8 @@ struct Precaution {
 };
 
 constexpr auto EnumNames(Precaution::Kind) {
-  return std::array{"whole_prompt", "rows_apart", "no_padding", "recompute"};
+  return std::array{"whole_prompt", "rows_apart", "no_padding", "recompute",
+                    "stages"};
 }
 
 // The model has the Hugging Face names: input_ids and logits, and any of

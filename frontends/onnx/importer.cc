@@ -78,6 +78,21 @@ struct Presumption {
   bool made = false;
 };
 
+// Exports often give an encoder's length and its decoder's one name, which ONNX
+// Runtime does not hold them to.
+std::string OwnName(const std::string& size, const pb::ValueInfoProto& input,
+                    const pb::GraphProto& graph) {
+  const auto has_that_length = [&](const pb::ValueInfoProto& other) {
+    const auto& dims = other.type().tensor_type().shape().dim();
+    return other.name() == kInputIds && dims.size() == 2 &&
+           dims[1].dim_param() == size;
+  };
+  return input.name().starts_with(kDecoderPrefix) &&
+                 std::ranges::any_of(graph.input(), has_that_length)
+             ? std::string(kDecoderPrefix) + size
+             : size;
+}
+
 // One walk over the model, with the sizes as the solver knows them now.
 class ImportRound {
  public:
@@ -102,7 +117,7 @@ class ImportRound {
     for (const pb::ValueInfoProto& input : graph.input()) {
       if (!initialized.contains(input.name()))
         GRAFT_RETURN_IF_ERROR(
-            In("input " + Quote(input.name()), AddInput(input, scope)));
+            In("input " + Quote(input.name()), AddInput(input, graph, scope)));
     }
     GRAFT_RETURN_IF_ERROR(MeasureInputs(scope));
     GRAFT_ASSIGN_OR_RETURN(const Items results, AddGraph(graph, scope));
@@ -177,7 +192,8 @@ class ImportRound {
     return scope.builder.status();
   }
 
-  absl::Status AddInput(const pb::ValueInfoProto& input, Scope& scope) {
+  absl::Status AddInput(const pb::ValueInfoProto& input,
+                        const pb::GraphProto& graph, Scope& scope) {
     const auto& declared = input.type().tensor_type();
     if (!declared.has_shape())
       return Unimplemented("must be a tensor of known rank");
@@ -189,7 +205,7 @@ class ImportRound {
       } else {
         const bool named = !dim.dim_param().empty() && dim.dim_param() != "?";
         type.shape.push_back(solver_.Declare(
-            named ? dim.dim_param()
+            named ? OwnName(dim.dim_param(), input, graph)
                   : fmt::format("{}.{}", input.name(), type.rank())));
       }
     }

@@ -7,30 +7,62 @@
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 #include "graft/ir/verifier.h"
+#include "graft/passes/decoder/cache_writes.h"
+#include "graft/passes/decoder/edits.h"
+#include "graft/passes/decoder/offsets.h"
 
 namespace graft {
 namespace {
 
+bool HasScatter(const Region& region) {
+  return std::ranges::any_of(
+      region.nodes, [](const Node& node) { return node.Is<Scatter>(); });
+}
+
+// The sizes of inputs come first. What the graph does with them then tells how
+// a cache that does not grow is written, and so how many tokens it holds.
 class Binder {
  public:
-  Binder(const Graph& model, int64_t capacity)
+  Binder(const Graph& model, int64_t capacity, std::set<std::string> encoded)
       : model_(model),
         caches_(FindCachePairs(model)),
-        cache_(caches_.empty() ? CacheKind::kAbsent : CacheKind::kGrowing),
-        capacity_(capacity) {}
+        capacity_(capacity),
+        encoded_(std::move(encoded)) {}
 
   absl::StatusOr<BoundDecoder> Run() {
-    GRAFT_RETURN_IF_ERROR(BindSymbols());
-    GRAFT_ASSIGN_OR_RETURN(Graph graph, SubstituteSymbols(model_, bindings_));
-    graph.symbols = ranges_;
-    for (const auto& [name, range] : model_.symbols) {
-      if (!bindings_.contains(name)) graph.symbols.try_emplace(name, range);
+    GRAFT_RETURN_IF_ERROR(BindInputs());
+    GRAFT_RETURN_IF_ERROR(Substitute(model_));
+    GRAFT_RETURN_IF_ERROR(SettleOffsets());
+    CacheKind kind = caches_.empty() ? CacheKind::kAbsent : CacheKind::kGrowing;
+    if (!fixed_.empty()) {
+      GRAFT_ASSIGN_OR_RETURN(kind, SettleFixedCaches());
+      bindings_ = {{kNewSymbol, new_}};
+      BindRows(graph_, kAttentionMask,
+               kind == CacheKind::kFixed ? capacity_ : past_ + new_);
+      GRAFT_RETURN_IF_ERROR(Substitute(Graph(graph_)));
+    } else if (HasScatter(graph_.body)) {
+      GRAFT_ASSIGN_OR_RETURN(graph_, SimplifyWrites(graph_, added()));
     }
-    return BoundDecoder{std::move(graph), cache_, capacity_};
+    Limit(graph_.symbols, capacity_);
+    return BoundDecoder{std::move(graph_), kind, capacity_, encoded_};
   }
 
  private:
-  bool fixed() const { return cache_ == CacheKind::kFixed; }
+  static void Limit(SymbolRanges& ranges, int64_t room) {
+    ranges[kPastSymbol].max = std::min(ranges[kPastSymbol].max, room - 1);
+    ranges[kNewSymbol].max = std::min(ranges[kNewSymbol].max, room);
+  }
+
+  Dim added() const { return ranges_.at(kNewSymbol).max == 1 ? 1 : new_; }
+
+  absl::Status Substitute(const Graph& graph) {
+    GRAFT_ASSIGN_OR_RETURN(graph_, SubstituteSymbols(graph, bindings_));
+    graph_.symbols = ranges_;
+    for (const auto& [name, range] : graph.symbols) {
+      if (!bindings_.contains(name)) graph_.symbols.try_emplace(name, range);
+    }
+    return absl::OkStatus();
+  }
 
   void Bind(const Dim& dim, const Dim& value) {
     const std::string* name = dim.AsSymbol();
@@ -46,14 +78,16 @@ class Binder {
     }
   }
 
-  void BindRows(std::string_view input, const Dim& columns) {
-    const Value value = model_.FindParameter(input);
-    if (!value.valid() || model_.body.type(value).rank() != 2) return;
-    Bind(model_.body.type(value).shape[0], batch_);
-    Bind(model_.body.type(value).shape[1], columns);
+  void BindRows(const Graph& graph, std::string_view input,
+                const Dim& columns) {
+    const Value value = graph.FindParameter(input);
+    if (!value.valid() || graph.body.type(value).rank() != 2) return;
+    const Shape& shape = graph.body.type(value).shape;
+    Bind(shape[0], batch_);
+    Bind(shape[1], columns);
   }
 
-  absl::Status BindSymbols() {
+  absl::Status BindInputs() {
     const Value ids = model_.FindParameter(kInputIds);
     if (!ids.valid() || model_.body.type(ids).rank() != 2 ||
         !model_.FindResult(kLogits).valid()) {
@@ -65,27 +99,26 @@ class Binder {
     if (shape[0].is_constant()) batch_ = shape[0];
     ranges_[kBatchSymbol].min = 1;
     ranges_[kNewSymbol].min = 1;
+    ranges_.try_emplace(kPastSymbol);
     if (shape[1] == 1 || caches_.empty()) ranges_[kNewSymbol].max = 1;
     const Dim tokens = caches_.empty() ? past_ + new_ : new_;
-    BindRows(kInputIds, tokens);
-    for (const CachePair& cache : caches_)
-      GRAFT_RETURN_IF_ERROR(
-          In("input " + Quote(cache.past_name), BindCache(cache, shape[1])));
-    BindRows(kAttentionMask, fixed() ? capacity_ : past_ + new_);
-    BindRows(kPositionIds, tokens);
-    if (const Value position = model_.FindParameter(kCachePosition);
-        position.valid() && model_.body.type(position).rank() == 1) {
-      const Dim& count = model_.body.type(position).shape[0];
+    BindRows(model_, kInputIds, tokens);
+    for (const CachePair& cache : caches_) BindCache(cache, shape[1]);
+    if (fixed_.empty()) BindRows(model_, kAttentionMask, past_ + new_);
+    BindRows(model_, kPositionIds, tokens);
+    offset_ = FindOffset();
+    for (const std::string_view name : {kCachePosition, {offset_}}) {
+      const Value input = model_.FindParameter(name);
+      if (!input.valid() || model_.body.type(input).rank() == 0) continue;
+      const Dim& count = model_.body.type(input).shape.back();
       Bind(count, tokens);
-      if (count == 1 && !caches_.empty()) ranges_[kNewSymbol].max = 1;
+      if (count == 1 && name != offset_ && !caches_.empty())
+        ranges_[kNewSymbol].max = 1;
     }
-    ranges_[kPastSymbol].max =
-        std::min(ranges_[kPastSymbol].max, capacity_ - 1);
-    ranges_[kNewSymbol].max = std::min(ranges_[kNewSymbol].max, capacity_);
     return absl::OkStatus();
   }
 
-  absl::Status BindCache(const CachePair& cache, const Dim& added) {
+  void BindCache(const CachePair& cache, const Dim& added) {
     const Type& past = model_.body.type(cache.past);
     const Type& present = model_.body.type(cache.present);
     if (past.rank() >= 3) Bind(past.shape[0], batch_);
@@ -94,8 +127,116 @@ class Binder {
       grown.shape[axis] = past.shape[axis] + added;
       if (grown != present || past.shape[axis].AsSymbol() == nullptr) continue;
       Bind(past.shape[axis], past_);
-      return absl::OkStatus();
+      return;
     }
+    fixed_.push_back(cache);
+    for (const Dim& extent : past.shape) {
+      const bool sole = ElementCount({past.shape.begin() + 1, past.shape.end()})
+                            .Symbols()
+                            .size() == 1;
+      if (past.rank() > 1 && (sole || &extent == &past.shape.end()[-2]))
+        Bind(extent, capacity_);
+    }
+  }
+
+  // Beside a cache of fixed size, integers that have no other meaning may be an
+  // offset of any name.
+  std::string FindOffset() const {
+    std::vector<std::string> others;
+    for (const Value input : model_.body.parameters()) {
+      const std::string& name = model_.body.node(input).name;
+      const Type& type = model_.body.type(input);
+      const bool supplied = name == kInputIds || name == kAttentionMask ||
+                            name == kPositionIds || encoded_.contains(name) ||
+                            name.starts_with(kPastPrefix) ||
+                            (name == kCachePosition && type.rank() > 0);
+      if (supplied || !IsInteger(type.dtype) || caches_.empty()) continue;
+      if (IsPositionInput(name)) return name;
+      others.push_back(name);
+    }
+    return others.size() == 1 && !fixed_.empty() && !HasPositions() ? others[0]
+                                                                    : "";
+  }
+
+  bool HasPositions() const {
+    return std::ranges::any_of(model_.body.parameters(), [&](Value input) {
+      return IsPositionInput(model_.body.node(input).name);
+    });
+  }
+
+  absl::Status SettleOffsets() {
+    if (!offset_.empty()) {
+      GRAFT_ASSIGN_OR_RETURN(graph_, WithColumnsFor(graph_, offset_, new_));
+    }
+    if (IsStraight(graph_.body)) return absl::OkStatus();
+    std::set<std::string> kept = SymbolsOfInputs(
+        graph_, [](const std::string& name) { return name != kAttentionMask; });
+    kept.insert({kBatchSymbol, kPastSymbol, kNewSymbol});
+    GRAFT_ASSIGN_OR_RETURN(graph_, SettleMeasures(graph_, kept));
+    return absl::OkStatus();
+  }
+
+  // The graph for caches of `room` tokens, if each is written as one.
+  std::optional<Graph> WrittenWithin(Graph graph, int64_t room) const {
+    Limit(graph.symbols, room);
+    absl::StatusOr<Graph> simpler = WithoutClamps(graph, room);
+    if (simpler.ok()) simpler = SimplifyWrites(*simpler, added());
+    if (!simpler.ok()) return std::nullopt;
+    for (const CachePair& cache : FindCachePairs(*simpler)) {
+      const std::optional<int64_t> axis = WrittenAxis(*simpler, cache, added());
+      if (!axis || simpler->body.type(cache.past).shape[*axis] != room)
+        return std::nullopt;
+    }
+    return *std::move(simpler);
+  }
+
+  absl::StatusOr<CacheKind> SettleFixedCaches() {
+    const bool plain =
+        offset_.empty() && IsStraight(model_.body) &&
+        std::ranges::all_of(fixed_, [&](const CachePair& cache) {
+          const Node& present = model_.body.node(cache.present);
+          return present.Is<Scatter>() && present.operands[0] == cache.past;
+        });
+    const Shape rooms =
+        graph_.body.type(graph_.FindParameter(fixed_[0].past_name)).shape;
+    GRAFT_ASSIGN_OR_RETURN(const Graph original, WithoutArms(graph_));
+    for (const Dim& room : rooms) {
+      if (plain || !room.is_constant() || room == 0) continue;
+      if (std::optional<Graph> written =
+              WrittenWithin(original, room.offset())) {
+        graph_ = *std::move(written);
+        return GrowIfReadLive(room.offset());
+      }
+    }
+    std::optional<int64_t> least;
+    for (const CachePair& cache : fixed_) {
+      GRAFT_ASSIGN_OR_RETURN(
+          const int64_t room,
+          In("input " + Quote(cache.past_name), RoomOf(cache)));
+      least = std::min(room, least.value_or(room));
+    }
+    capacity_ = *least;
+    return CacheKind::kFixed;
+  }
+
+  absl::StatusOr<CacheKind> GrowIfReadLive(int64_t room) {
+    capacity_ = room;
+    // A mask as wide as the cache belongs with all of it.
+    if (const Value mask = graph_.FindParameter(kAttentionMask);
+        mask.valid() && graph_.body.type(mask).rank() > 0 &&
+        graph_.body.type(mask).shape.back().is_constant())
+      return CacheKind::kFixed;
+    GRAFT_ASSIGN_OR_RETURN(std::optional<Graph> grown,
+                           WithGrowingCaches(graph_, added()));
+    if (!grown) return CacheKind::kFixed;
+    graph_ = *std::move(grown);
+    return CacheKind::kGrowing;
+  }
+
+  // Of a cache whose writes are not understood.
+  absl::StatusOr<int64_t> RoomOf(const CachePair& cache) const {
+    const Type& past = model_.body.type(cache.past);
+    const Type& present = model_.body.type(cache.present);
     if (past != present || past.rank() < 2) {
       return Unimplemented(
           "{} becomes {}; a cache must grow by the new tokens or keep its size",
@@ -104,31 +245,28 @@ class Binder {
     // A cache that is written by index may take that index from the mask.
     const bool by_mask = model_.body.node(cache.present).Is<Scatter>() &&
                          model_.FindParameter(kAttentionMask).valid();
-    if (!by_mask && !model_.FindParameter(kPositionIds).valid() &&
-        !model_.FindParameter(kCachePosition).valid()) {
+    if (!by_mask && !HasPositions()) {
       return InvalidArgument("a cache of fixed size needs an input {} or {}",
                              kPositionIds, kCachePosition);
     }
     const Dim& tokens = past.shape.end()[-2];
     if (tokens == 0)
       return InvalidArgument("{} has no room for a token", past.ToString());
-    if (tokens.is_constant())
-      capacity_ =
-          fixed() ? std::min(capacity_, tokens.offset()) : tokens.offset();
-    Bind(tokens, capacity_);
-    cache_ = CacheKind::kFixed;
-    return absl::OkStatus();
+    return tokens.is_constant() ? tokens.offset() : capacity_;
   }
 
   const Graph& model_;
   const std::vector<CachePair> caches_;
-  CacheKind cache_;
+  std::vector<CachePair> fixed_;  // Those that do not grow.
   int64_t capacity_;
+  const std::set<std::string> encoded_;
+  std::string offset_;  // The input that stands for the past length, if any.
   Dim batch_ = Dim::Symbol(kBatchSymbol);
   const Dim past_ = Dim::Symbol(kPastSymbol);
   const Dim new_ = Dim::Symbol(kNewSymbol);
   std::map<std::string, Dim> bindings_;
   SymbolRanges ranges_;
+  Graph graph_;
 };
 
 bool HasF16Results(const Region& region) {
@@ -163,12 +301,14 @@ bool IsStepSymbol(const std::string& name) {
 }
 
 bool IsPositionInput(const std::string& name) {
-  return name == kPositionIds || name == kCachePosition;
+  return name == kPositionIds || name == kCachePosition || name == "offset" ||
+         name == "input_pos" || name == "start_pos";
 }
 
-absl::StatusOr<BoundDecoder> BindDecoder(const Graph& model, int64_t capacity) {
+absl::StatusOr<BoundDecoder> BindDecoder(const Graph& model, int64_t capacity,
+                                         std::set<std::string> encoded) {
   GRAFT_RETURN_IF_ERROR(Verify(model));
-  return Binder(model, capacity).Run();
+  return Binder(model, capacity, std::move(encoded)).Run();
 }
 
 }  // namespace graft

@@ -50,6 +50,7 @@ struct BoundDecoder {
 bool ComputesInF16(const Graph& graph);
 
 // `model` has the names of ir/decoder_names.h.
-absl::StatusOr<BoundDecoder> BindDecoder(const Graph& model, int64_t capacity);
+absl::StatusOr<BoundDecoder> BindDecoder(const Graph& model, int64_t capacity,
+                                         std::set<std::string> encoded = {});
 
 }  // namespace graft

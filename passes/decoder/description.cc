@@ -176,7 +176,7 @@ void Description::SwapSlots() {
 Dim Frame::Exact(const Dim& size) const {
   if (size.is_constant()) return size;
   const Dim columns = Dim::Symbol(kLength) + (padded ? Dim::Symbol(kPad) : 0);
-  const Dim simple = size.Simplify(ranges);
+  const Dim simple = size.Simplify(ranges).Substitute(request_sizes);
   if (added == 1)
     return simple.Substitute({{kPastSymbol, columns - 1}, {kNewSymbol, 1}});
   return simple.Substitute({{kNewSymbol, columns - Dim::Symbol(kPastSymbol)}});

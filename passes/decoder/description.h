@@ -60,6 +60,7 @@ struct Frame {
   Dim added;         // The columns of input_ids, which end at `total`.
   Dim total;         // With padding.
   int64_t room = 0;  // The columns of a cache of fixed size.
+  std::map<std::string, Dim> request_sizes;  // Their names in an Element.
   bool padded = false;
   int node = 0;
 

@@ -216,7 +216,8 @@ void Influences::AddOf(const Dim& value, int node) {
       Add(Influence::kLater, node);
     } else if (symbol == kPastSymbol) {
       Add(Influence::kSplit, node);
-    } else if (symbol != PositionSymbol(0) && symbol != PositionSymbol(1)) {
+    } else if (symbol != PositionSymbol(0) && symbol != PositionSymbol(1) &&
+               !symbol.starts_with(kRequestSize)) {
       Add(Influence::kOtherRows, node);
     }
   }

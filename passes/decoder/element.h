@@ -17,6 +17,8 @@ namespace graft::dependence {
 inline constexpr const char* kRow = "#row";
 inline constexpr const char* kPad = "#pad";        // Columns of padding.
 inline constexpr const char* kLength = "#length";  // Tokens, with the new ones.
+// Starts the name of a size of an encoder's inputs, which every call shares.
+inline constexpr const char* kRequestSize = "#size ";
 
 // The position of the element's token on its first or second axis of tokens.
 // Its column is that plus kPad.

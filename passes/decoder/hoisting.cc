@@ -5,7 +5,7 @@
 
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
-#include "graft/passes/decoder/signature.h"
+#include "graft/passes/decoder/edits.h"
 
 namespace graft {
 namespace {
@@ -14,16 +14,10 @@ std::string KeptName(Value value) {
   return fmt::format("encoded.{}.{}", value.node, value.index);
 }
 
-bool UsesOnly(Node node, const SymbolRanges& sizes) {
-  bool only = true;
-  ForEachDim(node.op, [&](Dim& dim) {
-    for (const std::string& name : dim.Symbols()) only &= sizes.contains(name);
+bool UsesOnly(const Node& node, const SymbolRanges& sizes) {
+  return std::ranges::all_of(SymbolsOf(node), [&](const std::string& name) {
+    return sizes.contains(name);
   });
-  for (const Region& region : node.regions) {
-    for (const Node& inner : region.nodes)
-      only = only && UsesOnly(inner, sizes);
-  }
-  return only;
 }
 
 // Whether a node does the same to each element of its first operand.

@@ -5,6 +5,7 @@
 #include "graft/ir/builder.h"
 #include "graft/ir/decoder_names.h"
 #include "graft/ir/support/status.h"
+#include "graft/passes/decoder/edits.h"
 #include "graft/passes/decoder/tracer.h"
 
 namespace graft {
@@ -16,17 +17,6 @@ using dependence::Factor;
 using dependence::Influence;
 using dependence::Influences;
 using dependence::Trace;
-
-// A node's first region is the original, whatever stands beside it.
-absl::StatusOr<Graph> WithoutRegions(const Graph& graph) {
-  Builder builder;
-  Builder::Rewriter original =
-      [&](int, const Node& node) -> std::optional<std::vector<Value>> {
-    if (node.regions.empty()) return std::nullopt;
-    return builder.Inline(node.regions[0], node.operands, original);
-  };
-  return Rewrite(graph, builder, original);
-}
 
 // The influences on a result, whose rows must be on axis 0.
 Influences OnResult(const Trace& trace, Value value) {
@@ -103,6 +93,23 @@ absl::StatusOr<Graph> PinLengths(const Graph& graph, const Trace& trace) {
   });
 }
 
+// Other models can be called in only one way.
+bool TakesParts(const BoundDecoder& decoder) {
+  return decoder.opens ||
+         (decoder.cache != CacheKind::kAbsent && decoder.tokens() != 1);
+}
+
+// A size from data may depend on anything, and so may all that has that size.
+Invariance Unproved(const BoundDecoder& decoder) {
+  const auto control =
+      std::ranges::find_if(decoder.graph.body.nodes, &Node::IsControl);
+  const std::string doubt = control->ToString() + " is decided on the host";
+  Invariance result{.padding = doubt, .straight = doubt};
+  if (decoder.rows() != 1) result.rows = doubt;
+  if (TakesParts(decoder)) result.parts = doubt;
+  return result;
+}
+
 }  // namespace
 
 bool LengthUse::IsSteady(const Range& lengths) const {
@@ -117,16 +124,16 @@ bool LengthUse::IsSwitch() const {
 
 absl::StatusOr<Invariance> ProveInvariance(BoundDecoder& decoder) {
   using enum Influence;
+  if (!IsStraight(decoder.graph.body)) return Unproved(decoder);
   BoundDecoder plain = decoder;
-  GRAFT_ASSIGN_OR_RETURN(plain.graph, WithoutRegions(decoder.graph));
+  GRAFT_ASSIGN_OR_RETURN(plain.graph, WithoutArms(decoder.graph));
   const Graph& graph = plain.graph;
   const Trace equal = dependence::TraceEqualRows(plain);
   const Influences influences = OnResults(plain, equal);
   Invariance result;
   if (plain.rows() != 1)
     result.rows = FirstDoubt(graph, influences, {kOtherRows});
-  // Other models can be called in only one way.
-  if (plain.opens || (plain.cache != CacheKind::kAbsent && plain.tokens() != 1))
+  if (TakesParts(plain))
     result.parts = FirstDoubt(graph, influences, {kSplit, kLater, kUnwritten});
   // Padding moves the ends of calls within a sequence.
   result.padding = result.rows ? result.rows : result.parts;

@@ -45,6 +45,8 @@ struct Invariance {
   // It does not matter where calls start and end. So a prompt may be fed in
   // parts, and the cache of a sequence serves every start of it.
   Doubt parts;
+  // It has no control op. Nothing is proved of one that has.
+  Doubt straight;
 
   std::vector<LengthUse> length_uses;
   // The most tokens that the model's tables of positions allow, if it has any.

@@ -9,11 +9,14 @@
 #include "graft/ir/support/text.h"
 #include "graft/ir/verifier.h"
 #include "graft/passes/decoder/binding.h"
+#include "graft/passes/decoder/edits.h"
 #include "graft/passes/decoder/hoisting.h"
-#include "graft/passes/decoder/signature.h"
+#include "graft/passes/fix_input.h"
 
 namespace graft {
 namespace {
+
+constexpr std::string_view kBranchInput = "use_cache_branch";
 
 // Of an entry of the cache that holds the keys or values of cross-attention.
 bool IsCrossCache(const std::string& name) {
@@ -28,6 +31,21 @@ Graph WithDecoderOutputs(Graph graph) {
   return WithOutputs(std::move(graph), [](const std::string& name) {
     return name == kLogits || name.starts_with(kPresentPrefix);
   });
+}
+
+absl::Status SplitMerged(LinkedModel& model) {
+  const Graph merged = model.decoder;
+  const Value input = merged.FindParameter(kBranchInput);
+  if (!input.valid()) return absl::OkStatus();
+  const Type& type = merged.body.type(input);
+  const auto branch = [&](int64_t cached) {
+    return FixInput(
+        merged, kBranchInput,
+        Tensor::FromInts(type.dtype, Extents(type.rank(), 1), {cached}));
+  };
+  GRAFT_ASSIGN_OR_RETURN(model.first, branch(0));
+  GRAFT_ASSIGN_OR_RETURN(model.decoder, branch(1));
+  return absl::OkStatus();
 }
 
 // A merged graph declares the inputs of both its branches, and its branch for
@@ -219,6 +237,7 @@ absl::StatusOr<LinkedModel> LinkModel(LinkedModel files) {
   GRAFT_RETURN_IF_ERROR(Verify(files.decoder));
   if (files.first) GRAFT_RETURN_IF_ERROR(Verify(*files.first));
   if (files.encoder) GRAFT_RETURN_IF_ERROR(Verify(*files.encoder));
+  GRAFT_RETURN_IF_ERROR(SplitMerged(files));
   files.decoder = WithDecoderOutputs(std::move(files.decoder));
   if (files.first) {
     files.first = WithDecoderOutputs(*std::move(files.first));

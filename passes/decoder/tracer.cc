@@ -4,6 +4,7 @@
 
 #include "graft/ir/decoder_names.h"
 #include "graft/ir/decompose.h"
+#include "graft/passes/decoder/edits.h"
 #include "graft/passes/decoder/rules.h"
 
 namespace graft::dependence {
@@ -49,6 +50,13 @@ class Tracer {
     frame_.past = caches_.empty() ? 0 : Dim::Symbol(kPastSymbol);
     frame_.total = frame_.past + frame_.added;
     if (decoder.cache == CacheKind::kFixed) frame_.room = decoder.capacity;
+    for (const std::string& name :
+         SymbolsOfInputs(graph_, [&](const std::string& input) {
+           return encoded_.contains(input);
+         })) {
+      if (name != kBatchSymbol)
+        frame_.request_sizes[name] = Dim::Symbol(kRequestSize + name);
+    }
     FindSeams();
   }
 
@@ -102,8 +110,10 @@ class Tracer {
 
   // As the step's graph gives them.
   Description OfInput(const std::string& name, const Shape& shape) const {
-    if (std::ranges::count(caches_, name, &CachePair::past_name) > 0)
-      return OfCache(shape);
+    if (const auto cache =
+            std::ranges::find(caches_, name, &CachePair::past_name);
+        cache != caches_.end())
+      return OfCache(shape, graph_.body.node(cache->present).As<Scatter>());
     if (encoded_.contains(name)) return OfEncoded(shape);
     const bool by_row = shape.size() == 2 && shape[0] == frame_.rows;
     const bool is_mask = name == kAttentionMask && shape.size() == 2;
@@ -143,12 +153,13 @@ class Tracer {
     return frame_.Describe(layout, [&](const Case&) { return Element(); });
   }
 
-  Description OfCache(const Shape& shape) const {
+  Description OfCache(const Shape& shape, const Scatter* write) const {
     Layout layout;
     for (const Dim& extent : shape) layout.push_back(PlainAxis(extent));
     const auto past = std::ranges::find(shape, frame_.past);
-    const size_t axis =
-        past != shape.end() ? past - shape.begin() : shape.size() - 2;
+    const size_t axis = past != shape.end() ? past - shape.begin()
+                        : write != nullptr  ? write->axis
+                                            : shape.size() - 2;
     if (shape[axis] != 1) layout[axis] = {frame_.TokenFactor(0, shape[axis])};
     if (shape[0] == frame_.rows)
       layout[0] = PlainAxis(frame_.rows, Factor::Kind::kRows);

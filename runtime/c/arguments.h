@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "graft/c_api.h"
+#include "graft/frontends/generative_model.h"
 #include "graft/ir/graph.h"
 #include "graft/ir/support/status.h"
 #include "graft/passes/arm_request.h"
@@ -13,6 +14,8 @@
 struct graft_model {  // NOLINT(readability-identifier-naming)
   graft::Graph graph;
   std::vector<std::string> input_names;
+  // An error in it matters only to a decoder.
+  absl::StatusOr<graft::GenerationConfig> config = graft::GenerationConfig();
 };
 
 namespace graft::c {

@@ -35,7 +35,9 @@ absl::Status CreateDecoder(const graft_model* model, const graft_options* given,
                            graft_decoder** result) {
   GRAFT_RETURN_IF_ERROR(ClearOutput("decoder", result));
   GRAFT_RETURN_IF_ERROR(NotNull({{"model", model}}));
-  return NewDecoder({model->graph}, given, result);
+  GRAFT_RETURN_IF_ERROR(model->config.status());
+  return NewDecoder({.decoder = model->graph, .config = *model->config}, given,
+                    result);
 }
 
 absl::Status OpenDecoder(const char* path, const DLDataType* wanted,

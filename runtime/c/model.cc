@@ -1,7 +1,9 @@
 // The graft_model functions.
 #include <cstring>
 
+#include "graft/frontends/generation_config.h"
 #include "graft/frontends/model_file.h"
+#include "graft/ir/decoder_names.h"
 #include "graft/passes/convert_precision.h"
 #include "graft/runtime/c/arguments.h"
 #include "graft/runtime/c/errors.h"
@@ -20,6 +22,8 @@ absl::Status Load(const char* path, graft_model** model) {
   for (const Value parameter : graph.body.parameters())
     names.push_back(graph.body.node(parameter).name);
   *model = new graft_model{std::move(graph), std::move(names)};
+  if (NeedsEncoder((*model)->graph))
+    (*model)->config = FindGenerationConfig(path);
   return absl::OkStatus();
 }
 

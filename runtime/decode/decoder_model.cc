@@ -16,15 +16,15 @@ constexpr uint64_t kLeastRequestSize = 128;
 absl::StatusOr<BoundDecoder> BindPart(const Graph& graph,
                                       const LinkedModel& linked,
                                       int64_t capacity, int64_t batch) {
-  GRAFT_ASSIGN_OR_RETURN(BoundDecoder bound, BindDecoder(graph, capacity));
+  std::set<std::string> encoded;
+  if (const std::optional<Graph>& encoder = linked.encoder)
+    encoded.insert(encoder->result_names.begin(), encoder->result_names.end());
+  GRAFT_ASSIGN_OR_RETURN(BoundDecoder bound,
+                         BindDecoder(graph, capacity, encoded));
   const Type& ids = graph.body.type(graph.FindParameter(kInputIds));
   if (!ids.shape[0].Bounds(graph.symbols).Contains(batch)) {
     return InvalidArgument("{} is {}, which does not take a batch of {}",
                            kInputIds, ids.ToString(), batch);
-  }
-  if (linked.encoder) {
-    const std::vector<std::string>& names = linked.encoder->result_names;
-    bound.encoded = {names.begin(), names.end()};
   }
   return bound;
 }

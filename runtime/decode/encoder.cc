@@ -140,11 +140,11 @@ absl::StatusOr<std::unique_ptr<Encoder>> Encoder::Create(
                   options.observer);
   pipeline.expose_overflow = ComputesInF16(graph);
   GRAFT_ASSIGN_OR_RETURN(encoder->remarks_, pipeline.Optimise(graph));
-  GRAFT_ASSIGN_OR_RETURN(const Specialised planned,
-                         pipeline.Specialise(graph, phase));
-  GRAFT_ASSIGN_OR_RETURN(encoder->plan_,
-                         Plan::Create(planned, layout, buffers, device));
-  AmendRemarks(encoder->plan_->replacements(), phase.name, encoder->remarks_);
+  GRAFT_ASSIGN_OR_RETURN(
+      encoder->plan_,
+      PlacedPlan::Create(pipeline, graph, phase, layout, buffers, device));
+  AmendRemarks(encoder->plan_->plan().replacements(), phase.name,
+               encoder->remarks_);
   return encoder;
 }
 

@@ -1,8 +1,8 @@
 // The work of a request that runs once, before a decoder's first token.
 #pragma once
 
+#include "graft/runtime/decode/placed_plan.h"
 #include "graft/runtime/decoder.h"
-#include "graft/runtime/plan.h"
 
 namespace graft {
 
@@ -42,7 +42,7 @@ class Encoder {
 
   Device& device_;
   std::map<std::string, Buffer> inputs_;
-  std::unique_ptr<Plan> plan_;
+  std::unique_ptr<PlacedPlan> plan_;
   std::vector<Remark> remarks_;
 };
 

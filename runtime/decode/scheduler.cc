@@ -108,6 +108,8 @@ void Scheduler::ListPrecautions() {
       precautions_.push_back({kind, fmt::format("{}: {}", way, *doubt)});
   };
   const Invariance& proved = model_.invariance;
+  note(kStages, "each step waits for the host, and copies the cache",
+       proved.straight);
   note(kWholePrompt, "a prompt runs from its start, in one part", proved.parts);
   if (!shared_) {
     note(kRowsApart, "each sequence runs on its own", proved.rows);

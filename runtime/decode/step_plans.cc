@@ -27,15 +27,13 @@ class StepCompiler {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<std::unique_ptr<Plan>> PlanFor(
+  absl::StatusOr<std::unique_ptr<PlacedPlan>> PlanFor(
       const Phase& phase, const std::vector<Buffer>& buffers) {
     GRAFT_ASSIGN_OR_RETURN(
-        const Specialised planned,
-        In(phase.name, pipeline_.Specialise(step_.graph, phase)));
-    GRAFT_ASSIGN_OR_RETURN(
-        std::unique_ptr<Plan> plan,
-        In(phase.name, Plan::Create(planned, step_.layout, buffers, device_)));
-    AmendRemarks(plan->replacements(), phase.name, remarks_);
+        std::unique_ptr<PlacedPlan> plan,
+        In(phase.name, PlacedPlan::Create(pipeline_, step_.graph, phase,
+                                          step_.layout, buffers, device_)));
+    AmendRemarks(plan->plan().replacements(), phase.name, remarks_);
     return plan;
   }
 
@@ -74,7 +72,7 @@ absl::StatusOr<StepPlans> MakeStepPlans(StepGraph step, int64_t chunk,
   return plans;
 }
 
-absl::StatusOr<std::unique_ptr<Plan>> MakeOpeningPlan(
+absl::StatusOr<std::unique_ptr<PlacedPlan>> MakeOpeningPlan(
     StepGraph step, int64_t columns, const DecoderOptions& options,
     const std::vector<Buffer>& buffers, Device& device) {
   const Phase phase{kPromptPhase, {{kPastSymbol, {0, columns - 1}}}};

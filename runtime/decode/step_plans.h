@@ -1,19 +1,19 @@
 // Compiles a step's graph.
 #pragma once
 
+#include "graft/runtime/decode/placed_plan.h"
 #include "graft/runtime/decode/step_graph.h"
 #include "graft/runtime/decoder.h"
-#include "graft/runtime/plan.h"
 
 namespace graft {
 
 struct StepPlans {
-  std::unique_ptr<Plan> prompt;  // Null if `decode` can run every part.
-  std::unique_ptr<Plan> decode;  // It also picks the next tokens.
+  std::unique_ptr<PlacedPlan> prompt;  // Null if `decode` can run every part.
+  std::unique_ptr<PlacedPlan> decode;  // It also picks the next tokens.
   std::vector<Remark> remarks;
   // For a model with a graph for a sequence's first call, of up to so many
   // columns. Like a model without a cache, it counts all but the last as past.
-  std::unique_ptr<Plan> opening;
+  std::unique_ptr<PlacedPlan> opening;
   int64_t opening_columns = 0;
 };
 
@@ -23,7 +23,7 @@ absl::StatusOr<StepPlans> MakeStepPlans(StepGraph step, int64_t chunk,
                                         const std::vector<Buffer>& buffers,
                                         Device& device);
 
-absl::StatusOr<std::unique_ptr<Plan>> MakeOpeningPlan(
+absl::StatusOr<std::unique_ptr<PlacedPlan>> MakeOpeningPlan(
     StepGraph step, int64_t columns, const DecoderOptions& options,
     const std::vector<Buffer>& buffers, Device& device);
 

@@ -59,6 +59,8 @@ absl::Status StepRunner::Prepare() {
   if (options_.batch > 1) GRAFT_RETURN_IF_ERROR(PreparePadded());
   GRAFT_ASSIGN_OR_RETURN(pick_, MakePickPlan(step_, buffers_, *device_));
   for (std::unique_ptr<Marker>& marker : markers_) {
+    // The host waits within each such step, so none can run ahead.
+    if (unpadded_.decode->in_stages()) break;
     GRAFT_ASSIGN_OR_RETURN(marker, device_->NewMarker());
   }
   options_.observer = nullptr;
@@ -235,7 +237,7 @@ absl::Status StepRunner::WriteColumns(std::span<const Tokens> sequences,
                         std::ssize(columns) * kTokenBytes);
 }
 
-absl::Status StepRunner::Launch(Plan& plan, int64_t past, int64_t added,
+absl::Status StepRunner::Launch(PlacedPlan& plan, int64_t past, int64_t added,
                                 bool last) {
   if (std::exchange(needs_zeros_, false)) {
     for (const auto& [name, placement] : step_.caches) {
@@ -264,7 +266,7 @@ absl::Status StepRunner::Launch(Plan& plan, int64_t past, int64_t added,
 
 absl::Status StepRunner::Wait() {
   absl::Status status;
-  for (Plan* plan :
+  for (PlacedPlan* plan :
        {plans_->opening.get(), plans_->prompt.get(), plans_->decode.get()}) {
     if (plan != nullptr) status.Update(plan->Wait());
   }
@@ -317,7 +319,7 @@ absl::StatusOr<std::vector<double>> StepRunner::ProfileLastStep(
   GRAFT_RETURN_IF_ERROR(CatchUp(sequences, Longest(sequences)));
   const int64_t past = cached_ - 1;
   Forget(past);
-  return plans_->decode->Profile(
+  return plans_->decode->plan().Profile(
       {{kPastSymbol, past}, {kNewSymbol, 1}, {kLastSymbol, 1}});
 }
 
@@ -404,18 +406,19 @@ absl::Status StepRunner::End(std::span<const Tokens> sequences) {
 }
 
 DecoderStats StepRunner::stats() const {
-  const Plan& decode = *plans_->decode;
-  const Plan* prompt =
+  const PlacedPlan& decode = *plans_->decode;
+  const PlacedPlan* prompt =
       (plans_->opening ? plans_->opening : plans_->prompt).get();
-  return {.capacity = capacity(),
-          .vocabulary = vocabulary(),
-          .prompt_fused_sites =
-              (prompt != nullptr ? *prompt : decode).fused_sites(),
-          .decode_fused_sites = decode.fused_sites(),
-          .positions = positions_,
-          .recordings = unpadded_.decode->recordings() +
-                        (padded_.decode ? padded_.decode->recordings() : 0),
-          .encoder_fused_sites = encoder_ ? encoder_->fused_sites() : 0};
+  return {
+      .capacity = capacity(),
+      .vocabulary = vocabulary(),
+      .prompt_fused_sites =
+          (prompt != nullptr ? *prompt : decode).fused_sites(),
+      .decode_fused_sites = decode.fused_sites(),
+      .positions = positions_,
+      .recordings = unpadded_.decode->plan().recordings() +
+                    (padded_.decode ? padded_.decode->plan().recordings() : 0),
+      .encoder_fused_sites = encoder_ ? encoder_->fused_sites() : 0};
 }
 
 }  // namespace graft

@@ -61,7 +61,9 @@ class StepRunner {
   // What each launch adds to the time of the step that ends these sequences.
   absl::StatusOr<std::vector<double>> ProfileLastStep(
       std::span<const Tokens> sequences);
-  const Program& decode_program() const { return plans_->decode->program(); }
+  const Program& decode_program() const {
+    return plans_->decode->plan().program();
+  }
 
   // Whether queued work is done later.
   bool runs_behind() const { return markers_[0] != nullptr; }
@@ -73,7 +75,7 @@ class StepRunner {
   DecoderStats stats() const;
   const std::vector<Remark>& remarks() const { return unpadded_.remarks; }
   const std::vector<Remark>& fusions() const {
-    return plans_->decode->fusions();
+    return plans_->decode->plan().fusions();
   }
 
  private:
@@ -100,7 +102,7 @@ class StepRunner {
   absl::Status WriteColumns(std::span<const Tokens> sequences, int64_t first,
                             int64_t end) const;
   absl::Status QueuePrompt(std::span<const Tokens> sequences);
-  absl::Status Launch(Plan& plan, int64_t past, int64_t added, bool last);
+  absl::Status Launch(PlacedPlan& plan, int64_t past, int64_t added, bool last);
   absl::Status Wait();
   void Forget(int64_t first_column);
   void* ColumnAt(int64_t column) const;

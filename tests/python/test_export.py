@@ -82,3 +82,54 @@ def test_files_appear_whole_and_keep_their_mode(tmp_path):
         draft.with_name(data.name).write_text("weights")
     files = {x: (x.read_text(), x.stat().st_mode & 0o777) for x in tmp_path.iterdir()}
     assert files == {path: ("new", 0o600), data: ("weights", 0o600)}
+
+
+def tiny_with_encoder(kind):
+    """With the inputs of two rows."""
+    import transformers
+
+    transformers.set_seed(3)
+    ids = dict(decoder_start_token_id=2, eos_token_id=1, pad_token_id=0)
+    if kind == "t5":
+        sizes = dict(d_model=32, d_kv=16, d_ff=32, num_layers=1, num_heads=2)
+        config = transformers.T5Config(
+            vocab_size=40, initializer_factor=4.0, **sizes, **ids
+        )
+        tokens = torch.tensor([[5, 17, 9, 30, 1], [8, 1, 0, 0, 0]])
+        inputs = dict(input_ids=tokens, attention_mask=(tokens > 0).long())
+        return transformers.T5ForConditionalGeneration(config), inputs
+    sizes = dict(d_model=32, num_mel_bins=4, max_source_positions=6, init_std=0.4)
+    for part in ("encoder", "decoder"):
+        sizes |= {f"{part}_layers": 1, f"{part}_attention_heads": 2}
+        sizes[f"{part}_ffn_dim"] = 32
+    config = transformers.WhisperConfig(vocab_size=40, bos_token_id=1, **sizes, **ids)
+    model = transformers.WhisperForConditionalGeneration(config)
+    model.generation_config = transformers.GenerationConfig(
+        suppress_tokens=[4, 7], begin_suppress_tokens=[1, 12], **ids
+    )
+    model.generation_config.lang_to_id = {"<|en|>": 30, "<|de|>": 31, "<|fr|>": 32}
+    model.generation_config.no_timestamps_token_id = 39
+    return model, dict(input_features=torch.randn(2, 4, 12))
+
+
+@pytest.mark.parametrize("kind", ["t5", "whisper"])
+def test_a_model_with_an_encoder_gives_the_tokens_of_transformers(kind, tmp_path):
+    model, inputs = tiny_with_encoder(kind)
+    output = model.eval().generate(
+        **inputs, max_new_tokens=8, return_dict_in_generate=True
+    )
+    wanted = [[x for x in row if x] for row in output["sequences"].tolist()]
+    _export.export_with_encoder(model, path := tmp_path / "model.onnx")
+    for source in (path, graft.Model(path)):
+        decoder = graft.Decoder(source, device="cpu", capacity=16, batch=2)
+        assert decoder.encoder_inputs == list(inputs)
+        decoder.encode(**inputs)
+        decoder.generate(8)
+        assert [[x for x in row if x] for row in decoder.sequences] == wanted
+    first = (
+        inputs["input_ids"][0]
+        if kind == "t5"
+        else {k: x[:1] for k, x in inputs.items()}
+    )
+    added = graft.generate(path, first, 8, device="cpu")
+    assert decoder.sequences[0][-len(added) :] == added

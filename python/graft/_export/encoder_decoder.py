@@ -64,7 +64,12 @@ def generation_settings(model: Any) -> str:
 
 @torch.no_grad()
 def export_with_encoder(
-    model: Any, path: Path, exporter: str = "dynamo", opset: int | None = None, *, weights: bool = True,
+    model: Any,
+    path: Path,
+    exporter: str = "dynamo",
+    opset: int | None = None,
+    *,
+    weights: bool = True,
 ) -> None:
     # Sizes above 1 that all differ, so that the exporter keeps them apart.
     batch, new, past = 2, 3, 5

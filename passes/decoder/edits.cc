@@ -1,4 +1,4 @@
-#include "graft/passes/decoder/signature.h"
+#include "graft/passes/decoder/edits.h"
 
 #include <algorithm>
 
@@ -33,6 +33,16 @@ Graph WithOutputs(Graph graph,
   }
   graph.body = RemoveDeadNodes(std::move(graph.body));
   return graph;
+}
+
+absl::StatusOr<Graph> WithoutArms(const Graph& graph) {
+  Builder builder;
+  Builder::Rewriter original =
+      [&](int, const Node& node) -> std::optional<std::vector<Value>> {
+    if (node.regions.empty() || node.IsControl()) return std::nullopt;
+    return builder.Inline(node.regions[0], node.operands, original);
+  };
+  return Rewrite(graph, builder, original);
 }
 
 std::set<std::string> SymbolsOfInputs(

@@ -1,4 +1,4 @@
-// Edits to a graph's inputs, outputs and symbols.
+// Edits to a whole graph: its inputs, outputs, symbols and arms.
 #pragma once
 
 #include <functional>
@@ -17,6 +17,9 @@ absl::StatusOr<Graph> WithoutUnreadInputs(const Graph& graph,
 // Keeps the outputs whose names are wanted, and the work for them.
 Graph WithOutputs(Graph graph,
                   const std::function<bool(const std::string&)>& wanted);
+
+// With the original in place of each Branch or fused op of the body.
+absl::StatusOr<Graph> WithoutArms(const Graph& graph);
 
 // The symbols in the types of the inputs whose names are wanted.
 std::set<std::string> SymbolsOfInputs(

@@ -1,0 +1,116 @@
+#include "graft/passes/decoder/offsets.h"
+
+#include "graft/ir/folding_builder.h"
+#include "graft/ir/support/status.h"
+#include "graft/passes/decoder/affine.h"
+#include "graft/passes/decoder/binding.h"
+#include "graft/passes/resolve.h"
+
+namespace graft {
+namespace {
+
+// Makes `zero` so by giving one more symbol a value.
+bool Solve(const Dim& zero, const std::set<std::string>& kept,
+           std::map<std::string, Dim>& solved) {
+  for (const std::string& name : zero.Symbols()) {
+    for (const int sign : {1, -1}) {
+      const Dim value = Dim::Symbol(name) + zero * sign;
+      if (kept.contains(name) || value.Uses(name)) continue;
+      for (auto& [other, known] : solved)
+        known = known.Substitute({{name, value}});
+      solved[name] = value;
+      return true;
+    }
+  }
+  return false;
+}
+
+Dim Unclamped(const Dim& dim, const Dim& spare, const SymbolRanges& ranges) {
+  const auto at_most = [&](const Dim& a, const Dim& b) {
+    return ProveLessEqual(a, b, ranges) || ProveLessEqual(a + spare, b, ranges);
+  };
+  return dim.Interpret<Dim>([&](const Dim::Atom& atom) {
+    if (atom.kind == Dim::AtomKind::kSymbol) return Dim::Symbol(atom.name);
+    Dim a = Unclamped(atom.args[0], spare, ranges);
+    Dim b = Unclamped(atom.args[1], spare, ranges);
+    if (atom.kind == Dim::AtomKind::kFloorDiv) return FloorDiv(a, b);
+    const bool least = atom.kind == Dim::AtomKind::kMin;
+    if (at_most(a, b)) return least ? a : b;
+    if (at_most(b, a)) return least ? b : a;
+    return least ? Min(a, b) : Max(a, b);
+  });
+}
+
+absl::Status Unclamp(Region& region, const Dim& spare,
+                     const SymbolRanges& ranges) {
+  for (Node& node : region.nodes) {
+    ForEachDim(node.op, [&](Dim& dim) { dim = Unclamped(dim, spare, ranges); });
+    for (Region& inner : node.regions)
+      GRAFT_RETURN_IF_ERROR(Unclamp(inner, spare, ranges));
+    GRAFT_ASSIGN_OR_RETURN(
+        node.types,
+        In(node.ToString(),
+           InferTypes(node.op, region.types(node.operands), node.regions)));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Graph> WithColumnsFor(const Graph& graph,
+                                     const std::string& input,
+                                     const Dim& added) {
+  Builder b;
+  std::vector<Value> inputs;
+  for (const Value parameter : graph.body.parameters()) {
+    const Node& node = graph.body.node(parameter);
+    const Type& type = node.types[0];
+    if (node.name != input) {
+      inputs.push_back(b.Input(node.name, type));
+      continue;
+    }
+    Value columns = b.Add(Size{Dim::Symbol(kPastSymbol)}, {}, input);
+    if (type.rank() > 0 && type.shape.back() == added)
+      columns = b.Apply(Fn::kAdd, {columns, b.Add(Iota{added})});
+    inputs.push_back(
+        b.Add(Broadcast{type.shape}, {b.CastTo(columns, type.dtype)}));
+  }
+  GRAFT_ASSIGN_OR_RETURN(Region body,
+                         b.FinishRegion(b.Inline(graph.body, inputs)));
+  return Graph{std::move(body), graph.result_names, graph.symbols};
+}
+
+absl::StatusOr<Graph> SettleMeasures(const Graph& graph,
+                                     const std::set<std::string>& kept) {
+  AffineValues affine(graph.body, graph.symbols);
+  std::map<std::string, Dim> solved;
+  Graph settled = graph;
+  for (Node& node : settled.body.nodes) {
+    const auto* measure = node.As<Measure>();
+    const std::optional<View> number =
+        measure != nullptr ? affine.Shaped(node.operands[0]) : std::nullopt;
+    if (!number) continue;
+    const Dim value = number->offset.Substitute(solved).Simplify(graph.symbols);
+    if (!std::ranges::includes(kept, value.Symbols()) ||
+        !ProveLessEqual(0, value, graph.symbols))
+      continue;
+    const Dim zero =
+        (measure->size.Substitute(solved) - value).Simplify(graph.symbols);
+    if (zero == 0 || Solve(zero, kept, solved))
+      node = {Size{value}, {}, node.name, {}, node.types};
+  }
+  for (const auto& [name, value] : solved) settled.symbols.erase(name);
+  settled.body = RemoveDeadNodes(std::move(settled.body));
+  return SubstituteSymbols(settled, solved);
+}
+
+absl::StatusOr<Graph> WithoutClamps(const Graph& graph, int64_t room) {
+  const std::map<std::string, Dim> fixed = FixedSymbols(graph.symbols);
+  GRAFT_ASSIGN_OR_RETURN(Graph result, SubstituteSymbols(graph, fixed));
+  const Dim spare = room - Dim::Symbol(kPastSymbol) - Dim::Symbol(kNewSymbol);
+  GRAFT_RETURN_IF_ERROR(
+      Unclamp(result.body, spare.Substitute(fixed), result.symbols));
+  return result;
+}
+
+}  // namespace graft
