@@ -18,25 +18,6 @@ namespace {
 
 constexpr std::string_view kAssumedGpu = "cuda:sm_";
 
-absl::StatusOr<FuseOptions> OptionsFor(const std::string& target) {
-  if (target == "cpu")
-    return FuseOptions{Backend::kCpu, {BuiltinKernels(), {CpuInfo()}}};
-  if (target == "auto" || target == "cuda") {
-    FuseOptions options{.capability = ProductionCapability()};
-    if (target == "auto")
-      options.backend = options.capability.topology[0].backend;
-    return options;
-  }
-  int sm = 0;
-  if (!target.starts_with(kAssumedGpu) ||
-      !absl::SimpleAtoi(target.substr(kAssumedGpu.size()), &sm) || sm < 10) {
-    return InvalidArgument(
-        "target {} is not auto, cpu, cuda or of the form cuda:sm_90",
-        Quote(target));
-  }
-  return FuseOptions{Backend::kCuda, {BuiltinKernels(), {TypicalGpu(sm)}}};
-}
-
 absl::StatusOr<std::vector<Measurement>> MeasureOnTarget(
     const Graph& graph, const OptimiseOptions& options,
     const std::vector<Phase>& phases) {
@@ -117,6 +98,25 @@ absl::StatusOr<std::vector<Remark>> OtherFusions(
 
 }  // namespace
 
+absl::StatusOr<FuseOptions> FuseOptionsFor(const std::string& target) {
+  if (target == "cpu")
+    return FuseOptions{Backend::kCpu, {BuiltinKernels(), {CpuInfo()}}};
+  if (target == "auto" || target == "cuda") {
+    FuseOptions options{.capability = ProductionCapability()};
+    if (target == "auto")
+      options.backend = options.capability.topology[0].backend;
+    return options;
+  }
+  int sm = 0;
+  if (!target.starts_with(kAssumedGpu) ||
+      !absl::SimpleAtoi(target.substr(kAssumedGpu.size()), &sm) || sm < 10) {
+    return InvalidArgument(
+        "target {} is not auto, cpu, cuda or of the form cuda:sm_90",
+        Quote(target));
+  }
+  return FuseOptions{Backend::kCuda, {BuiltinKernels(), {TypicalGpu(sm)}}};
+}
+
 std::string Explanation::ToJson() const {
   Json sites = Json::array();
   for (const Remark& remark : remarks) {
@@ -130,14 +130,22 @@ std::string Explanation::ToJson() const {
       site["phases"][outcome.phase] = OutcomeJson(outcome);
     sites.push_back(std::move(site));
   }
+  Json ops = Json::array();
+  for (const UnsupportedOp& entry : unsupported) {
+    ops.push_back({{"op", entry.op},
+                   {"count", entry.count},
+                   {"node", entry.node},
+                   {"reason", entry.reason}});
+  }
   return Dump({{"target", target},
                {"sites", sites},
-               {"fusions", FusionsJson(fusions)}});
+               {"fusions", FusionsJson(fusions)},
+               {"unsupported", ops}});
 }
 
 absl::StatusOr<Explanation> OptimiseFor(Graph& graph,
                                         const OptimiseOptions& options) {
-  GRAFT_ASSIGN_OR_RETURN(FuseOptions fuse, OptionsFor(options.target));
+  GRAFT_ASSIGN_OR_RETURN(FuseOptions fuse, FuseOptionsFor(options.target));
   fuse.arm = options.arm;
   fuse.fusions = options.fusions;
   fuse.offer_cpu_arm = true;
@@ -155,6 +163,7 @@ absl::StatusOr<Explanation> OptimiseFor(Graph& graph,
   GRAFT_ASSIGN_OR_RETURN(result.remarks, pipeline.Optimise(optimised));
   GRAFT_ASSIGN_OR_RETURN(result.fusions,
                          OtherFusions(optimised, pipeline, options));
+  result.unsupported = UnsupportedOps({&optimised});
   graph = std::move(optimised);
   return result;
 }

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "graft/ir/opaque_ops.h"
 #include "graft/passes/pipeline.h"
 
 namespace graft {
@@ -30,11 +31,16 @@ struct Explanation {
   // The others, phase by phase. They depend on sizes, so the graph does not
   // keep them: each plan makes its own.
   std::vector<Remark> fusions;
+  std::vector<UnsupportedOp> unsupported;  // With any, the graph cannot run.
 
   // As docs/command-line.md describes it. Bytes that are not UTF-8 are
   // replaced.
   std::string ToJson() const;
 };
+
+// The built-in kernels, and the devices of a target as OptimiseOptions names
+// it.
+absl::StatusOr<FuseOptions> FuseOptionsFor(const std::string& target);
 
 // An error leaves the graph unchanged.
 absl::StatusOr<Explanation> OptimiseFor(Graph& graph,

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <random>
 
+#include "graft/ir/opaque_ops.h"
 #include "graft/ir/support/interrupt.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
@@ -195,6 +196,7 @@ Session::~Session() = default;
 absl::StatusOr<Session> Session::Create(Graph graph,
                                         std::shared_ptr<Device> device,
                                         const SessionOptions& options) {
+  GRAFT_RETURN_IF_ERROR(CheckSupported({&graph}));
   GRAFT_RETURN_IF_ERROR(CheckBounds(graph, options.bounds));
   const Phase phase{kRunPhase, options.bounds};
   Pipeline pipeline = PipelineFor(
@@ -241,6 +243,7 @@ absl::StatusOr<Session> Session::CreateFor(Graph graph, const TensorMap& inputs,
 absl::StatusOr<Session> Session::CreateFor(Graph graph, const TensorMap& inputs,
                                            std::shared_ptr<Device> device,
                                            SessionOptions options) {
+  GRAFT_RETURN_IF_ERROR(CheckSupported({&graph}));
   GRAFT_ASSIGN_OR_RETURN(const SymbolValues sizes, BindSizes(graph, inputs));
   for (const auto& [name, value] : sizes) options.bounds[name] = {value, value};
   return Create(std::move(graph), std::move(device), options);

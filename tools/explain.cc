@@ -143,10 +143,26 @@ void PrintFusions(const std::vector<Remark>& fusions, bool all) {
   PrintTable(rows);
 }
 
+void PrintUnsupported(const std::vector<UnsupportedOp>& ops) {
+  if (ops.empty()) return;
+  std::vector<Row> rows = {{"unsupported op", "nodes", "the first"}};
+  for (const UnsupportedOp& entry : ops) {
+    rows.push_back({Printable(entry.op), std::to_string(entry.count),
+                    Printable(entry.node + ": " + entry.reason)});
+  }
+  fmt::print("\n");
+  PrintTable(rows);
+  fmt::print("\nGraft cannot run these ops. It keeps them as they are.\n");
+}
+
 absl::Status Report(const Optimised& result, const Arguments& arguments) {
-  arguments.json ? fmt::print("{}\n", result.ToJson())
-                 : PrintSites(result, arguments.all);
-  if (!arguments.json) PrintFusions(result.fusions, arguments.all);
+  if (arguments.json) {
+    fmt::print("{}\n", result.ToJson());
+  } else {
+    PrintSites(result, arguments.all);
+    PrintFusions(result.fusions, arguments.all);
+    PrintUnsupported(result.unsupported);
+  }
   if (!arguments.require_fused ||
       (result.fused() > 0 && result.fused() == std::ssize(result.remarks)))
     return absl::OkStatus();

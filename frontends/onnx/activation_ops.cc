@@ -2,7 +2,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "graft/frontends/onnx/node_context.h"
+#include "graft/frontends/onnx/formula.h"
 
 namespace graft::onnx {
 namespace {
@@ -105,6 +105,15 @@ Value ThresholdedRelu(NodeContext& c, Builder& b, Value x) {
                                b.Scalar(c.dtype(x), 0)});
 }
 
+// Its attributes are floats, also for integers.
+Value Shrink(NodeContext& c, Builder& b, Value given) {
+  const Formula x(
+      c, IsFloat(c.dtype(given)) ? given : b.CastTo(given, DType::kF64));
+  const double limit = c.Float("lambd", 0.5);
+  const double bias = c.Float("bias", 0);
+  return (x + bias).If(x < -limit, (x - bias).If(x > limit, 0));
+}
+
 Value Ramp(Builder& b, Value x, double slope, double at_zero) {
   const Value line = b.Apply(Fn::kAdd, Times(b, x, slope), at_zero);
   return b.Apply(Fn::kMax, b.Apply(Fn::kMin, line, 1), 0);
@@ -171,6 +180,7 @@ Lowerings ActivationLowerings() {
       {"PRelu", Composite(PRelu, 2)},
       {"Round", Composite(Round)},
       {"Selu", Composite(Selu)},
+      {"Shrink", Composite(Shrink)},
       {"Sinh", Composite(Hyperbolic<Fn::kExpm1, Fn::kSub>)},
       {"Softplus", Composite(Softplus)},
       {"Softsign", Composite(Softsign)},

@@ -249,7 +249,7 @@ Item Capture(RegionWriter& region, Item item) {
 
 Values Flatten(const Items& items, ItemLengths& lengths) {
   std::vector<Value> values;
-  for (const auto& [tensor, sequence] : items) {
+  for (const auto& [tensor, sequence, foreign] : items) {
     if (sequence ? sequence->packed || sequence->continues : !tensor.valid()) {
       return Unimplemented(
           "only tensors and sequences of a constant length can pass through");
@@ -281,6 +281,7 @@ Items Unflatten(std::span<const Value> values, const ItemLengths& lengths) {
 ControlLowering FindControlLowering(const pb::NodeProto& node) {
   const std::string type = QualifiedType(node);
   if (type == "If") return IfOp;
+  if (type == "ai.onnx.preview.FlexAttention") return FlexAttentionOp;
   if (type == "Loop") return LoopOp;
   return type == "Scan" ? ScanOp : nullptr;
 }

@@ -1,4 +1,4 @@
-// The ONNX ops that hold graphs: If, Loop and Scan.
+// The ONNX ops that hold graphs: If, Loop, Scan and FlexAttention.
 #pragma once
 
 #include "graft/frontends/onnx/regions.h"
@@ -13,6 +13,8 @@ class NodeProto;
 struct Item {
   Value tensor;
   std::optional<Sequence> sequence;
+  // The type of a value that the IR has none for. `tensor` is then its bytes.
+  std::shared_ptr<const pb::TypeProto> foreign;
 };
 
 using Items = std::vector<Item>;
@@ -52,5 +54,7 @@ ControlLowering FindControlLowering(const pb::NodeProto& node);
 
 absl::StatusOr<Items> IfOp(NodeContext& c, const Items& inputs,
                            Subgraphs& subgraphs);
+absl::StatusOr<Items> FlexAttentionOp(NodeContext& c, const Items& inputs,
+                                      Subgraphs& subgraphs);
 
 }  // namespace graft::onnx

@@ -1,4 +1,5 @@
 // ONNX ops that work on each element.
+#include <cfloat>
 #include <cmath>
 #include <limits>
 
@@ -73,8 +74,17 @@ Result Mod(NodeContext& c) {
   return c.Modulo(c.input(0), c.input(1));
 }
 
+// Before opset 11 the bounds are attributes, by default the finite floats' own.
 Result Clip(NodeContext& c) {
   Value x = c.input(0);
+  if (c.opset() < 11) {
+    Builder& b = c.builder();
+    const double most = c.dtype(x) == DType::kF64   ? DBL_MAX
+                        : c.dtype(x) == DType::kF16 ? 65504
+                                                    : FLT_MAX;
+    return b.Apply(Fn::kMin, b.Apply(Fn::kMax, x, c.Float("min", -most)),
+                   c.Float("max", most));
+  }
   if (c.input(1).valid()) x = c.Apply(Fn::kMax, {x, c.input(1)});
   return c.input(2).valid() ? c.Apply(Fn::kMin, {x, c.input(2)}) : x;
 }
@@ -110,6 +120,16 @@ Result CastOp(NodeContext& c) {
   return Convert(c, dtype);
 }
 
+Result BitCast(NodeContext& c) {
+  const DType from = c.dtype(c.input(0));
+  GRAFT_ASSIGN_OR_RETURN(const DType to, ToDType(c.Int("to", 0)));
+  if (SizeOf(from) != SizeOf(to))
+    return InvalidArgument("{} and {} differ in width", Name(from), Name(to));
+  if (from != to && (IsFloat(from) || IsFloat(to)))
+    return Unimplemented("the bits of a float are not supported");
+  return c.builder().CastTo(c.input(0), to);
+}
+
 Result BitShift(NodeContext& c) {
   if (!c.Has("direction")) return InvalidArgument("has no direction");
   GRAFT_ASSIGN_OR_RETURN(const std::string direction,
@@ -140,6 +160,7 @@ Lowerings ElementwiseLowerings() {
       {"Asinh", Direct(Fn::kAsinh)},
       {"Atan", Direct(Fn::kAtan)},
       {"Atanh", Direct(Fn::kAtanh)},
+      {"BitCast", {1, BitCast}},
       {"BitShift", {2, BitShift}},
       {"BitwiseAnd", Direct(Fn::kBitAnd)},
       {"BitwiseNot", {1, BitwiseNot}},

@@ -4,7 +4,9 @@
 
 #include "graft/frontends/onnx/control_ops.h"
 #include "graft/frontends/onnx/op_index.h"
+#include "graft/frontends/onnx/opaque_writer.h"
 #include "graft/ir/decoder_names.h"
+#include "graft/ir/opaque_ops.h"
 #include "graft/ir/support/progress.h"
 #include "graft/ir/support/text.h"
 
@@ -93,16 +95,18 @@ std::string OwnName(const std::string& size, const pb::ValueInfoProto& input,
              : size;
 }
 
-// One walk over the model, with the sizes as the solver knows them now.
+// One walk over the model, with the sizes as the solver knows them now. Without
+// an OpaqueWriter it stops at the first thing that is not supported.
 class ImportRound {
  public:
   ImportRound(const Functions& functions, SizeSolver& solver,
               TensorReader& tensors, Presumption& presumption,
-              Progress& progress)
+              OpaqueWriter* opaque, Progress& progress)
       : functions_(functions),
         solver_(solver),
         tensors_(tensors),
         presumption_(presumption),
+        opaque_(opaque),
         progress_(progress) {}
 
   absl::StatusOr<Graph> Import(const pb::ModelProto& model) {
@@ -114,6 +118,8 @@ class ImportRound {
     std::set<std::string_view> initialized;
     for (const pb::TensorProto& proto : graph.initializer())
       initialized.insert(proto.name());
+    for (const pb::SparseTensorProto& proto : graph.sparse_initializer())
+      initialized.insert(proto.values().name());
     for (const pb::ValueInfoProto& input : graph.input()) {
       if (!initialized.contains(input.name()))
         GRAFT_RETURN_IF_ERROR(
@@ -124,9 +130,13 @@ class ImportRound {
     std::vector<std::pair<std::string, Value>> outputs;
     for (int i = 0; i < graph.output_size(); ++i) {
       const std::string& name = graph.output(i).name();
-      if (!results[i].tensor.valid())
-        return Unimplemented("output {} must be a tensor", Quote(name));
-      outputs.emplace_back(name, results[i].tensor);
+      Value result = results[i].tensor;
+      if (!result.valid() || results[i].foreign) {
+        if (opaque_ == nullptr)
+          return Unimplemented("output {} must be a tensor", Quote(name));
+        result = opaque_->AddOutput(ContextOf(name, scope), results[i]);
+      }
+      outputs.emplace_back(name, result);
     }
     if (outputs.empty()) return InvalidArgument("the graph has no outputs");
     return builder.Finish(outputs, solver_.AllRanges());
@@ -176,7 +186,13 @@ class ImportRound {
                              inputs.size());
     for (int i = 0; i < graph.input_size(); ++i)
       GRAFT_RETURN_IF_ERROR(scope.Define(graph.input(i).name(), inputs[i]));
-    return AddGraph(graph, scope);
+    GRAFT_ASSIGN_OR_RETURN(Items results, AddGraph(graph, scope));
+    GRAFT_RETURN_IF_ERROR(CheckNoneIsForeign(results, "output"));
+    return results;
+  }
+
+  NodeContext ContextOf(const std::string& name, const Scope& scope) {
+    return {{.name = name}, scope.builder, scope.solver, tensors_};
   }
 
   // An input whose value an earlier round needed as a size is that size to all
@@ -195,10 +211,15 @@ class ImportRound {
   absl::Status AddInput(const pb::ValueInfoProto& input,
                         const pb::GraphProto& graph, Scope& scope) {
     const auto& declared = input.type().tensor_type();
-    if (!declared.has_shape())
-      return Unimplemented("must be a tensor of known rank");
-    Type type;
-    GRAFT_ASSIGN_OR_RETURN(type.dtype, ToDType(declared.elem_type()));
+    const absl::StatusOr<DType> dtype = ToDType(declared.elem_type());
+    if (!declared.has_shape() || !dtype.ok()) {
+      if (opaque_ == nullptr)
+        return Unimplemented("is {}", DescribeType(input.type()));
+      return scope.Define(
+          input.name(),
+          opaque_->AddInput(ContextOf(input.name(), scope), input));
+    }
+    Type type{*dtype};
     for (const auto& dim : declared.shape().dim()) {
       if (dim.has_dim_value() && dim.dim_value() >= 0) {
         type.shape.emplace_back(dim.dim_value());
@@ -214,16 +235,32 @@ class ImportRound {
     return scope.Define(input.name(), {value});
   }
 
+  absl::StatusOr<Item> AddInitializer(const pb::TensorProto& proto,
+                                      Scope& scope) {
+    absl::StatusOr<Tensor> tensor = tensors_.Read(proto);
+    const bool foreign = absl::IsUnimplemented(tensor.status());
+    if (foreign) tensor = tensors_.ReadBytes(proto);
+    GRAFT_RETURN_IF_ERROR(tensor.status());
+    const Value value =
+        scope.builder.Add(Constant{*std::move(tensor)}, {}, proto.name());
+    GRAFT_RETURN_IF_ERROR(scope.builder.status());
+    return foreign ? Foreign(value, TensorType(proto.data_type(), proto.dims()))
+                   : Item{value};
+  }
+
   absl::StatusOr<Items> AddGraph(const pb::GraphProto& graph, Scope& scope) {
     for (const pb::TensorProto& proto : graph.initializer()) {
-      GRAFT_ASSIGN_OR_RETURN(
-          Tensor tensor,
-          In("initializer " + Quote(proto.name()), tensors_.Read(proto)));
-      const Value value =
-          scope.builder.Add(Constant{std::move(tensor)}, {}, proto.name());
-      GRAFT_RETURN_IF_ERROR(scope.builder.status());
-      GRAFT_RETURN_IF_ERROR(scope.Define(proto.name(), {value}));
+      GRAFT_ASSIGN_OR_RETURN(const Item item,
+                             In("initializer " + Quote(proto.name()),
+                                AddInitializer(proto, scope)));
+      GRAFT_RETURN_IF_ERROR(scope.Define(proto.name(), item));
       if (scope.is_main()) progress_.Advance();
+    }
+    for (const pb::SparseTensorProto& proto : graph.sparse_initializer()) {
+      const std::string& name = proto.values().name();
+      if (opaque_ == nullptr) return Unimplemented("{} is sparse", Quote(name));
+      GRAFT_RETURN_IF_ERROR(scope.Define(
+          name, opaque_->AddSparse(ContextOf(name, scope), proto)));
     }
     GRAFT_RETURN_IF_ERROR(AddNodes(graph.node(), scope));
     Items results;
@@ -265,14 +302,15 @@ class ImportRound {
       bound.outputs.push_back(!output.empty());
     bound.name = scope.prefix + FirstOutput(node);
     scope.builder.set_default_name(name);
-    absl::StatusOr<Items> results;
-    if (const pb::FunctionProto* function = functions_.Find(node)) {
-      results = AddCall(*function, name, std::move(bound), inputs, scope);
-    } else if (const Lowering* lowering = FindLowering(node)) {
-      results = AddOp(*lowering, std::move(bound), inputs, scope);
-    } else {
-      results = AddControlOp(FindControlLowering(node), std::move(bound),
-                             inputs, scope);
+    GRAFT_RETURN_IF_ERROR(scope.builder.status());
+    absl::StatusOr<Items> results = Lower(node, name, bound, inputs, scope);
+    if (opaque_ != nullptr && opaque_->Takes(results.status(), inputs)) {
+      scope.builder.TakeError().IgnoreError();
+      scope.builder.set_default_name(name);
+      results = opaque_->AddNode(
+          {std::move(bound), scope.builder, scope.solver, tensors_}, node,
+          [&](std::string_view read) { return scope.Find(read); },
+          Message(results.status()));
     }
     GRAFT_RETURN_IF_ERROR(results.status());
     for (int i = 0; i < node.output_size(); ++i) {
@@ -282,6 +320,22 @@ class ImportRound {
       GRAFT_RETURN_IF_ERROR(scope.Define(node.output(i), (*results)[i]));
     }
     return absl::OkStatus();
+  }
+
+  absl::StatusOr<Items> Lower(const pb::NodeProto& node,
+                              const std::string& name, const BoundNode& bound,
+                              const Items& inputs, const Scope& scope) {
+    if (const pb::FunctionProto* function = functions_.Find(node))
+      return AddCall(*function, name, bound, inputs, scope);
+    const Lowering* lowering = FindLowering(node);
+    const ControlLowering control =
+        lowering != nullptr ? nullptr : FindControlLowering(node);
+    if (lowering == nullptr && control == nullptr)
+      return Unimplemented("{}", kUnknownOp);
+    GRAFT_RETURN_IF_ERROR(CheckNotTooOld(node, scope.opset));
+    GRAFT_RETURN_IF_ERROR(CheckNoneIsForeign(inputs, "input"));
+    return lowering != nullptr ? AddOp(*lowering, bound, inputs, scope)
+                               : AddControlOp(control, bound, inputs, scope);
   }
 
   absl::StatusOr<Items> AddOp(const Lowering& lowering, BoundNode node,
@@ -350,6 +404,7 @@ class ImportRound {
   SizeSolver& solver_;
   TensorReader& tensors_;
   Presumption& presumption_;
+  OpaqueWriter* opaque_;
   Progress& progress_;
   std::map<std::pair<const pb::GraphProto*, std::string>, int> visits_;
 };
@@ -375,7 +430,7 @@ void AssumeDecoderSizes(const Graph& graph, SizeSolver& solver) {
 
 absl::StatusOr<Graph> Settle(const pb::ModelProto& model,
                              const Functions& functions, TensorReader& tensors,
-                             Presumption& presumption) {
+                             Presumption& presumption, OpaqueWriter* opaque) {
   SizeSolver solver;
   for (int round = 1;; ++round) {
     const int64_t facts = solver.facts();
@@ -383,12 +438,25 @@ absl::StatusOr<Graph> Settle(const pb::ModelProto& model,
         "Reading the model",
         int64_t{model.graph().initializer_size()} + model.graph().node_size());
     absl::StatusOr<Graph> graph =
-        ImportRound(functions, solver, tensors, presumption, progress)
+        ImportRound(functions, solver, tensors, presumption, opaque, progress)
             .Import(model);
     if (graph.ok() && solver.facts() == facts)
       AssumeDecoderSizes(*graph, solver);
     if (solver.facts() == facts || round == kMaxRounds) return graph;
   }
+}
+
+absl::StatusOr<Graph> ImportWith(const pb::ModelProto& model,
+                                 const Functions& functions,
+                                 TensorReader& tensors, OpaqueWriter* opaque) {
+  Presumption presumption;
+  absl::StatusOr<Graph> graph =
+      Settle(model, functions, tensors, presumption, opaque);
+  if (graph.ok() || !presumption.made) return graph;
+  presumption.unit_sizes = true;
+  absl::StatusOr<Graph> other =
+      Settle(model, functions, tensors, presumption, opaque);
+  return other.ok() ? std::move(other) : std::move(graph);
 }
 
 absl::StatusOr<Graph> Import(const std::filesystem::path& path,
@@ -402,12 +470,11 @@ absl::StatusOr<Graph> Import(const std::filesystem::path& path,
     return InvalidArgument("not an ONNX model: it holds no graph");
   GRAFT_ASSIGN_OR_RETURN(const Functions functions, Functions::Of(*model));
   TensorReader tensors(path, model, files, std::move(raw), stand_in);
-  Presumption presumption;
-  absl::StatusOr<Graph> graph = Settle(*model, functions, tensors, presumption);
-  if (graph.ok() || !presumption.made) return graph;
-  presumption.unit_sizes = true;
-  absl::StatusOr<Graph> other = Settle(*model, functions, tensors, presumption);
-  return other.ok() ? std::move(other) : std::move(graph);
+  // What one round cannot lower, a later one may, by the sizes that it knows.
+  absl::StatusOr<Graph> graph = ImportWith(*model, functions, tensors, nullptr);
+  if (!absl::IsUnimplemented(graph.status())) return graph;
+  OpaqueWriter opaque(*model);
+  return ImportWith(*model, functions, tensors, &opaque);
 }
 
 }  // namespace

@@ -1,7 +1,8 @@
 // ONNX ops that pick or place elements by position.
 #include <numeric>
 
-#include "graft/frontends/onnx/node_context.h"
+#include "graft/frontends/onnx/data_axes.h"
+#include "graft/frontends/onnx/formula.h"
 
 namespace graft::onnx {
 namespace {
@@ -63,7 +64,48 @@ absl::StatusOr<Shape> SliceBounds(NodeContext& c, size_t input,
   return In(std::string(attribute), c.SizesOf(bounds));
 }
 
+// For axes or steps that come from data: a gather on every axis.
+Result SliceByData(NodeContext& c) {
+  Formula x = Formula::Input(c, 0);
+  const Formula sizes(c, c.SizeVector(x.shape()));
+  const Value listed =
+      c.has(3) ? c.input(3) : c.builder().Add(Iota{c.extent(c.input(1), 0)});
+  GRAFT_ASSIGN_OR_RETURN(const DataAxes axes,
+                         DataAxes::From(c, listed, c.rank(x)));
+  const auto by_axis = [&](size_t input, Value others) {
+    return sizes.Like(
+        c.has(input)
+            ? axes.Spread(c, Formula::Input(c, input).As(DType::kI64), others)
+            : others);
+  };
+  const Formula steps = by_axis(4, c.Filled(c.type(sizes), 1));
+  const Formula back = (steps < 0).As(DType::kI64);
+  const auto from_front = [&](Formula at) {
+    return (at + sizes).If(at < 0, at);
+  };
+  const Formula starts = from_front(by_axis(1, c.Filled(c.type(sizes), 0)))
+                             .Clamped(0, sizes - back);
+  const Formula ends =
+      from_front(by_axis(2, sizes)).Clamped(0 - back, sizes - back);
+  const Formula counts =
+      (ends - starts).As(DType::kF64) / steps.As(DType::kF64);
+  // A step of 0 gives a length that no size can have.
+  GRAFT_ASSIGN_OR_RETURN(const Shape lengths,
+                         c.SizesOf(counts.Apply(Fn::kCeil)
+                                       .Apply(Fn::kMax, 0)
+                                       .If(steps.Apply(Fn::kNe, 0), -1)
+                                       .As(DType::kI64),
+                                   Signs::kNotNegative));
+  for (const int64_t axis : AxesFrom(0, lengths.size())) {
+    x = x.At(axis, starts.Entry(0, axis) +
+                       Formula::Count(c, lengths[axis]) * steps.Entry(0, axis));
+  }
+  return Value(x);
+}
+
 Result SliceOp(NodeContext& c) {
+  if (c.has(1) && c.has(2) && (IsData(c, 3) || IsData(c, 4)))
+    return SliceByData(c);
   GRAFT_ASSIGN_OR_RETURN(const Shape starts, SliceBounds(c, 1, "starts"));
   GRAFT_ASSIGN_OR_RETURN(const Shape ends, SliceBounds(c, 2, "ends"));
   GRAFT_ASSIGN_OR_RETURN(Extents axes, c.Ints(3, "axes"));
@@ -270,13 +312,53 @@ Result OneHot(NodeContext& c) {
   Shape shape = c.shape(c.input(0));
   shape.insert(shape.begin() + axis, depth);
   const Value given = c.WithAxis(b.CastTo(c.input(0), DType::kI64), axis);
+  // A negative index counts from the end only since opset 11.
+  const Value end = b.Add(Size{c.opset() < 11 ? 0 : depth});
   const Value index = b.Apply(
-      Fn::kSelect, {b.Apply(Fn::kLt, given, 0),
-                    b.Apply(Fn::kAdd, {given, b.Add(Size{depth})}), given});
+      Fn::kSelect,
+      {b.Apply(Fn::kLt, given, 0), b.Apply(Fn::kAdd, {given, end}), given});
   const Value values = c.Expect(c.input(2), {2}, "values");
   return b.Apply(Fn::kSelect,
                  {b.Apply(Fn::kEq, {index, c.Coordinate(shape, axis)}),
                   c.Entry(values, 0, 1), c.Entry(values, 0, 0)});
+}
+
+Result ReverseSequence(NodeContext& c) {
+  const Shape shape = c.shape(c.input(0));
+  GRAFT_ASSIGN_OR_RETURN(
+      const Extents axes,
+      ToAxes({c.Int("batch_axis", 1), c.Int("time_axis", 0)}, shape.size()));
+  Shape by_batch(shape.size(), 1);
+  by_batch[axes[0]] = shape[axes[0]];
+  // Looking a length up checks it.
+  const Formula lengths =
+      Formula::Count(c, shape[axes[1]] + 1)
+          .At(0, c.Expect(c.input(1), {shape[axes[0]]}, "sequence_lens"))
+          .Reshaped(by_batch);
+  const Formula time = Formula::Along(c, shape, axes[1]);
+  const Value from = (lengths - 1 - time).If(time < lengths, time);
+  return c.TakeAlong(c.input(0), c.builder().Add(Broadcast{shape}, {from}),
+                     axes[1]);
+}
+
+// Of an odd difference, the greater half is cut or added at the end.
+Result CenterCropPad(NodeContext& c) {
+  Value x = c.input(0);
+  GRAFT_ASSIGN_OR_RETURN(const Shape wanted, c.Sizes(1, Signs::kNotNegative));
+  GRAFT_ASSIGN_OR_RETURN(
+      const Extents axes,
+      ToAxes(c.IntList("axes", AxesFrom(0, c.rank(x))), c.rank(x)));
+  if (wanted.size() != axes.size())
+    return InvalidArgument("has {} extents for {} axes", wanted.size(),
+                           axes.size());
+  for (size_t i = 0; i < axes.size(); ++i) {
+    const Dim added = wanted[i] - c.extent(x, axes[i]);
+    const Dim before =
+        FloorDiv(Max(added, 0), 2) - FloorDiv(Max(added * -1, 0), 2);
+    x = c.Padded(x, axes[i], before, added - before,
+                 c.builder().Scalar(c.dtype(x), 0));
+  }
+  return x;
 }
 
 // Column minus row, for the last two axes of the input.
@@ -313,11 +395,13 @@ Result EyeLike(NodeContext& c) {
 
 Lowerings IndexingLowerings() {
   return {
+      {"CenterCropPad", {2, CenterCropPad}},
       {"EyeLike", {1, EyeLike}},
       {"Gather", {2, GatherOp}},
       {"GatherElements", {2, GatherElements}},
       {"GatherND", {2, GatherNd}},
       {"OneHot", {3, OneHot}},
+      {"ReverseSequence", {2, ReverseSequence}},
       {"ScatterElements", {3, ScatterElements}},
       {"ScatterND", {3, ScatterNd}},
       {"Scatter", {3, ScatterElements}},

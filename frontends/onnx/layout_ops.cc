@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "graft/frontends/onnx/node_context.h"
+#include "graft/frontends/onnx/data_axes.h"
 #include "graft/ir/support/text.h"
 
 namespace graft::onnx {
@@ -153,6 +153,12 @@ Result FlattenOp(NodeContext& c) {
 
 Result Squeeze(NodeContext& c) {
   Value x = c.input(0);
+  if (IsData(c, 1)) {
+    GRAFT_ASSIGN_OR_RETURN(const DataAxes axes,
+                           DataAxes::From(c, c.input(1), c.rank(x)));
+    GRAFT_ASSIGN_OR_RETURN(const Shape shape, axes.Without(c, c.shape(x)));
+    return c.builder().ReshapeTo(x, shape);
+  }
   const bool listed = c.has(1) || c.Has("axes");
   GRAFT_ASSIGN_OR_RETURN(Extents axes, c.Ints(1, "axes"));
   GRAFT_ASSIGN_OR_RETURN(axes, ToAxes(axes, c.shape(x).size()));
@@ -182,6 +188,13 @@ Result Squeeze(NodeContext& c) {
 Result Unsqueeze(NodeContext& c) {
   Shape shape = c.shape(c.input(0));
   if (!c.has(1) && !c.Has("axes")) return InvalidArgument("has no axes");
+  if (IsData(c, 1)) {
+    const Dim rank = ElementCount(c.shape(c.input(1))) + std::ssize(shape);
+    GRAFT_ASSIGN_OR_RETURN(const DataAxes axes,
+                           DataAxes::From(c, c.input(1), rank.offset()));
+    GRAFT_ASSIGN_OR_RETURN(shape, axes.WithOnes(c, shape));
+    return c.builder().ReshapeTo(c.input(0), shape);
+  }
   GRAFT_ASSIGN_OR_RETURN(Extents axes, c.Ints(1, "axes"));
   GRAFT_ASSIGN_OR_RETURN(axes, ToAxes(axes, shape.size() + axes.size()));
   std::sort(axes.begin(), axes.end());
@@ -211,6 +224,11 @@ Result Expand(NodeContext& c) {
     if (c.solver().IsFresh(from[axis])) {
       x = c.Stretched(x, axis, wanted);
       continue;
+    }
+    if (from[axis].is_constant() && c.solver().IsFresh(wanted)) {
+      // Only for its check: the data may ask for 1, or for what is there.
+      c.Stretched(c.builder().Add(Iota{wanted}), 0, from[axis]);
+      wanted = 1;
     }
     if (c.solver().AssumeOne(wanted)) wanted = 1;
     x = c.FitIfOne(x, axis);

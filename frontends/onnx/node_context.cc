@@ -92,8 +92,8 @@ absl::StatusOr<std::string> NodeContext::Choice(
     std::initializer_list<std::string_view> choices) const {
   std::string given = String(name, std::string(*choices.begin()));
   if (std::count(choices.begin(), choices.end(), given) > 0) return given;
-  return InvalidArgument("{} is {}, not one of {}", name, Quote(given),
-                         graft::Join(choices, ", "));
+  return Unimplemented("{} is {}, not one of {}", name, Quote(given),
+                       graft::Join(choices, ", "));
 }
 
 absl::StatusOr<Tensor> NodeContext::TensorAttribute(std::string_view name,

@@ -207,6 +207,8 @@ Lowerings IndexingLowerings();
 Lowerings SelectionLowerings();
 Lowerings SequenceLowerings();
 Lowerings ReductionLowerings();
+Lowerings RunningLowerings();
+Lowerings SuppressionLowerings();
 Lowerings NormLowerings();
 Lowerings ProductLowerings();
 Lowerings RecurrentLowerings();

@@ -1,23 +1,26 @@
 #include "graft/frontends/onnx/op_index.h"
 
-#include "graft/frontends/onnx/control_ops.h"
+#include "graft/frontends/onnx/schemas.h"
 #include "graft/ir/support/text.h"
 
 namespace graft::onnx {
 namespace {
 
-constexpr Range kOpsets = {11, 29};
+constexpr Range kOpsets = {7, 29};
 
 std::string_view Domain(const std::string& domain) {
   return domain == "ai.onnx" ? std::string_view() : domain;
 }
 
-absl::Status CheckOpset(int64_t opset) {
-  if (kOpsets.Contains(opset)) return absl::OkStatus();
+absl::Status UnknownOpset(int64_t opset) {
   return Unimplemented(
       "opset {} is too {}; export with an opset in {}, or use "
       "onnx.version_converter",
       opset, opset < kOpsets.min ? "old" : "new", kOpsets.ToString());
+}
+
+absl::Status CheckNotTooNew(int64_t opset) {
+  return opset > kOpsets.max ? UnknownOpset(opset) : absl::OkStatus();
 }
 
 // Visits every function that is called once, however often it is called.
@@ -42,8 +45,6 @@ class Survey {
       if (const pb::FunctionProto* function = functions_.Find(node)) {
         GRAFT_ASSIGN_OR_RETURN(const Bulk inner, Call(*function, depth + 1));
         add(inner);
-      } else if (!FindLowering(node) && FindControlLowering(node) == nullptr) {
-        ++unsupported_[QuoteIfNeeded(QualifiedType(node))];
       }
       for (const pb::AttributeProto& attribute : node.attribute()) {
         if (!attribute.has_g()) continue;
@@ -62,14 +63,6 @@ class Survey {
     return total;
   }
 
-  absl::Status CheckSupported() const {
-    if (unsupported_.empty()) return absl::OkStatus();
-    return Unimplemented(
-        "unsupported ops: {}", Join(unsupported_, ", ", [](const auto& entry) {
-          return fmt::format("{} ({})", entry.first, entry.second);
-        }));
-  }
-
  private:
   static absl::Status TooDeep() {
     return InvalidArgument(
@@ -81,9 +74,9 @@ class Survey {
     const auto [entry, first] = visited_.try_emplace(&function);
     std::optional<Bulk>& bulk = entry->second;
     if (first) {
-      GRAFT_RETURN_IF_ERROR(
-          In("function " + Quote(function.name()),
-             CheckOpset(DefaultOpset(function.opset_import(), kOpsets.min))));
+      GRAFT_RETURN_IF_ERROR(In(
+          "function " + Quote(function.name()),
+          CheckNotTooNew(DefaultOpset(function.opset_import(), kOpsets.min))));
       GRAFT_ASSIGN_OR_RETURN(bulk, Visit(function.node(), depth));
     }
     if (!bulk)
@@ -95,7 +88,6 @@ class Survey {
   const Functions& functions_;
   // Empty while the function is being visited.
   std::map<const pb::FunctionProto*, std::optional<Bulk>> visited_;
-  std::map<std::string, int> unsupported_;
 };
 
 }  // namespace
@@ -112,19 +104,27 @@ int64_t DefaultOpset(const Opsets& opsets, int64_t otherwise) {
   return otherwise;
 }
 
+absl::Status CheckNotTooOld(const pb::NodeProto& node, int64_t opset) {
+  return opset >= kOpsets.min || !Domain(node.domain()).empty() ||
+                 (opset > 0 &&
+                  IsSameVersion(node.op_type(), opset, kOpsets.min))
+             ? absl::OkStatus()
+             : UnknownOpset(opset);
+}
+
 const Lowering* FindLowering(const pb::NodeProto& node) {
   static const Lowerings kAll = [] {
     Lowerings all;
     for (const auto some :
-         {ElementwiseLowerings, ActivationLowerings, LayoutLowerings,
-          IndexingLowerings,    SelectionLowerings,  SequenceLowerings,
-          ReductionLowerings,   NormLowerings,       ProductLowerings,
-          RecurrentLowerings,   RandomLowerings,     SignalLowerings,
-          PadLowerings,         ConvLowerings,       TransposedLowerings,
-          PoolLowerings,        SamplingLowerings,   RoiAlignLowerings,
-          ResizeLowerings,      AttentionLowerings,  MultiHeadLowerings,
-          GroupQueryLowerings,  PackedLowerings,     PositionBiasLowerings,
-          FusedLowerings})
+         {ElementwiseLowerings, ActivationLowerings,   LayoutLowerings,
+          IndexingLowerings,    SelectionLowerings,    SequenceLowerings,
+          ReductionLowerings,   RunningLowerings,      SuppressionLowerings,
+          NormLowerings,        ProductLowerings,      RecurrentLowerings,
+          RandomLowerings,      SignalLowerings,       PadLowerings,
+          ConvLowerings,        TransposedLowerings,   PoolLowerings,
+          SamplingLowerings,    RoiAlignLowerings,     ResizeLowerings,
+          AttentionLowerings,   MultiHeadLowerings,    GroupQueryLowerings,
+          PackedLowerings,      PositionBiasLowerings, FusedLowerings})
       all.merge(some());
     return all;
   }();
@@ -133,7 +133,7 @@ const Lowering* FindLowering(const pb::NodeProto& node) {
 }
 
 absl::StatusOr<Functions> Functions::Of(const pb::ModelProto& model) {
-  GRAFT_RETURN_IF_ERROR(CheckOpset(DefaultOpset(model.opset_import(), 0)));
+  GRAFT_RETURN_IF_ERROR(CheckNotTooNew(DefaultOpset(model.opset_import(), 0)));
   Functions result;
   for (const pb::FunctionProto& function : model.functions()) {
     const Key key{Domain(function.domain()), function.name(),
@@ -143,9 +143,7 @@ absl::StatusOr<Functions> Functions::Of(const pb::ModelProto& model) {
                              Quote(function.name()));
     }
   }
-  Survey survey(result);
-  GRAFT_RETURN_IF_ERROR(survey.Visit(model.graph().node(), 0).status());
-  GRAFT_RETURN_IF_ERROR(survey.CheckSupported());
+  GRAFT_RETURN_IF_ERROR(Survey(result).Visit(model.graph().node(), 0).status());
   return result;
 }
 

@@ -19,14 +19,16 @@ std::string QualifiedType(const pb::NodeProto& node);
 // The version of the default domain, or `otherwise` if it is not listed.
 int64_t DefaultOpset(const Opsets& opsets, int64_t otherwise);
 
-// Null if there is none. `If` has none: it is part of walking a graph.
+// Before the least opset, only the ops that were the same then can be lowered.
+absl::Status CheckNotTooOld(const pb::NodeProto& node, int64_t opset);
+
+// Null if there is none. The ops that hold graphs have a ControlLowering.
 const Lowering* FindLowering(const pb::NodeProto& node);
 
 // A model's local functions.
 class Functions {
  public:
-  // Checks that all ops that the model reaches are supported, and that it stays
-  // within the limits once its calls are inlined.
+  // Checks that the model stays within the limits once its calls are inlined.
   static absl::StatusOr<Functions> Of(const pb::ModelProto& model);
 
   // Null unless the node calls one.

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "graft/frontends/onnx/node_context.h"
+#include "graft/frontends/onnx/formula.h"
 #include "graft/ir/support/text.h"
 
 namespace graft::onnx {
@@ -43,6 +43,52 @@ Result Gemm(NodeContext& c) {
   if (!c.has(2) || c.Float("beta", 1) == 0) return b.CastTo(product, dtype);
   return b.CastTo(c.Apply(Fn::kAdd, {product, scaled(c.input(2), "beta")}),
                   dtype);
+}
+
+// Multiplies by every group and then picks, which copies no weights.
+Result GroupedMatMul(NodeContext& c) {
+  Builder& b = c.builder();
+  const Value x = c.input(0);
+  if (c.rank(x) != 2 || c.rank(c.input(1)) != 3 || c.rank(c.input(2)) != 2)
+    return InvalidArgument("takes inputs of ranks 2, 3 and 2");
+  const Value groups = c.Fit(c.input(2), 0, c.extent(x, 0));
+  const Value all = c.MatMul(x, TransposedIf(c, c.input(1), "transB"));
+  const Value picked =
+      b.Add(Gather{}, {all, groups, c.Coordinate(c.shape(groups), 0)});
+  return c.has(3) ? c.Apply(Fn::kAdd,
+                            {picked, b.Add(Gather{}, {c.input(3), groups})})
+                  : picked;
+}
+
+// Gaussian elimination with partial pivoting, a column at a time.
+Result Det(NodeContext& c) {
+  constexpr int64_t kMaxOrder = 1024;
+  GRAFT_ASSIGN_OR_RETURN(const int64_t rows, ToAxis(-2, c.rank(c.input(0))));
+  const int64_t columns = rows + 1;
+  Shape shape = c.shape(c.input(0));
+  const Dim order = shape[rows] = shape[columns];
+  Formula x = Formula(c, c.Expect(c.input(0), shape, "the square matrix"))
+                  .As(DType::kF64);
+  if (!order.is_constant() || order.offset() > kMaxOrder)
+    return Unimplemented("the order must be a constant up to {}", kMaxOrder);
+  shape.resize(rows);
+  Formula product(c, c.Filled({DType::kF64, shape}, 1));
+  for (int64_t left = order.offset(); left-- > 0 && x.valid();) {
+    const Formula at(c, c.Reduced(x.Part(columns, 0, 1).Apply(Fn::kAbs),
+                                  Reduction::kArgMax, {rows}));
+    const Formula top = x.Part(rows, 0, 1);
+    const Formula row(
+        c, c.TakeAlong(x, c.builder().Add(Broadcast{top.shape()}, {at}), rows));
+    const Formula pivot = row.Part(columns, 0, 1);
+    product = product * pivot.Apply(Fn::kNeg).If(at > 0, pivot).Reshaped(shape);
+    const Formula below =
+        top.If(at.Apply(Fn::kEq, c.Coordinate(x.shape(), rows)), x)
+            .Part(rows, 1, left);
+    const Formula factors =
+        below.Part(columns, 0, 1) / pivot.If(pivot.Apply(Fn::kNe, 0), 1);
+    x = (below - factors * row).Part(columns, 1, left);
+  }
+  return Value(product.As(c.dtype(c.input(0))));
 }
 
 Result FusedMatMul(NodeContext& c) {
@@ -257,8 +303,10 @@ Result EinsumOp(NodeContext& c) {
 
 Lowerings ProductLowerings() {
   return {
+      {"Det", {1, Det}},
       {"Einsum", {1, EinsumOp}},
       {"Gemm", {2, Gemm}},
+      {"GroupedMatMul", {3, GroupedMatMul}},
       {"MatMul",
        {2, [](NodeContext& c) { return Multiply(c, c.input(0), c.input(1)); }}},
       {"com.microsoft.FusedMatMul", {2, FusedMatMul}},

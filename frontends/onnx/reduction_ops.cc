@@ -2,7 +2,9 @@
 #include <algorithm>
 #include <limits>
 
-#include "graft/frontends/onnx/node_context.h"
+#include "graft/frontends/onnx/data_axes.h"
+#include "graft/frontends/onnx/formula.h"
+#include "graft/frontends/onnx/running_ops.h"
 
 namespace graft::onnx {
 namespace {
@@ -23,8 +25,48 @@ Result ReduceOver(NodeContext& c, Reducer reduce, Extents axes) {
   return c.builder().ReshapeTo(result, shape);
 }
 
+// Where the elements of a corner of a dense tensor are.
+Formula OffsetsOfCorner(NodeContext& c, const Shape& corner,
+                        const Shape& whole) {
+  Formula offsets = Formula::OfSize(c, 0);
+  for (const int64_t axis : AxesFrom(0, whole.size()))
+    offsets = offsets * whole[axis] + c.Coordinate(corner, axis);
+  return offsets.Reshaped({ElementCount(corner)});
+}
+
+// For axes that come from data: gathers a row for each element of the result.
+Result ReduceOverData(NodeContext& c, Reducer reduce) {
+  Builder& b = c.builder();
+  const Shape shape = c.shape(c.input(0));
+  GRAFT_ASSIGN_OR_RETURN(const DataAxes axes,
+                         DataAxes::From(c, c.input(1), std::ssize(shape)));
+  const Value sizes = c.SizeVector(shape);
+  const Value one = b.Scalar(DType::kI64, 1);
+  const Value left = b.Apply(Fn::kSelect, {axes.listed, one, sizes});
+  Shape kept;
+  for (const int64_t axis : AxesFrom(0, shape.size())) {
+    b.Add(Measure{kept.emplace_back(c.solver().FreshFromOne(c.name()))},
+          {c.Entry(left, 0, axis)});
+  }
+  GRAFT_ASSIGN_OR_RETURN(
+      const Shape reduced,
+      c.SizesOf(b.Apply(Fn::kSelect, {axes.listed, sizes, one}),
+                Signs::kNotNegative));
+  const Value places = c.WithAxis(OffsetsOfCorner(c, kept, shape), 1) +
+                       OffsetsOfCorner(c, reduced, shape);
+  const Value rows =
+      b.Add(Gather{}, {b.ReshapeTo(c.input(0), {ElementCount(shape)}), places});
+  if (c.Int("keepdims", 1) == 0) {
+    GRAFT_ASSIGN_OR_RETURN(kept, axes.Without(c, shape));
+  }
+  return b.ReshapeTo(reduce(c, rows, {1}), kept);
+}
+
 Lowering Reducing(Reducer reduce) {
   return {1, [reduce](NodeContext& c) -> Result {
+            if (c.has(1) && ElementCount(c.shape(c.input(1))) == 0)
+              return ReduceOver(c, reduce, {});
+            if (IsData(c, 1)) return ReduceOverData(c, reduce);
             GRAFT_ASSIGN_OR_RETURN(const Extents axes, c.Ints(1, "axes"));
             return ReduceOver(c, reduce, axes);
           }};
@@ -95,8 +137,9 @@ Value ProductOf(NodeContext& c, Value given, const Extents& axes) {
   for (const int64_t axis : axes) {
     const Dim extent = c.extent(x, axis);
     if (!extent.is_constant()) {
-      b.Fail(Unimplemented("axis {} must have a constant extent, not {}", axis,
-                           extent.ToString()));
+      x = c.Padded(x, axis, 1, 0, b.Scalar(c.dtype(x), 1));
+      x = c.Part(RunningProduct(c, x, axis), axis, extent, 1);
+      continue;
     }
     for (int64_t left = extent.offset(); left != 1 && b.status().ok();) {
       const int64_t half = std::max<int64_t>((left + 1) / 2, 1);
@@ -132,29 +175,13 @@ Result TopKOp(NodeContext& c) {
   const Value x = c.input(0);
   GRAFT_ASSIGN_OR_RETURN(const int64_t axis,
                          ToAxis(c.Int("axis", -1), c.rank(x)));
-  GRAFT_ASSIGN_OR_RETURN(const Dim count, c.OneSize(1, Signs::kNotNegative));
+  GRAFT_ASSIGN_OR_RETURN(
+      const Dim count,
+      c.opset() < 10 ? Dim(c.Int("k", -1)) : c.OneSize(1, Signs::kNotNegative));
   const Value positions = c.builder().Add(
       TopK{axis, count}, {c.Int("largest", 1) != 0 ? x : Mirrored(c, x)});
   c.further_outputs() = {positions};
   return c.TakeAlong(x, positions, axis);
-}
-
-Result CumSumOp(NodeContext& c) {
-  Builder& b = c.builder();
-  const Type type = c.type(c.input(0));
-  GRAFT_ASSIGN_OR_RETURN(const Extents axes, c.Ints(1));
-  if (axes.size() != 1)
-    return InvalidArgument("takes one axis, not {}", axes.size());
-  GRAFT_ASSIGN_OR_RETURN(const int64_t axis, ToAxis(axes[0], type.rank()));
-  const auto turn = [&](Value x) {
-    return c.Flag("reverse") ? c.Reversed(x, axis) : x;
-  };
-  Value sums = b.Add(CumSum{axis}, {turn(c.input(0))});
-  if (c.Flag("exclusive")) {
-    sums = c.Part(c.Padded(sums, axis, 1, 0, b.Scalar(type.dtype, 0)), axis, 0,
-                  type.shape[axis]);
-  }
-  return turn(sums);
 }
 
 // Before opset 13, these ops work on all axes from `axis` on, by default 1.
@@ -221,18 +248,68 @@ Value Hardmax(NodeContext& c, Value x, int64_t axis) {
   return c.builder().CastTo(IsFirstGreatest(c, x, axis), c.dtype(x));
 }
 
+Result Standardise(NodeContext& c) {
+  const Formula x = Formula::WideInput(c, 0);
+  GRAFT_ASSIGN_OR_RETURN(Extents axes,
+                         ToAxes(c.IntList("axes", {0, 2, 3}), c.rank(x)));
+  if (axes.empty()) axes = AxesFrom(0, c.rank(x));
+  std::sort(axes.begin(), axes.end());
+  const Formula centred = x - c.Reduced(x, Reduction::kMean, axes);
+  const Formula variance(c,
+                         c.Reduced(centred * centred, Reduction::kMean, axes));
+  const Formula y =
+      centred / (variance.Apply(Fn::kSqrt) + c.Float("epsilon", 1e-9));
+  return Value(y.As(c.dtype(c.input(0))));
+}
+
+// Of log-probabilities that have the classes on axis 1.
+Result Loss(NodeContext& c, Value logs) {
+  GRAFT_ASSIGN_OR_RETURN(const std::string reduction,
+                         c.Choice("reduction", {"mean", "sum", "none"}));
+  Shape shape = c.shape(logs);
+  GRAFT_RETURN_IF_ERROR(ToAxis(1, shape.size()).status());
+  shape.erase(shape.begin() + 1);
+  const Formula given =
+      Formula(c, c.Expect(c.input(1), shape, "the target")).As(DType::kI64);
+  const Value counts =
+      c.Has("ignore_index")
+          ? Value(given.Apply(Fn::kNe, Dim(c.Int("ignore_index", 0))))
+          : c.Filled({DType::kBool, shape}, 1);
+  const Formula target = given.If(counts, 0);
+  const Formula picked =
+      Formula(c, c.TakeAlong(logs, c.WithAxis(target, 1), 1)).Entry(1, 0);
+  const Formula weights =
+      c.has(2) ? Formula::WideInput(c, 2).At(0, target) : picked.Like(1);
+  const auto total = [&](Formula x) {
+    return x.If(counts, 0).Reshaped({ElementCount(shape)}).Summed(0);
+  };
+  Formula loss = picked.Apply(Fn::kNeg) * weights;
+  loss = reduction == "none" ? loss.If(counts, 0) : total(loss);
+  if (reduction == "mean") loss = loss / total(weights);
+  return Value(loss.As(c.dtype(c.input(0))));
+}
+
+Result CrossEntropy(NodeContext& c) {
+  GRAFT_RETURN_IF_ERROR(ToAxis(1, c.rank(c.input(0))).status());
+  const Value logs = LogSoftmax(c, c.Widened(c.input(0)), 1);
+  c.further_outputs() = {c.builder().CastTo(logs, c.dtype(c.input(0)))};
+  return Loss(c, logs);
+}
+
 }  // namespace
 
 Lowerings ReductionLowerings() {
   return {
       {"ArgMax", AlongOneAxis(ArgMax)},
       {"ArgMin", AlongOneAxis(ArgMin)},
-      {"CumSum", {2, CumSumOp}},
       {"Exp", {1, ExpOp}},
       {"GlobalAveragePool", OverImage(Plain<Reduction::kMean>)},
       {"GlobalMaxPool", OverImage(Plain<Reduction::kMax>)},
       {"Hardmax", OnRows(Hardmax)},
       {"LogSoftmax", OnRows(LogSoftmax)},
+      {"MeanVarianceNormalization", {1, Standardise}},
+      {"NegativeLogLikelihoodLoss",
+       {2, [](NodeContext& c) { return Loss(c, c.Widened(c.input(0))); }}},
       {"ReduceL1", Reducing(SumOfMagnitudes)},
       {"ReduceL2", Reducing(InFloats<Length>)},
       {"ReduceLogSum", Reducing(InFloats<LogSum>)},
@@ -244,7 +321,8 @@ Lowerings ReductionLowerings() {
       {"ReduceSum", Reducing(Plain<Reduction::kSum>)},
       {"ReduceSumSquare", Reducing(SumOfSquares)},
       {"Softmax", OnRows(SoftmaxOp)},
-      {"TopK", {2, TopKOp}},
+      {"SoftmaxCrossEntropyLoss", {2, CrossEntropy}},
+      {"TopK", {1, TopKOp}},
   };
 }
 

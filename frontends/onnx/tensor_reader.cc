@@ -48,43 +48,30 @@ std::string_view BytesOf(const Field& field) {
           field.size() * sizeof(field[0])};
 }
 
+// In the order of DType.
+constexpr std::array kElementTypes = {
+    pb::TensorProto::BOOL,         pb::TensorProto::INT8,
+    pb::TensorProto::INT32,        pb::TensorProto::INT64,
+    pb::TensorProto::FLOAT8E4M3FN, pb::TensorProto::FLOAT16,
+    pb::TensorProto::BFLOAT16,     pb::TensorProto::FLOAT,
+    pb::TensorProto::DOUBLE,       pb::TensorProto::UINT8,
+    pb::TensorProto::INT16,        pb::TensorProto::UINT16,
+    pb::TensorProto::UINT32,       pb::TensorProto::UINT64};
+static_assert(kElementTypes.size() == kDTypeTraits.size());
+
 }  // namespace
 
 absl::StatusOr<DType> ToDType(int64_t onnx_type) {
-  switch (onnx_type) {
-    case pb::TensorProto::BOOL:
-      return DType::kBool;
-    case pb::TensorProto::INT8:
-      return DType::kI8;
-    case pb::TensorProto::INT32:
-      return DType::kI32;
-    case pb::TensorProto::INT64:
-      return DType::kI64;
-    case pb::TensorProto::INT16:
-      return DType::kI16;
-    case pb::TensorProto::UINT8:
-      return DType::kU8;
-    case pb::TensorProto::UINT16:
-      return DType::kU16;
-    case pb::TensorProto::UINT32:
-      return DType::kU32;
-    case pb::TensorProto::UINT64:
-      return DType::kU64;
-    case pb::TensorProto::FLOAT8E4M3FN:
-      return DType::kF8E4M3;
-    case pb::TensorProto::FLOAT16:
-      return DType::kF16;
-    case pb::TensorProto::BFLOAT16:
-      return DType::kBF16;
-    case pb::TensorProto::FLOAT:
-      return DType::kF32;
-    case pb::TensorProto::DOUBLE:
-      return DType::kF64;
-    default:
-      return Unimplemented(
-          "element type {} ({}) is not supported", onnx_type,
-          pb::TensorProto::DataType_Name(static_cast<int>(onnx_type)));
-  }
+  const auto* found = std::ranges::find(kElementTypes, onnx_type);
+  if (found != kElementTypes.end())
+    return static_cast<DType>(found - kElementTypes.begin());
+  return Unimplemented(
+      "element type {} ({}) is not supported", onnx_type,
+      pb::TensorProto::DataType_Name(static_cast<int>(onnx_type)));
+}
+
+int32_t ToElementType(DType dtype) {
+  return kElementTypes[static_cast<size_t>(dtype)];
 }
 
 absl::StatusOr<Tensor> TensorReader::Read(const pb::TensorProto& proto) {
@@ -120,6 +107,21 @@ absl::StatusOr<Tensor> TensorReader::Decode(const pb::TensorProto& proto) {
   return Tensor::FromBytes(dtype, shape, *packed, packed);
 }
 
+absl::StatusOr<Tensor> TensorReader::ReadBytes(const pb::TensorProto& proto) {
+  const auto whole = [](const FileRange& range) {
+    return range.AsTensor(DType::kU8, {range.size});
+  };
+  if (proto.data_location() == pb::TensorProto::EXTERNAL) {
+    GRAFT_ASSIGN_OR_RETURN(const FileRange range, Locate(proto, std::nullopt));
+    return whole(range);
+  }
+  if (const auto found = raw_.find(&proto); found != raw_.end())
+    return whole(found->second);
+  const auto bytes = std::make_shared<std::string>(
+      proto.has_raw_data() ? proto.raw_data() : proto.SerializeAsString());
+  return Tensor::FromBytes(DType::kU8, {std::ssize(*bytes)}, *bytes, bytes);
+}
+
 absl::StatusOr<FileRange> TensorReader::Open(const std::string& location) {
   const fs::path relative = fs::path(location).lexically_normal();
   if (const auto found = opened_.find(relative); found != opened_.end())
@@ -140,29 +142,37 @@ absl::StatusOr<FileRange> TensorReader::Open(const std::string& location) {
   return opened_[relative] = std::move(file);
 }
 
-absl::StatusOr<Tensor> TensorReader::ReadExternal(const pb::TensorProto& proto,
-                                                  DType dtype, Extents shape) {
+absl::StatusOr<FileRange> TensorReader::Locate(
+    const pb::TensorProto& proto, const std::optional<Dim>& needed) {
   std::map<std::string, std::string> fields = {{"offset", "0"}};
   for (const auto& entry : proto.external_data())
     fields[entry.key()] = entry.value();
   GRAFT_ASSIGN_OR_RETURN(const FileRange file, Open(fields["location"]));
-  const Dim needed =
-      ElementCount(Shape(shape.begin(), shape.end())) * SizeOf(dtype);
-  fields.try_emplace("length", needed.ToString());
   int64_t offset = 0;
   int64_t length = 0;
-  if (!absl::SimpleAtoi(fields["offset"], &offset) ||
-      !absl::SimpleAtoi(fields["length"], &length) || offset < 0 ||
+  if (!absl::SimpleAtoi(fields["offset"], &offset)) offset = -1;
+  fields.try_emplace("length",
+                     needed.value_or(file.size - Dim(offset)).ToString());
+  if (!absl::SimpleAtoi(fields["length"], &length) || offset < 0 ||
       length < 0 || length > file.size - offset) {
     return InvalidArgument(
         "offset {} and length {} are outside the {} bytes of {}",
         Quote(fields["offset"]), Quote(fields["length"]), file.size,
         Quote(fields["location"]));
   }
-  GRAFT_ASSIGN_OR_RETURN(const Tensor tensor,
-                         file.Part(offset, length).AsTensor(dtype, shape));
+  return file.Part(offset, length);
+}
+
+absl::StatusOr<Tensor> TensorReader::ReadExternal(const pb::TensorProto& proto,
+                                                  DType dtype, Extents shape) {
+  GRAFT_ASSIGN_OR_RETURN(
+      const FileRange range,
+      Locate(proto,
+             ElementCount(Shape(shape.begin(), shape.end())) * SizeOf(dtype)));
+  GRAFT_ASSIGN_OR_RETURN(const Tensor tensor, range.AsTensor(dtype, shape));
   return external_
-      .try_emplace({file.file.get(), offset, dtype, std::move(shape)}, tensor)
+      .try_emplace({range.file.get(), range.offset, dtype, std::move(shape)},
+                   tensor)
       .first->second;
 }
 

@@ -13,9 +13,11 @@ namespace graft::onnx {
 
 namespace pb {
 class AttributeProto;
+class TypeProto;
 }  // namespace pb
 
 absl::StatusOr<DType> ToDType(int64_t onnx_type);
+int32_t ToElementType(DType dtype);
 
 // Turns a model's TensorProtos into tensors, without copies where it can.
 class TensorReader {
@@ -31,11 +33,17 @@ class TensorReader {
         raw_(std::move(raw)) {}
 
   absl::StatusOr<Tensor> Read(const pb::TensorProto& proto);
+  // For any element type: the raw data or, if there is none, the whole proto.
+  absl::StatusOr<Tensor> ReadBytes(const pb::TensorProto& proto);
 
  private:
   absl::StatusOr<Tensor> Decode(const pb::TensorProto& proto);
   absl::StatusOr<Tensor> ReadExternal(const pb::TensorProto& proto, DType dtype,
                                       Extents shape);
+  // External data of no stated length has `needed` bytes, or ends with its
+  // file.
+  absl::StatusOr<FileRange> Locate(const pb::TensorProto& proto,
+                                   const std::optional<Dim>& needed);
   absl::StatusOr<FileRange> Open(const std::string& location);
 
   std::filesystem::path model_path_;

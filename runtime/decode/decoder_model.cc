@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "graft/ir/decoder_names.h"
+#include "graft/ir/opaque_ops.h"
 #include "graft/ir/support/status.h"
 #include "graft/passes/decoder/linking.h"
 
@@ -52,6 +53,9 @@ absl::StatusOr<Invariance> ProveBoth(BoundDecoder& first, BoundDecoder& later) {
 
 absl::StatusOr<DecoderModel> DecoderModel::From(const GenerativeModel& given,
                                                 const DecoderOptions& options) {
+  GRAFT_RETURN_IF_ERROR(
+      CheckSupported({&given.decoder, given.first ? &*given.first : nullptr,
+                      given.encoder ? &*given.encoder : nullptr}));
   GRAFT_ASSIGN_OR_RETURN(
       const LinkedModel linked,
       LinkModel({given.decoder, given.first, given.encoder}));

@@ -5,6 +5,7 @@
 #include "graft/backends/catalog.h"
 #include "graft/backends/kernel_plan.h"
 #include "graft/backends/reference/reference.h"
+#include "graft/ir/opaque_ops.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 #include "graft/passes/fuse_kernels.h"
@@ -36,6 +37,7 @@ class Examiner {
                                        : options.phases) {}
 
   absl::StatusOr<std::vector<PhaseReport>> Run() {
+    GRAFT_RETURN_IF_ERROR(CheckSupported({&model_}));
     GRAFT_RETURN_IF_ERROR(CheckSizes(model_, phases_, options_.sizes));
     GRAFT_RETURN_IF_ERROR(FindSites());
     GRAFT_ASSIGN_OR_RETURN(const std::optional<size_t> served, ServedPhase());

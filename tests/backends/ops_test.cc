@@ -158,6 +158,76 @@ TEST_P(OpsTest, BadIndexIsAnErrorAndTheSessionGoesOn) {
 
 GRAFT_ON_BOTH_BACKENDS(OpsTest);
 
+// `body` makes %y of %a and %b. They are inputs, and then constants that fold.
+class WideIntegersTest : public DeviceTest {
+ protected:
+  void Check(const std::string& body, const std::string& a,
+             const std::string& b, const std::string& y) {
+    const auto tensor = [](const std::string& text) {
+      return ParseGraph("graph() { %c = constant() {value=" + text +
+                        "} return %c }")
+          .body.nodes[0]
+          .As<Constant>()
+          ->value;
+    };
+    const Graph given = ParseGraph(fmt::format(
+        "graph(%a: {}, %b: {}) {{ {} return %y }}", tensor(a).type().ToString(),
+        tensor(b).type().ToString(), body));
+    EXPECT_EQ(Run(given, {{"a", tensor(a)}, {"b", tensor(b)}}).at("y"),
+              tensor(y))
+        << body;
+    const Graph fixed =
+        ParseGraph(fmt::format("graph() {{ %a = constant() {{value={}}} %b = "
+                               "constant() {{value={}}} {} return %y }}",
+                               a, b, body));
+    EXPECT_EQ(Run(Must(Simplify(fixed)), {}).at("y"), tensor(y)) << body;
+  }
+};
+
+TEST_P(WideIntegersTest, UnsignedOnesAreExact) {
+  const std::string a =
+      "u64[4] [18446744073709551615, 9223372036854775809, 7, 5]";
+  const std::string b = "u64[4] [2, 1, 18446744073709551615, 0]";
+  for (const auto& [body, y] : std::map<std::string, std::string>{
+           {"%y = add(%a, %b)", "u64[4] [1, 9223372036854775810, 6, 5]"},
+           {"%y = mul(%a, %b)",
+            "u64[4] [18446744073709551614, 9223372036854775809, "
+            "18446744073709551609, 0]"},
+           {"%y = div(%a, %b)",
+            "u64[4] [9223372036854775807, 9223372036854775809, 0, 0]"},
+           {"%y = rem(%a, %b)", "u64[4] [1, 0, 7, 0]"},
+           {"%y = min(%a, %b)", "u64[4] [2, 1, 7, 0]"},
+           {"%y = lt(%a, %b)", "bool[4] [0, 0, 1, 0]"},
+           {"%y = shr(%a, %b)",
+            "u64[4] [4611686018427387903, 4611686018427387904, 0, 5]"},
+           {"%y = shl(%a, %b)", "u64[4] [18446744073709551612, 2, 0, 5]"},
+           {"%y = cast(%a) {to=i16}", "i16[4] [-1, 1, 7, 5]"},
+           {"%y = cast(%a) {to=f32}",
+            "f32[4] [18446744073709551616, 9223372036854775808, 7, 5]"},
+           {"%y = reduce(%a) {kind=min, axis=0}", "u64[1] [5]"},
+           {"%y = reduce(%b) {kind=argmax, axis=0}", "i64[1] [2]"},
+           {"%y = topk(%a) {axis=0, count=3}", "i64[3] [0, 1, 2]"},
+           {"%c = constant() {value=u64[] [9223372036854775808]} %x = "
+            "bit_xor(%a, %c) %y = gt(%x, %c)",
+            "bool[4] [0, 0, 1, 1]"}})
+    Check(body, a, b, y);
+  Check("%d = sub(%a, %b) %y = gt(%d, %a)", "u64[2] [1, 5]", "u64[2] [2, 3]",
+        "bool[2] [1, 0]");
+  Check("%y = cast(%a) {to=u64}",
+        "f32[4] [-1, nan, 13835058055282163712, 1e30]", "i8[] [0]",
+        "u64[4] [0, 0, 13835058055282163712, 18446744073709551615]");
+}
+
+TEST_P(WideIntegersTest, ShiftsKeepTheSignAndTakeAnyCount) {
+  const std::string a = "i64[5] [-9, -9, 9, 3, -9223372036854775807]";
+  const std::string b = "i64[5] [1, 64, -1, 63, 62]";
+  Check("%y = shr(%a, %b)", a, b, "i64[5] [-5, -1, 0, 0, -2]");
+  Check("%y = shl(%a, %b)", a, b,
+        "i64[5] [-18, 0, 0, -9223372036854775808, 4611686018427387904]");
+}
+
+GRAFT_ON_BOTH_BACKENDS(WideIntegersTest);
+
 using ProductsTest = OpsTest;
 
 // cuBLASLt has none before sm_80, so there they are generated.

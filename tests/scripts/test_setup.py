@@ -10,7 +10,7 @@ import pytest
 SETUP = Path(__file__).resolve().parents[2] / "scripts/setup"
 # Makes each folder that the script keeps of a package.
 PIP = """while [ $# -gt 0 ] && [ "$1" != --target ]; do shift; done
-[ $# = 0 ] || mkdir -p "$2/onnx/onnx.proto" "$2/tvm_ffi/include/dlpack" \
+[ $# = 0 ] || mkdir -p "$2/onnx" "$2/tvm_ffi/include/dlpack" \
   "$2/nvidia" "$2/include"
 """
 

@@ -16,6 +16,7 @@ from safetensors.numpy import save_file
 
 ROOT = Path(__file__).resolve().parents[2]
 BINARY = Path(os.environ.get("GRAFT_BINARY", ROOT / "build/bin/graft")).resolve()
+DEVICE = os.environ.get("GRAFT_TEST_DEVICE", "cpu")
 TINY_LLAMA = ROOT / "examples/tiny-llama/model.onnx"
 
 # Both sides round a few times in the type, in orders of their own.
@@ -149,7 +150,7 @@ class Graft:
     def run_arguments(self, path, inputs):
         dense = {name: np.array(value, order="C") for name, value in inputs.items()}
         save_file(dense, self.folder / "in")
-        return ["run", path, "--inputs", "in", "--outputs", "out", "--device", "cpu"]
+        return ["run", path, "--inputs", "in", "--outputs", "out", "--device", DEVICE]
 
     def run(self, path, inputs, *flags):
         self(*self.run_arguments(path, inputs), *flags)

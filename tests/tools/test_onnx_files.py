@@ -134,13 +134,14 @@ def test_initializer_may_be_listed_as_an_input(graft):
 
 def test_unsupported_ops_are_listed_at_once(graft):
     nodes = [
-        node("LSTM", "x,x", "a"),
+        node("Turn", "x,x", "a"),
         node("Relu", "a", "b", domain="com.example"),
-        node("LSTM", "b,b", "c"),
-        node("NonZero", "c"),
+        node("Turn", "b,b", "c"),
+        node("Gelu", "c", approximate="fast"),
     ]
-    error = graft.error("explain", graft.save(make_model(nodes, INPUTS)))
-    assert "unsupported ops: LSTM (2), com.example.Relu (1)" in error
+    path = graft.save(make_model(nodes, INPUTS))
+    error = graft.error(*graft.run_arguments(path, INPUTS))
+    assert "unsupported ops: Gelu (1), Turn (2), com.example.Relu (1); node" in error
 
 
 @pytest.mark.parametrize(
@@ -153,7 +154,7 @@ def test_unsupported_ops_are_listed_at_once(graft):
         (node("Softmax", "x", axis=2), "axis 2 is outside rank 2"),
         (node("MatMul", "x,x"), "cannot multiply f32[2,3] by f32[2,3]"),
         (node("Reshape", "x,four"), "cannot reshape f32[2,3] to [4]"),
-        (node("Unsqueeze", "x,i"), "input 1 must be constant integers"),
+        (node("Pad", "x,pair,,i"), "input 3 must be constant integers"),
         (node("Gather", "x,four"), "index 4 is outside axis 0"),
         (node("Split", "x,four", "y,z"), "cannot split"),
         (node("Squeeze", "open"), "depends on whether n is 1"),
@@ -168,23 +169,23 @@ def test_unsupported_ops_are_listed_at_once(graft):
         (node("MaxPool", "x", kernel_shape=[0]), "kernel [0], strides [1]"),
         (node("Pad", "x,four", mode="odd"), 'mode is "odd", not one of constant'),
         (node("TopK", "x,four"), "has fewer than 4 elements"),
-        (node("ReduceProd", "open"), "must have a constant extent, not n"),
         (node("Attention", "x,x,x"), "the query has shape [2,3]"),
     ],
 )
 def test_bad_node_is_named(graft, bad, message):
     inputs = INPUTS | {"i": ints(6), "open": floats(1)}
-    model = make_model([bad], inputs, {"four": ints(4)}, {"open": ["n"]})
+    model = make_model(
+        [bad], inputs, {"four": ints(4), "pair": ints(1, 1)}, {"open": ["n"]}
+    )
     model.graph.node[0].name = "the\nnode"
-    error = graft.error("explain", graft.save(model))
+    error = graft.error(*graft.run_arguments(graft.save(model), inputs))
     assert f'node "the\\x0anode" ({bad.op_type})' in error
     assert message in error
 
 
-@pytest.mark.parametrize("opset, message", [(10, "too old"), (30, "too new")])
-def test_unknown_opset_is_refused(graft, opset, message):
-    model = make_model([node("Softmax", "x")], INPUTS, opset=opset)
-    assert f"opset {opset} is {message}" in graft.error("explain", graft.save(model))
+def test_a_newer_opset_is_refused(graft):
+    model = make_model([node("Softmax", "x")], INPUTS, opset=30)
+    assert "opset 30 is too new" in graft.error("explain", graft.save(model))
 
 
 def test_inferred_equality_is_checked_when_inputs_bind(graft):

@@ -110,21 +110,21 @@ def test_calls_nest_to_the_limit(graft):
         (parse("y = f.leaky:other(x)", LEAKY), "unsupported ops: f.leaky (1)"),
         (parse("y = f.leaky(x, x)", LEAKY), "has 2 inputs, but the function takes 1"),
         (
-            parse("y = f.a(x)", "a (x) => (y) { y = Det(x) }"),
-            "unsupported ops: Det (1)",
+            parse("y = f.a(x)", "a (x) => (y) { y = Turn(x) }"),
+            "unsupported ops: Turn (1)",
         ),
         (
             parse("y = f.a(x)", "a (t) => (u) { u = Add(t, x) }"),
             'node "y" (a): node "u" (Add): "x" is read before anything defines it',
         ),
-        (parse("y = SequenceConstruct(x)"), 'output "y" must be a tensor'),
+        (parse("y = SequenceConstruct(x)"), 'node "y" (output): is a sequence'),
         (parse("s = SequenceConstruct(x) y = Neg(s)"), "input 0 is a sequence"),
         (parse("y = SequenceLength(x)"), "input 0 is not a sequence"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_refused(graft, model, message):
-    assert message in graft.error("explain", graft.save(model))
+    assert message in graft.error(*graft.run_arguments(graft.save(model), {"x": X}))
 
 
 def branches(otherwise):

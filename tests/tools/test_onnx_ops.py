@@ -23,6 +23,10 @@ class Fixed:
         self.value = np.array(value, dtype)
 
 
+class Given(Fixed):
+    """An input of a constant shape."""
+
+
 def case(op, *operands, outputs=1, opset=21, **attributes):
     return pytest.param(op, operands, outputs, opset, attributes, id=op)
 
@@ -274,8 +278,36 @@ OLD_OPSETS = [
     case("ReduceSum", X, axes=[1], opset=11),
 ]
 
+
+def extremes(dtype):
+    limits = np.iinfo(dtype)
+    return np.array([limits.max, 0, limits.min + 1, limits.max // 2 + 1, 3], dtype)
+
+
+INTEGERS = [
+    made
+    for x in map(extremes, (np.uint8, np.int16, np.uint32, np.uint64))
+    for made in (
+        *binary("Sub Mul Less Max BitwiseXor", (x, x[:, None])),
+        *unary("ArgMin BitwiseNot", x),
+        case("TopK", x, Fixed([2]), outputs=2, largest=0),
+    )
+]
+FURTHER = [
+    case("Det", Fixed([floats(5, 5), np.ones((5, 5))], np.float32)),
+    case("CumProd", X, np.array(-2), exclusive=1, reverse=1, opset=26),
+    case("LogCumSumExp", SPECIAL[[2, 2, 4, 1, 1, 0, 3]], opset=29),
+    case("ReduceProd", X, Given([2, 0]), keepdims=0),
+    case("ReduceL2", X, Given([-2])),
+    case("Squeeze", X[:, :1], Given([-2])),
+    case("Unsqueeze", X, Given([-1, 1])),
+    case("Slice", X, *map(Given, ([END, 1], [-END, 9], [-1, 0], [-3, 1]))),
+    case("CenterCropPad", X, Given([5, 2, 1])),
+    case("ReverseSequence", X, ints(2, 0, 1)),
+]
+
 CASES = ELEMENTWISE + LAYOUT + INDEXING + REDUCTIONS + PLACING + WINDOWS + NORMS
-CASES += EINSUM + ATTENTION + OLD_OPSETS
+CASES += EINSUM + ATTENTION + OLD_OPSETS + INTEGERS + FURTHER
 
 
 def symbolic(inputs):
@@ -289,15 +321,18 @@ def symbolic(inputs):
 @pytest.mark.parametrize("sizes", ["symbolic", "folded"])
 @pytest.mark.parametrize("op, operands, outputs, opset, attributes", CASES)
 def test_op(graft, op, operands, outputs, opset, attributes, sizes):
-    names, inputs, constants = [], {}, {}
+    names, inputs, given, constants = [], {}, {}, {}
     for name, operand in zip("abcdefg", operands, strict=False):
         names.append("" if operand is None else name)
-        if isinstance(operand, Fixed):
+        if isinstance(operand, Given):
+            given[name] = operand.value
+        elif isinstance(operand, Fixed):
             constants[name] = operand.value
         elif operand is not None:
             (constants if sizes == "folded" else inputs)[name] = operand
     nodes = [node(op, ",".join(names), ",".join("wxyz"[:outputs]), **attributes)]
     shapes = symbolic(inputs) if sizes == "symbolic" else None
+    inputs |= given
     graft.check(make_model(nodes, inputs, constants, shapes, opset), inputs)
 
 

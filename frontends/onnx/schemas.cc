@@ -1,0 +1,44 @@
+#include "graft/frontends/onnx/schemas.h"
+
+#include <stdexcept>
+
+#include "onnx/defs/schema.h"
+#include "onnx/shape_inference/implementation.h"
+
+namespace graft::onnx {
+namespace {
+
+// Inference trusts a node to have the inputs and attributes of its schema.
+void VerifyNodes(const pb::GraphProto& graph,
+                 const std::unordered_map<std::string, int>& opsets) {
+  for (const pb::NodeProto& node : graph.node()) {
+    if (const pb::OpSchema* schema = pb::OpSchemaRegistry::Schema(
+            node.op_type(), opsets.at(node.domain()), node.domain()))
+      schema->Verify(node);
+    for (const pb::AttributeProto& attribute : node.attribute())
+      VerifyNodes(attribute.g(), opsets);
+  }
+}
+
+}  // namespace
+
+bool IsSameVersion(const std::string& op, int64_t opset, int64_t other) {
+  const auto schema = [&](int64_t version) {
+    return pb::OpSchemaRegistry::Schema(op, static_cast<int>(version));
+  };
+  return schema(opset) != nullptr && schema(opset) == schema(other);
+}
+
+void InferValueInfo(pb::GraphProto& graph,
+                    const std::unordered_map<std::string, int>& opsets) {
+  try {
+    VerifyNodes(graph, opsets);
+    pb::shape_inference::InferShapes(&graph, opsets);
+  } catch (const std::runtime_error&) {
+    graph.clear_value_info();
+  } catch (const std::logic_error&) {
+    graph.clear_value_info();
+  }
+}
+
+}  // namespace graft::onnx
