@@ -46,8 +46,21 @@ class Fourier {
  public:
   explicit Fourier(NodeContext& c) : c_(c) {}
 
-  // The first `bins` frequencies.
+  // The first `bins` frequencies. A real signal has a real bin at 0 and perhaps
+  // at half the length. Those are turned by less than a rounding error, so that
+  // a negative one has the phase pi, as in PyTorch: its exports of atan2 give
+  // -pi unless the imaginary part is above zero.
   Complex Transform(const Complex& x, const Dim& bins) {
+    constexpr double kTurnedBy = -0x1p-60;
+    Complex y = ByBestMethod(x, bins);
+    if (x.imaginary.valid()) return y;
+    const Formula rest = Formula::Count(c_, bins) * 2 % x.real.extent(1);
+    y.imaginary = y.imaginary.If(rest > 0, y.real * kTurnedBy);
+    return y;
+  }
+
+ private:
+  Complex ByBestMethod(const Complex& x, const Dim& bins) {
     const Dim length = x.real.extent(1);
     if (ProveLessEqual(length, kShortTransform, c_.solver().ranges()))
       return Direct(x, bins);
@@ -55,7 +68,6 @@ class Fourier {
     return (factors ? Factored(x, *factors) : Chirped(x)).Resized(bins);
   }
 
- private:
   // Of a constant that has only short ones. The first is near its square root.
   static std::optional<Shape> ShortFactors(const Dim& length) {
     if (!length.is_constant()) return std::nullopt;
@@ -73,14 +85,10 @@ class Fourier {
     return factors;
   }
 
-  // exp(-2 pi i * steps / count). Half a turn is exact, so that the real bins
-  // of a real signal have a phase of 0 or pi, and never of -pi.
-  Complex Roots(const Formula& steps, const Dim& count) {
-    const Formula turns = (steps % count).As(DType::kF64) / count;
-    const Formula angle = turns * -kTurn;
-    const Formula sine =
-        angle.Apply(Fn::kSin).If((turns % 0.5).Apply(Fn::kNe, 0), 0);
-    return {angle.Apply(Fn::kCos), sine};
+  // exp(-2 pi i * steps / count).
+  static Complex Roots(const Formula& steps, const Dim& count) {
+    const Formula angle = (steps % count).As(DType::kF64) / count * -kTurn;
+    return {angle.Apply(Fn::kCos), angle.Apply(Fn::kSin)};
   }
 
   Formula Products(const Shape& table) {

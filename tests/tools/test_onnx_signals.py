@@ -48,11 +48,14 @@ def test_long_transform_needs_no_square_matrix(graft):
     np.testing.assert_allclose(graft.outputs()["y"], want, atol=1e-5 * want.std())
 
 
-def test_real_bins_have_no_imaginary_part(graft):
-    """Its sign would flip their phase."""
-    inputs = {"x": floats(8, 20, 1)}
+@pytest.mark.parametrize("length", [20, 600, 1042])
+def test_negative_real_bins_have_the_phase_pi(graft, length):
+    """An export of atan2 tells pi from -pi by `imaginary > 0`."""
+    inputs = {"x": floats(16, length, 1)}
     model = make_model([node("DFT", "x", onesided=1)], inputs)
-    assert not graft.run(graft.save(model), inputs)["y"][:, [0, 10], 1].any()
+    real, imaginary = graft.run(graft.save(model), inputs)["y"][:, [0, -1]].T
+    np.testing.assert_array_equal(imaginary > 0, real < 0)
+    assert abs(imaginary).max() < 1e-15
 
 
 @pytest.mark.parametrize(
