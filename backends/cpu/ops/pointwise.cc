@@ -63,13 +63,14 @@ void Map(Inputs inputs, const TensorRef& output, const Compute& compute) {
             });
 }
 
-// Moves neither cursor. `offset` is added to the source, in elements.
+// Moves neither cursor. `offset` is added to the source, in elements, and
+// `slope` to its stride.
 void CopyRun(DType dtype, const Cursor& from, int64_t offset, const Cursor& to,
-             int64_t count) {
+             int64_t count, int64_t slope = 0) {
   VisitStorage(dtype, [&]<class S>(S) {
     const auto* source = static_cast<const S*>(from.data()) + offset;
     auto* target = static_cast<S*>(to.data());
-    const int64_t source_stride = from.stride();
+    const int64_t source_stride = from.stride() + slope;
     const int64_t target_stride = to.stride();
     if (source_stride == 1 && target_stride == 1) {
       std::copy_n(source, count, target);
@@ -93,6 +94,31 @@ void CopyEach(DType dtype, const Cursor& from, const int64_t* offsets,
   });
 }
 
+// The windows of a convolution have indices that go up evenly for a whole row.
+// Copies the elements of those that start so, and returns how many they are.
+int64_t PickEvenRun(const TensorRef& axes, const TensorRef& indices,
+                    const Cursor& at, const Cursor& from, const Cursor& to,
+                    int64_t count) {
+  constexpr int64_t kLeastRun = 16;
+  if (axes.rank() != 1 || indices.dtype != DType::kI64 || at.stride() != 1 ||
+      count < kLeastRun)
+    return 0;
+  const auto* picks = static_cast<const int64_t*>(at.data());
+  const auto inside = [&](int64_t i) {
+    return picks[i] >= 0 && picks[i] < axes.shape[0];
+  };
+  if (!inside(0) || !inside(1)) return 0;
+  const int64_t gap = picks[1] - picks[0];
+  int64_t run = 2;
+  for (int64_t next = picks[1] + gap; run < count && picks[run] == next;
+       next += gap)
+    ++run;
+  if (run < kLeastRun || !inside(run - 1)) return 0;
+  CopyRun(axes.dtype, from, picks[0] * axes.strides[0], to, run,
+          gap * axes.strides[0]);
+  return run;
+}
+
 // Gathers the elements from `begin` to `end`, and stops at the first bad index.
 attention::Fault PickRange(const Gather& op, Inputs inputs,
                            const TensorRef& output, int64_t begin,
@@ -113,6 +139,12 @@ attention::Fault PickRange(const Gather& op, Inputs inputs,
       varies = varies || at.stride() != 0;
     }
     if (varies) count = std::min(count, kChunk);
+    if (const int64_t run =
+            PickEvenRun(axes, inputs[2], indices[0], from, to, count)) {
+      count = run;
+      for (Cursor* cursor : {&indices[0], &from, &to}) cursor->Advance(count);
+      continue;
+    }
     const int64_t distinct = varies ? count : 1;
     std::fill_n(offsets.begin(), distinct, 0);
     for (int axis = 0; axis < axes.rank(); ++axis) {
