@@ -54,6 +54,18 @@ def test_deformed_convolution(graft, names):
     check(graft, op, inputs, {"w": floats(4, 3, 3, 2), "b": floats(4)}, shapes, 19)
 
 
+def test_deformed_convolution_of_other_channels_is_refused(graft):
+    inputs = {
+        "x": floats(1, 3, 2, 2),
+        "w": floats(1, 2, 1, 1),
+        "at": floats(1, 2, 2, 2),
+    }
+    path = graft.save(make_model([node("DeformConv", "x,w,at")], inputs))
+    assert "the input has shape [1,3,2,2], not [1,2,2,2]" in graft.error(
+        "explain", path
+    )
+
+
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
 @pytest.mark.parametrize(
     "op, opset, scales",

@@ -19,6 +19,7 @@ class Sampler {
 
   // The images as rows of channels, and then a row of zeros.
   static Formula Pixels(const Formula& images) {
+    if (!images.valid()) return images;
     Shape shape = images.shape();
     const Dim channels = images.extent(1);
     shape[1] = 1;
