@@ -13,7 +13,6 @@ using attention::Params;
 struct MergeRows {
   Scratch output;
   Scratch shares;
-  RowAddresses sums;
   std::vector<double> mean;
 };
 
@@ -45,10 +44,9 @@ class Finisher {
     } else if (std::isnan(total) && p_.empty_row == attention::kNanIsZero) {
       Fill(0);
     } else {
-      const Matrix sums{partial.sums.data, partial.sums.pitch * block_.rows};
-      MultiplyAdd(shares_, 1,
-                  RowsOf(sums, splits_, call_.value_dim, space_.sums), nullptr,
-                  output_);
+      Mix(shares_.data, splits_,
+          {partial.sums.data, partial.sums.pitch * block_.rows}, output_.pitch,
+          output_.data);
     }
     for (int i = 0; p_.value_scale.data != nullptr && i < call_.value_dim; ++i)
       output_.data[i] *= p_.value_scale.At(block_.kv_head, i);

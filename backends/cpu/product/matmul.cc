@@ -30,9 +30,9 @@ constexpr int64_t kMostParts = 16;
 constexpr int64_t kStreams = 4;
 // Of the dot products in one pass.
 constexpr int64_t kLongestDot = 4096;
-// A task's rows of the left side and one panel stay in the L2 cache.
-constexpr int64_t kPanelDepth = 384;
-constexpr int64_t kTileRows = 512;
+// A panel stays in the L1 cache, and a task's sums in the L2 cache.
+constexpr int64_t kPanelDepth = 128;
+constexpr int64_t kTileRows = 264;
 constexpr int64_t kTileColumns = 512;
 
 struct Span {
@@ -81,6 +81,13 @@ struct Operand {
   // Whether a column is closer together than a row.
   bool by_columns() const {
     return column != 1 && std::abs(row) <= std::abs(column);
+  }
+  // Where a part lies; nothing if its elements are apart.
+  Runs RunsOf(Span rows, Span columns) const {
+    if (row == 1 && column != 1) return Transposed().RunsOf(columns, rows);
+    if (column != 1) return {};
+    return {static_cast<const std::byte*>(At(rows.first, columns.first)),
+            row * SizeOf(dtype), columns.count * SizeOf(dtype)};
   }
   // The part from (i, j) on, if products can work on it where it lies.
   Matrix InPlace(int64_t i, int64_t j) const {
@@ -176,6 +183,7 @@ class Batch {
 struct Workspace {
   Scratch left;
   Scratch sums;
+  Scratch panel;
   RowTile right;
 
   static Workspace& Get() {
@@ -198,6 +206,24 @@ struct Workspace {
     right.Describe(b.dtype, columns.count, b.column);
     right.Replace(rows.size(), b.At(rows.first, columns.first), b.row);
     return right;
+  }
+
+  // For a product with this many `rows`.
+  Panel PanelOf(const Operand& b, Span depth, Span columns, int64_t rows) {
+    const Matrix values = panel.Take(Padded(depth.count), kTile);
+    Panel result{values.data, depth.size(), Padded(columns.count)};
+    if (b.by_columns()) {
+      Transpose(Right(b.Transposed(), columns, depth).InPlace(), values);
+    } else if (b.column == 1 && columns.count == result.width &&
+               rows >= kHighestBlock) {
+      result.source = b.RunsOf(depth, columns);
+      result.dtype = b.dtype;
+    } else {
+      for (int64_t k = 0; k < depth.count; ++k)
+        LoadRow(b.dtype, b.At(depth.first + k, columns.first), b.column,
+                columns.count, values[k]);
+    }
+    return result;
   }
 };
 
@@ -342,7 +368,8 @@ class StreamedProduct {
   std::array<int, kMostTasksApart> arrived_;
 };
 
-// Many rows: a panel of the right side is widened once for all rows of a tile.
+// Many rows: a panel of the right side is widened once for all rows of a tile,
+// while the next is on its way from main memory.
 void MultiplyTile(const Operands& x, Span rows, Span columns, int64_t k) {
   static const std::vector<float> kOnes(kTileRows + kLanes, 1);
   Workspace& space = Workspace::Get();
@@ -350,18 +377,23 @@ void MultiplyTile(const Operands& x, Span rows, Span columns, int64_t k) {
   const bool in_place = sums.data != nullptr && columns.count % kLanes == 0;
   if (!in_place) sums = space.sums.Take(rows.count, columns.count + kLanes);
   const Cut depths(k, CeilDiv(k, kPanelDepth), kLanes);
+  const auto panel_at = [&](int64_t done) {
+    return Span{columns.first + done,
+                std::min<int64_t>(kTile, columns.count - done)};
+  };
   for (int64_t part = 0; part < depths.size(); ++part) {
     const Span depth = depths[part];
     const Matrix left = space.Left(x.a, rows, depth);
     for (int64_t done = 0; done < columns.count; done += kTile) {
-      const Span panel{columns.first + done,
-                       std::min<int64_t>(kTile, columns.count - done)};
-      MultiplyAdd(left, rows.size(),
-                  x.b.by_columns()
-                      ? space.Right(x.b.Transposed(), panel, depth).Transposed()
-                      : space.Right(x.b, depth, panel).Copied(),
-                  part == 0 ? nullptr : kOnes.data(),
-                  {sums.data + done, sums.pitch});
+      const Runs next = done + kTile < columns.count
+                            ? x.b.RunsOf(depth, panel_at(done + kTile))
+                        : part + 1 < depths.size()
+                            ? x.b.RunsOf(depths[part + 1], panel_at(0))
+                            : Runs{};
+      MultiplyPanel(left, rows.size(),
+                    space.PanelOf(x.b, depth, panel_at(done), rows.count), next,
+                    part == 0 ? nullptr : kOnes.data(),
+                    {sums.data + done, sums.pitch});
     }
   }
   if (!in_place) Store(sums, x.c, rows, columns);

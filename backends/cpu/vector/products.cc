@@ -22,47 +22,156 @@ namespace {
 // A block of kHigh x kWide sums takes three quarters of the registers.
 constexpr int kHigh = kHighestBlock;
 
-// kRows rows and kVectors vectors of c, from `column` on.
-template <int kRows, int kVectors>
-HWY_NOINLINE void MultiplyBlock(Matrix a, const Rows& b, int64_t column,
-                                const float* keep, Matrix c) {
+// The right side of a block is one of the next three, which give a row at a
+// time. They are small, since a block has few registers to spare.
+class ListedRows {
+ public:
+  ListedRows(const Rows& rows, int64_t column)
+      : at_(rows.at), column_(column) {}
+
+  HWY_INLINE V At(int i) const { return LoadAt<float>(*at_, column_ + i); }
+  HWY_INLINE void Next() { ++at_; }
+
+ private:
+  const void* const* at_;
+  int64_t column_;
+};
+
+// With each row it fetches two cache lines of one of the runs ahead.
+class PanelRows {
+ public:
+  static constexpr int64_t kFetchedBytes = 128;
+
+  // It takes those lines off `ahead`.
+  PanelRows(const Panel& panel, int64_t column, Runs& ahead)
+      : row_(panel.values + column),
+        ahead_(reinterpret_cast<uintptr_t>(ahead.first)),
+        step_(ahead.pitch) {
+    if (ahead.bytes <= 0) {
+      ahead_ = reinterpret_cast<uintptr_t>(row_);
+      step_ = 0;
+    } else if ((ahead.bytes -= kFetchedBytes) > 0) {
+      ahead.first += kFetchedBytes;
+    }
+  }
+
+  HWY_INLINE V At(int i) const { return Load(row_ + i); }
+  HWY_INLINE void Next() {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): it may be past the matrix.
+    const auto* lines = reinterpret_cast<const char*>(ahead_);
+    __builtin_prefetch(lines, 0, 2);
+    __builtin_prefetch(lines + kFetchedBytes / 2, 0, 2);
+    ahead_ += step_;
+    row_ += kTile;
+  }
+
+ protected:
+  float* row_;
+
+ private:
+  uintptr_t ahead_;
+  int64_t step_;
+};
+
+// Fills the panel on the way, which costs little beside the multiplications.
+template <class S>
+class SourceRows : public PanelRows {
+ public:
+  SourceRows(const Panel& panel, int64_t column, Runs& ahead)
+      : PanelRows(panel, column, ahead),
+        from_(panel.source.first + column * sizeof(S)),
+        pitch_(panel.source.pitch) {}
+
+  HWY_INLINE V At(int i) const {
+    const V x = LoadAt<S>(from_, i);
+    Store(x, row_ + i);
+    return x;
+  }
+  HWY_INLINE void Next() {
+    PanelRows::Next();
+    from_ += pitch_;
+  }
+
+ private:
+  const std::byte* from_;
+  int64_t pitch_;
+};
+
+// Where a block's rows of a and c start.
+struct BlockStart {
+  Matrix a;
+  int depth;
+  const float* keep;
+  Matrix c;
+
+  HWY_INLINE void Skip(int rows) {
+    a.data += rows * a.pitch;
+    c.data += rows * c.pitch;
+    if (keep != nullptr) keep += rows;
+  }
+};
+
+// kRows rows and kVectors vectors of c.
+template <int kRows, int kVectors, class Right>
+HWY_NOINLINE void MultiplyBlock(const BlockStart& at, const Right& given) {
+  Right b = given;  // The stores cannot alias copies.
+  const Matrix a = at.a;
   V sums[kRows * kVectors];
   GRAFT_UNROLL
-  for (int i = 0; i < kRows * kVectors; ++i) {
-    sums[i] = hn::Zero(kD);
-    __builtin_prefetch(c[i / kVectors] + column + i % kVectors * kN, 1, 2);
+  for (V& sum : sums) sum = hn::Zero(kD);
+  // Unrolled, this would keep each address in a register for the stores.
+  _Pragma("GCC unroll 1") for (int i = 0; i < kRows; ++i) {
+    GRAFT_UNROLL
+    for (int j = 0; j < kVectors * kN; j += kLanes)
+      __builtin_prefetch(at.c[i] + j, 1, 3);
   }
-  for (int k = 0; k < b.count; ++k) {
+  for (int64_t k = 0, depth = at.depth; k < depth; ++k, b.Next()) {
     V right[kVectors];
     GRAFT_UNROLL
-    for (int j = 0; j < kVectors; ++j)
-      right[j] = LoadAt<float>(b.at[k], column + j * kN);
+    for (int j = 0; j < kVectors; ++j) right[j] = b.At(j * kN);
     GRAFT_UNROLL
     for (int i = 0; i < kRows * kVectors; ++i) {
       sums[i] = hn::MulAdd(hn::Set(kD, a[i / kVectors][k]), right[i % kVectors],
                            sums[i]);
     }
   }
-  GRAFT_UNROLL
-  for (int i = 0; i < kRows * kVectors; ++i) {
-    float* to = c[i / kVectors] + column + i % kVectors * kN;
-    if (keep != nullptr)
-      sums[i] = hn::MulAdd(hn::Set(kD, keep[i / kVectors]), Load(to), sums[i]);
-    Store(sums[i], to);
+  const Matrix c = at.c;
+  if (const float* keep = at.keep) {
+    GRAFT_UNROLL
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      sums[i] = hn::MulAdd(hn::Set(kD, keep[i / kVectors]),
+                           Load(c[i / kVectors] + i % kVectors * kN), sums[i]);
+    }
   }
+  GRAFT_UNROLL
+  for (int i = 0; i < kRows * kVectors; ++i)
+    Store(sums[i], c[i / kVectors] + i % kVectors * kN);
 }
 
-template <int kVectors>
-void MultiplyColumns(Matrix a, int rows, const Rows& b, int64_t column,
-                     const float* keep, Matrix c) {
+// `right()` gives the right side of each block in turn.
+template <int kVectors, class MakeRight>
+HWY_INLINE void MultiplyStrip(BlockStart& at, int rows,
+                              const MakeRight& right) {
+  using Right = decltype(right());
   static constexpr std::array kByRows = {
-      MultiplyBlock<1, kVectors>, MultiplyBlock<2, kVectors>,
-      MultiplyBlock<3, kVectors>, MultiplyBlock<4, kVectors>,
-      MultiplyBlock<5, kVectors>, MultiplyBlock<6, kVectors>};
-  for (int i = 0; i < rows; i += kHigh) {
-    kByRows[std::min(kHigh, rows - i) - 1](
-        a.From(i), b, column, keep == nullptr ? keep : keep + i, c.From(i));
-  }
+      MultiplyBlock<1, kVectors, Right>, MultiplyBlock<2, kVectors, Right>,
+      MultiplyBlock<3, kVectors, Right>, MultiplyBlock<4, kVectors, Right>,
+      MultiplyBlock<5, kVectors, Right>, MultiplyBlock<6, kVectors, Right>};
+  for (; rows > kHigh; rows -= kHigh, at.Skip(kHigh))
+    MultiplyBlock<kHigh, kVectors>(at, right());
+  if (rows > 0) kByRows[rows - 1](at, right());
+}
+
+// Calls `visit(vectors, column)` on strips that are as wide as can be.
+template <class Visit>
+void ForEachStrip(int64_t width, const Visit& visit) {
+  int64_t column = 0;
+  for (; column + kWide * kN <= width; column += kWide * kN)
+    visit(std::integral_constant<int, kWide>(), column);
+  for (; column + 2 * kN <= width; column += 2 * kN)
+    visit(std::integral_constant<int, 2>(), column);
+  for (; column < width; column += kN)
+    visit(std::integral_constant<int, 1>(), column);
 }
 
 // Dealing kN vectors into even and odd lanes log2(kN) times transposes them.
@@ -145,13 +254,27 @@ void Transpose(const Rows& from, Matrix to) {
 
 void MultiplyAdd(Matrix a, int rows, const Rows& b, const float* keep,
                  Matrix c) {
-  int64_t column = 0;
-  for (; column + kWide * kN <= b.width; column += kWide * kN)
-    MultiplyColumns<kWide>(a, rows, b, column, keep, c);
-  for (; column + 2 * kN <= b.width; column += 2 * kN)
-    MultiplyColumns<2>(a, rows, b, column, keep, c);
-  for (; column < b.width; column += kN)
-    MultiplyColumns<1>(a, rows, b, column, keep, c);
+  ForEachStrip(b.width, [&](auto vectors, int64_t column) HWY_ATTR {
+    BlockStart at{a, b.count, keep, {c.data + column, c.pitch}};
+    MultiplyStrip<vectors()>(at, rows, [&] { return ListedRows(b, column); });
+  });
+}
+
+void MultiplyPanel(Matrix a, int rows, const Panel& b, Runs ahead,
+                   const float* keep, Matrix c) {
+  const int filling = b.source.bytes > 0 ? kHigh : 0;
+  ForEachStrip(b.width, [&](auto vectors, int64_t column) HWY_ATTR {
+    constexpr int kVectors = vectors();
+    BlockStart at{a, b.depth, keep, {c.data + column, c.pitch}};
+    if (filling > 0) {
+      VisitRowType(b.dtype, [&]<class S>(S) {
+        MultiplyBlock<kHigh, kVectors>(at, SourceRows<S>(b, column, ahead));
+      });
+      at.Skip(kHigh);
+    }
+    MultiplyStrip<kVectors>(at, rows - filling,
+                            [&] { return PanelRows(b, column, ahead); });
+  });
 }
 
 }  // namespace graft::cpu::HWY_NAMESPACE
@@ -167,6 +290,7 @@ HWY_EXPORT(Fill);
 HWY_EXPORT(WidenRows);
 HWY_EXPORT(Transpose);
 HWY_EXPORT(MultiplyAdd);
+HWY_EXPORT(MultiplyPanel);
 
 std::string InstructionSet() {
   const int64_t target = HWY_DYNAMIC_DISPATCH(Target)();
@@ -210,6 +334,11 @@ void Transpose(const Rows& from, Matrix to) {
 void MultiplyAdd(Matrix a, int rows, const Rows& b, const float* keep,
                  Matrix c) {
   HWY_DYNAMIC_DISPATCH(MultiplyAdd)(a, rows, b, keep, c);
+}
+
+void MultiplyPanel(Matrix a, int rows, const Panel& b, Runs ahead,
+                   const float* keep, Matrix c) {
+  HWY_DYNAMIC_DISPATCH(MultiplyPanel)(a, rows, b, ahead, keep, c);
 }
 
 }  // namespace graft::cpu

@@ -247,6 +247,15 @@ float Weigh(float scale, int begin, int end, int count, float* scores,
   return keep;
 }
 
+void Mix(const float* shares, int rows, Matrix x, int64_t count, float* sum) {
+  for (int64_t i = 0; i < count; i += kN) {
+    V total = All(0);
+    for (int row = 0; row < rows; ++row)
+      total = hn::MulAdd(All(shares[row]), Load(x[row] + i), total);
+    Store(total, sum + i);
+  }
+}
+
 void Divide(int64_t count, float divisor, float* x) {
   for (int64_t i = 0; i < count; i += kN)
     Store(hn::Div(Load(x + i), All(divisor)), x + i);
@@ -355,6 +364,7 @@ namespace graft::cpu {
 
 HWY_EXPORT(ChangeScores);
 HWY_EXPORT(Weigh);
+HWY_EXPORT(Mix);
 HWY_EXPORT(Divide);
 HWY_EXPORT(MapFeatures);
 HWY_EXPORT(Accumulate);
@@ -372,6 +382,10 @@ void ChangeScores(const ScoreChange& change, int count, float* scores) {
 float Weigh(float scale, int begin, int end, int count, float* scores,
             SoftmaxState& state) {
   return HWY_DYNAMIC_DISPATCH(Weigh)(scale, begin, end, count, scores, state);
+}
+
+void Mix(const float* shares, int rows, Matrix x, int64_t count, float* sum) {
+  HWY_DYNAMIC_DISPATCH(Mix)(shares, rows, x, count, sum);
 }
 
 void Divide(int64_t count, float divisor, float* x) {

@@ -105,6 +105,29 @@ void Transpose(const Rows& from, Matrix to);
 void MultiplyAdd(Matrix a, int rows, const Rows& b, const float* keep,
                  Matrix c);
 
+// Equal runs of memory, `pitch` bytes apart.
+struct Runs {
+  const std::byte* first = nullptr;
+  int64_t pitch = 0;
+  int64_t bytes = 0;  // Of each.
+};
+
+// Up to kTile columns of a matrix, which stay in the L1 cache.
+struct Panel {
+  float* values = nullptr;  // Its rows are kTile apart.
+  int depth = 0;
+  int64_t width = 0;  // A multiple of kLanes.
+  // If there are any, `values` are still to be widened from these rows. That
+  // takes a product of at least kHighestBlock rows.
+  Runs source;
+  DType dtype = DType::kF32;
+};
+
+// MultiplyAdd with a panel, which meanwhile fetches from main memory one of the
+// runs `ahead` for each of its rows.
+void MultiplyPanel(Matrix a, int rows, const Panel& b, Runs ahead,
+                   const float* keep, Matrix c);
+
 // What happens to the scores of one row of a tile, in this order.
 struct ScoreChange {
   float scale = 1;
@@ -130,7 +153,9 @@ struct SoftmaxState {
 float Weigh(float scale, int begin, int end, int count, float* scores,
             SoftmaxState& state);
 
-// The counts of these four are multiples of kLanes.
+// The counts of these five are multiples of kLanes.
+// The sum of a few `rows` of x, each times its share.
+void Mix(const float* shares, int rows, Matrix x, int64_t count, float* sum);
 void Divide(int64_t count, float divisor, float* x);
 // x becomes elu(x) + 1.
 void MapFeatures(int64_t count, float* x);
