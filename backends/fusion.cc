@@ -27,6 +27,10 @@ std::vector<FusedKernel> BuiltinFusedKernels() {
                        .max_rows = kMaxProjectionRows,
                        .attention_kernels = {std::string(kCpuFlash)}});
   }
+  kernels.push_back({.name = "cpu_chain",
+                     .backend = Backend::kCpu,
+                     .bandwidth_share = 1,
+                     .rows_only = true});
   return kernels;
 }
 

@@ -1,5 +1,6 @@
 // Lowers the region of each fused instruction onto that instruction's own
 // views.
+#include "graft/ir/row_chain.h"
 #include "graft/ir/support/status.h"
 #include "graft/lowering/lowering.h"
 #include "graft/lowering/memory_plan.h"
@@ -58,10 +59,16 @@ absl::Status AddAppend(const Instruction& instruction, const FusedRegion& fused,
 
 }  // namespace
 
+bool HasRowChain(const Instruction& instruction) {
+  const auto* fused = std::get_if<FusedRegion>(&instruction.op);
+  return fused != nullptr && fused->kind == Fused::Kind::kChain &&
+         IsRowChain(fused->region);
+}
+
 absl::StatusOr<Program> ExpandRegions(Program program) {
   for (Instruction& instruction : std::exchange(program.instructions, {})) {
     const auto* fused = std::get_if<FusedRegion>(&instruction.op);
-    if (fused == nullptr) {
+    if (fused == nullptr || HasRowChain(instruction)) {
       program.instructions.push_back(std::move(instruction));
     } else if (fused->kind == Fused::Kind::kAppend) {
       GRAFT_RETURN_IF_ERROR(AddAppend(instruction, *fused, program));

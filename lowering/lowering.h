@@ -31,7 +31,11 @@ struct LoweringOptions {
 absl::StatusOr<Program> Lower(const Graph& graph,
                               const LoweringOptions& options);
 
-// The same work, with the ops of its region in place of each fused instruction.
+// Whether it is a fused instruction whose region passes IsRowChain.
+bool HasRowChain(const Instruction& instruction);
+
+// The same work, with the ops of its region in place of each other fused
+// instruction.
 absl::StatusOr<Program> ExpandRegions(Program program);
 
 }  // namespace graft

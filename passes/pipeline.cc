@@ -46,8 +46,10 @@ class Passage {
   absl::Status Attend() {
     GRAFT_RETURN_IF_ERROR(CheckFusionPins(out_.graph, pipeline_.fuse.arm));
     FuseOptions options = pipeline_.fuse;
-    if (KernelOptions().Offered(Fused::Kind::kChain) == nullptr)
-      options.fusions.clear();
+    // Arm 0 is priced with chains only where they take the layout ops too.
+    const KernelFusionOptions kernels = KernelOptions();
+    const FusedKernel* chain = kernels.Offered(Fused::Kind::kChain);
+    if (chain == nullptr || chain->rows_only) options.fusions.clear();
     GRAFT_ASSIGN_OR_RETURN(remarks_, FuseAttention(out_.graph, options));
     return absl::OkStatus();
   }

@@ -3,6 +3,7 @@
 #include <absl/container/flat_hash_map.h>
 
 #include "graft/backends/calls/index_error.h"
+#include "graft/backends/cpu/chain/chain.h"
 #include "graft/backends/cpu/flash/attention.h"
 #include "graft/backends/cpu/linear/linear_attention.h"
 #include "graft/backends/cpu/ops/ops.h"
@@ -10,15 +11,20 @@
 #include "graft/backends/cpu/relayout.h"
 #include "graft/backends/cpu/sample/sample.h"
 #include "graft/ir/support/status.h"
+#include "graft/lowering/lowering.h"
 
 namespace graft::cpu {
 namespace {
 
 class InstructionRunner {
  public:
-  InstructionRunner(const Instruction& instruction, Inputs in,
-                    const TensorRef& out, const SymbolValues& sizes)
-      : instruction_(instruction), in_(in), out_(out), sizes_(sizes) {}
+  InstructionRunner(const Instruction& instruction, const Chain* chain,
+                    Inputs in, const TensorRef& out, const SymbolValues& sizes)
+      : instruction_(instruction),
+        chain_(chain),
+        in_(in),
+        out_(out),
+        sizes_(sizes) {}
 
   void operator()(const Reshape&) const { Copy(in_[0], out_); }
   void operator()(const Size& op) const {
@@ -54,7 +60,8 @@ class InstructionRunner {
   }
 
   void operator()(const FusedRegion&) {
-    status_ = Internal("{}: the CPU runs a fused op through ExpandRegions",
+    if (chain_ != nullptr) return chain_->Run(in_, out_);
+    status_ = Internal("{}: the CPU runs such a fused op through ExpandRegions",
                        instruction_.label);
   }
 
@@ -66,6 +73,7 @@ class InstructionRunner {
   }
 
   const Instruction& instruction_;
+  const Chain* chain_;
   Inputs in_;
   const TensorRef& out_;
   const SymbolValues& sizes_;
@@ -101,8 +109,12 @@ class CpuExecutable : public Executable {
   CpuExecutable(const Program& program, const std::vector<void*>& buffers)
       : instructions_(Relayout(program)) {
     size_t views = 0;
-    for (const Instruction& instruction : instructions_)
+    for (Instruction& instruction : instructions_) {
       views += instruction.inputs.size() + 1;
+      chains_.push_back(HasRowChain(instruction)
+                            ? std::make_unique<Chain>(instruction)
+                            : nullptr);
+    }
     tensors_.reserve(views);  // Variables point into it.
     Index index;
     for (const Instruction& instruction : instructions_) {
@@ -121,7 +133,8 @@ class CpuExecutable : public Executable {
       next += inputs.size() + 1;
       Prefetch(i + 1, next);
       if (output.size() == 0) continue;
-      InstructionRunner runner(instruction, inputs, output, sizes);
+      InstructionRunner runner(instruction, chains_[i].get(), inputs, output,
+                               sizes);
       std::visit(runner, instruction.op);
       fault_ = runner.status();
     }
@@ -178,6 +191,7 @@ class CpuExecutable : public Executable {
   }
 
   std::vector<Instruction> instructions_;
+  std::vector<std::unique_ptr<Chain>> chains_;  // Null for other instructions.
   std::vector<TensorRef>
       tensors_;  // Of each instruction: its output, then its inputs.
   std::vector<Variable> variables_;

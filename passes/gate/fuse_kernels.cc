@@ -84,7 +84,7 @@ class KernelFuser {
       if (kernel == nullptr) rules.fusions.erase(fusion);
       return kernel == nullptr ? FusedKernel{} : *kernel;
     };
-    require(Fusion::kChains, Fused::Kind::kChain);
+    rules.rows_only = require(Fusion::kChains, Fused::Kind::kChain).rows_only;
     rules.max_rows =
         require(Fusion::kProjections, Fused::Kind::kProjection).max_rows;
     rules.attention_kernels =

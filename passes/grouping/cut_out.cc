@@ -8,8 +8,12 @@ namespace {
 
 class RegionCutter {
  public:
-  RegionCutter(const Region& body, const Drafts& drafts, int group)
-      : body_(body), owner_(drafts.owner), number_(group) {}
+  RegionCutter(const Region& body, const GroupRules& rules,
+               const Drafts& drafts, int group)
+      : body_(body),
+        owner_(drafts.owner),
+        number_(group),
+        rows_only_(rules.rows_only) {}
 
   Site Cut(const Draft& draft) {
     site_ = {draft.position, draft.results, draft.members};
@@ -41,6 +45,7 @@ class RegionCutter {
 
   // A layout of what is in memory stays outside, as a view.
   bool IsInside(Value value) const {
+    if (rows_only_) return owner_[value.node] == number_;
     for (size_t moves = 0; moves <= kMaxMoves; ++moves) {
       const Node& node = body_.node(value);
       if (owner_[value.node] == number_ || IsFree(node)) return true;
@@ -84,6 +89,7 @@ class RegionCutter {
   const Region& body_;
   const std::vector<int>& owner_;
   int number_;
+  bool rows_only_;
   Site site_;
   std::map<Value, Value> parameters_;
   std::map<Value, Value> copies_;
@@ -91,9 +97,10 @@ class RegionCutter {
 
 }  // namespace
 
-Group CutOutGroup(const Region& body, const Drafts& drafts, int group) {
+Group CutOutGroup(const Region& body, const GroupRules& rules,
+                  const Drafts& drafts, int group) {
   const Draft& draft = drafts.all[group];
-  return {draft.kind, RegionCutter(body, drafts, group).Cut(draft)};
+  return {draft.kind, RegionCutter(body, rules, drafts, group).Cut(draft)};
 }
 
 }  // namespace graft::grouping

@@ -56,6 +56,7 @@ int InputsOf(const Region& body, const Node& node);
 Drafts FindProjections(const Region& body, const GroupRules& rules);
 
 // Copies the ops of a group out of the graph.
-Group CutOutGroup(const Region& body, const Drafts& drafts, int group);
+Group CutOutGroup(const Region& body, const GroupRules& rules,
+                  const Drafts& drafts, int group);
 
 }  // namespace graft::grouping

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "graft/ir/row_chain.h"
 #include "graft/ir/view.h"
 #include "graft/passes/grouping/draft.h"
 
@@ -64,6 +65,7 @@ class Grower {
       : body_(body),
         fusions_(rules.fusions),
         attention_kernels_(rules.attention_kernels),
+        rows_only_(rules.rows_only),
         users_(FindUsers(body)),
         drafts_(FindProjections(body, rules)),
         uses_(body.nodes.size()),
@@ -76,9 +78,9 @@ class Grower {
       const Node& node = body_.nodes[id];
       if (drafts_.owner[id] != kNone) {
         VisitProjected(id);
-      } else if (node.IsLayout()) {
+      } else if (node.IsLayout() && !rows_only_) {
         PassOn(id, uses_[id]);
-      } else if (IsPointwise(body_, node) || IsRowReduction(body_, node)) {
+      } else if (MayJoin(node)) {
         Place(id);
       } else if (!StartAppend(id)) {
         for (size_t i = 0; i < node.operands.size() - appended_[id]; ++i)
@@ -90,6 +92,19 @@ class Grower {
   }
 
  private:
+  bool MayJoin(const Node& node) const {
+    return rows_only_ ? IsRowOp(body_, node)
+                      : IsPointwise(body_, node) || IsRowReduction(body_, node);
+  }
+
+  // Whether a value has one element for each element or each row of a chain.
+  static bool Spans(const Shape& shape, const Draft& draft) {
+    const Dim length = shape.empty() ? 1 : shape.back();
+    return (length == draft.length ||
+            (length == 1 && IsRowLength(draft.length))) &&
+           ElementCount(shape) == draft.rows * length;
+  }
+
   void Note(Value value, Use use) {
     const Shape& shape = body_.type(value).shape;
     unsigned moving = 0;
@@ -237,6 +252,7 @@ class Grower {
     if (!draft.HasRoomFor(inputs) ||
         (draft.kind == Fused::Kind::kChain &&
          !fusions_.contains(Fusion::kChains)) ||
+        (rows_only_ && !Spans(node.types[0].shape, draft)) ||
         (shared && !CanExport(node, uses, draft)) ||
         (node.Is<Reduce>() && !CanReduce(node, uses, draft)))
       return false;
@@ -280,6 +296,7 @@ class Grower {
   const Region& body_;
   const Fusions& fusions_;
   const std::set<std::string>& attention_kernels_;
+  bool rows_only_;
   const std::vector<std::vector<int>> users_;
   Drafts drafts_;
   std::vector<std::vector<Use>> uses_;
@@ -325,7 +342,7 @@ std::vector<Group> FindGroups(const Region& body, const GroupRules& rules) {
   for (int i = 0; i < std::ssize(drafts.all); ++i) {
     if (drafts.all[i].kind != Fused::Kind::kChain ||
         rules.fusions.contains(Fusion::kChains))
-      groups.push_back(grouping::CutOutGroup(body, drafts, i));
+      groups.push_back(grouping::CutOutGroup(body, rules, drafts, i));
   }
   std::ranges::sort(groups, {},
                     [](const Group& group) { return group.site.position; });

@@ -18,6 +18,7 @@ struct GroupRules {
   Fusions fusions;
   int64_t max_rows = 0;                     // Of a projection.
   std::set<std::string> attention_kernels;  // Those that can append.
+  bool rows_only = false;                   // Chains must pass IsRowChain.
 };
 
 // Chains, projections and appends, in the order of their positions. Layout ops,

@@ -1,0 +1,22 @@
+// Chains that need no coordinates: a kernel can take them a few rows at a time.
+#pragma once
+
+#include "graft/ir/graph.h"
+
+namespace graft {
+
+// Whether a few rows of this length fit a cache.
+bool IsRowLength(const Dim& length);
+
+// An elementwise op or a cast that computes in f32, or a sum or mean of such
+// rows.
+bool IsRowOp(const Region& region, const Node& node);
+
+// The length of the rows for which some op gives one element each, or else 1.
+Dim RowLength(const Region& region);
+
+// Whether the region has only row ops, on parameters and scalar constants, and
+// all its reductions are along the same rows.
+bool IsRowChain(const Region& region);
+
+}  // namespace graft
