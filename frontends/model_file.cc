@@ -6,6 +6,7 @@
 #include "graft/frontends/open_files.h"
 #include "graft/frontends/safetensors.h"
 #include "graft/ir/file_range.h"
+#include "graft/ir/origin.h"
 #include "graft/ir/support/digest.h"
 #include "graft/ir/support/progress.h"
 #include "graft/ir/support/status.h"
@@ -41,14 +42,6 @@ absl::StatusOr<Graph> OpenText(const std::filesystem::path& path,
                {.source_name = path.string(), .open_weights = open_weights});
 }
 
-void ListConstants(const Region& region, std::vector<const Tensor*>& tensors) {
-  for (const Node& node : region.nodes) {
-    if (const auto* constant = node.As<Constant>())
-      tensors.push_back(&constant->value);
-    for (const Region& inner : node.regions) ListConstants(inner, tensors);
-  }
-}
-
 }  // namespace
 
 absl::StatusOr<Graph> OpenModel(const std::filesystem::path& path,
@@ -62,9 +55,16 @@ absl::StatusOr<Graph> OpenModel(const std::filesystem::path& path,
 
 absl::Status ReadWeights(const Graph& graph, const InputFiles& files) {
   std::vector<const Tensor*> tensors;
-  ListConstants(graph.body, tensors);
+  std::set<const void*> seen;
   int64_t bytes = 0;
-  for (const Tensor* tensor : tensors) bytes += tensor->byte_size();
+  const auto add = [&](const Tensor& tensor) {
+    if (!seen.insert(tensor.identity()).second) return;
+    tensors.push_back(&tensor);
+    bytes += tensor.byte_size();
+  };
+  ForEachConstant(graph.body, add);
+  if (graph.origin != nullptr)
+    std::ranges::for_each(graph.origin->tensors, add);
   Progress progress("Reading weights", bytes);
   for (const Tensor* tensor : tensors)
     progress.Advance(std::ssize(tensor->bytes()));

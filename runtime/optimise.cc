@@ -11,6 +11,7 @@
 #include "graft/passes/stages.h"
 #include "graft/runtime/json.h"
 #include "graft/runtime/session.h"
+#include "graft/runtime/stretch.h"
 #include "graft/runtime/verify.h"
 
 namespace graft {
@@ -149,21 +150,26 @@ absl::StatusOr<Explanation> OptimiseFor(Graph& graph,
   fuse.arm = options.arm;
   fuse.fusions = options.fusions;
   fuse.offer_cpu_arm = true;
-  fuse.phases = DefaultPhases(graph, options.capacity);
+  Graph optimised = graph;
+  if (options.inputs) {
+    GRAFT_ASSIGN_OR_RETURN(optimised, Stretched(graph, *options.inputs));
+  }
+  const Origin* origin = Origin::Of(optimised);
+  fuse.phases = DefaultPhases(optimised, options.capacity);
   if (AsksToMeasure(options.arm) && options.arm.measurements.empty()) {
     GRAFT_ASSIGN_OR_RETURN(fuse.arm.measurements,
-                           MeasureOnTarget(graph, options, fuse.phases));
+                           MeasureOnTarget(optimised, options, fuse.phases));
   }
   Explanation result{options.target == "auto" ? std::string(Name(fuse.backend))
                                               : options.target};
   const Pipeline pipeline{.fuse = std::move(fuse),
                           .fused_kernels = BuiltinFusedKernels(),
                           .observer = options.observer};
-  Graph optimised = graph;
   GRAFT_ASSIGN_OR_RETURN(result.remarks, pipeline.Optimise(optimised));
   GRAFT_ASSIGN_OR_RETURN(result.fusions,
                          OtherFusions(optimised, pipeline, options));
   result.unsupported = UnsupportedOps({&optimised});
+  if (origin != nullptr) origin->AttachTo(optimised);
   graph = std::move(optimised);
   return result;
 }

@@ -8,6 +8,7 @@
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 #include "graft/runtime/region_plan.h"
+#include "graft/runtime/stretch.h"
 
 namespace graft {
 namespace {
@@ -244,6 +245,7 @@ absl::StatusOr<Session> Session::CreateFor(Graph graph, const TensorMap& inputs,
                                            std::shared_ptr<Device> device,
                                            SessionOptions options) {
   GRAFT_RETURN_IF_ERROR(CheckSupported({&graph}));
+  GRAFT_ASSIGN_OR_RETURN(graph, Stretched(std::move(graph), inputs));
   GRAFT_ASSIGN_OR_RETURN(const SymbolValues sizes, BindSizes(graph, inputs));
   for (const auto& [name, value] : sizes) options.bounds[name] = {value, value};
   return Create(std::move(graph), std::move(device), options);
@@ -253,7 +255,11 @@ absl::StatusOr<TensorMap> Session::Run(const TensorMap& inputs) {
   const Graph& graph = state_->graph;
   Device& device = *state_->device;
   state_->last_sizes.reset();
-  GRAFT_ASSIGN_OR_RETURN(const SymbolValues sizes, BindSizes(graph, inputs));
+  GRAFT_ASSIGN_OR_RETURN(
+      const SymbolValues sizes,
+      BindOrAdvise(graph, inputs,
+                   "a planned session cannot stretch an axis of 1, so make "
+                   "another with Session::CreateFor"));
   auto slot = state_->inputs.begin();
   for (const Value parameter : graph.body.parameters()) {
     const std::string& name = graph.body.node(parameter).name;
@@ -296,6 +302,12 @@ absl::StatusOr<double> Session::TimeLastRun() {
 const std::vector<Remark>& Session::remarks() const { return state_->remarks; }
 
 const std::vector<Remark>& Session::fusions() const { return state_->fusions; }
+
+int64_t Session::planned_bytes() const {
+  int64_t bytes = 0;
+  for (const StagePlan* stage : state_->context.stages) bytes += stage->bytes();
+  return bytes;
+}
 
 int Session::fused_sites() const { return state_->fused_sites; }
 

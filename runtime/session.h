@@ -41,7 +41,8 @@ class Session {
   static absl::StatusOr<Session> Create(Graph graph,
                                         std::shared_ptr<Device> device,
                                         const SessionOptions& options = {});
-  // With the bounds set to exactly the sizes of `inputs`.
+  // With the bounds set to exactly the sizes of `inputs`. In a model from ONNX,
+  // an axis that is 1 there stretches.
   static absl::StatusOr<Session> CreateFor(
       Graph graph, const TensorMap& inputs, std::shared_ptr<Device> device,
       const ArmRequest& arm = {}, const Fusions& fusions = AllFusions(),
@@ -72,6 +73,8 @@ class Session {
   const std::vector<Remark>& fusions() const;
   // How many attention sites run arm 1, in the stages that have been planned.
   int fused_sites() const;
+  // The device memory of those stages, without the weights.
+  int64_t planned_bytes() const;
 
  private:
   struct State;

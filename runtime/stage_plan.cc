@@ -82,6 +82,12 @@ StagePlan::StagePlan(StageContext& context, Graph graph, Slots inputs,
   context.stages.push_back(this);
 }
 
+int64_t StagePlan::bytes() const {
+  int64_t bytes = plan_ == nullptr ? 0 : plan_->program().arena_bytes;
+  for (const std::shared_ptr<Slot>& slot : slots_) bytes += slot->capacity;
+  return bytes;
+}
+
 bool StagePlan::IsPlannedFor(const SymbolValues& sizes) const {
   return plan_ != nullptr &&
          std::ranges::all_of(growing_, [&](const std::string& name) {

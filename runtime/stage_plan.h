@@ -68,6 +68,8 @@ class StagePlan {
 
   // Null before the first.
   const Plan* plan() const { return plan_.get(); }
+  // Of its arena and its slots.
+  int64_t bytes() const;
 
  private:
   bool IsPlannedFor(const SymbolValues& sizes) const;

@@ -2,6 +2,7 @@
 #include "graft/frontends/safetensors.h"
 #include "graft/ir/support/status.h"
 #include "graft/runtime/session.h"
+#include "graft/runtime/stretch.h"
 #include "graft/tools/commands.h"
 #include "graft/tools/output.h"
 #include "graft/tools/site_list.h"
@@ -42,9 +43,9 @@ absl::Status Run(const Arguments& arguments) {
                          ChosenDevice(arguments));
   GRAFT_ASSIGN_OR_RETURN(const ChosenModel model, ReadChosenModel(arguments));
   GRAFT_RETURN_IF_ERROR(CheckOutput(arguments, model.files));
-  const Graph& graph = model.graph;
   options.inputs = model.inputs;
   const TensorMap& inputs = *options.inputs;
+  GRAFT_ASSIGN_OR_RETURN(const Graph graph, Stretched(model.graph, inputs));
   if (AsksToMeasure(options.arm)) {
     GRAFT_ASSIGN_OR_RETURN(const SymbolValues sizes, BindSizes(graph, inputs));
     Phase& exact = options.phases.emplace_back();

@@ -3,6 +3,7 @@
 #include <absl/container/flat_hash_map.h>
 
 #include "graft/frontends/onnx/control_ops.h"
+#include "graft/frontends/onnx/input_shapes.h"
 #include "graft/frontends/onnx/op_index.h"
 #include "graft/frontends/onnx/opaque_writer.h"
 #include "graft/ir/decoder_names.h"
@@ -80,21 +81,6 @@ struct Presumption {
   bool made = false;
 };
 
-// Exports often give an encoder's length and its decoder's one name, which ONNX
-// Runtime does not hold them to.
-std::string OwnName(const std::string& size, const pb::ValueInfoProto& input,
-                    const pb::GraphProto& graph) {
-  const auto has_that_length = [&](const pb::ValueInfoProto& other) {
-    const auto& dims = other.type().tensor_type().shape().dim();
-    return other.name() == kInputIds && dims.size() == 2 &&
-           dims[1].dim_param() == size;
-  };
-  return input.name().starts_with(kDecoderPrefix) &&
-                 std::ranges::any_of(graph.input(), has_that_length)
-             ? std::string(kDecoderPrefix) + size
-             : size;
-}
-
 // One walk over the model, with the sizes as the solver knows them now. Without
 // an OpaqueWriter it stops at the first thing that is not supported.
 class ImportRound {
@@ -109,21 +95,17 @@ class ImportRound {
         opaque_(opaque),
         progress_(progress) {}
 
-  absl::StatusOr<Graph> Import(const pb::ModelProto& model) {
+  absl::StatusOr<Graph> Import(const pb::ModelProto& model,
+                               const InputShapes& shapes) {
     const pb::GraphProto& graph = model.graph();
     solver_.StartRound();
     FoldingBuilder builder(solver_.ranges());
     Scope scope{builder, solver_};
     scope.opset = DefaultOpset(model.opset_import(), 0);
-    std::set<std::string_view> initialized;
-    for (const pb::TensorProto& proto : graph.initializer())
-      initialized.insert(proto.name());
-    for (const pb::SparseTensorProto& proto : graph.sparse_initializer())
-      initialized.insert(proto.values().name());
     for (const pb::ValueInfoProto& input : graph.input()) {
-      if (!initialized.contains(input.name()))
-        GRAFT_RETURN_IF_ERROR(
-            In("input " + Quote(input.name()), AddInput(input, graph, scope)));
+      if (const auto found = shapes.find(input.name()); found != shapes.end())
+        GRAFT_RETURN_IF_ERROR(In("input " + Quote(input.name()),
+                                 AddInput(input, found->second, scope)));
     }
     GRAFT_RETURN_IF_ERROR(MeasureInputs(scope));
     GRAFT_ASSIGN_OR_RETURN(const Items results, AddGraph(graph, scope));
@@ -209,7 +191,7 @@ class ImportRound {
   }
 
   absl::Status AddInput(const pb::ValueInfoProto& input,
-                        const pb::GraphProto& graph, Scope& scope) {
+                        const Shape& shape, Scope& scope) {
     const auto& declared = input.type().tensor_type();
     const absl::StatusOr<DType> dtype = ToDType(declared.elem_type());
     if (!declared.has_shape() || !dtype.ok()) {
@@ -220,15 +202,9 @@ class ImportRound {
           opaque_->AddInput(ContextOf(input.name(), scope), input));
     }
     Type type{*dtype};
-    for (const auto& dim : declared.shape().dim()) {
-      if (dim.has_dim_value() && dim.dim_value() >= 0) {
-        type.shape.emplace_back(dim.dim_value());
-      } else {
-        const bool named = !dim.dim_param().empty() && dim.dim_param() != "?";
-        type.shape.push_back(solver_.Declare(
-            named ? OwnName(dim.dim_param(), input, graph)
-                  : fmt::format("{}.{}", input.name(), type.rank())));
-      }
+    for (const Dim& extent : shape) {
+      const std::string* name = extent.AsSymbol();
+      type.shape.push_back(name != nullptr ? solver_.Declare(*name) : extent);
     }
     const Value value = scope.builder.Input(input.name(), type);
     GRAFT_RETURN_IF_ERROR(scope.builder.status());
@@ -429,6 +405,7 @@ void AssumeDecoderSizes(const Graph& graph, SizeSolver& solver) {
 }
 
 absl::StatusOr<Graph> Settle(const pb::ModelProto& model,
+                             const InputShapes& shapes,
                              const Functions& functions, TensorReader& tensors,
                              Presumption& presumption, OpaqueWriter* opaque) {
   SizeSolver solver;
@@ -439,7 +416,7 @@ absl::StatusOr<Graph> Settle(const pb::ModelProto& model,
         int64_t{model.graph().initializer_size()} + model.graph().node_size());
     absl::StatusOr<Graph> graph =
         ImportRound(functions, solver, tensors, presumption, opaque, progress)
-            .Import(model);
+            .Import(model, shapes);
     if (graph.ok() && solver.facts() == facts)
       AssumeDecoderSizes(*graph, solver);
     if (solver.facts() == facts || round == kMaxRounds) return graph;
@@ -447,15 +424,15 @@ absl::StatusOr<Graph> Settle(const pb::ModelProto& model,
 }
 
 absl::StatusOr<Graph> ImportWith(const pb::ModelProto& model,
-                                 const Functions& functions,
-                                 TensorReader& tensors, OpaqueWriter* opaque) {
+const InputShapes& shapes, TensorReader& tensors, OpaqueWriter* opaque) {
+  GRAFT_ASSIGN_OR_RETURN(const Functions functions, Functions::Of(model));
   Presumption presumption;
   absl::StatusOr<Graph> graph =
-      Settle(model, functions, tensors, presumption, opaque);
+      Settle(model, shapes, functions, tensors, presumption, opaque);
   if (graph.ok() || !presumption.made) return graph;
   presumption.unit_sizes = true;
   absl::StatusOr<Graph> other =
-      Settle(model, functions, tensors, presumption, opaque);
+      Settle(model, shapes, functions, tensors, presumption, opaque);
   return other.ok() ? std::move(other) : std::move(graph);
 }
 
@@ -468,13 +445,18 @@ absl::StatusOr<Graph> Import(const std::filesystem::path& path,
     return InvalidArgument("not an ONNX model, or cut short");
   if (!model->has_graph())
     return InvalidArgument("not an ONNX model: it holds no graph");
-  GRAFT_ASSIGN_OR_RETURN(const Functions functions, Functions::Of(*model));
   TensorReader tensors(path, model, files, std::move(raw), stand_in);
+  const ImportParsed strictly = [](const pb::ModelProto& parsed, const InputShapes& shapes,
+                                   TensorReader& reader) {
+    return ImportWith(parsed, shapes, reader, nullptr);
+  };
+  const InputShapes shapes = DeclaredShapes(*model);
   // What one round cannot lower, a later one may, by the sizes that it knows.
-  absl::StatusOr<Graph> graph = ImportWith(*model, functions, tensors, nullptr);
+  absl::StatusOr<Graph> graph = strictly(*model, shapes, tensors);
+  if (graph.ok()) AttachOrigin(model, tensors, strictly, *graph);
   if (!absl::IsUnimplemented(graph.status())) return graph;
   OpaqueWriter opaque(*model);
-  return ImportWith(*model, functions, tensors, &opaque);
+  return ImportWith(*model, shapes, tensors, &opaque);
 }
 
 }  // namespace

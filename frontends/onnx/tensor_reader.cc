@@ -123,6 +123,8 @@ absl::StatusOr<Tensor> TensorReader::ReadBytes(const pb::TensorProto& proto) {
 }
 
 absl::StatusOr<FileRange> TensorReader::Open(const std::string& location) {
+  if (files_ == nullptr)
+    return Unimplemented("external data {} was not loaded", Quote(location));
   const fs::path relative = fs::path(location).lexically_normal();
   if (const auto found = opened_.find(relative); found != opened_.end())
     return found->second;
@@ -138,7 +140,7 @@ absl::StatusOr<FileRange> TensorReader::Open(const std::string& location) {
           DataFolders(model_path_, folder),
           [&](const fs::path& allowed) { return IsInside(real, allowed); }))
     return outside;
-  GRAFT_ASSIGN_OR_RETURN(FileRange file, FileRange::Open(real, files_));
+  GRAFT_ASSIGN_OR_RETURN(FileRange file, FileRange::Open(real, *files_));
   return opened_[relative] = std::move(file);
 }
 

@@ -22,6 +22,8 @@ int32_t ToElementType(DType dtype);
 // Turns a model's TensorProtos into tensors, without copies where it can.
 class TensorReader {
  public:
+  using Known = std::map<const pb::TensorProto*, Tensor>;
+
   // `model` owns the protos that Read is given, but for their `raw` data.
   TensorReader(std::filesystem::path model_path,
                std::shared_ptr<const void> model, InputFiles& files,
@@ -29,12 +31,16 @@ class TensorReader {
       : model_path_(std::move(model_path)),
         model_(std::move(model)),
         stand_in_(std::move(stand_in)),
-        files_(files),
+        files_(&files),
         raw_(std::move(raw)) {}
+  // One that has what another has read, in place of the model's files.
+  TensorReader(std::shared_ptr<const void> model, Known known)
+      : model_(std::move(model)), read_(std::move(known)) {}
 
   absl::StatusOr<Tensor> Read(const pb::TensorProto& proto);
   // For any element type: the raw data or, if there is none, the whole proto.
   absl::StatusOr<Tensor> ReadBytes(const pb::TensorProto& proto);
+  const Known& known() const { return read_; }
 
  private:
   absl::StatusOr<Tensor> Decode(const pb::TensorProto& proto);
@@ -49,14 +55,14 @@ class TensorReader {
   std::filesystem::path model_path_;
   std::shared_ptr<const void> model_;
   StandIn stand_in_;
-  InputFiles& files_;
+  InputFiles* files_ = nullptr;
   RawData raw_;
   std::map<std::filesystem::path, FileRange> opened_;
   // Tied weights may name the same bytes.
   std::map<std::tuple<const InputFile*, int64_t, DType, Extents>, Tensor>
       external_;
   // So that what must be copied is copied once.
-  std::map<const pb::TensorProto*, Tensor> read_;
+  Known read_;
 };
 
 }  // namespace graft::onnx

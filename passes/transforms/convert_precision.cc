@@ -8,6 +8,7 @@
 
 #include "graft/ir/decoder_names.h"
 #include "graft/ir/folding_builder.h"
+#include "graft/ir/origin.h"
 #include "graft/ir/storage.h"
 #include "graft/ir/support/progress.h"
 #include "graft/ir/support/status.h"
@@ -75,6 +76,25 @@ bool Converts(DType dtype, DType half) {
   return dtype != half && (dtype == DType::kF32 || IsHalf(dtype));
 }
 
+// The type to convert to, and the weights that have been.
+struct Narrowing {
+  DType half;
+  // By the identity of the wide one, which must outlive this.
+  std::map<const void*, Tensor> weights;
+
+  // Nothing if it does not fit.
+  std::optional<Tensor> Of(const Tensor& wide) {
+    const auto found = weights.find(wide.identity());
+    if (found != weights.end() && found->second.shape() == wide.shape())
+      return found->second;
+    if (!Fits(wide, half)) return std::nullopt;
+    const Tensor narrow = wide.CastLater(half);
+    // A small one may be folded, and gone.
+    if (wide.size() > kMaxKnownElements) weights[wide.identity()] = narrow;
+    return narrow;
+  }
+};
+
 // What a region is to the rest of the model.
 struct Role {
   // By number: the parameters and results that are a cache, and so narrow.
@@ -84,16 +104,18 @@ struct Role {
 };
 
 absl::StatusOr<Region> ConvertRegion(const Region& region, const Role& role,
-                                     const SymbolRanges& symbols, DType half);
+                                     const SymbolRanges& symbols,
+                                     Narrowing& narrowing);
 
 class Converter {
  public:
   Converter(const Region& body, const Role& role, const SymbolRanges& symbols,
-            DType half)
+            Narrowing& narrowing)
       : body_(body),
         role_(role),
         symbols_(symbols),
-        half_(half),
+        narrowing_(narrowing),
+        half_(narrowing.half),
         angle_(FindAngles(body, role.gives_angles)) {}
 
   absl::StatusOr<Region> Run() {
@@ -134,9 +156,8 @@ class Converter {
     if (!node.Is<Constant>()) return std::nullopt;
     const auto [entry, added] = weights_.try_emplace(value);
     if (added) {
-      const Tensor& wide = node.As<Constant>()->value;
-      if (Fits(wide, half_))
-        entry->second = b_.Add(Constant{wide.CastLater(half_)}, {}, node.name);
+      if (const auto narrow = narrowing_.Of(node.As<Constant>()->value))
+        entry->second = b_.Add(Constant{*narrow}, {}, node.name);
     }
     return entry->second;
   }
@@ -227,7 +248,7 @@ class Converter {
     }
     for (Region& region : node.regions) {
       absl::StatusOr<Region> converted =
-          ConvertRegion(region, role, symbols_, half_);
+          ConvertRegion(region, role, symbols_, narrowing_);
       b_.Fail(converted.status());
       if (converted.ok()) region = *std::move(converted);
     }
@@ -237,6 +258,7 @@ class Converter {
   const Region& body_;
   const Role& role_;
   const SymbolRanges& symbols_;
+  Narrowing& narrowing_;
   DType half_;
   std::vector<bool> angle_;
   FoldingBuilder b_{symbols_};
@@ -245,8 +267,72 @@ class Converter {
 };
 
 absl::StatusOr<Region> ConvertRegion(const Region& region, const Role& role,
-                                     const SymbolRanges& symbols, DType half) {
-  return Converter(region, role, symbols, half).Run();
+                                     const SymbolRanges& symbols,
+                                     Narrowing& narrowing) {
+  return Converter(region, role, symbols, narrowing).Run();
+}
+
+absl::StatusOr<Graph> ConvertGraph(const Graph& graph, Narrowing& narrowing) {
+  GRAFT_RETURN_IF_ERROR(Verify(graph));
+  Graph plain{graph.body, graph.result_names, graph.symbols};
+  const std::vector<Region*> scopes = ScopesOf(plain.body);
+  for (Region* scope : std::views::reverse(scopes)) {
+    GRAFT_ASSIGN_OR_RETURN(*scope, Original(*scope));
+  }
+  Role role;
+  const std::vector<Value> parameters = plain.body.parameters();
+  for (const CachePair& pair : FindCachePairs(plain)) {
+    if (!Converts(plain.body.type(pair.past).dtype, narrowing.half)) continue;
+    role.cached_parameters.insert(std::ranges::find(parameters, pair.past) -
+                                  parameters.begin());
+    role.cached_results.insert(
+        std::ranges::find(plain.result_names, pair.present_name) -
+        plain.result_names.begin());
+  }
+  GRAFT_ASSIGN_OR_RETURN(
+      plain.body, ConvertRegion(plain.body, role, plain.symbols, narrowing));
+  GRAFT_RETURN_IF_ERROR(Verify(plain));
+  return plain;
+}
+
+// An origin whose graphs are converted too, and share the weights of
+// `converted`. It lets go of the wide ones that only it would hold.
+Origin Narrowed(Origin origin, const Narrowing& narrowing,
+                const Graph& converted) {
+  struct Weight {
+    size_t wide;  // Both are places among the tensors.
+    size_t narrow;
+    std::optional<DType> dropped;  // The wide one's type, if it is gone.
+  };
+  std::set<const void*> used;
+  ForEachConstant(converted.body, [&](const Tensor& tensor) {
+    used.insert(tensor.identity());
+  });
+  std::vector<Weight> weights;
+  for (size_t i = 0, count = origin.tensors.size(); i < count; ++i) {
+    Tensor& wide = origin.tensors[i];
+    const auto found = narrowing.weights.find(wide.identity());
+    if (found == narrowing.weights.end() ||
+        found->second.shape() != wide.shape() ||
+        !used.contains(found->second.identity()))
+      continue;
+    weights.push_back({i, origin.tensors.size()});
+    if (!used.contains(wide.identity()))
+      weights.back().dropped = std::exchange(wide, {}).dtype();
+    origin.tensors.push_back(found->second);
+  }
+  origin.import = [import = origin.import, half = narrowing.half, weights](
+                      const InputShapes& shapes,
+                      std::vector<Tensor> tensors) -> absl::StatusOr<Graph> {
+    Narrowing known{half};
+    for (const auto& [wide, narrow, dropped] : weights) {
+      if (dropped) tensors[wide] = tensors[narrow].CastLater(*dropped);
+      known.weights[tensors[wide].identity()] = tensors[narrow];
+    }
+    GRAFT_ASSIGN_OR_RETURN(const Graph graph, import(shapes, tensors));
+    return ConvertGraph(graph, known);
+  };
+  return origin;
 }
 
 }  // namespace
@@ -255,26 +341,11 @@ absl::StatusOr<Graph> ConvertPrecision(const Graph& graph, DType dtype) {
   if (!IsHalf(dtype))
     return InvalidArgument("a model converts to f16 or bf16, not {}",
                            Name(dtype));
-  GRAFT_RETURN_IF_ERROR(Verify(graph));
-  Graph plain = graph;
-  const std::vector<Region*> scopes = ScopesOf(plain.body);
-  for (Region* scope : std::views::reverse(scopes)) {
-    GRAFT_ASSIGN_OR_RETURN(*scope, Original(*scope));
-  }
-  Role role;
-  const std::vector<Value> parameters = plain.body.parameters();
-  for (const CachePair& pair : FindCachePairs(plain)) {
-    if (!Converts(plain.body.type(pair.past).dtype, dtype)) continue;
-    role.cached_parameters.insert(std::ranges::find(parameters, pair.past) -
-                                  parameters.begin());
-    role.cached_results.insert(
-        std::ranges::find(plain.result_names, pair.present_name) -
-        plain.result_names.begin());
-  }
-  GRAFT_ASSIGN_OR_RETURN(plain.body,
-                         ConvertRegion(plain.body, role, plain.symbols, dtype));
-  GRAFT_RETURN_IF_ERROR(Verify(plain));
-  return plain;
+  Narrowing narrowing{dtype};
+  GRAFT_ASSIGN_OR_RETURN(Graph converted, ConvertGraph(graph, narrowing));
+  if (const Origin* origin = Origin::Of(graph))
+    Narrowed(*origin, narrowing, converted).AttachTo(converted);
+  return converted;
 }
 
 }  // namespace graft

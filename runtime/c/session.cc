@@ -7,14 +7,11 @@
 #include "graft/ir/support/text.h"
 #include "graft/runtime/c/arguments.h"
 #include "graft/runtime/c/errors.h"
+#include "graft/runtime/c/session_cache.h"
 #include "graft/runtime/c/tensors.h"
 
 struct graft_session {  // NOLINT(readability-identifier-naming)
-  graft::Graph graph;
-  std::shared_ptr<graft::Device> device;
-  graft::SessionOptions options;
-  std::optional<graft::Session> planned;
-  graft::SymbolValues unbounded;  // The other sizes that it is planned for.
+  graft::c::SessionCache plans;
 };
 
 namespace graft::c {
@@ -30,20 +27,6 @@ std::set<std::string> InputSymbols(const Graph& graph) {
   return names;
 }
 
-absl::Status PlanFor(graft_session& session, SymbolValues sizes) {
-  std::erase_if(sizes, [&](const auto& size) {
-    return session.options.bounds.contains(size.first);
-  });
-  if (session.planned && sizes == session.unbounded) return absl::OkStatus();
-  SessionOptions options = session.options;
-  for (const auto& [name, value] : sizes) options.bounds[name] = {value, value};
-  // While the old plan lives, the new one finds its weights on the device.
-  GRAFT_ASSIGN_OR_RETURN(
-      session.planned, Session::Create(session.graph, session.device, options));
-  session.unbounded = std::move(sizes);
-  return absl::OkStatus();
-}
-
 absl::Status CreateSession(const graft_model* model, const graft_options* given,
                            graft_session** result) {
   GRAFT_RETURN_IF_ERROR(ClearOutput("session", result));
@@ -55,18 +38,20 @@ absl::Status CreateSession(const graft_model* model, const graft_options* given,
       return InvalidArgument("the inputs have no size {}; they have [{}]",
                              Quote(name), Join(symbols, ", "));
   }
-  auto session = std::make_unique<graft_session>();
-  session->graph = model->graph;
-  session->options = {.arm = options.arm, .bounds = options.bounds};
-  GRAFT_ASSIGN_OR_RETURN(session->device, OpenDevice(options.device));
+  GRAFT_ASSIGN_OR_RETURN(std::shared_ptr<Device> device,
+                         OpenDevice(options.device));
+  SymbolRanges bounds = options.bounds;
   for (const auto& [name, range] : model->graph.symbols) {
-    if (range.min == range.max)
-      session->options.bounds.try_emplace(name, range);
+    if (range.min == range.max) bounds.try_emplace(name, range);
   }
+  auto session = std::make_unique<graft_session>(
+      graft_session{{model->graph,
+                     std::move(device),
+                     {.arm = options.arm, .bounds = bounds}}});
   if (std::ranges::all_of(symbols, [&](const std::string& name) {
-        return session->options.bounds.contains(name);
+        return bounds.contains(name);
       }))
-    GRAFT_RETURN_IF_ERROR(PlanFor(*session, {}));
+    GRAFT_RETURN_IF_ERROR(session->plans.PlanNow());
   *result = session.release();
   return absl::OkStatus();
 }
@@ -90,13 +75,11 @@ absl::Status RunSession(graft_session* session, const char* const* input_names,
   if (output_count > 0) GRAFT_RETURN_IF_ERROR(NotNull({{"outputs", outputs}}));
   std::fill_n(outputs, output_count, nullptr);
   GRAFT_RETURN_IF_ERROR(NotNull({{"session", session}}));
-  const Graph& graph = session->graph;
+  const Graph& graph = session->plans.model();
   GRAFT_RETURN_IF_ERROR(CheckOutputNames(graph, output_names, output_count));
   GRAFT_ASSIGN_OR_RETURN(const TensorMap given,
                          ReadInputs(graph, input_names, inputs, input_count));
-  GRAFT_ASSIGN_OR_RETURN(const SymbolValues sizes, BindSizes(graph, given));
-  GRAFT_RETURN_IF_ERROR(PlanFor(*session, sizes));
-  GRAFT_ASSIGN_OR_RETURN(const TensorMap results, session->planned->Run(given));
+  GRAFT_ASSIGN_OR_RETURN(const TensorMap results, session->plans.Run(given));
   std::vector<Exported> exported(output_count);
   for (size_t i = 0; i < output_count; ++i)
     exported[i] = Export(results.at(output_names[i]));

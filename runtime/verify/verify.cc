@@ -13,6 +13,7 @@
 #include "graft/passes/recognition/recognise.h"
 #include "graft/runtime/plan.h"
 #include "graft/runtime/session.h"
+#include "graft/runtime/stretch.h"
 #include "graft/runtime/verify/fusions.h"
 #include "graft/runtime/verify/sample_inputs.h"
 #include "graft/runtime/verify/trace.h"
@@ -244,20 +245,28 @@ class Examiner {
   bool model_ran_ = false;  // If so, an error is not the inputs' fault.
 };
 
+absl::StatusOr<std::vector<PhaseReport>> ExamineModel(
+    Graph model, const std::shared_ptr<Device>& device,
+    const VerifyOptions& options, Purpose purpose) {
+  if (options.inputs) {
+    GRAFT_ASSIGN_OR_RETURN(model, Stretched(std::move(model), *options.inputs));
+  }
+  return Examiner(model, device, options, purpose).Run();
+}
+
 }  // namespace
 
 absl::StatusOr<std::vector<PhaseReport>> VerifySites(
     const Graph& model, const std::shared_ptr<Device>& device,
     const VerifyOptions& options) {
-  return Examiner(model, device, options, Purpose::kCheck).Run();
+  return ExamineModel(model, device, options, Purpose::kCheck);
 }
 
 absl::StatusOr<std::vector<Measurement>> MeasureSites(
     const Graph& model, const std::shared_ptr<Device>& device,
     const VerifyOptions& options) {
-  GRAFT_ASSIGN_OR_RETURN(
-      const std::vector<PhaseReport> phases,
-      Examiner(model, device, options, Purpose::kTime).Run());
+  GRAFT_ASSIGN_OR_RETURN(const std::vector<PhaseReport> phases,
+                         ExamineModel(model, device, options, Purpose::kTime));
   std::vector<Measurement> measurements;
   for (const PhaseReport& phase : phases) {
     for (const SiteReport& site : phase.sites) {

@@ -1,0 +1,55 @@
+// Runs a model on inputs of any sizes, with a Session for each that it needs.
+#pragma once
+
+#include <list>
+#include <memory>
+#include <optional>
+
+#include "graft/runtime/session.h"
+#include "graft/runtime/stretch.h"
+
+namespace graft::c {
+
+// On the CPU a session serves a bucket of sizes, and several are kept. On a GPU
+// the best kernels depend on the very sizes, and only the latest is kept. The
+// inputs alone decide which session runs, so the bits do not depend on history.
+class SessionCache {
+ public:
+  // A size that `options` bounds is planned for those bounds.
+  SessionCache(Graph model, std::shared_ptr<Device> device,
+               SessionOptions options);
+
+  const Graph& model() const { return versions_.model(); }
+
+  // For a model whose sizes all have bounds.
+  absl::Status PlanNow();
+  absl::StatusOr<TensorMap> Run(const TensorMap& inputs);
+
+ private:
+  struct Key {
+    std::shared_ptr<const Graph> graph;
+    SymbolRanges bounds;
+
+    bool operator==(const Key&) const = default;
+  };
+
+  struct Entry {
+    Key key;
+    std::optional<Session> session;  // None for a bucket that was given up.
+  };
+
+  Key KeyFor(std::shared_ptr<const Graph> graph, const SymbolValues& sizes,
+             Range (*range_of)(int64_t)) const;
+  // These leave the entry first.
+  Entry* Find(const Key& key);
+  absl::StatusOr<Session*> SessionFor(const Key& key);
+  Session* SessionForBucket(const Key& key);
+  void DropIdle();
+
+  Stretcher versions_;
+  std::shared_ptr<Device> device_;
+  SessionOptions options_;
+  std::list<Entry> entries_;  // The latest first.
+};
+
+}  // namespace graft::c
