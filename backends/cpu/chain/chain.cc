@@ -139,7 +139,7 @@ class Chain::Tiles {
   void Next(int64_t rows) {
     const std::vector<Term>& terms = chain_.terms_;
     const int64_t count = Count(terms.back(), rows);
-    float* in_place = count % kLanes == 0 ? to_.InPlace<float>(count) : nullptr;
+    float* in_place = InPlace(to_, count);
     for (size_t i = 0; i < terms.size(); ++i) {
       if (terms[i].steady && values_[i] != nullptr) continue;
       values_[i] = Compute(terms[i], rows,
@@ -159,9 +159,18 @@ class Chain::Tiles {
     return term.per_row ? rows : rows * chain_.length_;
   }
 
-  float* Read(Cursor& from, int64_t count, float* to) const {
-    float* in_place =
-        count % kLanes == 0 ? from.InPlace<float>(count) : nullptr;
+  // It also fetches the next tile. The processor would not, while it works on
+  // this one: that costs an encoder a twentieth of its time on Zen 5.
+  static float* InPlace(Cursor& at, int64_t count) {
+    float* tile = count % kLanes == 0 ? at.InPlace<float>(count) : nullptr;
+    if (tile == nullptr || at.run() < count) return tile;
+    for (int64_t i = 0; i < count; i += kLanes)
+      __builtin_prefetch(static_cast<const float*>(at.data()) + i, 0, 2);
+    return tile;
+  }
+
+  static float* Read(Cursor& from, int64_t count, float* to) {
+    float* in_place = InPlace(from, count);
     if (in_place != nullptr) return in_place;
     from.Read(std::span(to, count));
     return to;

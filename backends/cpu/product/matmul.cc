@@ -34,6 +34,8 @@ constexpr int64_t kLongestDot = 4096;
 constexpr int64_t kPanelDepth = 128;
 constexpr int64_t kTileRows = 264;
 constexpr int64_t kTileColumns = 512;
+// Down to this many rows, tiles shrink to give each thread several.
+constexpr int64_t kLeastTileRows = 96;
 
 struct Span {
   int64_t first = 0;
@@ -401,11 +403,14 @@ void MultiplyTile(const Operands& x, Span rows, Span columns, int64_t k) {
 
 // The cut into tiles that keeps the threads busy for the shortest time.
 std::pair<Cut, Cut> ChooseTiles(const Batch& batch) {
-  // Copying a panel takes as long as multiplying it by this many rows.
-  constexpr int64_t kCopyRows = 40;
+  // Fetching a panel takes as long as multiplying it by this many rows.
+  constexpr int64_t kCopyRows = 16;
   const int64_t threads = batch.threads();
-  const int64_t least_rows = CeilDiv(batch.m, kTileRows);
   const int64_t least_columns = CeilDiv(batch.n, kTileColumns);
+  const int64_t least_rows =
+      std::max(CeilDiv(batch.m, kTileRows),
+               std::min(batch.m / kLeastTileRows,
+                        kTasksEach * threads / (batch.count * least_columns)));
   std::pair<Cut, Cut> best;
   int64_t shortest = INT64_MAX;
   for (int64_t i = least_rows; i < least_rows + threads; ++i) {
