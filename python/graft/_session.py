@@ -12,7 +12,7 @@ class Session:
     """A model, planned for a device. Calls from several threads take turns.
 
     `bounds` gives sizes of the inputs their (least, greatest) values. A run plans
-    again only if a size without bounds has changed.
+    only for a size without bounds that no plan at hand serves.
     """
 
     def __init__(
