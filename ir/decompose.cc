@@ -41,7 +41,7 @@ class AttentionDecomposer {
     std::vector<Value> results = {
         b_.CastTo(PerHeadProduct(b_, op_.head_order, Normalise(scores), values),
                   query_.dtype)};
-    if (op_.log_sum_exp) results.push_back(LogSumExp(WithSinks(scores)));
+    if (op_.log_sum_exp) results.push_back(LogSumExp(b_, WithSinks(scores)));
     return results;
   }
 
@@ -170,20 +170,6 @@ class AttentionDecomposer {
                   {scores, b_.Add(Broadcast{column}, {PerHead(*sinks)})});
   }
 
-  Value LogSumExp(Value scores) {
-    const Value greatest = b_.Add(Reduce{Reduction::kMax, 3}, {scores});
-    const Value seen = b_.Apply(Fn::kNe, greatest, -kInfinity);
-    const Value shift = Where(seen, greatest, 0);
-    const Value weights =
-        b_.Apply(Fn::kExp, {b_.Apply(Fn::kSub, {scores, shift})});
-    const Value log =
-        b_.Apply(Fn::kLog, {b_.Add(Reduce{Reduction::kSum, 3}, {weights})});
-    const Value rounded = b_.Apply(Fn::kAdd, {shift, log});
-    const Value rest =
-        b_.Apply(Fn::kAdd, {b_.Apply(Fn::kSub, {shift, rounded}), log});
-    return b_.Add(Concat{3}, {rounded, Where(seen, rest, 0)});
-  }
-
   Value Normalise(Value scores) {
     scores = WithSinks(scores);
     Value weights = b_.Add(Softmax{3}, {scores});
@@ -231,6 +217,22 @@ Value PerHeadProduct(Builder& b, HeadOrder order, Value left, Value right) {
   right = b.ReshapeTo(
       right, {r[0], grouped ? r[1] : 1, grouped ? 1 : r[1], r[2], r[3]});
   return b.ReshapeTo(b.Add(MatMul{}, {left, right}), {l[0], l[1], l[2], r[3]});
+}
+
+Value LogSumExp(Builder& b, Value scores) {
+  const int64_t last = b.type(scores).rank() - 1;
+  const Value zero = b.Scalar(b.type(scores).dtype, 0);
+  const Value greatest = b.Add(Reduce{Reduction::kMax, last}, {scores});
+  const Value seen = b.Apply(Fn::kNe, greatest, -kInfinity);
+  const Value shift = b.Apply(Fn::kSelect, {seen, greatest, zero});
+  const Value weights = b.Apply(Fn::kExp, {b.Apply(Fn::kSub, {scores, shift})});
+  const Value log =
+      b.Apply(Fn::kLog, {b.Add(Reduce{Reduction::kSum, last}, {weights})});
+  const Value rounded = b.Apply(Fn::kAdd, {shift, log});
+  const Value rest =
+      b.Apply(Fn::kAdd, {b.Apply(Fn::kSub, {shift, rounded}), log});
+  return b.Add(Concat{last},
+               {rounded, b.Apply(Fn::kSelect, {seen, rest, zero})});
 }
 
 Value AttentionScores(Builder& builder, const Attention& op,

@@ -27,6 +27,9 @@ std::vector<Value> DecomposeVarlen(Builder& builder, const VarlenAttention& op,
 std::vector<Value> Decompose(Builder& builder, const Node& node,
                              const Builder::Rewriter& inner = nullptr);
 
+// Over the last axis, as the pairs of Attention::log_sum_exp.
+Value LogSumExp(Builder& builder, Value scores);
+
 // What the op's softmax takes and what it gives, as [batch, heads, queries,
 // keys] in at least f32.
 Value AttentionScores(Builder& builder, const Attention& op,

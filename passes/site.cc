@@ -199,7 +199,8 @@ Site SiteOfBranch(const Region& region, int id) {
           {id},
           node.operands,
           node.regions[0],
-          node.regions[1]};
+          node.regions[1],
+          node.As<Branch>()->sites};
 }
 
 const Node* FindAttention(const Region& arm) {

@@ -24,6 +24,13 @@ struct Site {
   Region fused;
   // As Branch::sites.
   std::vector<std::string> names;
+
+  // The graph needs some of arm 0's work whichever arm runs.
+  struct Overlap {
+    std::string text;  // Says what, and why.
+    Region rest;       // What arm 1 does spare.
+  };
+  std::optional<Overlap> overlap;
 };
 
 // Builds arm 1 from values of the graph around it.

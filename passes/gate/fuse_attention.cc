@@ -1,6 +1,7 @@
 #include "graft/passes/fuse_attention.h"
 
 #include <algorithm>
+#include <map>
 #include <ranges>
 
 #include "graft/ir/support/status.h"
@@ -31,7 +32,8 @@ absl::Status CheckKernelName(const std::string& name,
 // before, so that pins hold for a saved graph too. The attention op bears that
 // name, with a suffix if the text form had to tell it from others in its arm.
 std::string SiteName(const Region& region, const Candidate& candidate) {
-  if (!candidate.site || !region.nodes[candidate.site->position].Is<Branch>())
+  if (!candidate.site || !candidate.site->names.empty() ||
+      !region.nodes[candidate.site->position].Is<Branch>())
     return candidate.node;
   const Region& arm = candidate.site->fused;
   const std::string& name = FindAttention(arm)->name;
@@ -49,6 +51,36 @@ struct Scope {
   std::vector<Candidate> candidates;
   std::vector<Emission> emissions;
 };
+
+// A remark for each candidate. Those that one Branch serves get one decision,
+// and a pin on any of them holds for all.
+std::vector<Remark> Decide(std::vector<Candidate> candidates,
+                           std::span<const ArmRequest> requests,
+                           const ArmRequest& unpinned, Selector& selector) {
+  std::map<int, const ArmRequest*> pinned;
+  for (size_t i = 0; i < candidates.size(); ++i) {
+    if (candidates[i].site && (requests[i].policy != unpinned.policy ||
+                               requests[i].kernel != unpinned.kernel))
+      pinned.try_emplace(candidates[i].site->position, &requests[i]);
+  }
+  std::map<int, size_t> decided;
+  std::vector<Remark> remarks;
+  for (auto& [name, site, miss, kind] : candidates) {
+    const size_t i = remarks.size();
+    if (!site) {
+      remarks.emplace_back(selector.Decline(name, miss)).kind = Name(kind);
+    } else if (const size_t first =
+                   decided.try_emplace(site->position, i).first->second;
+               first != i) {
+      remarks.emplace_back(Remark(remarks[first])).node = name;
+    } else {
+      const ArmRequest& request =
+          *pinned.try_emplace(site->position, &requests[i]).first->second;
+      remarks.push_back(selector.Consider(name, *std::move(site), request));
+    }
+  }
+  return remarks;
+}
 
 }  // namespace
 
@@ -73,14 +105,10 @@ absl::StatusOr<std::vector<Remark>> FuseAttention(Graph& graph,
   std::vector<Remark> remarks;
   for (Scope& scope : scopes) {
     Selector selector(named, *scope.region, options);
-    for (Candidate& candidate : scope.candidates) {
-      remarks.push_back(candidate.site
-                            ? selector.Consider(candidate.node,
-                                                *std::move(candidate.site),
-                                                requests[remarks.size()])
-                            : selector.Decline(candidate.node, candidate.miss));
-      if (!candidate.site) remarks.back().kind = Name(candidate.kind);
-    }
+    std::ranges::move(Decide(std::move(scope.candidates),
+                             std::span(requests).subspan(remarks.size()),
+                             options.arm, selector),
+                      std::back_inserter(remarks));
     scope.emissions = selector.emissions();
   }
   if (std::ranges::all_of(

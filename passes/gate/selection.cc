@@ -162,10 +162,12 @@ PhaseOutcome Selector::Decide(const Site& site, const PhaseSizes& phase,
   PhaseOutcome outcome{phase.name, admission.decision, admission.kernel};
   if (!admission.decision.admitted()) return outcome;
   outcome.fused_us = admission.microseconds;
+  const Region& spared = site.overlap ? site.overlap->rest : site.original;
   outcome.decomposed_us =
-      CostOf(LaunchesOf(site.original, phase.typical, options_.fusions),
+      CostOf(LaunchesOf(spared, phase.typical, options_.fusions),
              admission.device);
-  if (policy == ArmPolicy::kMeasured) {
+  // A measurement is of all of arm 0.
+  if (policy == ArmPolicy::kMeasured && !site.overlap) {
     SelectFastest(problem, request, outcome);
   } else if (as_saved) {
     outcome.arm = static_cast<int>(saved.arm);
@@ -182,7 +184,8 @@ Remark Selector::Consider(std::string label, Site site,
   Remark remark{.node = std::move(label),
                 .kind = std::string(Name(problem.kind)),
                 .description = problem.ToString()};
-  Branch branch{options_.backend, {}};
+  if (site.overlap) remark.description += "; " + site.overlap->text;
+  Branch branch{options_.backend, {}, site.names};
   bool admitted = false;
   for (const PhaseSizes& phase : phases_) {
     const PhaseOutcome& outcome =

@@ -1,6 +1,7 @@
 #include "graft/passes/recognition/arm_writer.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "graft/ir/support/status.h"
 
@@ -40,13 +41,6 @@ Vars ChooseKvHeads(const IndexSpace& space, const Operands& operands,
   if (shared.empty() || (shared.size() == 1 && shared == operands.result[0]))
     return {};
   return {last.back()};
-}
-
-Axes ThinOut(Axes axes, VarSet used) {
-  for (Vars& axis : axes) {
-    if ((SetOf(axis) & used) == 0) axis.clear();
-  }
-  return axes;
 }
 
 // One axis for each variable, of extent 1 unless it is used.
@@ -103,8 +97,7 @@ Roles AssignRoles(const Probe& probe, const Operands& operands,
 }
 
 ArmWriter::ArmWriter(Probe& probe, const Operands& operands, Roles roles)
-    : p_(probe),
-      b_(probe.arm),
+    : FormulaWriter(probe),
       operands_(operands),
       roles_(std::move(roles)),
       dtype_(KernelType(probe, operands)) {}
@@ -115,14 +108,9 @@ bool ArmWriter::IsWide(Expr x) const {
          (vars & SetOf(roles_.keys)) != 0;
 }
 
-bool ArmWriter::IsStored(Expr x) const {
-  const std::optional<Element> element = p_.f.AsElement(x);
-  return element && p_.explorer.AxesOf(*element);
-}
-
 Value ArmWriter::Input(const Source& source, const Axes& axes) {
-  return p_.space.Arrange(b_, b_.CastTo(b_.Capture(source.value), dtype_),
-                          source.axes, axes);
+  return p_.space.Arrange(b_, b_.CastTo(Capture(source), dtype_), source.axes,
+                          axes);
 }
 
 Value ArmWriter::Query() {
@@ -140,19 +128,58 @@ Value ArmWriter::Values() {
                {roles_.batch, roles_.kv_heads, roles_.keys, roles_.channels});
 }
 
-// Invalid unless a tensor of the graph holds `x`.
-Value ArmWriter::FromHome(Expr x, const Axes& axes) {
+Value ArmWriter::Result(Value output) {
+  return p_.space.Arrange(
+      b_, output, {roles_.batch, roles_.heads, roles_.queries, roles_.channels},
+      operands_.result);
+}
+
+Value FormulaWriter::Capture(const Source& source) {
+  Value value = b_.Capture(source.value);
+  for (const Slice& cut : source.cuts) value = b_.Add(cut, {value});
+  return value;
+}
+
+// A slice that starts at a symbolic place keeps a decode step from being
+// replayed, so it serves only where a copy would be large.
+std::optional<Source> FormulaWriter::Storage(const Element& home) const {
+  std::optional<Source> source = p_.explorer.SliceOf(home);
+  if (!source) return std::nullopt;
+  const Shape& shape = p_.region.type(home.value).shape;
+  const bool large = std::ranges::all_of(
+      source->axes | std::views::reverse | std::views::take(2),
+      [](const Vars& axis) { return !axis.empty(); });
+  for (const Slice& cut : source->cuts) {
+    if (p_.region.node(home.value).Is<Constant>() ||
+        !p_.space.Within(home.index[cut.axis], shape[cut.axis]) ||
+        (!cut.start.is_constant() && (!large || shape.size() < 3)))
+      return std::nullopt;
+  }
+  return source;
+}
+
+bool FormulaWriter::IsStored(Expr x) const {
+  const std::optional<Element> element = p_.f.AsElement(x);
+  return element && Storage(*element);
+}
+
+// Invalid unless a tensor holds `x`. A slice serves only of what `x` reads.
+Value FormulaWriter::FromHome(Expr x, const Axes& axes) {
+  if (const auto given = p_.given.find(x); given != p_.given.end())
+    return p_.space.Arrange(b_, p_.f[x].tensor, given->second, axes);
   std::vector<Element> homes = p_.f.Homes(x);
-  if (const std::optional<Element> own = p_.f.AsElement(x))
-    homes.insert(homes.begin(), *own);
+  const std::optional<Element> own = p_.f.AsElement(x);
+  if (own) homes.insert(homes.begin(), *own);
   for (const Element& home : homes) {
     if (const std::optional<Axes> from = p_.explorer.AxesOf(home))
       return p_.space.Arrange(b_, b_.Capture(home.value), *from, axes);
   }
-  return {};
+  const std::optional<Source> part = own ? Storage(*own) : std::nullopt;
+  return part ? p_.space.Arrange(b_, Capture(*part), part->axes, axes)
+              : Value{};
 }
 
-Value ArmWriter::ComputeIndex(const Affine& index, const Vars& order) {
+Value FormulaWriter::ComputeIndex(const Affine& index, const Vars& order) {
   Value sum;
   if (index.offset != 0 || index.steps.empty())
     sum = b_.Add(Size{index.offset});
@@ -166,8 +193,8 @@ Value ArmWriter::ComputeIndex(const Affine& index, const Vars& order) {
 }
 
 // The result broadcasts against one axis for each variable in `order`.
-Value ArmWriter::Compute(Expr x, const Vars& order,
-                         std::map<Expr, Value>& done) {
+Value FormulaWriter::Compute(Expr x, const Vars& order,
+                             std::map<Expr, Value>& done) {
   if (const auto found = done.find(x); found != done.end())
     return found->second;
   const Term& term = p_.f[x];
@@ -191,13 +218,14 @@ Value ArmWriter::Compute(Expr x, const Vars& order,
     case Form::kApply:
       return done[x] = b_.Apply(term.fn, of);
     case Form::kScore:
+    case Form::kGiven:
       break;
   }
   b_.Fail(Internal("the scores are needed as a tensor"));
   return {};
 }
 
-Value ArmWriter::Fill(Expr x, const Axes& axes) {
+Value FormulaWriter::Fill(Expr x, const Axes& axes) {
   const Vars order = Among(Flatten(axes), p_.f[x].vars);
   if (SetOf(order) != p_.f[x].vars) {
     b_.Fail(Internal("a side tensor varies along an axis that the op lacks"));
@@ -209,15 +237,18 @@ Value ArmWriter::Fill(Expr x, const Axes& axes) {
                           OneAxisEach(order, SetOf(order)), axes);
 }
 
-Value ArmWriter::Thin(Expr x, Axes axes) {
+Value FormulaWriter::Thin(Expr x, Axes axes) {
   return Fill(x, ThinOut(std::move(axes), p_.f[x].vars));
 }
 
-void ArmWriter::Finish(Value output) {
-  p_.result = p_.space.Arrange(
-      b_, output, {roles_.batch, roles_.heads, roles_.queries, roles_.channels},
-      operands_.result);
-  p_.result = b_.CastTo(p_.result, p_.region.nodes[p_.root].types[0].dtype);
+Value FormulaWriter::Any(Expr condition, const Vars& keys, const Axes& axes) {
+  const VarSet vars = p_.f[condition].vars;
+  Axes all = Only(axes, vars);
+  all.push_back(keys);
+  const Value most = b_.Add(Reduce{Reduction::kMax, std::ssize(axes)},
+                            {Fill(p_.f.CastTo(condition, DType::kF32), all)});
+  return p_.space.Arrange(b_, b_.Apply(Fn::kGt, most, 0), Only(axes, vars),
+                          ThinOut(axes, vars));
 }
 
 }  // namespace graft::recognition

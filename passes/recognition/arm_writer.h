@@ -35,7 +35,35 @@ struct RoleHints {
 Roles AssignRoles(const Probe& probe, const Operands& operands,
                   const RoleHints& hints);
 
-class ArmWriter {
+// Computes terms as tensors of arm 1.
+class FormulaWriter {
+ public:
+  explicit FormulaWriter(Probe& probe) : p_(probe), b_(probe.arm) {}
+
+  // Whether `x` is a tensor of the graph, but for its layout.
+  bool IsStored(Expr x) const;
+
+  // `x` for every value of the variables in `axes`.
+  Value Fill(Expr x, const Axes& axes);
+  // The same, with extent 1 for the axes that `x` does not vary along.
+  Value Thin(Expr x, Axes axes);
+  // Likewise, whether a condition holds for any of the keys.
+  Value Any(Expr condition, const Vars& keys, const Axes& axes);
+
+ protected:
+  Value Capture(const Source& source);
+
+  Probe& p_;
+  ArmBuilder& b_;
+
+ private:
+  std::optional<Source> Storage(const Element& home) const;
+  Value FromHome(Expr x, const Axes& axes);
+  Value Compute(Expr x, const Vars& order, std::map<Expr, Value>& done);
+  Value ComputeIndex(const Affine& index, const Vars& order);
+};
+
+class ArmWriter : public FormulaWriter {
  public:
   ArmWriter(Probe& probe, const Operands& operands, Roles roles);
 
@@ -43,30 +71,18 @@ class ArmWriter {
   DType dtype() const { return dtype_; }
   // Whether `x` varies with both query and key.
   bool IsWide(Expr x) const;
-  // Whether `x` is a tensor of the graph, but for its layout.
-  bool IsStored(Expr x) const;
 
   Value Query();
   Value Key();
   Value Values();
-
-  // `x` for every value of the variables in `axes`.
-  Value Fill(Expr x, const Axes& axes);
-  // The same, with extent 1 for the axes that `x` does not vary along.
-  Value Thin(Expr x, Axes axes);
   Value Side(Expr x) { return Thin(x, roles_.scores()); }
 
-  // Makes the op's output the probe's result.
-  void Finish(Value output);
+  // The op's output on the root's axes.
+  Value Result(Value output);
 
  private:
   Value Input(const Source& source, const Axes& axes);
-  Value FromHome(Expr x, const Axes& axes);
-  Value Compute(Expr x, const Vars& order, std::map<Expr, Value>& done);
-  Value ComputeIndex(const Affine& index, const Vars& order);
 
-  Probe& p_;
-  ArmBuilder& b_;
   const Operands& operands_;
   Roles roles_;
   DType dtype_;

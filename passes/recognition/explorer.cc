@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 namespace graft::recognition {
 namespace {
@@ -294,20 +295,39 @@ std::optional<Summand> Explorer::OpenProduct(const Element& element,
 }
 
 std::optional<Axes> Explorer::AxesOf(const Element& element) const {
-  const Shape& shape = region_.type(element.value).shape;
-  Axes axes;
-  VarSet seen = 0;
-  for (size_t axis = 0; axis < shape.size(); ++axis) {
-    const std::optional<Vars> digits =
-        space_.Digits(element.index[axis], shape[axis]);
-    if (!digits || (SetOf(*digits) & seen) != 0) return std::nullopt;
-    seen |= SetOf(*digits);
-    axes.push_back(*digits);
-  }
-  return axes;
+  std::optional<Source> source = SliceOf(element);
+  if (!source || !source->cuts.empty()) return std::nullopt;
+  return std::move(source->axes);
 }
 
-std::optional<Source> Explorer::Trace(const Element& element, Scales scales) {
+std::optional<Source> Explorer::SliceOf(const Element& element) const {
+  const Shape& shape = region_.type(element.value).shape;
+  Source source{element.value};
+  for (int64_t axis = 0; axis < std::ssize(shape); ++axis) {
+    const Affine& along = element.index[axis];
+    std::optional<Vars> digits = space_.Digits(along, shape[axis]);
+    if (!digits) {
+      int64_t step = 0;
+      Vars used;
+      for (const auto& [var, own] : along.steps) {
+        used.push_back(var);
+        if (own.is_constant()) step = std::gcd(step, own.offset());
+      }
+      step = std::max<int64_t>(step, 1);
+      Affine place{0, along.steps};
+      for (auto& [var, own] : place.steps)
+        own = DivideExactly(own, step).value_or(0);
+      digits = space_.Digits(place, space_.Extent(used));
+      source.cuts.push_back({axis, along.offset, space_.Extent(used), step});
+    }
+    if (!digits || (SetOf(*digits) & source.vars()) != 0) return std::nullopt;
+    source.axes.push_back(*digits);
+  }
+  return source;
+}
+
+std::optional<Source> Explorer::Trace(const Element& element, Scales scales,
+                                      Cuts cuts) {
   const DType wanted = region_.type(element.value).dtype;
   std::vector<std::pair<Element, double>> stops = {{element, 1}};
   Element at = element;
@@ -327,11 +347,15 @@ std::optional<Source> Explorer::Trace(const Element& element, Scales scales) {
     if (dtype == wanted || (wanted == DType::kF32 && IsHalf(dtype)))
       stops.emplace_back(at, scale);
   }
+  std::optional<Source> part;
   for (auto stop = stops.rbegin(); stop != stops.rend(); ++stop) {
-    if (std::optional<Axes> axes = AxesOf(stop->first))
-      return Source{stop->first.value, *std::move(axes), stop->second};
+    std::optional<Source> source = SliceOf(stop->first);
+    if (!source) continue;
+    source->scale = stop->second;
+    if (source->cuts.empty()) return source;
+    if (!part && cuts == Cuts::kAllow) part = std::move(source);
   }
-  return std::nullopt;
+  return part;
 }
 
 }  // namespace graft::recognition

@@ -19,11 +19,12 @@ struct Element {
   bool operator==(const Element&) const = default;
 };
 
-// A whole tensor of the graph, times a number.
+// A tensor of the graph, times a number.
 struct Source {
   Value value;
   Axes axes;
   double scale = 1;
+  std::vector<Slice> cuts;  // They leave what has those axes.
 
   VarSet vars() const { return SetOf(Flatten(axes)); }
 };
@@ -51,6 +52,8 @@ bool IsProduct(const Node& node);
 const Dim& InnerExtent(const Region& region, const Node& node);
 
 enum class Scales : uint8_t { kStop, kCollect };
+// Whether a slice of a tensor will do where no whole tensor is found.
+enum class Cuts : uint8_t { kRefuse, kAllow };
 
 class Explorer {
  public:
@@ -83,9 +86,12 @@ class Explorer {
 
   // The axes of the tensor, if the index visits each of its elements once.
   std::optional<Axes> AxesOf(const Element& element) const;
+  // Likewise for a slice of the tensor.
+  std::optional<Source> SliceOf(const Element& element) const;
   // Goes back through layout ops, casts and constant scales as far as it can,
   // to a tensor of the element's own type or, from f32, a narrower one.
-  std::optional<Source> Trace(const Element& element, Scales scales);
+  std::optional<Source> Trace(const Element& element, Scales scales,
+                              Cuts cuts = Cuts::kRefuse);
 
  private:
   std::optional<Element> BehindReshape(const Element& element);

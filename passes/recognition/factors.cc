@@ -1,5 +1,6 @@
 #include "graft/passes/recognition/factors.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace graft::recognition {
@@ -93,6 +94,34 @@ Factors Factorise(Formula& f, Expr x) {
   Factors factors;
   factors.Include(f, x);
   return factors;
+}
+
+std::vector<Factors> SplitSums(Formula& f, const Factors& factors,
+                               const std::function<bool(Expr)>& wanted) {
+  const auto holds_wanted = [&](Expr x) {
+    return (f[x].Is(Fn::kAdd) || f[x].Is(Fn::kSub)) &&
+           std::ranges::any_of(f.TermsOf(x), wanted);
+  };
+  std::vector<Factors> done;
+  std::vector<Factors> pending = {factors};
+  for (int step = 0; !pending.empty(); ++step) {
+    Factors next = std::move(pending.back());
+    pending.pop_back();
+    const auto sum = std::ranges::find_if(next.above, holds_wanted);
+    if (step >= kMaxParts || sum == next.above.end() ||
+        std::ranges::any_of(next.above, wanted)) {
+      done.push_back(std::move(next));
+      continue;
+    }
+    const Term& term = f[*sum];
+    next.above.erase(sum);
+    for (const size_t side : {1, 0}) {
+      Factors& addend = pending.emplace_back(next);
+      if (side == 1 && term.Is(Fn::kSub)) addend.gain = -addend.gain;
+      addend.Include(f, term.of[side]);
+    }
+  }
+  return done;
 }
 
 std::vector<Addend> Addends(const Formula& f, Expr x,

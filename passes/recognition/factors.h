@@ -27,6 +27,11 @@ struct Factors {
 
 Factors Factorise(Formula& f, Expr x);
 
+// A sum that equals `factors`. Sums among them are multiplied out until each
+// addend has a factor above that is `wanted`, or no sum holds such a term.
+std::vector<Factors> SplitSums(Formula& f, const Factors& factors,
+                               const std::function<bool(Expr)>& wanted);
+
 struct Addend {
   double weight = 1;
   Expr term = 0;

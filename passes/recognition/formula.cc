@@ -33,12 +33,13 @@ Expr Formula::Intern(Term term) {
   for (auto [entry, end] = by_hash_.equal_range(hash); entry != end; ++entry) {
     const Term& known = terms_[entry->second];
     if (Identity(known) == Identity(term) && known.of == term.of &&
-        known.index == term.index)
+        known.index == term.index &&
+        (term.form != Form::kScore || known.vars == term.vars))
       return entry->second;
   }
   term.vars |= term.index.vars();
   term.scored = term.form == Form::kScore;
-  term.reads = term.form == Form::kRead;
+  term.reads = term.form == Form::kRead || term.form == Form::kGiven;
   for (const Expr operand : term.of) {
     term.vars |= terms_[operand].vars;
     term.scored = term.scored || terms_[operand].scored;
@@ -82,6 +83,11 @@ Expr Formula::Read(Value tensor, std::vector<Expr> index, bool wrap) {
 
 Expr Formula::Score(DType type, VarSet vars) {
   return Intern({.form = Form::kScore, .type = type, .vars = vars});
+}
+
+Expr Formula::Given(Value tensor, DType type, VarSet vars) {
+  return Intern(
+      {.form = Form::kGiven, .type = type, .tensor = tensor, .vars = vars});
 }
 
 Expr Formula::Plain(Fn fn, std::vector<Expr> of) {

@@ -27,6 +27,7 @@ enum class Form : uint8_t {
   kTest,    // index >= 0
   kRead,    // tensor[of...]
   kScore,   // The product of a query and a key.
+  kGiven,   // An element of `tensor`, which is in arm 1.
   kCast,
   kApply,  // `fn` of the terms in `of`.
 };
@@ -69,6 +70,7 @@ class Formula {
   Expr Read(const Element& element);
   Expr Read(Value tensor, std::vector<Expr> index, bool wrap);
   Expr Score(DType type, VarSet vars);
+  Expr Given(Value tensor, DType type, VarSet vars);
   Expr CastTo(Expr x, DType type);
   Expr Apply(Fn fn, std::vector<Expr> of);
   Expr Not(Expr x);

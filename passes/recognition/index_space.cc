@@ -31,6 +31,18 @@ Vars Among(const Vars& vars, VarSet set) {
   return kept;
 }
 
+Axes Only(Axes axes, VarSet set) {
+  for (Vars& axis : axes) axis = Among(axis, set);
+  return axes;
+}
+
+Axes ThinOut(Axes axes, VarSet set) {
+  for (Vars& axis : axes) {
+    if ((SetOf(axis) & set) == 0) axis.clear();
+  }
+  return axes;
+}
+
 bool Affine::valid() const {
   return offset.valid() &&
          std::all_of(steps.begin(), steps.end(),
@@ -66,7 +78,7 @@ Affine Affine::operator*(const Dim& size) const {
 }
 
 Var IndexSpace::NewVar(const Dim& extent) {
-  facts_.KnowPositive(extent);
+  if (!allows_empty_) KnowPositive(extent);
   entries_.push_back({Known(extent), {}});
   return static_cast<Var>(entries_.size() - 1);
 }
@@ -75,9 +87,19 @@ bool IndexSpace::has_room() const { return entries_.size() < kMaxOptionalVars; }
 
 Vars IndexSpace::Axis(int owner, int number, const Dim& extent) {
   if (extent == 1) return {};
-  const auto [entry, added] = named_.try_emplace({owner, number});
+  const auto [entry, added] =
+      named_.try_emplace({owner, number, extent.ToString()});
   if (added) entry->second = NewVar(extent);
   return Leaves(entry->second);
+}
+
+bool IndexSpace::AllowEmptyAxes() {
+  if (allows_empty_) return false;
+  IndexSpace fresh(*ranges_);
+  fresh.allows_empty_ = true;
+  fresh.revision_ = revision_ + 1;
+  *this = std::move(fresh);
+  return true;
 }
 
 Vars IndexSpace::Leaves(Var var) const {

@@ -5,6 +5,8 @@
 
 #include <map>
 #include <optional>
+#include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -26,6 +28,10 @@ VarSet SetOf(const Vars& vars);
 Vars Flatten(const Axes& axes);
 // Those of `vars` that are in `set`, in their order.
 Vars Among(const Vars& vars, VarSet set);
+// `axes` with no variables but those in `set`,
+Axes Only(Axes axes, VarSet set);
+// and with extent 1 for those that have none of them.
+Axes ThinOut(Axes axes, VarSet set);
 
 // offset + the sum of step * variable.
 struct Affine {
@@ -46,10 +52,16 @@ struct Affine {
 
 class IndexSpace {
  public:
-  explicit IndexSpace(SymbolRanges ranges) : facts_(std::move(ranges)) {}
+  explicit IndexSpace(const SymbolRanges& ranges)
+      : ranges_(&ranges), facts_(ranges) {}
 
-  // The digits of the axis called (`owner`, `number`), made on first use.
+  // The digits of the axis called (`owner`, `number`) that has this extent,
+  // made on first use.
   Vars Axis(int owner, int number, const Dim& extent);
+  // Starts over, and from now on takes only the extents given to KnowPositive
+  // to be so. False if it has done that before.
+  bool AllowEmptyAxes();
+  void KnowPositive(const Dim& extent) { facts_.KnowPositive(extent); }
   // Grows whenever a variable is split or a size is learnt, which outdates the
   // indices made so far.
   int revision() const { return revision_; }
@@ -94,9 +106,11 @@ class IndexSpace {
   bool SplitAt(Var var, const Dim& step, const Dim& divisor);
   std::optional<Dim> Lowest(const Affine& index) const;
 
+  const SymbolRanges* ranges_;
   SizeFacts facts_;
+  bool allows_empty_ = false;
   std::vector<Entry> entries_;
-  std::map<std::pair<int, int>, Var> named_;
+  std::map<std::tuple<int, int, std::string>, Var> named_;
   int revision_ = 0;
 };
 

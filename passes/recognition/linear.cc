@@ -260,7 +260,8 @@ class LinearMatcher {
     if (gain_ != 1)
       output = b.Apply(Fn::kMul, b.CastTo(output, AtLeastF32(writer.dtype())),
                        gain_);
-    writer.Finish(output);
+    p_.result = b.CastTo(writer.Result(output),
+                         p_.region.nodes[p_.root].types[0].dtype);
     return std::nullopt;
   }
 

@@ -15,6 +15,7 @@ std::string Label(const Region& region, int id) {
 Element Probe::AtRoot(Axes& axes) {
   Element element{{root}, {}};
   for (const Dim& extent : region.nodes[root].types[0].shape) {
+    space.KnowPositive(extent);
     axes.push_back(space.Axis(root, static_cast<int>(axes.size()), extent));
     element.index.push_back(space.Position(axes.back()));
   }
@@ -23,6 +24,12 @@ Element Probe::AtRoot(Axes& axes) {
 
 Vars Probe::InnerAxis(int id) {
   return space.Axis(id, kMaxRank, InnerExtent(region, region.nodes[id]));
+}
+
+Expr Probe::Give(Value value, const Axes& axes) {
+  const Expr x = f.Given(value, arm.type(value).dtype, SetOf(Flatten(axes)));
+  given[x] = axes;
+  return x;
 }
 
 // A lone key looks like a query, but for the heads that it shares with a value.

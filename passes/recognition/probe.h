@@ -1,6 +1,7 @@
 // One attempt to match a site: its tools, and what every kind of match finds.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -35,6 +36,16 @@ struct Probe {
   bool RunsOver(const Node& node, const Dim& extent) const {
     return space.Known(InnerExtent(region, node)) == extent;
   }
+  // The node whose result `x` reads at an affine index, or null.
+  const Node* ReadNode(Expr x) const {
+    return f.AsElement(x) ? &region.node(f[x].tensor) : nullptr;
+  }
+  // What that node, a reduction or a softmax, reads at `place`.
+  Expr LiftInside(Expr read, const Affine& place) {
+    return lifter.Lift(explorer.Open(*f.AsElement(read), place)[0]);
+  }
+  // A term for the element of a tensor that arm 1 has computed.
+  Expr Give(Value value, const Axes& axes);
   // The node that made `x`.
   int Origin(Expr x) const { return f.Origin(x).value_or(root); }
   Decision Stop(Reason reason, int id, std::string text,
@@ -51,6 +62,7 @@ struct Probe {
   // What a match leaves behind.
   ArmBuilder arm;
   Value result;  // In `arm`.
+  std::map<Expr, Axes> given;
   // Products that arm 1 never builds, so nothing else may need them.
   std::vector<int> skipped;
 };

@@ -26,8 +26,8 @@ Miss ReadProduct(Probe& probe, int anchor, Expr read, Operands& operands) {
   }
   std::array<std::optional<Source>, 2> sources;
   for (const size_t side : {0, 1}) {
-    sources[side] =
-        probe.explorer.Trace(summand->factors[side], Scales::kCollect);
+    sources[side] = probe.explorer.Trace(summand->factors[side],
+                                         Scales::kCollect, Cuts::kAllow);
     if (!sources[side]) return probe.MixedAxes(id);
   }
   const VarSet keys = SetOf(operands.keys);
@@ -70,18 +70,8 @@ Decision NoProduct(Probe& probe, int anchor, Expr scores) {
       fmt::format(
           "the scores come from {}, not from a product of query and key",
           OpName(node.op)),
-      node.Is<Concat>()
-          ? "join the keys before the product, not the scores after it"
-          : "keep only elementwise and layout ops between the product and the "
-            "softmax");
-}
-
-// A linear layer whose softmax weighs other values for each row, as a mixture
-// of experts does.
-bool IsRouter(const Region& region, const Operands& operands) {
-  return region.node(operands.key.value).Is<Constant>() &&
-         (operands.value.vars() & operands.query.vars() &
-          ~operands.key.vars()) != 0;
+      "keep only elementwise and layout ops between the product and the "
+      "softmax");
 }
 
 // Of a tensor that broadcasts to the scores.
@@ -151,14 +141,12 @@ Miss MatchProduct(Probe& probe, int anchor, SoftmaxMatch& match,
     product = x;
     match.operands = std::move(operands);
   }
-  if (best < 0)
-    return first_miss ? first_miss : NoProduct(probe, anchor, match.scores);
-  probe.skipped = {f[product].tensor.node};
-  if (!IsRouter(probe.region, match.operands)) return std::nullopt;
-  return probe.Stop(Reason::kNoContraction, probe.skipped[0],
-                    "the scores come from a layer of weights, not from keys",
-                    "keep only elementwise and layout ops between the product "
-                    "of query and key and the softmax");
+  if (best >= 0) return std::nullopt;
+  return first_miss ? first_miss : NoProduct(probe, anchor, match.scores);
+}
+
+Expr Scored(Formula& f, Expr x, Expr product) {
+  return f.Replace(x, {{product, f.Score(f[product].type, f[product].vars)}});
 }
 
 bool MatchAttentionOp(Probe& probe, SoftmaxMatch& match) {

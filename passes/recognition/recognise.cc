@@ -6,6 +6,7 @@
 #include "graft/ir/decompose.h"
 #include "graft/ir/support/status.h"
 #include "graft/passes/recognition/feature_map.h"
+#include "graft/passes/recognition/found.h"
 #include "graft/passes/recognition/linear.h"
 #include "graft/passes/recognition/softmax_match.h"
 
@@ -16,6 +17,7 @@ namespace {
 // products and roots that are tried for it.
 constexpr size_t kMaxReach = 96;
 constexpr size_t kMaxTries = 4;
+constexpr size_t kMaxRoots = 12;
 // A miss is worth a remark if a product of two computed tensors is this near
 // before it, and any product this near after it.
 constexpr int kNearBefore = 96;
@@ -24,13 +26,24 @@ constexpr int kNearAfter = 12;
 // other starts a new layer.
 constexpr int kMixesHeads = 6;
 
-using Matcher = std::function<Miss(Probe&)>;
+// It may list the softmaxes of the site.
+using Matcher = std::function<Miss(Probe&, std::vector<int>& anchors)>;
+
+// What came of an anchor.
+struct Outcome {
+  int anchor = 0;
+  std::optional<Found> found;
+  Decision miss;
+  AttentionKind kind = AttentionKind::kSoftmax;
+};
 
 bool Moves(const Node& node) {
   return node.IsLayout() || node.Is<Cast>() || node.Is<Concat>();
 }
 
 bool Scales(const Node& node) { return node.Is(Fn::kMul) || node.Is(Fn::kDiv); }
+
+bool Sums(const Node& node) { return node.Is(Fn::kAdd) || node.Is(Fn::kSub); }
 
 // Of two misses for one anchor, whether the later one got further.
 bool Supersedes(const Decision& later, const Decision& earlier) {
@@ -68,26 +81,34 @@ class Recogniser {
   }
 
   std::vector<Candidate> Run() {
-    std::vector<Candidate> candidates;
     for (int id = 0; id < std::ssize(region_.nodes); ++id) {
       const Node& node = region_.nodes[id];
       if (claimed_[id]) continue;
       MeasureDegreesTo(id);
-      std::optional<Candidate> candidate;
       if (node.Is<Softmax>() || node.Is(Fn::kExp)) {
-        candidate = FromExponential(id);
+        FromExponential(id);
       } else if (node.Is(Fn::kDiv) &&
                  features_.degree[node.operands[1].node] == 2) {
-        candidate = FromFeatureSum(id);
+        FromFeatureSum(id);
       } else if (node.IsAttention()) {
-        candidate = FromAttention(id);
+        FromAttention(id);
       } else if (node.Is<Branch>() &&
                  FindAttention(node.regions[1]) != nullptr) {
-        candidate = {Label(region_, id), SiteOfBranch(region_, id)};
+        outcomes_.push_back({id, Found{SiteOfBranch(region_, id), {id}}});
       }
-      if (candidate) candidates.push_back(*std::move(candidate));
     }
-    return candidates;
+    // Last, since a sigmoid may just as well gate the values of a softmax.
+    for (int id = 0; id < std::ssize(region_.nodes); ++id) {
+      const Node& node = region_.nodes[id];
+      if (!claimed_[id] && (node.Is(Fn::kSigmoid) || node.Is(Fn::kTanh)))
+        FromSigmoid(id);
+    }
+    std::vector<Found*> sites;
+    for (Outcome& outcome : outcomes_) {
+      if (outcome.found) sites.push_back(&*outcome.found);
+    }
+    maker_.FindOverlaps(sites);
+    return Candidates();
   }
 
  private:
@@ -95,16 +116,16 @@ class Recogniser {
     const size_t count = region_.nodes.size();
     since_product_.assign(count, kMaxNodes);
     until_product_.assign(count, kMaxNodes);
-    std::vector<bool> constant(count);
+    constant_.assign(count, false);
     for (size_t id = 0; id < count; ++id) {
       const Node& node = region_.nodes[id];
       size_t computed = 0;
       for (const Value operand : node.operands) {
         since_product_[id] =
             std::min(since_product_[id], since_product_[operand.node] + 1);
-        computed += constant[operand.node] ? 0 : 1;
+        computed += constant_[operand.node] ? 0 : 1;
       }
-      constant[id] = computed == 0 && !node.Is<Parameter>();
+      constant_[id] = computed == 0 && !node.Is<Parameter>();
       if (node.Is<MatMul>()) {
         int& since = since_product_[id];
         since = computed == 2          ? 0
@@ -165,155 +186,186 @@ class Recogniser {
     return reached;
   }
 
-  std::vector<int> Choose(
-      const std::set<int>& ids,
-      const std::function<bool(const Node&)>& wanted) const {
+  std::vector<int> Choose(const std::set<int>& ids,
+                          const std::function<bool(const Node&)>& wanted,
+                          size_t most = kMaxTries) const {
     std::vector<int> chosen;
     for (const int id : ids) {
-      if (wanted(region_.nodes[id]) && chosen.size() < kMaxTries)
+      if (wanted(region_.nodes[id]) && chosen.size() < most)
         chosen.push_back(id);
     }
     return chosen;
   }
 
-  // Arm 1 never builds the skipped products, so nothing outside the site may
-  // need them or what follows from them.
-  Miss CheckPrivate(const Probe& probe) const {
-    std::set<int> chain(probe.skipped.begin(), probe.skipped.end());
-    for (const int id : probe.explorer.passed()) {
-      if (std::ranges::any_of(region_.nodes[id].operands, [&](Value operand) {
-            return chain.contains(operand.node);
-          }))
-        chain.insert(id);
-    }
-    for (const int id : chain) {
-      if (id == probe.root) continue;
-      const auto outsider = std::ranges::find_if(users_[id], [&](int user) {
-        return !chain.contains(user) && user != probe.root;
-      });
-      std::string text = "this node's result is also used in another role";
-      if (outsider != users_[id].end()) {
-        text = *outsider == kReturned
-                   ? "this node's result is also an output of the graph"
-                   : "this node's result is also read by " +
-                         Label(region_, *outsider);
-      } else if (std::ranges::count(probe.arm.captured(), id, &Value::node) ==
-                 0) {
-        continue;
-      }
-      return probe.Stop(
-          Reason::kIntermediateEscapes, id, text,
-          "do not output or reuse the scores or the probabilities");
-    }
-    return std::nullopt;
+  void Claim(const Found& found) {
+    for (const int id : found.site.interior) claimed_[id] = true;
+    served_.insert(found.anchors.begin(), found.anchors.end());
+    served_.insert(found.shared.begin(), found.shared.end());
+    measured_ = std::min(measured_, std::ranges::min(found.site.roots).node);
   }
 
-  Candidate Conclude(int anchor, Probe& probe,
-                     const std::vector<Value>& results) {
-    const std::set<int>& passed = probe.explorer.passed();
-    absl::StatusOr<Site> site =
-        MakeSite(region_, users_, region_.ResultsOf(probe.root),
-                 {passed.begin(), passed.end()}, probe.arm, results);
-    if (site.ok() && region_.nodes[probe.root].IsAttention()) {
-      absl::StatusOr<Region> original = Decomposed(site->original);
-      if (original.ok())
-        site->original = *std::move(original);
-      else
-        site = original.status();
-    }
-    if (!site.ok()) {
-      return {Label(region_, anchor), std::nullopt,
-              probe.Stop(Reason::kLayout, anchor,
-                         "arm 1 cannot be built: " + Message(site.status()),
-                         "use fewer axes and a finite scale")};
-    }
-    for (const int id : site->interior) claimed_[id] = true;
-    measured_ = std::min(measured_, probe.root);
-    return {Label(region_, anchor), *std::move(site)};
+  void Record(Outcome outcome) {
+    if (outcome.found) Claim(*outcome.found);
+    outcomes_.push_back(std::move(outcome));
   }
 
   // A reshape may split a variable or settle a size. That outdates what was
   // found before it, so the match is repeated until none does.
-  Candidate Attempt(int anchor, int root, const Matcher& matcher) {
+  Outcome Attempt(int anchor, int root, const Matcher& matcher) {
     IndexSpace space(graph_.symbols);
     while (true) {
       const int revision = space.revision();
       Probe probe(region_, claimed_, space, constants_, root);
       probe.arm.set_default_name(region_.nodes[anchor].name);
+      const Shape& shape = region_.nodes[root].types[0].shape;
+      Found found;
       Miss miss;
       if (claimed_[root]) {
         miss = probe.Stop(Reason::kIntermediateEscapes, root,
                           "this product already ends another site",
                           "give each softmax a product of its own");
-      } else if (ElementCount(region_.nodes[root].types[0].shape) == 0) {
+      } else if (ElementCount(shape) == 0) {
         miss = probe.Stop(Reason::kLayout, root, "this has no elements",
                           "remove it from the model");
       } else {
-        miss = matcher(probe);
+        miss = matcher(probe, found.anchors);
       }
       if (space.revision() != revision) continue;
-      if (!miss) miss = CheckPrivate(probe);
-      if (miss) return {Label(region_, anchor), std::nullopt, *std::move(miss)};
-      return Conclude(anchor, probe,
-                      {probe.arm.ReshapeTo(
-                          probe.result, region_.nodes[root].types[0].shape)});
-    }
-  }
-
-  // Keeps the better outcome, and tells whether it is a site.
-  static bool Improve(std::optional<Candidate>& best, Candidate next) {
-    if (!best || next.site || Supersedes(next.miss, best->miss))
-      best = std::move(next);
-    return best->site.has_value();
-  }
-
-  std::optional<Candidate> FromExponential(int anchor) {
-    WeightsPath path{.anchor = anchor,
-                     .reached = Reach(anchor, [](const Node& node) {
-                       return Moves(node) || node.Is<Elementwise>();
-                     })};
-    const Matcher matcher = [&](Probe& probe) {
-      SoftmaxMatch match(probe.f);
-      const int revision = probe.space.revision();
-      const Miss miss = MatchSoftmax(probe, path, match);
-      return miss || probe.space.revision() != revision
-                 ? miss
-                 : WriteSoftmaxArm(probe, match);
-    };
-    const std::vector<int> products =
-        Choose(path.reached, [&](const Node& node) {
-          return IsProduct(node) && InnerExtent(region_, node) != 0;
-        });
-    std::optional<Candidate> best;
-    for (const int product : products) {
-      path.product = product;
-      // The division may come after the product.
-      std::set<int> later = Reach(product, [](const Node& node) {
-        return Moves(node) || Scales(node);
-      });
-      std::vector<int> roots = Choose(later, Scales);
-      roots.insert(roots.begin(), product);
-      for (const int root : roots) {
-        if (Improve(best, Attempt(anchor, root, matcher))) return best;
+      if (found.anchors.empty()) found.anchors = {anchor};
+      if (!miss) {
+        miss = maker_.Make(probe, {probe.arm.ReshapeTo(probe.result, shape)},
+                           anchor, found);
       }
+      if (getenv("RD")) fmt::print(stderr, "{} root {}: {} {}\n", Label(region_, anchor), Label(region_, root), miss ? miss->node : "ok", miss ? miss->text : std::to_string(found.outsiders)); // DEBUG
+      return miss ? Outcome{anchor, std::nullopt, *std::move(miss)}
+                  : Outcome{anchor, std::move(found)};
     }
+  }
+
+  // Keeps the better outcome, and tells whether none could be better.
+  static bool Improve(std::optional<Outcome>& best, Outcome next) {
+    if (!best ||
+        (next.found
+             ? !best->found || next.found->outsiders < best->found->outsiders
+             : !best->found && Supersedes(next.miss, best->miss)))
+      best = std::move(next);
+    return best->found && best->found->outsiders == 0;
+  }
+
+  // The root may come after the product, where the sum is divided or where
+  // other parts are added. `name` is the node that arm 1 is named after.
+  void TryRoots(const WeightsPath& path, int name,
+                std::optional<Outcome>& best) {
+    const Matcher matcher = [&](Probe& probe, std::vector<int>& anchors) {
+      Mixture mixture;
+      const int revision = probe.space.revision();
+      Miss miss = MatchSoftmax(probe, path, mixture);
+      if (miss || probe.space.revision() != revision) return miss;
+      std::set<int> distinct;
+      for (const SoftmaxParts& parts : mixture) distinct.insert(parts.anchor);
+      anchors.assign(distinct.begin(), distinct.end());
+      if (name == path.anchor)
+        probe.arm.set_default_name(region_.nodes[anchors[0]].name);
+      return WriteMixtureArm(probe, mixture);
+    };
+    if (Improve(best, Attempt(name, path.product, matcher))) return;
+    const auto combines = [](const Node& node) {
+      return Scales(node) || Sums(node);
+    };
+    const std::set<int> later = Reach(path.product, [&](const Node& node) {
+      return Moves(node) || combines(node);
+    });
+    for (const int root : Choose(later, combines, kMaxRoots)) {
+      Outcome next = Attempt(name, root, matcher);
+      if ((next.found || Scales(region_.nodes[root])) &&
+          Improve(best, std::move(next)))
+        return;
+    }
+  }
+
+  // Records a site for each product that has one. Products share a site unless
+  // one needs the other's result. If there is none, gives the closest miss.
+  std::optional<Outcome> FindSites(WeightsPath path,
+                                   const std::vector<int>& products) {
+    std::optional<Outcome> closest;
+    std::optional<size_t> first;
+    for (const int product : products) {
+      const bool served = served_.contains(path.anchor);
+      if (served && claimed_[product]) continue;
+      path.product = product;
+      std::optional<Outcome> best;
+      TryRoots(path, served ? product : path.anchor, best);
+      if (!best->found) {
+        Improve(closest, *std::move(best));
+        continue;
+      }
+      std::vector<int>& anchors = best->found->anchors;
+      std::erase_if(anchors, [&](int id) { return served_.contains(id); });
+      if (Found* earlier = first ? &*outcomes_[*first].found : nullptr;
+          earlier != nullptr && maker_.Merge(*earlier, *best->found)) {
+        std::ranges::copy(anchors, std::back_inserter(earlier->anchors));
+        Claim(*earlier);
+        continue;
+      }
+      if (anchors.empty()) anchors = {product};
+      first = outcomes_.size();
+      Record(*std::move(best));
+    }
+    return first || served_.contains(path.anchor) ? std::nullopt : closest;
+  }
+
+  static bool Carries(const Node& node) {
+    return Moves(node) || node.Is<Elementwise>() || node.Is<Gather>();
+  }
+  bool IsNonEmptyProduct(const Node& node) const {
+    return IsProduct(node) && InnerExtent(region_, node) != 0;
+  }
+
+  void FromExponential(int anchor) {
+    const WeightsPath path{.anchor = anchor, .reached = Reach(anchor, Carries)};
+    const std::vector<int> products = Choose(
+        path.reached, [&](const Node& node) { return IsNonEmptyProduct(node); },
+        kMaxRoots);
+    const std::optional<Outcome> miss = FindSites(path, products);
     if (since_product_[anchor] > kNearBefore ||
         until_product_[anchor] > kNearAfter)
-      return std::nullopt;
-    if (region_.nodes[anchor].Is<Softmax>())
-      return best ? best : Unreached(anchor, path.reached);
+      return;
+    if (region_.nodes[anchor].Is<Softmax>() && products.empty())
+      Record(Unreached(anchor, path.reached));
     const auto is_sum = [&](int id) { return !region_.nodes[id].Is<MatMul>(); };
     const bool normalises = std::ranges::any_of(products, is_sum) &&
                             !std::ranges::all_of(products, is_sum);
     const bool maps_features = std::ranges::any_of(
         path.reached, [&](int id) { return features_.maps.contains(id); });
-    return normalises && !maps_features ? best : std::nullopt;
+    if (miss &&
+        (region_.nodes[anchor].Is<Softmax>() || (normalises && !maps_features)))
+      Record(*miss);
   }
 
-  Candidate Unreached(int anchor, const std::set<int>& reached) const {
+  // Most sigmoids are in layers of weights, and those get no remark.
+  void FromSigmoid(int anchor) {
+    const WeightsPath path{.anchor = anchor,
+                           .reached = Reach(anchor, [](const Node& node) {
+                             return Carries(node) && !node.Is(Fn::kExp) &&
+                                    !node.Is(Fn::kSigmoid);
+                           })};
+    std::vector<int> products = Choose(path.reached, [&](const Node& node) {
+      return IsNonEmptyProduct(node) &&
+             std::ranges::none_of(node.operands,
+                                  [&](Value x) { return constant_[x.node]; });
+    });
+    std::erase_if(products, [&](int id) { return claimed_[id]; });
+    const std::optional<Outcome> miss = FindSites(path, products);
+    if (miss && since_product_[anchor] <= kNearAfter &&
+        (miss->miss.reason == Reason::kIntermediateEscapes ||
+         miss->miss.reason == Reason::kScoreFunction))
+      Record(*miss);
+  }
+
+  Outcome Unreached(int anchor, const std::set<int>& reached) const {
     const int nearest = *std::ranges::min_element(
         reached, {}, [&](int id) { return until_product_[id]; });
-    return {Label(region_, anchor),
+    return {anchor,
             std::nullopt,
             {Reason::kNoContraction,
              fmt::format("the probabilities pass through {} before the values",
@@ -323,35 +375,36 @@ class Recogniser {
 
   // `anchor` divides by a sum of products of feature maps. The quotient may be
   // the result, or a factor on the way to it.
-  std::optional<Candidate> FromFeatureSum(int anchor) {
+  void FromFeatureSum(int anchor) {
     const auto multiplies = [](const Node& node) {
       return Scales(node) || IsProduct(node);
     };
-    const std::set<int> later = Reach(anchor, [&](const Node& node) {
-      return Moves(node) || multiplies(node);
-    });
-    std::optional<Candidate> best;
+    const std::vector<int> roots = Choose(
+        Reach(
+            anchor,
+            [&](const Node& node) { return Moves(node) || multiplies(node); }),
+        multiplies);
+    std::optional<Outcome> best;
     constexpr std::array kOrders = {OuterSum::kKeys, OuterSum::kFeatures};
-    for (const int root : Choose(later, multiplies)) {
-      MeasureDegreesTo(root);
-      for (size_t order = 0; order < 4; ++order) {
-        const Matcher matcher = [&](Probe& probe) {
-          return MatchLinear(probe, features_, kOrders[order / 2],
-                             kOrders[order % 2]);
-        };
-        if (Improve(best, Attempt(anchor, root, matcher))) return best;
-      }
+    for (size_t i = 0; i < 4 * roots.size(); ++i) {
+      MeasureDegreesTo(roots[i / 4]);
+      const Matcher matcher = [&](Probe& probe, std::vector<int>&) {
+        return MatchLinear(probe, features_, kOrders[i / 2 % 2],
+                           kOrders[i % 2]);
+      };
+      if (Improve(best, Attempt(anchor, roots[i / 4], matcher))) break;
     }
     best->kind = AttentionKind::kLinear;
-    return best;
+    Record(*std::move(best));
   }
 
   // Arm 1 is the op itself, with its masks proved if it has any. Arm 0 is its
   // decomposition.
-  Candidate FromAttention(int id) {
+  void FromAttention(int id) {
     const Node& node = region_.nodes[id];
+    Outcome outcome{id};
     if (node.Is<Attention>()) {
-      Candidate refined = Attempt(id, id, [](Probe& probe) {
+      outcome = Attempt(id, id, [](Probe& probe, std::vector<int>&) {
         SoftmaxMatch match(probe.f);
         const int revision = probe.space.revision();
         return MatchAttentionOp(probe, match) &&
@@ -359,16 +412,58 @@ class Recogniser {
                    ? WriteSoftmaxArm(probe, match)
                    : Miss(Decision{});
       });
-      if (refined.site) return refined;
     }
-    IndexSpace space({});
+    if (!outcome.found) outcome = AsItIs(id);
+    if (outcome.found) {
+      Region& original = outcome.found->site.original;
+      if (absl::StatusOr<Region> parts = Decomposed(original); parts.ok()) {
+        original = *std::move(parts);
+      } else {
+        outcome = {id,
+                   std::nullopt,
+                   {Reason::kLayout,
+                    "arm 0 cannot be built: " + Message(parts.status()),
+                    "use fewer axes", Label(region_, id)}};
+      }
+    }
+    Record(std::move(outcome));
+  }
+
+  Outcome AsItIs(int id) {
+    const Node& node = region_.nodes[id];
+    IndexSpace space(graph_.symbols);
     Probe probe(region_, claimed_, space, constants_, id);
-    std::vector<Value> operands;
-    operands.reserve(node.operands.size());
-    for (const Value operand : node.operands)
-      operands.push_back(probe.arm.Capture(operand));
-    return Conclude(id, probe,
-                    probe.arm.AddNode({node.op, operands, node.name}));
+    std::vector<Value> operands = node.operands;
+    for (Value& operand : operands) operand = probe.arm.Capture(operand);
+    Found found{.anchors = {id}};
+    const Miss miss = maker_.Make(
+        probe, probe.arm.AddNode({node.op, operands, node.name}), id, found);
+    return miss ? Outcome{id, std::nullopt, *miss} : Outcome{id, found};
+  }
+
+  // One for each softmax, in graph order.
+  std::vector<Candidate> Candidates() {
+    std::multimap<int, Candidate> by_anchor;
+    for (Outcome& outcome : outcomes_) {
+      const std::vector<int> anchors =
+          outcome.found ? outcome.found->anchors : std::vector{outcome.anchor};
+      std::optional<Site> site;
+      if (outcome.found)
+        site = std::move(outcome.found->site);
+      std::vector<std::string> names;
+      for (const int id : anchors) names.push_back(Label(region_, id));
+      if (site && names.size() > 1) site->names = names;
+      if (site && !site->names.empty()) names = site->names;
+      for (size_t i = 0; i < names.size(); ++i) {
+        by_anchor.emplace(
+            anchors[std::min(i, anchors.size() - 1)],
+            Candidate{names[i], site, outcome.miss, outcome.kind});
+      }
+    }
+    std::vector<Candidate> candidates;
+    for (auto& [id, candidate] : by_anchor)
+      candidates.push_back(std::move(candidate));
+    return candidates;
   }
 
   const Graph& graph_;
@@ -380,6 +475,10 @@ class Recogniser {
   ConstantInspector constants_;
   std::vector<int> since_product_;
   std::vector<int> until_product_;
+  std::vector<bool> constant_;
+  SiteMaker maker_{region_, users_};
+  std::vector<Outcome> outcomes_;
+  std::set<int> served_;  // The anchors of sites, and their shared nodes.
 };
 
 }  // namespace

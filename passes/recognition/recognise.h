@@ -16,9 +16,10 @@ struct Candidate {
   AttentionKind kind = AttentionKind::kSoftmax;  // and what it would have been.
 };
 
-// In graph order: each normalised exponential between two contractions, each
-// normalised product of feature maps, each attention op, and each Branch that
-// is already there. Sites do not overlap.
+// In graph order: each normalised exponential or sigmoid between two
+// contractions, each normalised product of feature maps, each attention op, and
+// each Branch that is already there. Candidates that one Branch serves have the
+// same site, which lists their names. Other sites do not overlap.
 std::vector<Candidate> FindCandidates(const Graph& graph);
 
 }  // namespace graft

@@ -224,7 +224,7 @@ class Compiler {
   // What depends on key - query alone has one value for each diagonal.
   std::optional<int64_t> EmitDiagonals(Expr x) {
     const std::vector<Expr> terms = f_.TermsOf(x);
-    if (!NeedsTable(terms)) return std::nullopt;
+    if (!NeedsTable(terms) || !p_.space.has_room()) return std::nullopt;
     const Dim last_query = p_.space.Extent(roles_.queries) - 1;
     const Vars diagonal = p_.space.Axis(
         p_.root, -2, Max(last_query + p_.space.Extent(roles_.keys), 1));
@@ -286,6 +286,8 @@ class Compiler {
       }
       case Form::kScore:
         return Add({});
+      case Form::kGiven:
+        return ReadSide({x, roles_.scores()}, TypeOf(x));
       case Form::kCast:
         return As(Emit(term.of[0]), TypeOf(x));
       case Form::kApply:

@@ -1,39 +1,41 @@
 // Writes a match as one `attention` op: as attributes where they are proved,
 // since kernels skip tiles only by those, and the rest as a score program.
+#include "graft/passes/recognition/softmax_arm.h"
+
 #include <algorithm>
 #include <cmath>
 
 #include "graft/ir/support/status.h"
 #include "graft/passes/recognition/factors.h"
 #include "graft/passes/recognition/score_compiler.h"
-#include "graft/passes/recognition/softmax_match.h"
 
 namespace graft::recognition {
 namespace {
 
 // The exponential of anything lower is 0 in f32.
 constexpr double kUnderflow = -104;
+// An op that is needed only for its log-sum-exp weighs this much of its keys.
+constexpr int64_t kSpareChannels = 16;
 
 class SoftmaxArm {
  public:
-  SoftmaxArm(Probe& probe, const SoftmaxMatch& match, Roles roles)
+  SoftmaxArm(Probe& probe, const SoftmaxMatch& match, const OpRequest& request,
+             Roles roles)
       : p_(probe),
         f_(probe.f),
         b_(probe.arm),
         match_(match),
+        request_(request),
         writer_(probe, match.operands, std::move(roles)),
         roles_(writer_.roles()),
         op_{.scale = match.operands.query.scale * match.operands.key.scale,
             .head_order = roles_.head_order,
-            .empty_row = match.empty_row} {}
+            .empty_row = match.empty_row,
+            .log_sum_exp = request.results != Results::kOutput} {}
 
-  Miss Write() {
-    const Gate& gate = match_.on_values;
-    const Axes values = {roles_.batch, roles_.kv_heads, roles_.keys,
-                         roles_.channels};
+  Miss Write(Attended& attended) {
     operands_ = {writer_.Query(), writer_.Key()};
-    operands_.push_back(
-        b_.CastTo(Pass(gate, writer_.Values(), values), writer_.dtype()));
+    operands_.push_back(Values());
     if (match_.sink) {
       AddInput(
           AttentionInput::kSinks,
@@ -42,19 +44,14 @@ class SoftmaxArm {
     PeelScores();
     WriteVisibility();
     if (Miss miss = WriteScoreFunction()) return miss;
-    Value output = b_.Add(op_, operands_);
-    if (f_.AsNumber(gate.keep) != 1.0) {
-      // A row whose weights are all replaced is zero even if they were NaN.
-      const Value kept =
-          b_.Add(Reduce{Reduction::kMax, 3},
-                 {writer_.Side(f_.CastTo(gate.keep, DType::kF32))});
-      output = b_.Apply(Fn::kSelect, {b_.Apply(Fn::kGt, kept, 0), output,
-                                      b_.Scalar(writer_.dtype(), 0)});
-    }
-    writer_.Finish(output);
-    p_.result =
-        b_.CastTo(Pass(match_.on_output, p_.result, match_.operands.result),
-                  b_.type(p_.result).dtype);
+    const std::vector<Value> results = b_.AddNode({op_, operands_});
+    attended.rows = {roles_.batch, roles_.heads, roles_.queries};
+    if (op_.log_sum_exp) attended.log_sum_exp = WithFills(results.back());
+    if (request_.results == Results::kLogSumExp) return std::nullopt;
+    attended.output = writer_.Result(results[0]);
+    // A row whose weights are all replaced is zero even if they were NaN.
+    if (const Expr keep = match_.on_values.keep; f_.AsNumber(keep) != 1.0)
+      attended.kept = writer_.Any(keep, roles_.keys, match_.operands.result);
     return std::nullopt;
   }
 
@@ -64,16 +61,32 @@ class SoftmaxArm {
     operands_.push_back(value);
   }
 
-  Value Pass(const Gate& gate, Value x, const Axes& axes) {
-    if (f_.AsNumber(gate.factor) != 1.0) {
-      const DType type = std::max(b_.type(x).dtype, DType::kF32);
-      x = b_.Apply(Fn::kMul,
-                   {b_.CastTo(x, type),
-                    b_.CastTo(writer_.Thin(gate.factor, axes), type)});
+  Value Values() {
+    if (request_.results == Results::kLogSumExp) {
+      const Dim width = Min(p_.space.Extent(roles_.features), kSpareChannels);
+      return b_.Add(Slice{3, 0, width}, {operands_[1]});
     }
-    if (f_.AsNumber(gate.keep) == 1.0) return x;
-    return b_.Apply(Fn::kSelect, {writer_.Thin(gate.keep, axes), x,
-                                  b_.Scalar(b_.type(x).dtype, 0)});
+    return b_.CastTo(
+        Pass(p_, match_.on_values, writer_.Values(),
+             {roles_.batch, roles_.kv_heads, roles_.keys, roles_.channels}),
+        writer_.dtype());
+  }
+
+  // A row that the op averages has the fill at every key, and not -inf.
+  Value WithFills(Value pairs) {
+    if (!op_.averages_empty_rows()) return pairs;
+    const DType type = b_.type(pairs).dtype;
+    const Value count = b_.Apply(
+        Fn::kLog,
+        {b_.ReshapeTo(
+            b_.CastTo(b_.Add(Size{p_.space.Extent(roles_.keys)}), type), {1})});
+    const Value filled =
+        b_.Add(Concat{0},
+               {b_.Apply(Fn::kAdd, b_.Apply(Fn::kMin, count, 0), masks_.fill),
+                b_.Apply(Fn::kMax, count, 0)});
+    const Value rounded = b_.Add(Slice{3, 0, 1}, {pairs});
+    return b_.Apply(Fn::kSelect,
+                    {b_.Apply(Fn::kEq, rounded, -kInfinity), filled, pairs});
   }
 
   // Without the casts that only widen it.
@@ -129,7 +142,7 @@ class SoftmaxArm {
     KeyBand band = BandOf(all);
     if (band.rest.size() >= hard.rest.size() + masks_.soft.size()) return hard;
     if (!band.NeverEmpty(p_.space, roles_.positions())) {
-      if (!masks_.hard.empty()) return hard;
+      if (!masks_.hard.empty() || !request_.addends.empty()) return hard;
       op_.empty_row =
           op_.guards_nan() ? EmptyRow::kGuardedMean : EmptyRow::kMean;
     }
@@ -235,8 +248,8 @@ class SoftmaxArm {
   }
 
   // A slope for each head times key - query. The op counts from its own
-  // position, which may add a constant to a row. Without a sink or a finite
-  // fill to compare with, that changes nothing.
+  // position, which may add a constant to a row. Without a sink, a finite
+  // fill or other keys to compare with, that changes nothing.
   bool WriteAlibi(const Addend& addend) {
     if (op_.Find(AttentionInput::kAlibi, operands_) != nullptr) return false;
     const Factors factors = Factorise(f_, addend.term);
@@ -259,7 +272,8 @@ class SoftmaxArm {
         !factors.guards.empty() || !lead_)
       return false;
     const Dim shift = line->rest.offset + line->slope * *lead_;
-    if (shift != 0 && (match_.sink || !masks_.soft.empty())) return false;
+    if (shift != 0 && (match_.sink || op_.log_sum_exp || !masks_.soft.empty()))
+      return false;
     slopes = f_.Apply(
         Fn::kMul,
         {slopes,
@@ -305,7 +319,8 @@ class SoftmaxArm {
     Expr scores = WriteAttributes();
     const Expr hard = f_.All(masks_.hard);
     const Expr soft = f_.All(masks_.soft);
-    if (scores == Score() && (masks_.hard.empty() || masks_.soft.empty())) {
+    if (scores == Score() && request_.addends.empty() &&
+        (masks_.hard.empty() || masks_.soft.empty())) {
       const Expr mask = masks_.soft.empty() ? hard : soft;
       if (f_.AsNumber(mask) == 1.0) return std::nullopt;
       if (!writer_.IsWide(mask) || writer_.IsStored(mask)) {
@@ -315,6 +330,8 @@ class SoftmaxArm {
       }
     }
     scores = f_.Where(hard, f_.Where(soft, scores, masks_.fill), -kInfinity);
+    for (const Expr addend : request_.addends)
+      scores = f_.Apply(Fn::kAdd, {f_.CastTo(scores, f_[addend].type), addend});
     Expr culprit = scores;
     const std::optional<CompiledScores> compiled =
         writer_.dtype() == DType::kF64
@@ -348,6 +365,7 @@ class SoftmaxArm {
   Formula& f_;
   ArmBuilder& b_;
   const SoftmaxMatch& match_;
+  const OpRequest& request_;
   ArmWriter writer_;
   const Roles& roles_;
   Attention op_;
@@ -358,21 +376,39 @@ class SoftmaxArm {
 
 }  // namespace
 
-Miss WriteSoftmaxArm(Probe& probe, const SoftmaxMatch& match) {
-  const Formula& f = probe.f;
+Value Pass(Probe& probe, const Gate& gate, Value x, const Axes& axes) {
+  ArmBuilder& b = probe.arm;
+  FormulaWriter writer(probe);
+  if (probe.f.AsNumber(gate.factor) != 1.0) {
+    const DType type = AtLeastF32(b.type(x).dtype);
+    x = b.Apply(Fn::kMul, {b.CastTo(x, type),
+                           b.CastTo(writer.Thin(gate.factor, axes), type)});
+  }
+  if (probe.f.AsNumber(gate.keep) == 1.0) return x;
+  return b.Apply(Fn::kSelect, {writer.Thin(gate.keep, axes), x,
+                               b.Scalar(b.type(x).dtype, 0)});
+}
+
+Miss WriteAttention(Probe& probe, SoftmaxMatch match, const OpRequest& request,
+                    Attended& attended) {
+  Formula& f = probe.f;
   const VarSet per_head = match.sink ? f[*match.sink].vars : 0;
-  const Operands& operands = match.operands;
+  Operands& operands = match.operands;
   if (!probe.space.Extent(Among(Flatten(operands.result), per_head))
            .is_constant()) {
     return probe.Stop(Reason::kNormalisation, probe.Origin(*match.sink),
                       "the sink varies along an axis whose size is not fixed",
                       "give each head one sink");
   }
+  if (request.results == Results::kLogSumExp) operands.value = operands.key;
+  Expr scores = match.scores;
+  for (const Expr addend : request.addends)
+    scores = f.Apply(Fn::kAdd, {f.CastTo(scores, f[addend].type), addend});
   const Roles roles = AssignRoles(
       probe, operands,
-      {match.scores, per_head,
+      {scores, per_head,
        f[match.on_values.factor].vars | f[match.on_values.keep].vars});
-  return SoftmaxArm(probe, match, roles).Write();
+  return SoftmaxArm(probe, match, request, roles).Write(attended);
 }
 
 }  // namespace graft::recognition

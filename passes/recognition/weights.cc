@@ -1,13 +1,13 @@
 // Proves that the weights on the values are a normalised exponential. Whatever
 // sums or takes a maximum is opened at the key's own variables, and must give
 // the very term that the weights hold.
+#include "graft/passes/recognition/weights.h"
+
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "graft/ir/support/status.h"
-#include "graft/passes/recognition/factors.h"
-#include "graft/passes/recognition/softmax_match.h"
-#include "graft/passes/recognition/visibility.h"
 
 namespace graft::recognition {
 namespace {
@@ -15,6 +15,7 @@ namespace {
 // With the maximum subtracted a sum is at least 1, so this much more is lost in
 // the rounding of its terms.
 constexpr double kNegligible = 1.1e-6;
+constexpr size_t kMaxSegments = 8;
 
 // One logit of a row, and where it is along the normalised axis.
 struct Column {
@@ -22,143 +23,161 @@ struct Column {
   Expr logit = 0;
 };
 
-class WeightsMatcher {
+bool IsSoftmaxRead(const Probe& p, Expr x) {
+  const Node* node = p.ReadNode(x);
+  return node != nullptr && node->Is<Softmax>();
+}
+
+// Of a function like the sigmoid, however it is spelled.
+bool IsSquashed(Formula& f, Expr x) {
+  const Interval range = f.Bounds(x);
+  return range.min >= 0 && std::isfinite(range.max) &&
+         std::ranges::any_of(f.TermsOf(x),
+                             [&](Expr at) { return IsExponential(f[at]); });
+}
+
+// What a sum adds up at `place`, if that is one factor under masks.
+std::optional<Factors> OpenSum(Probe& p, Expr sum, const Affine& place) {
+  Factors summed;
+  for (const Element& factor : p.explorer.Open(*p.f.AsElement(sum), place))
+    summed.Include(p.f, p.lifter.Lift(factor));
+  for (const Guard& guard : summed.guards) summed.masks.push_back(guard.keep);
+  if (summed.above.size() != 1 || !summed.below.empty() || summed.gain != 1)
+    return std::nullopt;
+  return summed;
+}
+
+Expr Unshifted(Formula& f, Expr logit, std::optional<Expr> shift) {
+  if (!shift) return logit;
+  const Term& term = f[f.Bare(logit)];
+  return term.Is(Fn::kSub) && f.Bare(term.of[1]) == *shift
+             ? term.of[0]
+             : f.Apply(Fn::kAdd, {logit, f.CastTo(*shift, f[logit].type)});
+}
+
+// The operands of nested applications of `fn`.
+std::vector<Expr> Leaves(const Formula& f, Expr x, Fn fn) {
+  std::vector<Expr> leaves = {f.Bare(x)};
+  for (size_t i = 0; i < leaves.size() && leaves.size() <= kMaxSegments;) {
+    const Term& term = f[leaves[i]];
+    if (!term.Is(fn)) {
+      ++i;
+      continue;
+    }
+    leaves[i] = f.Bare(term.of[0]);
+    leaves.push_back(f.Bare(term.of[1]));
+  }
+  std::ranges::sort(leaves);
+  return leaves;
+}
+
+class WeightsReader {
  public:
-  WeightsMatcher(Probe& probe, const WeightsPath& path, SoftmaxMatch& match)
-      : p_(probe), f_(probe.f), path_(path), match_(match) {}
+  WeightsReader(Probe& probe, Weights& weights)
+      : p_(probe),
+        f_(probe.f),
+        w_(weights),
+        d_(weights.denominator),
+        match_(weights.match) {}
 
   Miss Run() {
-    if (Miss miss = OpenValueProduct()) return miss;
-    if (Miss miss = FindExponential()) return miss;
     FindTotal();
-    if (Miss miss = is_softmax() ? ReadSoftmax() : ReadExponential())
-      return miss;
-    if (Miss miss = MatchProduct(p_, path_.anchor, match_, product_))
-      return miss;
-    match_.scores = Scored(match_.scores);
-    for (const Expr mask : shared_masks_)
-      match_.scores = f_.Where(Scored(mask), match_.scores, -kInfinity);
-    return ReadGates();
+    Miss miss = IsSoftmaxRead(p_, w_.numerator) ? ReadSoftmax()
+                : f_[w_.numerator].Is(Fn::kExp) ? ReadExponential()
+                                                : ReadSquashed();
+    if (miss) return miss;
+    for (const Expr mask : w_.shared_masks)
+      match_.scores = f_.Where(mask, match_.scores, -kInfinity);
+    return std::nullopt;
   }
 
  private:
   const Vars& keys() const { return match_.operands.keys; }
   bool UsesKey(Expr x) const { return (f_[x].vars & SetOf(keys())) != 0; }
-  bool is_softmax() const { return f_[exponential_].form == Form::kRead; }
-  Expr Scored(Expr x) {
-    const Expr score = f_.Score(f_[product_].type, f_[product_].vars);
-    return f_.Replace(x, {{product_, score}});
+
+  // Any column of a segment.
+  Affine Anywhere(const Segment& segment) {
+    return w_.segment && &segment == &d_.segments[*w_.segment] &&
+                   segment.extent == length_
+               ? key_
+               : p_.space.Position(p_.InnerAxis(f_[segment.read].tensor.node));
   }
 
-  const Node* ReadNode(Expr x) const {
-    return f_.AsElement(x) ? &p_.region.node(f_[x].tensor) : nullptr;
-  }
-
-  Expr LiftInside(Expr read, const Affine& place) {
-    return p_.lifter.Lift(p_.explorer.Open(*f_.AsElement(read), place)[0]);
-  }
-
-  Decision Interrupted(int id) const {
-    const Node& node = p_.region.nodes[id];
-    if (node.IsLayout()) return p_.MixedAxes(id);
-    return p_.Stop(
-        Reason::kNoContraction, id,
-        fmt::format("the probabilities pass through {} before the values",
-                    OpName(node.op)),
-        "multiply them by the values directly, or by nothing but a factor for "
-        "each head, query or key");
-  }
-
-  Miss OpenValueProduct() {
-    Operands& operands = match_.operands;
-    factors_ = Factorise(f_, p_.lifter.Lift(p_.AtRoot(operands.result)));
-    const auto read = std::ranges::find_if(factors_.above, [&](Expr x) {
-      return ReadNode(x) == &p_.region.nodes[path_.product];
-    });
-    if (read == factors_.above.end()) return Interrupted(p_.root);
-    operands.keys = p_.InnerAxis(path_.product);
-    key_ = p_.space.Position(keys());
-    const std::optional<Summand> summand =
-        p_.explorer.OpenProduct(*f_.AsElement(*read), key_);
-    if (!summand) return Interrupted(path_.product);
-    factors_.above.erase(read);
-    const size_t weights =
-        path_.reached.contains(summand->factors[0].value.node) ? 0 : 1;
-    const Element& values = summand->factors[1 - weights];
-    const std::optional<Source> source =
-        p_.explorer.Trace(values, Scales::kStop);
-    if (!source) return p_.MixedAxes(path_.product);
-    operands.value = *source;
-    factors_.gain *= summand->gain;
-    factors_.Include(f_, p_.lifter.Lift(summand->factors[weights]));
-    return std::nullopt;
-  }
-
-  Miss FindExponential() {
-    const bool from_softmax = p_.region.nodes[path_.anchor].Is<Softmax>();
-    const auto found = std::ranges::find_if(factors_.above, [&](Expr x) {
-      if (from_softmax) return ReadNode(x) == &p_.region.nodes[path_.anchor];
-      return f_[x].Is(Fn::kExp) && (UsesKey(x) || keys().empty());
-    });
-    if (found != factors_.above.end()) {
-      exponential_ = *found;
-      factors_.above.erase(found);
-      return std::nullopt;
+  // Where the keys may start in a sum: at 0, or where a tensor has them.
+  std::vector<Dim> PossibleStarts() {
+    std::vector<Dim> starts = {0};
+    for (const Element& home : f_.Homes(w_.numerator)) {
+      for (const Affine& along : home.index) {
+        if (along.steps == key_.steps) starts.push_back(along.offset);
+      }
     }
-    for (const Expr x : factors_.above) {
-      if (path_.reached.contains(p_.Origin(x)))
-        return Interrupted(p_.Origin(x));
-    }
-    return Interrupted(path_.product);
+    return starts;
   }
 
-  // The factors of what `x` sums over the keys, if that is the exponential,
-  // under masks that the weights have too.
-  std::optional<Factors> AsSum(Expr x) {
-    const Node* node = ReadNode(x);
-    if (node == nullptr || !IsProduct(*node) ||
-        !p_.RunsOver(*node, p_.space.Extent(keys())))
-      return std::nullopt;
-    Factors summed;
-    for (const Element& factor : p_.explorer.Open(*f_.AsElement(x), key_))
-      summed.Include(f_, p_.lifter.Lift(factor));
-    for (const Guard& guard : summed.guards) summed.masks.push_back(guard.keep);
+  // Whether the segment sums the numerator, under masks that the weights have
+  // too.
+  bool Locate(const Segment& segment) {
     const auto on_weights = [&](Expr mask) {
-      return std::ranges::count(factors_.masks, mask) +
-                 std::ranges::count(factors_.guards, mask, &Guard::keep) >
+      return std::ranges::count(w_.factors.masks, mask) +
+                 std::ranges::count(w_.factors.guards, mask, &Guard::keep) >
              0;
     };
-    if (summed.above != std::vector{exponential_} || !summed.below.empty() ||
-        summed.gain != 1 || !std::ranges::all_of(summed.masks, on_weights))
-      return std::nullopt;
-    return summed;
+    for (const Dim& start : PossibleStarts()) {
+      if (!p_.space.Within(key_ + start, segment.extent)) continue;
+      const std::optional<Factors> summed =
+          OpenSum(p_, segment.read, key_ + start);
+      if (!summed || summed->above[0] != w_.numerator ||
+          !std::ranges::all_of(summed->masks, on_weights))
+        continue;
+      w_.start = start;
+      w_.shared_masks = summed->masks;
+      return true;
+    }
+    return false;
+  }
+
+  // Sums, one of which has the numerator, and at most one other term.
+  bool IsTotal(Expr divisor) {
+    const Fn fn = f_[divisor].Is(Fn::kMax) ? Fn::kMax : Fn::kAdd;
+    std::vector<Segment> sums;
+    std::vector<Expr> others;
+    for (const Expr leaf : Leaves(f_, divisor, fn)) {
+      const Node* node = p_.ReadNode(leaf);
+      if (node == nullptr || !IsProduct(*node)) {
+        others.push_back(leaf);
+      } else if (const Dim& extent = InnerExtent(p_.region, *node);
+                 extent != 0) {
+        sums.push_back({leaf, p_.space.Known(extent)});
+      }
+    }
+    if (others.size() > 1 || sums.empty() || sums.size() > kMaxSegments ||
+        (fn == Fn::kMax && sums.size() > 1))
+      return false;
+    for (size_t i = 0; i < sums.size() && !w_.segment; ++i) {
+      if (Locate(sums[i])) w_.segment = i;
+    }
+    if (!w_.segment && others != std::vector{w_.numerator}) return false;
+    d_.segments = sums;
+    if (!others.empty()) surplus_ = others[0];
+    return true;
   }
 
   void FindTotal() {
-    for (const Expr divisor : factors_.below) {
-      if (UsesKey(divisor)) continue;
-      const Term& term = f_[divisor];
-      const bool two = term.Is(Fn::kAdd) || term.Is(Fn::kMax);
-      for (size_t side = 0; side < (two ? 2 : 1); ++side) {
-        const std::optional<Factors> sum =
-            AsSum(f_.Bare(two ? term.of[side] : divisor));
-        if (!sum) continue;
-        total_ = divisor;
-        if (two) surplus_ = f_.Bare(term.of[1 - side]);
-        shared_masks_ = sum->masks;
-        factors_.below.erase(std::ranges::find(factors_.below, *total_));
-        return;
-      }
-    }
+    std::vector<Expr>& below = w_.factors.below;
+    const auto found = std::ranges::find_if(
+        below, [&](Expr x) { return !UsesKey(x) && IsTotal(x); });
+    if (found == below.end()) return;
+    d_.total = *found;
+    below.erase(found);
   }
 
   bool IsMaximumOf(Expr x, const std::vector<Column>& columns,
                    const Dim& extent) {
-    const Node* node = ReadNode(x);
+    const Node* node = p_.ReadNode(x);
     return node != nullptr && IsReduction(*node, Reduction::kMax) &&
            !UsesKey(x) && p_.RunsOver(*node, extent) &&
            std::ranges::all_of(columns, [&](const Column& column) {
-             return f_.Bare(LiftInside(x, column.place)) ==
+             return f_.Bare(p_.LiftInside(x, column.place)) ==
                     f_.Bare(column.logit);
            });
   }
@@ -168,51 +187,59 @@ class WeightsMatcher {
     std::optional<Expr> shift;
     for (Column& column : columns) {
       const Term& term = f_[f_.Bare(column.logit)];
-      if (!term.Is(Fn::kSub) || shift.value_or(term.of[1]) != term.of[1])
+      if (!term.Is(Fn::kSub) ||
+          shift.value_or(f_.Bare(term.of[1])) != f_.Bare(term.of[1]) ||
+          (f_[term.of[1]].vars & column.place.vars()) != 0)
         return std::nullopt;
-      shift = term.of[1];
+      shift = f_.Bare(term.of[1]);
       column.logit = term.of[0];
     }
-    return f_.Bare(*shift);
+    return shift;
+  }
+
+  // Columns that stand for all of a softmax op's.
+  std::vector<Column> ColumnsOfSoftmax() {
+    std::vector<Affine> places = {key_ + w_.start};
+    if (w_.LeavesOut(p_.space, 1) && (w_.start == 0 || w_.start == 1)) {
+      places.push_back({w_.start == 0 ? length_ : 0});
+    } else {
+      places = {Anywhere(d_.segments[0])};
+    }
+    std::vector<Column> columns;
+    columns.reserve(places.size());
+    for (const Affine& place : places)
+      columns.push_back({place, p_.LiftInside(w_.numerator, place)});
+    return columns;
   }
 
   Miss ReadSoftmax() {
-    const Node& node = p_.region.nodes[path_.anchor];
-    Element others = *f_.AsElement(exponential_);
-    const Affine place =
-        std::exchange(others.index[node.As<Softmax>()->axis], {});
-    const Dim length = p_.space.Extent(keys());
+    const Node& node = *p_.ReadNode(w_.numerator);
+    Element row = *f_.AsElement(w_.numerator);
+    const Affine place = std::exchange(row.index[node.As<Softmax>()->axis], {});
     const Dim extent = p_.space.Known(InnerExtent(p_.region, node));
-    if (place.vars() != SetOf(keys()) || (others.vars() & place.vars()) != 0 ||
-        !p_.space.Digits({0, place.steps}, length)) {
+    if (place.vars() != SetOf(keys()) || (row.vars() & place.vars()) != 0 ||
+        !p_.space.Digits({0, place.steps}, length_)) {
       return p_.Stop(
-          Reason::kSoftmaxAxis, path_.anchor,
+          Reason::kSoftmaxAxis, row.value.node,
           "the softmax is not over the axis that the values are summed over",
           "normalise over the keys");
     }
-    std::vector<Column> columns = {{place, LiftInside(exponential_, place)}};
-    if (extent == length + 1 && (place.offset == 0 || place.offset == 1)) {
-      const Affine spare{place.offset == 0 ? length : 0};
-      columns.push_back({spare, LiftInside(exponential_, spare)});
-    } else if (extent != length || place.offset != 0) {
-      return p_.Stop(
-          Reason::kSoftmaxAxis, path_.anchor,
-          fmt::format("the softmax is over {} columns, but there are {} values",
-                      extent.ToString(), length.ToString()),
-          "give each column a value, except for at most one sink");
-    }
-    if (total_ && (surplus_ || columns.size() > 1))
-      return Unnormalised(*total_);
-    std::vector<Column> unshifted = columns;
-    if (const std::optional<Expr> shift = SplitShift(unshifted);
-        shift && IsMaximumOf(*shift, unshifted, extent))
-      columns = unshifted;
-    match_.scores = columns[0].logit;
-    if (columns.size() > 1) match_.sink = columns[1].logit;
+    if (d_.total &&
+        (surplus_ || !w_.LeavesOut(p_.space, 0) || extent != length_))
+      return Unnormalised(*d_.total);
+    d_.segments = {{f_.Read(row), extent}};
+    w_.segment = 0;
+    w_.start = place.offset;
+    key_ = {0, place.steps};
+    std::vector<Column> columns = ColumnsOfSoftmax();
+    if (const std::optional<Expr> shift = SplitShift(columns);
+        shift && IsMaximumOf(*shift, columns, extent))
+      d_.shift = shift;
+    match_.scores = *LogitAt(p_, d_, d_.segments[0], place);
     return std::nullopt;
   }
 
-  Decision Unnormalised(Expr x) {
+  Decision Unnormalised(Expr x) const {
     return p_.Stop(
         Reason::kNormalisation, p_.Origin(x),
         "the exponentials are not divided by their own sum over the keys",
@@ -220,243 +247,201 @@ class WeightsMatcher {
         "the exponential of a sink");
   }
 
+  // The logarithm of such a weight serves as its score.
+  Miss ReadSquashed() {
+    if (d_.total && (surplus_ || !w_.LeavesOut(p_.space, 0)))
+      return Unnormalised(*d_.total);
+    match_.scores = f_.Apply(
+        Fn::kLog, {f_.CastTo(w_.numerator, AtLeastF32(f_[w_.numerator].type))});
+    return std::nullopt;
+  }
+
   // The sink whose exponential is the surplus.
-  std::optional<Expr> SinkOfSurplus(std::optional<Expr> shift) {
+  std::optional<Expr> SinkOfSurplus() {
     const Term& term = f_[*surplus_];
-    if (!f_[*total_].Is(Fn::kAdd)) return std::nullopt;
-    if (!shift && f_.AsNumber(*surplus_).value_or(0) > 0)
+    if (!f_[*d_.total].Is(Fn::kAdd)) return std::nullopt;
+    if (!d_.shift && f_.AsNumber(*surplus_).value_or(0) > 0)
       return f_.Number(DType::kF32, std::log(term.number));
     if (!term.Is(Fn::kExp)) return std::nullopt;
-    if (!shift) return term.of[0];
+    if (!d_.shift) return term.of[0];
     const Term& power = f_[f_.Bare(term.of[0])];
     if ((!power.Is(Fn::kSub) && !power.Is(Fn::kNeg)) ||
-        f_.Bare(power.of.back()) != *shift)
+        f_.Bare(power.of.back()) != *d_.shift)
       return std::nullopt;
     return power.Is(Fn::kSub) ? power.of[0] : f_.Number(DType::kF32, 0);
   }
 
   // Any shift cancels. But to keep what a row without a visible key gives, it
   // must be the row's maximum, at most with a stand-in for an infinite one.
-  bool KeepsFiniteMaximum(Expr shift, Expr maximum) {
-    const DType type = f_[maximum].type;
-    const double lowest = type == DType::kF16 ? -65504 : -0x1.FEp127;
-    return std::ranges::all_of(
-        std::array{lowest, -1.0, 1.0, -lowest}, [&](double x) {
-          const Expr number = f_.Number(type, x);
-          return f_.AsNumber(f_.Replace(shift, {{maximum, number}})) == x;
-        });
+  bool KeepsFiniteMaximum(const std::vector<Expr>& maxima) {
+    for (const Expr maximum : f_.TermsOf(*d_.shift)) {
+      if (Leaves(f_, maximum, Fn::kMax) != maxima) continue;
+      const DType type = f_[maximum].type;
+      const double lowest = type == DType::kF16 ? -65504 : -0x1.FEp127;
+      return std::ranges::all_of(
+          std::array{lowest, -1.0, 1.0, -lowest}, [&](double x) {
+            const Expr number = f_.Number(type, x);
+            return f_.AsNumber(f_.Replace(*d_.shift, {{maximum, number}})) == x;
+          });
+    }
+    return false;
+  }
+
+  // Sets the shift, if it is made from a maximum of each segment, and returns
+  // those.
+  std::vector<Expr> FindMaxima(std::vector<Column> columns) {
+    const std::optional<Expr> shift = SplitShift(columns);
+    if (!shift) return {};
+    const std::vector<Expr> terms = f_.TermsOf(*shift);
+    std::vector<Expr> maxima;
+    for (size_t i = 0; i < columns.size(); ++i) {
+      const auto found = std::ranges::find_if(terms, [&](Expr x) {
+        return IsMaximumOf(x, {columns[i]}, d_.segments[i].extent);
+      });
+      if (found == terms.end()) return {};
+      maxima.push_back(*found);
+    }
+    d_.shift = shift;
+    std::ranges::sort(maxima);
+    return maxima;
   }
 
   Miss ReadExponential() {
-    if (!total_) return Unnormalised(exponential_);
-    match_.scores = f_[exponential_].of[0];
-    std::vector<Column> row = {{key_, match_.scores}};
-    std::optional<Expr> shift = SplitShift(row);
-    std::optional<Expr> maximum;
-    for (const Expr x : shift ? f_.TermsOf(*shift) : std::vector<Expr>{}) {
-      if (!UsesKey(*shift) && IsMaximumOf(x, row, p_.space.Extent(keys())))
-        maximum = x;
+    if (!d_.total) return Unnormalised(w_.numerator);
+    std::vector<Column> columns;
+    for (const Segment& segment : d_.segments) {
+      const Affine place = Anywhere(segment);
+      const std::optional<Factors> summed = OpenSum(p_, segment.read, place);
+      if (!summed || !f_[summed->above[0]].Is(Fn::kExp))
+        return Unnormalised(*d_.total);
+      masked_ = masked_ || !summed->masks.empty();
+      columns.push_back({place, f_[summed->above[0]].of[0]});
     }
-    match_.underflows = !maximum;
-    if (maximum) match_.scores = row[0].logit;
-    if (!maximum) shift.reset();
-    if (!surplus_) {
-      return !shift || KeepsFiniteMaximum(*shift, *maximum)
-                 ? Miss()
-                 : Unnormalised(*shift);
-    }
+    const std::vector<Expr> maxima = FindMaxima(columns);
+    match_.underflows = !d_.shift;
+    match_.scores = Unshifted(f_, f_[w_.numerator].of[0], d_.shift);
+    if (surplus_) return ReadSurplus(maxima);
+    return !d_.shift || KeepsFiniteMaximum(maxima) ? Miss()
+                                                   : Unnormalised(*d_.shift);
+  }
+
+  Miss ReadSurplus(std::vector<Expr> maxima) {
+    const std::vector<Expr> shifts =
+        d_.shift ? Leaves(f_, *d_.shift, Fn::kMax) : std::vector<Expr>{};
     if (const double epsilon = f_.AsNumber(*surplus_).value_or(-1);
-        shift && shift == maximum && shared_masks_.empty() && epsilon >= 0 &&
+        d_.shift && shifts == maxima && !masked_ && epsilon >= 0 &&
         epsilon < kNegligible)
       return std::nullopt;
-    match_.sink = SinkOfSurplus(shift);
-    if (!match_.sink) return Unnormalised(*total_);
+    d_.sink = SinkOfSurplus();
+    if (!d_.sink) return Unnormalised(*d_.total);
     match_.underflows = false;
-    const auto is_joint_maximum = [&] {
-      const Expr sink = f_.CastTo(*match_.sink, f_[*maximum].type);
-      return *shift == f_.Apply(Fn::kMax, {*maximum, sink}) ||
-             (shift == maximum && f_.IsOrdinary(match_.scores));
-    };
-    return !shift || is_joint_maximum() ? Miss() : Unnormalised(*shift);
-  }
-
-  bool IsNormalised(Expr x) {
-    const Factors factors = Factorise(f_, x);
-    return std::ranges::count(factors.above, exponential_) > 0 &&
-           (!total_ || std::ranges::count(factors.below, *total_) > 0);
-  }
-
-  bool GuardsAgainstNan(const Guard& guard) {
-    const Term& test = f_[f_.Not(guard.keep)];
-    if (!test.Is(Fn::kIsNan) || f_.Bare(test.of[0]) != f_.Bare(guard.kept))
-      return false;
-    const Factors tested = Factorise(f_, guard.kept);
-    return tested.above.size() == 1 && tested.below.size() == (total_ ? 1 : 0);
-  }
-
-  // Values that a reduction's operand has at hidden keys and at visible ones.
-  // The second may be ordinary, and then stands for all such values.
-  std::optional<std::pair<Expr, Expr>> HiddenAndVisible(Expr operand) {
-    const Expr scores = f_.Bare(match_.scores);
-    if (f_.Bare(operand) == scores)
-      return std::pair(f_.Number(f_[operand].type, -kInfinity), operand);
-    for (const Expr x : f_.TermsOf(operand)) {
-      const Term& term = f_[x];
-      if (term.Is(Fn::kEq) && f_.Bare(term.of[0]) == scores &&
-          f_.AsNumber(term.of[1]) == -kInfinity)
-        return std::pair(f_.Assume(operand, x), f_.Assume(operand, f_.Not(x)));
-    }
-    const Masks masks = PeelMasks(f_, scores);
-    if (masks.hard.empty() || !masks.soft.empty() ||
-        !f_.IsOrdinary(masks.shown))
+    if (!w_.segment) match_.scores = *d_.sink;
+    if (!d_.shift ||
+        (shifts == maxima && d_.segments.size() == 1 &&
+         w_.LeavesOut(p_.space, 0) && f_.IsOrdinary(match_.scores)))
       return std::nullopt;
-    const Expr hidden = f_.Assume(operand, f_.Not(masks.hard[0]));
-    Expr visible = operand;
-    for (const Expr condition : masks.hard) {
-      if (f_.Assume(visible, f_.Not(condition)) != hidden) return std::nullopt;
-      visible = f_.Assume(visible, condition);
-    }
-    if (!f_.IsOrdinary(visible)) return std::nullopt;
-    return std::pair(hidden, visible);
-  }
-
-  // Whether `keep` fails for just the rows whose scores are all -inf.
-  bool TestsForEmptyRow(Expr keep) {
-    return std::ranges::any_of(f_.TermsOf(keep), [&](Expr x) {
-      const Node* node = ReadNode(x);
-      const bool most = node != nullptr && IsReduction(*node, Reduction::kMax);
-      if (node == nullptr || (!most && !IsReduction(*node, Reduction::kMin)) ||
-          !p_.RunsOver(*node, p_.space.Extent(keys())))
-        return false;
-      const auto values = HiddenAndVisible(Scored(LiftInside(x, key_)));
-      if (!values) return false;
-      const auto [hidden, visible] = *values;
-      const auto gives = [&](Expr value) {
-        return f_.AsNumber(f_.Replace(keep, {{x, value}}));
-      };
-      if (f_[visible].cases != 1) {
-        const Term& test = f_[f_.Not(keep)];
-        return most && f_.AsNumber(hidden) == -kInfinity && test.Is(Fn::kEq) &&
-               f_.Bare(test.of[0]) == x && gives(hidden) == 0.0;
-      }
-      return f_.Apply(most ? Fn::kMax : Fn::kMin, {hidden, visible}) ==
-                 visible &&
-             gives(hidden) == 0.0 && gives(visible) == 1.0;
-    });
-  }
-
-  // A mask that the scores have had already changes only the rows that it
-  // empties. `removes_nan` tells a guard from a multiplication.
-  bool RepeatsScoreMask(Expr mask, bool removes_nan) {
-    const std::optional<double> fill =
-        f_.AsNumber(f_.Assume(match_.scores, f_.Not(mask)));
-    const Expr shown = f_.Assume(match_.scores, mask);
-    if (!fill || !Swamps(*fill, f_[f_.Bare(match_.scores)].type) ||
-        !f_.IsOrdinary(shown))
-      return false;
-    match_.scores = f_.Where(mask, shown, -kInfinity);
-    const bool was_finite = *fill != -kInfinity && !match_.underflows;
-    if (match_.empty_row == EmptyRow::kNan && (removes_nan || was_finite))
-      match_.empty_row = EmptyRow::kZero;
-    return true;
-  }
-
-  // Null for what varies with both query and key.
-  Gate* GateFor(Expr x) {
-    if (!UsesKey(x)) return &match_.on_output;
-    const Operands& operands = match_.operands;
-    const VarSet queries = SetOf(operands.rows) & ~operands.key.vars();
-    return (f_[x].vars & queries) == 0 ? &match_.on_values : nullptr;
-  }
-
-  Decision ReweighsPairs(Expr x) {
-    // The node that brings `x` and the probabilities together.
-    int blamed = path_.product;
-    for (const int id : path_.reached) {
-      for (const Value operand : p_.region.nodes[id].operands) {
-        for (const Expr spelt :
-             {x, f_[x].type == DType::kBool ? f_.Not(x) : x}) {
-          if (std::ranges::count(f_.Homes(spelt), operand, &Element::value) > 0)
-            blamed = std::min(blamed, id);
-        }
-      }
-    }
-    return p_.Stop(
-        Reason::kNoContraction, blamed,
-        "after the softmax, each pair of query and key gets a factor "
-        "or a mask of its own",
-        "mask the scores with -inf instead, and export in eval mode "
-        "to drop dropout");
-  }
-
-  Miss Multiply(Expr x, Fn fn) {
-    Gate* gate = GateFor(x);
-    if (gate == nullptr) return ReweighsPairs(x);
-    gate->factor = f_.Apply(fn, {gate->factor, f_.CastTo(x, DType::kF32)});
-    return std::nullopt;
-  }
-
-  Miss ReadGuard(const Guard& guard) {
-    if (GuardsAgainstNan(guard)) {
-      match_.empty_row = EmptyRow::kGuarded;
-    } else if (!UsesKey(guard.keep) && TestsForEmptyRow(guard.keep)) {
-      // A sink alone gives zero too.
-      if (match_.empty_row == EmptyRow::kNan)
-        match_.empty_row = EmptyRow::kZero;
-    } else if (!UsesKey(guard.keep) || !RepeatsScoreMask(guard.keep, true)) {
-      Gate* gate = GateFor(guard.keep);
-      if (gate == nullptr) return ReweighsPairs(guard.keep);
-      gate->keep = f_.Apply(Fn::kAnd, {gate->keep, guard.keep});
-    }
-    return std::nullopt;
-  }
-
-  // What is left of the weights' factors.
-  Miss ReadGates() {
-    const auto is_shared = [&](Expr mask) {
-      return std::ranges::count(shared_masks_, mask) > 0;
-    };
-    for (const Guard& guard : factors_.guards) {
-      if (is_shared(guard.keep) && !IsNormalised(guard.kept)) continue;
-      // Before the division, a zero still meets a total that is NaN.
-      if (!IsNormalised(guard.kept)) {
-        factors_.masks.push_back(guard.keep);
-      } else if (Miss miss = ReadGuard(guard)) {
-        return miss;
-      }
-    }
-    for (const Expr mask : factors_.masks) {
-      if (is_shared(mask) || (UsesKey(mask) && RepeatsScoreMask(mask, false)))
-        continue;
-      if (Miss miss = Multiply(mask, Fn::kMul)) return miss;
-    }
-    for (const Expr factor : factors_.above) {
-      if (Miss miss = Multiply(factor, Fn::kMul)) return miss;
-    }
-    for (const Expr divisor : factors_.below) {
-      if (Miss miss = Multiply(divisor, Fn::kDiv)) return miss;
-    }
-    return Multiply(f_.Number(DType::kF32, factors_.gain), Fn::kMul);
+    std::ranges::copy(
+        Leaves(f_, f_.CastTo(*d_.sink, f_[*d_.shift].type), Fn::kMax),
+        std::back_inserter(maxima));
+    std::ranges::sort(maxima);
+    return shifts == maxima ? Miss() : Unnormalised(*d_.shift);
   }
 
   Probe& p_;
   Formula& f_;
-  const WeightsPath& path_;
+  Weights& w_;
+  Denominator& d_;
   SoftmaxMatch& match_;
-  Affine key_;
-  // Of one weight. Those that are understood are taken out.
-  Factors factors_;
-  Expr exponential_ = 0;  // An exp, or a read of a softmax.
-  std::optional<Expr> total_;
-  std::optional<Expr> surplus_;     // What the total holds beside the sum.
-  std::vector<Expr> shared_masks_;  // On the weights and inside the total.
-  Expr product_ = 0;
+  Affine key_ = p_.space.Position(keys());
+  Dim length_ = p_.space.Extent(keys());
+  std::optional<Expr> surplus_;  // What the total holds beside the sums.
+  bool masked_ = false;          // A sum has masks of its own.
 };
+
+// The ways to see the factors as a numerator and a rest, the likeliest first.
+std::vector<Weights> Readings(Probe& p, const WeightsPath& path,
+                              const Weights& weights) {
+  Formula& f = p.f;
+  const Vars& keys = weights.match.operands.keys;
+  std::multimap<int, Weights> ranked;
+  for (const auto side : {&Factors::above, &Factors::below}) {
+    for (const Expr factor : weights.factors.*side) {
+      const Expr x =
+          side == &Factors::above
+              ? factor
+              : f.Apply(Fn::kDiv, {f.Number(f[factor].type, 1), factor});
+      const bool anchored = p.ReadNode(x) == &p.region.nodes[path.anchor];
+      if (!anchored && !IsNumerator(p, keys, x)) continue;
+      const int rank = anchored              ? 0
+                       : IsSoftmaxRead(p, x) ? 1
+                       : f[x].Is(Fn::kExp)   ? 2
+                                             : 3;
+      Weights& reading = ranked.emplace(rank, weights)->second;
+      reading.numerator = x;
+      std::vector<Expr>& rest = reading.factors.*side;
+      rest.erase(std::ranges::find(rest, factor));
+    }
+  }
+  std::vector<Weights> readings;
+  for (auto& [rank, reading] : ranked) readings.push_back(std::move(reading));
+  return readings;
+}
 
 }  // namespace
 
-Miss MatchSoftmax(Probe& probe, const WeightsPath& path, SoftmaxMatch& match) {
-  return WeightsMatcher(probe, path, match).Run();
+bool Weights::LeavesOut(const IndexSpace& space, int64_t count) const {
+  return segment && denominator.segments.size() == 1 &&
+         denominator.segments[0].extent ==
+             space.Extent(match.operands.keys) + count;
+}
+
+bool IsNumerator(Probe& probe, const Vars& keys, Expr x) {
+  Formula& f = probe.f;
+  return (keys.empty() || (f[x].vars & SetOf(keys)) != 0) &&
+         (IsSoftmaxRead(probe, x) || f[x].Is(Fn::kExp) || IsSquashed(f, x));
+}
+
+Miss ReadWeights(Probe& probe, const WeightsPath& path, Weights& weights) {
+  Miss first;
+  for (Weights& reading : Readings(probe, path, weights)) {
+    const Miss miss = WeightsReader(probe, reading).Run();
+    if (!miss) {
+      weights = std::move(reading);
+      return std::nullopt;
+    }
+    if (!first) first = miss;
+    if (IsSoftmaxRead(probe, reading.numerator)) break;
+  }
+  if (first) return first;
+  for (const Expr x : weights.factors.above) {
+    if (path.reached.contains(probe.Origin(x)))
+      return Interrupted(probe, probe.Origin(x));
+  }
+  return Interrupted(probe, path.product);
+}
+
+std::optional<Expr> LogitAt(Probe& probe, const Denominator& denominator,
+                            const Segment& segment, const Affine& place) {
+  Formula& f = probe.f;
+  if (IsSoftmaxRead(probe, segment.read))
+    return Unshifted(f, probe.LiftInside(segment.read, place),
+                     denominator.shift);
+  const std::optional<Factors> summed = OpenSum(probe, segment.read, place);
+  if (!summed || !f[summed->above[0]].Is(Fn::kExp)) return std::nullopt;
+  return f.Where(f.All(summed->masks),
+                 Unshifted(f, f[summed->above[0]].of[0], denominator.shift),
+                 -kInfinity);
+}
+
+Decision Interrupted(const Probe& probe, int id) {
+  const Node& node = probe.region.nodes[id];
+  if (node.IsLayout()) return probe.MixedAxes(id);
+  return probe.Stop(
+      Reason::kNoContraction, id,
+      fmt::format("the probabilities pass through {} before the values",
+                  OpName(node.op)),
+      "multiply them by the values directly, or by nothing but factors and "
+      "masks");
 }
 
 }  // namespace graft::recognition

@@ -66,15 +66,24 @@ TEST(RecognitionTest, AxesComeFromPermutationsNotFromSizes) {
   } while (std::ranges::next_permutation(order).found);
 }
 
-TEST(RecognitionTest, ScoresAndProbabilitiesMustBePrivate) {
+TEST(RecognitionTest, ScoresThatOthersReadAreNotCountedAsSpared) {
+  const auto estimate = [](const std::string& results) {
+    Graph graph =
+        ParseGraph(Replaced(Simple(3, kMasked), "return %o", results));
+    return *Must(FuseAttention(graph, WithAnyKernels()))[0].phases[0].decomposed_us;
+  };
+  double before = estimate("return %o");
   for (const std::string name : {"dots", "s", "p"}) {
-    const Decision decision =
-        Recognise(
-            Replaced(Simple(3, kMasked), "return %o", "return %o, %" + name))
-            .decision;
-    EXPECT_EQ(decision.reason, Reason::kIntermediateEscapes);
-    EXPECT_EQ(decision.node, name);
+    const std::string results = "return %o, %" + name;
+    EXPECT_THAT(
+        Fused(Replaced(Simple(3, kMasked), "return %o", results)).description,
+        testing::EndsWith("; " + name + " is computed anyway, as an output"));
+    const double spared = estimate(results);
+    EXPECT_LT(spared, std::exchange(before, spared));
   }
+}
+
+TEST(RecognitionTest, ArmOneCannotReadItsOwnScores) {
   Fused(Simple(3, "%s = add(%dots, %dots)"));
   EXPECT_EQ(
       Recognise(
@@ -173,7 +182,7 @@ TEST(RecognitionTest, NearMissesNameTheirNodeAndARemedy) {
              Reason::kScoreFunction, "i");
   ExpectMiss(Simple(3, "%s = cumsum(%dots) {axis=1}"), Reason::kNoContraction,
              "s");
-  ExpectMiss(Simple(3, kPlain, "%w = mul(%p, %bias)"), Reason::kNoContraction,
+  ExpectMiss(Simple(3, kPlain, "%w = mul(%p, %dots)"), Reason::kNoContraction,
              "w");
   ExpectMiss(Simple(3, kPlain, "%w = cumsum(%p) {axis=1}"),
              Reason::kNoContraction, "w");
@@ -244,8 +253,8 @@ TEST(RecognitionTest, NearMissesOfLinearAttentionSayWhy) {
   ExpectMiss(
       Replaced(text, "cast(%dots) {to=f32}", "select(%keep, %dots, %zero)"),
       Reason::kScoreFunction, "weighted");
-  ExpectMiss(Replaced(text, "return %o", "return %o, %w"),
-             Reason::kIntermediateEscapes, "w");
+  EXPECT_THAT(Fused(Replaced(text, "return %o", "return %o, %w")).description,
+              testing::HasSubstr("w is computed anyway"));
 }
 
 TEST(RecognitionTest, ClassifierIsNoCandidate) {

@@ -18,17 +18,22 @@ int Trials(int usual) {
 }
 
 void ExpectProvedForm(const Spelling& spelling, const Region& arm) {
-  const Node& node = *FindAttention(arm);
-  const Shape& keys = arm.type(node.operands[1]).shape;
   const Graph& graph = spelling.graph;
-  EXPECT_EQ(ElementCount(keys),
-            ElementCount(graph.body.type(graph.FindParameter("k")).shape));
-  if (const auto* op = node.As<Attention>()) {
-    EXPECT_TRUE(op->causal || !spelling.causal);
-    EXPECT_TRUE(op->window == spelling.window || spelling.window == 0);
-  } else {
-    EXPECT_TRUE(node.As<LinearAttention>()->causal || !spelling.causal);
+  const Shape& given = graph.body.type(graph.FindParameter("k")).shape;
+  bool causal = false;
+  bool windowed = false;
+  for (const Node& node : arm.nodes) {
+    if (!node.IsAttention()) continue;
+    const auto* op = node.As<Attention>();
+    causal |= op != nullptr ? op->causal : node.As<LinearAttention>()->causal;
+    windowed |= op == nullptr || op->window == spelling.window;
+    if (spelling.reads_keys_whole) {
+      EXPECT_EQ(ElementCount(arm.type(node.operands[1]).shape),
+                ElementCount(given));
+    }
   }
+  EXPECT_TRUE(causal || !spelling.causal);
+  EXPECT_TRUE(windowed || spelling.window == 0);
   if (spelling.linear_memory) {
     EXPECT_TRUE(GrowsLinearly(arm, "n"));
   }
@@ -41,14 +46,18 @@ void ExpectEveryRespellingFused(Spell spell, int trials) {
     Graph fused = spelling.graph;
     const std::vector<Remark> remarks =
         Must(FuseAttention(fused, WithAnyKernels()));
-    ASSERT_EQ(CountBranches(fused), 1)
+    ASSERT_EQ(CountBranches(fused), spelling.branches)
         << "seed " << seed << ": "
         << (remarks.empty() ? ""
                             : remarks.back().phases[0].decision.node + ": " +
                                   remarks.back().phases[0].decision.text)
         << "\n"
         << Print(spelling.graph);
-    EXPECT_EQ(remarks.size(), 1);
+    EXPECT_EQ(remarks.size(), spelling.sites);
+    for (const Remark& remark : remarks) {
+      EXPECT_TRUE(remark.fused());
+      EXPECT_THAT(remark.description, testing::Not(testing::HasSubstr("anyway")));
+    }
     ExpectProvedForm(spelling, FusedArm(fused));
     EXPECT_TRUE(ArmsAgree(spelling.graph, fused,
                           random.InputsFor(fused, spelling.sizes),
@@ -94,7 +103,7 @@ void ExpectMutantsKeepTheirAnswer(Spell spell, int trials) {
       continue;
     Graph fused = *mutant;
     Must(FuseAttention(fused, WithAnyKernels()));
-    ++by_branches.at(CountBranches(fused));
+    ++by_branches.at(std::min(CountBranches(fused), 1));
     EXPECT_TRUE(ArmsAgree(*mutant, fused, *inputs, spelling.sizes))
         << "seed " << seed;
   }
@@ -115,6 +124,30 @@ TEST(RespellingTest, NearMissesOfSoftmaxAttentionKeepTheirAnswer) {
 
 TEST(RespellingTest, NearMissesOfLinearAttentionKeepTheirAnswer) {
   ExpectMutantsKeepTheirAnswer(SpellLinearAttention, 150);
+}
+
+TEST(RespellingTest, ScoresInPartsAreFusedInEverySpelling) {
+  ExpectEveryRespellingFused(SpellAttentionInParts, 150);
+}
+
+TEST(RespellingTest, SharedWeightsAreFusedInEverySpelling) {
+  ExpectEveryRespellingFused(SpellSharedAttention, 150);
+}
+
+TEST(RespellingTest, SigmoidsAndLateMasksAreFusedInEverySpelling) {
+  ExpectEveryRespellingFused(SpellReweighedAttention, 150);
+}
+
+TEST(RespellingTest, NearMissesOfScoresInPartsKeepTheirAnswer) {
+  ExpectMutantsKeepTheirAnswer(SpellAttentionInParts, 150);
+}
+
+TEST(RespellingTest, NearMissesOfSharedWeightsKeepTheirAnswer) {
+  ExpectMutantsKeepTheirAnswer(SpellSharedAttention, 150);
+}
+
+TEST(RespellingTest, NearMissesOfSigmoidsAndLateMasksKeepTheirAnswer) {
+  ExpectMutantsKeepTheirAnswer(SpellReweighedAttention, 150);
 }
 
 }  // namespace
