@@ -1,6 +1,7 @@
 // The interface that both backends implement.
 #pragma once
 
+#include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
 
 #include <functional>
@@ -19,6 +20,8 @@ struct Instruction;
 // Queues some work.
 using Queued = std::function<absl::Status()>;
 
+inline constexpr int64_t kBoundAlignment = 16;
+
 // A program made ready to run, at any sizes that it admits.
 class Executable {
  public:
@@ -26,6 +29,9 @@ class Executable {
 
   // Queues one run. It neither allocates nor compiles.
   virtual absl::Status Launch(const SymbolValues& sizes) = 0;
+  // For later runs, an external buffer is at this address, which is a multiple
+  // of kBoundAlignment.
+  virtual void Rebind(int buffer, void* address) = 0;
   // Waits for the queued runs, and reports the first bad index among them.
   virtual absl::Status Wait() = 0;
   // How often the launches were recorded for replay (as a CUDA graph).
@@ -85,6 +91,15 @@ class Device {
 
   // The CUstream behind the queue; null on the CPU.
   virtual void* queue() const { return nullptr; }
+  // What `work` queues goes to the caller's stream, in order with all other
+  // work of this device. A run that repeats an earlier one is replayed as a
+  // graph.
+  virtual absl::Status OnStream(Stream,
+                                absl::FunctionRef<absl::Status()> work) {
+    return work();
+  }
+  // Within that work: whether the caller is capturing the stream.
+  virtual bool is_captured() const { return false; }
   // Null on the CPU, where work is done by the time it has been queued.
   virtual absl::StatusOr<std::unique_ptr<Marker>> NewMarker() {
     return nullptr;

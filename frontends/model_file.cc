@@ -22,10 +22,11 @@ std::string Extension(const std::filesystem::path& path) {
 }
 
 absl::StatusOr<Graph> OpenText(const std::filesystem::path& path,
-                               InputFiles& files) {
+                               InputFiles& files, const TensorMap& weights) {
   GRAFT_ASSIGN_OR_RETURN(const FileRange file, FileRange::Open(path, files));
   const auto open_weights =
       [&](const std::string& name) -> absl::StatusOr<TensorMap> {
+    if (!weights.empty()) return weights;
     if (name.find('/') != std::string::npos) {
       return InvalidArgument("the weights file {} is not beside the graph",
                              Quote(name));
@@ -45,10 +46,12 @@ absl::StatusOr<Graph> OpenText(const std::filesystem::path& path,
 }  // namespace
 
 absl::StatusOr<Graph> OpenModel(const std::filesystem::path& path,
-                                InputFiles& files, const StandIn& stand_in) {
+                                InputFiles& files, const StandIn& stand_in,
+                                const TensorMap& weights) {
   if (Extension(path) == ".onnx")
-    return files.Checked(ImportOnnx(path, files, stand_in));
-  if (Extension(path) == ".gir") return files.Checked(OpenText(path, files));
+    return files.Checked(ImportOnnx(path, files, stand_in, weights));
+  if (Extension(path) == ".gir")
+    return files.Checked(OpenText(path, files, weights));
   return InvalidArgument("{}: a model's name ends in .onnx or .gir",
                          path.string());
 }
@@ -58,7 +61,8 @@ absl::Status ReadWeights(const Graph& graph, const InputFiles& files) {
   std::set<const void*> seen;
   int64_t bytes = 0;
   const auto add = [&](const Tensor& tensor) {
-    if (!seen.insert(tensor.identity()).second) return;
+    if (tensor.residence() != nullptr || !seen.insert(tensor.identity()).second)
+      return;
     tensors.push_back(&tensor);
     bytes += tensor.byte_size();
   };
@@ -75,6 +79,15 @@ absl::StatusOr<Graph> LoadModel(const std::filesystem::path& path,
                                 const StandIn& stand_in) {
   InputFiles files;
   GRAFT_ASSIGN_OR_RETURN(Graph graph, OpenModel(path, files, stand_in));
+  GRAFT_RETURN_IF_ERROR(ReadWeights(graph, files));
+  return graph;
+}
+
+absl::StatusOr<Graph> LoadModelFromMemory(const std::filesystem::path& name,
+                                          std::string_view bytes,
+                                          const TensorMap& weights) {
+  InputFiles files(name, bytes);
+  GRAFT_ASSIGN_OR_RETURN(Graph graph, OpenModel(name, files, nullptr, weights));
   GRAFT_RETURN_IF_ERROR(ReadWeights(graph, files));
   return graph;
 }

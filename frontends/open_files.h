@@ -11,7 +11,8 @@ namespace graft {
 
 absl::StatusOr<Graph> OpenModel(const std::filesystem::path& path,
                                 InputFiles& files,
-                                const StandIn& stand_in = nullptr);
+                                const StandIn& stand_in = nullptr,
+                                const TensorMap& weights = {});
 
 absl::StatusOr<TensorMap> OpenSafetensors(const std::filesystem::path& path,
                                           InputFiles& files);

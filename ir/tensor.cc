@@ -117,6 +117,8 @@ class Tensor::Source {
     return fetch_;
   }
 
+  Residence residence;
+
  private:
   int64_t bytes_;
   std::mutex mutex_;
@@ -192,6 +194,21 @@ absl::StatusOr<Tensor> Tensor::Deferred(DType dtype, Extents shape,
   tensor.deferred_ = source.get();
   tensor.owner_ = std::move(source);
   return tensor;
+}
+
+absl::StatusOr<Tensor> Tensor::Resident(DType dtype, Extents shape,
+                                        Residence residence, Fetch fetch) {
+  const int64_t bytes = Product(shape) * SizeOf(dtype);
+  GRAFT_ASSIGN_OR_RETURN(Tensor tensor, Deferred(dtype, std::move(shape), bytes,
+                                                 std::move(fetch)));
+  tensor.deferred_->residence = std::move(residence);
+  return tensor;
+}
+
+const Tensor::Residence* Tensor::residence() const {
+  return deferred_ != nullptr && deferred_->residence.address != nullptr
+             ? &deferred_->residence
+             : nullptr;
 }
 
 const void* Tensor::Fetched() const { return deferred_->All(); }

@@ -1,4 +1,4 @@
-// Dense row-major tensors in host memory.
+// Dense row-major tensors, as the host sees them.
 #pragma once
 
 #include <absl/status/statusor.h>
@@ -46,6 +46,17 @@ class Tensor {
   // It then fetches all `byte_size` bytes, once, and lets go of `fetch`.
   static absl::StatusOr<Tensor> Deferred(DType dtype, Extents shape,
                                          int64_t byte_size, Fetch fetch);
+
+  // Where a deferred tensor's elements already lie on a GPU.
+  struct Residence {
+    int gpu = 0;
+    void* address = nullptr;
+    std::shared_ptr<const void> owner;
+  };
+  static absl::StatusOr<Tensor> Resident(DType dtype, Extents shape,
+                                         Residence residence, Fetch fetch);
+  // Null for any other tensor.
+  const Residence* residence() const;
 
   DType dtype() const { return dtype_; }
   const Extents& shape() const { return shape_; }

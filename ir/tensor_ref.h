@@ -20,6 +20,14 @@ struct TensorRef {
   int rank() const { return static_cast<int>(shape.size()); }
   int64_t size() const { return Product(shape); }
   Type type() const { return {dtype, Shape(shape.begin(), shape.end())}; }
+  // The strides of axes of extent 1 mean nothing.
+  bool is_dense() const {
+    int64_t span = 1;
+    for (int axis = rank(); axis-- > 0; span *= shape[axis]) {
+      if (shape[axis] > 1 && strides[axis] != span) return false;
+    }
+    return true;
+  }
   void* At(int64_t offset) const {
     return static_cast<std::byte*>(data) + offset * SizeOf(dtype);
   }

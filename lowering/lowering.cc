@@ -33,6 +33,7 @@ class Lowerer {
       input_buffers_.insert(input.buffer);
     for (const auto* placements : {&options_.inputs, &options_.outputs}) {
       for (const Placement& placement : *placements) {
+        for (const Dim& stride : placement.strides) checks_.NoteSymbols(stride);
         while (std::ssize(program_.buffers) <= placement.buffer)
           program_.buffers.push_back({BufferPlan::Kind::kExternal});
       }

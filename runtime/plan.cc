@@ -1,5 +1,7 @@
 #include "graft/runtime/plan.h"
 
+#include <algorithm>
+
 #include "graft/backends/catalog.h"
 #include "graft/backends/fusion.h"
 #include "graft/ir/support/interrupt.h"
@@ -27,6 +29,18 @@ absl::Status LoadWeights(const Program& program, Device& device,
   return absl::OkStatus();
 }
 
+bool HasIndices(const Region& region) {
+  return std::ranges::any_of(region.nodes, [](const Node& node) {
+    const auto* attention = node.As<Attention>();
+    return node.Is<Gather>() || node.Is<Scatter>() ||
+           node.Is<VarlenAttention>() ||
+           (attention != nullptr &&
+            attention->Find(AttentionInput::kKeyLength, node.operands) !=
+                nullptr) ||
+           std::ranges::any_of(node.regions, HasIndices);
+  });
+}
+
 }  // namespace
 
 Pipeline PipelineFor(const DeviceInfo& device, FuseOptions fuse,
@@ -45,6 +59,7 @@ absl::StatusOr<std::unique_ptr<Plan>> Plan::Create(
   std::unique_ptr<Plan> plan(new Plan);
   plan->fused_sites_ = phase.fused_sites;
   plan->fusions_ = phase.fusions;
+  plan->can_fault_ = HasIndices(phase.graph.body);
   layout.checks = phase.checks;
   layout.weights_by_column = phase.weights_by_column;
   GRAFT_ASSIGN_OR_RETURN(plan->program_, Lower(phase.graph, layout));

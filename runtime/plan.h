@@ -29,6 +29,11 @@ class Plan {
   }
   // Refuses sizes that the plan does not admit before it queues anything.
   absl::Status Launch(const SymbolValues& sizes);
+  void Rebind(int buffer, void* address) {
+    executable_->Rebind(buffer, address);
+  }
+  // Whether it has indices, so that Wait may have a bad one to report.
+  bool can_fault() const { return can_fault_; }
   absl::Status Wait() { return executable_->Wait(); }
 
   absl::StatusOr<std::vector<double>> Profile(const SymbolValues& sizes) {
@@ -47,6 +52,7 @@ class Plan {
   Program program_;
   std::vector<Buffer> buffers_;
   std::unique_ptr<Executable> executable_;
+  bool can_fault_ = false;
   int fused_sites_ = 0;
   std::vector<Remark> fusions_;
   std::vector<Replacement> replacements_;

@@ -76,7 +76,9 @@ class Control {
         operands_(std::move(operands)),
         results_(std::move(results)) {}
 
-  absl::Status Open(const Node& node) {
+  absl::Status Open(const Region& outer, const Node& node) {
+    initial_types_ =
+        outer.types(std::span(node.operands).subspan(steering_.size()));
     bodies_.resize(node.regions.size());
     if (node.Is<Loop>()) return OpenLoop(node);
     for (size_t i = 0; i < bodies_.size(); ++i)
@@ -115,12 +117,27 @@ class Control {
     return BindSlots(context_, types_, results_, sizes);
   }
 
+  // A caller's tensor may need a launch to become dense.
+  absl::Status CarryIn(int64_t i, const SymbolValues& sizes) {
+    if (operands_[i]->layout.is_dense())
+      return results_[i]->Assign(context_.device, *operands_[i]);
+    std::unique_ptr<StagePlan>& copy = copies_[i];
+    if (copy == nullptr) {
+      const Type& type = initial_types_[i];
+      const Region same{{{.op = Parameter{type}, .types = {type}}}, {{0}}};
+      copy =
+          std::make_unique<StagePlan>(context_, AsGraph(same, context_.symbols),
+                                      Slots{operands_[i]}, Slots{results_[i]});
+    }
+    return copy->Launch(sizes);
+  }
+
   // The results of no iterations.
   absl::Status Start(const Loop& op, const SymbolValues& sizes) {
     for (int64_t i = 0; i < std::ssize(results_); ++i) {
       Slot& result = *results_[i];
       if (i < op.carried) {
-        GRAFT_RETURN_IF_ERROR(result.Assign(context_.device, *operands_[i]));
+        GRAFT_RETURN_IF_ERROR(CarryIn(i, sizes));
         continue;
       }
       result.shape = {0};
@@ -193,6 +210,8 @@ class Control {
   // Of a loop's region.
   Slots yielded_;
   Steering goes_on_;
+  std::vector<Type> initial_types_;
+  std::map<int64_t, std::unique_ptr<StagePlan>> copies_;
 };
 
 class StagedRegion : public RegionPlan {
@@ -234,7 +253,7 @@ class StagedRegion : public RegionPlan {
             context_, node, std::move(steering),
             slots_of(operands.subspan(SteeringOperands(node))),
             slots_of(region.ResultsOf(id))));
-        GRAFT_RETURN_IF_ERROR(part.controls.back()->Open(node));
+        GRAFT_RETURN_IF_ERROR(part.controls.back()->Open(region, node));
       }
     }
     return absl::OkStatus();

@@ -4,10 +4,9 @@
 #include <random>
 
 #include "graft/ir/opaque_ops.h"
-#include "graft/ir/support/interrupt.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
-#include "graft/runtime/region_plan.h"
+#include "graft/runtime/session_state.h"
 #include "graft/runtime/stretch.h"
 
 namespace graft {
@@ -46,19 +45,6 @@ absl::Status CheckBounds(const Graph& graph, const SymbolRanges& bounds) {
     }
   }
   return absl::OkStatus();
-}
-
-absl::StatusOr<Tensor> AsType(const Tensor& given, DType dtype) {
-  if (given.dtype() == dtype) return given;
-  if (!IsFloat(given.dtype()) && !IsFloat(dtype)) {
-    Tensor converted = given.Cast(dtype);
-    // A u64 and an i64 of the same bits may differ in their sign.
-    if (converted.Cast(DType::kI64) == given.Cast(DType::kI64) &&
-        converted.Cast(DType::kF32) == given.Cast(DType::kF32))
-      return converted;
-  }
-  return InvalidArgument("is {}, but the model takes {}", Name(given.dtype()),
-                         Name(dtype));
 }
 
 }  // namespace
@@ -114,81 +100,6 @@ absl::StatusOr<SymbolValues> BindSizes(const Graph& graph,
   return sizes;
 }
 
-struct Session::State {
-  State(std::shared_ptr<Device> own, Graph model)
-      : device(std::move(own)), graph(std::move(model)), context{*device} {}
-
-  // Once the context says how to specialise.
-  absl::Status Open() {
-    const Region& body = graph.body;
-    context.symbols = graph.symbols;
-    inputs = NewSlots(body.types(body.parameters()));
-    outputs = NewSlots(body.types(body.results));
-    auto slot = inputs.begin();
-    for (const Value input : body.parameters()) {
-      context.bounded.merge(SymbolsOf(body.node(input)));
-      GRAFT_RETURN_IF_ERROR(
-          In(body.node(input).ToString(),
-             (*slot++)->Reserve(*device, body.type(input), graph.symbols)));
-    }
-    for (const char* name : {kDrawSymbol, kSeedSymbol}) {
-      if (context.bounded.contains(name))
-        return InvalidArgument("the size {} is reserved", name);
-    }
-    GRAFT_ASSIGN_OR_RETURN(plan,
-                           RegionPlan::Create(context, graph, inputs, outputs));
-    GRAFT_RETURN_IF_ERROR(plan->Prepare());
-    Summarise();
-    return absl::OkStatus();
-  }
-
-  void Summarise() {
-    if (std::exchange(summarised, context.plannings) == context.plannings)
-      return;
-    fusions.clear();
-    fused_sites = 0;
-    for (const StagePlan* stage : context.stages) {
-      const Plan* planned = stage->plan();
-      if (planned == nullptr) continue;
-      fusions.insert(fusions.end(), planned->fusions().begin(),
-                     planned->fusions().end());
-      fused_sites += planned->fused_sites();
-      AmendRemarks(planned->replacements(), kRunPhase, remarks);
-    }
-  }
-
-  // Runs `times` times, and leaves nothing queued.
-  absl::Status Execute(const SymbolValues& sizes, int times = 1) {
-    const absl::Status launched = CatchInterrupt([&] {
-      for (int run = 0; run < times; ++run) {
-        SymbolValues own = sizes;
-        own[kDrawSymbol] = context.NextDraw();
-        own[kSeedSymbol] = static_cast<int64_t>(seed % kMaxSymbolValue);
-        GRAFT_RETURN_IF_ERROR(plan->Run(own));
-      }
-      return absl::OkStatus();
-    });
-    // A fault comes before what it has led to.
-    absl::Status status = context.Wait();
-    status.Update(launched);
-    Summarise();
-    return status;
-  }
-
-  std::shared_ptr<Device> device;
-  Graph graph;  // Its symbols' ranges are the planned ones.
-  StageContext context;
-  Slots inputs;
-  Slots outputs;
-  std::unique_ptr<RegionPlan> plan;
-  std::vector<Remark> remarks;
-  std::vector<Remark> fusions;
-  int fused_sites = 0;
-  int64_t summarised = 0;  // The plannings that those three reflect.
-  uint64_t seed = 0;
-  std::optional<SymbolValues> last_sizes;
-};
-
 Session::Session(std::unique_ptr<State> state) : state_(std::move(state)) {}
 Session::Session(Session&&) noexcept = default;
 Session& Session::operator=(Session&&) noexcept = default;
@@ -217,7 +128,7 @@ absl::StatusOr<Session> Session::Create(Graph graph,
   for (const auto& [name, range] : options.bounds)
     state->context.bounded.insert(name);
   state->seed = options.seed ? *options.seed : std::random_device()();
-  GRAFT_RETURN_IF_ERROR(state->Open());
+  GRAFT_RETURN_IF_ERROR(state->Open(options.no_copies));
   return Session(std::move(state));
 }
 
@@ -227,7 +138,7 @@ absl::StatusOr<Session> Session::CreateAsIs(const Specialised& planned,
   state->context.specialise = [planned](const Graph&, const SymbolRanges&) {
     return planned;
   };
-  GRAFT_RETURN_IF_ERROR(state->Open());
+  GRAFT_RETURN_IF_ERROR(state->Open(false));
   return Session(std::move(state));
 }
 
@@ -252,34 +163,39 @@ absl::StatusOr<Session> Session::CreateFor(Graph graph, const TensorMap& inputs,
 }
 
 absl::StatusOr<TensorMap> Session::Run(const TensorMap& inputs) {
-  const Graph& graph = state_->graph;
-  Device& device = *state_->device;
-  state_->last_sizes.reset();
-  GRAFT_ASSIGN_OR_RETURN(
-      const SymbolValues sizes,
-      BindOrAdvise(graph, inputs,
-                   "a planned session cannot stretch an axis of 1, so make "
-                   "another with Session::CreateFor"));
-  auto slot = state_->inputs.begin();
-  for (const Value parameter : graph.body.parameters()) {
-    const std::string& name = graph.body.node(parameter).name;
-    Slot& input = **slot++;
-    GRAFT_ASSIGN_OR_RETURN(
-        const Tensor tensor,
-        In("input " + Quote(name), AsType(inputs.at(name), input.dtype)));
-    input.shape = tensor.shape();
-    GRAFT_RETURN_IF_ERROR(
-        device.Write(input.buffer.get(), tensor.data(), tensor.byte_size()));
+  State& state = *state_;
+  state.last_sizes.reset();
+  GRAFT_ASSIGN_OR_RETURN(const SymbolValues sizes, state.SizesFor(inputs));
+  for (size_t i = 0; i < state.parameters.size(); ++i) {
+    GRAFT_RETURN_IF_ERROR(state.CopyInput(
+        i, inputs.at(state.graph.body.node(state.parameters[i]).name)));
   }
-  GRAFT_RETURN_IF_ERROR(state_->Execute(sizes));
+  for (const std::shared_ptr<Slot>& slot : state.outputs)
+    slot->provide = nullptr;
+  GRAFT_RETURN_IF_ERROR(state.Finish(state.Queue(sizes)));
   TensorMap outputs;
-  slot = state_->outputs.begin();
-  for (const std::string& name : graph.result_names) {
-    GRAFT_ASSIGN_OR_RETURN(outputs[name], (*slot++)->Read(device));
+  auto slot = state.outputs.begin();
+  for (const std::string& name : state.graph.result_names) {
+    GRAFT_ASSIGN_OR_RETURN(outputs[name], (*slot++)->Read(*state.device));
   }
-  state_->last_sizes = sizes;
+  state.last_sizes = sizes;
   return outputs;
 }
+
+absl::Status Session::Launch(const LaunchArguments& arguments) {
+  return state_->device->OnStream(arguments.stream,
+                                  [&] { return state_->Launch(arguments); });
+}
+
+absl::Status Session::Wait() {
+  // A caller's replays may have run since they were last waited for.
+  absl::Status status = state_->context.Wait();
+  for (const std::shared_ptr<Plan>& plan : state_->context.captured)
+    status.Update(plan->Wait());
+  return status;
+}
+
+bool Session::was_captured() const { return !state_->context.captured.empty(); }
 
 absl::StatusOr<double> Session::TimeLastRun() {
   if (!state_->last_sizes)
@@ -290,7 +206,8 @@ absl::StatusOr<double> Session::TimeLastRun() {
   for (int batch = 0, runs = 1; batch < kLeastBatches || Clock::now() < end;
        ++batch) {
     const Clock::time_point start = Clock::now();
-    GRAFT_RETURN_IF_ERROR(state_->Execute(*state_->last_sizes, runs));
+    GRAFT_RETURN_IF_ERROR(
+        state_->Finish(state_->Queue(*state_->last_sizes, runs)));
     const std::chrono::duration<double, std::micro> taken =
         Clock::now() - start;
     best = std::min(best, taken.count() / runs);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "graft/backends/fusion.h"
+#include "graft/backends/tensor_ref.h"
 #include "graft/passes/pipeline.h"
 #include "graft/runtime/devices.h"
 
@@ -30,6 +31,27 @@ struct SessionOptions {
   StageObserver stage_observer;
   // For random ops. Without one, each session draws other numbers.
   std::optional<uint64_t> seed;
+  // For a session that is only launched. It has no memory for inputs and
+  // outputs, and plans at the first launch, when it knows their strides.
+  bool no_copies = false;
+};
+
+// The caller's own tensors, and where the work goes.
+struct LaunchArguments {
+  // In the device's memory, with any strides. They are read where they lie.
+  std::map<std::string, TensorRef> inputs;
+  TensorMap host_inputs;  // These are copied, as for Run.
+  // Gives dense memory of the device for the output of that number, at a
+  // multiple of kBoundAlignment. It must overlap no input.
+  std::function<absl::StatusOr<void*>(size_t output, DType, const Extents&)>
+      allocate;
+  Stream stream;
+  // A launch waits for the stream only if the graph has an index that could be
+  // bad, and not even then with this or in a capture. Wait then reports it.
+  bool asynchronous = false;
+
+  // All the inputs, as tensors that are not to be read.
+  TensorMap Outlines() const;
 };
 
 // Creating one optimises, compiles and allocates; running it at any sizes
@@ -62,6 +84,15 @@ class Session {
   // survive the conversion. A graph that ConvertPrecision narrowed to f16 fails
   // if it overflows. The session stays usable after an error.
   absl::StatusOr<TensorMap> Run(const TensorMap& inputs);
+
+  // As Run, without copies. On a GPU, a launch whose sizes and addresses have
+  // come before is one replay of a CUDA graph. The stream may be in capture if
+  // the same shapes and strides have been launched outside one, there is no
+  // host input, and the graph has neither control ops nor f16 checks.
+  absl::Status Launch(const LaunchArguments& arguments);
+  absl::Status Wait();
+  // If so, it must live as long as those captures are replayed.
+  bool was_captured() const;
 
   // Repeats the last Run, which must have succeeded, for some milliseconds.
   // Returns its best time in microseconds, without copies to or from the

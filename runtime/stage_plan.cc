@@ -42,14 +42,14 @@ absl::Status Slot::Reserve(Device& device, const Type& type,
 absl::Status Slot::Assign(Device& device, const Slot& other) {
   shape = other.shape;
   // What has as much room as its source moves as seldom.
-  GRAFT_RETURN_IF_ERROR(Reserve(device, other.capacity));
-  return device.Copy(buffer.get(), other.buffer.get(), bytes());
+  GRAFT_RETURN_IF_ERROR(Reserve(device, std::max(other.capacity, bytes())));
+  return device.Copy(buffer.get(), other.first(), bytes());
 }
 
 absl::StatusOr<Tensor> Slot::Read(Device& device) const {
   Tensor tensor(dtype, shape);
   GRAFT_RETURN_IF_ERROR(
-      device.Read(tensor.mutable_data(), buffer.get(), tensor.byte_size()));
+      device.Read(tensor.mutable_data(), first(), tensor.byte_size()));
   return tensor;
 }
 
@@ -89,6 +89,9 @@ int64_t StagePlan::bytes() const {
 }
 
 bool StagePlan::IsPlannedFor(const SymbolValues& sizes) const {
+  for (size_t i = 0; i < layouts_.size(); ++i) {
+    if (slots_[i]->layout != layouts_[i]) return false;
+  }
   return plan_ != nullptr &&
          std::ranges::all_of(growing_, [&](const std::string& name) {
            const auto size = sizes.find(name);
@@ -115,6 +118,11 @@ SymbolRanges StagePlan::RangesFor(const SymbolValues& sizes,
 }
 
 absl::Status StagePlan::Replan(const SymbolRanges& ranges) {
+  if (context_.device.is_captured()) {
+    return absl::FailedPreconditionError(
+        "a capture cannot plan; run once on tensors of these shapes and "
+        "strides first");
+  }
   GRAFT_RETURN_IF_ERROR(context_.Wait());
   GRAFT_ASSIGN_OR_RETURN(const Specialised planned,
                          context_.specialise(graph_, ranges));
@@ -125,21 +133,26 @@ absl::Status StagePlan::Replan(const SymbolRanges& ranges) {
   for (auto& slot : NewSlots(std::span(types).subspan(own)))
     slots_.push_back(std::move(slot));
   LoweringOptions layout;
-  std::vector<Buffer> buffers;
-  for (size_t i = 0; i < slots_.size(); ++i) {
-    if (i >= input_count_) {
-      const Value result = body.results[i - input_count_];
-      GRAFT_RETURN_IF_ERROR(
-          In(body.node(result).ToString(),
-             slots_[i]->Reserve(context_.device, body.type(result), ranges)));
-    }
-    (i < input_count_ ? layout.inputs : layout.outputs)
-        .push_back({static_cast<int>(i)});
-    buffers.push_back(slots_[i]->buffer);
+  std::vector<BoundLayout> layouts;
+  for (const Value input : body.parameters()) {
+    const int buffer = static_cast<int>(layouts.size());
+    layout.inputs.push_back(layouts.emplace_back(slots_[buffer]->layout)
+                                .Place(buffer, body.type(input).shape));
+  }
+  std::vector<int64_t> output_bytes;
+  for (const Value result : body.results) {
+    layout.outputs.push_back(
+        {static_cast<int>(input_count_ + output_bytes.size())});
+    GRAFT_ASSIGN_OR_RETURN(
+        output_bytes.emplace_back(),
+        In(body.node(result).ToString(), BytesFor(body.type(result), ranges)));
   }
   GRAFT_ASSIGN_OR_RETURN(
-      plan_, Plan::Create(planned, layout, buffers, context_.device));
-  planned_buffers_ = std::move(buffers);
+      plan_, Plan::Create(planned, layout, std::vector<Buffer>(slots_.size()),
+                          context_.device));
+  layouts_ = std::move(layouts);
+  output_bytes_ = std::move(output_bytes);
+  addresses_.assign(slots_.size(), nullptr);
   ranges_ = ranges;
   overflow_ = planned.overflow;
   added_results_.assign(
@@ -149,17 +162,41 @@ absl::Status StagePlan::Replan(const SymbolRanges& ranges) {
   return absl::OkStatus();
 }
 
+absl::Status StagePlan::ReserveOutputs() {
+  for (size_t i = 0; i < output_bytes_.size(); ++i) {
+    Slot& slot = *slots_[input_count_ + i];
+    if (slot.provide) continue;
+    GRAFT_RETURN_IF_ERROR(
+        In("results", slot.Reserve(context_.device, output_bytes_[i])));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status StagePlan::Prepare(const SymbolValues& sizes) {
-  const auto same = [](const std::shared_ptr<Slot>& slot, const Buffer& known) {
-    return slot->buffer == known;
-  };
-  if (IsPlannedFor(sizes) && std::ranges::equal(slots_, planned_buffers_, same))
-    return absl::OkStatus();
-  absl::Status status = Replan(RangesFor(sizes, true));
+  absl::Status status =
+      IsPlannedFor(sizes) ? absl::OkStatus() : Replan(RangesFor(sizes, true));
+  if (status.ok()) status = ReserveOutputs();
   if (!absl::IsResourceExhausted(status) || growing_.empty()) return status;
+  GRAFT_RETURN_IF_ERROR(context_.Wait());
   plan_.reset();
-  planned_buffers_.clear();
-  return Replan(RangesFor(sizes, false));
+  GRAFT_RETURN_IF_ERROR(Replan(RangesFor(sizes, false)));
+  return ReserveOutputs();
+}
+
+absl::Status StagePlan::PlaceOutputs(const SymbolValues& sizes) {
+  auto next = slots_.begin() + static_cast<ptrdiff_t>(input_count_);
+  for (const Value result : graph_.body.results) {
+    Slot& slot = **next++;
+    slot.shape.clear();
+    for (const Dim& extent : graph_.body.type(result).shape) {
+      slot.shape.push_back(extent.Evaluate(sizes).value_or(-1));
+      if (slot.shape.back() < 0)
+        return InvalidArgument("the size {} has no value", extent.ToString());
+    }
+    GRAFT_ASSIGN_OR_RETURN(slot.bound,
+                           slot.provide ? slot.provide(slot) : nullptr);
+  }
+  return absl::OkStatus();
 }
 
 absl::Status StagePlan::Show(const SymbolValues& sizes) {
@@ -187,19 +224,17 @@ absl::Status StagePlan::Launch(const SymbolValues& sizes) {
   GRAFT_RETURN_IF_ERROR(Prepare(sizes));
   if (context_.observer && !std::exchange(shown_, true))
     GRAFT_RETURN_IF_ERROR(Show(sizes));
+  GRAFT_RETURN_IF_ERROR(plan_->Admits(sizes));
+  GRAFT_RETURN_IF_ERROR(PlaceOutputs(sizes));
+  for (int i = 0; i < std::ssize(slots_); ++i) {
+    void* const address = slots_[i]->address();
+    if (std::exchange(addresses_[i], address) != address)
+      plan_->Rebind(i, address);
+  }
+  if (context_.device.is_captured()) context_.captured.insert(plan_);
   if (std::ranges::count(context_.queued, plan_.get()) == 0)
     context_.queued.push_back(plan_.get());
   GRAFT_RETURN_IF_ERROR(plan_->Launch(sizes));
-  auto slot = slots_.begin() + static_cast<ptrdiff_t>(input_count_);
-  for (const Value result : graph_.body.results) {
-    Extents& shape = (*slot++)->shape;
-    shape.clear();
-    for (const Dim& extent : graph_.body.type(result).shape) {
-      shape.push_back(extent.Evaluate(sizes).value_or(-1));
-      if (shape.back() < 0)
-        return InvalidArgument("the size {} has no value", extent.ToString());
-    }
-  }
   return added_results_.empty() ? absl::OkStatus() : CheckOverflow();
 }
 

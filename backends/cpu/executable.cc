@@ -2,6 +2,8 @@
 
 #include <absl/container/flat_hash_map.h>
 
+#include <list>
+
 #include "graft/backends/calls/index_error.h"
 #include "graft/backends/cpu/chain/chain.h"
 #include "graft/backends/cpu/flash/attention.h"
@@ -80,25 +82,31 @@ class InstructionRunner {
   absl::Status status_;
 };
 
+// Where a view's first element is.
+struct Start {
+  TensorRef* tensor;
+  void* buffer = nullptr;
+  int64_t offset = 0;
+
+  void Move(void* to, int64_t by) {
+    buffer = to;
+    offset = by;
+    tensor->data = to == nullptr ? to : TensorRef{to, tensor->dtype}.At(by);
+  }
+};
+
 // A size that depends on symbols, and everywhere that it is used.
 struct Variable {
-  // The address of a view's first element.
-  struct Start {
-    TensorRef* tensor;
-    std::byte* buffer;
-  };
-
   Dim dim;
   std::optional<int64_t> value;
   std::vector<int64_t*> entries;  // Of shapes and strides.
-  std::vector<Start> starts;
+  std::vector<Start*> starts;
 
   void Update(const SymbolValues& sizes) {
     const int64_t now = dim.Evaluate(sizes).value_or(0);
     if (std::exchange(value, now) == now) return;
     for (int64_t* entry : entries) *entry = now;
-    for (const auto& [tensor, buffer] : starts)
-      tensor->data = buffer + now * SizeOf(tensor->dtype);
+    for (Start* start : starts) start->Move(start->buffer, now);
   }
 };
 
@@ -107,7 +115,7 @@ struct Variable {
 class CpuExecutable : public Executable {
  public:
   CpuExecutable(const Program& program, const std::vector<void*>& buffers)
-      : instructions_(Relayout(program)) {
+      : instructions_(Relayout(program)), starts_(buffers.size()) {
     size_t views = 0;
     for (Instruction& instruction : instructions_) {
       views += instruction.inputs.size() + 1;
@@ -141,6 +149,10 @@ class CpuExecutable : public Executable {
     return absl::OkStatus();
   }
 
+  void Rebind(int buffer, void* address) override {
+    for (Start& start : starts_[buffer]) start.Move(address, start.offset);
+  }
+
   absl::Status Wait() override {
     return std::exchange(fault_, absl::OkStatus());
   }
@@ -156,9 +168,8 @@ class CpuExecutable : public Executable {
   }
 
   void Add(const View& view, const std::vector<void*>& buffers, Index& index) {
-    auto* buffer = static_cast<std::byte*>(buffers[view.buffer]);
     TensorRef& tensor = tensors_.emplace_back(TensorRef{
-        buffer, view.dtype, Extents(view.rank()), Extents(view.rank())});
+        nullptr, view.dtype, Extents(view.rank()), Extents(view.rank())});
     const auto set = [&](const Dim& dim, int64_t& entry) {
       entry = dim.offset();
       if (!dim.is_constant()) VariableFor(dim, index).entries.push_back(&entry);
@@ -167,12 +178,11 @@ class CpuExecutable : public Executable {
       set(view.shape[axis], tensor.shape[axis]);
       set(view.strides[axis], tensor.strides[axis]);
     }
-    if (buffer == nullptr) return;
-    if (view.offset.is_constant()) {
-      tensor.data = tensor.At(view.offset.offset());
-    } else {
-      VariableFor(view.offset, index).starts.push_back({&tensor, buffer});
-    }
+    Start& start = starts_[view.buffer].emplace_back(Start{&tensor});
+    start.Move(buffers[view.buffer],
+               view.offset.is_constant() ? view.offset.offset() : 0);
+    if (!view.offset.is_constant())
+      VariableFor(view.offset, index).starts.push_back(&start);
   }
 
   // Weights push all of this out of the caches between one launch and the next.
@@ -195,6 +205,7 @@ class CpuExecutable : public Executable {
   std::vector<TensorRef>
       tensors_;  // Of each instruction: its output, then its inputs.
   std::vector<Variable> variables_;
+  std::vector<std::list<Start>> starts_;  // By buffer.
   absl::Status fault_;
 };
 

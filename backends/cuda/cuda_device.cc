@@ -1,11 +1,13 @@
 #include "graft/backends/cuda/cuda_device.h"
 
 #include <algorithm>
+#include <list>
 
 #include "graft/backends/calls/index_error.h"
 #include "graft/backends/cuda/codegen/codegen.h"
 #include "graft/backends/cuda/codegen/instruction_params.h"
 #include "graft/backends/cuda/context/marker.h"
+#include "graft/backends/cuda/context/queue.h"
 #include "graft/backends/cuda/flash/varlen.h"
 #include "graft/backends/cuda/launchers.h"
 #include "graft/backends/cuda/libraries/blas.h"
@@ -23,7 +25,7 @@ using attention::Int64;
 class CudaDevice : public Device {
  public:
   CudaDevice(Gpu& gpu, std::shared_ptr<CUstream_st> stream)
-      : gpu_(gpu), stream_(std::move(stream)) {}
+      : gpu_(gpu), queue_(gpu, std::move(stream)) {}
 
   const DeviceInfo& info() const override { return gpu_.info(); }
   DeviceCounts counts() const override { return gpu_.counts(); }
@@ -44,29 +46,40 @@ class CudaDevice : public Device {
           GRAFT_ASSIGN_OR_RETURN(const Buffer rows, Upload(matrix));
           GRAFT_ASSIGN_OR_RETURN(Buffer columns,
                                  gpu_.Allocate(matrix.byte_size()));
+          GRAFT_ASSIGN_OR_RETURN(const StreamHandle stream, queue_.Next());
           GRAFT_RETURN_IF_ERROR(LaunchTranspose(
               gpu_,
               TensorRef::Dense(rows.get(), matrix.dtype(), matrix.shape()),
-              columns.get(), stream()));
-          GRAFT_RETURN_IF_ERROR(gpu_.Wait(stream()));
+              columns.get(), stream));
+          GRAFT_RETURN_IF_ERROR(gpu_.Wait(stream));
           return columns;
         });
   }
 
   absl::Status Write(void* to, const void* from, int64_t bytes) override {
-    return gpu_.Write(to, from, bytes, stream_.get());
+    GRAFT_ASSIGN_OR_RETURN(const StreamHandle stream, queue_.Next());
+    return gpu_.Write(to, from, bytes, stream);
   }
   absl::Status Read(void* to, const void* from, int64_t bytes) override {
-    return gpu_.Read(to, from, bytes, stream_.get());
+    GRAFT_ASSIGN_OR_RETURN(const StreamHandle stream, queue_.Next());
+    return gpu_.Read(to, from, bytes, stream);
   }
   absl::Status Copy(void* to, const void* from, int64_t bytes) override {
-    return gpu_.Copy(to, from, bytes, stream_.get());
+    GRAFT_ASSIGN_OR_RETURN(const StreamHandle stream, queue_.Next());
+    return gpu_.Copy(to, from, bytes, stream);
   }
   absl::Status Zero(void* to, int64_t bytes) override {
-    return gpu_.Fill(to, 0, bytes, stream_.get());
+    GRAFT_ASSIGN_OR_RETURN(const StreamHandle stream, queue_.Next());
+    return gpu_.Fill(to, 0, bytes, stream);
   }
 
-  void* queue() const override { return stream_.get(); }
+  void* queue() const override { return stream(); }
+
+  absl::Status OnStream(Stream stream,
+                        absl::FunctionRef<absl::Status()> work) override {
+    return queue_.Lend(Resolve(stream), work);
+  }
+  bool is_captured() const override { return queue_.is_captured(); }
 
   absl::StatusOr<std::unique_ptr<Marker>> NewMarker() override {
     return cuda::NewMarker(gpu_, stream());
@@ -123,16 +136,27 @@ class CudaDevice : public Device {
 
   Gpu& gpu() const { return gpu_; }
   Cudnn* cudnn() const { return &cudnn_; }
-  StreamHandle stream() const { return stream_.get(); }
+  StreamHandle stream() const { return queue_.own(); }
+  Queue& order() { return queue_; }
 
  private:
   StreamHandle Resolve(Stream stream) const {
-    return stream ? static_cast<StreamHandle>(*stream) : stream_.get();
+    return stream ? static_cast<StreamHandle>(*stream) : queue_.own();
   }
 
   absl::StatusOr<Buffer> Upload(const Tensor& tensor) {
+    const Tensor::Residence* place = tensor.residence();
+    void* const resident = place != nullptr && place->gpu == info().ordinal
+                               ? place->address
+                               : nullptr;
+    if (resident != nullptr &&
+        reinterpret_cast<uintptr_t>(resident) % kBoundAlignment == 0)
+      return Buffer(std::make_shared<Tensor>(tensor), resident);
     GRAFT_ASSIGN_OR_RETURN(Buffer copy, gpu_.Allocate(tensor.byte_size()));
-    GRAFT_RETURN_IF_ERROR(Write(copy.get(), tensor.data(), tensor.byte_size()));
+    GRAFT_RETURN_IF_ERROR(
+        resident != nullptr
+            ? Copy(copy.get(), resident, tensor.byte_size())
+            : Write(copy.get(), tensor.data(), tensor.byte_size()));
     return copy;
   }
 
@@ -141,7 +165,7 @@ class CudaDevice : public Device {
   absl::StatusOr<Buffer> Remembered(const Tensor& tensor, int64_t column,
                                     Make make) {
     std::weak_ptr<void>& known =
-        shared_[{tensor.data(), tensor.dtype(), tensor.size(), column}];
+        shared_[{tensor.identity(), tensor.dtype(), tensor.size(), column}];
     if (Buffer buffer = known.lock()) return buffer;
     GRAFT_ASSIGN_OR_RETURN(const Buffer copy, make());
     // Holding the tensor keeps its address from standing for other data.
@@ -152,7 +176,7 @@ class CudaDevice : public Device {
   }
 
   Gpu& gpu_;
-  std::shared_ptr<CUstream_st> stream_;
+  Queue queue_;
   std::map<std::tuple<const void*, DType, int64_t, int64_t>,
            std::weak_ptr<void>>
       shared_;
@@ -163,7 +187,8 @@ class CudaDevice : public Device {
 };
 
 // A program with a live symbol is recorded once. The recording ends by
-// advancing the symbol on the device, so the next launch is only a replay.
+// advancing the symbol on the device, so the next launch is only a replay. On a
+// caller's stream, any other is recorded when its sizes and addresses recur.
 class CudaExecutable : public Executable {
  public:
   CudaExecutable(CudaDevice& device, const Program& program,
@@ -212,11 +237,23 @@ class CudaExecutable : public Executable {
   absl::Status Launch(const SymbolValues& sizes) override {
     const Gpu::Scope scope(device_.gpu());
     GRAFT_ASSIGN_OR_RETURN(std::vector<Int64> values, SendSizes(sizes));
-    GRAFT_RETURN_IF_ERROR(replayable_ ? Replay(sizes, values)
-                                      : LaunchInstructions(sizes));
+    const Queue& queue = device_.order();
+    const bool replays =
+        !queue.is_captured() &&
+        (program_.live
+             ? replayable_
+             : queue.is_lent() && launchers_.size() >= kFewestToReplay);
+    GRAFT_RETURN_IF_ERROR(replays ? Replay(sizes, values)
+                                  : LaunchInstructions(sizes));
     if (live_step_ != 0) values[live_position_] += live_step_;
-    on_device_ = std::move(values);
+    // The caller's replays write the sizes too, at times that are not known.
+    was_captured_ = was_captured_ || queue.is_captured();
+    if (!was_captured_) on_device_ = std::move(values);
     return absl::OkStatus();
+  }
+
+  void Rebind(int buffer, void* address) override {
+    buffers_[buffer] = address;
   }
 
   absl::Status Wait() override {
@@ -258,12 +295,31 @@ class CudaExecutable : public Executable {
 
  private:
   static constexpr int kProfileRuns = 3;
+  // Fewer launches are quicker one by one.
+  static constexpr size_t kFewestToReplay = 4;
+  // A caller's allocator hands out a few addresses in turn.
+  static constexpr size_t kMostRecordings = 8;
+
+  struct Occasion {
+    std::vector<Int64> sizes;
+    std::vector<void*> buffers;
+    Recording recording;  // Null if it has come only once.
+  };
 
   absl::StatusOr<std::vector<Int64>> SendSizes(const SymbolValues& sizes) {
+    GRAFT_ASSIGN_OR_RETURN(context_.stream, device_.order().Next());
     std::vector<Int64> values;
     for (const auto& [name, range] : program_.symbols)
       values.push_back(sizes.at(name));
-    if (values != std::exchange(on_device_, {})) {
+    if (device_.is_captured()) {
+      // A size fits the low word.
+      for (size_t i = 0; i < values.size(); ++i) {
+        GRAFT_RETURN_IF_ERROR(device_.gpu().SetWord(
+            context_.sizes + i, static_cast<uint32_t>(values[i]),
+            context_.stream));
+      }
+      on_device_.clear();
+    } else if (values != std::exchange(on_device_, {})) {
       GRAFT_RETURN_IF_ERROR(
           device_.Write(context_.sizes, values.data(),
                         std::ssize(values) * int64_t{sizeof(Int64)}));
@@ -291,15 +347,28 @@ class CudaExecutable : public Executable {
 
   absl::Status Replay(const SymbolValues& sizes, std::vector<Int64> fixed) {
     if (live_step_ != 0) fixed[live_position_] = 0;
-    if (recording_ == nullptr || fixed != recorded_at_) {
-      GRAFT_ASSIGN_OR_RETURN(recording_,
+    const auto found = std::ranges::find_if(occasions_, [&](const Occasion& o) {
+      return o.sizes == fixed && o.buffers == buffers_;
+    });
+    if (found != occasions_.end()) {
+      occasions_.splice(occasions_.begin(), occasions_, found);
+    } else {
+      if (occasions_.size() == kMostRecordings) occasions_.pop_back();
+      occasions_.push_front({std::move(fixed), buffers_});
+      if (!program_.live) return LaunchInstructions(sizes);
+    }
+    Recording& recording = occasions_.front().recording;
+    // A caller's stream may be one that cannot be captured.
+    const StreamHandle stream = context_.stream;
+    if (recording == nullptr) {
+      context_.stream = device_.stream();
+      GRAFT_ASSIGN_OR_RETURN(recording,
                              device_.gpu().Record(context_.stream, [&] {
                                return LaunchInstructions(sizes);
                              }));
-      recorded_at_ = std::move(fixed);
       ++recordings_;
     }
-    return device_.gpu().Replay(recording_, context_.stream);
+    return device_.gpu().Replay(recording, stream);
   }
 
   CudaDevice& device_;
@@ -317,8 +386,8 @@ class CudaExecutable : public Executable {
   int64_t live_position_ = 0;
   int64_t live_step_ = 0;  // 0 without a live symbol.
   bool replayable_ = false;
-  Recording recording_;
-  std::vector<Int64> recorded_at_;
+  bool was_captured_ = false;
+  std::list<Occasion> occasions_;  // The latest first.
   int64_t recordings_ = 0;
 };
 

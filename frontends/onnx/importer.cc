@@ -190,8 +190,8 @@ class ImportRound {
     return scope.builder.status();
   }
 
-  absl::Status AddInput(const pb::ValueInfoProto& input,
-                        const Shape& shape, Scope& scope) {
+  absl::Status AddInput(const pb::ValueInfoProto& input, const Shape& shape,
+                        Scope& scope) {
     const auto& declared = input.type().tensor_type();
     const absl::StatusOr<DType> dtype = ToDType(declared.elem_type());
     if (!declared.has_shape() || !dtype.ok()) {
@@ -424,7 +424,8 @@ absl::StatusOr<Graph> Settle(const pb::ModelProto& model,
 }
 
 absl::StatusOr<Graph> ImportWith(const pb::ModelProto& model,
-const InputShapes& shapes, TensorReader& tensors, OpaqueWriter* opaque) {
+                                 const InputShapes& shapes,
+                                 TensorReader& tensors, OpaqueWriter* opaque) {
   GRAFT_ASSIGN_OR_RETURN(const Functions functions, Functions::Of(model));
   Presumption presumption;
   absl::StatusOr<Graph> graph =
@@ -438,7 +439,8 @@ const InputShapes& shapes, TensorReader& tensors, OpaqueWriter* opaque) {
 
 absl::StatusOr<Graph> Import(const std::filesystem::path& path,
                              const FileRange& file, InputFiles& files,
-                             const StandIn& stand_in) {
+                             const StandIn& stand_in,
+                             const TensorMap& weights) {
   auto model = std::make_shared<pb::ModelProto>();
   RawData raw;
   if (!ParseModel(file, *model, raw))
@@ -446,7 +448,9 @@ absl::StatusOr<Graph> Import(const std::filesystem::path& path,
   if (!model->has_graph())
     return InvalidArgument("not an ONNX model: it holds no graph");
   TensorReader tensors(path, model, files, std::move(raw), stand_in);
-  const ImportParsed strictly = [](const pb::ModelProto& parsed, const InputShapes& shapes,
+  GRAFT_RETURN_IF_ERROR(tensors.Replace(model->graph(), weights));
+  const ImportParsed strictly = [](const pb::ModelProto& parsed,
+                                   const InputShapes& shapes,
                                    TensorReader& reader) {
     return ImportWith(parsed, shapes, reader, nullptr);
   };
@@ -463,9 +467,10 @@ absl::StatusOr<Graph> Import(const std::filesystem::path& path,
 }  // namespace onnx
 
 absl::StatusOr<Graph> ImportOnnx(const std::filesystem::path& path,
-                                 InputFiles& files, const StandIn& stand_in) {
+                                 InputFiles& files, const StandIn& stand_in,
+                                 const TensorMap& weights) {
   GRAFT_ASSIGN_OR_RETURN(const FileRange file, FileRange::Open(path, files));
-  return In(path.string(), onnx::Import(path, file, files, stand_in));
+  return In(path.string(), onnx::Import(path, file, files, stand_in, weights));
 }
 
 }  // namespace graft

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "graft/ir/support/status.h"
 #include "graft/ir/decoder_names.h"
+#include "graft/ir/support/status.h"
 #include "onnx.pb.h"
 
 namespace graft::onnx {

@@ -74,6 +74,25 @@ int32_t ToElementType(DType dtype) {
   return kElementTypes[static_cast<size_t>(dtype)];
 }
 
+absl::Status TensorReader::Replace(const pb::GraphProto& graph,
+                                   TensorMap weights) {
+  for (const pb::TensorProto& proto : graph.initializer()) {
+    const auto given = weights.extract(proto.name());
+    if (given.empty()) continue;
+    GRAFT_ASSIGN_OR_RETURN(const DType dtype, ToDType(proto.data_type()));
+    if (const Type own{dtype, {proto.dims().begin(), proto.dims().end()}};
+        own != given.mapped().type()) {
+      return InvalidArgument("the weight {} is {}, but the model's is {}",
+                             Quote(proto.name()),
+                             given.mapped().type().ToString(), own.ToString());
+    }
+    read_[&proto] = given.mapped();
+  }
+  if (weights.empty()) return absl::OkStatus();
+  return InvalidArgument("the model has no initializer {}",
+                         Quote(weights.begin()->first));
+}
+
 absl::StatusOr<Tensor> TensorReader::Read(const pb::TensorProto& proto) {
   if (const auto found = read_.find(&proto); found != read_.end())
     return found->second;

@@ -14,6 +14,7 @@ namespace graft::onnx {
 namespace pb {
 class AttributeProto;
 class TypeProto;
+class GraphProto;
 }  // namespace pb
 
 absl::StatusOr<DType> ToDType(int64_t onnx_type);
@@ -37,6 +38,8 @@ class TensorReader {
   TensorReader(std::shared_ptr<const void> model, Known known)
       : model_(std::move(model)), read_(std::move(known)) {}
 
+  // Each weight stands in for the initializer of its name.
+  absl::Status Replace(const pb::GraphProto& graph, TensorMap weights);
   absl::StatusOr<Tensor> Read(const pb::TensorProto& proto);
   // For any element type: the raw data or, if there is none, the whole proto.
   absl::StatusOr<Tensor> ReadBytes(const pb::TensorProto& proto);

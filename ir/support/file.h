@@ -7,6 +7,7 @@
 #include <atomic>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -20,6 +21,9 @@ class InputFile {
  public:
   static absl::StatusOr<std::shared_ptr<InputFile>> Open(
       const std::filesystem::path& path);
+  // One that is these bytes, which must outlive what is read of it.
+  static std::shared_ptr<InputFile> InMemory(std::filesystem::path name,
+                                             std::string_view bytes);
   InputFile(const InputFile&) = delete;
   InputFile& operator=(const InputFile&) = delete;
   ~InputFile() { Close(); }
@@ -41,6 +45,7 @@ class InputFile {
   explicit InputFile(std::filesystem::path path) : path_(std::move(path)) {}
 
   std::filesystem::path path_;
+  std::optional<std::string_view> memory_;
   int descriptor_ = -1;
   struct stat opened_ = {};
   mutable std::atomic<int> read_error_ = 0;
@@ -49,6 +54,11 @@ class InputFile {
 // The files that one job reads, however many they are.
 class InputFiles {
  public:
+  InputFiles() = default;
+  // For a job that has this one file in memory, and may open no other.
+  InputFiles(const std::filesystem::path& name, std::string_view bytes)
+      : only_(InputFile::InMemory(name, bytes)) {}
+
   absl::StatusOr<std::shared_ptr<const InputFile>> Open(
       const std::filesystem::path& path);
   absl::Status CheckUnchanged() const;
@@ -63,6 +73,7 @@ class InputFiles {
   }
 
  private:
+  std::shared_ptr<const InputFile> only_;
   std::vector<std::shared_ptr<const InputFile>> files_;
 };
 

@@ -67,7 +67,19 @@ absl::StatusOr<std::shared_ptr<InputFile>> InputFile::Open(
   return file;
 }
 
+std::shared_ptr<InputFile> InputFile::InMemory(std::filesystem::path name,
+                                               std::string_view bytes) {
+  std::shared_ptr<InputFile> file(new InputFile(std::move(name)));
+  file->memory_ = bytes;
+  file->opened_.st_size = std::ssize(bytes);
+  return file;
+}
+
 void InputFile::Read(int64_t offset, std::span<char> to) const {
+  if (memory_) {
+    memory_->copy(to.data(), to.size(), std::min(offset, size()));
+    return;
+  }
   const bool reopens = descriptor_ < 0;
   const int file = reopens ? OpenToRead(path_) : descriptor_;
   const int error = file < 0 ? errno : ReadAll(file, offset, to);
@@ -103,6 +115,12 @@ bool InputFile::IsAt(const std::filesystem::path& path) const {
 
 absl::StatusOr<std::shared_ptr<const InputFile>> InputFiles::Open(
     const std::filesystem::path& path) {
+  if (only_ != nullptr) {
+    if (path == only_->path()) return only_;
+    return InvalidArgument(
+        "a model in memory cannot read {}; give those tensors as weights",
+        path.filename().string());
+  }
   GRAFT_ASSIGN_OR_RETURN(const std::shared_ptr<InputFile> file,
                          InputFile::Open(path));
   if (files_.size() >= kMostOpenFiles) file->Close();

@@ -163,9 +163,8 @@ PhaseOutcome Selector::Decide(const Site& site, const PhaseSizes& phase,
   if (!admission.decision.admitted()) return outcome;
   outcome.fused_us = admission.microseconds;
   const Region& spared = site.overlap ? site.overlap->rest : site.original;
-  outcome.decomposed_us =
-      CostOf(LaunchesOf(spared, phase.typical, options_.fusions),
-             admission.device);
+  outcome.decomposed_us = CostOf(
+      LaunchesOf(spared, phase.typical, options_.fusions), admission.device);
   // A measurement is of all of arm 0.
   if (policy == ArmPolicy::kMeasured && !site.overlap) {
     SelectFastest(problem, request, outcome);

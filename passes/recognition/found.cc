@@ -120,7 +120,9 @@ void SiteMaker::FindOverlaps(std::span<Found* const> sites) const {
   std::map<int, std::string> needed;
   for (const auto& [id, own] : sharers) {
     for (const int user : users_[id]) {
-      const auto copies = [&](const Found* x) { return x->chain.contains(user); };
+      const auto copies = [&](const Found* x) {
+        return x->chain.contains(user);
+      };
       if (needed.contains(user)) {
         needed.try_emplace(id, needed[user]);
       } else if (std::ranges::none_of(own, copies)) {

@@ -1,6 +1,6 @@
-// A site that was matched, and what it has in common with the rest of the graph.
-// Arm 1 never builds the scores. Where something else reads them, or what follows
-// from them, those nodes stay in the graph, and arm 0 has a copy.
+// A site that was matched, and what it has in common with the rest of the
+// graph. Arm 1 never builds the scores. Where something else reads them, or
+// what follows from them, those nodes stay in the graph, and arm 0 has a copy.
 #pragma once
 
 #include <optional>

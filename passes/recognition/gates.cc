@@ -214,7 +214,8 @@ class GateReader {
     int first = path_.product;
     for (const int id : path_.reached) {
       for (const Value operand : p_.region.nodes[id].operands) {
-        if (id != path_.anchor && std::ranges::count(f_.Homes(x), operand, &Element::value) > 0)
+        if (id != path_.anchor &&
+            std::ranges::count(f_.Homes(x), operand, &Element::value) > 0)
           first = std::min(first, id);
       }
     }

@@ -236,7 +236,11 @@ class Recogniser {
         miss = maker_.Make(probe, {probe.arm.ReshapeTo(probe.result, shape)},
                            anchor, found);
       }
-      if (getenv("RD")) fmt::print(stderr, "{} root {}: {} {}\n", Label(region_, anchor), Label(region_, root), miss ? miss->node : "ok", miss ? miss->text : std::to_string(found.outsiders)); // DEBUG
+      if (getenv("RD"))
+        fmt::print(
+            stderr, "{} root {}: {} {}\n", Label(region_, anchor),
+            Label(region_, root), miss ? miss->node : "ok",
+            miss ? miss->text : std::to_string(found.outsiders));  // DEBUG
       return miss ? Outcome{anchor, std::nullopt, *std::move(miss)}
                   : Outcome{anchor, std::move(found)};
     }
@@ -448,8 +452,7 @@ class Recogniser {
       const std::vector<int> anchors =
           outcome.found ? outcome.found->anchors : std::vector{outcome.anchor};
       std::optional<Site> site;
-      if (outcome.found)
-        site = std::move(outcome.found->site);
+      if (outcome.found) site = std::move(outcome.found->site);
       std::vector<std::string> names;
       for (const int id : anchors) names.push_back(Label(region_, id));
       if (site && names.size() > 1) site->names = names;

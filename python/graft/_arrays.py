@@ -79,6 +79,19 @@ def on_host(inputs: Mapping[str, Array]) -> Operands:
     )
 
 
+def settled(weights: Mapping[str, Array]) -> dict[str, Array]:
+    """Dense, and with all work on them done. Only what is not dense is copied."""
+    dense = {
+        name: x.detach().contiguous()
+        if is_torch(x)
+        else np.require(x, np.asarray(x).dtype.newbyteorder("="), "CA")
+        for name, x in weights.items()
+    }
+    for device in {x.device for x in dense.values() if is_torch(x) and x.is_cuda}:
+        sys.modules["torch"].cuda.synchronize(device)
+    return dense
+
+
 def empty(like: Array, shape: Sequence[int], dtype: str | None = None) -> Array:
     """In the framework and on the device of `like`; by default of its type."""
     if is_torch(like):

@@ -59,6 +59,7 @@ class Decoder:
         if isinstance(model, Model):
             with model._lock:
                 self._handle = _native.Decoder(model._handle, options, prompt_chunk)
+            self._weights = model._weights
         else:
             half = _arrays.DLPACK[HALVES[dtype]] if dtype else None
             self._handle = _native.Decoder(encoded(model), half, options, prompt_chunk)

@@ -48,15 +48,33 @@ def encoded(path: Path) -> bytes:
 
 
 class Model:
-    """A graph from a .onnx or .gir file. `dtype` converts it to half precision."""
+    """A graph from a .onnx or .gir file. `dtype` converts it to half precision.
+
+    With `data`, those are the file's bytes, and no file is opened. `weights` then stand
+    in for the initializers of their names. They are used where they lie, on the host or
+    a GPU, and must not change.
+    """
 
     def __init__(
-        self, path: Path, *, dtype: Literal["f16", "bf16"] | None = None
+        self,
+        path: Path,
+        *,
+        dtype: Literal["f16", "bf16"] | None = None,
+        data: bytes | None = None,
+        weights: Mapping[str, Array] | None = None,
     ) -> None:
+        if data is None and weights is not None:
+            raise Error("weights need the model's bytes as data")
         if dtype is not None and dtype not in HALVES:
             raise Error(f"dtype {dtype!r} is not f16 or bf16")
         self._lock = threading.Lock()
-        self._handle = _native.Model(encoded(path))
+        # Sessions and decoders keep these alive too.
+        self._weights = _arrays.settled(weights or {})
+        if data is None:
+            self._handle = _native.Model(encoded(path))
+        else:
+            operands = _arrays.operands(self._weights)
+            self._handle = _native.Model(encoded(path), data, operands)
         if dtype is not None:
             self._handle.convert(*_arrays.DLPACK[HALVES[dtype]])
         self.input_names: list[str] = self._handle.input_names()

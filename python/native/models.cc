@@ -33,6 +33,10 @@ class Options {
   }
 
   const graft_options* get() const { return &options_; }
+  const graft_options* WithNoCopies(bool no_copies) {
+    options_.no_copies = no_copies ? 1 : 0;
+    return &options_;
+  }
 
  private:
   std::vector<graft_bound> bounds_;
@@ -60,6 +64,16 @@ std::vector<std::string> ListNames(NameAt name_at, const T* owner) {
 struct Model {
   explicit Model(const nb::bytes& path)
       : handle(Make(graft_model_load, graft_model_free, path.c_str())) {}
+  Model(const nb::bytes& name, const nb::bytes& bytes, const Operands& operands)
+      : handle(FromMemory(name, bytes, Tensors(operands))) {}
+
+  static Handle<graft_model> FromMemory(const nb::bytes& name,
+                                        const nb::bytes& bytes,
+                                        const Tensors& weights) {
+    return Make(graft_model_load_memory, graft_model_free, name.c_str(),
+                bytes.data(), bytes.size(), weights.names(), weights.data(),
+                weights.size());
+  }
 
   template <auto NameAt>
   std::vector<std::string> Names() const {
@@ -96,9 +110,47 @@ struct Model {
 };
 
 struct Session {
-  Session(const Model& model, const Request& request)
+  Session(const Model& model, const Request& request, bool no_copies)
       : handle(Make(graft_session_create, graft_session_free,
-                    model.handle.get(), Options(request).get())) {}
+                    model.handle.get(),
+                    Options(request).WithNoCopies(no_copies))) {}
+
+  // -1 for the CPU.
+  int Gpu() const {
+    const DLDevice device = graft_session_device(handle.get());
+    return device.device_type == kDLCPU ? -1 : device.device_id;
+  }
+
+  // `allocate` takes an output's number, type code, bits and shape, and gives
+  // an address.
+  void Launch(const Operands& operands, uintptr_t stream, bool asynchronous,
+              nb::handle allocate) const {
+    const Tensors inputs(operands);
+    const graft_session_launch_args args = {
+        .size = sizeof(args),
+        .input_names = inputs.names(),
+        .inputs = inputs.data(),
+        .input_count = inputs.size(),
+        .allocate = Allocate,
+        .context = allocate.ptr(),
+        .stream = reinterpret_cast<void*>(stream),
+        .asynchronous = asynchronous ? 1 : 0};
+    Call(graft_session_launch, handle.get(), &args);
+  }
+
+  static void* Allocate(void* function, size_t output, DLDataType dtype,
+                        const int64_t* shape, int32_t rank) {
+    return Detached::Attached([&]() -> void* {
+      if (PyErr_Occurred() != nullptr) return nullptr;
+      const nb::object address =
+          CallPython(static_cast<PyObject*>(function),
+                     nb::make_tuple(output, dtype.code, dtype.bits,
+                                    std::vector(shape, shape + rank)));
+      return address.is_valid() ? PyLong_AsVoidPtr(address.ptr()) : nullptr;
+    });
+  }
+
+  void Wait() const { Call(graft_session_wait, handle.get()); }
 
   nb::list Run(const Operands& operands,
                const std::vector<std::string>& wanted) const {
@@ -242,6 +294,7 @@ struct Decoder {
 void BindModels(nb::module_& module) {
   nb::class_<Model>(module, "Model")
       .def(nb::init<const nb::bytes&>())
+      .def(nb::init<const nb::bytes&, const nb::bytes&, const Operands&>())
       .def("input_names", &Model::Names<graft_model_input_name>)
       .def("output_names", &Model::Names<graft_model_output_name>)
       .def("save", &Model::Save)
@@ -250,7 +303,10 @@ void BindModels(nb::module_& module) {
       .def("explain", &Model::Explain)
       .def("verify", &Model::Verify);
   nb::class_<Session>(module, "Session")
-      .def(nb::init<const Model&, const Request&>())
+      .def(nb::init<const Model&, const Request&, bool>())
+      .def("gpu", &Session::Gpu)
+      .def("launch", &Session::Launch)
+      .def("wait", &Session::Wait)
       .def("run", &Session::Run);
   nb::class_<Decoder>(module, "Decoder")
       .def(nb::init<const Model&, const Request&, int64_t>())

@@ -93,27 +93,46 @@ absl::StatusOr<Options> ReadOptions(const graft_options* given) {
   GRAFT_ASSIGN_OR_RETURN(options.arm, ReadRequest(known));
   if (known.capacity > 0) options.capacity = known.capacity;
   if (known.prompt_chunk != 0) options.prompt_chunk = known.prompt_chunk;
+  options.no_copies = known.no_copies != 0;
   if (known.batch != 0) options.batch = known.batch;
   GRAFT_ASSIGN_OR_RETURN(options.bounds, ReadBounds(known));
   return options;
+}
+
+absl::Status ForEachInput(
+    const Graph& graph, const char* const* names, const DLTensor* tensors,
+    size_t count,
+    absl::FunctionRef<absl::Status(const Node& parameter, const DLTensor&)>
+        read) {
+  std::set<Value> given;
+  for (size_t i = 0; i < count; ++i) {
+    GRAFT_RETURN_IF_ERROR(
+        NotNull({{"input_names", names}, {"inputs", tensors}}));
+    GRAFT_RETURN_IF_ERROR(NotNull({{"an input's name", names[i]}}));
+    const auto where = [&] { return "input " + Quote(names[i]); };
+    const Value parameter = graph.FindParameter(names[i]);
+    if (!parameter.valid())
+      return InvalidArgument("the model has no {}", where());
+    if (!given.insert(parameter).second)
+      return InvalidArgument("{} is given twice", where());
+    if (const absl::Status status =
+            read(graph.body.node(parameter), tensors[i]);
+        !status.ok())
+      return In(where(), status);
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<TensorMap> ReadInputs(const Graph& graph,
                                      const char* const* names,
                                      const DLTensor* tensors, size_t count) {
   TensorMap inputs;
-  for (size_t i = 0; i < count; ++i) {
-    GRAFT_RETURN_IF_ERROR(
-        NotNull({{"input_names", names}, {"inputs", tensors}}));
-    GRAFT_RETURN_IF_ERROR(NotNull({{"an input's name", names[i]}}));
-    const std::string where = "input " + Quote(names[i]);
-    if (!graph.FindParameter(names[i]).valid())
-      return InvalidArgument("the model has no {}", where);
-    if (inputs.contains(names[i]))
-      return InvalidArgument("{} is given twice", where);
-    GRAFT_ASSIGN_OR_RETURN(inputs[names[i]],
-                           In(where, HostTensorOf(tensors[i])));
-  }
+  GRAFT_RETURN_IF_ERROR(ForEachInput(
+      graph, names, tensors, count,
+      [&](const Node& parameter, const DLTensor& tensor) -> absl::Status {
+        GRAFT_ASSIGN_OR_RETURN(inputs[parameter.name], HostTensorOf(tensor));
+        return absl::OkStatus();
+      }));
   return inputs;
 }
 

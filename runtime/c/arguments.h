@@ -1,6 +1,8 @@
 // Checks what C callers pass, and turns it into the library's own types.
 #pragma once
 
+#include <absl/functional/function_ref.h>
+
 #include <initializer_list>
 #include <string>
 #include <string_view>
@@ -56,11 +58,19 @@ struct Options {
   int64_t batch = 1;
   SymbolRanges bounds;
   std::optional<int64_t> prompt_chunk;
+  bool no_copies = false;
 };
 
 absl::StatusOr<Options> ReadOptions(const graft_options* given);
 // The same, for a session or a decoder, which measure nothing.
 absl::StatusOr<Options> ReadRunOptions(const graft_options* given);
+
+// Calls `read` on each input, having checked the names.
+absl::Status ForEachInput(
+    const Graph& graph, const char* const* names, const DLTensor* tensors,
+    size_t count,
+    absl::FunctionRef<absl::Status(const Node& parameter, const DLTensor&)>
+        read);
 
 // They borrow the caller's memory.
 absl::StatusOr<TensorMap> ReadInputs(const Graph& graph,

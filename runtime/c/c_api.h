@@ -97,10 +97,23 @@ typedef struct {
   // For a decoder: a prompt is fed in parts of this many tokens (512), which
   // bounds its memory.
   int64_t prompt_chunk;
+  // For a session that is only launched: it has no memory for inputs and
+  // outputs, and plans at its first launch.
+  int64_t no_copies;
 } graft_options;
 
 // A .onnx or .gir file.
 graft_status graft_model_load(const char* path, graft_model** model);
+// The bytes of such a file, whose `name` says which. It opens no file. Each
+// weight stands in for the initializer of its name, or for a tensor of a .gir's
+// weights file. It is used where it lies, on the host or dense on a GPU, so it
+// must have been written, and stay as it is while the model or any session or
+// decoder of it lives.
+graft_status graft_model_load_memory(const char* name, const void* bytes,
+                                     size_t size,
+                                     const char* const* weight_names,
+                                     const DLTensor* weights,
+                                     size_t weight_count, graft_model** model);
 // Writes a .gir file, with its large constants in a file beside it.
 graft_status graft_model_save(const graft_model* model, const char* path);
 // Like every graft_*_free, it takes null.
@@ -150,6 +163,38 @@ graft_status graft_session_run(graft_session* session,
                                const char* const* output_names,
                                DLManagedTensorVersioned** outputs,
                                size_t output_count);
+
+// Where the session's work runs.
+DLDevice graft_session_device(const graft_session* session);
+
+typedef struct {
+  size_t size;
+  // Those on the session's device are read where they lie, with any strides.
+  // The others must be in host memory, and are copied.
+  const char* const* input_names;
+  const DLTensor* inputs;
+  size_t input_count;
+  // Gives dense memory on that device for each output of the model, at a
+  // multiple of 16 and apart from the inputs. Null fails the launch, unless the
+  // output is empty.
+  void* (*allocate)(void* context, size_t output, DLDataType dtype,
+                    const int64_t* shape, int32_t rank);
+  void* context;
+  void* stream;  // A cudaStream_t.
+  // A launch waits for the stream only if the model has an index that could be
+  // bad, and not even then with this or in a capture.
+  int64_t asynchronous;
+} graft_session_launch_args;
+
+// As graft_session_run, without copies. On a GPU, a launch whose sizes and
+// addresses have come before is one replay of a CUDA graph. It can be captured
+// once the same shapes and strides have been launched outside a capture; the
+// session must then live as long as the capture is replayed.
+graft_status graft_session_launch(graft_session* session,
+                                  const graft_session_launch_args* args);
+// Waits for the launches, and reports a bad index that one of them, or a replay
+// that has ended, has met.
+graft_status graft_session_wait(graft_session* session);
 
 // Generating
 

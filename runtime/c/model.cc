@@ -4,6 +4,7 @@
 #include "graft/frontends/generation_config.h"
 #include "graft/frontends/model_file.h"
 #include "graft/ir/decoder_names.h"
+#include "graft/ir/support/text.h"
 #include "graft/passes/convert_precision.h"
 #include "graft/runtime/c/arguments.h"
 #include "graft/runtime/c/errors.h"
@@ -14,16 +15,40 @@
 namespace graft::c {
 namespace {
 
+graft_model* NewModel(Graph graph) {
+  std::vector<std::string> names;
+  for (const Value parameter : graph.body.parameters())
+    names.push_back(graph.body.node(parameter).name);
+  return new graft_model{std::move(graph), std::move(names)};
+}
+
 absl::Status Load(const char* path, graft_model** model) {
   GRAFT_RETURN_IF_ERROR(ClearOutput("model", model));
   GRAFT_RETURN_IF_ERROR(NotNull({{"path", path}}));
   GRAFT_ASSIGN_OR_RETURN(Graph graph, LoadModel(path));
-  std::vector<std::string> names;
-  for (const Value parameter : graph.body.parameters())
-    names.push_back(graph.body.node(parameter).name);
-  *model = new graft_model{std::move(graph), std::move(names)};
+  *model = NewModel(std::move(graph));
   if (NeedsEncoder((*model)->graph))
     (*model)->config = FindGenerationConfig(path);
+  return absl::OkStatus();
+}
+
+absl::Status LoadMemory(const char* name, const void* bytes, size_t size,
+                        const char* const* names, const DLTensor* tensors,
+                        size_t count, graft_model** model) {
+  GRAFT_RETURN_IF_ERROR(ClearOutput("model", model));
+  GRAFT_RETURN_IF_ERROR(NotNull({{"name", name}, {"bytes", bytes}}));
+  TensorMap weights;
+  for (size_t i = 0; i < count; ++i) {
+    GRAFT_RETURN_IF_ERROR(
+        NotNull({{"weight_names", names}, {"weights", tensors}}));
+    GRAFT_RETURN_IF_ERROR(NotNull({{"a weight's name", names[i]}}));
+    GRAFT_ASSIGN_OR_RETURN(weights[names[i]], In("weight " + Quote(names[i]),
+                                                 WeightOf(tensors[i])));
+  }
+  GRAFT_ASSIGN_OR_RETURN(
+      Graph graph, LoadModelFromMemory(
+                       name, {static_cast<const char*>(bytes), size}, weights));
+  *model = NewModel(std::move(graph));
   return absl::OkStatus();
 }
 
@@ -100,6 +125,17 @@ using graft::c::Guard;
 
 graft_status graft_model_load(const char* path, graft_model** model) {
   return Guard([&] { return graft::c::Load(path, model); });
+}
+
+graft_status graft_model_load_memory(const char* name, const void* bytes,
+                                     size_t size,
+                                     const char* const* weight_names,
+                                     const DLTensor* weights,
+                                     size_t weight_count, graft_model** model) {
+  return Guard([&] {
+    return graft::c::LoadMemory(name, bytes, size, weight_names, weights,
+                                weight_count, model);
+  });
 }
 
 graft_status graft_model_save(const graft_model* model, const char* path) {

@@ -47,7 +47,9 @@ absl::Status CreateSession(const graft_model* model, const graft_options* given,
   auto session = std::make_unique<graft_session>(
       graft_session{{model->graph,
                      std::move(device),
-                     {.arm = options.arm, .bounds = bounds}}});
+                     {.arm = options.arm,
+                      .bounds = bounds,
+                      .no_copies = options.no_copies}}});
   if (std::ranges::all_of(symbols, [&](const std::string& name) {
         return bounds.contains(name);
       }))
@@ -87,6 +89,54 @@ absl::Status RunSession(graft_session* session, const char* const* input_names,
   return absl::OkStatus();
 }
 
+DLDevice PlaceOf(const DeviceInfo& device) {
+  return {device.backend == Backend::kCpu ? kDLCPU : kDLCUDA, device.ordinal};
+}
+
+absl::Status AddInput(Device& device, const Node& parameter,
+                      const DLTensor& tensor, LaunchArguments& launch) {
+  GRAFT_ASSIGN_OR_RETURN(const Backend backend, BackendOf(tensor.device));
+  GRAFT_ASSIGN_OR_RETURN(TensorRef view, ViewOf(tensor));
+  const DeviceInfo& own = device.info();
+  const bool on_gpu = backend == Backend::kCuda;
+  if (on_gpu &&
+      (own.backend != backend || own.ordinal != tensor.device.device_id))
+    return InvalidArgument("it is on cuda:{}, but the session on {}",
+                           tensor.device.device_id, own.ToString());
+  const DType wanted = parameter.types[0].dtype;
+  const bool converts =
+      view.dtype != wanted && !IsFloat(view.dtype) && !IsFloat(wanted);
+  if (backend == own.backend && !converts) {
+    launch.inputs[parameter.name] = std::move(view);
+    return absl::OkStatus();
+  }
+  GRAFT_ASSIGN_OR_RETURN(
+      launch.host_inputs[parameter.name],
+      on_gpu ? Downloaded(view, device, launch.stream) : HostTensorOf(tensor));
+  return absl::OkStatus();
+}
+
+absl::Status LaunchSession(graft_session* session,
+                           const graft_session_launch_args* given) {
+  GRAFT_RETURN_IF_ERROR(NotNull({{"session", session}, {"args", given}}));
+  GRAFT_ASSIGN_OR_RETURN(const graft_session_launch_args args,
+                         ReadSized("args", given));
+  if (args.allocate == nullptr) return InvalidArgument("args.allocate is null");
+  LaunchArguments launch{.stream = args.stream,
+                         .asynchronous = args.asynchronous != 0};
+  launch.allocate = [&](size_t output, DType dtype, const Extents& shape) {
+    return args.allocate(args.context, output, ToDlpack(dtype), shape.data(),
+                         static_cast<int32_t>(shape.size()));
+  };
+  SessionCache& plans = session->plans;
+  GRAFT_RETURN_IF_ERROR(ForEachInput(
+      plans.model(), args.input_names, args.inputs, args.input_count,
+      [&](const Node& parameter, const DLTensor& tensor) {
+        return AddInput(plans.device(), parameter, tensor, launch);
+      }));
+  return plans.Launch(launch);
+}
+
 }  // namespace
 }  // namespace graft::c
 
@@ -110,5 +160,22 @@ graft_status graft_session_run(graft_session* session,
   return Guard([&] {
     return graft::c::RunSession(session, input_names, inputs, input_count,
                                 output_names, outputs, output_count);
+  });
+}
+
+DLDevice graft_session_device(const graft_session* session) {
+  return session == nullptr ? DLDevice{kDLCPU, 0}
+                            : graft::c::PlaceOf(session->plans.device().info());
+}
+
+graft_status graft_session_launch(graft_session* session,
+                                  const graft_session_launch_args* args) {
+  return Guard([&] { return graft::c::LaunchSession(session, args); });
+}
+
+graft_status graft_session_wait(graft_session* session) {
+  return Guard([&] {
+    GRAFT_RETURN_IF_ERROR(graft::c::NotNull({{"session", session}}));
+    return session->plans.Wait();
   });
 }

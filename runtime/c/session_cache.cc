@@ -10,6 +10,7 @@ namespace {
 // Of one bucket's plan, and of all idle ones. Planning takes little time beside
 // a run that needs more. Only the pages that runs touch cost memory.
 constexpr int64_t kMostSpareBytes = 512 << 20;
+constexpr int64_t kMostIdleGpuBytes = 64 << 20;
 constexpr size_t kMostSessions = 16;
 
 Range Exactly(int64_t size) { return {size, size}; }
@@ -47,21 +48,28 @@ SessionCache::Entry* SessionCache::Find(const Key& key) {
 }
 
 void SessionCache::DropIdle() {
-  if (entries_.size() > kMostSessions) entries_.pop_back();
-  int64_t room =
-      Describe(*device_).backend == Backend::kCpu ? kMostSpareBytes : -1;
-  entries_.remove_if([&](const Entry& entry) {
-    if (&entry == &entries_.front() || !entry.session) return false;
+  int64_t room = Describe(*device_).backend == Backend::kCpu
+                     ? kMostSpareBytes
+                     : kMostIdleGpuBytes;
+  size_t kept = 0;
+  entries_.remove_if([&](Entry& entry) {
+    if (kept++ == 0) return false;
+    if (!entry.session) return kept > kMostSessions;
+    if (entry.session->was_captured()) return false;
     room -= entry.session->planned_bytes();
-    return room < 0;
+    if (room >= 0 && kept <= kMostSessions) return false;
+    unreported_.Update(entry.session->Wait());
+    return true;
   });
 }
 
-absl::StatusOr<Session*> SessionCache::SessionFor(const Key& key) {
+absl::StatusOr<Session*> SessionCache::SessionFor(const Key& key,
+                                                  bool no_copies) {
   if (Entry* entry = Find(key); entry != nullptr && entry->session)
     return &*entry->session;
   SessionOptions options = options_;
   options.bounds = key.bounds;
+  options.no_copies |= no_copies;
   // While the old plans live, the new one finds its weights on the device.
   GRAFT_ASSIGN_OR_RETURN(Session session,
                          Session::Create(*key.graph, device_, options));
@@ -69,23 +77,26 @@ absl::StatusOr<Session*> SessionCache::SessionFor(const Key& key) {
   return &*entries_.front().session;
 }
 
-Session* SessionCache::SessionForBucket(const Key& key) {
+Session* SessionCache::SessionForBucket(const Key& key, bool no_copies) {
   if (Entry* entry = Find(key))
     return entry->session ? &*entry->session : nullptr;
-  const absl::StatusOr<Session*> session = SessionFor(key);
+  const absl::StatusOr<Session*> session = SessionFor(key, no_copies);
   if (!session.ok()) {
     entries_.push_front({key});
   } else if ((*session)->planned_bytes() > kMostSpareBytes) {
     entries_.front().session.reset();
   }
-  return SessionForBucket(key);
+  return SessionForBucket(key, no_copies);
 }
 
 absl::Status SessionCache::PlanNow() {
-  return SessionFor({versions_.shared_model(), options_.bounds}).status();
+  return SessionFor({versions_.shared_model(), options_.bounds}, false)
+      .status();
 }
 
-absl::StatusOr<TensorMap> SessionCache::Run(const TensorMap& inputs) {
+absl::Status SessionCache::WithSessionFor(
+    const TensorMap& inputs, bool no_copies,
+    absl::FunctionRef<absl::Status(Session&)> work) {
   GRAFT_ASSIGN_OR_RETURN(const std::shared_ptr<const Graph> graph,
                          versions_.For(inputs));
   GRAFT_ASSIGN_OR_RETURN(const SymbolValues sizes, BindSizes(*graph, inputs));
@@ -93,17 +104,56 @@ absl::StatusOr<TensorMap> SessionCache::Run(const TensorMap& inputs) {
   const Key bucket = KeyFor(graph, sizes, BucketOf);
   if (Session* session =
           Describe(*device_).backend == Backend::kCpu && bucket != exact
-              ? SessionForBucket(bucket)
+              ? SessionForBucket(bucket, no_copies)
               : nullptr) {
     DropIdle();
     // A graph with control ops plans its stages as it runs.
-    absl::StatusOr<TensorMap> outputs = session->Run(inputs);
-    if (!absl::IsResourceExhausted(outputs.status())) return outputs;
+    absl::Status status = work(*session);
+    if (!absl::IsResourceExhausted(status)) return status;
     entries_.front().session.reset();
   }
-  GRAFT_ASSIGN_OR_RETURN(Session * session, SessionFor(exact));
-  DropIdle();
-  return session->Run(inputs);
+  GRAFT_ASSIGN_OR_RETURN(Session * session, SessionFor(exact, no_copies));
+  absl::Status status = work(*session);
+  // Only now has a session without copies found the weights of the others.
+  if (!session->was_captured()) DropIdle();
+  return status;
+}
+
+absl::StatusOr<TensorMap> SessionCache::Run(const TensorMap& inputs) {
+  absl::StatusOr<TensorMap> outputs;
+  GRAFT_RETURN_IF_ERROR(WithSessionFor(inputs, false, [&](Session& session) {
+    return (outputs = session.Run(inputs)).status();
+  }));
+  return outputs;
+}
+
+absl::Status SessionCache::Launch(const LaunchArguments& arguments) {
+  const auto same = [](const auto& given, const auto& known) {
+    return given.first == known.first && given.second.shape == known.second;
+  };
+  if (!entries_.empty() && arguments.host_inputs.empty()) {
+    if (Entry& last = entries_.front();
+        last.session && last.shapes &&
+        std::ranges::equal(arguments.inputs, *last.shapes, same))
+      return last.session->Launch(arguments);
+  }
+  GRAFT_RETURN_IF_ERROR(WithSessionFor(
+      arguments.Outlines(), true,
+      [&](Session& session) { return session.Launch(arguments); }));
+  auto& shapes = entries_.front().shapes;
+  shapes.reset();
+  if (!arguments.host_inputs.empty()) return absl::OkStatus();
+  auto& known = shapes.emplace();
+  for (const auto& [name, tensor] : arguments.inputs)
+    known[name] = tensor.shape;
+  return absl::OkStatus();
+}
+
+absl::Status SessionCache::Wait() {
+  for (Entry& entry : entries_) {
+    if (entry.session) unreported_.Update(entry.session->Wait());
+  }
+  return std::exchange(unreported_, absl::OkStatus());
 }
 
 }  // namespace graft::c

@@ -11,7 +11,7 @@
 namespace graft::c {
 
 // On the CPU a session serves a bucket of sizes, and several are kept. On a GPU
-// the best kernels depend on the very sizes, and only the latest is kept. The
+// the best kernels depend on the very sizes, and only small ones are kept. The
 // inputs alone decide which session runs, so the bits do not depend on history.
 class SessionCache {
  public:
@@ -24,6 +24,9 @@ class SessionCache {
   // For a model whose sizes all have bounds.
   absl::Status PlanNow();
   absl::StatusOr<TensorMap> Run(const TensorMap& inputs);
+  absl::Status Launch(const LaunchArguments& arguments);
+  absl::Status Wait();
+  Device& device() const { return *device_; }
 
  private:
   struct Key {
@@ -36,19 +39,24 @@ class SessionCache {
   struct Entry {
     Key key;
     std::optional<Session> session;  // None for a bucket that was given up.
+    // Those of its last launch, if it had no input to copy.
+    std::optional<std::map<std::string, Extents>> shapes;
   };
 
   Key KeyFor(std::shared_ptr<const Graph> graph, const SymbolValues& sizes,
              Range (*range_of)(int64_t)) const;
   // These leave the entry first.
   Entry* Find(const Key& key);
-  absl::StatusOr<Session*> SessionFor(const Key& key);
-  Session* SessionForBucket(const Key& key);
+  absl::StatusOr<Session*> SessionFor(const Key& key, bool no_copies);
+  Session* SessionForBucket(const Key& key, bool no_copies);
+  absl::Status WithSessionFor(const TensorMap& inputs, bool no_copies,
+                              absl::FunctionRef<absl::Status(Session&)> work);
   void DropIdle();
 
   Stretcher versions_;
   std::shared_ptr<Device> device_;
   SessionOptions options_;
+  absl::Status unreported_;   // A fault of a session that has been dropped.
   std::list<Entry> entries_;  // The latest first.
 };
 

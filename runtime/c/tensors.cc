@@ -1,11 +1,15 @@
 #include "graft/runtime/c/tensors.h"
 
 #include <cstring>
+#include <map>
+#include <mutex>
 #include <optional>
+#include <stdexcept>
 
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 #include "graft/lowering/memory_plan.h"
+#include "graft/runtime/devices.h"
 
 namespace graft::c {
 namespace {
@@ -18,21 +22,6 @@ DLDataTypeCode CodeOf(DType dtype) {
   if (dtype == DType::kBool) return kDLBool;
   if (dtype == DType::kF8E4M3) return kDLFloat8_e4m3fn;
   return dtype == DType::kBF16 ? kDLBfloat : kDLFloat;
-}
-
-DLDataType ToDlpack(DType dtype) {
-  return {static_cast<uint8_t>(CodeOf(dtype)),
-          static_cast<uint8_t>(8 * SizeOf(dtype)), 1};
-}
-
-// The strides of axes of extent 1 mean nothing.
-bool IsDense(const TensorRef& tensor) {
-  int64_t expected = 1;
-  for (int axis = tensor.rank(); axis-- > 0; expected *= tensor.shape[axis]) {
-    if (tensor.shape[axis] != 1 && tensor.strides[axis] != expected)
-      return false;
-  }
-  return true;
 }
 
 Tensor Gathered(const TensorRef& view) {
@@ -50,7 +39,29 @@ Tensor Gathered(const TensorRef& view) {
   return dense;
 }
 
+std::mutex& ReaderMutex() {
+  static std::mutex mutex;
+  return mutex;
+}
+
+// One device reads all the weights of a GPU.
+absl::StatusOr<std::shared_ptr<Device>> ReaderOf(int gpu) {
+  static std::map<int, std::weak_ptr<Device>> readers;
+  const std::scoped_lock lock(ReaderMutex());
+  std::shared_ptr<Device> reader = readers[gpu].lock();
+  if (reader == nullptr) {
+    GRAFT_ASSIGN_OR_RETURN(reader, OpenDevice(fmt::format("cuda:{}", gpu)));
+    readers[gpu] = reader;
+  }
+  return reader;
+}
+
 }  // namespace
+
+DLDataType ToDlpack(DType dtype) {
+  return {static_cast<uint8_t>(CodeOf(dtype)),
+          static_cast<uint8_t>(8 * SizeOf(dtype)), 1};
+}
 
 absl::StatusOr<DType> FromDlpack(DLDataType dtype) {
   for (size_t i = 0; i < kDTypeTraits.size(); ++i) {
@@ -112,11 +123,60 @@ absl::StatusOr<Tensor> HostTensorOf(const DLTensor& tensor) {
   const int64_t bytes = view.size() * SizeOf(view.dtype);
   if (bytes > kMaxBufferBytes)
     return ResourceExhausted("{} is too large", view.type().ToString());
-  if (bytes == 0 || !IsDense(view)) return Gathered(view);
+  if (bytes == 0 || !view.is_dense()) return Gathered(view);
   return Tensor::FromBytes(
       view.dtype, view.shape,
       {static_cast<const char*>(view.data), static_cast<size_t>(bytes)},
       nullptr);
+}
+
+absl::StatusOr<Tensor> Downloaded(const TensorRef& tensor, Device& device,
+                                  Stream stream) {
+  if (tensor.size() == 0) return Tensor(tensor.dtype, tensor.shape);
+  Range reach{0, 0};
+  for (int axis = 0; axis < tensor.rank(); ++axis) {
+    const int64_t span = tensor.strides[axis] * (tensor.shape[axis] - 1);
+    (span < 0 ? reach.min : reach.max) += span;
+  }
+  Tensor all(tensor.dtype, {reach.max - reach.min + 1});
+  GRAFT_RETURN_IF_ERROR(device.OnStream(stream, [&] {
+    return device.is_captured()
+               ? InvalidArgument("a capture cannot convert it from {}",
+                                 Name(tensor.dtype))
+               : device.Read(all.mutable_data(), tensor.At(reach.min),
+                             all.byte_size());
+  }));
+  TensorRef copy = tensor;
+  copy.data = TensorRef{all.mutable_data(), tensor.dtype}.At(-reach.min);
+  return Gathered(copy);
+}
+
+absl::StatusOr<Tensor> WeightOf(const DLTensor& tensor,
+                                std::shared_ptr<const void> owner) {
+  GRAFT_ASSIGN_OR_RETURN(const Backend backend, BackendOf(tensor.device));
+  GRAFT_ASSIGN_OR_RETURN(const TensorRef view, ViewOf(tensor));
+  if (view.size() == 0) return Tensor(view.dtype, view.shape);
+  if (backend == Backend::kCpu) {
+    GRAFT_ASSIGN_OR_RETURN(const Tensor host, HostTensorOf(tensor));
+    if (host.data() != view.data) return host;
+    return Tensor::FromBytes(view.dtype, view.shape, host.bytes(),
+                             std::move(owner));
+  }
+  if (!view.is_dense()) return Unimplemented("a weight on a GPU must be dense");
+  GRAFT_ASSIGN_OR_RETURN(const std::shared_ptr<Device> reader,
+                         ReaderOf(tensor.device.device_id));
+  // Passes look at a few small constants, and the CPU or a file at all.
+  const auto fetch = [reader, data = view.data](int64_t offset,
+                                                std::span<char> to) {
+    const std::scoped_lock lock(ReaderMutex());
+    const absl::Status read = reader->Read(
+        to.data(), static_cast<char*>(data) + offset, std::ssize(to));
+    if (!read.ok())
+      throw std::runtime_error("cannot read a weight: " + Message(read));
+  };
+  return Tensor::Resident(
+      view.dtype, view.shape,
+      {tensor.device.device_id, view.data, std::move(owner)}, fetch);
 }
 
 Exported Export(Tensor tensor) {

@@ -3,12 +3,14 @@
 
 #include <memory>
 
+#include "graft/backends/device.h"
 #include "graft/backends/tensor_ref.h"
 #include "graft/c_api.h"
 #include "graft/ir/target.h"
 
 namespace graft::c {
 
+DLDataType ToDlpack(DType dtype);
 absl::StatusOr<DType> FromDlpack(DLDataType dtype);
 
 // Whose kernels can address that memory.
@@ -19,6 +21,16 @@ absl::StatusOr<TensorRef> ViewOf(const DLTensor& tensor);
 
 // Of a tensor in host memory. It borrows the elements if they are dense.
 absl::StatusOr<Tensor> HostTensorOf(const DLTensor& tensor);
+
+// A copy in host memory of a tensor of the device, made in the order of
+// `stream`.
+absl::StatusOr<Tensor> Downloaded(const TensorRef& tensor, Device& device,
+                                  Stream stream);
+
+// A constant that stays where it is, on the host or a GPU, while `owner` lives.
+// One on a GPU is dense, and has been written.
+absl::StatusOr<Tensor> WeightOf(const DLTensor& tensor,
+                                std::shared_ptr<const void> owner = nullptr);
 
 struct CallDeleter {
   void operator()(DLManagedTensorVersioned* tensor) const {

@@ -30,8 +30,7 @@ class MixtureSpeller : Phrases {
       start = start + part.columns.length;
       scores.push_back(Product(q, Turned(part.key)));
     }
-    if (random_.OneIn(3))
-      return Finish(ApartThroughout(parts, scores));
+    if (random_.OneIn(3)) return Finish(ApartThroughout(parts, scores));
     const bool joins_keys = random_.OneIn(5);
     const Value s =
         Prepared(joins_keys ? Product(q, Turned(Joined(parts, &Part::key)))

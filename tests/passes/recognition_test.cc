@@ -70,7 +70,9 @@ TEST(RecognitionTest, ScoresThatOthersReadAreNotCountedAsSpared) {
   const auto estimate = [](const std::string& results) {
     Graph graph =
         ParseGraph(Replaced(Simple(3, kMasked), "return %o", results));
-    return *Must(FuseAttention(graph, WithAnyKernels()))[0].phases[0].decomposed_us;
+    return *Must(FuseAttention(graph, WithAnyKernels()))[0]
+                .phases[0]
+                .decomposed_us;
   };
   double before = estimate("return %o");
   for (const std::string name : {"dots", "s", "p"}) {

@@ -56,7 +56,8 @@ void ExpectEveryRespellingFused(Spell spell, int trials) {
     EXPECT_EQ(remarks.size(), spelling.sites);
     for (const Remark& remark : remarks) {
       EXPECT_TRUE(remark.fused());
-      EXPECT_THAT(remark.description, testing::Not(testing::HasSubstr("anyway")));
+      EXPECT_THAT(remark.description,
+                  testing::Not(testing::HasSubstr("anyway")));
     }
     ExpectProvedForm(spelling, FusedArm(fused));
     EXPECT_TRUE(ArmsAgree(spelling.graph, fused,

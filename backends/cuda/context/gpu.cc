@@ -249,6 +249,11 @@ absl::Status Gpu::Fill(void* to, uint8_t byte, int64_t bytes,
                                bytes, stream);
 }
 
+absl::Status Gpu::SetWord(void* to, uint32_t word, StreamHandle stream) const {
+  const Scope scope(*this);
+  return GRAFT_CU(cuMemsetD32Async, ToDevicePointer(to), word, 1, stream);
+}
+
 absl::Status Gpu::Wait(StreamHandle stream) const {
   const Scope scope(*this);
   return GRAFT_CU(cuStreamSynchronize, stream);

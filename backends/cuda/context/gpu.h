@@ -96,6 +96,8 @@ class Gpu {
                     StreamHandle stream) const;
   absl::Status Fill(void* to, uint8_t byte, int64_t bytes,
                     StreamHandle stream) const;
+  // Unlike a Write, it can be recorded.
+  absl::Status SetWord(void* to, uint32_t word, StreamHandle stream) const;
   absl::Status Wait(StreamHandle stream) const;
 
   // Records what `launches` queues on the stream, without running it.

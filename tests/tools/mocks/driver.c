@@ -146,6 +146,11 @@ int cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes) {
   return kOk;
 }
 
+int cuMemsetD32Async(unsigned* to, unsigned word, size_t count) {
+  for (size_t i = 0; i < count; ++i) to[i] = word;
+  return 0;
+}
+
 int cuMemsetD8Async(void* to, unsigned char byte, size_t bytes) {
   memset(to, byte, bytes);
   return kOk;
