@@ -23,20 +23,39 @@ Range BucketOf(int64_t size) {
   return bucket;
 }
 
+void NoteDivided(const Dim& dim, std::set<std::string>& names) {
+  for (const Dim::Term& term : dim.terms()) {
+    for (const Dim::Atom& atom : term.atoms) {
+      for (const Dim& argument : atom.args) {
+        if (atom.kind == Dim::AtomKind::kFloorDiv)
+          names.merge(argument.Symbols());
+        NoteDivided(argument, names);
+      }
+    }
+  }
+}
+
 }  // namespace
 
 SessionCache::SessionCache(Graph model, std::shared_ptr<Device> device,
                            SessionOptions options)
     : versions_(std::move(model)),
       device_(std::move(device)),
-      options_(std::move(options)) {}
+      options_(std::move(options)) {
+  for (const Node& node : this->model().body.nodes) {
+    for (const Type& type : node.types) {
+      for (const Dim& extent : type.shape) NoteDivided(extent, divided_);
+    }
+  }
+}
 
 SessionCache::Key SessionCache::KeyFor(std::shared_ptr<const Graph> graph,
                                        const SymbolValues& sizes,
                                        Range (*range_of)(int64_t)) const {
   Key key{std::move(graph), options_.bounds};
   for (const auto& [name, size] : sizes)
-    key.bounds.try_emplace(name, range_of(size));
+    key.bounds.try_emplace(
+        name, divided_.contains(name) ? Exactly(size) : range_of(size));
   return key;
 }
 

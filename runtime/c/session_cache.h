@@ -4,6 +4,7 @@
 #include <list>
 #include <memory>
 #include <optional>
+#include <set>
 
 #include "graft/runtime/session.h"
 #include "graft/runtime/stretch.h"
@@ -56,6 +57,9 @@ class SessionCache {
   Stretcher versions_;
   std::shared_ptr<Device> device_;
   SessionOptions options_;
+  // The sizes that the model divides, as a convolution with a stride does. They
+  // have no buckets, whose plans took a tenth to a quarter longer to run.
+  std::set<std::string> divided_;
   absl::Status unreported_;   // A fault of a session that has been dropped.
   std::list<Entry> entries_;  // The latest first.
 };

@@ -72,3 +72,15 @@ def test_an_axis_of_one_stretches_after_the_file_is_gone(tiny_llama, tmp_path, d
     assert graft.verify(model, inputs(2, 5, 1), device="cpu")["passed"]
     with pytest.raises(graft.Error, match=r"position_ids.* has shape \[2,5\]"):
         session.run(inputs(3, 5, 2))
+
+
+def test_a_size_that_is_divided_may_change(tmp_path):
+    path = tmp_path / "halve.gir"
+    path.write_text(
+        "graph(%x: f32[b,n]) {"
+        " %y = slice(%x) {axis=1, length=floordiv(n, 2)} return %y }"
+    )
+    session = graft.Session(path, device="cpu")
+    for shape in [(2, 7), (3, 7), (2, 4), (2, 7)]:
+        x = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+        np.testing.assert_array_equal(session.run({"x": x})["y"], x[:, : shape[1] // 2])
