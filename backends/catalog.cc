@@ -72,6 +72,8 @@ KernelEnvelope Backward(std::string_view name, KernelEnvelope kernel,
                        Feature::kSoftcap,    Feature::kValueDim,
                        Feature::kOffset,     Feature::kDeterministic,
                        Feature::kNoLogSumExp};
+    if (name != kBackwardHopper)
+      kernel.features.insert({Feature::kBias, Feature::kMask});
   }
   kernel.cost = cost;
   return kernel;

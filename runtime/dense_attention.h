@@ -43,7 +43,8 @@ struct LinearArguments {
   LinearAttention options;
 };
 
-// For the gradients of a call with FlashArguments that has no optional input.
+// For the gradients of a call with FlashArguments that has no optional input
+// but a bias or a mask.
 struct BackwardArguments {
   // As that call left them.
   TensorRef query;
@@ -67,6 +68,11 @@ struct BackwardArguments {
   // The same bits on every run. False also admits cuDNN, which makes a plan for
   // each shape.
   bool deterministic = true;
+
+  // Optional, as in the forward call. The bias gets no gradient, and the mask's
+  // fill is -inf.
+  TensorRef bias;
+  TensorRef mask;
 };
 
 // It depends on types, shapes, strides, alignments and options, and may be 0.

@@ -38,6 +38,15 @@ VisibleKey Scored(const Attention& op, int64_t row, double product) {
   return {row, op.softcap * std::tanh(x), op.scale / std::pow(std::cosh(x), 2)};
 }
 
+// What the bias and the mask add to a score.
+double Added(const Attention& op, std::span<const Array> operands,
+             std::initializer_list<int64_t> index) {
+  const Array* bias = op.Find(AttentionInput::kBias, operands);
+  const Array* mask = op.Find(AttentionInput::kMask, operands);
+  if (mask != nullptr && mask->At(index) == 0) return -kInfinity;
+  return bias == nullptr ? 0 : bias->At(index);
+}
+
 void Normalise(std::vector<VisibleKey>& keys) {
   double greatest = -std::numeric_limits<double>::infinity();
   for (const VisibleKey& key : keys) greatest = std::max(greatest, key.score);
@@ -56,7 +65,7 @@ std::vector<Array> AttendBackward(const Attention& op,
   const Array& k = operands[1];
   const Array& v = operands[2];
   std::vector<Array> gradients;
-  for (const Array& operand : operands)
+  for (const Array& operand : operands.first(3))
     gradients.push_back(
         {operand.shape, std::vector<double>(operand.values.size())});
   const int64_t heads = q.shape[1];
@@ -72,10 +81,14 @@ std::vector<Array> AttendBackward(const Attention& op,
         k.shape[2] - queries + row % queries + op.offset.offset();
     std::vector<VisibleKey> keys;
     for (int64_t j = 0; j < k.shape[2]; ++j) {
+      VisibleKey key =
+          Scored(op, first + j, Dot(RowOf(q, row), RowOf(k, first + j)));
+      key.score +=
+          Added(op, operands, {row / queries / heads, head, row % queries, j});
       if ((!op.causal || j <= position) &&
-          (op.window == 0 || j > position - op.window))
-        keys.push_back(
-            Scored(op, first + j, Dot(RowOf(q, row), RowOf(k, first + j))));
+          (op.window == 0 || j > position - op.window) &&
+          key.score != -kInfinity)
+        keys.push_back(key);
     }
     Normalise(keys);
     const std::span<const double> upstream = RowOf(output_gradient, row);

@@ -42,8 +42,8 @@ absl::StatusOr<Array> Attend(const Attention& op,
                              const SymbolValues& sizes = {},
                              Array* log_sum_exp = nullptr);
 
-// The gradients of the query, the key and the value, for an op without optional
-// inputs, a program or a kept prefix.
+// The gradients of the query, the key and the value, for an op with no optional
+// input but a bias or a mask, and without a program or a kept prefix.
 std::vector<Array> AttendBackward(const Attention& op,
                                   std::span<const Array> operands,
                                   const Array& output_gradient);

@@ -111,6 +111,8 @@ def attention_backward(
     scale: float | None = None,
     window: int | None = None,
     softcap: float | None = None,
+    bias: Array | None = None,
+    mask: Array | None = None,
     deterministic: bool = True,
     kernel: str | None = None,
     _run: Runner = queue,
@@ -120,7 +122,7 @@ def attention_backward(
     call(
         _run,
         _native.attention_backward,
-        dict(query=query, key=key, value=value, output=output)
+        dict(query=query, key=key, value=value, output=output, bias=bias, mask=mask)
         | dict(log_sum_exp=log_sum_exp, output_gradient=output_gradient),
         dict(query_gradient=d_query, key_gradient=d_key, value_gradient=d_value),
         kernel,

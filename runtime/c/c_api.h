@@ -308,8 +308,8 @@ typedef struct {
   const char* kernel;
 } graft_backward_args;
 
-// `forward` is as graft_attention left it, and has no bias, mask, sinks or
-// alibi. Its kernel is not read.
+// `forward` is as graft_attention left it, and has no sinks or alibi. Its
+// bias gets no gradient, and its kernel is not read.
 graft_status graft_attention_backward(const graft_attention_args* forward,
                                       const graft_backward_args* args,
                                       void* stream);

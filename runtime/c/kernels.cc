@@ -112,9 +112,8 @@ absl::StatusOr<ReadCall<BackwardArguments>> CallOf(
     const graft_attention_args* forward, const graft_backward_args* args) {
   GRAFT_ASSIGN_OR_RETURN(const auto f, ReadRequired("forward", forward));
   GRAFT_ASSIGN_OR_RETURN(const auto a, ReadRequired("args", args));
-  if (f.bias != nullptr || f.mask != nullptr || f.sinks != nullptr ||
-      f.alibi != nullptr)
-    return Unimplemented("gradients take no bias, mask, sinks or alibi");
+  if (f.sinks != nullptr || f.alibi != nullptr)
+    return Unimplemented("gradients take no sinks or alibi");
   CallTensors t;
   const FlashArguments flash = ReadFlash(f, t);
   BackwardArguments call{
@@ -128,7 +127,9 @@ absl::StatusOr<ReadCall<BackwardArguments>> CallOf(
       .key_gradient = t.View("key_gradient", a.key_gradient),
       .value_gradient = t.View("value_gradient", a.value_gradient),
       .options = flash.options,
-      .deterministic = a.nondeterministic == 0};
+      .deterministic = a.nondeterministic == 0,
+      .bias = flash.bias,
+      .mask = flash.mask};
   call.options.kernel = TextOr(a.kernel);
   GRAFT_ASSIGN_OR_RETURN(Device* const device, t.device());
   return ReadCall<BackwardArguments>{device, std::move(call)};

@@ -53,9 +53,12 @@ Operands<Attention> OperandsOf(const FlashArguments& a) {
 }
 
 Operands<Attention> OperandsOf(const BackwardArguments& a) {
-  Operands<Attention> operands = QueryKeyValue(a);
-  operands.op.inputs.clear();
-  return operands;
+  return OperandsOf(FlashArguments{.query = a.query,
+                                   .key = a.key,
+                                   .value = a.value,
+                                   .bias = a.bias,
+                                   .mask = a.mask,
+                                   .options = a.options});
 }
 
 Operands<LinearAttention> OperandsOf(const LinearArguments& a) {
@@ -161,6 +164,9 @@ absl::StatusOr<CheckedCall> CheckCall(const BackwardArguments& a) {
   if (a.options.empty_row != EmptyRow::kZero)
     return InvalidArgument("empty_row is {}; gradients need {}",
                            Name(a.options.empty_row), Name(EmptyRow::kZero));
+  if (a.mask.present() && a.options.mask_fill != Attention{}.mask_fill)
+    return InvalidArgument("mask_fill is {}; gradients need -inf",
+                           a.options.mask_fill);
   problem.kind = AttentionKind::kBackward;
   if (a.deterministic) problem.features.insert(Feature::kDeterministic);
   if (!a.log_sum_exp.present()) problem.features.insert(Feature::kNoLogSumExp);

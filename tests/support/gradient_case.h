@@ -28,9 +28,19 @@ struct GradientCase {
     upstream = random.Values(dtype, {s.batch, s.heads, s.queries, s.value_dim});
   }
 
+  // The bias comes first.
+  void Add(AttentionInput input, Tensor side) {
+    op.inputs.push_back(input);
+    sides.push_back(std::move(side));
+  }
+
   std::vector<reference::Array> Operands() const {
-    return {reference::Array::From(query), reference::Array::From(key),
-            reference::Array::From(value)};
+    std::vector arrays = {reference::Array::From(query),
+                          reference::Array::From(key),
+                          reference::Array::From(value)};
+    for (const Tensor& side : sides)
+      arrays.push_back(reference::Array::From(side));
+    return arrays;
   }
   std::vector<reference::Array> Expected() const {
     return reference::AttendBackward(op, Operands(),
@@ -48,6 +58,7 @@ struct GradientCase {
   Tensor key;
   Tensor value;
   Tensor upstream;
+  std::vector<Tensor> sides;
 };
 
 // The order of the axes in memory, and the gap after each row.
@@ -92,7 +103,7 @@ class Calls {
       return memory_.Put(tensor, order, gap);
     };
     const Extents& q = c.query.shape();
-    const BackwardArguments a{
+    BackwardArguments a{
         .query = put(c.query),
         .key = put(c.key),
         .value = put(c.value),
@@ -103,9 +114,13 @@ class Calls {
         .key_gradient = put(c.key),
         .value_gradient = put(c.value),
         .options = c.op};
+    for (const Tensor& side : c.sides)
+      (side.dtype() == DType::kBool ? a.mask : a.bias) = put(side);
     const FlashArguments forward{.query = a.query,
                                  .key = a.key,
                                  .value = a.value,
+                                 .bias = a.bias,
+                                 .mask = a.mask,
                                  .output = a.output,
                                  .log_sum_exp = a.log_sum_exp,
                                  .options = c.op};

@@ -4,6 +4,7 @@
 #include "graft/backends/cpu/flash/backward.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "graft/backends/cpu/vector/row_tile.h"
 #include "graft/backends/cpu/vector/tasks.h"
@@ -201,6 +202,31 @@ class Task {
     MultiplyAdd(gradients_, queries.count, values_, nullptr, slopes_);
   }
 
+  void AddBiasAndMask(const Tokens& queries, const Tokens& keys, int row,
+                      float scale) {
+    const auto first = [&](const Strided& side, DType dtype) {
+      return Address(
+          side, dtype,
+          RowOffset(side, request_, queries.head, queries.first + row) +
+              keys.first * side.channel);
+    };
+    alignas(64) std::array<float, kTile> bias = {};
+    alignas(64) std::array<uint8_t, kTile> mask = {};
+    ScoreChange change{.scale = scale, .mask_fill = kHidden};
+    if (const DType dtype = call_.forward.bias_dtype; p_.bias.data != nullptr) {
+      LoadRow(dtype, first(p_.bias, dtype), p_.bias.channel, keys.count,
+              bias.data());
+      change.bias = bias.data();
+    }
+    if (p_.mask.data != nullptr) {
+      const auto* kept =
+          static_cast<const uint8_t*>(first(p_.mask, DType::kBool));
+      for (int i = 0; i < keys.count; ++i) mask[i] = kept[i * p_.mask.channel];
+      change.mask = mask.data();
+    }
+    ChangeScores(change, keys.count, weights_[row]);
+  }
+
   // Turns one row of the two products into weights and into the gradients of
   // the scaled scores, both times `gain`. Returns what Weigh does.
   float Differentiate(const Tokens& queries, const Tokens& keys, int row,
@@ -215,12 +241,15 @@ class Task {
       for (int i = 0; i < kTile; ++i)
         slopes[i] *= 1 - weights[i] / cap * (weights[i] / cap);
     }
+    float scale = cap > 0 ? 1 : p_.scale;
+    if (p_.bias.data != nullptr || p_.mask.data != nullptr)
+      AddBiasAndMask(queries, keys, row, std::exchange(scale, 1));
     const auto [begin, end] = VisibleKeys(p_, request_, queries.first + row);
     const auto within = [&](int key) {
       return std::clamp(key - keys.first, 0, keys.count);
     };
-    const float keep = Weigh(cap > 0 ? 1 : p_.scale, within(begin), within(end),
-                             kTile, weights, state);
+    const float keep =
+        Weigh(scale, within(begin), within(end), kTile, weights, state);
     for (int i = 0; i < kTile; ++i) {
       weights[i] *= gain;
       slopes[i] *= weights[i];

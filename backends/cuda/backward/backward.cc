@@ -195,7 +195,9 @@ BackwardLaunch BackwardLayout::Describe(const BackwardCall& call, Pass pass,
       .splits = keys ? splits_ : 1,
       .summary_pitch = summary_pitch_,
       .summaries = reinterpret_cast<Summaries*>(summaries),
-      .partials = reinterpret_cast<float*>(summaries + summary_bytes_)};
+      .partials = reinterpret_cast<float*>(summaries + summary_bytes_),
+      .bias = p.bias,
+      .mask = p.mask};
   // Keys that no head reads meet no query.
   if (p.group == 0) launch.columns = 0;
   launch.row_tiles = static_cast<int>(CeilDiv(launch.rows, own.block.rows()));

@@ -72,7 +72,7 @@ ConfigText Text(const BackwardConfig& c) {
     return PaddedWidth(c.products, c.widths[pair]);
   };
   ConfigText text;
-  text.AddTypes({{"Element", c.dtype}});
+  text.AddTypes({{"Element", c.dtype}, {"Bias", c.bias.value_or(c.dtype)}});
   text.AddIntegers({{"WarpRows", block.warp_rows},
                     {"BlockRows", block.rows()},
                     {"Threads", block.threads()},
@@ -86,6 +86,8 @@ ConfigText Text(const BackwardConfig& c) {
                  {"HalfProducts", c.half_products()},
                  {"Window", c.window},
                  {"Softcap", c.softcap},
+                 {"Bias", c.bias.has_value()},
+                 {"Mask", c.mask},
                  {"FastTanh", c.fast_tanh},
                  {"FoldsScale", c.folds_scale}});
   text.AddFunction(
@@ -155,6 +157,7 @@ BackwardConfig ChooseBackwardConfig(const attention::BackwardCall& call,
                         .widths = {forward.head_dim, forward.value_dim},
                         .window = p.window > 0,
                         .softcap = p.softcap > 0,
+                        .mask = p.mask.data != nullptr,
                         .fast_tanh = TakesFastTanh(forward)};
   const auto copy_bytes = [&](const std::array<attention::Strided, 2>& two) {
     return std::array{CopyBytes(two[0], config.dtype, config.widths[0]),
@@ -168,7 +171,9 @@ BackwardConfig ChooseBackwardConfig(const attention::BackwardCall& call,
   if (pass == Pass::kQueries)
     config.forward_copy_bytes =
         CopyBytes(p.output, config.dtype, config.widths[1]);
-  config.folds_scale = config.half_products() && CanFoldScale(p);
+  if (p.bias.data != nullptr) config.bias = forward.bias_dtype;
+  config.folds_scale =
+      config.half_products() && CanFoldScale(p) && !config.bias;
   config.block =
       block.value_or(config.hopper() ? HopperBlock(config) : WarpBlock(config));
   Shrink(config, gpu.shared_per_block);

@@ -44,6 +44,8 @@ struct BackwardConfig {
   int gradient_copy_bytes = 0;
   bool window = false;
   bool softcap = false;
+  std::optional<DType> bias;
+  bool mask = false;
   bool fast_tanh = false;
   bool folds_scale = false;
   BackwardBlock block;

@@ -43,7 +43,8 @@ class QuerySums {
   }
 
   void Weigh(const Summaries*, float scale, Scores<Config>& scores) {
-    if constexpr (Config::kHalfProducts) {
+    // A bias can be too large to be multiplied before it is subtracted.
+    if constexpr (Config::kHalfProducts && !Config::kBias) {
       moved_ = softmax_.Weigh(scores, scale, kHeadroom);
     } else {
       softmax_.Absorb(scores);
@@ -158,7 +159,36 @@ class KeySums {
 struct TileCorner {
   int row;
   int column;
+  // Only for a bias or a mask.
+  int batch = 0;
+  int query_head = 0;
 };
+
+template <class Config>
+void AddBiasAndMask(const BackwardLaunch& p, TileCorner corner,
+                    Scores<Config>& scores) {
+#pragma unroll
+  for (int half = 0; half < Scores<Config>::kHalves; ++half) {
+    const int row = min(corner.row + RowInWarp(half), p.rows - 1);
+    scores.ForRow(half, [&](float& score, int group, int place) {
+      const int column =
+          min(corner.column + KeyInTile(group, place), p.columns - 1);
+      const auto offset = [&](const attention::Strided& side) {
+        return corner.batch * side.batch + corner.query_head * side.head +
+               (Config::kOwnsKeys ? column : row) * side.token +
+               (Config::kOwnsKeys ? row : column) * side.channel;
+      };
+      if constexpr (Config::kBias) {
+        score += ToFloat(static_cast<const typename Config::Bias*>(
+            p.bias.data)[offset(p.bias)]);
+      }
+      if constexpr (Config::kMask) {
+        if (static_cast<const Bool8*>(p.mask.data)[offset(p.mask)].bits == 0)
+          score = -Infinity();
+      }
+    });
+  }
+}
 
 // Without a window, queries see keys up to a bound and keys are seen from one
 // on. The Summaries hide the queries beyond the last.
@@ -211,6 +241,8 @@ void Differentiate(const BackwardLaunch& p, TileCorner corner,
     scores.ForEach(
         [&](float& score, int, int) { score = __fmul_rn(score, p.scale); });
   }
+  if constexpr (Config::kBias || Config::kMask)
+    AddBiasAndMask<Config>(p, corner, scores);
   HideOutsideBand<Config>(p, corner, scores);
   sums.Weigh(summaries, Config::kFoldsScale ? p.scale : 1, scores);
   if constexpr (!Config::kSoftcap) centre();

@@ -55,6 +55,8 @@ struct BackwardLaunch {
   Summaries* summaries = nullptr;  // [batch, heads, summary_pitch]
   // With splits: [splits, batch, kv_heads, keys, head dim + value dim].
   float* partials = nullptr;
+  attention::Strided bias;
+  attention::Strided mask;
 };
 
 struct BackwardHopperLaunch {

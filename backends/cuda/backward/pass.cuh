@@ -154,8 +154,10 @@ void BackwardPass(const BackwardLaunch& p) {
       Scores<Config> scores;
       Scores<Config> slopes;
       first.Score(ring.first(), scores);
-      Differentiate<Config>(p, {job.first_row + first_row, cursor.column()},
-                            ring.summaries(), sums, scores, slopes,
+      const TileCorner corner{
+          job.first_row + first_row, cursor.column(), job.batch,
+          Config::kOwnsKeys ? cursor.Head(p, job) : job.head};
+      Differentiate<Config>(p, corner, ring.summaries(), sums, scores, slopes,
                             [&] { second.Score(ring.second(), slopes); });
       sums.Rescale();
       if constexpr (Config::kOwnsKeys)

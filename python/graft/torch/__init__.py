@@ -1,5 +1,9 @@
 """Graft inside PyTorch."""
 
+from . import _transformers
 from ._attention import attention
+from ._sdpa import scaled_dot_product_attention
 
-__all__ = ["attention"]
+__all__ = ["attention", "scaled_dot_product_attention"]
+
+_transformers.register()

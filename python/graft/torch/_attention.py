@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import _kernels
+from .._errors import Error
 
 
 def attention(
@@ -17,6 +18,8 @@ def attention(
     scale: float | None = None,
     window: int | None = None,
     softcap: float | None = None,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
 ) -> Tensor:
     """As `graft.attention`, with gradients for query, key and value.
 
@@ -24,11 +27,13 @@ def attention(
     that differs from `is_causal` of PyTorch's own attention. Under autocast the three
     are cast as they are for that.
     """
-    query, key, value = _autocast(query), _autocast(key), _autocast(value)
-    return _forward(query, key, value, causal, scale, window, softcap)
+    if bias is not None and bias.requires_grad and torch.is_grad_enabled():
+        raise Error("the bias needs a gradient, which no kernel gives", "unsupported")
+    query, key, value = autocast(query), autocast(key), autocast(value)
+    return _forward(query, key, value, bias, mask, None, causal, scale, window, softcap)
 
 
-def _autocast(x: Tensor) -> Tensor:
+def autocast(x: Tensor) -> Tensor:
     kind = x.device.type
     if kind not in ("cpu", "cuda") or not torch.is_autocast_enabled(kind):
         return x
@@ -41,6 +46,9 @@ def _forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    sinks: Tensor | None,
     causal: bool,
     scale: float | None,
     window: int | None,
@@ -51,6 +59,9 @@ def _forward(
             query,
             key,
             value,
+            bias=bias,
+            mask=mask,
+            sinks=sinks,
             causal=causal,
             scale=scale,
             window=window,
@@ -64,6 +75,8 @@ def _backward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    bias: Tensor | None,
+    mask: Tensor | None,
     output: Tensor,
     causal: bool,
     scale: float | None,
@@ -73,6 +86,8 @@ def _backward(
     with torch.no_grad():
         return _kernels.attention_backward(
             *(gradient, query, key, value, output),
+            bias=bias,
+            mask=mask,
             causal=causal,
             scale=scale,
             window=window,
@@ -91,13 +106,16 @@ def _backward_shapes(_gradient: Tensor, *rest: Any) -> tuple[Tensor, ...]:
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:3], output)
-    ctx.options = inputs[3:]
+    ctx.save_for_backward(*inputs[:5], output)
+    ctx.has_sinks = inputs[5] is not None
+    ctx.options = inputs[6:]
 
 
 def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    if ctx.has_sinks:
+        raise Error("the gradients take no sinks", "unsupported")
     gradients = _backward(gradient, *ctx.saved_tensors, *ctx.options)
-    return *gradients, *(None for _ in ctx.options)
+    return *gradients, None, None, None, *(None for _ in ctx.options)
 
 
 _forward.register_autograd(_differentiate, setup_context=_remember)

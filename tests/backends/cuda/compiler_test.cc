@@ -41,12 +41,17 @@ AttentionCase PlainCase(DType dtype, int64_t group, int64_t queries,
 // For `tokens` causal tokens of 16 heads, by the kernel that the gate picks
 // unless the options name one.
 cuda::Launches BackwardPlanFor(int sm, DType dtype, int64_t tokens,
-                               int64_t width, Attention options = {}) {
+                               int64_t width, Attention options = {},
+                               bool masked = false) {
   alignas(16) std::array<char, 16> memory = {};
   const TensorRef x = TensorRef::Dense(&memory, dtype, {1, 16, tokens, width});
   options.causal = true;
-  CheckedCall checked =
-      Must(CheckCall(BackwardArguments{x, x, x, x, {}, x, x, x, x, options}));
+  BackwardArguments arguments{x, x, x, x, {}, x, x, x, x, options};
+  if (masked) {
+    arguments.bias = TensorRef::Dense(&memory, dtype, {1, 16, tokens, tokens});
+    arguments.mask = TensorRef::Dense(&memory, DType::kBool, {1, 1, 1, tokens});
+  }
+  CheckedCall checked = Must(CheckCall(arguments));
   return Must(
       PlanFirstCandidate(checked, TypicalGpu(sm), [&](const KernelCall& call) {
         return cuda::PlanLaunches(call, TypicalGpu(sm));
@@ -246,6 +251,14 @@ TEST_P(CompileTest, BackwardKernelsHardlySpill) {
               most_bytes[i])
         << logs[i];
   }
+}
+
+TEST_P(CompileTest, BackwardKernelsTakeABiasAndAMask) {
+  if (GetParam() != 90) GTEST_SKIP() << "one architecture is enough";
+  const cuda::Launches plan =
+      BackwardPlanFor(90, DType::kBF16, 512, 64, {}, true);
+  EXPECT_EQ(plan.kernel, kBackwardMma);
+  EXPECT_EQ(CompileAll(plan.sources).size(), 3);
 }
 
 TEST_P(CompileTest, BackwardBlocksFitAndTheirWorkspaceIsLinear) {

@@ -136,7 +136,7 @@ TEST_P(CKernelTest, TheDefaultScaleAndTheGradientsAreThoseOfTheCppCalls) {
 
   forward.sinks = t.Put(Tensor(DType::kF32, {4}));
   EXPECT_C_ERROR(graft_attention_backward(&forward, &backward, t.stream()),
-                 GRAFT_UNSUPPORTED, "no bias, mask, sinks or alibi");
+                 GRAFT_UNSUPPORTED, "no sinks or alibi");
 }
 
 TEST_P(CKernelTest, LinearAttentionUpdatesItsState) {

@@ -56,13 +56,18 @@ TEST(BackwardReferenceTest, AgreesWithFiniteDifferences) {
         Attention{.scale = -0.9, .softcap = 1.5, .causal = true, .window = 3},
         Attention{
             .causal = true, .offset = -3, .head_order = HeadOrder::kTiled}}) {
-    const GradientCase c(DType::kF64, {2, 4, 2, 4, 6, 3, 2}, op);
+    GradientCase c(DType::kF64, {2, 4, 2, 4, 6, 3, 2}, op);
+    if (op.softcap > 0) {
+      c.Add(AttentionInput::kBias, Random(2).Values(DType::kF64, {1, 4, 4, 6}));
+      c.Add(AttentionInput::kMask,
+            Random(3).Values(DType::kBool, {2, 1, 1, 6}));
+    }
     const std::vector<Array> expected = c.Expected();
     const auto loss = [&](size_t operand, size_t element, double step) {
       std::vector<Array> operands = c.Operands();
       operands[operand].values[element] += step;
       const std::vector<double> output =
-          Must(reference::Attend(op, operands)).values;
+          Must(reference::Attend(c.op, operands)).values;
       return std::inner_product(output.begin(), output.end(),
                                 c.upstream.ToDoubles().begin(), 0.0);
     };
@@ -95,6 +100,39 @@ TEST_P(BackwardTest, RandomOptions) {
   const size_t count = as_sm() > 0 ? 6 : on_gpu() ? 16 : 40;
   std::vector<GradientCase> cases;
   while (cases.size() < count) cases.push_back(RandomGradientCase(random));
+  ExpectRightWithCudnn(cases);
+}
+
+TEST_P(BackwardTest, RandomBiasesAndMasks) {
+  Random random(as_sm() + 2);
+  std::vector<GradientCase> cases;
+  for (int i = 0; i < (as_sm() > 0 ? 3 : on_gpu() ? 9 : 24); ++i) {
+    GradientCase& c = cases.emplace_back(RandomGradientCase(random));
+    const auto side = [&](DType dtype) {
+      Extents shape = c.query.shape();
+      for (int64_t& extent : shape) extent = random.OneIn(2) ? 1 : extent;
+      shape[3] = c.key.shape()[2];
+      return random.Values(dtype, shape);
+    };
+    if (i % 3 != 0)
+      c.Add(AttentionInput::kBias,
+            side(random.Pick({DType::kF32, c.query.dtype()})));
+    if (i % 3 != 1) c.Add(AttentionInput::kMask, side(DType::kBool));
+  }
+  ExpectRightWithCudnn(cases);
+}
+
+// Left padding hides whole tiles, and under a causal mask all of some rows.
+TEST_P(BackwardTest, PaddedBatches) {
+  std::vector<GradientCase> cases;
+  for (const double fill : {-kInfinity, -3e38}) {
+    GradientCase& c = cases.emplace_back(
+        DType::kBF16, Sizes{2, 2, 1, 150, 150},
+        Attention{.scale = 0.125, .causal = fill == -kInfinity});
+    Tensor bias(DType::kF32, {2, 1, 1, 150});
+    for (int key = 0; key < 100; ++key) bias.SetDouble(150 + key, fill);
+    c.Add(AttentionInput::kBias, bias);
+  }
   ExpectRightWithCudnn(cases);
 }
 
