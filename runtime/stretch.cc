@@ -64,6 +64,18 @@ bool HasStrayOne(const Graph& graph, const TensorMap& inputs) {
   });
 }
 
+void ListJoined(const Region& region,
+                std::vector<std::pair<Dim, Dim>>& joined) {
+  for (const Node& node : region.nodes) {
+    for (const Region& inner : node.regions) ListJoined(inner, joined);
+    const auto* measure = node.As<Measure>();
+    if (measure == nullptr || measure->size.is_constant()) continue;
+    const auto* size = region.node(node.operands[0]).As<Size>();
+    if (size != nullptr && !size->value.is_constant())
+      joined.emplace_back(measure->size, size->value);
+  }
+}
+
 }  // namespace
 
 Stretcher::Version::Version(Graph made)
@@ -74,13 +86,21 @@ Stretcher::Version::Version(Graph made)
     if (!node.IsControl()) found.CheckNode(graph->body, node);
   }
   checks = found.checks();
+  ListJoined(graph->body, joined);
 }
 
 bool Stretcher::Version::Takes(const TensorMap& inputs) const {
   const absl::StatusOr<SymbolValues> sizes = BindSizes(*graph, inputs);
-  return sizes.ok() && std::ranges::all_of(checks, [&](const SizeCheck& check) {
-           return check.non_negative.Evaluate(*sizes).value_or(0) >= 0;
-         });
+  const auto holds = [&](const SizeCheck& check) {
+    return check.non_negative.Evaluate(*sizes).value_or(0) >= 0;
+  };
+  const auto stretches = [&](const std::pair<Dim, Dim>& pair) {
+    const std::optional<int64_t> a = pair.first.Evaluate(*sizes);
+    const std::optional<int64_t> b = pair.second.Evaluate(*sizes);
+    return a && b && (a == 1) != (b == 1);
+  };
+  return sizes.ok() && std::ranges::all_of(checks, holds) &&
+         std::ranges::none_of(joined, stretches);
 }
 
 Stretcher::Stretcher(Graph model) : model_(std::move(model)) {}

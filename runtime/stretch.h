@@ -34,6 +34,8 @@ class Stretcher {
 
     std::shared_ptr<const Graph> graph;
     std::vector<SizeCheck> checks;
+    // Sizes that a region of a control op takes to be equal.
+    std::vector<std::pair<Dim, Dim>> joined;
   };
 
   // Null if the model makes no sense with these shapes.

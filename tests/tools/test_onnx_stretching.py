@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from driver import assert_matches_reference, floats, ints, make_model, node
-from onnx import helper
+from onnx import TensorProto, helper
 
 ATTENTION = [
     node("Transpose", "k", "kt", perm=[0, 1, 3, 2]),
@@ -92,6 +92,36 @@ def test_a_size_that_works_out_as_one_stretches(graft, start, step):
     ]
     constants = dict(start=ints(start), end=ints(2**62), axis=ints(0), step=ints(step))
     graft.check(make_model(nodes, inputs, constants, {"a": ["n"], "b": ["m"]}), inputs)
+
+
+@pytest.mark.parametrize("one", ["a", "b"])
+@pytest.mark.parametrize("op", ["Loop", "If"])
+def test_an_axis_stretches_within_control_flow(graft, op, one):
+    def region(nodes, *inputs):
+        outputs = [helper.make_empty_tensor_value_info(x.output[0]) for x in nodes]
+        declared = [helper.make_tensor_value_info(*x) for x in inputs]
+        return helper.make_graph(nodes, "region", declared, outputs)
+
+    inputs = {"a": floats(4, 3), "b": -floats(4, 3), one: floats(1, 3)}
+    if op == "Loop":
+        body = region(
+            [node("Identity", "on", "next"), node("Add", "sum,b", "more")],
+            ("i", TensorProto.INT64, []),
+            ("on", TensorProto.BOOL, []),
+            ("sum", TensorProto.FLOAT, None),
+        )
+        control = node("Loop", "steer,,a", body=body)
+        inputs["steer"], times = np.array(3), 3
+    else:
+        then, other = (region([node(name, "a,b", name)]) for name in ("Add", "Mul"))
+        control = node("If", "steer", then_branch=then, else_branch=other)
+        inputs["steer"], times = np.array(True), 1
+    model = make_model([control], inputs, {}, {"a": ["n", 3], "b": ["m", 3]})
+    np.testing.assert_allclose(
+        graft.run(graft.save(model), inputs)["y"],
+        inputs["a"] + times * inputs["b"],
+        atol=1e-5,
+    )
 
 
 def test_only_a_broadcast_stretches(graft):
