@@ -1,5 +1,8 @@
 // ONNX's FlexAttention. Its two graphs work on whole tensors of scores, so it
 // is written out around them, and recognition makes them a score program.
+#include <algorithm>
+#include <cmath>
+
 #include "graft/frontends/onnx/attention_parts.h"
 #include "graft/frontends/onnx/control_ops.h"
 
@@ -30,6 +33,18 @@ Value Repeated(NodeContext& c, Value x, const Dim& heads) {
   return b.ReshapeTo(b.Add(Broadcast{groups}, {c.WithAxis(x, 2)}), shape);
 }
 
+// The scale's power of two comes first, so that f16 products do not overflow.
+Value ScaledProducts(NodeContext& c, AttentionCall& call, DType dtype) {
+  Builder& b = c.builder();
+  const double scale = call.op().scale;
+  const double early = std::ldexp(1, std::clamp(std::ilogb(scale), -8, 0));
+  const Value keys = Repeated(c, call.key(), c.extent(call.query(), 1));
+  const Value products = b.Add(
+      MatMul{},
+      {b.Apply(Fn::kMul, call.query(), early), b.Permute(keys, {0, 1, 3, 2})});
+  return b.Apply(Fn::kMul, b.CastTo(products, dtype), scale / early);
+}
+
 }  // namespace
 
 absl::StatusOr<Items> FlexAttentionOp(NodeContext& c, const Items&,
@@ -51,19 +66,18 @@ absl::StatusOr<Items> FlexAttentionOp(NodeContext& c, const Items&,
   if (!c.Has("score_mod") && !c.Has("prob_mod") &&
       SizeOf(soft) <= SizeOf(AtLeastF32(dtype)))
     return Items{{plain}};
-  const Dim heads = c.extent(call.query(), 1);
-  const Value keys = b.Permute(Repeated(c, call.key(), heads), {0, 1, 3, 2});
-  const Value products =
-      b.Add(MatMul{}, {c.Widened(call.query()), c.Widened(keys)});
   GRAFT_ASSIGN_OR_RETURN(
       const Value scores,
-      Modified(c, subgraphs, "score_mod",
-               b.CastTo(b.Apply(Fn::kMul, products, call.op().scale), soft)));
+      Modified(c, subgraphs, "score_mod", ScaledProducts(c, call, soft)));
   GRAFT_ASSIGN_OR_RETURN(
       const Value weights,
       Modified(c, subgraphs, "prob_mod", b.Add(Softmax{3}, {scores})));
-  const Value values = b.CastTo(Repeated(c, call.value(), heads), soft);
-  return Items{{b.CastTo(b.Add(MatMul{}, {weights, values}), dtype)}};
+  // Half products stay half, for the tensor cores.
+  const DType summed = IsHalf(dtype) && soft != DType::kF64 ? dtype : soft;
+  const Value values = Repeated(c, call.value(), c.extent(call.query(), 1));
+  return Items{{b.CastTo(
+      b.Add(MatMul{}, {b.CastTo(weights, summed), b.CastTo(values, summed)}),
+      dtype)}};
 }
 
 }  // namespace graft::onnx

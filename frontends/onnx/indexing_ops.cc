@@ -312,11 +312,9 @@ Result OneHot(NodeContext& c) {
   Shape shape = c.shape(c.input(0));
   shape.insert(shape.begin() + axis, depth);
   const Value given = c.WithAxis(b.CastTo(c.input(0), DType::kI64), axis);
-  // A negative index counts from the end only since opset 11.
-  const Value end = b.Add(Size{c.opset() < 11 ? 0 : depth});
   const Value index = b.Apply(
-      Fn::kSelect,
-      {b.Apply(Fn::kLt, given, 0), b.Apply(Fn::kAdd, {given, end}), given});
+      Fn::kSelect, {b.Apply(Fn::kLt, given, 0),
+                    b.Apply(Fn::kAdd, {given, b.Add(Size{depth})}), given});
   const Value values = c.Expect(c.input(2), {2}, "values");
   return b.Apply(Fn::kSelect,
                  {b.Apply(Fn::kEq, {index, c.Coordinate(shape, axis)}),

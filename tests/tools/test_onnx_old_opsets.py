@@ -44,7 +44,7 @@ CASES = [
     *case([7], "Gather", X, ints(2, 0), axis=1),
     *case([7], "Max", X, -X),
     *case([9], "MeanVarianceNormalization", IMAGE),
-    *case([9], "OneHot", ints(0, 5, 2), ints(3), floats(2)),
+    *case([9], "OneHot", ints(0, 5, -1), ints(3), floats(2)),
 ]
 
 

@@ -252,8 +252,8 @@ TEST_P(CSessionTest, BadInputsAreNamedAndLeaveItUsable) {
   };
   EXPECT_C_ERROR(changed([](DLTensor& x) { x.device.device_type = kDLCUDA; }),
                  GRAFT_UNSUPPORTED, "input \"x\": it is on a GPU");
-  EXPECT_C_ERROR(changed([](DLTensor& x) { x.dtype.code = kDLUInt; }),
-                 GRAFT_UNSUPPORTED, "DLPack type 1 of 32 bits");
+  EXPECT_C_ERROR(changed([](DLTensor& x) { x.dtype.code = kDLComplex; }),
+                 GRAFT_UNSUPPORTED, "DLPack type 5 of 32 bits");
   EXPECT_C_ERROR(changed([](DLTensor& x) { x.dtype.bits = 16; }),
                  GRAFT_INVALID_ARGUMENT, "is f16, but the model takes f32");
   EXPECT_C_ERROR(changed([](DLTensor& x) { x.data = nullptr; }),
