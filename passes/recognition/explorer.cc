@@ -1,6 +1,7 @@
 #include "graft/passes/recognition/explorer.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numeric>
 
@@ -347,15 +348,18 @@ std::optional<Source> Explorer::Trace(const Element& element, Scales scales,
     if (dtype == wanted || (wanted == DType::kF32 && IsHalf(dtype)))
       stops.emplace_back(at, scale);
   }
-  std::optional<Source> part;
+  // The earliest of those without repeats, and if possible a whole one.
+  const auto rank = [](const Source& source) {
+    return std::pair(std::popcount(source.vars()), !source.cuts.empty());
+  };
+  std::optional<Source> best;
   for (auto stop = stops.rbegin(); stop != stops.rend(); ++stop) {
     std::optional<Source> source = SliceOf(stop->first);
-    if (!source) continue;
+    if (!source || (cuts == Cuts::kRefuse && !source->cuts.empty())) continue;
     source->scale = stop->second;
-    if (source->cuts.empty()) return source;
-    if (!part && cuts == Cuts::kAllow) part = std::move(source);
+    if (!best || rank(*source) < rank(*best)) best = std::move(source);
   }
-  return part;
+  return best;
 }
 
 }  // namespace graft::recognition

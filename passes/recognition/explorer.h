@@ -52,7 +52,7 @@ bool IsProduct(const Node& node);
 const Dim& InnerExtent(const Region& region, const Node& node);
 
 enum class Scales : uint8_t { kStop, kCollect };
-// Whether a slice of a tensor will do where no whole tensor is found.
+// Whether a slice of a tensor will do.
 enum class Cuts : uint8_t { kRefuse, kAllow };
 
 class Explorer {

@@ -28,6 +28,10 @@ class GateReader {
 
   Miss Run() {
     Factors& factors = w_.factors;
+    const auto by_key = [&] {
+      return std::tuple(match_.on_values, match_.on_pairs, match_.pair_mask);
+    };
+    const auto summed = by_key();
     const auto is_shared = [&](Expr mask) {
       return std::ranges::count(w_.shared_masks, mask) > 0;
     };
@@ -47,13 +51,21 @@ class GateReader {
     for (const Expr factor : factors.above) Multiply(factor, Fn::kMul);
     for (const Expr divisor : factors.below) Multiply(divisor, Fn::kDiv);
     Multiply(f_.Number(DType::kF32, factors.gain), Fn::kMul);
+    if (match_.renormaliser && by_key() != summed) {
+      return p_.Stop(Reason::kNormalisation, p_.Origin(*total_),
+                     "the weights have factors or masks that their sum lacks",
+                     "apply those before the sum is taken");
+    }
     return CheckPairFactor();
   }
 
  private:
   const Vars& keys() const { return match_.operands.keys; }
   bool UsesKey(Expr x) const { return (f_[x].vars & SetOf(keys())) != 0; }
-  bool normalises() const { return !w_.denominator.segments.empty(); }
+  // Whether the weights are a softmax of the scores.
+  bool normalises() const {
+    return !w_.denominator.segments.empty() && !match_.renormaliser;
+  }
   Expr WithScore(Expr x) { return w_.product ? Scored(f_, x, *w_.product) : x; }
 
   bool IsNormalised(Expr x) {

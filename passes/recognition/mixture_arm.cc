@@ -34,14 +34,7 @@ class MixtureArm {
     std::vector<Attended> attended(parts.terms.size());
     if (Miss miss = WriteDenominator(parts, attended)) return miss;
     for (size_t i = 0; i < parts.terms.size(); ++i) {
-      const SoftmaxMatch& term = parts.terms[i];
-      if (Miss miss = attended[i].output.valid() ? Miss()
-                                                 : WriteTerm(term, attended[i]))
-        return miss;
-      if (attended[i].log_sum_exp.valid())
-        attended[i].output = Weighed(term, attended[i], Shift::kOwed);
-      attended[i].kept = Both(attended[i].kept, KeptPairs(term, attended[i]));
-      AddToSum(term, attended[i]);
+      if (Miss miss = AddTerm(parts.terms[i], attended[i])) return miss;
     }
     return std::nullopt;
   }
@@ -52,13 +45,16 @@ class MixtureArm {
   // Whether the greatest log-sum-exp is still to be subtracted from a term's.
   enum class Shift : uint8_t { kOwed, kDone };
 
+  // The output of a term's ops and the sum of its weights, both normalised over
+  // all columns.
+  struct Weighted {
+    Value output;
+    Value mass;
+  };
+
   bool IsTrue(Expr x) const { return f_.AsNumber(x) == 1.0; }
   Expr Shown(const SoftmaxMatch& term) {
     return f_.Apply(Fn::kAnd, {term.on_pairs.keep, term.pair_mask});
-  }
-  Value Zero() { return b_.Scalar(wide_, 0); }
-  Value Both(Value x, Value y) {
-    return !x.valid() ? y : !y.valid() ? x : b_.Apply(Fn::kAnd, {x, y});
   }
   Value Where(Value keep, Value x) {
     if (!keep.valid()) return x;
@@ -69,7 +65,7 @@ class MixtureArm {
   std::optional<SoftmaxMatch> AsWhole(const SoftmaxParts& parts) {
     if (parts.terms.size() != 1 || parts.counted.empty() ||
         !parts.spares.empty() || parts.logits.size() > 1 ||
-        !IsTrue(Shown(parts.terms[0])))
+        !IsTrue(Shown(parts.terms[0])) || parts.terms[0].renormaliser)
       return std::nullopt;
     SoftmaxMatch match = parts.terms[0];
     for (const auto& [keys, logit] : parts.logits) {
@@ -158,9 +154,8 @@ class MixtureArm {
     return std::nullopt;
   }
 
-  // A term's output, normalised over all columns instead of its own.
-  Value Weighed(const SoftmaxMatch& term, const Attended& attended,
-                Shift shift) {
+  Weighted Weigh(const SoftmaxMatch& term, const Attended& attended,
+                 Shift shift) {
     const Axes axes =
         ThinOut(result_, row_vars_ | SetOf(Flatten(attended.rows)));
     const auto spread = [&](Value x) {
@@ -179,37 +174,57 @@ class MixtureArm {
       if (!keys.is_constant())
         share = Where(b_.Apply(Fn::kGt, b_.Add(Size{keys}), 0), share);
     }
-    return b_.Apply(Fn::kMul, {b_.CastTo(attended.output, wide_), share});
+    return {b_.Apply(Fn::kMul, {b_.CastTo(attended.output, wide_), share}),
+            share};
   }
 
-  // A term that the denominator does not count.
-  Miss WriteTerm(const SoftmaxMatch& term, Attended& attended) {
+  // The logarithm of a factor joins the scores, but only once they are near
+  // zero: a low fill would absorb it. Negative factors take a second op.
+  Miss WriteReweighed(const SoftmaxMatch& term, Value& kept, Weighted& sum) {
+    const Expr factor = term.on_pairs.factor;
+    std::vector<Expr> addends;
+    if (shift_.valid())
+      addends.push_back(p_.Give(b_.Apply(Fn::kNeg, {shift_}), Only(row_vars_)));
+    for (const Expr part : {factor, f_.Apply(Fn::kNeg, {factor})}) {
+      if (part != factor && f_.Bounds(factor).min >= 0) break;
+      OpRequest request{Results::kBoth, addends};
+      request.addends.push_back(f_.Apply(
+          Fn::kLog, {f_.Apply(Fn::kMax, {part, f_.Number(DType::kF32, 0)})}));
+      Attended attended;
+      if (Miss miss = WriteOp(term, request, attended)) return miss;
+      const Weighted own = Weigh(term, attended, Shift::kDone);
+      kept = attended.kept;
+      sum = part == factor
+                ? own
+                : Weighted{b_.Apply(Fn::kSub, {sum.output, own.output}),
+                           b_.Apply(Fn::kSub, {sum.mass, own.mass})};
+    }
+    return std::nullopt;
+  }
+
+  // `attended` is set if the denominator counts the term.
+  Miss AddTerm(const SoftmaxMatch& term, Attended attended) {
+    Weighted weighted;
+    Miss miss;
     if (!term.has_product()) {
       attended = OfLogits({{}, term.scores});
       attended.output = b_.Scalar(wide_, 1);
-      return std::nullopt;
+    } else if (!IsTrue(term.on_pairs.factor)) {
+      miss = WriteReweighed(term, attended.kept, weighted);
+    } else if (!attended.output.valid()) {
+      miss = WriteOp(term, {Results::kBoth}, attended);
     }
-    const Expr factor = term.on_pairs.factor;
-    if (IsTrue(factor)) return WriteOp(term, {Results::kBoth}, attended);
-    // The logarithm of a factor joins the scores, but only once they are near
-    // zero: a low fill would absorb it. Negative factors take a second op.
-    std::vector<Expr> addends;
-    if (shift_.valid()) {
-      addends.push_back(p_.Give(b_.Apply(Fn::kNeg, {shift_}), Only(row_vars_)));
+    if (miss) return miss;
+    if (attended.output.valid()) weighted = Weigh(term, attended, Shift::kOwed);
+    const Value kept = KeptPairs(term, attended);
+    attended.output = Where(kept, weighted.output);
+    if (const std::optional<Renormaliser>& again = term.renormaliser) {
+      attended.output = b_.Apply(
+          Fn::kDiv,
+          {attended.output,
+           b_.Apply(again->fn, Where(kept, weighted.mass), again->epsilon)});
     }
-    for (const Expr part : {factor, f_.Apply(Fn::kNeg, {factor})}) {
-      if (part != factor && f_.Bounds(factor).min >= 0) break;
-      std::vector<Expr> own = addends;
-      own.push_back(f_.Apply(
-          Fn::kLog, {f_.Apply(Fn::kMax, {part, f_.Number(DType::kF32, 0)})}));
-      Attended side;
-      if (Miss miss = WriteOp(term, {Results::kBoth, own}, side)) return miss;
-      const Value output = Weighed(term, side, Shift::kDone);
-      attended.kept = side.kept;
-      attended.output = part == factor
-                            ? output
-                            : b_.Apply(Fn::kSub, {attended.output, output});
-    }
+    AddToSum(term, attended);
     return std::nullopt;
   }
 

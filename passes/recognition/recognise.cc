@@ -5,6 +5,7 @@
 
 #include "graft/ir/decompose.h"
 #include "graft/ir/support/status.h"
+#include "graft/passes/recognition/distances.h"
 #include "graft/passes/recognition/feature_map.h"
 #include "graft/passes/recognition/found.h"
 #include "graft/passes/recognition/linear.h"
@@ -22,9 +23,6 @@ constexpr size_t kMaxRoots = 12;
 // before it, and any product this near after it.
 constexpr int kNearBefore = 96;
 constexpr int kNearAfter = 12;
-// A product with weights this near after the scores may mix their heads. Any
-// other starts a new layer.
-constexpr int kMixesHeads = 6;
 
 // It may list the softmaxes of the site.
 using Matcher = std::function<Miss(Probe&, std::vector<int>& anchors)>;
@@ -76,9 +74,7 @@ class Recogniser {
         users_(FindUsers(region_)),
         claimed_(region_.nodes.size()),
         features_{FindFeatureMaps(region_, users_),
-                  std::vector<int>(region_.nodes.size())} {
-    MeasureDistances();
-  }
+                  std::vector<int>(region_.nodes.size())} {}
 
   std::vector<Candidate> Run() {
     for (int id = 0; id < std::ssize(region_.nodes); ++id) {
@@ -112,36 +108,6 @@ class Recogniser {
   }
 
  private:
-  void MeasureDistances() {
-    const size_t count = region_.nodes.size();
-    since_product_.assign(count, kMaxNodes);
-    until_product_.assign(count, kMaxNodes);
-    constant_.assign(count, false);
-    for (size_t id = 0; id < count; ++id) {
-      const Node& node = region_.nodes[id];
-      size_t computed = 0;
-      for (const Value operand : node.operands) {
-        since_product_[id] =
-            std::min(since_product_[id], since_product_[operand.node] + 1);
-        computed += constant_[operand.node] ? 0 : 1;
-      }
-      constant_[id] = computed == 0 && !node.Is<Parameter>();
-      if (node.Is<MatMul>()) {
-        int& since = since_product_[id];
-        since = computed == 2          ? 0
-                : since <= kMixesHeads ? kMixesHeads
-                                       : kMaxNodes;
-        until_product_[id] = 0;
-      }
-    }
-    for (size_t id = count; id-- > 0;) {
-      for (const Value operand : region_.nodes[id].operands) {
-        until_product_[operand.node] =
-            std::min(until_product_[operand.node], until_product_[id] + 1);
-      }
-    }
-  }
-
   int DegreeOf(int id) const {
     if (claimed_[id]) return 0;
     if (features_.maps.contains(id)) return 1;
@@ -236,11 +202,6 @@ class Recogniser {
         miss = maker_.Make(probe, {probe.arm.ReshapeTo(probe.result, shape)},
                            anchor, found);
       }
-      if (getenv("RD"))
-        fmt::print(
-            stderr, "{} root {}: {} {}\n", Label(region_, anchor),
-            Label(region_, root), miss ? miss->node : "ok",
-            miss ? miss->text : std::to_string(found.outsiders));  // DEBUG
       return miss ? Outcome{anchor, std::nullopt, *std::move(miss)}
                   : Outcome{anchor, std::move(found)};
     }
@@ -280,17 +241,23 @@ class Recogniser {
       return Moves(node) || combines(node);
     });
     for (const int root : Choose(later, combines, kMaxRoots)) {
+      const bool sums = Sums(region_.nodes[root]);
+      if (sums && !best->found &&
+          best->miss.reason != Reason::kIntermediateEscapes)
+        continue;
       Outcome next = Attempt(name, root, matcher);
-      if ((next.found || Scales(region_.nodes[root])) &&
-          Improve(best, std::move(next)))
-        return;
+      if ((next.found || !sums) && Improve(best, std::move(next))) return;
     }
   }
 
   // Records a site for each product that has one. Products share a site unless
   // one needs the other's result. If there is none, gives the closest miss.
   std::optional<Outcome> FindSites(WeightsPath path,
-                                   const std::vector<int>& products) {
+                                   std::vector<int> products) {
+    // An earlier sum may only normalise the weights of a later product.
+    const auto sums = std::ranges::stable_partition(
+        products, [&](int id) { return region_.nodes[id].Is<MatMul>(); });
+    std::ranges::reverse(sums);
     std::optional<Outcome> closest;
     std::optional<size_t> first;
     for (const int product : products) {
@@ -331,8 +298,8 @@ class Recogniser {
         path.reached, [&](const Node& node) { return IsNonEmptyProduct(node); },
         kMaxRoots);
     const std::optional<Outcome> miss = FindSites(path, products);
-    if (since_product_[anchor] > kNearBefore ||
-        until_product_[anchor] > kNearAfter)
+    if (distances_.since_product[anchor] > kNearBefore ||
+        distances_.until_product[anchor] > kNearAfter)
       return;
     if (region_.nodes[anchor].Is<Softmax>() && products.empty())
       Record(Unreached(anchor, path.reached));
@@ -355,12 +322,13 @@ class Recogniser {
                            })};
     std::vector<int> products = Choose(path.reached, [&](const Node& node) {
       return IsNonEmptyProduct(node) &&
-             std::ranges::none_of(node.operands,
-                                  [&](Value x) { return constant_[x.node]; });
+             std::ranges::none_of(node.operands, [&](Value x) {
+               return distances_.constant[x.node];
+             });
     });
     std::erase_if(products, [&](int id) { return claimed_[id]; });
     const std::optional<Outcome> miss = FindSites(path, products);
-    if (miss && since_product_[anchor] <= kNearAfter &&
+    if (miss && distances_.since_product[anchor] <= kNearAfter &&
         (miss->miss.reason == Reason::kIntermediateEscapes ||
          miss->miss.reason == Reason::kScoreFunction))
       Record(*miss);
@@ -368,7 +336,7 @@ class Recogniser {
 
   Outcome Unreached(int anchor, const std::set<int>& reached) const {
     const int nearest = *std::ranges::min_element(
-        reached, {}, [&](int id) { return until_product_[id]; });
+        reached, {}, [&](int id) { return distances_.until_product[id]; });
     return {anchor,
             std::nullopt,
             {Reason::kNoContraction,
@@ -476,9 +444,7 @@ class Recogniser {
   Features features_;
   int measured_ = 0;
   ConstantInspector constants_;
-  std::vector<int> since_product_;
-  std::vector<int> until_product_;
-  std::vector<bool> constant_;
+  Distances distances_{region_};
   SiteMaker maker_{region_, users_};
   std::vector<Outcome> outcomes_;
   std::set<int> served_;  // The anchors of sites, and their shared nodes.

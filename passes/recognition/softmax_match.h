@@ -13,6 +13,14 @@ namespace graft::recognition {
 struct Gate {
   Expr factor = 0;
   Expr keep = 0;
+
+  bool operator==(const Gate&) const = default;
+};
+
+// fn(the sum of a row's weights, epsilon)
+struct Renormaliser {
+  Fn fn = Fn::kAdd;
+  double epsilon = 0;
 };
 
 // output gate(pair gate(softmax(scores, sink)) * value gate(value)), over keys
@@ -35,6 +43,8 @@ struct SoftmaxMatch {
   Gate on_output;  // nor this on the key.
   Gate on_pairs;
   Expr pair_mask;  // A condition that multiplies the weights, as 1 or 0.
+  // Divides the weights after those two.
+  std::optional<Renormaliser> renormaliser;
 
   // Without a product, a match is one column: `scores` is its logit, and the
   // output gate holds its value.

@@ -23,11 +23,6 @@ struct Column {
   Expr logit = 0;
 };
 
-bool IsSoftmaxRead(const Probe& p, Expr x) {
-  const Node* node = p.ReadNode(x);
-  return node != nullptr && node->Is<Softmax>();
-}
-
 // Of a function like the sigmoid, however it is spelled.
 bool IsSquashed(Formula& f, Expr x) {
   const Interval range = f.Bounds(x);
@@ -36,23 +31,12 @@ bool IsSquashed(Formula& f, Expr x) {
                              [&](Expr at) { return IsExponential(f[at]); });
 }
 
-// What a sum adds up at `place`, if that is one factor under masks.
-std::optional<Factors> OpenSum(Probe& p, Expr sum, const Affine& place) {
-  Factors summed;
-  for (const Element& factor : p.explorer.Open(*p.f.AsElement(sum), place))
-    summed.Include(p.f, p.lifter.Lift(factor));
-  for (const Guard& guard : summed.guards) summed.masks.push_back(guard.keep);
-  if (summed.above.size() != 1 || !summed.below.empty() || summed.gain != 1)
-    return std::nullopt;
-  return summed;
-}
-
-Expr Unshifted(Formula& f, Expr logit, std::optional<Expr> shift) {
-  if (!shift) return logit;
-  const Term& term = f[f.Bare(logit)];
-  return term.Is(Fn::kSub) && f.Bare(term.of[1]) == *shift
-             ? term.of[0]
-             : f.Apply(Fn::kAdd, {logit, f.CastTo(*shift, f[logit].type)});
+// Takes one `x` out of `terms`, if there is one.
+bool Remove(std::vector<Expr>& terms, Expr x) {
+  const auto found = std::ranges::find(terms, x);
+  if (found == terms.end()) return false;
+  terms.erase(found);
+  return true;
 }
 
 // The operands of nested applications of `fn`.
@@ -85,7 +69,7 @@ class WeightsReader {
     Miss miss = IsSoftmaxRead(p_, w_.numerator) ? ReadSoftmax()
                 : f_[w_.numerator].Is(Fn::kExp) ? ReadExponential()
                                                 : ReadSquashed();
-    if (miss) return miss;
+    if (miss || match_.renormaliser) return miss;
     for (const Expr mask : w_.shared_masks)
       match_.scores = f_.Where(mask, match_.scores, -kInfinity);
     return std::nullopt;
@@ -124,13 +108,14 @@ class WeightsReader {
     };
     for (const Dim& start : PossibleStarts()) {
       if (!p_.space.Within(key_ + start, segment.extent)) continue;
-      const std::optional<Factors> summed =
-          OpenSum(p_, segment.read, key_ + start);
-      if (!summed || summed->above[0] != w_.numerator ||
-          !std::ranges::all_of(summed->masks, on_weights))
+      summed_ = OpenSum(p_, segment.read, key_ + start);
+      if (!Remove(summed_.above, w_.numerator) || !summed_.below.empty() ||
+          summed_.gain != 1 ||
+          !std::ranges::all_of(summed_.masks, on_weights) ||
+          (!summed_.above.empty() && !IsSoftmaxRead(p_, w_.numerator)))
         continue;
       w_.start = start;
-      w_.shared_masks = summed->masks;
+      w_.shared_masks = summed_.masks;
       return true;
     }
     return false;
@@ -212,6 +197,30 @@ class WeightsReader {
     return columns;
   }
 
+  // Probabilities that are masked and divided by their new sum are the softmax
+  // of masked scores. Factors or an epsilon make that a step of its own.
+  bool ReadRenormaliser() {
+    if (!surplus_ && summed_.above.empty()) return true;
+    const std::optional<double> epsilon = surplus_ ? f_.AsNumber(*surplus_) : 0;
+    if (!epsilon) return false;
+    match_.renormaliser = {f_[*d_.total].Is(Fn::kMax) ? Fn::kMax : Fn::kAdd,
+                           *epsilon};
+    Gate& gate = match_.on_pairs;
+    for (const Expr x : summed_.above) {
+      if (!Remove(w_.factors.above, x)) return false;
+      gate.factor =
+          f_.Apply(Fn::kMul, {gate.factor, f_.CastTo(x, DType::kF32)});
+    }
+    for (const Expr mask : summed_.masks) {
+      const bool selects =
+          std::ranges::count(summed_.guards, mask, &Guard::keep) > 0 &&
+          std::ranges::count(w_.factors.masks, mask) == 0;
+      Expr& all = selects ? gate.keep : match_.pair_mask;
+      all = f_.Apply(Fn::kAnd, {all, mask});
+    }
+    return true;
+  }
+
   Miss ReadSoftmax() {
     const Node& node = *p_.ReadNode(w_.numerator);
     Element row = *f_.AsElement(w_.numerator);
@@ -224,8 +233,8 @@ class WeightsReader {
           "the softmax is not over the axis that the values are summed over",
           "normalise over the keys");
     }
-    if (d_.total &&
-        (surplus_ || !w_.LeavesOut(p_.space, 0) || extent != length_))
+    if (d_.total && (!w_.LeavesOut(p_.space, 0) || extent != length_ ||
+                     !ReadRenormaliser()))
       return Unnormalised(*d_.total);
     d_.segments = {{f_.Read(row), extent}};
     w_.segment = 0;
@@ -311,11 +320,11 @@ class WeightsReader {
     std::vector<Column> columns;
     for (const Segment& segment : d_.segments) {
       const Affine place = Anywhere(segment);
-      const std::optional<Factors> summed = OpenSum(p_, segment.read, place);
-      if (!summed || !f_[summed->above[0]].Is(Fn::kExp))
-        return Unnormalised(*d_.total);
-      masked_ = masked_ || !summed->masks.empty();
-      columns.push_back({place, f_[summed->above[0]].of[0]});
+      const Factors summed = OpenSum(p_, segment.read, place);
+      const std::optional<Expr> exponent = ExponentOf(f_, summed);
+      if (!exponent) return Unnormalised(*d_.total);
+      masked_ = masked_ || !summed.masks.empty();
+      columns.push_back({place, *exponent});
     }
     const std::vector<Expr> maxima = FindMaxima(columns);
     match_.underflows = !d_.shift;
@@ -354,6 +363,7 @@ class WeightsReader {
   SoftmaxMatch& match_;
   Affine key_ = p_.space.Position(keys());
   Dim length_ = p_.space.Extent(keys());
+  Factors summed_;               // What the own sum has beside the numerator.
   std::optional<Expr> surplus_;  // What the total holds beside the sums.
   bool masked_ = false;          // A sum has masks of its own.
 };
@@ -378,8 +388,7 @@ std::vector<Weights> Readings(Probe& p, const WeightsPath& path,
                                              : 3;
       Weights& reading = ranked.emplace(rank, weights)->second;
       reading.numerator = x;
-      std::vector<Expr>& rest = reading.factors.*side;
-      rest.erase(std::ranges::find(rest, factor));
+      Remove(reading.factors.*side, factor);
     }
   }
   std::vector<Weights> readings;
@@ -418,19 +427,6 @@ Miss ReadWeights(Probe& probe, const WeightsPath& path, Weights& weights) {
       return Interrupted(probe, probe.Origin(x));
   }
   return Interrupted(probe, path.product);
-}
-
-std::optional<Expr> LogitAt(Probe& probe, const Denominator& denominator,
-                            const Segment& segment, const Affine& place) {
-  Formula& f = probe.f;
-  if (IsSoftmaxRead(probe, segment.read))
-    return Unshifted(f, probe.LiftInside(segment.read, place),
-                     denominator.shift);
-  const std::optional<Factors> summed = OpenSum(probe, segment.read, place);
-  if (!summed || !f[summed->above[0]].Is(Fn::kExp)) return std::nullopt;
-  return f.Where(f.All(summed->masks),
-                 Unshifted(f, f[summed->above[0]].of[0], denominator.shift),
-                 -kInfinity);
 }
 
 Decision Interrupted(const Probe& probe, int id) {

@@ -4,28 +4,10 @@
 #include <optional>
 #include <vector>
 
-#include "graft/passes/recognition/factors.h"
+#include "graft/passes/recognition/denominator.h"
 #include "graft/passes/recognition/softmax_match.h"
 
 namespace graft::recognition {
-
-// A softmax op's row, or a sum of exponentials.
-struct Segment {
-  Expr read = 0;
-  Dim extent;
-
-  bool operator==(const Segment&) const = default;
-};
-
-// The columns that a weight is normalised over.
-struct Denominator {
-  std::vector<Segment> segments;  // None if it is not normalised.
-  std::optional<Expr> sink;       // One more column.
-  std::optional<Expr> shift;      // Subtracted from each logit, so it cancels.
-  std::optional<Expr> total;      // The divisor, unless the softmax op has it.
-
-  bool operator==(const Denominator&) const = default;
-};
 
 struct Weights {
   SoftmaxMatch match;
@@ -53,10 +35,6 @@ bool IsNumerator(Probe& probe, const Vars& keys, Expr x);
 
 // Takes numerator and denominator out of the factors, and sets the scores.
 Miss ReadWeights(Probe& probe, const WeightsPath& path, Weights& weights);
-
-// The logit at `place` in a segment, with the masks that its sum has.
-std::optional<Expr> LogitAt(Probe& probe, const Denominator& denominator,
-                            const Segment& segment, const Affine& place);
 
 // Takes the other factors out. If the weights are `alone`, their scores are in
 // no other term's denominator.

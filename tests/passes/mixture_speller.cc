@@ -35,6 +35,8 @@ class MixtureSpeller : Phrases {
     const Value s =
         Prepared(joins_keys ? Product(q, Turned(Joined(parts, &Part::key)))
                             : b_.Add(Concat{3}, scores));
+    // A kept prefix may reach into any part.
+    result_.window = 0;
     const Value p = MaybeMaskedAgain(Probabilities(s));
     if (!joins_keys && random_.OneIn(3))
       return Finish(Product(p, Joined(parts, &Part::value)));
@@ -71,13 +73,12 @@ class MixtureSpeller : Phrases {
 
   Spelling Reweighed() {
     const Value s = Prepared(Product(Query("q"), Turned(PerHead("k", width_))));
+    if (random_.OneIn(5))
+      return Finish(Product(Renormalised(s), PerHead("v", 2)));
     const bool squashes = random_.OneIn(2);
     Value p = squashes ? Sigmoid(s) : Probabilities(s);
     if (!squashes || random_.OneIn(2)) p = MaskedAgain(p);
-    if (random_.OneIn(4)) {
-      result_.linear_memory = result_.causal = false;
-      p = Apply(Fn::kMul, p, Stored("factor", {batch_, 1, queries_, keys_}));
-    }
+    if (random_.OneIn(4)) p = WithFactors(p);
     return Finish(Product(p, PerHead("v", 2)));
   }
 
@@ -149,9 +150,23 @@ class MixtureSpeller : Phrases {
     return Zeroed(p, keep);
   }
 
+  Value WithFactors(Value p) {
+    result_.linear_memory = result_.causal = false;
+    return Apply(Fn::kMul, p, Stored("factor", {batch_, 1, queries_, keys_}));
+  }
+
+  Value Renormalised(Value s) {
+    const Value p = random_.OneIn(3) ? WithFactors(Normalised(s))
+                                     : MaskedAgain(Normalised(s));
+    result_.causal = false;
+    return Divided(
+        p, Apply(random_.Pick({Fn::kAdd, Fn::kMax}), Sum(p, 3), Number(0.125)));
+  }
+
   // No tensor holds a whole row.
   Value ApartThroughout(const std::vector<Part>& parts, std::vector<Value> s) {
     const Value keep = Visible();
+    result_.window = 0;
     result_.linear_memory = true;
     std::vector<Value> maxima;
     for (size_t i = 0; i < s.size(); ++i) {

@@ -205,8 +205,9 @@ TEST(RecognitionTest, NearMissesNameTheirNodeAndARemedy) {
   ExpectMiss(Replaced(written_out, "%p = div(%e, %sum)",
                       "%d = add(%sum, %two) %p = div(%e, %d)"),
              Reason::kNormalisation, "d");
-  ExpectMiss(Replaced(written_out, "max, axis=1", "max, axis=0"),
-             Reason::kIntermediateEscapes, "s");
+  EXPECT_THAT(
+      Fused(Replaced(written_out, "max, axis=1", "max, axis=0")).description,
+      testing::HasSubstr("s is computed anyway, for top"));
 }
 
 TEST(RecognitionTest, WorkBeyondAProgramsLimitsIsDeclined) {

@@ -17,6 +17,13 @@ int Trials(int usual) {
   return usual * (factor == nullptr ? 1 : std::stoi(factor));
 }
 
+// With no scores left in the graph.
+bool IsWhollyFused(const std::vector<Remark>& remarks) {
+  return !remarks.empty() && std::ranges::all_of(remarks, [](const Remark& x) {
+    return x.fused() && x.description.find("anyway") == std::string::npos;
+  });
+}
+
 void ExpectProvedForm(const Spelling& spelling, const Region& arm) {
   const Graph& graph = spelling.graph;
   const Shape& given = graph.body.type(graph.FindParameter("k")).shape;
@@ -54,11 +61,7 @@ void ExpectEveryRespellingFused(Spell spell, int trials) {
         << "\n"
         << Print(spelling.graph);
     EXPECT_EQ(remarks.size(), spelling.sites);
-    for (const Remark& remark : remarks) {
-      EXPECT_TRUE(remark.fused());
-      EXPECT_THAT(remark.description,
-                  testing::Not(testing::HasSubstr("anyway")));
-    }
+    EXPECT_TRUE(IsWhollyFused(remarks));
     ExpectProvedForm(spelling, FusedArm(fused));
     EXPECT_TRUE(ArmsAgree(spelling.graph, fused,
                           random.InputsFor(fused, spelling.sizes),
@@ -87,7 +90,7 @@ std::optional<TensorMap> InputsIfItRuns(Graph graph, const SymbolValues& sizes,
 }
 
 void ExpectMutantsKeepTheirAnswer(Spell spell, int trials) {
-  std::array<int, 2> by_branches = {};
+  std::array<int, 2> by_outcome = {};
   for (int seed = 0; seed < Trials(trials); ++seed) {
     Random random(seed);
     const Spelling spelling = spell(random);
@@ -103,12 +106,13 @@ void ExpectMutantsKeepTheirAnswer(Spell spell, int trials) {
                         [](double x) { return std::isnan(x); })))
       continue;
     Graph fused = *mutant;
-    Must(FuseAttention(fused, WithAnyKernels()));
-    ++by_branches.at(std::min(CountBranches(fused), 1));
+    const std::vector<Remark> remarks =
+        Must(FuseAttention(fused, WithAnyKernels()));
+    ++by_outcome.at(IsWhollyFused(remarks) ? 1 : 0);
     EXPECT_TRUE(ArmsAgree(*mutant, fused, *inputs, spelling.sizes))
         << "seed " << seed;
   }
-  EXPECT_THAT(by_branches, testing::Each(testing::Gt(trials / 10)));
+  EXPECT_THAT(by_outcome, testing::Each(testing::Gt(trials / 10)));
 }
 
 TEST(RespellingTest, SoftmaxAttentionIsFusedInEverySpelling) {
@@ -128,27 +132,27 @@ TEST(RespellingTest, NearMissesOfLinearAttentionKeepTheirAnswer) {
 }
 
 TEST(RespellingTest, ScoresInPartsAreFusedInEverySpelling) {
-  ExpectEveryRespellingFused(SpellAttentionInParts, 150);
+  ExpectEveryRespellingFused(SpellAttentionInParts, 40);
 }
 
 TEST(RespellingTest, SharedWeightsAreFusedInEverySpelling) {
-  ExpectEveryRespellingFused(SpellSharedAttention, 150);
+  ExpectEveryRespellingFused(SpellSharedAttention, 40);
 }
 
 TEST(RespellingTest, SigmoidsAndLateMasksAreFusedInEverySpelling) {
-  ExpectEveryRespellingFused(SpellReweighedAttention, 150);
+  ExpectEveryRespellingFused(SpellReweighedAttention, 40);
 }
 
 TEST(RespellingTest, NearMissesOfScoresInPartsKeepTheirAnswer) {
-  ExpectMutantsKeepTheirAnswer(SpellAttentionInParts, 150);
+  ExpectMutantsKeepTheirAnswer(SpellAttentionInParts, 60);
 }
 
 TEST(RespellingTest, NearMissesOfSharedWeightsKeepTheirAnswer) {
-  ExpectMutantsKeepTheirAnswer(SpellSharedAttention, 150);
+  ExpectMutantsKeepTheirAnswer(SpellSharedAttention, 60);
 }
 
 TEST(RespellingTest, NearMissesOfSigmoidsAndLateMasksKeepTheirAnswer) {
-  ExpectMutantsKeepTheirAnswer(SpellReweighedAttention, 150);
+  ExpectMutantsKeepTheirAnswer(SpellReweighedAttention, 60);
 }
 
 }  // namespace

@@ -167,11 +167,8 @@ def test_fused(graft, case):
         *graft.run_arguments(graft.save(case.model), inputs_of(case)), "--arm", "fused"
     )
     assert compare(graft.outputs(), case) == "passes"
-    gives_scores = "qk_matmul_output" in (v.name for v in case.model.graph.output)
     has_kernel = "_double" not in case.name
-    assert report["fused_sites"] == has_kernel or (
-        gives_scores and "_expanded" in case.name
-    )
+    assert report["fused_sites"] == has_kernel
 
 
 def test_both_forms_of_attention_are_tested():
