@@ -27,7 +27,7 @@ const KnownTensor* FoldingBuilder::Known(Value value) const {
 }
 
 void FoldingBuilder::Assume(Value value, KnownTensor known) {
-  known_.emplace(std::pair(value.node, value.index), std::move(known));
+  known_[std::pair(value.node, value.index)] = std::move(known);
 }
 
 bool FoldingBuilder::Reevaluate(Value value) {

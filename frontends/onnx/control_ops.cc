@@ -100,7 +100,7 @@ class LoopImport {
 
   absl::StatusOr<Sequence> Grown(size_t i,
                                  std::vector<Value>::const_iterator& piece) {
-    const Sequence before = initial_[i].sequence.value_or(Sequence{});
+    Sequence before = initial_[i].sequence.value_or(Sequence{});
     const auto& [any, uneven] = additions_[i];
     if (!any) return before;
     PackedItems added{c_.MoveAxis(*piece++, 0, uneven.value_or(0))};

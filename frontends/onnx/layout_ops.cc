@@ -46,7 +46,7 @@ absl::StatusOr<Dim> CountedRangeLength(NodeContext& c) {
   const Value steps =
       b.Apply(Fn::kDiv, {b.Apply(Fn::kSub, {given(1), given(0)}), given(2)});
   GRAFT_ASSIGN_OR_RETURN(
-      const Dim length,
+      Dim length,
       c.Measure(b.CastTo(b.Apply(Fn::kMax, b.Apply(Fn::kCeil, {steps}), 0),
                          DType::kI64)));
   if (length.offset() > kMaxSymbolValue)

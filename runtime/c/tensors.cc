@@ -157,7 +157,7 @@ absl::StatusOr<Tensor> WeightOf(const DLTensor& tensor,
   GRAFT_ASSIGN_OR_RETURN(const TensorRef view, ViewOf(tensor));
   if (view.size() == 0) return Tensor(view.dtype, view.shape);
   if (backend == Backend::kCpu) {
-    GRAFT_ASSIGN_OR_RETURN(const Tensor host, HostTensorOf(tensor));
+    GRAFT_ASSIGN_OR_RETURN(Tensor host, HostTensorOf(tensor));
     if (host.data() != view.data) return host;
     return Tensor::FromBytes(view.dtype, view.shape, host.bytes(),
                              std::move(owner));

@@ -50,6 +50,7 @@ class Stretch {
     GRAFT_RETURN_IF_ERROR(runner_.Begin(
         table_.rows, table_.prompt, call_.options.sampling, table_.sources));
     std::vector<std::vector<Bar>> bars;
+    bars.reserve(table_.sources.size());
     for (const size_t source : table_.sources)
       bars.push_back(BarsAfter(call_.model.config, call_.fed[source]));
     GRAFT_RETURN_IF_ERROR(runner_.SetBars(std::move(bars)));
