@@ -21,7 +21,8 @@ if(GRAFT_BUILD_RUNTIME)
   set(runtime_targets graft_frontends graft_lowering graft_backends graft_cpu
       graft_reference graft_cuda graft_kernels graft_runtime)
   set(graft_targets graft_library)
-  install(FILES runtime/c/c_api.h DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/graft")
+  install(FILES runtime/c/c_api.h runtime/c/c_builder.h
+          DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/graft")
   install(FILES "${GRAFT_DLPACK_HEADER}" RENAME dlpack.h
           DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/graft")
   install(FILES runtime/compat/flash_attention.h

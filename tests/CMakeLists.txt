@@ -39,8 +39,10 @@ target_link_libraries(runtime_test PRIVATE graft::fuzzing)
 graft_sources(sources runtime/calls)
 graft_test(calls_test runtime ${sources})
 target_link_libraries(calls_test PRIVATE graft::testing_packed)
-graft_test(library_test graft runtime/c/c_api_test.cc runtime/c/c_kernels_test.cc)
-target_link_libraries(library_test PRIVATE graft::testing_packed)
+graft_test(library_test graft runtime/c/builder_test.cc runtime/c/c_api_test.cc
+           runtime/c/c_kernels_test.cc)
+target_link_libraries(library_test PRIVATE graft::testing_packed
+                      nlohmann_json::nlohmann_json)
 if(ENABLE_RAPIDCHECK)
   find_package(rapidcheck REQUIRED)
   target_sources(library_test PRIVATE runtime/c/properties_test.cc)

@@ -5,6 +5,7 @@
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 #include "graft/ir/text.h"
+#include "graft/ir/text/pieces.h"
 #include "graft/ir/text/scanner.h"
 #include "graft/ir/verifier.h"
 
@@ -44,10 +45,16 @@ class Parser {
     }
     in_.Expect("graph");
     graph.body = ReadRegion(graph.result_names, 0);
-    if (!in_.AtEnd()) in_.FailExpecting("the end");
-    GRAFT_RETURN_IF_ERROR(in_.status());
+    GRAFT_RETURN_IF_ERROR(Finish());
     GRAFT_RETURN_IF_ERROR(In(options_.source_name, Verify(graph)));
     return graph;
+  }
+
+  // A text that holds nothing else.
+  template <class T>
+  absl::Status ReadWhole(T& value) {
+    Read(value);
+    return Finish();
   }
 
  private:
@@ -55,6 +62,11 @@ class Parser {
     Builder builder;
     absl::flat_hash_map<std::string, std::vector<Value>> values;
   };
+
+  absl::Status Finish() {
+    if (!in_.AtEnd()) in_.FailExpecting("the end");
+    return in_.status();
+  }
 
   void ReadVersion() {
     if (!in_.Accept("gir")) return;
@@ -123,6 +135,10 @@ class Parser {
       });
       if (!known) in_.FailAt(start, "unknown attribute " + Quote(name));
     });
+  }
+
+  void Read(Op& op) {
+    if (in_.Peek("{")) std::visit([&](auto& held) { Read(held); }, op);
   }
 
   void Read(Tensor& tensor) {
@@ -232,7 +248,7 @@ class Parser {
     std::string unused;
     in_.ReadList("(", ")",
                  [&] { node.operands.push_back(ReadUse(scope, unused)); });
-    if (in_.Peek("{")) std::visit([&](auto& op) { Read(op); }, node.op);
+    Read(node.op);
     std::vector<Type> stated;
     while (in_.Accept(stated.empty() ? ":" : ","))
       stated.push_back(in_.ReadType());
@@ -281,6 +297,19 @@ class Parser {
 absl::StatusOr<Graph> Parse(std::string_view text,
                             const ParseOptions& options) {
   return Parser(text, options).ReadGraph();
+}
+
+absl::StatusOr<Op> ParseOp(std::string_view name, std::string_view attributes) {
+  std::optional<Op> op = OpFromName(name);
+  if (!op) return InvalidArgument("unknown op {}", Quote(name));
+  GRAFT_RETURN_IF_ERROR(Parser(attributes, {"attributes"}).ReadWhole(*op));
+  return *std::move(op);
+}
+
+absl::StatusOr<Type> ParseType(std::string_view text) {
+  Type type;
+  GRAFT_RETURN_IF_ERROR(Parser(text, {"type"}).ReadWhole(type));
+  return type;
 }
 
 }  // namespace graft

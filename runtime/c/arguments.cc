@@ -57,6 +57,17 @@ absl::StatusOr<ArmRequest> ReadRequest(const graft_options& given) {
 
 }  // namespace
 
+graft_model* NewModel(Graph graph) {
+  std::vector<std::string> names;
+  for (const Value parameter : graph.body.parameters())
+    names.push_back(graph.body.node(parameter).name);
+  return new graft_model{std::move(graph), std::move(names)};
+}
+
+char* NewString(const std::string& text) {
+  return std::strcpy(new char[text.size() + 1], text.c_str());
+}
+
 absl::Status NotNull(
     std::initializer_list<std::pair<const char*, const void*>> pointers) {
   for (const auto& [name, pointer] : pointers) {

@@ -22,6 +22,10 @@ struct graft_model {  // NOLINT(readability-identifier-naming)
 
 namespace graft::c {
 
+// For the caller to free.
+graft_model* NewModel(Graph graph);
+char* NewString(const std::string& text);
+
 absl::Status NotNull(
     std::initializer_list<std::pair<const char*, const void*>> pointers);
 

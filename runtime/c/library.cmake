@@ -3,8 +3,10 @@
 file(MAKE_DIRECTORY "${GRAFT_INCLUDE_DIR}/cuflash")
 file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}/compat/flash_attention.h"
      "${GRAFT_INCLUDE_DIR}/cuflash/flash_attention.h" SYMBOLIC)
-file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}/c/c_api.h"
-     "${GRAFT_INCLUDE_DIR}/graft/c_api.h" SYMBOLIC)
+foreach(header c_api.h c_builder.h)
+  file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}/c/${header}"
+       "${GRAFT_INCLUDE_DIR}/graft/${header}" SYMBOLIC)
+endforeach()
 file(CREATE_LINK "${GRAFT_DLPACK_HEADER}"
      "${GRAFT_INCLUDE_DIR}/graft/dlpack.h" SYMBOLIC)
 

@@ -1,6 +1,4 @@
 // The graft_model functions.
-#include <cstring>
-
 #include "graft/frontends/generation_config.h"
 #include "graft/frontends/model_file.h"
 #include "graft/ir/decoder_names.h"
@@ -14,13 +12,6 @@
 
 namespace graft::c {
 namespace {
-
-graft_model* NewModel(Graph graph) {
-  std::vector<std::string> names;
-  for (const Value parameter : graph.body.parameters())
-    names.push_back(graph.body.node(parameter).name);
-  return new graft_model{std::move(graph), std::move(names)};
-}
 
 absl::Status Load(const char* path, graft_model** model) {
   GRAFT_RETURN_IF_ERROR(ClearOutput("model", model));
@@ -75,10 +66,6 @@ absl::StatusOr<Explanation> Optimise(Graph& graph, const graft_options* given) {
 absl::Status OptimiseModel(graft_model* model, const graft_options* options) {
   GRAFT_RETURN_IF_ERROR(NotNull({{"model", model}}));
   return Optimise(model->graph, options).status();
-}
-
-char* NewString(const std::string& text) {
-  return std::strcpy(new char[text.size() + 1], text.c_str());
 }
 
 absl::Status Explain(const graft_model* model, const graft_options* options,

@@ -34,7 +34,7 @@ absl::StatusOr<Tensor> WeightOf(const DLTensor& tensor,
 
 struct CallDeleter {
   void operator()(DLManagedTensorVersioned* tensor) const {
-    tensor->deleter(tensor);
+    if (tensor->deleter != nullptr) tensor->deleter(tensor);
   }
 };
 using Exported = std::unique_ptr<DLManagedTensorVersioned, CallDeleter>;
