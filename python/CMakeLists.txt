@@ -20,7 +20,7 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS
-  native/calls.cc native/kernels.cc native/models.cc native/module.cc)
+  native/builder.cc native/calls.cc native/kernels.cc native/models.cc native/module.cc)
 target_compile_features(_native PRIVATE cxx_std_20)
 target_include_directories(_native PRIVATE native)
 target_link_libraries(_native PRIVATE graft::graft)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -12,6 +13,9 @@ from ._errors import Error
 
 Arm: TypeAlias = Literal["auto", "decomposed", "fused", "measured"]
 Path: TypeAlias = str | os.PathLike[str]
+# A torch.nn.Module, and its example inputs: a dict of keywords, a tuple or one tensor.
+Module: TypeAlias = Any
+Examples: TypeAlias = Any
 HALVES = {"f16": "float16", "bf16": "bfloat16"}
 
 
@@ -47,8 +51,35 @@ def encoded(path: Path) -> bytes:
     return name
 
 
+def is_module(x: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(x, torch.nn.Module)
+
+
+def opened(
+    source: Path | Module,
+    inputs: Examples,
+    axes: Mapping[str, Mapping[int, str]] | None,
+) -> _native.Model:
+    if is_module(source):
+        if inputs is None:
+            raise Error("a module needs example inputs")
+        from ._fx import modules
+
+        return modules.translate(source, inputs, axes or {})
+    if inputs is not None or axes is not None:
+        raise Error("example inputs and axes are only for a PyTorch module")
+    return (
+        source if isinstance(source, _native.Model) else _native.Model(encoded(source))
+    )
+
+
 class Model:
-    """A graph from a .onnx or .gir file. `dtype` converts it to half precision.
+    """A graph from a .onnx or .gir file, or from a module and example inputs.
+
+    `axes` names the sizes of a module's inputs that vary, as {"x": {0: "batch"}}.
+    `dtype` converts the graph to half precision.
+
 
     With `data`, those are the file's bytes, and no file is opened. `weights` then stand
     in for the initializers of their names. They are used where they lie, on the host or
@@ -57,8 +88,10 @@ class Model:
 
     def __init__(
         self,
-        path: Path,
+        path: Path | Module,
+        inputs: Examples = None,
         *,
+        axes: Mapping[str, Mapping[int, str]] | None = None,
         dtype: Literal["f16", "bf16"] | None = None,
         data: bytes | None = None,
         weights: Mapping[str, Array] | None = None,
@@ -71,7 +104,7 @@ class Model:
         # Sessions and decoders keep these alive too.
         self._weights = _arrays.settled(weights or {})
         if data is None:
-            self._handle = _native.Model(encoded(path))
+            self._handle = opened(path, inputs, axes)
         else:
             operands = _arrays.operands(self._weights)
             self._handle = _native.Model(encoded(path), data, operands)
@@ -108,24 +141,30 @@ def loaded(model: Model | Path) -> Model:
 
 
 def explain(
-    model: Model | Path,
-    target: str = "auto",
+    model: Model | Path | Module,
+    target: str | Examples = "auto",
+    inputs: Examples | str = None,
     *,
     arm: Arm = "auto",
     kernel: str | None = None,
     pins: Sequence[Pin] = (),
     capacity: int | None = None,
 ) -> dict[str, Any]:
-    """The report of `graft explain --json`. The target "cuda:sm_90" needs no GPU."""
-    model = loaded(model)
+    """The report of `graft explain --json`. The target "cuda:sm_90" needs no GPU.
+
+    A module's example inputs may come before the target or after it.
+    """
+    if not isinstance(target, str) and is_module(model):
+        target, inputs = inputs or "auto", target
+    model = loaded(model) if inputs is None else Model(model, inputs)
     with model._lock:
         text = model._handle.explain(request(target, arm, kernel, pins, capacity))
     return dict(json.loads(text))
 
 
 def verify(
-    model: Model | Path,
-    inputs: Mapping[str, Array] | None = None,
+    model: Model | Path | Module,
+    inputs: Mapping[str, Array] | Examples = None,
     *,
     device: str = "auto",
     kernel: str | None = None,
@@ -136,6 +175,12 @@ def verify(
 
     Without inputs it makes some up. A failed check raises nothing: read "passed".
     """
+    if is_module(model):
+        from ._fx import modules
+
+        module, model = model, Model(model, inputs)
+        given = modules.named_inputs(module, inputs).items()
+        inputs = {name: x for name, x in given if name in model.input_names}
     model = loaded(model)
     options = request(device, "auto", kernel, pins, capacity)
     with model._lock:

@@ -6,8 +6,6 @@
 namespace graft::python {
 namespace {
 
-template <class T>
-using Handle = std::unique_ptr<T, void (*)(T*)>;
 using Tokens = std::vector<int64_t>;
 
 // device, arm, kernel, capacity, batch, bounds as (symbol, min, max), and pins
@@ -44,15 +42,6 @@ class Options {
   graft_options options_ = {};
 };
 
-template <class T, class Create, class... Arguments>
-Handle<T> Make(Create create, void (*free)(T*), Arguments... arguments) {
-  T* made = nullptr;
-  const graft_status status = TryCall(create, arguments..., &made);
-  Handle<T> handle(made, free);
-  Check(status);
-  return handle;
-}
-
 template <class NameAt, class T>
 std::vector<std::string> ListNames(NameAt name_at, const T* owner) {
   std::vector<std::string> names;
@@ -64,6 +53,7 @@ std::vector<std::string> ListNames(NameAt name_at, const T* owner) {
 struct Model {
   explicit Model(const nb::bytes& path)
       : handle(Make(graft_model_load, graft_model_free, path.c_str())) {}
+  explicit Model(Handle<graft_model> made) : handle(std::move(made)) {}
   Model(const nb::bytes& name, const nb::bytes& bytes, const Operands& operands)
       : handle(FromMemory(name, bytes, Tensors(operands))) {}
 
@@ -290,6 +280,10 @@ struct Decoder {
 };
 
 }  // namespace
+
+nb::object ToPython(Handle<graft_model> model) {
+  return nb::cast(Model(std::move(model)));
+}
 
 void BindModels(nb::module_& module) {
   nb::class_<Model>(module, "Model")

@@ -49,6 +49,7 @@ NB_MODULE(_native, module) {  // NOLINT
   nanobind::set_leak_warnings(false);
   graft::python::Detached::WatchForExit();
   module.def("version", graft_version);
+  graft::python::BindBuilder(module);
   graft::python::BindKernels(module);
   graft::python::BindModels(module);
 }

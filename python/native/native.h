@@ -78,6 +78,18 @@ void Call(Function function, Arguments... arguments) {
   Check(TryCall(function, arguments...));
 }
 
+template <class T>
+using Handle = std::unique_ptr<T, void (*)(T*)>;
+
+template <class T, class Create, class... Arguments>
+Handle<T> Make(Create create, void (*free)(T*), Arguments... arguments) {
+  T* made = nullptr;
+  const graft_status status = TryCall(create, arguments..., &made);
+  Handle<T> handle(made, free);
+  Check(status);
+  return handle;
+}
+
 // An array, and the DLPack type code that its elements really have if NumPy
 // cannot say it.
 using Operand = std::tuple<nb::ndarray<nb::ro>, std::optional<uint8_t>>;
@@ -110,6 +122,10 @@ using Result = std::unique_ptr<DLManagedTensorVersioned, Release>;
 // (bytes as a NumPy array that owns the tensor, type code, bits, shape)
 nb::tuple ToPython(Result result);
 
+// As a _native.Model.
+nb::object ToPython(Handle<graft_model> model);
+
+void BindBuilder(nb::module_& module);
 void BindKernels(nb::module_& module);
 void BindModels(nb::module_& module);
 

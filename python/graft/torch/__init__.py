@@ -2,8 +2,9 @@
 
 from . import _transformers
 from ._attention import attention
+from ._compile import backend, fuse
 from ._sdpa import scaled_dot_product_attention
 
-__all__ = ["attention", "scaled_dot_product_attention"]
+__all__ = ["attention", "backend", "fuse", "scaled_dot_product_attention"]
 
 _transformers.register()

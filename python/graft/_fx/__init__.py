@@ -1,0 +1,1 @@
+"""The PyTorch frontend: FX graphs and ATen ops, as the IR."""
