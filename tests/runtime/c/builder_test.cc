@@ -194,9 +194,10 @@ TEST_F(CBuilderTest, GrowsASiteToTheValuesThatTheCallerHas) {
 
 TEST_F(CBuilderTest, SaysWhyACandidateIsNoSite) {
   const graft_value x = Input("x", "f32[n,2]");
-  ASSERT_EQ(graft_builder_output(builder_, "y", Attend(x, x)), GRAFT_OK);
-  ASSERT_EQ(graft_builder_output(builder_, "p", weights_), GRAFT_OK);
-  EXPECT_EQ(Sites()[0]["code"], "intermediate_escapes");
+  const graft_value dots = Add("matmul", {x, Input("k", "f32[2,n]")});
+  const graft_value y = Add("matmul", {Add("softmax", {dots}, "{axis=0}"), x});
+  ASSERT_EQ(graft_builder_output(builder_, "y", y), GRAFT_OK);
+  EXPECT_EQ(Sites()[0]["code"], "softmax_axis");
   graft_model* arm = nullptr;
   EXPECT_C_ERROR(graft_sites_model(sites_, 0, &arm), GRAFT_INVALID_ARGUMENT,
                  "has no arm 1");
