@@ -404,6 +404,8 @@ print(counters["aot_autograd"]["autograd_cache_hit"])
 
 def test_a_cached_graph_finds_its_sites_in_a_new_process(tmp_path):
     environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    # Spares Inductor its trial compilations.
+    environment["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
     command = [sys.executable, "-c", CACHED]
     hits = [
         subprocess.check_output(command, env=environment, text=True) for _ in range(2)
