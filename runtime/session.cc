@@ -226,6 +226,10 @@ int64_t Session::planned_bytes() const {
   return bytes;
 }
 
+int64_t Session::draws() const { return state_->context.draws; }
+
+void Session::set_draws(int64_t count) { state_->context.draws = count; }
+
 int Session::fused_sites() const { return state_->fused_sites; }
 
 }  // namespace graft

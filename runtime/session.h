@@ -99,6 +99,11 @@ class Session {
   // device.
   absl::StatusOr<double> TimeLastRun();
 
+  // How often its runs and their loops have drawn. A session that takes over
+  // from another goes on from there, so as not to repeat its random numbers.
+  int64_t draws() const;
+  void set_draws(int64_t count);
+
   // Those of attention, and those of the other fusions.
   const std::vector<Remark>& remarks() const;
   const std::vector<Remark>& fusions() const;

@@ -71,6 +71,13 @@ absl::StatusOr<std::vector<int64_t>> ParseIntegers(const std::string& text) {
   return numbers;
 }
 
+absl::StatusOr<std::optional<uint64_t>> ParseSeed(const Arguments& arguments) {
+  if (!arguments.seed) return std::nullopt;
+  if (uint64_t seed = 0; absl::SimpleAtoi(*arguments.seed, &seed)) return seed;
+  return InvalidArgument("--seed: {} is not a whole number from 0 to {}",
+                         Quote(*arguments.seed), UINT64_MAX);
+}
+
 absl::StatusOr<VerifyOptions> ParseRequest(const Arguments& arguments) {
   VerifyOptions options;
   ArmRequest& request = options.arm;

@@ -31,7 +31,7 @@ struct Arguments {
   std::optional<double> temperature;
   std::optional<int64_t> top_k;
   std::optional<double> top_p;
-  std::string seed = "0";
+  std::optional<std::string> seed;
   std::vector<std::string> stop;
   std::optional<int64_t> prompt_chunk;
   std::string suite;
@@ -59,6 +59,8 @@ absl::Status BenchStep(const DeviceInfo& gpu, const Arguments& arguments);
 
 // Whole numbers, separated by commas or spaces, with or without brackets.
 absl::StatusOr<std::vector<int64_t>> ParseIntegers(const std::string& text);
+
+absl::StatusOr<std::optional<uint64_t>> ParseSeed(const Arguments& arguments);
 
 // What --arm, --kernel and --size ask for.
 absl::StatusOr<VerifyOptions> ParseRequest(const Arguments& arguments);

@@ -1,5 +1,4 @@
 // `graft generate`.
-#include <absl/strings/numbers.h>
 #include <absl/strings/str_split.h>
 
 #include <algorithm>
@@ -97,10 +96,9 @@ absl::StatusOr<GenerateOptions> ParseOptions(const Arguments& arguments) {
   GenerateOptions options{
       .sampling = {arguments.temperature.value_or(filters ? 1 : 0),
                    arguments.top_k.value_or(0), arguments.top_p.value_or(1)}};
-  if (!absl::SimpleAtoi(arguments.seed, &options.sampling.seed)) {
-    return InvalidArgument("--seed: {} is not a whole number from 0 to {}",
-                           Quote(arguments.seed), UINT64_MAX);
-  }
+  GRAFT_ASSIGN_OR_RETURN(const std::optional<uint64_t> seed,
+                         ParseSeed(arguments));
+  options.sampling.seed = seed.value_or(0);
   GRAFT_RETURN_IF_ERROR(options.sampling.Check());
   GRAFT_ASSIGN_OR_RETURN(
       options.stop, In("--stop", ParseIntegers(Join(arguments.stop, ","))));

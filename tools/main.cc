@@ -40,6 +40,9 @@ class CommandLine {
         ->required();
     run->add_option("--outputs", a_.output, "The safetensors file to write")
         ->required();
+    run->add_option("--seed", a_.seed,
+                    "For random ops (default: another each time)")
+        ->type_name("UINT");
 
     AddGenerate();
 
@@ -142,7 +145,7 @@ class CommandLine {
                     "Sample from the likeliest tokens that hold this share");
     app->add_option("--seed", a_.seed, "Prompt i draws with this seed plus i")
         ->type_name("UINT")
-        ->capture_default_str();
+        ->default_str("0");
     app->add_option("--prompt-chunk", a_.prompt_chunk,
                     "Feed prompts in parts of this many tokens (default: 512)")
         ->check(CLI::Range(int64_t{1}, kMaxSymbolValue));

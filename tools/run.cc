@@ -53,10 +53,12 @@ absl::Status Run(const Arguments& arguments) {
     GRAFT_ASSIGN_OR_RETURN(options.arm.measurements,
                            MeasureSites(graph, device, options));
   }
-  GRAFT_ASSIGN_OR_RETURN(
-      Session session,
-      Session::CreateFor(graph, inputs, device, options.arm,
-                         ChosenFusions(arguments), Dumper(arguments)));
+  SessionOptions wanted{.arm = options.arm,
+                        .fusions = ChosenFusions(arguments),
+                        .observer = Dumper(arguments)};
+  GRAFT_ASSIGN_OR_RETURN(wanted.seed, ParseSeed(arguments));
+  GRAFT_ASSIGN_OR_RETURN(Session session,
+                         Session::CreateFor(graph, inputs, device, wanted));
   GRAFT_RETURN_IF_ERROR(CheckNamedKernels(options.arm, session.remarks()));
   GRAFT_ASSIGN_OR_RETURN(TensorMap outputs, session.Run(inputs));
   Json types = Json::object();

@@ -17,6 +17,8 @@ class Session:
 
     With `no_copies` it keeps no memory for inputs and outputs, and plans at its first
     run. That suits one that only gets PyTorch tensors on its own device.
+
+    Random ops draw afresh in each run. Sessions with one `seed` draw the same series.
     """
 
     def __init__(
@@ -29,12 +31,15 @@ class Session:
         pins: Sequence[Pin] = (),
         bounds: Mapping[str, tuple[int, int]] | None = None,
         no_copies: bool = False,
+        seed: int | None = None,
     ) -> None:
+        if seed is not None and not 0 <= seed < 2**64:
+            raise Error(f"seed {seed} is not in [0, 2**64)")
         model = loaded(model)
         ranges = [(name, low, high) for name, (low, high) in (bounds or {}).items()]
         options = request(device, arm, kernel, pins, bounds=ranges)
         with model._lock:
-            self._handle = _native.Session(model._handle, options, no_copies)
+            self._handle = _native.Session(model._handle, options, no_copies, seed)
         self._weights = model._weights
         self._outputs = model.output_names
         self._gpu = self._handle.gpu()

@@ -31,7 +31,9 @@ class Options {
   }
 
   const graft_options* get() const { return &options_; }
-  const graft_options* WithNoCopies(bool no_copies) {
+  const graft_options* ForSession(bool no_copies,
+                                  const std::optional<uint64_t>& seed) {
+    options_.seed = seed ? &*seed : nullptr;
     options_.no_copies = no_copies ? 1 : 0;
     return &options_;
   }
@@ -100,10 +102,11 @@ struct Model {
 };
 
 struct Session {
-  Session(const Model& model, const Request& request, bool no_copies)
+  Session(const Model& model, const Request& request, bool no_copies,
+          const std::optional<uint64_t>& seed)
       : handle(Make(graft_session_create, graft_session_free,
                     model.handle.get(),
-                    Options(request).WithNoCopies(no_copies))) {}
+                    Options(request).ForSession(no_copies, seed))) {}
 
   // -1 for the CPU.
   int Gpu() const {
@@ -297,7 +300,9 @@ void BindModels(nb::module_& module) {
       .def("explain", &Model::Explain)
       .def("verify", &Model::Verify);
   nb::class_<Session>(module, "Session")
-      .def(nb::init<const Model&, const Request&, bool>())
+      .def(nb::init<const Model&, const Request&, bool,
+                    const std::optional<uint64_t>&>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("gpu", &Session::Gpu)
       .def("launch", &Session::Launch)
       .def("wait", &Session::Wait)

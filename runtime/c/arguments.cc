@@ -105,6 +105,7 @@ absl::StatusOr<Options> ReadOptions(const graft_options* given) {
   if (known.capacity > 0) options.capacity = known.capacity;
   if (known.prompt_chunk != 0) options.prompt_chunk = known.prompt_chunk;
   options.no_copies = known.no_copies != 0;
+  if (known.seed != nullptr) options.seed = *known.seed;
   if (known.batch != 0) options.batch = known.batch;
   GRAFT_ASSIGN_OR_RETURN(options.bounds, ReadBounds(known));
   return options;

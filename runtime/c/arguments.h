@@ -63,6 +63,7 @@ struct Options {
   SymbolRanges bounds;
   std::optional<int64_t> prompt_chunk;
   bool no_copies = false;
+  std::optional<uint64_t> seed;
 };
 
 absl::StatusOr<Options> ReadOptions(const graft_options* given);

@@ -100,6 +100,8 @@ typedef struct {
   // For a session that is only launched: it has no memory for inputs and
   // outputs, and plans at its first launch.
   int64_t no_copies;
+  // For a session's random ops. With null, each session draws other numbers.
+  const uint64_t* seed;
 } graft_options;
 
 // A .onnx or .gir file.

@@ -49,6 +49,7 @@ absl::Status CreateSession(const graft_model* model, const graft_options* given,
                      std::move(device),
                      {.arm = options.arm,
                       .bounds = bounds,
+                      .seed = options.seed,
                       .no_copies = options.no_copies}}});
   if (std::ranges::all_of(symbols, [&](const std::string& name) {
         return bounds.contains(name);

@@ -113,6 +113,14 @@ absl::Status SessionCache::PlanNow() {
       .status();
 }
 
+absl::Status SessionCache::TakeTurn(
+    Session& session, absl::FunctionRef<absl::Status(Session&)> work) {
+  session.set_draws(draws_);
+  absl::Status status = work(session);
+  draws_ = session.draws();
+  return status;
+}
+
 absl::Status SessionCache::WithSessionFor(
     const TensorMap& inputs, bool no_copies,
     absl::FunctionRef<absl::Status(Session&)> work) {
@@ -127,12 +135,12 @@ absl::Status SessionCache::WithSessionFor(
               : nullptr) {
     DropIdle();
     // A graph with control ops plans its stages as it runs.
-    absl::Status status = work(*session);
+    absl::Status status = TakeTurn(*session, work);
     if (!absl::IsResourceExhausted(status)) return status;
     entries_.front().session.reset();
   }
   GRAFT_ASSIGN_OR_RETURN(Session * session, SessionFor(exact, no_copies));
-  absl::Status status = work(*session);
+  absl::Status status = TakeTurn(*session, work);
   // Only now has a session without copies found the weights of the others.
   if (!session->was_captured()) DropIdle();
   return status;
@@ -150,15 +158,16 @@ absl::Status SessionCache::Launch(const LaunchArguments& arguments) {
   const auto same = [](const auto& given, const auto& known) {
     return given.first == known.first && given.second.shape == known.second;
   };
+  const auto launch = [&](Session& session) {
+    return session.Launch(arguments);
+  };
   if (!entries_.empty() && arguments.host_inputs.empty()) {
     if (Entry& last = entries_.front();
         last.session && last.shapes &&
         std::ranges::equal(arguments.inputs, *last.shapes, same))
-      return last.session->Launch(arguments);
+      return TakeTurn(*last.session, launch);
   }
-  GRAFT_RETURN_IF_ERROR(WithSessionFor(
-      arguments.Outlines(), true,
-      [&](Session& session) { return session.Launch(arguments); }));
+  GRAFT_RETURN_IF_ERROR(WithSessionFor(arguments.Outlines(), true, launch));
   auto& shapes = entries_.front().shapes;
   shapes.reset();
   if (!arguments.host_inputs.empty()) return absl::OkStatus();

@@ -53,6 +53,8 @@ class SessionCache {
   absl::Status WithSessionFor(const TensorMap& inputs, bool no_copies,
                               absl::FunctionRef<absl::Status(Session&)> work);
   void DropIdle();
+  absl::Status TakeTurn(Session& session,
+                        absl::FunctionRef<absl::Status(Session&)> work);
 
   Stretcher versions_;
   std::shared_ptr<Device> device_;
@@ -60,6 +62,7 @@ class SessionCache {
   // The sizes that the model divides, as a convolution with a stride does. They
   // have no buckets, whose plans took a tenth to a quarter longer to run.
   std::set<std::string> divided_;
+  int64_t draws_ = 0;         // Of all its sessions.
   absl::Status unreported_;   // A fault of a session that has been dropped.
   std::list<Entry> entries_;  // The latest first.
 };

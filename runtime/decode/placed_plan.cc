@@ -37,6 +37,14 @@ absl::StatusOr<std::unique_ptr<PlacedPlan>> PlacedPlan::Create(
     const Pipeline& pipeline, const Graph& graph, const Phase& phase,
     const LoweringOptions& layout, const std::vector<Buffer>& buffers,
     Device& device) {
+  for (const Node& node : graph.body.nodes) {
+    if (SymbolsOf(node).contains(kDrawSymbol)) {
+      return Unimplemented(
+          "{} draws random numbers, which a decoder's graph may not; export "
+          "the model in evaluation mode",
+          node.ToString());
+    }
+  }
   std::unique_ptr<PlacedPlan> placed(new PlacedPlan(device));
   if (IsStraight(graph.body)) {
     GRAFT_ASSIGN_OR_RETURN(const Specialised planned,

@@ -5,6 +5,7 @@ import shutil
 import graft
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
 
 
 def llama_inputs(batch, length, position_rows=None):
@@ -84,3 +85,27 @@ def test_a_size_that_is_divided_may_change(tmp_path):
     for shape in [(2, 7), (3, 7), (2, 4), (2, 7)]:
         x = np.random.default_rng(0).normal(size=shape).astype(np.float32)
         np.testing.assert_array_equal(session.run({"x": x})["y"], x[:, : shape[1] // 2])
+
+
+def test_each_run_draws_afresh_and_a_seed_repeats_the_series(tmp_path):
+    """The lengths need two plans."""
+    x = helper.make_tensor_value_info("x", TensorProto.FLOAT, ["n"])
+    y = helper.make_empty_tensor_value_info("y")
+    op = helper.make_node("RandomNormalLike", ["x"], ["y"])
+    path = tmp_path / "noise.onnx"
+    path.write_bytes(
+        helper.make_model(
+            helper.make_graph([op], "noise", [x], [y]),
+            opset_imports=[helper.make_opsetid("", 21)],
+        ).SerializeToString()
+    )
+
+    def series(seed):
+        session = graft.Session(path, device="cpu", seed=seed)
+        runs = [session.run({"x": np.zeros(n, np.float32)}) for n in (8, 8, 500, 8)]
+        return [tuple(run["y"][:8]) for run in runs]
+
+    assert series(7) == series(7)
+    assert len({*series(7), *series(8), *series(None), *series(None)}) == 16
+    with pytest.raises(graft.Error, match="seed -1"):
+        series(-1)
