@@ -79,7 +79,9 @@ class OnceGraph::Cutter {
       const Value result = decoder_.body.results[i];
       if (!moved.contains(name)) {
         outputs.emplace_back(name, InRest(result));
-      } else if (!(rest.moved[name] = PlaceOf(result).once).valid()) {
+      } else if (const Value once = PlaceOf(result).once; once.valid()) {
+        rest.moved[name] = once;
+      } else {
         return Unimplemented("output {} depends on the decoder's tokens",
                              Quote(name));
       }

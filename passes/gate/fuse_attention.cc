@@ -8,7 +8,7 @@
 #include "graft/ir/support/text.h"
 #include "graft/ir/verifier.h"
 #include "graft/passes/gate/selection.h"
-#include "graft/passes/recognition/recognise.h"
+#include "graft/passes/recognition/named_sites.h"
 
 namespace graft {
 namespace {
@@ -26,23 +26,6 @@ absl::Status CheckKernelName(const std::string& name,
   return InvalidArgument("no {} kernel is named {}; there are: {}",
                          Name(options.backend), Quote(name),
                          names.empty() ? "none" : Join(names, ", "));
-}
-
-// A Branch has the name of its result, but its site keeps the one that it had
-// before, so that pins hold for a saved graph too. The attention op bears that
-// name, with a suffix if the text form had to tell it from others in its arm.
-std::string SiteName(const Region& region, const Candidate& candidate) {
-  if (!candidate.site || !candidate.site->names.empty() ||
-      !region.nodes[candidate.site->position].Is<Branch>())
-    return candidate.node;
-  const Region& arm = candidate.site->fused;
-  const std::string& name = FindAttention(arm)->name;
-  const std::string stem = name.substr(0, name.rfind('.'));
-  if (name.empty()) return candidate.node;
-  const bool shared = std::ranges::any_of(arm.nodes, [&](const Node& node) {
-    return node.name == stem && !node.Is<Parameter>();
-  });
-  return shared ? stem : name;
 }
 
 // The body of the graph, or a region of a control op.
@@ -96,9 +79,9 @@ absl::StatusOr<std::vector<Remark>> FuseAttention(Graph& graph,
   std::vector<std::string> names;
   for (Region* region : ScopesOf(named.body)) {
     Scope& scope = scopes.emplace_back(Scope{region});
-    scope.candidates = FindCandidates(AsGraph(*region, named.symbols));
-    for (Candidate& candidate : scope.candidates)
-      names.push_back(candidate.node = SiteName(*region, candidate));
+    scope.candidates = FindNamedCandidates(AsGraph(*region, named.symbols));
+    for (const Candidate& candidate : scope.candidates)
+      names.push_back(candidate.node);
   }
   GRAFT_ASSIGN_OR_RETURN(const std::vector<ArmRequest> requests,
                          RequestsBySite(options.arm, names));

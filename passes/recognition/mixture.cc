@@ -165,7 +165,8 @@ class MixtureMatcher {
              f_, inner, [&](Expr x) { return IsNumerator(p_, keys, x); })) {
       Weights weights = Blank(keys, factors);
       weights.match.operands.value = *source;
-      if ((miss = AddTerm(std::move(weights), stuck)) && keys.empty()) {
+      miss = AddTerm(std::move(weights), stuck);
+      if (miss && keys.empty()) {
         factors.Include(f_, p_.lifter.Lift(values));
         if (!AddColumn(factors)) miss.reset();
       }
@@ -174,7 +175,8 @@ class MixtureMatcher {
     if (!miss) return std::nullopt;
     terms_.erase(terms_.begin() + static_cast<ptrdiff_t>(before), terms_.end());
     for (const Stretch& piece : CutAtSeams(p_, stuck, keys, stretch)) {
-      if ((miss = AddTerms(product, outer, piece))) break;
+      miss = AddTerms(product, outer, piece);
+      if (miss) break;
     }
     return miss;
   }

@@ -422,6 +422,7 @@ class Recogniser {
       std::optional<Site> site;
       if (outcome.found) site = std::move(outcome.found->site);
       std::vector<std::string> names;
+      names.reserve(anchors.size());
       for (const int id : anchors) names.push_back(Label(region_, id));
       if (site && names.size() > 1) site->names = names;
       if (site && !site->names.empty()) names = site->names;

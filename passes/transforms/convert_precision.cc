@@ -88,7 +88,7 @@ struct Narrowing {
     if (found != weights.end() && found->second.shape() == wide.shape())
       return found->second;
     if (!Fits(wide, half)) return std::nullopt;
-    const Tensor narrow = wide.CastLater(half);
+    Tensor narrow = wide.CastLater(half);
     // A small one may be folded, and gone.
     if (wide.size() > kMaxKnownElements) weights[wide.identity()] = narrow;
     return narrow;

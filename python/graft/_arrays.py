@@ -81,10 +81,10 @@ def on_host(inputs: Mapping[str, Array]) -> Operands:
 
 def settled(weights: Mapping[str, Array]) -> dict[str, Array]:
     """Dense, and with all work on them done. Only what is not dense is copied."""
-    dense = {
+    dense: dict[str, Array] = {
         name: x.detach().contiguous()
         if is_torch(x)
-        else np.require(x, np.asarray(x).dtype.newbyteorder("="), "CA")
+        else np.require(x, np.asarray(x).dtype.newbyteorder("="), ["C", "A"])
         for name, x in weights.items()
     }
     for device in {x.device for x in dense.values() if is_torch(x) and x.is_cuda}:

@@ -10,7 +10,7 @@
 #include "graft/ir/support/text.h"
 #include "graft/passes/fuse_kernels.h"
 #include "graft/passes/gate/selection.h"
-#include "graft/passes/recognition/recognise.h"
+#include "graft/passes/recognition/named_sites.h"
 #include "graft/runtime/plan.h"
 #include "graft/runtime/session.h"
 #include "graft/runtime/stretch.h"
@@ -53,18 +53,15 @@ class Examiner {
   }
 
  private:
-  // With arm 1 at every site that a kernel admits.
-  absl::StatusOr<std::vector<Remark>> FuseAll(Graph& graph,
-                                              ArmRequest request) const {
+  absl::Status FindSites() {
+    ArmRequest request = options_.arm;
     request.policy = ArmPolicy::kFused;
     for (SitePin& pin : request.pins) pin.policy.reset();
-    return PipelineFor(device_->info(), {.arm = request, .phases = phases_})
-        .Optimise(graph);
-  }
-
-  absl::Status FindSites() {
     fused_ = model_;
-    GRAFT_ASSIGN_OR_RETURN(remarks_, FuseAll(fused_, options_.arm));
+    GRAFT_ASSIGN_OR_RETURN(
+        remarks_,
+        PipelineFor(device_->info(), {.arm = request, .phases = phases_})
+            .Optimise(fused_));
     std::vector<std::string> names;
     names.reserve(remarks_.size());
     for (const Remark& remark : remarks_) names.push_back(remark.node);
@@ -133,19 +130,15 @@ class Examiner {
   absl::Status TrySites(const Graph& part, const Phase& phase,
                         const TrialSetting& setting,
                         PhaseReport& report) const {
-    std::vector<Remark> remarks = remarks_;
-    if (&part != &model_) {
-      Graph copy = part;
-      GRAFT_ASSIGN_OR_RETURN(remarks, FuseAll(copy, {}));
-    }
-    const std::vector<Candidate> candidates = FindCandidates(part);
+    const std::vector<Candidate> candidates =
+        FindNamedCandidates(WithDistinctNames(part));
     const PhaseSizes sizes(part, phase);
     std::vector<Trial> trials;
     for (SiteReport& site : report.sites) {
-      const auto found = std::ranges::find(remarks, site.node, &Remark::node);
-      if (found == remarks.end() || !site.decision.admitted()) continue;
-      const std::optional<Site>& arms =
-          candidates[found - remarks.begin()].site;
+      const auto found =
+          std::ranges::find(candidates, site.node, &Candidate::node);
+      if (found == candidates.end() || !site.decision.admitted()) continue;
+      const std::optional<Site>& arms = found->site;
       if (!arms) continue;
       Outline(*arms, sizes, site);
       trials.push_back({*arms, &site});
@@ -238,7 +231,7 @@ class Examiner {
   const VerifyOptions& options_;
   Purpose purpose_;
   std::vector<Phase> phases_;
-  Graph fused_;
+  Graph fused_;  // With arm 1 at every site that a kernel admits.
   // By site.
   std::vector<Remark> remarks_;
   std::vector<ArmRequest> requests_;

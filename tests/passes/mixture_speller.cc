@@ -180,6 +180,7 @@ class MixtureSpeller : Phrases {
     }
     const Value shift = Combined(Fn::kMax, maxima);
     std::vector<Value> sums;
+    sums.reserve(s.size());
     for (Value& e : s)
       sums.push_back(Sum(e = Exp(Apply(Fn::kSub, e, shift)), 3));
     const Value total = Combined(Fn::kAdd, sums);

@@ -147,9 +147,8 @@ TEST_P(LaunchTest, ATransposedInputOfAnotherLengthKeepsThePlan) {
       {.bounds = {{"n", {1, 9}}, {"m", {1, 9}}}, .no_copies = true}));
   const TensorRef memory = Uploaded(Tensor(DType::kF32, {81}));
   LaunchArguments arguments{
-      .allocate = [&, to = Uploaded(Tensor(DType::kF32, {81}))](auto...) {
-        return to.data;
-      }};
+      .allocate = [&, to = Uploaded(Tensor(DType::kF32, {81}))](
+                      const auto&...) { return to.data; }};
   std::optional<DeviceCounts> first;
   for (const auto& [n, m] : {std::pair(3, 4), {9, 2}, {1, 7}, {5, 1}}) {
     arguments.inputs["x"] = {memory.data, DType::kF32, {n, m}, {1, n}};
@@ -209,8 +208,8 @@ TEST_P(LaunchTest, BadArgumentsAreNamed) {
   arguments.inputs["x"] = Uploaded(Tensor(DType::kF16, {4}));
   EXPECT_ERROR(session.Launch(arguments), "is f16, but the model takes f32");
   arguments.inputs["x"] = Uploaded(Tensor(DType::kF32, {4}));
-  arguments.allocate =
-      [odd = Uploaded(Tensor(DType::kF32, {8})).At(1)](auto...) { return odd; };
+  arguments.allocate = [odd = Uploaded(Tensor(DType::kF32, {8})).At(1)](
+                           const auto&...) { return odd; };
   EXPECT_ERROR(session.Launch(arguments),
                "output 0 got no memory at a multiple of 16");
 }

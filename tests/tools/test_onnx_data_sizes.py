@@ -156,6 +156,27 @@ def test_batch_that_is_trimmed_to_its_longest_row_fuses(graft):
     )
 
 
+def test_site_whose_probabilities_have_another_reader_is_listed_once(graft):
+    check(
+        graft,
+        """(float[t, 8] x, int64 n) => (float[t, 8] y, float[t, u] both, int64[m] r)
+        <int64 first = {0}, int64 step = {1}>
+        {
+          turned = Transpose(x)
+          scores = MatMul(x, turned)
+          p = Softmax(scores)
+          y = MatMul(p, x)
+          both = Concat <axis = 1> (p, p)
+          r = Range(first, n, step)
+        }""",
+        {"x": floats(5, 8), "n": 3},
+        sites=1,
+    )
+    for path in ("the model.onnx", "m.gir"):
+        report = graft.json("verify", path, "--inputs", "in", "--device", "cpu")
+        assert [site["fused"] for site in report["sites"]] == [True]
+
+
 def test_huge_size_is_refused(graft):
     graph = "(int64[2] shape) => (float[a, b] y) { y = ConstantOfShape(shape) }"
     assert "must be in 0..1073741823" in refusal(

@@ -50,8 +50,9 @@ class PanelRows {
     if (ahead.bytes <= 0) {
       ahead_ = reinterpret_cast<uintptr_t>(row_);
       step_ = 0;
-    } else if ((ahead.bytes -= kFetchedBytes) > 0) {
-      ahead.first += kFetchedBytes;
+    } else {
+      ahead.bytes -= kFetchedBytes;
+      if (ahead.bytes > 0) ahead.first += kFetchedBytes;
     }
   }
 
