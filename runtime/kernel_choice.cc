@@ -6,6 +6,7 @@
 
 #include "graft/backends/catalog.h"
 #include "graft/ir/support/status.h"
+#include "graft/ir/support/text.h"
 #include "graft/passes/gate.h"
 
 namespace graft {
@@ -45,11 +46,21 @@ std::string ReplacementText(const Replacement& replacement) {
                      replacement.refused, replacement.cause);
 }
 
-// A site's attention op bears its name, with a suffix if another node did too.
-bool IsOfSite(std::string_view label, std::string_view site) {
-  label.remove_prefix(std::min(label.find_first_not_of("%\""), label.size()));
-  return label.starts_with(site) &&
-         label.find_first_of(" \".", site.size()) == site.size();
+std::string_view Unquoted(std::string_view name) {
+  return name.starts_with('"') ? name.substr(1, name.size() - 2) : name;
+}
+
+// The remark on the site of an attention op, or null. The op bears the site's
+// name, with a suffix if a saved graph had to tell it from others in its arm.
+Remark* RemarkOn(std::string_view label, std::vector<Remark>& remarks) {
+  const std::string_view name =
+      Unquoted(label.substr(1, label.rfind(" = ") - 1));
+  for (const std::string_view site : {name, name.substr(0, name.rfind('.'))}) {
+    for (Remark& remark : remarks) {
+      if (Unquoted(QuoteIfNeeded(remark.node)) == site) return &remark;
+    }
+  }
+  return nullptr;
 }
 
 }  // namespace
@@ -86,15 +97,14 @@ absl::StatusOr<std::vector<Replacement>> SettleKernels(Program& program,
 void AmendRemarks(std::span<const Replacement> replacements,
                   std::string_view phase, std::vector<Remark>& remarks) {
   for (const Replacement& replacement : replacements) {
-    for (Remark& remark : remarks) {
-      if (!IsOfSite(replacement.label, remark.node)) continue;
-      for (PhaseOutcome& outcome : remark.phases) {
-        if (outcome.phase != phase || outcome.kernel != replacement.refused)
-          continue;
-        outcome.kernel = replacement.kernel;
-        outcome.decision.text = ReplacementText(replacement);
-        outcome.fused_us.reset();
-      }
+    Remark* remark = RemarkOn(replacement.label, remarks);
+    if (remark == nullptr) continue;
+    for (PhaseOutcome& outcome : remark->phases) {
+      if (outcome.phase != phase || outcome.kernel != replacement.refused)
+        continue;
+      outcome.kernel = replacement.kernel;
+      outcome.decision.text = ReplacementText(replacement);
+      outcome.fused_us.reset();
     }
   }
 }

@@ -143,6 +143,23 @@ TEST(CandidatesTest, ARefusedStepAndItsRemarkGetTheNextKernel) {
   EXPECT_EQ(remarks[1].phases[0].kernel, kCudnn);
 }
 
+TEST(CandidatesTest, ARefusalAmendsTheRemarkOfOneSite) {
+  for (const auto& [op, site] : {std::pair("%softmax", "softmax"),
+                                 {"%softmax.1", "softmax.1"},
+                                 {"%softmax.1.1", "softmax.1"},
+                                 {"%softmax.2", "softmax"},
+                                 {R"(%"/a b = c")", "/a b = c"}}) {
+    std::vector<Remark> remarks;
+    for (const char* name : {"softmax", "softmax.1", "/a", "/a b = c"})
+      remarks.push_back({.node = name, .phases = {{"run", {}, "cudnn"}}});
+    const Replacement replacement{fmt::format("{} = attention", op), "cudnn",
+                                  "other"};
+    AmendRemarks({&replacement, 1}, "run", remarks);
+    for (const Remark& remark : remarks)
+      EXPECT_EQ(remark.phases[0].kernel == "other", remark.node == site) << op;
+  }
+}
+
 TEST(CandidatesTest, RowTilesThatRereadALongCacheCostMore) {
   const AttentionProblem problem{.dtype = DType::kBF16,
                                  .batch = 8,
