@@ -108,14 +108,8 @@ class ChunkWalk {
     if (number < rounds) {
       const Round round = rounds_.At(number);
       char* stage = Stage(number);
-      if (round.queries > 0)
-        rounds_.template Load<RawFeatures>(
-            p_.query, job_.unit.Head(p_, round.member), round.first_query,
-            round.queries, 0, Config::kHeadDim, stage);
+      rounds_.template LoadFeatures<RawFeatures>(round, stage);
       if (round.keys > 0 && round.member == 0) {
-        rounds_.template Load<RawFeatures>(p_.key, job_.unit.kv_head,
-                                           round.first_key, round.keys, 0,
-                                           Config::kHeadDim, stage + kRawKeys);
         rounds_.template Load<RawValues>(
             p_.value, job_.unit.kv_head, round.first_key, round.keys,
             first_channel_, Config::kValueDim, stage + 2 * kRawKeys);

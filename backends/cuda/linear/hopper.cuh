@@ -84,19 +84,11 @@ class GroupWalk {
     return shared_ + number % Config::kStages * kStageBytes;
   }
 
-  // Keys come with the first head of a group.
   void Request(int number) const {
     if (number < rounds_.count()) {
       const Round round = rounds_.At(number);
       char* stage = Stage(number);
-      if (round.queries > 0)
-        rounds_.template Load<RawFeatures>(
-            p_.query, job_.unit.Head(p_, round.member), round.first_query,
-            round.queries, 0, Config::kHeadDim, stage);
-      if (round.keys > 0 && round.member == 0)
-        rounds_.template Load<RawFeatures>(p_.key, job_.unit.kv_head,
-                                           round.first_key, round.keys, 0,
-                                           Config::kHeadDim, stage + kRawKeys);
+      rounds_.template LoadFeatures<RawFeatures>(round, stage);
       if (round.keys > 0)
         rounds_.template Load<Values>(p_.value, job_.unit.kv_head,
                                       round.first_key, round.keys, 0,

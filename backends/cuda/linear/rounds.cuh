@@ -64,6 +64,18 @@ class Rounds {
         width - channel);
   }
 
+  // The same for a round's queries and keys, whose tiles lie one after the
+  // other. Keys come with the first head of a group.
+  template <class Rows>
+  void LoadFeatures(const Round& round, char* tiles) const {
+    if (round.queries > 0)
+      Load<Rows>(p_.query, job_.unit.Head(p_, round.member), round.first_query,
+                 round.queries, 0, Config::kHeadDim, tiles);
+    if (round.keys > 0 && round.member == 0)
+      Load<Rows>(p_.key, job_.unit.kv_head, round.first_key, round.keys, 0,
+                 Config::kHeadDim, tiles + kChunk * Rows::kPitch);
+  }
+
  private:
   static constexpr int kChunk = Config::kChunk;
 
