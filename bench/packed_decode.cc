@@ -14,14 +14,31 @@ constexpr float kByteSpread = 32;
 
 absl::StatusOr<CallTimes> PackedDecode::Time() {
   GRAFT_RETURN_IF_ERROR(Prepare());
+  GRAFT_RETURN_IF_ERROR(harness_.Call(At(0), IndexErrors::kReturned));
+  return CheckAndTime([&](int64_t turn) { return harness_.Call(At(turn)); });
+}
+
+absl::StatusOr<CallTimes> PackedDecode::Time(const cuda::Launches& launches) {
+  GRAFT_ASSIGN_OR_RETURN(const PlanRunner run, harness_.Load(launches));
+  return CheckAndTime([&](int64_t turn) {
+    GRAFT_ASSIGN_OR_RETURN(const KernelCall call, BindCall(At(turn)));
+    return run(call);
+  });
+}
+
+absl::StatusOr<CallTimes> PackedDecode::CheckAndTime(const Turn& call) {
   const TensorRef& output = base_.output;
   GRAFT_RETURN_IF_ERROR(harness_.gpu().Fill(
       output.data, 0xff, output.size() * SizeOf(output.dtype),
       harness_.stream()));
-  GRAFT_RETURN_IF_ERROR(harness_.Call(At(0), IndexErrors::kReturned));
-  GRAFT_RETURN_IF_ERROR(CheckLastRequest());
-  return harness_.TimeBothWays(
-      caches_.turns(), [&](int64_t turn) { return harness_.Call(At(turn)); });
+  GRAFT_RETURN_IF_ERROR(call(0));
+  GRAFT_ASSIGN_OR_RETURN(const Tensor got, DownloadLastGroup(output));
+  // The first call may have appended to the cache.
+  if (expected_.values.empty()) {
+    GRAFT_ASSIGN_OR_RETURN(expected_, ExpectedOfLastGroup());
+  }
+  GRAFT_RETURN_IF_ERROR(CheckResult(got, expected_).status());
+  return harness_.TimeBothWays(caches_.turns(), call);
 }
 
 absl::Status PackedDecode::Put(TensorRef& target, const Tensor& tensor) {
@@ -135,18 +152,20 @@ absl::StatusOr<Tensor> PackedDecode::DownloadLastHead(
   return head;
 }
 
-absl::Status PackedDecode::CheckLastRequest() const {
-  const VarlenArguments a = At(0);
+absl::StatusOr<Tensor> PackedDecode::DownloadLastGroup(
+    const TensorRef& rows) const {
   const Extents group = {1, heads_ / kv_heads_, width_};
-  const auto last_group = [&](const TensorRef& rows) {
-    return harness_.Download(rows.At(rows.size() - Product(group)), rows.dtype,
-                             group);
-  };
+  return harness_.Download(rows.At(rows.size() - Product(group)), rows.dtype,
+                           group);
+}
+
+absl::StatusOr<reference::Array> PackedDecode::ExpectedOfLastGroup() const {
+  const VarlenArguments a = At(0);
   std::vector<Tensor> tensors = {
       {},
       Tensor::FromInts(DType::kI32, {2}, {0, 1}),
       Tensor::FromInts(DType::kI32, {2}, {0, shape_.lengths.back()})};
-  GRAFT_ASSIGN_OR_RETURN(tensors[0], last_group(a.query));
+  GRAFT_ASSIGN_OR_RETURN(tensors[0], DownloadLastGroup(a.query));
   GRAFT_ASSIGN_OR_RETURN(tensors.emplace_back(), DownloadLastHead(a.past_key));
   GRAFT_ASSIGN_OR_RETURN(tensors.emplace_back(),
                          DownloadLastHead(a.past_value));
@@ -171,8 +190,7 @@ absl::Status PackedDecode::CheckLastRequest() const {
   }
   GRAFT_ASSIGN_OR_RETURN(const std::vector<reference::Array> expected,
                          reference::AttendPacked(op, arrays, types));
-  GRAFT_ASSIGN_OR_RETURN(const Tensor output, last_group(a.output));
-  return CheckResult(output, expected[0]).status();
+  return expected[0];
 }
 
 }  // namespace graft::bench

@@ -21,7 +21,13 @@ class PackedDecode {
 
   // It checks the result first.
   absl::StatusOr<CallTimes> Time();
-  // After Time.
+  // For sweeps, after Prepare.
+  absl::Status Prepare();
+  absl::StatusOr<cuda::Launches> Tune(const cuda::FlashTuning& tuning) const {
+    return harness_.Tune(CheckCall(At(0)), {.dense = {.tuning = tuning}});
+  }
+  absl::StatusOr<CallTimes> Time(const cuda::Launches& launches);
+  // After either.
   absl::StatusOr<double> TimeRead() {
     return harness_.ReadLimit(caches_, caches_.bytes);
   }
@@ -35,10 +41,11 @@ class PackedDecode {
   absl::Status PutRandom(TensorRef& target, DType dtype, const Extents& shape,
                          float spread = 1);
   absl::Status PutTable();
-  absl::Status Prepare();
+  absl::StatusOr<CallTimes> CheckAndTime(const Turn& call);
   VarlenArguments At(int64_t turn) const;
   absl::StatusOr<Tensor> DownloadLastHead(const TensorRef& cache) const;
-  absl::Status CheckLastRequest() const;
+  absl::StatusOr<Tensor> DownloadLastGroup(const TensorRef& rows) const;
+  absl::StatusOr<reference::Array> ExpectedOfLastGroup() const;
 
   Harness& harness_;
   PackedShape shape_;
@@ -51,6 +58,7 @@ class PackedDecode {
   Rotation caches_;
   std::vector<Buffer> buffers_;
   VarlenArguments base_;
+  reference::Array expected_;
 };
 
 }  // namespace graft::bench

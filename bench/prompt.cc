@@ -43,6 +43,12 @@ ScoreProgram ProgramOf(ScoreFunction function) {
         apply(Fn::kOr, {apply(Fn::kLe, {2, 1}),
                         apply(Fn::kLt, {2, number(DType::kI32, 1024)})});
     apply(Fn::kSelect, {shown, 0, number(DType::kF32, kHidden)});
+  } else if (function == ScoreFunction::kSelectedFill) {
+    apply(Fn::kSelect, {apply(Fn::kLe, {2, 1}), 0, number(DType::kF32, -1e4)});
+  } else if (function == ScoreFunction::kAddedFill) {
+    apply(Fn::kAdd, {0, apply(Fn::kSelect,
+                              {apply(Fn::kLe, {2, 1}), number(DType::kF32, 0),
+                               number(DType::kF32, -1e4)})});
   } else {
     return {};
   }

@@ -61,17 +61,20 @@ absl::StatusOr<std::vector<Comparison>> MeasureCacheCases(int gpu);
 
 // Beside the causal mask: a softcap of 50; a window of 1,024; the compiled
 // function score - |position - key| / 256; the compiled mask key <= position or
-// key < 1,024.
+// key < 1,024. In place of it: -1e4 selected for, or added to, the later keys.
 enum class ScoreFunction : uint8_t {
   kPlain,
   kSoftcap,
   kWindow,
   kDecay,
-  kPrefix
+  kPrefix,
+  kSelectedFill,
+  kAddedFill
 };
 
 constexpr auto EnumNames(ScoreFunction) {
-  return std::array{"plain", "softcap", "window", "decay", "prefix"};
+  return std::array{"plain",  "softcap",       "window",    "decay",
+                    "prefix", "selected fill", "added fill"};
 }
 
 struct PromptShape {

@@ -2,9 +2,12 @@
 // one that the cost model picks; the constants of flash_config.cc, flash.cc,
 // ir/split_model.cc and the catalog are fitted to the output.
 //
-// Usage: tune_decode [blocks | merge | batches | kernels]
+// Usage: tune_decode [blocks | merge | batches | kernels | pages]
+#include <deque>
+
 #include "graft/backends/catalog.h"
 #include "graft/bench/dense_decode.h"
+#include "graft/bench/packed_decode.h"
 #include "graft/bench/sweep.h"
 
 namespace graft::bench {
@@ -46,11 +49,15 @@ std::vector<DecodeShape> ManyRows() {
   return shapes;
 }
 
+std::string NameOf(const DecodeShape& s) {
+  return fmt::format("B={} H={}/{} D={} L={} q={}", s.batch, s.heads,
+                     s.kv_heads, s.head_dim, s.keys, s.queries);
+}
+
 class DecodeRow {
  public:
   DecodeRow(DenseDecode& bench, const DecodeShape& s, const DeviceInfo& gpu)
-      : row{fmt::format("B={} H={}/{} D={} L={} q={}", s.batch, s.heads,
-                        s.kv_heads, s.head_dim, s.keys, s.queries)},
+      : row{NameOf(s)},
         bench_(bench),
         gpu_(gpu),
         units_(s.batch * s.kv_heads) {}
@@ -137,6 +144,28 @@ absl::Status Sweep(Harness& harness, const std::vector<DecodeShape>& shapes,
   return PrintSweep(harness, rows);
 }
 
+// Shuffled pages of 16, with one length and with lengths from a tenth of it on.
+absl::Status SweepPages(Harness& harness) {
+  std::deque<PackedDecode> cases;
+  std::vector<SweepRow> rows;
+  for (const DecodeShape& s : UnevenBatches()) {
+    for (const bool mixed : {false, true}) {
+      Extents lengths(s.batch, s.keys);
+      for (int64_t i = 0; mixed && i < s.batch; ++i)
+        lengths[i] = s.keys * (10 - i * 7 % 10) / 10;
+      PackedDecode& bench = cases.emplace_back(
+          harness, PackedShape{.lengths = lengths, .page_size = 16, .rows = s});
+      GRAFT_RETURN_IF_ERROR(bench.Prepare());
+      SweepRow& row =
+          rows.emplace_back(SweepRow{NameOf(s) + (mixed ? " mixed" : "")});
+      for (const FlashTuning& tuning :
+           {FlashTuning{}, {8, 16, 2}, {4, 32, 2}, {4, 16, 3}, {4, 16, 2}})
+        row.Add(bench, bench.Tune(tuning));
+    }
+  }
+  return PrintSweep(harness, rows);
+}
+
 absl::Status SweepNamed(Harness& harness, std::string_view name) {
   if (name == "blocks")
     return Sweep(harness, DecodeYardstick(), &DecodeRow::Blocks);
@@ -144,7 +173,8 @@ absl::Status SweepNamed(Harness& harness, std::string_view name) {
   if (name == "batches")
     return Sweep(harness, UnevenBatches(), &DecodeRow::Batches);
   if (name == "kernels") return Sweep(harness, ManyRows(), &DecodeRow::Kernels);
-  return InvalidArgument("takes blocks, merge, batches or kernels");
+  if (name == "pages") return SweepPages(harness);
+  return InvalidArgument("takes blocks, merge, batches, kernels or pages");
 }
 
 }  // namespace

@@ -35,8 +35,9 @@ std::vector<PromptShape> PrefillYardstick() {
   for (const int64_t head_dim : {64, 128})
     shapes.emplace_back(shape(head_dim, 4096, true)).dtype = DType::kF32;
   using enum ScoreFunction;
-  for (const ScoreFunction score : {kSoftcap, kWindow, kDecay, kPrefix})
-    shapes.emplace_back(shape(128, 8192, score != kPrefix)).score = score;
+  for (const ScoreFunction score :
+       {kSoftcap, kWindow, kDecay, kPrefix, kSelectedFill, kAddedFill})
+    shapes.emplace_back(shape(128, 8192, score < kPrefix)).score = score;
   return shapes;
 }
 
@@ -51,8 +52,7 @@ std::vector<PromptShape> BackwardYardstick() {
   std::vector<PromptShape> shapes = PrefillYardstick();
   std::erase_if(shapes, [](const PromptShape& shape) {
     return shape.head_dim > kMaxBackwardHeadDim ||
-           shape.score == ScoreFunction::kDecay ||
-           shape.score == ScoreFunction::kPrefix;
+           shape.score >= ScoreFunction::kDecay;
   });
   for (PromptShape& shape : shapes) shape.kind = AttentionKind::kBackward;
   return shapes;

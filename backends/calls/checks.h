@@ -1,5 +1,5 @@
 // The rules for a packed call's indices. The CPU and a CUDA kernel both apply
-// them before anything else is read or written.
+// them before anything is written.
 #pragma once
 
 #include "graft/backends/calls/params.h"

@@ -4,6 +4,7 @@
 #include "graft/backends/cpu/flash/block.h"
 #include "graft/backends/cpu/flash/prepare.h"
 #include "graft/backends/cpu/flash/score_evaluator.h"
+#include "graft/backends/cpu/flash/survey.h"
 #include "graft/backends/cpu/vector/row_tile.h"
 
 namespace graft::cpu {
@@ -26,6 +27,7 @@ struct Workspace {
   RowTile keys;
   RowTile values;
   ScoreEvaluator program;
+  TileSurvey survey;
 };
 
 class TileLoop {
@@ -39,7 +41,8 @@ class TileLoop {
         queries_(space.queries.Take(block.rows, call.head_dim)),
         plain_(p_.softcap <= 0 && p_.alibi.data == nullptr &&
                p_.bias.data == nullptr && p_.mask.data == nullptr &&
-               call.program.empty()) {
+               call.program.empty()),
+        surveyed_(MayHideTiles(call)) {
     space.keys.Describe(call.cache_dtype, call.head_dim, p_.key.channel);
     space.values.Describe(call.cache_dtype, call.value_dim, p_.value.channel);
     if (few() && space.keys.loadable() && space.values.loadable())
@@ -56,6 +59,7 @@ class TileLoop {
       to.states[i] = {};
     }
     std::fill(to.sums[0], to.sums[block.rows], 0);
+    if (surveyed_) space.survey.Start(call, block, queries_, to.states);
   }
 
   void Run(int first, int end) {
@@ -64,11 +68,16 @@ class TileLoop {
     for (int i = first; i < end; ++i) {
       const Tile tile = tiles[i];
       if (SeeingRows(tile).empty()) continue;
+      const TileSurvey::Finding found =
+          surveyed_ ? space_.survey.Examine(tile) : TileSurvey::Finding{};
+      if (found.negligible) continue;
       if (tile.first == run.first + run.count && tile.kept == run.kept &&
+          found.plain_scale == run_scale_ &&
           run.count + tile.count <= longest_) {
         run.count += tile.count;
       } else {
         Attend(std::exchange(run, tile));
+        run_scale_ = found.plain_scale;
       }
     }
     Attend(run);
@@ -169,8 +178,10 @@ class TileLoop {
   bool WeighRow(const Tile& tile, int row) {
     const auto [begin, end] = Visible(tile, row);
     float* weights = scores_[row];
-    keep_[row] = Weigh(plain_ ? p_.scale : 1, begin, end, tile.count, weights,
-                       to_.states[row]);
+    keep_[row] = Weigh(plain_           ? p_.scale
+                       : run_scale_ > 0 ? run_scale_
+                                        : 1,
+                       begin, end, tile.count, weights, to_.states[row]);
     return std::any_of(weights + begin, weights + std::max(begin, end),
                        [](float weight) { return weight != 0; });
   }
@@ -182,7 +193,8 @@ class TileLoop {
     few()
         ? DotRows(queries, rows.size(), keys.InPlace(), scores)
         : MultiplyAdd(queries, rows.size(), keys.Transposed(), nullptr, scores);
-    for (int done = 0; !plain_ && done < run.count; done += kTile) {
+    for (int done = 0; !plain_ && run_scale_ == 0 && done < run.count;
+         done += kTile) {
       const Tile tile{run.first + done, std::min(kTile, run.count - done)};
       for (int row = rows.first; row < rows.end; ++row)
         Change(tile, row, scores_[row] + done);
@@ -225,6 +237,8 @@ class TileLoop {
   Matrix scores_;
   int longest_ = kTile;
   bool plain_;  // Scores are only scaled.
+  bool surveyed_;
+  float run_scale_ = 0;  // The survey's plain scale for the run at hand.
   std::array<ScoreRow, kBlockRows> rows_;
   std::array<attention::KeySpan, kBlockRows> spans_;
   std::array<float, kBlockRows> keep_;

@@ -11,8 +11,4 @@ namespace graft::cuda {
 // serves calls whose side tensors are no larger.
 std::string ScoreProgramSource(const attention::Call& call);
 
-// The definition of Config::HidesAll; empty unless indices alone can make the
-// program give -inf.
-std::string HiddenTileSource(const attention::Call& call);
-
 }  // namespace graft::cuda

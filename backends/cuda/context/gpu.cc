@@ -141,6 +141,12 @@ absl::StatusOr<Kernel> Gpu::LoadImage(const std::string& image,
   GRAFT_RETURN_IF_ERROR(GRAFT_CU(
       cuFuncSetAttribute, kernel.function,
       CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, source.shared_bytes));
+  if (source.leaves_room) {
+    GRAFT_RETURN_IF_ERROR(
+        GRAFT_CU(cuFuncSetAttribute, kernel.function,
+                 CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+                 CU_SHAREDMEM_CARVEOUT_MAX_SHARED));
+  }
   GRAFT_RETURN_IF_ERROR(GRAFT_CU(cuOccupancyMaxActiveBlocksPerMultiprocessor,
                                  &kernel.blocks_per_multiprocessor,
                                  kernel.function, source.threads,

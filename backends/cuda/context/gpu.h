@@ -30,6 +30,9 @@ struct KernelSource {
   std::string text;
   int threads = 0;
   int shared_bytes = 0;
+  // Whether blocks with much shared memory must be able to start beside its
+  // own.
+  bool leaves_room = false;
 };
 
 struct Kernel {

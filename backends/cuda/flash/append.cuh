@@ -91,8 +91,11 @@ void FlashAndAppend(const AppendLaunch& launch) {
        i += Config::kThreads)
     reinterpret_cast<uint4*>(queries)[i] = {};
   __syncthreads();
-  FlashAfter<Config, Math>(launch.flash, [&](const auto& work, auto& ring) {
+  const Work<Config> work = FindWork<Config>(launch.flash, blockIdx.x);
+  if (work.rows == 0) return;
+  Attend<Config, Math>(launch.flash, work, [&](TileRing<Config>& ring) {
     BeginByAppending(launch, work, ring, queries);
+    return true;
   });
 }
 

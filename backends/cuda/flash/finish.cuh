@@ -153,14 +153,15 @@ struct Partials {
   float* states;
 };
 
-// Whether this thread counts its block among the splits that have finished.
+// Whether this thread opens the count of finished splits as the block starts.
+// The prologue opens those of a packed call. Prompts have no registers to spare
+// for it, and open them as a block arrives.
 template <class Config>
-bool CountsArrival(const FlashLaunch& launch, const Work<Config>& work) {
-  return threadIdx.x == 0 && work.splits > 1 && !launch.merges_apart;
+bool OpensCounter(const FlashLaunch& launch, const Work<Config>& work) {
+  return !Config::kPacked && !Config::kPrompt && threadIdx.x == 0 &&
+         work.splits > 1 && !launch.merges_apart;
 }
 
-// That thread opens it as the block starts. On Hopper, which has no registers
-// to spare for that, it does so as the block arrives.
 template <class Config>
 Counter Arrivals(const FlashLaunch& launch, const Work<Config>& work) {
   return Counter(launch.counters + Partials<Config>(launch, work).leader,
@@ -175,7 +176,8 @@ void MergeIfLast(const FlashLaunch& launch, const Work<Config>& work,
   if (launch.merges_apart) return;
   // Barrier 0 is that of the whole block, which on Hopper has more threads.
   constexpr int kBarrier = Config::kHopper ? 15 : 0;
-  if (Config::kHopper && threadIdx.x == 0) Arrivals(launch, work).Open();
+  if (Config::kPrompt && !Config::kPacked && threadIdx.x == 0)
+    Arrivals(launch, work).Open();
   SyncThreadsOf<Config::kThreads>(kBarrier);
   if (!AnyThreadOf<Config::kThreads>(
           kBarrier, threadIdx.x == 0 && Arrivals(launch, work).ArriveLast()))

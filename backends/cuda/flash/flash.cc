@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "graft/backends/cuda/flash/hopper.h"
+#include "graft/backends/cuda/flash/survey.h"
 #include "graft/ir/support/status.h"
 
 namespace graft::cuda {
@@ -10,9 +11,6 @@ namespace {
 
 using attention::Call;
 
-// Rows times bytes, where arithmetic is the limit, for each kind of Products.
-// Fitted to sweeps by bench/tune_decode on an H100.
-constexpr std::array kRowBytesPerUs = {0.2e6, 2.1e6, 0.5e6, 4.6e6};
 // A prompt's last heads bring this many waves of blocks, if their keys and
 // values fit this share of the L2 cache.
 constexpr int64_t kLastWaves = 3;
@@ -43,14 +41,16 @@ int64_t WorkspaceBytes(const FlashConfig& config, const FlashGrid& grid) {
          grid.blocks * grid.partial_rows * config.state_bytes();
 }
 
+// With memory for a survey, it makes one first.
 absl::Status QueueDense(const Call& call, const FlashConfig& config,
-                        const FlashGrid& grid, const LaunchSite& site) {
+                        const FlashGrid& grid, const LaunchSite& site,
+                        std::span<std::byte> survey_memory) {
   if (int64_t{call.params.group} * call.max_queries > INT32_MAX) {
     return OutOfRange(
         "{} queries in groups of {} heads are above the limit of {} rows",
         call.max_queries, call.params.group, INT32_MAX);
   }
-  const FlashLaunch launch{
+  FlashLaunch launch{
       .row_tiles = grid.row_tiles,
       .splits = grid.splits,
       .last_heads = grid.last_heads,
@@ -59,9 +59,15 @@ absl::Status QueueDense(const Call& call, const FlashConfig& config,
       .merges_apart = grid.merges_apart,
       .partials = static_cast<float*>(
           grid.splits > 1 ? site.WorkspaceAt(CounterBytes(grid)) : nullptr),
-      .counters = static_cast<CounterWord*>(site.workspace),
+      .counters = static_cast<CounterWord*>(
+          grid.splits > 1 ? site.WorkspaceAt(sizeof(CounterWord)) : nullptr),
+      .drawn = static_cast<CounterWord*>(site.workspace),
       .fault = site.fault,
       .params = call.params};
+  if (!survey_memory.empty() && grid.blocks > 0) {
+    GRAFT_ASSIGN_OR_RETURN(
+        launch.plans, QueueSurvey(call, config, launch, site, survey_memory));
+  }
   if (site.append != nullptr) {
     GRAFT_RETURN_IF_ERROR(
         site.Launch(0, grid.blocks, AppendLaunch{launch, *site.append}));
@@ -107,10 +113,11 @@ FlashGrid ChooseFlashGrid(const Call& call, const FlashConfig& config,
       .slots = config.Slots(gpu),
       .filled = FilledShare(config),
       .computed_bytes_per_us =
-          kRowBytesPerUs[static_cast<size_t>(config.products)] /
-          config.block_rows(),
-      // Live lengths may be too short to repay it.
-      .may_wait = !config.prompt && !config.live_lengths};
+          RowBytesPerUs(config.products) / config.block_rows(),
+      // Live lengths may be too short to repay it. Blocks that deal for
+      // themselves start on an idle GPU anyway.
+      .may_wait = config.dealt_per_lane > 0 ||
+                  (!config.prompt && !config.live_lengths)};
   const int64_t most_blocks = std::min(
       kMaxFlashCounters - 1,
       kMaxFlashPartialBytes / grid.partial_rows / config.state_bytes());
@@ -134,7 +141,7 @@ FlashGrid ChooseFlashGrid(const Call& call, const FlashConfig& config,
   grid.merges_apart = choice.merges_apart;
   grid.waits = choice.waits;
   grid.blocks = load.units * grid.splits;
-  if (p.causal || !config.hidden_tile.empty()) {
+  if (p.causal || config.program_hides || config.surveyed) {
     grid.last_heads =
         LastHeads({int64_t{p.batch} * p.kv_heads,
                    int64_t{grid.row_tiles} * grid.splits, load.unit_bytes},
@@ -175,13 +182,23 @@ Launches PlanDense(const Call& call, std::string_view kernel,
   } else {
     tuning.merge = MergePlace::kSameLaunch;
   }
-  launches.queue = [config, grid, tuning, varies = options.serves_smaller](
+  const int64_t survey_offset = RoundUp(launches.workspace_bytes, 256);
+  const int64_t survey_bytes = config.surveyed ? SurveyBytes(call, config) : 0;
+  if (config.surveyed) {
+    launches.sources.push_back(SurveySource(config));
+    launches.workspace_bytes = survey_offset + survey_bytes;
+  }
+  launches.queue = [=, varies = options.serves_smaller](
                        const KernelCall& bound, const LaunchSite& site) {
     const Call& own = bound.As<Call>();
+    const DeviceInfo& info = site.gpu->info();
+    std::span<std::byte> survey_memory;
+    if (config.surveyed && RepaysSurvey(own, config.products, info))
+      survey_memory = {static_cast<std::byte*>(site.WorkspaceAt(survey_offset)),
+                       static_cast<size_t>(survey_bytes)};
     return QueueDense(
-        own, config,
-        varies ? ChooseFlashGrid(own, config, site.gpu->info(), tuning) : grid,
-        site);
+        own, config, varies ? ChooseFlashGrid(own, config, info, tuning) : grid,
+        site, survey_memory);
   };
   return launches;
 }

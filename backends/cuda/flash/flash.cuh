@@ -27,19 +27,27 @@ struct SharedLayout {
 };
 
 // Starts the loads, and leaves the queries ready and the new tokens appended.
+// False if the call is refused.
 template <class Config>
-void Begin(const Params& p, const Work<Config>& work, TileRing<Config>& ring,
-           char* shared) {
+bool Begin(const FlashLaunch& launch, const Work<Config>& work,
+           TileRing<Config>& ring, char* shared) {
+  const Params& p = launch.params;
   char* queries = shared + SharedLayout<Config>::kQueries;
   LoadQueries(p, work, queries);
   // Tokens in the tiles that fill the rings must be in the cache first; the
   // others are appended while those tiles are on their way.
   const int filled = work.tile_step() * Config::kStages;
-  if constexpr (Config::kAppend) {
-    AppendOwnTokens(p, work, 0, filled);
+  const int first_new =
+      static_cast<int>(work.request.keys) - work.request.queries;
+  if (Config::kAppend && work.tiles.TileOf(first_new) < filled) {
+    if (Accepted<Config>(launch)) AppendOwnTokens(p, work, 0, filled);
     __syncthreads();
   }
   ring.Fill();
+  if (!Accepted<Config>(launch)) {
+    AwaitCopies<0>();
+    return false;
+  }
   if constexpr (Config::kAppend)
     AppendOwnTokens(p, work, filled, work.tiles.count);
   AwaitCopies<Config::kStages>();
@@ -52,31 +60,31 @@ void Begin(const Params& p, const Work<Config>& work, TileRing<Config>& ring,
         reinterpret_cast<float*>(shared + SharedLayout<Config>::kRowScales));
     __syncthreads();
   }
+  return true;
 }
 
-// `begin(work, ring)` does what Begin does.
+// `begin(ring)` does what Begin does.
 template <class Config, class Math, class Start>
-void FlashAfter(const FlashLaunch& launch, Start begin) {
+void Attend(const FlashLaunch& launch, const Work<Config>& work, Start begin) {
   extern __shared__ __align__(128) char shared[];
   using Layout = SharedLayout<Config>;
   const Params& p = launch.params;
-  const Work<Config> work = FindWork<Config>(launch, blockIdx.x);
-  if (work.rows == 0) return;
   const int team =
       Config::kTeams == 1 ? 0 : threadIdx.x / 32 / Config::kRowWarps;
   const int first_row =
       threadIdx.x / 32 % Config::kRowWarps * Config::kWarpRows;
-  TileRing<Config> ring(p, work, team, shared);
-  const bool counts = CountsArrival(launch, work);
+  TileRing<Config> ring(launch, work, team, shared);
+  const bool counts = OpensCounter(launch, work);
   const CounterWord found = counts ? Arrivals(launch, work).Peek() : 0;
-  begin(work, ring);
+  if (!begin(ring)) return;
   if (counts) Arrivals(launch, work).Open(found);
 
   const Math math(shared + Layout::kQueries +
                   first_row * QueryRows<Config>::kPitch);
+  const PlainKeys plain = work.PlanOf(0).plain;
   const ScorePolicy<Config> policy(
       p, work, first_row,
-      reinterpret_cast<const float*>(shared + Layout::kRowScales));
+      reinterpret_cast<const float*>(shared + Layout::kRowScales), plain);
   OnlineSoftmax<Config> softmax;
   const int seen = Config::kRowWarps == 1
                        ? 0
@@ -89,9 +97,12 @@ void FlashAfter(const FlashLaunch& launch, Start begin) {
     if (Config::kRowWarps == 1 || tile < seen) {
       Scores<Config> scores;
       math.Score(ring.keys(), scores);
-      policy.Apply(first_key, sides, scores);
+      [[maybe_unused]] const float scale =
+          policy.Apply(first_key, sides, scores);
       if constexpr (Config::kFinishesRows) {
-        if (softmax.Weigh(scores, policy.pending_scale())) softmax.Rescale();
+        if (softmax.template Weigh<ScorePolicy<Config>::kOneScale>(scores,
+                                                                   scale))
+          softmax.Rescale();
       } else {
         softmax.Absorb(scores);
       }
@@ -121,12 +132,39 @@ void FlashAfter(const FlashLaunch& launch, Start begin) {
   }
 }
 
+// Blocks that deal for themselves may be fewer than the pieces. Then each piece
+// that they finish draws another turn. False if there is none.
+template <class Config>
+bool DrawTurn(const FlashLaunch& launch, unsigned turns, unsigned& turn) {
+  extern __shared__ __align__(128) char shared[];
+  if (Config::kDealtPerLane == 0) return false;
+  // Even an idle block waits: a launch that ended before its prologue would let
+  // the next one pass that.
+  AwaitPreviousKernelAlone();
+  if (turns <= gridDim.x || Refused(launch.verdicts)) return false;
+  auto* drawn = reinterpret_cast<unsigned*>(shared);
+  __syncthreads();
+  if (threadIdx.x == 0) *drawn = Counter(launch.drawn, turns).Draw();
+  __syncthreads();
+  turn = gridDim.x + *drawn;
+  __syncthreads();
+  return turn < turns;
+}
+
 template <class Config, class Math>
 void Flash(const FlashLaunch& launch) {
   extern __shared__ __align__(128) char shared[];
-  FlashAfter<Config, Math>(launch, [&](const auto& work, auto& ring) {
-    Begin(launch.params, work, ring, shared);
-  });
+  unsigned turn = blockIdx.x;
+#pragma unroll 1
+  while (true) {
+    const Work<Config> work = FindWork<Config>(launch, turn);
+    if (work.rows != 0) {
+      Attend<Config, Math>(launch, work, [&](TileRing<Config>& ring) {
+        return Begin(launch, work, ring, shared);
+      });
+    }
+    if (!DrawTurn<Config>(launch, work.turns, turn)) return;
+  }
 }
 
 }  // namespace graft::cuda

@@ -31,8 +31,6 @@ FlashGrid ChooseFlashGrid(const attention::Call& call,
                           const FlashConfig& config, const DeviceInfo& gpu,
                           const FlashTuning& tuning = {});
 
-// The Hopper kernel needs one counter more than `blocks`, with or without
-// splits.
 absl::Status LaunchFlash(const LaunchSite& site, size_t kernel,
                          const FlashConfig& config, const attention::Call& call,
                          const FlashLaunch& launch, int64_t blocks);

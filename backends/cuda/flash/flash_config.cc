@@ -9,6 +9,7 @@
 #include "graft/backends/cuda/codegen/score_codegen.h"
 #include "graft/backends/cuda/flash/hopper.h"
 #include "graft/backends/cuda/flash/launch.h"
+#include "graft/backends/cuda/flash/survey.h"
 #include "graft/ir/support/status.h"
 
 namespace graft::cuda {
@@ -40,14 +41,31 @@ void DescribeScores(const Call& call, FlashConfig& config) {
   config.softcap = p.softcap > 0;
   config.fast_tanh = TakesFastTanh(call);
   config.program = ScoreProgramSource(call);
-  config.hidden_tile = HiddenTileSource(call);
+  config.program_hides =
+      std::ranges::any_of(call.program, [](const ScoreTerm& term) {
+        return term.kind == TermKind::kConstant &&
+               term.value == -std::numeric_limits<double>::infinity();
+      });
+  if (config.program_hides || config.surveyed)
+    config.bounds = BoundsSource(call);
+  // After a survey, few tiles read the sides that vary along one axis.
+  config.wide_sides =
+      config.bias || (config.mask && !config.key_mask) ||
+      std::ranges::any_of(call.program, [&](const ScoreTerm& term) {
+        if (term.kind != TermKind::kSide) return false;
+        const attention::Strided& at = p.sides[term.side].at;
+        return !term.of.empty() ||
+               (at.channel != 0 &&
+                (!config.surveyed || at.head != 0 || at.token != 0));
+      });
   config.folds_scale =
       config.finishes_rows() && CanFoldScale(p) && !config.alibi &&
       !config.bias && call.program.empty() &&
       (!config.mask || p.mask_fill == -std::numeric_limits<float>::infinity());
 }
 
-FlashConfig DescribeFeatures(const Call& call, const FlashOptions& options) {
+FlashConfig DescribeFeatures(const Call& call, const FlashOptions& options,
+                             const DeviceInfo& gpu) {
   const attention::Params& p = call.params;
   FlashConfig config{
       .dtype = call.dtype,
@@ -65,6 +83,10 @@ FlashConfig DescribeFeatures(const Call& call, const FlashOptions& options) {
                    CopyBytes(p.value, call.cache_dtype, call.value_dim)),
       .output_copy_bytes = CopyBytes(p.output, call.dtype, call.value_dim),
       .page_size = p.page_size,
+      .dealt_per_lane =
+          options.deals
+              ? static_cast<int>(std::bit_ceil<uint64_t>(CeilDiv(p.batch, 32)))
+              : 0,
       .packed = p.query_starts.data != nullptr,
       .live_lengths =
           p.query_starts.data != nullptr || p.key_length.data != nullptr,
@@ -73,6 +95,8 @@ FlashConfig DescribeFeatures(const Call& call, const FlashOptions& options) {
       .rotary = p.preparation.cos.data != nullptr,
       .append = options.append,
       .mean_of_empty_rows = p.averages_empty_rows};
+  config.surveyed = config.prompt && !config.packed &&
+                    RepaysSurvey(call, config.products, gpu);
   DescribeScores(call, config);
   return config;
 }
@@ -84,7 +108,7 @@ void ChoosePromptBlock(const Call& call, const FlashTuning& tuning,
   const attention::Params& p = call.params;
   const bool wide = std::max(config.head_dim, config.value_dim) > 128;
   const bool sides =
-      config.bias || (config.mask && !config.key_mask) || !call.program.empty();
+      config.wide_sides || (!call.program.empty() && !config.surveyed);
   const bool many_rows =
       call.batch_invariant || call.total_queries * p.group * p.kv_heads >=
                                   int64_t{128} * gpu.multiprocessors;
@@ -112,20 +136,36 @@ int ChooseTileKeys(const FlashConfig& config, int stage_bytes) {
   return std::clamp(static_cast<int>(std::bit_floor(wanted)), 16, most);
 }
 
+// Whether small blocks should fit more heads than multiprocessors into one
+// wave. That needs a launch which starts on an idle GPU.
+bool DoublesUp(const Call& call, const DeviceInfo& gpu,
+               const FlashConfig& config) {
+  // On longer caches, what the fuller multiprocessors lose outweighs the merge
+  // of splits. Measured on an H200.
+  constexpr int64_t kShortHeadBytes = 2 << 20;
+  const attention::Params& p = call.params;
+  const double share =
+      static_cast<double>(p.batch) * p.kv_heads / gpu.multiprocessors;
+  if (call.batch_invariant || !config.tensor_cores() ||
+      int64_t{p.group} * call.max_queries > 8 || share <= 1)
+    return false;
+  if (config.live_lengths) return config.dealt_per_lane > 0 && share <= 3;
+  return share <=
+         (int64_t{call.max_keys} * config.key_bytes() <= kShortHeadBytes
+              ? 1.5
+              : 1.25);
+}
+
 // One large block on each multiprocessor streams fastest. When blocks come in
 // several waves, two of half the size hide each other's start and finish.
 void ChooseBlock(const Call& call, const DeviceInfo& gpu, FlashConfig& config) {
   const attention::Params& p = call.params;
   const int64_t rows = int64_t{p.group} * call.max_queries;
   const bool prompt = config.prompt;
+  const bool doubles_up = DoublesUp(call, gpu, config);
   const bool waves =
-      !call.batch_invariant &&
+      !call.batch_invariant && !doubles_up &&
       int64_t{p.batch} * p.kv_heads > int64_t{2} * gpu.multiprocessors;
-  // Small blocks also fit a few more heads than multiprocessors into one wave.
-  const int64_t heads = int64_t{p.batch} * p.kv_heads;
-  const bool doubles_up = !config.live_lengths && config.tensor_cores() &&
-                          rows <= 8 && heads > gpu.multiprocessors &&
-                          4 * heads <= int64_t{5} * gpu.multiprocessors;
   // Few queries fill one block if they can, so that keys are read once.
   const int64_t most_row_warps =
       prompt || !config.tensor_cores() ? kPromptWarps : kWarps;
@@ -139,9 +179,14 @@ void ChooseBlock(const Call& call, const DeviceInfo& gpu, FlashConfig& config) {
       prompt || waves || doubles_up ? kStageBytes / 2 : kStageBytes;
   // Fewer warps on larger tiles leave less to merge. That pays with 16 rows,
   // and when their threads still cover the outputs, four each, in one round.
+  // Tiles that span two pages pay only in blocks that have a whole request.
+  const bool whole_requests =
+      config.dealt_per_lane > 0 &&
+      5 * int64_t{p.batch} * p.kv_heads > 3 * int64_t{gpu.multiprocessors};
   const bool one_round =
       rows * config.value_dim <= int64_t{4} * 32 * kWarps / 2 &&
-      config.key_bytes() >= 512 && !config.append && config.page_size % 32 == 0;
+      config.key_bytes() >= 512 && !config.append &&
+      config.page_size % (whole_requests ? 16 : 32) == 0;
   const bool few_warps = prompt || waves || doubles_up ||
                          (config.tensor_cores() && config.row_warps == 1 &&
                           (config.warp_rows == 16 || one_round));
@@ -200,6 +245,8 @@ ConfigText Text(const FlashConfig& c) {
                     {"CacheCopyBytes", c.cache_copy_bytes},
                     {"OutputCopyBytes", c.output_copy_bytes},
                     {"PageSize", c.page_size},
+                    {"DealtPerLane", c.dealt_per_lane},
+                    {"Plans", c.plans()},
                     {"SharedBytes", c.shared_bytes()}});
   text.AddFlags({{"Hopper", c.hopper()},
                  {"Prompt", c.prompt},
@@ -207,6 +254,7 @@ ConfigText Text(const FlashConfig& c) {
                  {"Packed", c.packed},
                  {"LiveLengths", c.live_lengths},
                  {"OneQuery", c.one_query},
+                 {"ReadsOnce", c.reads_once},
                  {"LogSumExp", c.log_sum_exp},
                  {"Window", c.window},
                  {"Sinks", c.sinks},
@@ -218,16 +266,23 @@ ConfigText Text(const FlashConfig& c) {
                  {"FastTanh", c.fast_tanh},
                  {"FoldsScale", c.folds_scale},
                  {"Program", !c.program.empty()},
-                 {"ProgramHides", !c.hidden_tile.empty()},
+                 {"ProgramHides", c.program_hides},
+                 {"Surveyed", c.surveyed},
                  {"Rotary", c.rotary},
                  {"Append", c.append},
                  {"ScaledCache", c.scaled_cache()},
                  {"MeanOfEmptyRows", c.mean_of_empty_rows}});
-  text.AddFunction(c.program + c.hidden_tile);
+  text.AddFunction(c.program + c.bounds);
   return text;
 }
 
 }  // namespace
+
+double RowBytesPerUs(Products products) {
+  // Fitted to sweeps by bench/tune_decode on an H100.
+  constexpr std::array kRates = {0.2e6, 2.1e6, 0.5e6, 4.6e6};
+  return kRates[static_cast<size_t>(products)];
+}
 
 int PaddedWidth(Products products, int width) {
   const int slice = products == Products::kWarpGroups ? 64
@@ -279,7 +334,7 @@ std::string FlashConfig::ToString() const {
 
 FlashConfig ChooseFlashConfig(const Call& call, const FlashOptions& options,
                               const DeviceInfo& gpu) {
-  FlashConfig config = DescribeFeatures(call, options);
+  FlashConfig config = DescribeFeatures(call, options, gpu);
   const FlashTuning& tuning = options.tuning;
   if (config.hopper()) {
     ChooseHopperBlock(call, tuning, gpu, config);
@@ -295,11 +350,19 @@ FlashConfig ChooseFlashConfig(const Call& call, const FlashOptions& options,
   if (tuning.tile_keys > 0) config.tile_keys = tuning.tile_keys;
   if (tuning.stages > 0) config.stages = tuning.stages;
   Shrink(config, gpu.shared_per_block);
+  if (options.deals && config.value_dim <= 128)
+    config.resident = static_cast<int>(config.Slots(gpu) / gpu.multiprocessors);
+  // With more rows a dense call is short of instructions, not of L2 cache.
+  config.reads_once =
+      !config.prompt && (config.packed || config.warp_rows == 8) &&
+      int64_t{call.params.group} * call.max_queries <= config.block_rows();
   return config;
 }
 
-KernelSource FlashSource(const FlashConfig& config,
+KernelSource FlashSource(FlashConfig config,
                          std::string_view append_functions) {
+  // A decoder streams its weights, so a short cache stays in L2 between steps.
+  if (!append_functions.empty()) config.reads_once = false;
   ConfigText text = Text(config);
   if (config.hopper()) {
     AddHopperConfig(config, text);
@@ -320,6 +383,7 @@ KernelSource FlashSource(const FlashConfig& config,
                                kMath[static_cast<size_t>(config.products)]),
        .launch = appends ? "AppendLaunch" : "FlashLaunch",
        .threads = config.threads(),
+       .resident = config.resident,
        .shared_bytes = config.shared_bytes()},
       text);
 }
@@ -328,6 +392,12 @@ KernelSource AppendSource(const FlashConfig& config) {
   return EntrySource({"flash/prepare", "AppendRowTile<Config>", "FlashLaunch",
                       config.threads()},
                      Text(config));
+}
+
+KernelSource SurveySource(const FlashConfig& config) {
+  return EntrySource(
+      {"flash/survey", "Survey<Config>", "SurveyLaunch", kSurveyThreads, 8},
+      Text(config));
 }
 
 KernelSource MergeSource(const FlashConfig& config) {

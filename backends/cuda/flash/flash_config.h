@@ -26,9 +26,15 @@ struct FlashOptions {
   // Whether the kernel appends the call's new keys and values itself.
   bool append = false;
   FlashTuning tuning;
+  // Whether the blocks of a packed call start beside its prologue.
+  bool deals = false;
 };
 
 enum class Products : uint8_t { kCores, kTensorCores, kTf32, kWarpGroups };
+
+// Rows times bytes of keys and values that a multiprocessor gets through, where
+// arithmetic is the limit.
+double RowBytesPerUs(Products products);
 
 // A width as it lies in shared memory: a whole number of slices of a product.
 int PaddedWidth(Products products, int width);
@@ -51,13 +57,18 @@ struct FlashConfig {
   int tile_keys = 16;
   int stages = 1;
   int query_stages = 1;
+  int resident = 1;  // Blocks that must fit a multiprocessor's registers.
   int query_copy_bytes = 0;
   int cache_copy_bytes = 0;
   int output_copy_bytes = 0;
   int page_size = 0;
+  // If positive, blocks deal a packed call's pieces for themselves, and a lane
+  // measures this many requests.
+  int dealt_per_lane = 0;
   bool packed = false;
   bool live_lengths = false;
   bool one_query = false;
+  bool reads_once = false;  // No two blocks share a tile of keys.
   bool window = false;
   bool log_sum_exp = false;
   bool sinks = false;
@@ -71,9 +82,13 @@ struct FlashConfig {
   bool rotary = false;
   bool append = false;
   bool mean_of_empty_rows = false;
-  // The sources of the score program, and of its test for a hidden tile.
+  bool program_hides = false;  // Indices alone may make the program give -inf.
+  bool surveyed = false;       // Its blocks can follow the plans of a survey.
+  // Whether a thread has to hold an element of some tensor for each score.
+  bool wide_sides = false;
+  // The sources of the score program, and of the bounds on it.
   std::string program;
-  std::string hidden_tile;
+  std::string bounds;
 
   bool tensor_cores() const { return products != Products::kCores; }
   bool hopper() const { return products == Products::kWarpGroups; }
@@ -85,6 +100,8 @@ struct FlashConfig {
   // Those that compute. On Hopper, another warpgroup loads.
   int threads() const { return 32 * row_warps * teams; }
   int block_rows() const { return warp_rows * row_warps; }
+  // That a survey makes for a block: on Hopper, one for each warpgroup.
+  int plans() const { return hopper() ? row_warps / 4 : 1; }
   bool scaled_cache() const { return SizeOf(cache_dtype) == 1; }
   int Padded(int width) const;
   int key_bytes() const {
@@ -106,11 +123,12 @@ FlashConfig ChooseFlashConfig(const attention::Call& call,
 
 // Given the functions of flash/append.cuh, the kernel takes
 // AppendLaunch.
-KernelSource FlashSource(const FlashConfig& config,
+KernelSource FlashSource(FlashConfig config,
                          std::string_view append_functions = "");
 // The launch that appends for a kernel which does not do so itself.
 KernelSource AppendSource(const FlashConfig& config);
 // The launch that follows one with `merges_apart`.
 KernelSource MergeSource(const FlashConfig& config);
+KernelSource SurveySource(const FlashConfig& config);
 
 }  // namespace graft::cuda

@@ -137,8 +137,7 @@ void ChooseHopperBlock(const Call& call, const FlashTuning& tuning,
                        const DeviceInfo& gpu, FlashConfig& config) {
   // Registers hold a tile's scores and weights beside the outputs.
   const int outputs = config.Padded(config.value_dim);
-  const bool sides = config.bias || (config.mask && !config.key_mask) ||
-                     !call.side_dtypes.empty();
+  const bool sides = config.wide_sides;
   config.tile_keys = outputs <= 128 && !sides        ? 128
                      : sides || config.page_size > 0 ? 64
                                                      : 80;
@@ -147,9 +146,12 @@ void ChooseHopperBlock(const Call& call, const FlashTuning& tuning,
   // warpgroup keeps both busy. Its taller tiles waste more of a short causal
   // mask.
   const bool short_causal =
-      call.params.causal &&
+      (call.params.causal || config.surveyed) &&
       int64_t{call.max_queries} * call.params.group < 1536;
-  const bool plain = config.folds_scale && !config.rotary;
+  const bool plain =
+      !config.rotary && (config.folds_scale ||
+                         (config.surveyed && !sides && !config.program_hides &&
+                          !config.softcap && !config.alibi));
   config.row_warps =
       std::max(config.head_dim, outputs) <= 64 && plain && !short_causal ? 12
                                                                          : 8;
@@ -195,10 +197,7 @@ absl::Status LaunchOnHopper(const Gpu& gpu, const Kernel& kernel,
     return OutOfRange("{} row tiles are above the limit of {}", tickets,
                       INT32_MAX);
   const Gpu::Scope scope(gpu);
-  HopperLaunch own{.tickets = static_cast<unsigned>(tickets),
-                   .drawn = launch.counters,
-                   .flash = launch};
-  ++own.flash.counters;
+  HopperLaunch own{.tickets = static_cast<unsigned>(tickets), .flash = launch};
   own.maps_queries = DescribeQueries(config, call, own.query_map);
   own.maps_cache = DescribeCache(call.params.key, config.head_dim, config, call,
                                  own.key_map) &&

@@ -52,7 +52,7 @@ class Consumer {
     const int seen = task.seen[group_];
     OnlineSoftmax<Config> softmax;
     if (seen > 0) {
-      AttendToTiles(work, seen, softmax);
+      AttendToTiles(task, seen, softmax);
     } else {
       pipeline_.queries.Release();
     }
@@ -63,8 +63,9 @@ class Consumer {
 
   // The scores of one tile and the outputs of the one before it are multiplied
   // in one turn, and the softmax of the former runs beside the latter.
-  void AttendToTiles(const Work<Config>& work, int count,
+  void AttendToTiles(const Task<Config>& task, int count,
                      OnlineSoftmax<Config>& softmax) {
+    const Work<Config>& work = task.work;
     const int keys = static_cast<int>(work.request.keys);
     Scores<Config> scores;
     Weights weights;
@@ -75,13 +76,15 @@ class Consumer {
     };
     await(pipeline_.keys, first_key);
     StartScores(scores);
-    const ScorePolicy<Config> policy(p_, work, first_row(), nullptr);
+    const ScorePolicy<Config> policy(p_, work, first_row(), nullptr,
+                                     task.plain[group_]);
     const auto weigh = [&](const auto& sides, bool last) {
       Pin(scores.at);
       pipeline_.keys.Release();
       if (last) pipeline_.queries.Release();
-      policy.Apply(first_key, sides, scores);
-      return softmax.Weigh(scores, policy.pending_scale());
+      const float scale = policy.Apply(first_key, sides, scores);
+      return softmax.template Weigh<ScorePolicy<Config>::kOneScale>(scores,
+                                                                    scale);
     };
 
     const auto first_sides = policy.ReadSides(first_key);

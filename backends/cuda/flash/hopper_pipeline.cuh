@@ -68,6 +68,7 @@ struct Task {
   Work<Config> work;  // No rows: the block is done.
   int tiles;
   int seen[Config::kRowWarps / 4];
+  PlainKeys plain[Config::kRowWarps / 4];
 };
 
 // The block's shared memory, as one thread sees it.

@@ -36,7 +36,7 @@ void CopyRows(char* tile, int valid_rows, Int64 channel_stride,
 // are tickets. A whole warp calls it, for the block's task of that number.
 template <class Config>
 void TakeTask(const HopperLaunch& launch, unsigned number, Task<Config>& task) {
-  const Counter drawn(launch.drawn, launch.tickets);
+  const Counter drawn(launch.flash.drawn, launch.tickets);
   bool first = number == 0;
   const int lane = threadIdx.x % 32;
   Work<Config> work;
@@ -56,9 +56,14 @@ void TakeTask(const HopperLaunch& launch, unsigned number, Task<Config>& task) {
     task.work = work;
     task.tiles = work.TilesBelow(work.tiles.count);
   }
-  if (lane < Config::kRowWarps / 4)
-    task.seen[lane] =
-        work.TilesBelow(work.TilesSeenBy(launch.flash.params, 64 * lane, 64));
+  if (lane >= Config::kRowWarps / 4) return;
+  int seen = work.TilesSeenBy(launch.flash.params, 64 * lane, 64);
+  if constexpr (Config::kSurveyed) {
+    const TilePlan plan = work.PlanOf(lane);
+    seen = max(min(seen, plan.end - work.tiles.skipped), 0);
+    task.plain[lane] = plan.plain;
+  }
+  task.seen[lane] = work.TilesBelow(seen);
 }
 
 template <class Config, class Ring>

@@ -30,6 +30,76 @@ void LoadQueries(const Params& p, const Work<Config>& work, char* tile) {
   CommitCopies();
 }
 
+// The cache rows or pages of one team's tiles. Loads return in order, so a
+// look-up that followed the copies of a tile would let no further tile start
+// until those were done. The lanes of a warp look many tiles ahead instead.
+template <class Config>
+class TileRows {
+ public:
+  static constexpr unsigned kPageSize =
+      Config::kPageSize == 0 ? ~0U : Config::kPageSize;
+  // A tile has an entry for each run of this many keys.
+  static constexpr int kRunKeys =
+      Config::kPageSize % Config::kTileKeys == 0 ? Config::kTileKeys
+      : Config::kTileKeys % kPageSize == 0       ? kPageSize
+                                                 : 1;
+  static constexpr int kEntries = Config::kTileKeys / kRunKeys;
+  static_assert(32 % kEntries == 0);
+
+  TileRows(const FlashLaunch& launch, const Work<Config>& work, int first_tile)
+      : p_(launch.params),
+        work_(work),
+        last_row_(launch.limits.cache_rows - 1) {
+    if constexpr (Config::kPageSize > 0) {
+      ahead_ = LookUp(first_tile);
+    } else if (Config::kPacked && p_.slots.data != nullptr) {
+      rows_ = Safe(
+          ReadIndex(p_.slots, Int64{work.request.index} * p_.slots.stride));
+    } else {
+      rows_ = work.request.index;
+    }
+  }
+
+  // To the team's next tile. Whole warps call this and the next.
+  void Advance(int tile) {
+    if constexpr (Config::kPageSize > 0) {
+      lane_ = (lane_ + kEntries) % 32;
+      if (lane_ != 0) return;
+      rows_ = Safe(ahead_);
+      ahead_ = LookUp(tile + 32 / kEntries * work_.tile_step());
+    }
+  }
+  int operator[](unsigned entry) const {
+    return Config::kPageSize == 0
+               ? rows_
+               : __shfl_sync(kAllLanes, rows_, lane_ + entry);
+  }
+
+ private:
+  int LookUp(int first_tile) const {
+    const unsigned lane = threadIdx.x % 32;
+    const int tile = first_tile + lane / kEntries * work_.tile_step();
+    if (tile >= work_.tiles.count) return 0;
+    const unsigned key =
+        work_.tiles.FirstKey(tile) + lane % kEntries * kRunKeys;
+    if (key >= work_.tiles.key_end) return 0;
+    return ReadIndex(p_.pages, work_.request.index * p_.pages_row +
+                                   Int64{key / kPageSize} * p_.pages.stride);
+  }
+
+  // Blocks that deal for themselves do not wait for the prologue's checks.
+  int Safe(unsigned row) const {
+    return Config::kDealtPerLane > 0 ? min(row, last_row_) : row;
+  }
+
+  const Params& p_;
+  const Work<Config>& work_;
+  unsigned last_row_;
+  int rows_ = 0;
+  int ahead_ = 0;
+  unsigned lane_ = 32 - kEntries;  // That has the tile's first entry.
+};
+
 // A ring of key and value tiles for one team: the warps that share those tiles.
 template <class Config>
 class TileRing {
@@ -40,16 +110,14 @@ class TileRing {
       kKeyBytes + Config::kTileKeys * ValueRows<Config>::kPitch;
   static constexpr int kBytes = Config::kStages * kStageBytes;
 
-  TileRing(const Params& p, const Work<Config>& work, int team, char* rings)
-      : p_(p),
+  TileRing(const FlashLaunch& launch, const Work<Config>& work, int team,
+           char* rings)
+      : p_(launch.params),
         work_(work),
         team_(team),
         ring_(rings + team * kBytes),
-        next_tile_(work.first_tile() + team) {
-    if constexpr (Config::kPageSize == 0)
-      row_ = Config::kPacked ? CacheRow(p, work.request) : work.request.index;
-    LookUpPage();
-  }
+        next_tile_(work.first_tile() + team),
+        rows_(launch, work, next_tile_) {}
 
   // Requests a tile for every stage.
   void Fill() {
@@ -74,12 +142,7 @@ class TileRing {
 
  private:
   using Cache = typename Config::Cache;
-  static constexpr bool kTileSpansPages =
-      Config::kPageSize % Config::kTileKeys != 0;
-  static constexpr unsigned kPageSize =
-      Config::kPageSize == 0 ? ~0U : Config::kPageSize;
-  static_assert(!kTileSpansPages || Config::kTileKeys <= 32,
-                "a lane holds the page of each key");
+  using Rows = TileRows<Config>;
 
   void SyncTeam() const {
     if constexpr (Config::kRowWarps == 1) {
@@ -91,47 +154,31 @@ class TileRing {
     }
   }
 
-  // Runs a tile ahead of the copies, so that they never wait for the table.
-  void LookUpPage() {
-    if constexpr (Config::kPageSize > 0) {
-      if (next_tile_ >= work_.tiles.count) return;
-      const unsigned key = work_.tiles.FirstKey(next_tile_) +
-                           (kTileSpansPages ? threadIdx.x % 32 : 0);
-      if (key < work_.tiles.key_end)
-        row_ = PageOf(p_, work_.request, key / kPageSize);
-    }
-  }
-
-  template <class Rows>
+  template <class Tile>
   void Load(const attention::Strided& cache, char* tile,
             unsigned first_key) const {
     const Cache* head =
         static_cast<const Cache*>(cache.data) + work_.kv_head * cache.head;
-    const Cache* first =
-        head + row_ * cache.batch +
-        (Config::kPageSize > 0 ? first_key % kPageSize : first_key) *
-            cache.token;
-    Rows::template Load<Config::kTileKeys, kTeamThreads>(
+    Tile::template Load<Config::kTileKeys, kTeamThreads>(
         tile, threadIdx.x % kTeamThreads, work_.tiles.key_end - first_key,
-        cache.channel, [&](int row, int down) {
-          if constexpr (kTileSpansPages) {
-            return head +
-                   __shfl_sync(kAllLanes, row_, row + down) * cache.batch +
-                   (first_key + row + down) % kPageSize * cache.token;
-          } else {
-            return first + row * cache.token + down * cache.token;
-          }
-        });
+        cache.channel,
+        [&](unsigned row, unsigned down) {
+          const unsigned key = first_key + row + down;
+          return head + rows_[(row + down) / Rows::kRunKeys] * cache.batch +
+                 (Config::kPageSize > 0 ? key % Rows::kPageSize : key) *
+                     cache.token;
+        },
+        RowRuns<Rows::kRunKeys, Config::kReadsOnce>{cache.token});
   }
 
   void Request(int stage) {
     if (next_tile_ < work_.tiles.count) {
       const int first_key = work_.tiles.FirstKey(next_tile_);
+      rows_.Advance(next_tile_);
       Load<KeyRows<Config>>(p_.key, ring_ + stage * kStageBytes, first_key);
       Load<ValueRows<Config>>(p_.value, ring_ + stage * kStageBytes + kKeyBytes,
                               first_key);
       next_tile_ += work_.tile_step();
-      LookUpPage();
     }
     CommitCopies();
   }
@@ -142,7 +189,7 @@ class TileRing {
   char* ring_;
   int next_tile_;
   int stage_ = 0;
-  int row_ = 0;  // The cache row, or the page of the next tile.
+  Rows rows_;
 };
 
 }  // namespace graft::cuda

@@ -24,13 +24,13 @@ inline void MergeAcrossLanes(int apart, StateSlice& state) {
   }
 }
 
-// It has the grid of the launch before it. The blocks of a row tile share its
+// It has a block for each piece and KV head. The blocks of a row tile share its
 // slices of four channels, and several lanes share the splits of each slice.
 template <class Config>
 void MergeApart(const FlashLaunch& launch) {
   constexpr unsigned kSlices = (Config::kValueDim + 3) / 4;
   const Work<Config> work = FindWork<Config>(launch, blockIdx.x);
-  if (work.rows == 0 || work.splits == 1) return;
+  if (!Accepted<Config>(launch) || work.rows == 0 || work.splits == 1) return;
   const Partials<Config> partials(launch, work);
   const unsigned lanes = MergeLanes(work.splits);
   const unsigned warp_slices = 32 / lanes;

@@ -1,10 +1,12 @@
 // The launch before a packed call's attention. Its first blocks check the
-// indices; the last two deal the requests out as pieces, from their live
-// lengths.
+// indices and open the counters; any others deal the requests out as pieces.
 #pragma once
 
 #include "graft/backends/cuda/codegen/generated.cuh"
-#include "graft/backends/cuda/flash/schedule.cuh"
+#include "graft/backends/cuda/flash/pieces.cuh"
+#include "graft/backends/cuda/tile/counter.cuh"
+#include "graft/backends/cuda/tile/fault.cuh"
+#include "graft/backends/cuda/tile/ptx.cuh"
 
 namespace graft::cuda {
 
@@ -96,10 +98,11 @@ inline Fault CheckAppendedPages(const Params& p,
 }
 
 // This thread's first fault among the requests of its block.
-inline Fault CheckIndices(const Params& p, const attention::Limits& limits) {
+inline Fault CheckIndices(const Params& p, const attention::Limits& limits,
+                          int blocks) {
   Fault fault;
   const auto note = [&](const Fault& found) { fault = FirstOf(fault, found); };
-  for (int index = blockIdx.x; index < p.batch; index += kCheckBlocks) {
+  for (int index = blockIdx.x; index < p.batch; index += blocks) {
     const Fault starts = CheckStarts(p, limits, index);
     if (starts.instruction != 0) return FirstOf(fault, starts);
     const Request request = FindRequest(p, index);
@@ -112,20 +115,24 @@ inline Fault CheckIndices(const Params& p, const attention::Limits& limits) {
     }
     if (p.page_size > 0) note(CheckPages(p, limits, request));
   }
-  if (limits.checks_slots && blockIdx.x == kCheckBlocks - 1) {
+  if (limits.checks_slots && blockIdx.x == blocks - 1) {
     const int repeated = FindRepeat(
         p.batch, limits.cache_rows, [&](int index) { return p.slots[index]; },
         [](int, Int64) {});
     note(Require(repeated < 0, attention::kSlotTwice, repeated, 0, 0));
   }
-  if (AppendsToPages(p) && p.batch > 1 && blockIdx.x == kCheckBlocks - 1)
+  if (AppendsToPages(p) && p.batch > 1 && blockIdx.x == blocks - 1)
     note(CheckAppendedPages(p, limits));
   return fault;
 }
 
 inline void WriteVerdict(const PrologueLaunch& launch, Fault fault) {
   const bool failed = __syncthreads_or(fault.instruction) != 0;
-  if (threadIdx.x == 0) launch.verdicts->failed[blockIdx.x] = failed;
+  // The first block also answers for those that were not launched.
+  if (threadIdx.x == blockIdx.x ||
+      (blockIdx.x == 0 && threadIdx.x >= launch.check_blocks &&
+       threadIdx.x < kCheckBlocks))
+    launch.verdicts->failed[threadIdx.x] = failed && threadIdx.x == blockIdx.x;
   if (!failed) return;
   const unsigned first =
       AcrossBlock(fault.instruction != 0 ? threadIdx.x : ~0U,
@@ -134,29 +141,6 @@ inline void WriteVerdict(const PrologueLaunch& launch, Fault fault) {
   fault.instruction = launch.instruction;
   launch.verdicts->faults[blockIdx.x] = fault;
   if (launch.fault != nullptr) Report(launch.fault, fault);
-}
-
-struct Demand {
-  Request request;
-  int row_tiles = 0;
-  int key_tiles = 0;
-};
-
-// Nothing for a request that the rule does not cover, or that is bad: the
-// indices are not checked yet.
-inline Demand Measure(const PrologueLaunch& launch, const PieceRule& rule,
-                      int index) {
-  const Params& p = launch.params;
-  if (index >= p.batch || CheckStarts(p, launch.limits, index).instruction != 0)
-    return {};
-  const Request request = FindRequest(p, index);
-  if (request.queries < rule.min_queries ||
-      request.queries > rule.max_queries || request.keys > p.keys)
-    return {};
-  KeyTiles tiles(rule.tile_keys);
-  tiles.Cover(p, request, 0, request.queries - 1);
-  return {request, CeilDiv(request.queries * p.group, rule.block_rows),
-          tiles.count};
 }
 
 // The sums of `x` over the threads before this one, and over the block.
@@ -174,20 +158,12 @@ inline int2 ScanBlock(int x) {
   return sums;
 }
 
-inline void WritePieces(const PieceRule& rule, const Request& r, int splits,
-                        unsigned first, int count) {
-  Piece piece{r.index,
-              0,
-              0,
-              splits,
-              r.first_token,
-              r.queries,
-              static_cast<int>(r.keys),
-              r.kept_prefix};
+inline void WritePieces(const PieceRule& rule, Piece piece, unsigned first,
+                        int count) {
 #pragma unroll 1
   for (unsigned at = first; at - first < count && at < rule.count; ++at) {
     rule.pieces[at] = piece;
-    piece.split = piece.split + 1 == splits ? 0 : piece.split + 1;
+    piece.split = piece.split + 1 == piece.splits ? 0 : piece.split + 1;
     piece.row_tile += piece.split == 0;
   }
 }
@@ -195,17 +171,13 @@ inline void WritePieces(const PieceRule& rule, const Request& r, int splits,
 inline void DealPieces(const PrologueLaunch& launch, const PieceRule& rule) {
   const int batch = launch.params.batch;
   Demand own;
-  Int64 work = 0;
+  float work = 0;
 #pragma unroll 1
   for (int first = 0; first < batch; first += kPrologueThreads) {
-    own = Measure(launch, rule, first + threadIdx.x);
-    work += Int64{own.row_tiles} * own.key_tiles;
+    own = Measure(launch.params, launch.limits, rule, first + threadIdx.x);
+    work += own.work();
   }
-  const float total = AcrossBlock(static_cast<float>(work),
-                                  [](float a, float b) { return a + b; });
-  // The small excess keeps an exact share from rounding down.
-  const float pieces_per_tile =
-      __fdividef(rule.balanced_pieces * 1.0001F, fmaxf(total, 1));
+  const float total = AcrossBlock(work, [](float a, float b) { return a + b; });
   unsigned dealt = 0;
   // Split requests go first, so that the others' blocks hide their merges.
 #pragma unroll 1
@@ -213,17 +185,11 @@ inline void DealPieces(const PrologueLaunch& launch, const PieceRule& rule) {
 #pragma unroll 1
     for (int first = 0; first < batch; first += kPrologueThreads) {
       if (batch > kPrologueThreads)
-        own = Measure(launch, rule, first + threadIdx.x);
-      const int share = rule.balanced_pieces > 0
-                            ? static_cast<int>(own.key_tiles * pieces_per_tile)
-                            : rule.max_splits;
-      const int splits =
-          max(min(min(share, CeilDiv(own.key_tiles, rule.split_tiles)),
-                  rule.max_splits),
-              1);
+        own = Measure(launch.params, launch.limits, rule, first + threadIdx.x);
+      const int splits = own.Splits(rule, rule.balanced_pieces, total);
       const int count = (splits == 1) == unsplit ? own.row_tiles * splits : 0;
       const int2 sums = ScanBlock(count);
-      WritePieces(rule, own.request, splits, dealt + sums.x, count);
+      WritePieces(rule, own.FirstPiece(splits), dealt + sums.x, count);
       dealt += sums.y;
     }
   }
@@ -234,14 +200,19 @@ inline void DealPieces(const PrologueLaunch& launch, const PieceRule& rule) {
 }
 
 inline void Prologue(const PrologueLaunch& launch) {
-  AwaitPreviousKernel();
-  if (blockIdx.x >= kCheckBlocks) {
-    const PieceRule& rule = blockIdx.x == kCheckBlocks ? launch.short_requests
-                                                       : launch.long_requests;
-    if (rule.count > 0) DealPieces(launch, rule);
+  if (!launch.holds_next) LetNextKernelStart();
+  AwaitPreviousKernelAlone();
+  LetNextKernelStart();
+  const int checks = launch.check_blocks;
+  if (blockIdx.x >= checks) {
+    DealPieces(launch, blockIdx.x == checks ? launch.short_requests
+                                            : launch.long_requests);
     return;
   }
-  WriteVerdict(launch, CheckIndices(launch.params, launch.limits));
+  for (int i = blockIdx.x * kPrologueThreads + threadIdx.x;
+       i < launch.counter_count; i += checks * kPrologueThreads)
+    Counter::OpenAhead(launch.counters + i);
+  WriteVerdict(launch, CheckIndices(launch.params, launch.limits, checks));
 }
 
 }  // namespace graft::cuda

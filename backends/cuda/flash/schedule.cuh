@@ -1,19 +1,12 @@
 // Maps a block to its work, from lengths that are read on the device.
 #pragma once
 
-#include "graft/backends/cuda/flash/launch.h"
-#include "graft/backends/cuda/flash/score_bounds.cuh"
+#include "graft/backends/cuda/flash/element_survey.cuh"
+#include "graft/backends/cuda/flash/pieces.cuh"
 #include "graft/backends/cuda/tile/fault.cuh"
 #include "graft/backends/cuda/tile/ptx.cuh"
 
 namespace graft::cuda {
-
-using attention::Params;
-using attention::Request;
-
-inline int CeilDiv(int a, unsigned b) {
-  return (static_cast<unsigned>(a) + b - 1) / b;
-}
 
 // Whether the prologue found a bad index. Whole warps call it.
 inline bool Refused(const Verdicts* verdicts) {
@@ -22,42 +15,6 @@ inline bool Refused(const Verdicts* verdicts) {
       reinterpret_cast<const int4*>(verdicts->failed)[threadIdx.x % 32];
   return __any_sync(kAllLanes, failed.x | failed.y | failed.z | failed.w);
 }
-
-// The key tiles that a run of queries can see, numbered without the gap between
-// the kept prefix and the window.
-struct KeyTiles {
-  int tile_keys = 1;
-  int prefix = 0;
-  int gap = 0;
-  int skipped = 0;  // The first tiles, which a score program hides.
-  int count = 0;
-  int key_end = 0;
-
-  explicit KeyTiles(int keys) : tile_keys(keys) {}
-
-  void Cover(const Params& p, const Request& request, int first_query,
-             int last_query) {
-    key_end = VisibleKeys(p, request, last_query).end;
-    prefix = CeilDiv(min(request.kept_prefix, key_end), tile_keys);
-    gap = max(
-        min(VisibleKeys(p, request, first_query).begin, key_end) / tile_keys -
-            prefix,
-        0);
-    count = CeilDiv(key_end, tile_keys) - gap;
-  }
-
-  int FirstKey(int tile) const {
-    tile += skipped;
-    return (tile < prefix ? tile : tile + gap) * tile_keys;
-  }
-
-  // -1 if the key is in none of them.
-  int TileOf(int key) const {
-    const int tile = key / tile_keys;
-    if (key >= key_end || (tile >= prefix && tile < prefix + gap)) return -1;
-    return tile < prefix ? tile : tile - gap;
-  }
-};
 
 template <class Config>
 struct Work {
@@ -68,7 +25,9 @@ struct Work {
   int rows = 0;  // 0: this block has nothing to do.
   int split = 0;
   int splits = 1;
+  unsigned turns = 0;  // Of all blocks, if they deal for themselves.
   KeyTiles tiles{Config::kTileKeys};
+  const TilePlan* plans = nullptr;  // Config::kPlans, if there was a survey.
 
   // The teams of all splits take the tiles in turn. No address then waits for
   // a division of the live length, and memory is read nearly in order.
@@ -90,7 +49,7 @@ struct Work {
     const int all = CeilDiv(end, Config::kTileKeys);
     const int seen =
         all <= tiles.prefix ? all : max(all - tiles.gap, tiles.prefix);
-    return Config::kProgramHides
+    return Config::kProgramHides || Config::kSurveyed
                ? max(min(seen - tiles.skipped, tiles.count), 0)
                : seen;
   }
@@ -102,6 +61,19 @@ struct Work {
   int Head(const Params& p, int row) const {
     return kv_head * p.head_step +
            (first_row + row - Query(p, row) * p.group) * p.group_step;
+  }
+  TilePlan PlanOf(int part) const {
+    return Config::kSurveyed && plans != nullptr
+               ? plans[part]
+               : TilePlan{0, tiles.skipped + tiles.count};
+  }
+  TilePlace PlaceOfTile(const Params& p, int tile) const {
+    const int head = kv_head * p.head_step;
+    const int key = tiles.FirstKey(tile);
+    return PlaceOf(
+        p, request, {head, head + (p.group - 1) * p.group_step},
+        {Query(p, 0), Query(p, rows - 1)},
+        {key, key + min(tiles.key_end - key, Config::kTileKeys) - 1});
   }
   Int64 Offset(const Params& p, const attention::Strided& tensor,
                int row) const {
@@ -129,26 +101,19 @@ Request DenseRequest(const FlashLaunch& launch, int index) {
 // from every row. Whole warps call it.
 template <class Config>
 void DropHiddenTiles(const Params& p, Work<Config>& work) {
-  using bounds::Between;
-  const int first = work.Query(p, 0);
-  const int last = work.Query(p, work.rows - 1);
-  const int head = work.kv_head * p.head_step;
+  const IndexSurvey<Config> survey(p);
+  const Bounds score = {-bounds::Infinite(), bounds::Infinite(), 1};
   KeyTiles& tiles = work.tiles;
   // How many tiles in a row are hidden, from `start` on, `stride` apart.
   const auto hidden_from = [&](int start, int stride) {
     int run = 0;
     for (unsigned shown = 0; shown == 0;) {
       const int own = run + threadIdx.x % 32;
-      const double key =
-          tiles.FirstKey(own < tiles.count ? start + stride * own : 0);
-      const TilePlace place{work.request.index,
-                            Between(head, head + (p.group - 1) * p.group_step),
-                            Between(first, last),
-                            {key, key + (Config::kTileKeys - 1)},
-                            Between(Position(p, work.request, first),
-                                    Position(p, work.request, last))};
-      shown = __ballot_sync(kAllLanes,
-                            own >= tiles.count || !Config::HidesAll(p, place));
+      const bool hidden =
+          own < tiles.count &&
+          survey.Program(work.PlaceOfTile(p, start + stride * own), score)
+                  .high == -bounds::Infinite();
+      shown = __ballot_sync(kAllLanes, !hidden);
       run += shown == 0 ? 32 : __ffs(shown) - 1;
     }
     return run;
@@ -156,6 +121,20 @@ void DropHiddenTiles(const Params& p, Work<Config>& work) {
   tiles.count -= hidden_from(tiles.count - 1, -1);
   tiles.skipped = hidden_from(0, 1);
   tiles.count -= tiles.skipped;
+}
+
+// Drops the tiles that no part of the rows needs.
+template <class Config>
+void FollowPlans(Work<Config>& work) {
+  int first = work.tiles.count;
+  int end = 0;
+#pragma unroll
+  for (int part = 0; part < Config::kPlans; ++part) {
+    first = min(first, work.plans[part].first);
+    end = max(end, work.plans[part].end);
+  }
+  work.tiles.skipped = first;
+  work.tiles.count = max(end - first, 0);
 }
 
 struct PieceOfHead {
@@ -196,9 +175,17 @@ Work<Config> FindWork(const FlashLaunch& launch, unsigned turn) {
   const unsigned number = work.block / p.kv_heads;
   Piece piece;
   if constexpr (Config::kPacked) {
-    AwaitPreviousKernel(work.kv_head, number);
-    piece = launch.pieces[number];
-    if (Refused(launch.verdicts) || piece.request < 0) return work;
+    if constexpr (Config::kDealtPerLane > 0) {
+      // The prologue has started, so the kernel before it has finished.
+      LetNextKernelStart();
+      piece = DealOwnPiece<Config::kDealtPerLane>(launch, number, work.turns);
+      work.turns *= p.kv_heads;
+    } else {
+      AwaitPreviousKernel(work.kv_head, number);
+      piece = launch.rule.pieces[number];
+      if (Refused(launch.verdicts)) return work;
+    }
+    if (piece.request < 0) return work;
     work.request = {piece.request, piece.first_token, piece.queries, piece.keys,
                     piece.kept_prefix};
   } else {
@@ -217,8 +204,13 @@ Work<Config> FindWork(const FlashLaunch& launch, unsigned turn) {
   work.rows = min(rows - work.first_row, Config::kBlockRows);
   work.tiles.Cover(p, work.request, work.Query(p, 0),
                    work.Query(p, work.rows - 1));
-  if constexpr (Config::kProgramHides) {
-    AwaitPreviousKernel();
+  if (Config::kProgramHides || Config::kSurveyed) AwaitPreviousKernel();
+  if (Config::kSurveyed && launch.plans != nullptr) {
+    work.plans =
+        launch.plans +
+        (number / launch.splits * p.kv_heads + work.kv_head) * Config::kPlans;
+    FollowPlans(work);
+  } else if constexpr (Config::kProgramHides) {
     DropHiddenTiles(p, work);
   }
   work.split = piece.split;
@@ -228,6 +220,15 @@ Work<Config> FindWork(const FlashLaunch& launch, unsigned turn) {
   if (!Config::kLiveLengths)
     AwaitPreviousKernel(work.kv_head, work.rows, work.tiles.gap);
   return work;
+}
+
+// Blocks that deal for themselves start beside the prologue. They read what is
+// safe at any indices, and write nothing until this says so.
+template <class Config>
+bool Accepted(const FlashLaunch& launch) {
+  if (Config::kDealtPerLane == 0) return true;
+  AwaitPreviousKernelAlone();
+  return !Refused(launch.verdicts);
 }
 
 }  // namespace graft::cuda

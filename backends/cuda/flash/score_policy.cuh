@@ -50,11 +50,12 @@ class ScorePolicy {
 
   // `first_row` is the warp's. `row_scales` undoes what PrepareQueries did.
   ScorePolicy(const Params& p, const Work<Config>& work, int first_row,
-              const float* row_scales)
+              const float* row_scales, const PlainKeys& plain)
       : p_(p),
         batch_(work.request.index),
         kept_prefix_(work.request.kept_prefix),
-        last_key_(work.tiles.key_end - 1) {
+        last_key_(work.tiles.key_end - 1),
+        plain_(plain) {
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
       // Rows of padding behave as the last real one.
@@ -76,11 +77,14 @@ class ScorePolicy {
     }
   }
 
-  // What Apply leaves for the softmax to multiply the scores by.
+  // Whether Apply returns the same factor for every tile.
+  static constexpr bool kOneScale = !Config::kSurveyed || Config::kFoldsScale;
+  // That factor, or else 1.
   float pending_scale() const { return Config::kFoldsScale ? p_.scale : 1; }
 
   Sides ReadSides(int first_key) const {
     Sides sides;
+    if (IsPlain(first_key)) return sides;
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
       sides.bias.ForRow(half, [&](float& bias, int group, int column) {
@@ -106,8 +110,38 @@ class ScorePolicy {
     return sides;
   }
 
-  // Whole warps call it.
-  void Apply(int first_key, const Sides& sides, Scores<Config>& scores) const {
+  // Returns what the scores are still to be multiplied by. Whole warps call it.
+  float Apply(int first_key, const Sides& sides, Scores<Config>& scores) const {
+    if (!IsPlain(first_key)) {
+      ModifyAll(first_key, sides, scores);
+      HideByPosition(first_key, scores);
+      return pending_scale();
+    }
+    if (Config::kFinishesRows) return kOneScale ? p_.scale : plain_.scale;
+    scores.ForEach([&](float& score, int, int) {
+      score = __fmul_rn(score, plain_.scale);
+    });
+    return 1;
+  }
+
+ private:
+  struct Row {
+    int query;
+    int head;
+    Int64 position;
+    attention::KeySpan visible;
+    float scale;
+    float slope;
+    const typename Config::Bias* bias;
+    const Bool8* mask;
+  };
+
+  bool IsPlain(int first_key) const {
+    return Config::kSurveyed && plain_.Has(first_key);
+  }
+
+  void ModifyAll(int first_key, const Sides& sides,
+                 Scores<Config>& scores) const {
 #pragma unroll
     for (int half = 0; half < kHalves; ++half)
       Modify(first_key, sides, half, scores);
@@ -124,20 +158,7 @@ class ScorePolicy {
         });
       }
     }
-    HideByPosition(first_key, scores);
   }
-
- private:
-  struct Row {
-    int query;
-    int head;
-    Int64 position;
-    attention::KeySpan visible;
-    float scale;
-    float slope;
-    const typename Config::Bias* bias;
-    const Bool8* mask;
-  };
 
   void Modify(int first_key, const Sides& sides, int half,
               Scores<Config>& scores) const {
@@ -199,6 +220,7 @@ class ScorePolicy {
   int batch_;
   int kept_prefix_;
   int last_key_;
+  const PlainKeys& plain_;
   Row rows_[kHalves];
 };
 

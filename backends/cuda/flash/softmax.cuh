@@ -51,7 +51,8 @@ class OnlineSoftmax {
   // to be multiplied by a positive `scale`. The maxima follow the scores only
   // when a weight would pass 2^headroom, so most tiles need neither shuffles
   // nor rescaling. Returns whether Rescale must come before these weights are
-  // added.
+  // added. Unless all calls have one scale, the maxima are kept scaled.
+  template <bool kOneScale = true>
   bool Weigh(Scores<Config>& scores, float scale, float headroom = 8) {
     const float rate = scale * kLog2E;
     float most[kHalves];
@@ -64,13 +65,14 @@ class OnlineSoftmax {
         pair[column] = group == 0 ? score : fmaxf(pair[column], score);
       });
       most[half] = fmaxf(pair[0], pair[1]);
+      if (!kOneScale) most[half] = __fmul_rn(most[half], scale);
       exceeds |= most[half] > limit_[half];
     }
     const bool moved = __any_sync(kAllLanes, exceeds);
     if (moved) {
 #pragma unroll
       for (int half = 0; half < kHalves; ++half)
-        Follow(half, most[half], rate, headroom, scores);
+        Follow<kOneScale>(half, most[half], scale, headroom, scores);
     }
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
@@ -117,8 +119,10 @@ class OnlineSoftmax {
  private:
   static constexpr int kHalves = Scores<Config>::kHalves;
 
-  void Follow(int half, float most, float rate, float headroom,
+  template <bool kOneScale>
+  void Follow(int half, float most, float scale, float headroom,
               Scores<Config>& scores) {
+    const float rate = kOneScale ? scale * kLog2E : kLog2E;
     const float greatest = fmaxf(greatest_[half], MaxAcrossLanes<4>(most));
     const float base = ShiftFor(greatest);
     decay_[half] = FastExp2((greatest_[half] - base) * rate);
@@ -129,7 +133,11 @@ class OnlineSoftmax {
     if (fabsf(shift_[half]) <= 256) return;
     // The rounding of so large a shift would show in the weights. Such a row
     // comes here for every tile, and subtracts first.
-    scores.ForRow(half, [&](float& score, int, int) { score -= base; });
+    const float inverse = __fdividef(1, scale);
+    scores.ForRow(half, [&](float& score, int, int) {
+      score =
+          kOneScale ? score - base : (__fmul_rn(score, scale) - base) * inverse;
+    });
     shift_[half] = 0;
     limit_[half] = -Infinity();
   }

@@ -28,6 +28,32 @@ constexpr int kMaxInvariantSplits = 8;
 // near the capacity.
 constexpr int kMaxBlindSplits = 4;
 
+// Above this mean, uneven requests repay smaller pieces. Measured on an H200.
+constexpr int64_t kLongPieceBytes = 3 << 19;
+// This leaves the registers that a block of attention needs beside it.
+constexpr int kPrologueResident = 4;
+// Larger batches take blocks longer to deal than to wait for the prologue.
+constexpr int kMostDealtPerLane = 2;
+
+// Whether the blocks of a call's only attention launch can start beside the
+// prologue. They then read no tensor through the L1 cache, which only the wait
+// for the prologue brings up to date.
+bool StartsBesidePrologue(const VarlenCall& packed, std::string_view kernel,
+                          const DeviceInfo& gpu) {
+  const Call& call = packed.call;
+  if (gpu.sm < 90) return false;
+  const FlashConfig config =
+      ChooseFlashConfig(call, {.kernel = kernel, .deals = true}, gpu);
+  // Later waves would deal again, where a look at the prologue's list does.
+  const bool one_wave =
+      int64_t{call.params.batch} * call.params.kv_heads <= config.Slots(gpu);
+  return one_wave && !config.prompt && packed.copies.empty() &&
+         packed.limits.has_past && call.params.kept_prefix.data == nullptr &&
+         call.params.batch <= 32 * kMostDealtPerLane &&
+         int64_t{call.max_queries} * call.params.group <= config.block_rows() &&
+         config.query_copy_bytes == 16 && config.cache_copy_bytes == 16;
+}
+
 // Pieces if no request is split.
 int64_t RowTiles(const Call& call, const PieceRule& rule) {
   const attention::Params& p = call.params;
@@ -49,7 +75,7 @@ int64_t PieceCount(const Call& call, const PieceRule& rule) {
 class PackedLayout {
  public:
   PackedLayout(const VarlenCall& packed, std::string_view kernel,
-               const DeviceInfo& gpu);
+               const DeviceInfo& gpu, const FlashTuning& tuning);
 
   // In the order of their launches.
   std::vector<KernelSource> Sources() const;
@@ -70,17 +96,28 @@ class PackedLayout {
     PieceRule rule;
     int partial_rows = 0;
     bool merges_apart = false;
+    int64_t blocks = 0;  // That start at once, if they deal for themselves.
     int64_t pieces_offset = 0;
+    int64_t first_counter = 0;
   };
 
   void AddClass(Call call, int min_queries, int max_queries,
                 std::string_view kernel, const DeviceInfo& gpu);
+  void Balance(const Call& call, bool is_long, const DeviceInfo& gpu,
+               Class& own) const;
   int64_t Reserve(int64_t bytes);
 
+  absl::Status QueueClass(const Class& own, const VarlenCall& packed,
+                          const LaunchSite& site, size_t& kernel) const;
+  PieceRule RuleAt(const Class& own, const Call& call,
+                   const LaunchSite& site) const;
+
+  FlashTuning tuning_;
   std::vector<Class> classes_;
   DType cache_dtype_;
   bool appends_;
   bool copies_;
+  bool deals_ = false;  // The blocks of attention do so for themselves.
   int64_t counters_ = 0;
   int64_t partial_bytes_ = 0;
   int64_t counters_offset_ = 0;
@@ -90,14 +127,16 @@ class PackedLayout {
 };
 
 PackedLayout::PackedLayout(const VarlenCall& packed, std::string_view kernel,
-                           const DeviceInfo& gpu)
-    : cache_dtype_(packed.call.cache_dtype),
+                           const DeviceInfo& gpu, const FlashTuning& tuning)
+    : tuning_(tuning),
+      cache_dtype_(packed.call.cache_dtype),
       appends_(packed.call.params.preparation.new_key.data != nullptr),
       copies_(!packed.copies.empty()) {
   const Call& call = packed.call;
   Reserve(sizeof(Verdicts));
   // Which kernel serves a request must not depend on the others' lengths.
   if (call.max_queries <= kMaxDecodeQueries && !call.batch_invariant) {
+    deals_ = StartsBesidePrologue(packed, kernel, gpu);
     AddClass(call, 1, std::max(call.max_queries, 1), kernel, gpu);
   } else {
     const int short_queries = std::max(kShortRows / call.params.group, 1);
@@ -117,6 +156,41 @@ int64_t PackedLayout::Reserve(int64_t bytes) {
                        workspace_bytes_ + RoundUp(bytes, 256));
 }
 
+// Lets the splits follow the lengths of all requests.
+void PackedLayout::Balance(const Call& call, bool is_long,
+                           const DeviceInfo& gpu, Class& own) const {
+  const attention::Params& p = call.params;
+  const int64_t slots =
+      std::max<int64_t>(own.config.Slots(gpu) / p.kv_heads, 1);
+  // With a tight bound, requests of about that length get the model's splits.
+  // Without one they get its best of a few.
+  FlashTuning blind = tuning_;
+  if (call.max_keys >= p.keys)
+    blind.most_splits = static_cast<int>(
+        std::max<int64_t>(kMaxBlindSplits, slots / std::max(p.batch, 1)));
+  const FlashGrid model = ChooseFlashGrid(call, own.config, gpu, blind);
+  int64_t pieces = is_long ? 0 : int64_t{p.batch} * model.splits;
+  if (deals_) {
+    // An even batch gets the grid of a dense call. Idle blocks would crowd the
+    // others onto fewer multiprocessors.
+    own.blocks = std::min(model.blocks, own.config.Slots(gpu));
+    own.rule.first_pieces = static_cast<int>(std::max<int64_t>(pieces, 1));
+    own.rule.long_batch_tiles =
+        static_cast<float>(pieces * kLongPieceBytes) /
+        static_cast<float>(own.config.tile_keys * own.config.key_bytes());
+    if (model.splits == 1) pieces *= kWavePieces;
+  } else {
+    // When blocks come in waves, smaller pieces even out the last one.
+    pieces = std::max(
+        pieces, !is_long && p.batch > slots ? kWavePieces * slots : slots);
+  }
+  own.merges_apart = model.merges_apart;
+  own.rule.balanced_pieces = static_cast<int>(std::max<int64_t>(pieces, 1));
+  own.rule.max_splits =
+      own.merges_apart ? own.rule.balanced_pieces
+                       : std::min(kMaxBalancedSplits, own.rule.balanced_pieces);
+}
+
 void PackedLayout::AddClass(Call call, int min_queries, int max_queries,
                             std::string_view kernel, const DeviceInfo& gpu) {
   const bool is_long =
@@ -124,7 +198,8 @@ void PackedLayout::AddClass(Call call, int min_queries, int max_queries,
   call.max_queries = is_long && call.batch_invariant ? INT32_MAX : max_queries;
   Class& added = classes_.emplace_back(
       Class{std::string(kernel),
-            ChooseFlashConfig(call, {kernel, appends_ && !is_long}, gpu)});
+            ChooseFlashConfig(
+                call, {kernel, appends_ && !is_long, tuning_, deals_}, gpu)});
   const FlashConfig& config = added.config;
   PieceRule& rule = added.rule;
   rule = {.min_queries = min_queries,
@@ -140,24 +215,7 @@ void PackedLayout::AddClass(Call call, int min_queries, int max_queries,
     rule.split_tiles = kInvariantSplitKeys / config.tile_keys;
     rule.max_splits = is_long ? 1 : kMaxInvariantSplits;
   } else if (!is_long || RowTiles(call, rule) <= 4 * slots) {
-    // When blocks come in waves, smaller pieces even out the last one.
-    const bool waves = !is_long && call.params.batch > slots;
-    int64_t pieces = waves ? kWavePieces * slots : slots;
-    const FlashGrid model = ChooseFlashGrid(call, config, gpu);
-    // With a tight bound, requests of about that length get the model's splits.
-    // Without one they get its best of a few.
-    const int splits = call.max_keys < call.params.keys
-                           ? model.splits
-                           : ChooseFlashGrid(call, config, gpu,
-                                             {.most_splits = kMaxBlindSplits})
-                                 .splits;
-    if (!is_long)
-      pieces = std::max(pieces, int64_t{call.params.batch} * splits);
-    added.merges_apart = model.merges_apart;
-    rule.balanced_pieces = static_cast<int>(pieces);
-    rule.max_splits = added.merges_apart
-                          ? rule.balanced_pieces
-                          : std::min(kMaxBalancedSplits, rule.balanced_pieces);
+    Balance(call, is_long, gpu, added);
   }
   rule.max_splits = static_cast<int>(std::clamp<int64_t>(
       CeilDiv(call.max_keys, int64_t{rule.split_tiles} * rule.tile_keys), 1,
@@ -166,14 +224,17 @@ void PackedLayout::AddClass(Call call, int min_queries, int max_queries,
   added.pieces_offset = Reserve(pieces * int64_t{sizeof(Piece)});
   const int64_t merging =
       rule.max_splits == 1 ? 0 : pieces * call.params.kv_heads;
-  counters_ = std::max(counters_, merging + (config.hopper() ? 1 : 0));
+  added.first_counter = counters_;
+  counters_ += 1 + merging;
   partial_bytes_ = std::max(
       partial_bytes_, merging * added.partial_rows * config.state_bytes());
 }
 
 std::vector<KernelSource> PackedLayout::Sources() const {
   std::vector<KernelSource> sources = {
-      EntrySource({"flash/prologue", "Prologue", "PrologueLaunch", kThreads})};
+      EntrySource({"flash/prologue", "Prologue", "PrologueLaunch", kThreads,
+                   kPrologueResident})};
+  sources[0].leaves_room = true;
   if (copies_) sources.push_back(CopySource(DeviceType(cache_dtype_)));
   for (const Class& each : classes_) {
     if (appends_ && !each.config.append)
@@ -184,25 +245,66 @@ std::vector<KernelSource> PackedLayout::Sources() const {
   return sources;
 }
 
+PieceRule PackedLayout::RuleAt(const Class& own, const Call& call,
+                               const LaunchSite& site) const {
+  PieceRule rule = own.rule;
+  rule.pieces = static_cast<Piece*>(site.WorkspaceAt(own.pieces_offset));
+  rule.count = static_cast<int>(PieceCount(call, rule));
+  return rule;
+}
+
+// `kernel` is the number of its first kernel, and becomes that of the next.
+absl::Status PackedLayout::QueueClass(const Class& own,
+                                      const VarlenCall& packed,
+                                      const LaunchSite& site,
+                                      size_t& kernel) const {
+  const Call& call = packed.call;
+  CounterWord* counters =
+      static_cast<CounterWord*>(site.WorkspaceAt(counters_offset_)) +
+      own.first_counter;
+  const FlashLaunch launch{
+      .partial_rows = own.partial_rows,
+      .merges_apart = own.merges_apart,
+      .partials = static_cast<float*>(site.WorkspaceAt(partials_offset_)),
+      .counters = counters + 1,
+      .drawn = counters,
+      .verdicts = static_cast<Verdicts*>(site.workspace),
+      .rule = RuleAt(own, call, site),
+      .limits = packed.limits,
+      .params = call.params};
+  const int64_t blocks = int64_t{launch.rule.count} * call.params.kv_heads;
+  if (appends_ && !own.config.append)
+    GRAFT_RETURN_IF_ERROR(site.Launch(kernel++, blocks, launch));
+  GRAFT_RETURN_IF_ERROR(
+      LaunchFlash(site, kernel++, own.config, call, launch,
+                  deals_ ? std::min(own.blocks, blocks) : blocks));
+  return own.merges_apart ? site.Launch(kernel++, blocks, launch)
+                          : absl::OkStatus();
+}
+
 absl::Status PackedLayout::Queue(VarlenCall packed,
                                  const LaunchSite& site) const {
   packed.StageAt(site.WorkspaceAt(staging_offset_));
   const Call& call = packed.call;
-  PrologueLaunch prologue{.verdicts = static_cast<Verdicts*>(site.workspace),
-                          .fault = site.fault,
-                          .instruction = site.instruction,
-                          .limits = packed.limits,
-                          .params = call.params};
-  const std::array rules = {&prologue.short_requests, &prologue.long_requests};
-  for (size_t i = 0; i < classes_.size(); ++i) {
-    *rules[i] = classes_[i].rule;
-    rules[i]->pieces =
-        static_cast<Piece*>(site.WorkspaceAt(classes_[i].pieces_offset));
-    rules[i]->count = static_cast<int>(PieceCount(call, classes_[i].rule));
-  }
+  // One block more checks what concerns all requests.
+  const bool across = packed.limits.checks_slots || AppendsToPages(call.params);
+  const PrologueLaunch prologue{
+      .verdicts = static_cast<Verdicts*>(site.workspace),
+      .fault = site.fault,
+      .instruction = site.instruction,
+      .check_blocks = static_cast<int>(std::clamp<int64_t>(
+          int64_t{call.params.batch} + (across ? 1 : 0), 1, kCheckBlocks)),
+      .holds_next = deals_,
+      .counter_count = static_cast<int>(counters_),
+      .counters = static_cast<CounterWord*>(site.WorkspaceAt(counters_offset_)),
+      .short_requests = RuleAt(classes_.front(), call, site),
+      .long_requests = RuleAt(classes_.back(), call, site),
+      .limits = packed.limits,
+      .params = call.params};
   size_t kernel = 0;
-  GRAFT_RETURN_IF_ERROR(
-      site.Launch(kernel++, kCheckBlocks + rules.size(), prologue));
+  GRAFT_RETURN_IF_ERROR(site.Launch(
+      kernel++, prologue.check_blocks + (deals_ ? 0 : std::ssize(classes_)),
+      prologue));
   for (const auto& [from, to] : packed.copies) {
     CopyLaunch copy =
         CopyOf(attention::ToStrided(from), attention::ToStrided(to), to.shape);
@@ -211,33 +313,16 @@ absl::Status PackedLayout::Queue(VarlenCall packed,
         LaunchCopy(*site.gpu, site.kernels[kernel], copy, site.stream));
   }
   if (copies_) ++kernel;
-  for (size_t i = 0; i < classes_.size(); ++i) {
-    const FlashLaunch launch{
-        .partial_rows = classes_[i].partial_rows,
-        .merges_apart = classes_[i].merges_apart,
-        .partials = static_cast<float*>(site.WorkspaceAt(partials_offset_)),
-        .counters =
-            static_cast<CounterWord*>(site.WorkspaceAt(counters_offset_)),
-        .pieces = rules[i]->pieces,
-        .verdicts = prologue.verdicts,
-        .params = call.params};
-    const FlashConfig& config = classes_[i].config;
-    const int64_t blocks = int64_t{rules[i]->count} * call.params.kv_heads;
-    if (appends_ && !config.append)
-      GRAFT_RETURN_IF_ERROR(site.Launch(kernel++, blocks, launch));
-    GRAFT_RETURN_IF_ERROR(
-        LaunchFlash(site, kernel++, config, call, launch, blocks));
-    if (launch.merges_apart)
-      GRAFT_RETURN_IF_ERROR(site.Launch(kernel++, blocks, launch));
-  }
+  for (const Class& each : classes_)
+    GRAFT_RETURN_IF_ERROR(QueueClass(each, packed, site, kernel));
   return absl::OkStatus();
 }
 
 }  // namespace
 
 Launches PlanPacked(const VarlenCall& packed, std::string_view kernel,
-                    const DeviceInfo& gpu) {
-  const PackedLayout layout(packed, kernel, gpu);
+                    const DeviceInfo& gpu, const FlashTuning& tuning) {
+  const PackedLayout layout(packed, kernel, gpu, tuning);
   return {std::string(layout.last_kernel()), layout.ToString(),
           layout.Sources(), layout.workspace_bytes(),
           [layout](const KernelCall& bound, const LaunchSite& site) {

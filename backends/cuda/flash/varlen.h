@@ -1,7 +1,8 @@
-// Launches packed attention: a prologue that checks the indices and deals out
-// the work, then flash kernels for the short and for the long requests.
+// Launches packed attention: a prologue that checks the indices and may deal
+// out the work, then flash kernels for the short and for the long requests.
 #pragma once
 
+#include "graft/backends/cuda/flash/flash_config.h"
 #include "graft/backends/cuda/plan/launches.h"
 
 namespace graft::cuda {
@@ -11,7 +12,8 @@ namespace graft::cuda {
 // long. A bad index is left in the workspace for ReadVarlenStatus, and in the
 // site's fault if there is one.
 Launches PlanPacked(const attention::VarlenCall& packed,
-                    std::string_view kernel, const DeviceInfo& gpu);
+                    std::string_view kernel, const DeviceInfo& gpu,
+                    const FlashTuning& tuning = {});
 
 // Waits for the stream; the verdict of the last call that used the workspace.
 absl::Status ReadVarlenStatus(const Gpu& gpu, const void* workspace,

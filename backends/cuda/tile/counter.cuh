@@ -29,6 +29,10 @@ class Counter {
   }
   void Open() const { Open(Peek()); }
 
+  // In place of Open, for the launch before. Such a word may stay unused: it is
+  // what Open would write.
+  static void OpenAhead(CounterWord* word) { *word = kOpen; }
+
   // The count before this addition.
   unsigned Draw() const {
     return CloseIfLast(atomicAdd(word_, CounterWord{1}));

@@ -12,14 +12,19 @@ inline void LetNextKernelStart() {
 #endif
 }
 
-// The same, then waits for the previous kernel to finish. Before this, the only
-// global memory that may be touched is what no kernel writes.
+// Waits for the previous kernel to finish. Before this, the only global memory
+// that may be touched is what no running kernel writes.
 // The arguments are values that must be computed before the wait, not after.
-inline void AwaitPreviousKernel(int a = 0, int b = 0, int c = 0) {
-  LetNextKernelStart();
+inline void AwaitPreviousKernelAlone(int a = 0, int b = 0, int c = 0) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::"r"(a), "r"(b), "r"(c) : "memory");
 #endif
+}
+
+// Both, as most kernels start.
+inline void AwaitPreviousKernel(int a = 0, int b = 0, int c = 0) {
+  LetNextKernelStart();
+  AwaitPreviousKernelAlone(a, b, c);
 }
 
 inline unsigned SharedAddress(const void* pointer) {
@@ -68,9 +73,9 @@ void CopyChunk(char* tile, unsigned offset, const char* from, bool valid) {
 }
 
 // The same for 16 bytes that are read once, and so should leave the L2 cache
-// first.
+// first. `more` is a constant, or differs among the lanes.
 inline void StreamChunk(char* tile, unsigned offset, const char* from,
-                        bool valid) {
+                        bool valid, unsigned more = 0) {
 #if __CUDA_ARCH__ >= 800
   UInt64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
@@ -79,11 +84,11 @@ inline void StreamChunk(char* tile, unsigned offset, const char* from,
   // second index, which is zero, keeps the address whole.
   asm volatile(
       "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
-          (SharedAddress(tile) + offset) ^ threadIdx.y),
+          ((SharedAddress(tile) + offset) ^ threadIdx.y) + more),
       "l"(from), "r"(valid ? 16 : 0), "l"(policy)
       : "memory");
 #else
-  CopyChunk<16>(tile, offset, from, valid);
+  CopyChunk<16>(tile, offset + more, from, valid);
 #endif
 }
 

@@ -6,6 +6,13 @@
 
 namespace graft::cuda {
 
+// Each `kCount` rows lie `stride` elements apart in global memory. With
+// `kOnce`, they leave the L2 cache first.
+template <int kCount, bool kOnce>
+struct RowRuns {
+  Int64 stride;
+};
+
 // Rows of `kWidth` elements, padded with zeros to `kPadded`. Rows start on the
 // 128-byte lines that asynchronous copies move whole, and their 16-byte chunks
 // are permuted so that eight rows use different banks. With `kPanelRows`, the
@@ -53,6 +60,15 @@ struct RowTile {
   template <int kRows, int kThreads, class Source>
   static void Load(char* tile, unsigned thread, int valid_rows,
                    Int64 channel_stride, Source source, int width = kWidth) {
+    Load<kRows, kThreads>(tile, thread, valid_rows, channel_stride, source,
+                          RowRuns<1, false>{}, width);
+  }
+
+  // It asks `source` only for the start of each run.
+  template <int kRows, int kThreads, class Source, int kRun, bool kOnce>
+  static void Load(char* tile, unsigned thread, int valid_rows,
+                   Int64 channel_stride, Source source,
+                   RowRuns<kRun, kOnce> runs, int width = kWidth) {
     constexpr int kPerChunk = kCopyBytes / sizeof(T);
     // The threads of a row cover one line, or two if those lie together.
     constexpr unsigned kSpan =
@@ -63,26 +79,40 @@ struct RowTile {
     // Copies that pass through registers must not all be in flight at once, and
     // the warps that fill panels have few registers.
     constexpr bool kAsynchronous = __CUDA_ARCH__ >= 800 && kCopyBytes >= 8;
+    constexpr bool kWalks = kRun > kDown && kRun % kDown == 0;
     const int first_row = thread / kAcross;
+    const int first_channel = thread % kAcross * kPerChunk;
+    const Int64 unit = kPerChunk == 1 ? channel_stride : 1;
+    const T* from = nullptr;
 #pragma unroll(!kAsynchronous ? 1 : kPanelRows == 0 ? kRows : 2)
     for (int down = 0; down < kRows; down += kDown) {
-      const T* from = source(first_row, down);
+      from =
+          kWalks && down % kRun != 0
+              ? from + kDown * runs.stride
+              : source(first_row, down) + (kWalks ? first_channel * unit : 0);
+      // Or else the compiler works out each address anew.
+      if constexpr (kWalks) asm("" : "+l"(from));
       const int row = first_row + down;
       if ((kRows % kDown != 0 && row >= kRows) ||
           (kThreads % kAcross != 0 && first_row == kDown))
         continue;
 #pragma unroll
       for (int across = 0; across < kPadded; across += kAcross * kPerChunk) {
-        const int channel = thread % kAcross * kPerChunk + across;
+        const int channel = first_channel + across;
         if (kPadded % (kAcross * kPerChunk) != 0 && channel >= kPadded)
           continue;
-        CopyChunk<kCopyBytes>(
-            tile,
+        const unsigned offset =
             Offset(first_row + down % 8, channel * sizeof(T)) +
-                down / 8 * 8 * (kPanelRows == 0 ? kPitch : 128),
-            reinterpret_cast<const char*>(
-                from + channel * (kPerChunk == 1 ? channel_stride : 1)),
-            row < valid_rows && (kWidth == kPadded || channel < width));
+            down / 8 * 8 * (kPanelRows == 0 ? kPitch : 128);
+        const auto* chunk = reinterpret_cast<const char*>(
+            from + (kWalks ? across : channel) * unit);
+        const bool valid =
+            row < valid_rows && (kWidth == kPadded || channel < width);
+        if constexpr (kOnce && kCopyBytes == 16) {
+          StreamChunk(tile, 0, chunk, valid, offset);
+        } else {
+          CopyChunk<kCopyBytes>(tile, offset, chunk, valid);
+        }
       }
     }
   }
