@@ -186,9 +186,9 @@ class Recogniser {
       const Shape& shape = region_.nodes[root].types[0].shape;
       Found found;
       Miss miss;
-      if (claimed_[root]) {
+      if (claimed_[root] || served_.contains(root)) {
         miss = probe.Stop(Reason::kIntermediateEscapes, root,
-                          "this product already ends another site",
+                          "this product is already part of another site",
                           "give each softmax a product of its own");
       } else if (ElementCount(shape) == 0) {
         miss = probe.Stop(Reason::kLayout, root, "this has no elements",

@@ -128,7 +128,8 @@ class WeightsReader {
     std::vector<Expr> others;
     for (const Expr leaf : Leaves(f_, divisor, fn)) {
       const Node* node = p_.ReadNode(leaf);
-      if (node == nullptr || !IsProduct(*node)) {
+      if (node == nullptr || !IsProduct(*node) ||
+          !p_.explorer.IsOpen({f_[leaf].tensor})) {
         others.push_back(leaf);
       } else if (const Dim& extent = InnerExtent(p_.region, *node);
                  extent != 0) {

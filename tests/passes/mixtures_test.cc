@@ -70,6 +70,23 @@ TEST(MixtureTest, CacheIsReadWhereItLies) {
   }
 }
 
+TEST(MixtureTest, PartWhoseOutputIsAlsoReadAloneStaysRight) {
+  const Graph original = ParseGraph(R"(
+    graph(%q: f32[2,4], %k1: f32[4,3], %k2: f32[4,2], %v1: f32[3,2],
+          %v2t: f32[2,2]) {
+      %s1 = matmul(%q, %k1) %e1 = exp(%s1) %t1 = reduce(%e1) {axis=1}
+      %s2 = matmul(%q, %k2) %e2 = exp(%s2) %t2 = reduce(%e2) {axis=1}
+      %total = add(%t1, %t2) %p1 = div(%e1, %total) %p2 = div(%e2, %total)
+      %v2 = transpose(%v2t) {order=[1,0]}
+      %o1 = matmul(%p1, %v1) %o2 = matmul(%p2, %v2) %o = add(%o1, %o2)
+      return %o, %o2
+    })");
+  Graph graph = original;
+  Must(FuseAttention(graph, WithAnyKernels()));
+  EXPECT_EQ(CountBranches(graph), 1);
+  EXPECT_TRUE(ArmsAgree(original, graph, Random(1).InputsFor(graph)));
+}
+
 TEST(MixtureTest, KeysWithoutValuesStillCount) {
   const std::string text =
       Replaced(SplitCache("-inf"), "%o = add(%o1, %o2)", "%o = neg(%o2)");

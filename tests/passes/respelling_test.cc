@@ -106,9 +106,9 @@ void ExpectMutantsKeepTheirAnswer(Spell spell, int trials) {
                         [](double x) { return std::isnan(x); })))
       continue;
     Graph fused = *mutant;
-    const std::vector<Remark> remarks =
-        Must(FuseAttention(fused, WithAnyKernels()));
-    ++by_outcome.at(IsWhollyFused(remarks) ? 1 : 0);
+    const auto remarks = FuseAttention(fused, WithAnyKernels());
+    ASSERT_OK(remarks) << "seed " << seed << "\n" << Print(*mutant);
+    ++by_outcome.at(IsWhollyFused(*remarks) ? 1 : 0);
     EXPECT_TRUE(ArmsAgree(*mutant, fused, *inputs, spelling.sizes))
         << "seed " << seed;
   }
