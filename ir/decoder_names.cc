@@ -23,6 +23,12 @@ std::string PastName(std::string_view present) {
   return std::string(kPastPrefix).append(present.substr(kPresentPrefix.size()));
 }
 
+Value FindDecoderInput(const Graph& graph, std::string_view name) {
+  const bool joint = graph.FindParameter(kDecoderInputIds).valid();
+  return graph.FindParameter(
+      std::string(joint ? kDecoderPrefix : "").append(name));
+}
+
 bool NeedsEncoder(const Graph& graph) {
   return graph.FindParameter(kDecoderInputIds).valid() ||
          graph.FindParameter(kEncoderStates).valid();

@@ -38,6 +38,10 @@ std::vector<CachePair> FindCachePairs(const Graph& graph);
 std::string PresentName(std::string_view past);
 std::string PastName(std::string_view present);
 
+// The decoder's own input of this name, which has the prefix in one graph with
+// an encoder. Invalid if there is none.
+Value FindDecoderInput(const Graph& graph, std::string_view name);
+
 // Whether the graph has an encoder in it, or reads what one gives.
 bool NeedsEncoder(const Graph& graph);
 

@@ -27,7 +27,7 @@ SymbolRanges RangesIn(const Graph& graph, const Phase& phase) {
 }
 
 std::vector<Phase> DefaultPhases(const Graph& graph, int64_t capacity) {
-  const Value ids = graph.FindParameter(kInputIds);
+  const Value ids = FindDecoderInput(graph, kInputIds);
   const std::vector<CachePair> caches = FindCachePairs(graph);
   if (!ids.valid() || graph.body.type(ids).rank() != 2 || caches.empty())
     return {Phase{}};
@@ -76,7 +76,7 @@ absl::Status CheckSizes(const Graph& graph, std::span<const Phase> phases,
 }
 
 Phase AsPlanned(const Graph& graph, Phase phase, const SymbolValues& sizes) {
-  const Value ids = graph.FindParameter(kInputIds);
+  const Value ids = FindDecoderInput(graph, kInputIds);
   if (phase.name == kRunPhase || !ids.valid() ||
       graph.body.type(ids).rank() != 2) {
     for (const auto& [name, size] : sizes) phase.ranges[name] = {size, size};

@@ -120,6 +120,19 @@ struct Given {
   }
 };
 
+// The rows of decoder_input_ids, which a file for `run` has too.
+std::vector<Tokens> PromptsIn(const TensorMap& inputs) {
+  const auto found = inputs.find(std::string(kDecoderInputIds));
+  if (found == inputs.end() || found->second.shape().size() != 2 ||
+      found->second.size() == 0)
+    return {};
+  const Tensor& ids = found->second;
+  std::vector<Tokens> prompts(ids.shape()[0]);
+  for (int64_t i = 0; i < ids.size(); ++i)
+    prompts[i / ids.shape()[1]].push_back(ids.GetInt(i));
+  return prompts;
+}
+
 // --tokens is the model's input_ids: the encoder's, unless it has --inputs.
 absl::StatusOr<Given> ReadGiven(const Arguments& arguments,
                                 std::vector<Tokens> tokens, bool has_encoder) {
@@ -142,6 +155,7 @@ absl::StatusOr<Given> ReadGiven(const Arguments& arguments,
   }
   if (arguments.inputs) {
     GRAFT_ASSIGN_OR_RETURN(given.inputs, ReadSafetensors(*arguments.inputs));
+    if (given.prompts.empty()) given.prompts = PromptsIn(*given.inputs);
   }
   if (given.prompts.size() == 1)
     given.prompts.resize(std::max<int64_t>(given.rows(), 1),

@@ -388,7 +388,7 @@ class ImportRound {
 // A decoder's mask covers its past and new tokens, though exports only index
 // it, which would allow a longer one.
 void AssumeDecoderSizes(const Graph& graph, SizeSolver& solver) {
-  const Value mask = graph.FindParameter(kAttentionMask);
+  const Value mask = FindDecoderInput(graph, kAttentionMask);
   if (!mask.valid() || graph.body.type(mask).rank() != 2) return;
   const Shape& covered = graph.body.type(mask).shape;
   for (const CachePair& pair : FindCachePairs(graph)) {

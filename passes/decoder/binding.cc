@@ -40,7 +40,7 @@ class Binder {
       BindRows(graph_, kAttentionMask,
                kind == CacheKind::kFixed ? capacity_ : past_ + new_);
       GRAFT_RETURN_IF_ERROR(Substitute(Graph(graph_)));
-    } else if (HasScatter(graph_.body)) {
+    } else if (!encoded_.empty() || HasScatter(graph_.body)) {
       GRAFT_ASSIGN_OR_RETURN(graph_, SimplifyWrites(graph_, added()));
     }
     Limit(graph_.symbols, capacity_);

@@ -71,6 +71,7 @@ class WriteSimplifier {
             simpler = OfScatter(node);
           if (node.Is<Concat>()) simpler = OfConcat(node);
           if (node.Is<Gather>()) simpler = OfGather(node);
+          if (node.Is(Fn::kGe)) simpler = OfAtLeast(node);
           if (node.Is<Cast>()) simpler = OfCast(node);
           return simpler ? std::optional(std::vector{*simpler}) : std::nullopt;
         });
@@ -98,6 +99,20 @@ class WriteSimplifier {
     const Value narrow = Unwidened(cast.operands[0]);
     return b_.type(narrow) == cast.types[0] ? std::optional(narrow)
                                             : std::nullopt;
+  }
+
+  // A mask that hides nothing may be written as `position >= 0`.
+  std::optional<Value> OfAtLeast(const Node& test) {
+    const std::optional<View> x = affine_.Flat(test.operands[0]);
+    const std::optional<View> least = affine_.Flat(test.operands[1]);
+    const auto counts_up = [&](const Dim& step) {
+      return ProveLessEqual(0, step, graph_.symbols);
+    };
+    if (!x || !least || ElementCount(least->shape) != 1 ||
+        !counts_up(x->offset - least->offset) ||
+        !std::ranges::all_of(x->strides, counts_up))
+      return std::nullopt;
+    return b_.Add(Broadcast{test.types[0].shape}, {b_.Scalar(DType::kBool, 1)});
   }
 
   // The rows of a triangle that a call's columns pick are a slice of it, of

@@ -2,24 +2,33 @@
 
 #include <algorithm>
 
-#include "graft/ir/builder.h"
 #include "graft/ir/support/status.h"
 
 namespace graft {
 
-absl::StatusOr<Graph> WithoutUnreadInputs(const Graph& graph,
-                                          const std::set<std::string>& names) {
-  const std::vector<std::vector<int>> users = FindUsers(graph.body);
+absl::StatusOr<Graph> ReplaceInputs(
+    const Graph& graph,
+    const std::function<std::optional<Value>(Builder&, const Node&)>& replace) {
   Builder b;
   std::vector<Value> inputs;
   for (const Value input : graph.body.parameters()) {
     const Node& node = graph.body.node(input);
-    const bool dropped = names.contains(node.name) && users[input.node].empty();
-    inputs.push_back(dropped ? Value() : b.Input(node.name, node.types[0]));
+    const std::optional<Value> other = replace(b, node);
+    inputs.push_back(other ? *other : b.Input(node.name, node.types[0]));
   }
   GRAFT_ASSIGN_OR_RETURN(Region body,
                          b.FinishRegion(b.Inline(graph.body, inputs)));
   return Graph{std::move(body), graph.result_names, graph.symbols};
+}
+
+absl::StatusOr<Graph> WithoutUnreadInputs(const Graph& graph,
+                                          const std::set<std::string>& names) {
+  const std::vector<std::vector<int>> users = FindUsers(graph.body);
+  return ReplaceInputs(graph, [&](Builder&, const Node& input) {
+    const bool dropped = names.contains(input.name) &&
+                         users[&input - graph.body.nodes.data()].empty();
+    return dropped ? std::optional(Value()) : std::nullopt;
+  });
 }
 
 Graph WithOutputs(Graph graph,

@@ -6,9 +6,15 @@
 #include <set>
 #include <string>
 
-#include "graft/ir/graph.h"
+#include "graft/ir/builder.h"
 
 namespace graft {
+
+// Puts what `replace` gives in place of an input, which is then gone. For one
+// that nothing reads, that may be an invalid Value.
+absl::StatusOr<Graph> ReplaceInputs(
+    const Graph& graph,
+    const std::function<std::optional<Value>(Builder&, const Node&)>& replace);
 
 // Drops those of the named inputs that nothing reads.
 absl::StatusOr<Graph> WithoutUnreadInputs(const Graph& graph,

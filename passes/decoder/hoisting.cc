@@ -31,7 +31,7 @@ bool IsUniformMap(const Region& region, const Node& node) {
 
 }  // namespace
 
-// Masks and positions stay in the step, where attention can be proved of them.
+// Light work on masks stays in the step, where attention can be proved of it.
 bool OnceGraph::IsCostly(Value value) {
   const Region& region = b_.region();
   while (std::ssize(costly_) <= value.node) {
@@ -44,7 +44,8 @@ bool OnceGraph::IsCostly(Value value) {
                        node.Is<Elementwise>() || node.Is<Concat>();
     const bool reads = node.Is<Parameter>() || any(reads_input_);
     costly_.push_back(any(costly_) ||
-                      (reads && !light && IsFloat(node.types[0].dtype)));
+                      (reads && (node.Is<Gather>() ||
+                                 (!light && IsFloat(node.types[0].dtype)))));
     reads_input_.push_back(reads);
   }
   return costly_[value.node];

@@ -62,12 +62,15 @@ absl::Status TrimPhases(Graph& first, Graph& later) {
          ElementCount(first.body.type(ids).shape).Symbols())
       empty.erase(name);
   }
-  std::set<std::string> optional = {std::string(kCachePosition)};
-  for (const Value input : first.body.parameters()) {
-    const std::string& name = first.body.node(input).name;
-    if (name.starts_with(kPastPrefix)) optional.insert(name);
-  }
-  GRAFT_ASSIGN_OR_RETURN(first, WithoutUnreadInputs(first, optional));
+  const auto nothing = [](Builder& b,
+                          const Node& input) -> std::optional<Value> {
+    if (!input.name.starts_with(kPastPrefix)) return std::nullopt;
+    const Type& type = input.types[0];
+    return b.Add(Broadcast{type.shape}, {b.Scalar(type.dtype, 0)});
+  };
+  GRAFT_ASSIGN_OR_RETURN(first, ReplaceInputs(first, nothing));
+  GRAFT_ASSIGN_OR_RETURN(
+      first, WithoutUnreadInputs(first, {std::string(kCachePosition)}));
   GRAFT_ASSIGN_OR_RETURN(first, ReplaceSymbols(first, empty));
   later = WithOutputs(std::move(later), std::not_fn(IsCrossCache));
   return absl::OkStatus();
@@ -111,6 +114,7 @@ class EncoderLinker {
   bool IsEncoded(const std::string& name) const {
     if (IsCrossCache(name)) return true;
     if (!joint_) return name == kEncoderStates || name == kEncoderMask;
+    if (name == kPositionIds) return true;
     return !name.starts_with(kDecoderPrefix) &&
            !name.starts_with(kPastPrefix) && !IsPositionInput(name);
   }
@@ -164,8 +168,7 @@ class EncoderLinker {
       for (size_t axis = 0; axis < std::min(shape.size(), given.size()); ++axis)
         meet(shape[axis], given[axis]);
     }
-    const Value ids =
-        graph.FindParameter(joint_ ? kDecoderInputIds : kInputIds);
+    const Value ids = FindDecoderInput(graph, kInputIds);
     if (ids.valid() && graph.body.type(ids).rank() == 2) {
       const Shape& shape = graph.body.type(ids).shape;
       if (once_->sizes().contains(kBatchSymbol))

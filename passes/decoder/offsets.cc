@@ -1,9 +1,9 @@
 #include "graft/passes/decoder/offsets.h"
 
-#include "graft/ir/folding_builder.h"
 #include "graft/ir/support/status.h"
 #include "graft/passes/decoder/affine.h"
 #include "graft/passes/decoder/binding.h"
+#include "graft/passes/decoder/edits.h"
 #include "graft/passes/resolve.h"
 
 namespace graft {
@@ -60,24 +60,15 @@ absl::Status Unclamp(Region& region, const Dim& spare,
 absl::StatusOr<Graph> WithColumnsFor(const Graph& graph,
                                      const std::string& input,
                                      const Dim& added) {
-  Builder b;
-  std::vector<Value> inputs;
-  for (const Value parameter : graph.body.parameters()) {
-    const Node& node = graph.body.node(parameter);
-    const Type& type = node.types[0];
-    if (node.name != input) {
-      inputs.push_back(b.Input(node.name, type));
-      continue;
-    }
-    Value columns = b.Add(Size{Dim::Symbol(kPastSymbol)}, {}, input);
-    if (type.rank() > 0 && type.shape.back() == added)
-      columns = b.Apply(Fn::kAdd, {columns, b.Add(Iota{added})});
-    inputs.push_back(
-        b.Add(Broadcast{type.shape}, {b.CastTo(columns, type.dtype)}));
-  }
-  GRAFT_ASSIGN_OR_RETURN(Region body,
-                         b.FinishRegion(b.Inline(graph.body, inputs)));
-  return Graph{std::move(body), graph.result_names, graph.symbols};
+  return ReplaceInputs(
+      graph, [&](Builder& b, const Node& node) -> std::optional<Value> {
+        if (node.name != input) return std::nullopt;
+        const Type& type = node.types[0];
+        Value columns = b.Add(Size{Dim::Symbol(kPastSymbol)}, {}, input);
+        if (type.rank() > 0 && type.shape.back() == added)
+          columns = b.Apply(Fn::kAdd, {columns, b.Add(Iota{added})});
+        return b.Add(Broadcast{type.shape}, {b.CastTo(columns, type.dtype)});
+      });
 }
 
 absl::StatusOr<Graph> SettleMeasures(const Graph& graph,

@@ -44,6 +44,7 @@ absl::StatusOr<Invariance> ProveBoth(BoundDecoder& first, BoundDecoder& later) {
   }
   if (opening.rows) proved.rows = opening.rows;
   if (opening.padding) proved.padding = opening.padding;
+  if (opening.straight) proved.straight = opening.straight;
   proved.parts = opening.parts;
   if (!proved.positions) proved.positions = opening.positions;
   return proved;

@@ -47,7 +47,7 @@ absl::StatusOr<Request> Request::For(const Graph& encoder, TensorMap given,
   if (const auto ids = given.find(std::string(kInputIds));
       ids != given.end() && !given.contains(mask))
     given[mask] = Tensor::FromInts(DType::kBool, ids->second.shape(), {1});
-  Request request;
+  Request request{.rows = rows};
   GRAFT_ASSIGN_OR_RETURN(request.sizes, BindSizes(encoder, given));
   for (const Value input : encoder.body.parameters()) {
     const Node& node = encoder.body.node(input);
@@ -68,10 +68,12 @@ absl::StatusOr<Request> Request::For(const Graph& encoder, TensorMap given,
 }
 
 Request Request::Row(const Graph& encoder, int64_t row, int64_t count) const {
-  Request one = *this;
+  Request one{inputs, sizes, count};
+  const Dim batch =
+      encoder.symbols.contains(kBatchSymbol) ? Dim::Symbol(kBatchSymbol) : rows;
   for (auto& [name, tensor] : one.inputs) {
     const Shape& shape = encoder.body.type(encoder.FindParameter(name)).shape;
-    if (shape.size() > 1 && tensor.shape()[0] > row)
+    if (!shape.empty() && shape[0] == batch)
       tensor = CopyRows(tensor, std::vector(count, row));
   }
   return one;

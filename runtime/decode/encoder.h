@@ -10,6 +10,7 @@ namespace graft {
 struct Request {
   TensorMap inputs;
   SymbolValues sizes;
+  int64_t rows = 0;
 
   // An attention_mask that is not given hides nothing.
   static absl::StatusOr<Request> For(const Graph& encoder, TensorMap given,

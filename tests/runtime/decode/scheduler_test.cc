@@ -353,6 +353,23 @@ TEST_P(SchedulerTest, CheckOfTokensNoticesAWrongOne) {
   EXPECT_ERROR(status, "after 8 tokens of sequence 1");
 }
 
+TEST_P(SchedulerTest, AGraphForTheFirstCallOpensAPaddedBatch) {
+  const toy::Recipe recipe;
+  const Graph first = ParseGraph(
+      Replaced(toy::Recipe{CacheKind::kAbsent}.Text(), "return %logits",
+               "return %logits, %keys0 as present.0, %keys1 as present.1"));
+  for (const int64_t chunk : {1, 2, 512}) {
+    Decoder decoder =
+        Must(Decoder::Create(GenerativeModel{recipe.Build(), first}, device(),
+                             {ArmPolicy::kAuto, toy::kRoom, chunk, 2}));
+    ASSERT_OK(decoder.FeedEach(std::vector<Tokens>{{1, 7, 3, 3, 9}, {4, 10}}));
+    ASSERT_OK(decoder.Generate(3));
+    ExpectPlainLogits(recipe, decoder, {5, 2});
+    EXPECT_THAT(Kinds(decoder), ElementsAre());
+    EXPECT_FALSE(decoder.stats().ran_apart);
+  }
+}
+
 GRAFT_ON_BOTH_BACKENDS(SchedulerTest);
 
 }  // namespace
