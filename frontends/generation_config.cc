@@ -1,12 +1,10 @@
 #include "graft/frontends/generation_config.h"
 
-#include <spdlog/logger.h>
-#include <spdlog/sinks/stdout_sinks.h>
-
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "graft/ir/support/file.h"
+#include "graft/ir/support/log.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 
@@ -159,10 +157,9 @@ absl::StatusOr<GenerationConfig> ReadConfig(const std::filesystem::path& path) {
   GRAFT_ASSIGN_OR_RETURN(GenerationConfig config,
                          In(path.string(), reader.Read()));
   if (!reader.dropped().empty()) {
-    spdlog::logger log("graft",
-                       std::make_shared<spdlog::sinks::stderr_sink_mt>());
-    log.warn("{}: not followed, so the tokens may not be transformers': {}",
-             path.string(), Join(reader.dropped(), ", "));
+    StderrLog().warn(
+        "{}: not followed, so the tokens may not be transformers': {}",
+        path.string(), Join(reader.dropped(), ", "));
   }
   return config;
 }

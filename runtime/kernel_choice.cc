@@ -1,10 +1,9 @@
 #include "graft/runtime/kernel_choice.h"
 
-#include <spdlog/spdlog.h>
-
 #include <algorithm>
 
 #include "graft/backends/catalog.h"
+#include "graft/ir/support/log.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 #include "graft/passes/gate.h"
@@ -88,8 +87,8 @@ absl::StatusOr<std::vector<Replacement>> SettleKernels(Program& program,
         {instruction.label, refused, op->kernel, Message(answer)});
   }
   if (!replacements.empty()) {
-    spdlog::warn("{}, one of {} such sites: {}", replacements[0].label,
-                 replacements.size(), ReplacementText(replacements[0]));
+    StderrLog().warn("{}, one of {} such sites: {}", replacements[0].label,
+                     replacements.size(), ReplacementText(replacements[0]));
   }
   return replacements;
 }
