@@ -39,6 +39,27 @@ def doubler(tmp_path):
     return path
 
 
+@pytest.mark.parametrize("name", ["u8", "i16", "u16", "u32", "u64"])
+def test_integers_keep_their_type_and_wrap(tmp_path, name):
+    path = tmp_path / "m.gir"
+    path.write_text(f"graph(%x: {name}[2]) {{ %y = add(%x, %x) return %y }}")
+    dtype = np.dtype(f"{name[0]}{int(name[1:]) // 8}")
+    x = np.array([np.iinfo(dtype).max, 3], dtype)
+    y = graft.Session(path).run({"x": x})["y"]
+    np.testing.assert_array_equal(y, x + x, strict=True)
+
+
+def test_an_unsupported_op_is_explained_but_not_run(tmp_path):
+    path = tmp_path / "m.gir"
+    path.write_text(
+        'graph(%x: f32[2]) { %y = opaque(%x) {target="my.Op", types=[f32[2]],'
+        ' reason="unknown op"} return %y }'
+    )
+    assert [entry["op"] for entry in graft.explain(path)["unsupported"]] == ["my.Op"]
+    with pytest.raises(graft.Error, match=r"unsupported ops: my\.Op \(1\)"):
+        graft.Session(path).run({"x": np.zeros(2, np.float32)})
+
+
 def test_explain_is_the_commands(tiny_llama):
     model = graft.Model(tiny_llama, dtype="bf16")
     report = graft.explain(model, "cuda:sm_90", pins=[graft.Pin(1, "decomposed")])
