@@ -1,5 +1,6 @@
 // `graft run`.
 #include "graft/frontends/safetensors.h"
+#include "graft/ir/opaque_ops.h"
 #include "graft/ir/support/status.h"
 #include "graft/runtime/session.h"
 #include "graft/runtime/stretch.h"
@@ -42,6 +43,7 @@ absl::Status Run(const Arguments& arguments) {
   GRAFT_ASSIGN_OR_RETURN(const std::shared_ptr<Device> device,
                          ChosenDevice(arguments));
   GRAFT_ASSIGN_OR_RETURN(const ChosenModel model, ReadChosenModel(arguments));
+  GRAFT_RETURN_IF_ERROR(CheckSupported({&model.graph}));
   GRAFT_RETURN_IF_ERROR(CheckOutput(arguments, model.files));
   options.inputs = model.inputs;
   const TensorMap& inputs = *options.inputs;

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <set>
 
+#include "graft/ir/opaque_ops.h"
 #include "graft/ir/support/text.h"
 #include "graft/runtime/c/arguments.h"
 #include "graft/runtime/c/errors.h"
@@ -32,6 +33,7 @@ absl::Status CreateSession(const graft_model* model, const graft_options* given,
   GRAFT_RETURN_IF_ERROR(ClearOutput("session", result));
   GRAFT_RETURN_IF_ERROR(NotNull({{"model", model}}));
   GRAFT_ASSIGN_OR_RETURN(const Options options, ReadRunOptions(given));
+  GRAFT_RETURN_IF_ERROR(CheckSupported({&model->graph}));
   const std::set<std::string> symbols = InputSymbols(model->graph);
   for (const auto& [name, range] : options.bounds) {
     if (!symbols.contains(name))

@@ -38,7 +38,6 @@ class Examiner {
                                        : options.phases) {}
 
   absl::StatusOr<std::vector<PhaseReport>> Run() {
-    GRAFT_RETURN_IF_ERROR(CheckSupported({&model_}));
     GRAFT_RETURN_IF_ERROR(CheckSizes(model_, phases_, options_.sizes));
     GRAFT_RETURN_IF_ERROR(FindSites());
     GRAFT_ASSIGN_OR_RETURN(const std::optional<size_t> served, ServedPhase());
@@ -241,6 +240,7 @@ class Examiner {
 absl::StatusOr<std::vector<PhaseReport>> ExamineModel(
     Graph model, const std::shared_ptr<Device>& device,
     const VerifyOptions& options, Purpose purpose) {
+  GRAFT_RETURN_IF_ERROR(CheckSupported({&model}));
   if (options.inputs) {
     GRAFT_ASSIGN_OR_RETURN(model, Stretched(std::move(model), *options.inputs));
   }
