@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -54,6 +54,10 @@ def written(attribute: object) -> str:
     return str(attribute)
 
 
+def record_of(attributes: Mapping[str, object]) -> str:
+    return f"{{{', '.join(f'{key}={written(x)}' for key, x in attributes.items())}}}"
+
+
 def items(listed: str) -> list[str]:
     """The entries of a list or a record in brackets."""
     parts, depth, start = [], 0, 1
@@ -86,6 +90,17 @@ class Value:
     attributes: Mapping[str, object] = field(default_factory=dict)
     # The place among the opaque nodes of the latest that it depends on; or 0.
     latest_opaque: int = 0
+    name: str = ""
+    # It counts the builder's values, so operands have smaller ones.
+    serial: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.serial = self.builder.value_count
+        self.builder.value_count += 1
+
+    @cached_property
+    def record(self) -> str:
+        return record_of(self.attributes)
 
     @cached_property
     def _type(self) -> tuple[str, tuple[Size, ...]]:
@@ -135,6 +150,20 @@ class Value:
         return [self, *self.operands[0].unshaped()] if self.op == "reshape" else [self]
 
 
+def sources(
+    values: Iterable[Value], known: Container[Value] = frozenset()
+) -> list[Value]:
+    """They and all that they are made from, operands first, but for what is known."""
+    found: set[Value] = set()
+    waiting = list(values)
+    while waiting:
+        value = waiting.pop()
+        if value not in found and value not in known:
+            found.add(value)
+            waiting += value.operands
+    return sorted(found, key=lambda value: value.serial)
+
+
 class Builder:
     """`symbols` has the (least, greatest) value of sizes. Nodes get `name`."""
 
@@ -142,14 +171,16 @@ class Builder:
         self.handle = _native.Builder([(s, *range) for s, range in symbols.items()])
         self.name = ""
         self.opaque_count = 0
+        self.value_count = 0
 
     def input(self, name: str, type: str) -> Value:
-        return Value(self, self.handle.input(name, type), "parameter")
+        return Value(self, self.handle.input(name, type), "parameter", name=name)
 
     def constant(self, name: str, array: Array) -> Value:
         """It shares the elements, if they are dense."""
         lent = _arrays.operand(name, array, False)
-        return Value(self, self.handle.constant(name, lent), "constant")
+        number = self.handle.constant(name, lent)
+        return Value(self, number, "constant", (), {"array": array}, name=name)
 
     def node(
         self,
@@ -159,14 +190,30 @@ class Builder:
         /,
         **attributes: object,
     ) -> Value:
-        fields = ", ".join(f"{key}={written(x)}" for key, x in attributes.items())
-        numbers = [x.number for x in operands]
         name = f"{name} at {self.name}" if name else self.name
-        number = self.handle.node(name, op, f"{{{fields}}}", numbers)
+        return self._add(op, operands, name, attributes, record_of(attributes))
+
+    def repeat(self, like: Value, operands: Sequence[Value], name: str) -> Value:
+        """The node of a value, which may be another builder's, on other operands."""
+        if "array" in like.attributes:
+            return self.constant(name, like.attributes["array"])
+        return self._add(like.op, operands, name, like.attributes, like.record)
+
+    def _add(
+        self,
+        op: str,
+        operands: Sequence[Value],
+        name: str,
+        attributes: Mapping[str, object],
+        record: str,
+    ) -> Value:
+        number = self.handle.node(name, op, record, [x.number for x in operands])
         self.opaque_count += op == "opaque"
         latest = max((x.latest_opaque for x in operands), default=0)
         latest = self.opaque_count if op == "opaque" else latest
-        return Value(self, number, op, operands, attributes, latest)
+        value = Value(self, number, op, operands, attributes, latest, name)
+        value.record = record
+        return value
 
     def opaque(self, target: str, operands: Sequence[Value], type: str) -> Value:
         return self.node(

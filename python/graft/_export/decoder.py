@@ -9,8 +9,8 @@ from transformers import DynamicCache
 
 from .. import _pretrained
 from .._errors import Error
+from .._traceable import traceable
 from .onnx_file import write_onnx
-from .tracing import traceable
 
 
 def takes(model: Any, name: str) -> bool:

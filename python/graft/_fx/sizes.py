@@ -69,7 +69,7 @@ class Sizes:
 
     def __init__(self, shape_env: Any, names: Mapping[Any, str] | None = None) -> None:
         self._env = shape_env
-        self._names = names or {}
+        self._names = {} if names is None else names
         # The symbolic floats that were taken at their present values.
         self.assumed: list[Any] = []
 

@@ -1,0 +1,59 @@
+"""The graph to keep: what the outputs of a trace need, and nothing else."""
+
+from collections.abc import Mapping
+
+from .. import _native
+from .._arrays import Array
+from .._builder import LARGEST_SIZE, Builder, Value, sources, written
+from .._errors import Error
+from .decoder import Traced
+from .lengths import LEAST
+
+
+def type_of(value: Value) -> str:
+    return value.dtype + written(value.shape)
+
+
+def add_input(builder: Builder, name: str, like: Value, longest: int) -> Value:
+    if name != "attention_mask" or longest == LARGEST_SIZE:
+        return builder.input(name, type_of(like))
+    # The decoder takes the range of the mask's length as the most that it may hold.
+    mask = builder.input(name, f"{like.dtype}[batch,total]")
+    return mask.slice(1, 0, like.shape[1])
+
+
+def kept_graph(
+    name: str,
+    traced: Traced,
+    weights: Mapping[Value, str],
+    bound: Mapping[str, Array] | None = None,
+) -> _native.Model:
+    longest = traced.longest
+    ranges = {"batch": LARGEST_SIZE, "new": longest, "past": longest - 1}
+    symbols = {x: (LEAST[x], most) for x, most in ranges.items()}
+    builder = Builder(symbols | {"total": (1, longest)})
+    values = {
+        x: add_input(builder, key, x, longest) for key, x in traced.inputs.items()
+    }
+    for node in sources(traced.outputs.values(), values):
+        if node.op == "opaque":
+            target = str(node.attributes["target"]).strip('"')
+            where = node.name.rpartition(" at ")[2]
+            raise Error(
+                f"{name} cannot run: Graft has no rule for {target} ({where})",
+                "unsupported",
+            )
+        if node in weights and bound is not None:
+            values[node] = builder.constant(weights[node], bound[weights[node]])
+        elif node in weights:
+            values[node] = builder.input(weights[node], type_of(node))
+        elif node.op == "parameter":
+            raise Error(
+                f"{name} cannot run: it keeps state outside its cache", "unsupported"
+            )
+        else:
+            operands = [values[x] for x in node.operands]
+            values[node] = builder.repeat(node, operands, node.name)
+    for key, value in traced.outputs.items():
+        builder.output(key, values[value])
+    return builder.handle.model()

@@ -1,0 +1,112 @@
+"""Has transformers load a checkpoint whose tensors are inputs of the graph."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+from unittest import mock
+
+import torch
+import transformers
+from torch._subclasses import FakeTensor
+from torch.overrides import TorchFunctionMode
+
+from .._errors import Error
+from .eager import Eager
+
+# Those of a model with a head for tokens, the plainest first.
+MAPPINGS = (
+    "MODEL_FOR_CAUSAL_LM_MAPPING",
+    "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING",
+    "MODEL_FOR_MULTIMODAL_LM_MAPPING",
+)
+
+
+class Loading(TorchFunctionMode):  # type: ignore[misc]
+    """Traces what is done to the checkpoint's tensors. Buffers are really computed."""
+
+    def __init__(self, eager: Eager) -> None:
+        super().__init__()
+        self._eager = eager
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        first = args[0] if args else None
+        if function is torch.empty_like and isinstance(first, torch.nn.Parameter):
+            # For a weight that is missing, which would be drawn at random.
+            return self._eager.unknown(first.shape, first.dtype)
+        if not has_fake(args) and not has_fake(kwargs.values()):
+            return function(*args, **kwargs)
+        if function is torch.equal:
+            # Weights that would be tied if they were equal give the same, untied.
+            return False
+        return self._eager.traced(function, args, kwargs)
+
+
+def has_fake(arguments: Any) -> bool:
+    return any(
+        has_fake(x) if isinstance(x, list | tuple) else isinstance(x, FakeTensor)
+        for x in arguments
+    )
+
+
+def model_class(name: str, config: Any) -> tuple[Any, Any]:
+    """With its config, which is that of the text side if the class has no other."""
+    if config.is_encoder_decoder:
+        raise Error(f"{name} cannot run: it has an encoder", "unsupported")
+    for mapping in (getattr(transformers, x) for x in MAPPINGS):
+        if type(config) in mapping:
+            found = transformers.models.auto.auto_factory._get_model_class(
+                config, mapping
+            )
+            text = config.get_text_config()
+            return found, text if found.config_class is type(text) else config
+    raise Error(
+        f"{name} cannot run: transformers has no causal language model of the type "
+        f"{config.model_type}",
+        "unsupported",
+    )
+
+
+def check_unquantised(name: str, config: Any) -> None:
+    for part in (config, config.get_text_config()):
+        if settings := getattr(part, "quantization_config", None):
+            method = dict(settings).get("quant_method", "an unnamed method")
+            raise Error(
+                f"{name} cannot run: it is quantised with {method}, and Graft reads "
+                "only floating-point weights",
+                "unsupported",
+            )
+
+
+def check_complete(name: str, report: Mapping[str, Any]) -> None:
+    if missing := sorted(report["missing_keys"]):
+        raise Error(f"{name} lacks {len(missing)} of its weights, as {missing[0]}")
+    for weight, given, needed in sorted(report["mismatched_keys"]):
+        raise Error(
+            f"{name} has a {weight} of shape {list(given)}, and its config.json "
+            f"needs {list(needed)}"
+        )
+
+
+def loaded(
+    eager: Eager, name: str, config: Any, weights: dict[str, Any], dtype: Any
+) -> Any:
+    check_unquantised(name, config)
+    dtype = dtype or config.dtype or "auto"
+    found, config = model_class(name, config)
+    # Other threads would escape the tracer. A kernel from the Hub is remote code.
+    settings = {"HF_DEACTIVATE_ASYNC_LOAD": "1", "USE_HUB_KERNELS": "0"}
+    with mock.patch.dict(os.environ, settings), Loading(eager):
+        model, report = found.from_pretrained(
+            None,
+            config=config,
+            state_dict=weights,
+            dtype=dtype,
+            attn_implementation=None,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    check_complete(name, report)
+    return model
