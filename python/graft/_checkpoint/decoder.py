@@ -62,6 +62,9 @@ class Caller:
             traceable(self._model),
             naming_nodes(self._eager, self._model),
             _compiling_state_context(),
+            # PyTorch would choose among these by the sizes.
+            torch.backends.nnpack.flags(enabled=False),
+            torch.backends.mkldnn.flags(False, None, None, None),
         ):
             argument, state = self._probe()
             if all(slot.takes_prompts for slot in state.slots):

@@ -29,8 +29,7 @@ def kept_graph(
     bound: Mapping[str, Array] | None = None,
 ) -> _native.Model:
     longest = traced.longest
-    ranges = {"batch": LARGEST_SIZE, "new": longest, "past": longest - 1}
-    symbols = {x: (LEAST[x], most) for x, most in ranges.items()}
+    symbols = {x: (least, LARGEST_SIZE) for x, least in LEAST.items()}
     builder = Builder(symbols | {"total": (1, longest)})
     values = {
         x: add_input(builder, key, x, longest) for key, x in traced.inputs.items()

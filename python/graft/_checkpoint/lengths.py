@@ -89,6 +89,9 @@ class Lengths(ShapeEnv):  # type: ignore[misc]
         for guard in self.guards[start:]:
             self._require(guard.expr, least_past=LEAST_FOR_PYTORCH)
 
+    def _get_user_frame(self) -> None:
+        """For PyTorch's logs, which would import Inductor to find it."""
+
     def _require(self, condition: Any, least_past: int) -> None:
         if (condition, least_past) in self._checked:
             return
