@@ -1,7 +1,8 @@
 """NumPy arrays and PyTorch tensors, to and from the library."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -101,10 +102,23 @@ def empty(like: Array, shape: Sequence[int], dtype: str | None = None) -> Array:
     return np.empty(shape, dtype or like.dtype.newbyteorder("="))
 
 
+def maker_of(x: Array) -> Callable[[], Array]:
+    """Of dense tensors with the type, shape and device of `x`. It does not keep `x`."""
+    one = empty(x, ())
+    if not is_torch(x):
+        return partial(np.empty, x.shape, one.dtype)
+    torch = sys.modules["torch"]
+    # This takes half the time of any call that is given the shape.
+    pattern = one.expand(x.shape)
+    return partial(torch.empty_like, pattern, memory_format=torch.contiguous_format)
+
+
 def stream_of(x: Array) -> int:
-    if is_torch(x) and x.is_cuda:
-        return int(sys.modules["torch"].cuda.current_stream(x.device).cuda_stream)
-    return 0
+    if not getattr(x, "is_cuda", False):
+        return 0
+    # What Inductor calls. torch.cuda.current_stream takes longer than a launch.
+    stream: int = sys.modules["torch"]._C._cuda_getCurrentRawStream(x.get_device())
+    return stream
 
 
 def from_result(

@@ -4,45 +4,33 @@ They read and write the caller's memory, with any strides. On a GPU they only qu
 work on PyTorch's current stream, and can be captured into a CUDA graph.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from . import _arrays, _autograd, _native
 from ._arrays import Array
 from ._errors import Error
 
-# Takes a native function, the tensors that it reads and those that it writes, the
-# kernel's name and the settings.
-Runner: TypeAlias = Callable[
-    [
-        Callable[..., None],
-        Mapping[str, Array | None],
-        Mapping[str, Array | None],
-        str | None,
-        Mapping[str, object],
-    ],
-    None,
-]
+Tensors: TypeAlias = dict[str, Array | None]
+# Takes a call, its tensors and the names of those that it writes.
+Runner: TypeAlias = Callable[[_native.Call, Tensors, Sequence[str]], None]
 
 
-def queue(
-    function: Callable[..., None],
-    read: Mapping[str, Array | None],
-    written: Mapping[str, Array | None],
-    kernel: str | None,
-    settings: Mapping[str, object],
-) -> None:
-    _autograd.check(read, written)
-    stream = _arrays.stream_of(read["query"])
-    with _autograd.Writing(written):
-        function(_arrays.operands(read, written), kernel, stream, **settings)
+def queue(call: _native.Call, tensors: Tensors, written: Sequence[str]) -> None:
+    touched = _autograd.check(tensors, written)
+    try:
+        call.run(tensors, _arrays.stream_of(tensors["query"]))
+    except BaseException as raised:
+        _autograd.note_writes(touched, raised)
+        raise
+    _autograd.note_writes(touched)
 
 
 def call(
     run: Runner,
-    function: Callable[..., None],
-    read: Mapping[str, Array | None],
-    written: Mapping[str, Array | None],
+    function: str,
+    read: Tensors,
+    written: Tensors,
     kernel: str | None,
     **settings: float | None,
 ) -> None:
@@ -50,7 +38,8 @@ def call(
     if settings.get("scale") == 0:
         raise Error("the scale is 0; leave it out for 1 / sqrt(d)")
     given = {name: value for name, value in settings.items() if value is not None}
-    run(function, read, written, kernel, given)
+    names = list(written)
+    run(_native.Call(function, names, kernel, **given), read | written, names)
 
 
 def output_for(query: Array, value: Array) -> Array:
@@ -86,10 +75,10 @@ def attention(
     out = output_for(query, value) if out is None else out
     call(
         _run,
-        _native.attention,
+        "attention",
         dict(query=query, key=key, value=value)
         | dict(bias=bias, mask=mask, sinks=sinks, alibi=alibi),
-        dict(output=out, log_sum_exp=log_sum_exp),
+        dict(out=out, log_sum_exp=log_sum_exp),
         kernel,
         causal=bool(causal),
         scale=scale,
@@ -121,7 +110,7 @@ def attention_backward(
     d_query, d_key, d_value = (output_for(x, x) for x in (query, key, value))
     call(
         _run,
-        _native.attention_backward,
+        "attention_backward",
         dict(query=query, key=key, value=value, output=output, bias=bias, mask=mask)
         | dict(log_sum_exp=log_sum_exp, output_gradient=output_gradient),
         dict(query_gradient=d_query, key_gradient=d_key, value_gradient=d_value),
@@ -155,9 +144,9 @@ def linear_attention(
     out = output_for(query, value) if out is None else out
     call(
         _run,
-        _native.linear_attention,
+        "linear_attention",
         dict(query=query, key=key, value=value),
-        dict(output=out, state=state, normaliser=normaliser),
+        dict(out=out, state=state, normaliser=normaliser),
         kernel,
         causal=bool(causal),
     )
@@ -232,11 +221,11 @@ def varlen_attention(
         v_scale=v_scale,
         kv_position_offset=kv_position_offset,
     )
-    written = dict(output=out, log_sum_exp=log_sum_exp)
+    written = dict(out=out, log_sum_exp=log_sum_exp)
     (read if key is None else written).update(cache)
     call(
         _run,
-        _native.varlen_attention,
+        "varlen_attention",
         read,
         written,
         kernel,

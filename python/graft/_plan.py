@@ -1,17 +1,15 @@
 """A direct call that is planned once and launched for every layer."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
-import numpy as np
-
-from . import _arrays, _kernels, _native
+from . import _arrays, _autograd, _kernels, _native
 from ._arrays import Array
 from ._errors import Error
+from ._kernels import Tensors
 
 Result = TypeVar("Result")
-Tensors = Mapping[str, Array | None]
 
 ALIGNMENT = 256
 FUNCTIONS = (
@@ -20,10 +18,6 @@ FUNCTIONS = (
     _kernels.linear_attention,
     _kernels.varlen_attention,
 )
-
-
-def is_tensor(x: object) -> bool:
-    return _arrays.is_torch(x) or isinstance(x, np.ndarray)
 
 
 class Plan(Generic[Result]):
@@ -39,10 +33,26 @@ class Plan(Generic[Result]):
         if function not in FUNCTIONS:
             names = ", ".join(f"graft.{known.__name__}" for known in FUNCTIONS)
             raise TypeError(f"a plan is for one of {names}")
-        options = {name: x for name, x in arguments.items() if not is_tensor(x)}
-        self._function = partial(function, **options)
-        self._plan = _native.Plan()
-        function(*tensors, **arguments, _run=self._make)
+        parameters = inspect.signature(function).parameters.values()
+        self._positional = [x.name for x in parameters if x.kind != x.KEYWORD_ONLY]
+        self._options = {x.name: arguments.get(x.name, x.default) for x in parameters}
+        planned: Tensors = {}
+
+        def make(call: _native.Call, given: Tensors, written: Sequence[str]) -> None:
+            self._plan = call.plan(given)
+            self._written = written
+            planned.update(given)
+
+        result = function(*tensors, **arguments, _run=make)
+        self._tensors = frozenset(planned.keys() & self._options.keys())
+        self._results = [
+            (next(n for n in self._written if planned[n] is x), _arrays.maker_of(x))
+            for x in (result if isinstance(result, tuple) else [result])
+        ]
+        room = self.workspace_bytes + ALIGNMENT
+        self._workspace = _arrays.maker_of(
+            _arrays.empty(planned["query"], (room,), "uint8")
+        )
 
     @property
     def kernel(self) -> str:
@@ -56,59 +66,42 @@ class Plan(Generic[Result]):
 
     def new_workspace(self) -> Array:
         """Enough for one launch at a time, on the plan's device."""
-        return _arrays.empty(self._like, (self.workspace_bytes + ALIGNMENT,), "uint8")
+        return self._workspace()
 
+    # A launch takes a few microseconds, so each line here shows.
     def __call__(
-        self, *tensors: Array, workspace: Array = None, **arguments: Any
+        self, *tensors: Array, workspace: Array = None, **named: Any
     ) -> Result:
         """Without a workspace, it takes one from the tensors' own allocator."""
-        if workspace is None:
-            workspace = self.new_workspace()
-        run = partial(self._launch, *self._span(workspace))
-        return self._function(*tensors, **arguments, _run=run)
+        count = len(tensors) + len(named)
+        named.update(zip(self._positional, tensors))  # noqa: B905
+        if len(named) != count:
+            raise TypeError(f"a launch takes {', '.join(self._positional)}, once each")
+        if not self._tensors.issuperset(named):
+            self._drop_options(named)
+        touched = _autograd.check(named, self._written)
+        results = []
+        for name, make in self._results:
+            if (result := named.get(name)) is None:
+                result = named[name] = make()
+            results.append(result)
+        named["workspace"] = self._workspace() if workspace is None else workspace
+        try:
+            self._plan.launch(named, _arrays.stream_of(results[0]))
+        except BaseException as raised:
+            _autograd.note_writes(touched, raised)
+            raise
+        if touched:
+            _autograd.note_writes(touched)
+        return results[0] if len(results) == 1 else tuple(results)  # type: ignore
 
     def check(self, workspace: Array) -> None:
         """Waits, and raises if a packed launch in `workspace` met a bad index."""
-        self._plan.check(_arrays.stream_of(workspace), *self._span(workspace))
+        self._plan.check({"workspace": workspace}, _arrays.stream_of(workspace))
 
-    def _span(self, workspace: Array) -> tuple[int, int]:
-        """The aligned address in it, and the bytes from there on."""
-        if _arrays.is_torch(workspace):
-            start, usable = workspace.data_ptr(), workspace.is_contiguous()
-        elif isinstance(workspace, np.ndarray):
-            start, usable = workspace.ctypes.data, workspace.flags.carray
-        else:
-            raise TypeError("the workspace is no NumPy array or PyTorch tensor")
-        place, wanted = (
-            str(getattr(x, "device", "cpu")) for x in (workspace, self._like)
-        )
-        if not usable or place != wanted:
-            raise Error(f"the workspace must be contiguous, writeable and on {wanted}")
-        skipped = -start % ALIGNMENT
-        return start + skipped, max(workspace.nbytes - skipped, 0)
-
-    def _make(
-        self,
-        function: Callable[..., None],
-        read: Tensors,
-        written: Tensors,
-        kernel: str | None,
-        settings: Mapping[str, object],
-    ) -> None:
-        self._like = _arrays.empty(read["query"], (0,))
-        function(
-            _arrays.operands(read, written), kernel, 0, plan=self._plan, **settings
-        )
-
-    def _launch(
-        self,
-        address: int,
-        size: int,
-        function: Callable[..., None],
-        read: Tensors,
-        written: Tensors,
-        kernel: str | None,
-        settings: Mapping[str, object],
-    ) -> None:
-        own = dict(plan=self._plan, workspace=address, workspace_bytes=size)
-        _kernels.queue(function, read, written, kernel, {**settings, **own})
+    def _drop_options(self, named: dict[str, Any]) -> None:
+        for name in named.keys() - self._tensors:
+            if name not in self._options:
+                raise TypeError(f"the planned call has no argument {name!r}")
+            if named.pop(name) != self._options[name]:
+                raise Error(f"the option {name} is not that of the plan")

@@ -104,11 +104,14 @@ nb::object CallPython(nb::handle function, const nb::tuple& arguments) {
 
 void Check(graft_status status) {
   if (PyErr_Occurred() != nullptr) throw nb::python_error();
-  if (status == GRAFT_OK) return;
+  if (status != GRAFT_OK) Raise(graft_last_error(), status);
+}
+
+void Raise(const char* message, graft_status status) {
   // As bytes: a message may quote a name that is not UTF-8.
-  const nb::object error = CallPython(
-      nb::module_::import_("graft._errors").attr("from_status"),
-      nb::make_tuple(static_cast<int>(status), nb::bytes(graft_last_error())));
+  const nb::object error =
+      CallPython(nb::module_::import_("graft._errors").attr("from_status"),
+                 nb::make_tuple(static_cast<int>(status), nb::bytes(message)));
   if (error.is_valid()) PyErr_SetObject(error.type().ptr(), error.ptr());
   throw nb::python_error();
 }

@@ -4,13 +4,33 @@
 namespace graft::python {
 namespace {
 
-// Zero, which is each field's default, if it is left out.
-template <class T>
-T Setting(const nb::kwargs& settings, const char* name) {
-  return settings.contains(name) ? nb::cast<T>(settings[name]) : T{};
-}
+struct Settings {
+  Text kernel;
+  double scale, softcap, qk_norm_eps;
+  int64_t window, max_seqlen_q, max_seqlen_k;
+  bool causal, nondeterministic, rotary_interleaved, batch_invariant,
+      asynchronous;
+};
 
-void* Stream(uintptr_t address) { return reinterpret_cast<void*>(address); }
+Settings ReadSettings(const Text& kernel, const nb::kwargs& given) {
+  Settings s{kernel};
+  // Zero, which is each field's default, stays if it is left out.
+  const auto read = [&]<class T>(const char* name, T& field) {
+    if (given.contains(name)) field = nb::cast<T>(given[name]);
+  };
+  read("scale", s.scale);
+  read("softcap", s.softcap);
+  read("qk_norm_eps", s.qk_norm_eps);
+  read("window", s.window);
+  read("max_seqlen_q", s.max_seqlen_q);
+  read("max_seqlen_k", s.max_seqlen_k);
+  read("causal", s.causal);
+  read("nondeterministic", s.nondeterministic);
+  read("rotary_interleaved", s.rotary_interleaved);
+  read("batch_invariant", s.batch_invariant);
+  read("asynchronous", s.asynchronous);
+  return s;
+}
 
 // The three C functions of a kind of call.
 template <class... Structs>
@@ -21,167 +41,218 @@ struct Functions {
                          const graft_launch*);
 };
 
-// Empty until a call is given it to plan.
-struct Plan {
-  std::unique_ptr<graft_plan, decltype(&graft_plan_free)> handle{
-      nullptr, graft_plan_free};
+// Without either plan, the call itself.
+struct Action {
+  graft_launch launch = {};
+  const graft_plan* planned = nullptr;
+  Handle<graft_plan>* to_plan = nullptr;
 };
 
-graft_launch LaunchOn(uintptr_t stream, uintptr_t workspace, size_t bytes) {
-  return {sizeof(graft_launch), Stream(stream),
-          reinterpret_cast<void*>(workspace), bytes};
-}
-
-// Without the setting `plan`, the call itself. With an empty plan, only the
-// planning; with another, its launch.
 template <class... Structs>
-void Perform(const Functions<Structs...>& functions, uintptr_t stream,
-             const nb::kwargs& s, const Structs*... structs) {
-  Plan* const plan = Setting<Plan*>(s, "plan");
-  if (plan == nullptr) return Call(functions.once, structs..., Stream(stream));
-  if (plan->handle == nullptr) {
-    graft_plan* made = nullptr;
-    const graft_status status = TryCall(functions.plan, structs..., &made);
-    plan->handle.reset(made);
-    return Check(status);
+void Perform(const Functions<Structs...>& functions, const Action& action,
+             const Structs*... structs) {
+  if (action.planned != nullptr) {
+    Call(functions.launch, action.planned, structs..., &action.launch);
+  } else if (action.to_plan != nullptr) {
+    *action.to_plan = Make(functions.plan, graft_plan_free, structs...);
+  } else {
+    Call(functions.once, structs..., action.launch.stream);
   }
-  const graft_launch launch =
-      LaunchOn(stream, Setting<uintptr_t>(s, "workspace"),
-               Setting<size_t>(s, "workspace_bytes"));
-  Call(functions.launch, plan->handle.get(), structs..., &launch);
 }
 
-graft_attention_args Forward(const Tensors& t, const nb::kwargs& s) {
+graft_attention_args Forward(const Tensors& t, const Settings& s) {
   return {.size = sizeof(graft_attention_args),
           .query = t["query"],
           .key = t["key"],
           .value = t["value"],
-          .output = t["output"],
+          .output = t["out"],
           .log_sum_exp = t["log_sum_exp"],
           .bias = t["bias"],
           .mask = t["mask"],
           .sinks = t["sinks"],
           .alibi = t["alibi"],
-          .scale = Setting<double>(s, "scale"),
-          .softcap = Setting<double>(s, "softcap"),
-          .causal = Setting<bool>(s, "causal"),
-          .window = Setting<int64_t>(s, "window")};
+          .scale = s.scale,
+          .softcap = s.softcap,
+          .causal = s.causal,
+          .window = s.window};
 }
 
-void Attention(const Operands& operands, const Text& kernel, uintptr_t stream,
-               const nb::kwargs& s) {
-  const Tensors t(operands);
+void Attention(const Tensors& t, const Settings& s, const Action& action) {
   graft_attention_args args = Forward(t, s);
-  args.kernel = OrNull(kernel);
+  args.kernel = OrNull(s.kernel);
   Perform(Functions<graft_attention_args>{graft_attention, graft_attention_plan,
                                           graft_attention_launch},
-          stream, s, &args);
+          action, &args);
 }
 
-void Backward(const Operands& operands, const Text& kernel, uintptr_t stream,
-              const nb::kwargs& s) {
-  const Tensors t(operands);
-  const graft_attention_args forward = Forward(t, s);
-  const graft_backward_args args = {
-      .size = sizeof(args),
-      .output_gradient = t["output_gradient"],
-      .query_gradient = t["query_gradient"],
-      .key_gradient = t["key_gradient"],
-      .value_gradient = t["value_gradient"],
-      .nondeterministic = Setting<bool>(s, "nondeterministic"),
-      .kernel = OrNull(kernel)};
+void Backward(const Tensors& t, const Settings& s, const Action& action) {
+  graft_attention_args forward = Forward(t, s);
+  forward.output = t["output"];
+  const graft_backward_args args = {.size = sizeof(args),
+                                    .output_gradient = t["output_gradient"],
+                                    .query_gradient = t["query_gradient"],
+                                    .key_gradient = t["key_gradient"],
+                                    .value_gradient = t["value_gradient"],
+                                    .nondeterministic = s.nondeterministic,
+                                    .kernel = OrNull(s.kernel)};
   Perform(
       Functions<graft_attention_args, graft_backward_args>{
           graft_attention_backward, graft_attention_backward_plan,
           graft_attention_backward_launch},
-      stream, s, &forward, &args);
+      action, &forward, &args);
 }
 
-void Linear(const Operands& operands, const Text& kernel, uintptr_t stream,
-            const nb::kwargs& s) {
-  const Tensors t(operands);
+void Linear(const Tensors& t, const Settings& s, const Action& action) {
   const graft_linear_args args = {.size = sizeof(args),
                                   .query = t["query"],
                                   .key = t["key"],
                                   .value = t["value"],
-                                  .output = t["output"],
+                                  .output = t["out"],
                                   .state = t["state"],
                                   .normaliser = t["normaliser"],
-                                  .causal = Setting<bool>(s, "causal"),
-                                  .kernel = OrNull(kernel)};
+                                  .causal = s.causal,
+                                  .kernel = OrNull(s.kernel)};
   Perform(Functions<graft_linear_args>{graft_linear_attention,
                                        graft_linear_attention_plan,
                                        graft_linear_attention_launch},
-          stream, s, &args);
+          action, &args);
 }
 
-void Varlen(const Operands& operands, const Text& kernel, uintptr_t stream,
-            const nb::kwargs& s) {
-  const Tensors t(operands);
-  const graft_varlen_args args = {
-      .size = sizeof(args),
-      .query = t["query"],
-      .key = t["key"],
-      .value = t["value"],
-      .output = t["output"],
-      .log_sum_exp = t["log_sum_exp"],
-      .cu_seqlens_q = t["cu_seqlens_q"],
-      .cu_seqlens_k = t["cu_seqlens_k"],
-      .past_key = t["past_key"],
-      .past_value = t["past_value"],
-      .kvcache_start = t["kvcache_start"],
-      .slot_ids = t["slot_ids"],
-      .rope_cos = t["rope_cos"],
-      .rope_sin = t["rope_sin"],
-      .position_ids = t["position_ids"],
-      .q_norm_gain = t["q_norm_gain"],
-      .k_norm_gain = t["k_norm_gain"],
-      .attn_mask = t["attn_mask"],
-      .head_sink = t["head_sink"],
-      .kept_prefix = t["kept_prefix"],
-      .k_scale = t["k_scale"],
-      .v_scale = t["v_scale"],
-      .kv_position_offset = t["kv_position_offset"],
-      .scale = Setting<double>(s, "scale"),
-      .softcap = Setting<double>(s, "softcap"),
-      .qk_norm_eps = Setting<double>(s, "qk_norm_eps"),
-      .causal = Setting<bool>(s, "causal"),
-      .window = Setting<int64_t>(s, "window"),
-      .rotary_interleaved = Setting<bool>(s, "rotary_interleaved"),
-      .max_seqlen_q = Setting<int64_t>(s, "max_seqlen_q"),
-      .max_seqlen_k = Setting<int64_t>(s, "max_seqlen_k"),
-      .batch_invariant = Setting<bool>(s, "batch_invariant"),
-      .asynchronous = Setting<bool>(s, "asynchronous"),
-      .kernel = OrNull(kernel)};
+void Varlen(const Tensors& t, const Settings& s, const Action& action) {
+  const graft_varlen_args args = {.size = sizeof(args),
+                                  .query = t["query"],
+                                  .key = t["key"],
+                                  .value = t["value"],
+                                  .output = t["out"],
+                                  .log_sum_exp = t["log_sum_exp"],
+                                  .cu_seqlens_q = t["cu_seqlens_q"],
+                                  .cu_seqlens_k = t["cu_seqlens_k"],
+                                  .past_key = t["past_key"],
+                                  .past_value = t["past_value"],
+                                  .kvcache_start = t["kvcache_start"],
+                                  .slot_ids = t["slot_ids"],
+                                  .rope_cos = t["rope_cos"],
+                                  .rope_sin = t["rope_sin"],
+                                  .position_ids = t["position_ids"],
+                                  .q_norm_gain = t["q_norm_gain"],
+                                  .k_norm_gain = t["k_norm_gain"],
+                                  .attn_mask = t["attn_mask"],
+                                  .head_sink = t["head_sink"],
+                                  .kept_prefix = t["kept_prefix"],
+                                  .k_scale = t["k_scale"],
+                                  .v_scale = t["v_scale"],
+                                  .kv_position_offset = t["kv_position_offset"],
+                                  .scale = s.scale,
+                                  .softcap = s.softcap,
+                                  .qk_norm_eps = s.qk_norm_eps,
+                                  .causal = s.causal,
+                                  .window = s.window,
+                                  .rotary_interleaved = s.rotary_interleaved,
+                                  .max_seqlen_q = s.max_seqlen_q,
+                                  .max_seqlen_k = s.max_seqlen_k,
+                                  .batch_invariant = s.batch_invariant,
+                                  .asynchronous = s.asynchronous,
+                                  .kernel = OrNull(s.kernel)};
   Perform(Functions<graft_varlen_args>{graft_varlen_attention,
                                        graft_varlen_attention_plan,
                                        graft_varlen_attention_launch},
-          stream, s, &args);
+          action, &args);
+}
+
+using Function = void (*)(const Tensors&, const Settings&, const Action&);
+
+Function FunctionNamed(const std::string& name) {
+  return std::map<std::string, Function>{{"attention", Attention},
+                                         {"attention_backward", Backward},
+                                         {"linear_attention", Linear},
+                                         {"varlen_attention", Varlen}}
+      .at(name);
+}
+
+graft_launch LaunchOn(uintptr_t stream) {
+  return {sizeof(graft_launch), reinterpret_cast<void*>(stream)};
+}
+
+// All of a call but its tensors.
+struct DirectCall {
+  Function function;
+  std::vector<std::string> written;
+  Settings settings;
+};
+
+struct Plan {
+  // In the aligned part of the tensor "workspace".
+  graft_launch LaunchIn(const Tensors& tensors, uintptr_t stream) const {
+    constexpr size_t kAlignment = 256;
+    const DLTensor* space = tensors["workspace"];
+    if (space == nullptr) throw nb::type_error("the workspace is None");
+    bool usable = space->device.device_type == device.device_type &&
+                  space->device.device_id == device.device_id;
+    int64_t count = 1;
+    for (int axis = space->ndim; axis-- > 0; count *= space->shape[axis])
+      usable &= space->shape[axis] < 2 || space->strides[axis] == count;
+    if (!usable)
+      Raise("the workspace must be contiguous, and on the plan's device");
+    graft_launch launch = LaunchOn(stream);
+    launch.workspace = static_cast<char*>(space->data) + space->byte_offset;
+    launch.workspace_bytes = count * space->dtype.bits / 8;
+    if (!std::align(kAlignment, 0, launch.workspace, launch.workspace_bytes))
+      launch.workspace_bytes = 0;
+    return launch;
+  }
+
+  DirectCall call;
+  DLDevice device = {};
+  Handle<graft_plan> handle{nullptr, graft_plan_free};
+};
+
+Plan MakePlan(const DirectCall& call, const nb::dict& given) {
+  const Tensors tensors(given, call.written);
+  Plan plan{call};
+  call.function(tensors, call.settings, {.to_plan = &plan.handle});
+  plan.device = tensors["query"]->device;
+  plan.call.written.emplace_back("workspace");
+  return plan;
 }
 
 }  // namespace
 
 void BindKernels(nb::module_& module) {
+  nb::class_<DirectCall>(module, "Call")
+      .def(
+          "__init__",
+          [](DirectCall* self, const std::string& function,
+             std::vector<std::string> written, const Text& kernel,
+             const nb::kwargs& settings) {
+            new (self) DirectCall{FunctionNamed(function), std::move(written),
+                                  ReadSettings(kernel, settings)};
+          },
+          nb::arg("function"), nb::arg("written"), nb::arg("kernel").none(),
+          nb::arg("settings"))
+      .def("run",
+           [](const DirectCall& call, const nb::dict& given, uintptr_t stream) {
+             call.function({given, call.written}, call.settings,
+                           {LaunchOn(stream)});
+           })
+      .def("plan", MakePlan);
   nb::class_<Plan>(module, "Plan")
-      .def(nb::init<>())
       .def("kernel",
            [](const Plan& p) { return graft_plan_kernel(p.handle.get()); })
       .def("workspace_bytes",
            [](const Plan& p) {
              return graft_plan_workspace_bytes(p.handle.get());
            })
-      .def("check", [](const Plan& p, uintptr_t stream, uintptr_t workspace,
-                       size_t bytes) {
-        const graft_launch launch = LaunchOn(stream, workspace, bytes);
+      .def("launch",
+           [](const Plan& p, const nb::dict& given, uintptr_t stream) {
+             const Tensors tensors(given, p.call.written);
+             p.call.function(tensors, p.call.settings,
+                             {p.LaunchIn(tensors, stream), p.handle.get()});
+           })
+      .def("check", [](const Plan& p, const nb::dict& given, uintptr_t stream) {
+        const Tensors tensors(given, p.call.written);
+        const graft_launch launch = p.LaunchIn(tensors, stream);
         Call(graft_varlen_attention_status, p.handle.get(), &launch);
       });
-  for (const auto& [name, function] : {std::pair("attention", &Attention),
-                                       {"attention_backward", &Backward},
-                                       {"linear_attention", &Linear},
-                                       {"varlen_attention", &Varlen}}) {
-    module.def(name, function, nb::arg("operands"), nb::arg("kernel").none(),
-               nb::arg("stream"), nb::arg("settings"));
-  }
 }
 
 }  // namespace graft::python

@@ -11,6 +11,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <memory>
+#include <span>
 #include <string_view>
 
 #include "graft/c_api.h"
@@ -66,6 +67,8 @@ nb::object CallPython(nb::handle function, const nb::tuple& arguments);
 // Raises what a signal handler or a callback has raised, or else graft.Error
 // with the thread's last message.
 void Check(graft_status status);
+[[noreturn]] void Raise(const char* message,
+                        graft_status status = GRAFT_INVALID_ARGUMENT);
 
 template <class Function, class... Arguments>
 graft_status TryCall(Function function, Arguments... arguments) {
@@ -99,6 +102,8 @@ using Operands = std::map<std::string, Operand>;
 class Tensors {
  public:
   explicit Tensors(const Operands& operands);
+  // Of arrays and tensors themselves; None is left out.
+  Tensors(const nb::dict& given, std::span<const std::string> written);
 
   // Null if there is none of that name.
   const DLTensor* operator[](std::string_view name) const;
@@ -108,8 +113,11 @@ class Tensors {
   size_t size() const { return tensors_.size(); }
 
  private:
+  void Add(const char* name, const Operand& operand);
+
   std::vector<const char*> names_;
   std::vector<DLTensor> tensors_;
+  std::vector<Operand> converted_;
 };
 
 struct Release {

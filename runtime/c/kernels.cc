@@ -33,9 +33,10 @@ class CallTensors {
  public:
   TensorRef View(std::string_view name, const DLTensor* tensor) {
     if (tensor == nullptr) return {};
-    const absl::StatusOr<TensorRef> view = In(name, Read(*tensor));
-    status_.Update(view.status());
-    return view.value_or(TensorRef{});
+    absl::StatusOr<TensorRef> view = Read(*tensor);
+    if (view.ok()) return *std::move(view);
+    status_.Update(In(name, view.status()));
+    return {};
   }
 
   // Where they all are.

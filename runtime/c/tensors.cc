@@ -95,7 +95,7 @@ absl::StatusOr<TensorRef> ViewOf(const DLTensor& tensor) {
     return InvalidArgument("rank {} is not in [0, {}]", tensor.ndim, kMaxRank);
   if (tensor.ndim > 0 && tensor.shape == nullptr)
     return InvalidArgument("the shape is null");
-  const Extents shape(tensor.shape, tensor.shape + tensor.ndim);
+  Extents shape(tensor.shape, tensor.shape + tensor.ndim);
   double span = 1;
   for (const int64_t extent : shape) {
     span *= static_cast<double>(std::max<int64_t>(extent, 1));
@@ -103,15 +103,17 @@ absl::StatusOr<TensorRef> ViewOf(const DLTensor& tensor) {
       return InvalidArgument("the shape [{}] is negative or too large",
                              Join(shape, ","));
   }
-  TensorRef view = TensorRef::Dense(nullptr, dtype, shape);
+  // Before DLPack 1.2, a dense tensor could leave its strides out.
+  TensorRef view =
+      tensor.strides == nullptr
+          ? TensorRef::Dense(nullptr, dtype, std::move(shape))
+          : TensorRef{nullptr, dtype, std::move(shape),
+                      Extents(tensor.strides, tensor.strides + tensor.ndim)};
   if (tensor.data != nullptr) {
     view.data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
   } else if (view.size() > 0) {
     return InvalidArgument("the data is null");
   }
-  // Before DLPack 1.2, a dense tensor could leave these out.
-  if (tensor.strides != nullptr)
-    view.strides.assign(tensor.strides, tensor.strides + tensor.ndim);
   return view;
 }
 

@@ -31,8 +31,12 @@ struct Operands {
 
 template <class Arguments>
 auto QueryKeyValue(const Arguments& a) {
-  return Operands<decltype(a.options)>{
-      a.options, {"query", "key", "value"}, {a.query, a.key, a.value}};
+  Operands<decltype(a.options)> operands{a.options, {"query", "key", "value"}};
+  // A list in braces would copy each twice.
+  operands.tensors.reserve(3);
+  for (const TensorRef* tensor : {&a.query, &a.key, &a.value})
+    operands.tensors.push_back(*tensor);
+  return operands;
 }
 
 Operands<Attention> OperandsOf(const FlashArguments& a) {

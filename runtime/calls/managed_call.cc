@@ -44,15 +44,15 @@ absl::Status CallInOwnWorkspace(Device& device,
 absl::StatusOr<Device*> SharedDevice(Backend backend, int ordinal) {
   struct Registry {
     std::mutex mutex;
-    std::map<std::string, std::shared_ptr<Device>> devices;
+    std::map<std::pair<bool, int>, std::shared_ptr<Device>> devices;
   };
   static auto* const kRegistry = new Registry;
-  const std::string name =
-      backend == Backend::kCpu ? "cpu" : fmt::format("cuda:{}", ordinal);
+  const bool on_cpu = backend == Backend::kCpu;
   const std::scoped_lock lock(kRegistry->mutex);
-  std::shared_ptr<Device>& device = kRegistry->devices[name];
+  std::shared_ptr<Device>& device = kRegistry->devices[{on_cpu, ordinal}];
   if (device == nullptr) {
-    GRAFT_ASSIGN_OR_RETURN(device, OpenDevice(name));
+    GRAFT_ASSIGN_OR_RETURN(
+        device, OpenDevice(on_cpu ? "cpu" : fmt::format("cuda:{}", ordinal)));
   }
   return device.get();
 }

@@ -41,6 +41,10 @@ def test_a_launch_that_differs_is_refused():
         plan(*layer(0, keys=8))
     with pytest.raises(graft.Error, match="the option window"):
         plan(*layer(0), window=2)
+    with pytest.raises(TypeError, match="no argument 'windows'"):
+        plan(*layer(0), windows=2)
+    with pytest.raises(TypeError, match="query, key, value, once each"):
+        plan(*layer(0), key=layer(0)[1])
     with pytest.raises(TypeError, match=r"graft\.attention"):
         graft.Plan(print)
 
@@ -55,6 +59,24 @@ def test_a_deferred_bad_index_is_read_from_the_workspace():
         plan.check(workspace)
     np.testing.assert_allclose(plan(x, x, x, good, good, workspace=workspace), x)
     plan.check(workspace)
+
+
+def test_a_launch_follows_pytorchs_rules(device):
+    import torch
+
+    q, k, v = (torch.tensor(x, device=device) for x in layer(0))
+    plan = graft.Plan(graft.attention, q, k, v, causal=True)
+    out = torch.full_like(q, torch.nan)
+    assert plan(q, k, value=v, out=out, causal=True) is out
+    assert out._version == 1
+    wanted = graft.attention(*layer(0), causal=True)
+    np.testing.assert_allclose(out.cpu(), wanted, rtol=0, atol=2e-5)
+    assert torch.equal(plan(q, k, v), out)
+    with pytest.raises(graft.Error, match="key requires a gradient"):
+        plan(q, k.clone().requires_grad_(), v)
+    with pytest.raises(graft.Error, match="query has strides"):
+        plan(q.mT.contiguous().mT, k, v, out=out)
+    assert out._version == 1
 
 
 def test_graphs_of_plain_and_planned_calls_replay_together(device):
