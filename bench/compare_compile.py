@@ -1,15 +1,11 @@
 #!/usr/bin/env python3
 """Times hand-written attention under torch.compile, with Graft and without.
 
-FlexAttention stands beside them. Each case compiles in a process of its own, and
-the timing starts when all have. Every answer is checked against fp64.
+FlexAttention stands beside them. Every answer is checked against fp64.
 """
 
 import argparse
-import json
 import math
-import multiprocessing
-import os
 import sys
 import time
 from collections.abc import Callable
@@ -72,6 +68,7 @@ def compiled(way: str, case: str, tokens: int, device: str) -> Any:
 
 def prepare(way: str, case: str, options: argparse.Namespace) -> Callable[[], float]:
     """Compiles and checks, and gives what takes the time."""
+    torch.set_grad_enabled(False)
     torch.manual_seed(0)
     kv_heads = HEADS // 4 if case == "grouped" else HEADS
     shapes = [(BATCH, h, options.tokens, HEAD_DIM) for h in (HEADS, kv_heads, kv_heads)]
@@ -97,21 +94,6 @@ def prepare(way: str, case: str, options: argparse.Namespace) -> Callable[[], fl
     return lambda: peers.microseconds(attend, [(q, k, v, table)] * 2)
 
 
-@torch.no_grad()
-def measure(way: str, case: str, options: Any, ready: Any, turn: Any) -> float:
-    """NaN if it fails."""
-    try:
-        try:
-            timed = prepare(way, case, options)
-        finally:
-            ready.wait()
-        with turn:
-            return timed()
-    except Exception as error:  # The compilers raise all kinds.
-        print(f"{way}, {case}: {error!r:.2000}", file=sys.stderr)
-        return math.nan
-
-
 def main() -> int:
     parser = peers.parser(__doc__)
     parser.add_argument("--device", default="cuda")
@@ -119,27 +101,8 @@ def main() -> int:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
     options = parser.parse_args()
-    jobs = [(way, case) for case in options.cases for way in options.ways]
-    # Inductor would start a pool of its own in each process.
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, context.Pool(len(jobs)) as pool:
-        shared = options, manager.Barrier(len(jobs)), manager.Lock()
-        figures = pool.starmap(measure, [(*job, *shared) for job in jobs], chunksize=1)
-    times: dict[str, dict[str, float]] = {case: {} for case in options.cases}
-    for (way, case), figure in zip(jobs, figures, strict=True):
-        times[case][way] = figure
-    name = "the CPU" if options.device == "cpu" else torch.cuda.get_device_name()
     size = f"{BATCH} × {options.tokens:,} tokens, {HEADS} × {HEAD_DIM}, bf16"
-    print(f"Microseconds on {name} at {size}, and each over Graft's\n")
-    rows = [
-        [case, *(f"{x:,.0f} ({x / row.get('Graft', x):.2f})" for x in row.values())]
-        for case, row in times.items()
-    ]
-    peers.print_markdown(["Case", *options.ways], rows)
-    if options.json:
-        options.json.write_text(json.dumps({"device": name, "us": times}) + "\n")
-    return int(any(math.isnan(row.get("Graft", 0)) for row in times.values()))
+    return peers.race(prepare, options, f"Microseconds at {size}", ",.0f")
 
 
 if __name__ == "__main__":

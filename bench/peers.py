@@ -3,6 +3,9 @@ way that it does."""
 
 import argparse
 import json
+import math
+import multiprocessing
+import os
 import statistics
 import subprocess
 import sys
@@ -13,6 +16,9 @@ from typing import Any
 GRAFT = Path(__file__).parent.parent / "build" / "bin" / "graft"
 REPLAYS = 15
 TOLERANCE = 2.5e-2
+
+# Given a way and a case, it compiles and checks, and gives what takes the time.
+Prepare = Callable[[str, str, argparse.Namespace], Callable[[], float]]
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -65,3 +71,47 @@ def print_markdown(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     for cells in rows:
         print("| " + " | ".join(cells) + " |")
     print()
+
+
+def take_turn(prepare: Prepare, job: Any, options: Any, ready: Any, turn: Any) -> float:
+    """NaN if it fails."""
+    way, case = job
+    try:
+        try:
+            timed = prepare(way, case, options)
+        finally:
+            ready.wait()
+        with turn:
+            return timed()
+    except Exception as error:  # The compilers raise all kinds.
+        print(f"{way}, {case}: {error!r:.2000}", file=sys.stderr)
+        return math.nan
+
+
+def race(prepare: Prepare, options: argparse.Namespace, title: str, form: str) -> int:
+    """Prints a table of `options.cases` by `options.ways`, and gives the exit code.
+
+    Each compiles in a process of its own, and they are timed in turn when all have.
+    """
+    import torch
+
+    jobs = [(way, case) for case in options.cases for way in options.ways]
+    # Inductor would start a pool of its own in each process.
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, context.Pool(len(jobs)) as pool:
+        shared = options, manager.Barrier(len(jobs)), manager.Lock()
+        figures = pool.starmap(take_turn, [(prepare, j, *shared) for j in jobs], 1)
+    times: dict[str, dict[str, float]] = {case: {} for case in options.cases}
+    for (way, case), figure in zip(jobs, figures, strict=True):
+        times[case][way] = figure
+    name = "the CPU" if options.device == "cpu" else torch.cuda.get_device_name()
+    print(f"{title} on {name}, and each over Graft's\n")
+    rows = [
+        [case, *(f"{x:{form}} ({x / row.get('Graft', x):.2f})" for x in row.values())]
+        for case, row in times.items()
+    ]
+    print_markdown(["Case", *options.ways], rows)
+    if options.json:
+        options.json.write_text(json.dumps({"device": name, "times": times}) + "\n")
+    return int(any(math.isnan(row.get("Graft", 0)) for row in times.values()))
