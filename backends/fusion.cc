@@ -3,20 +3,24 @@
 #include "graft/backends/catalog.h"
 
 namespace graft {
+namespace {
+
+double BandwidthShare(Fused::Kind kind) {
+  // What `graft bench step --profile` shows on an H100.
+  if (kind == Fused::Kind::kProjection) return 0.9;
+  // An addmm is the library's product, as in arm 0. The rest are generated.
+  return kind == Fused::Kind::kAddmm ? 1 : 0.6;
+}
+
+}  // namespace
 
 std::vector<FusedKernel> BuiltinFusedKernels() {
-  // The first is what `graft bench step --profile` shows on an H100. The second
-  // is the share of any generated kernel.
-  constexpr double kStreamingShare = 0.9;
-  constexpr double kGeneratedShare = 0.6;
   std::vector<FusedKernel> kernels;
   for (size_t i = 0; i < EnumNames(Fused::Kind{}).size(); ++i) {
     const auto kind = static_cast<Fused::Kind>(i);
     kernels.push_back({.name = std::string(Name(kind)),
                        .kind = kind,
-                       .bandwidth_share = kind == Fused::Kind::kProjection
-                                              ? kStreamingShare
-                                              : kGeneratedShare,
+                       .bandwidth_share = BandwidthShare(kind),
                        .max_rows = kMaxProjectionRows,
                        .by_column = true,
                        .attention_kernels = {std::string(kFlashDecode),

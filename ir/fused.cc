@@ -25,4 +25,9 @@ bool IsStreamable(const Type& weights) {
          column_bytes % kPieceBytes == 0;
 }
 
+bool IsBias(const Type& addend, const Dim& columns) {
+  return addend.rank() > 0 && addend.shape.back() == columns &&
+         ElementCount(addend.shape) == columns;
+}
+
 }  // namespace graft

@@ -19,6 +19,7 @@ enum class Fusion : uint8_t {
   kPrologues,    // What leads to a projection, such as a norm, in its launch.
   kEpilogues,    // What follows one, such as a bias or a gate, in its launch.
   kAppend,       // Rotary and the cache append, in decode attention's launch.
+  kAddmm,        // A bias and a residual, in the product of many rows.
 #define GRAFT_FUSION(enumerator, folder) enumerator,
 #include "graft/ir/fusions.def"
 #undef GRAFT_FUSION
@@ -26,7 +27,8 @@ enum class Fusion : uint8_t {
 
 constexpr auto EnumNames(Fusion) {
   return std::array{
-      "chains", "projections", "siblings", "prologues", "epilogues", "append",
+      "chains",    "projections", "siblings", "prologues",
+      "epilogues", "append",      "addmm",
 #define GRAFT_FUSION(enumerator, folder) #folder,
 #include "graft/ir/fusions.def"
 #undef GRAFT_FUSION
@@ -38,9 +40,9 @@ using Fusions = std::set<Fusion>;
 Fusions AllFusions();
 
 // What its one region computes, which is also its decomposition. A kernel works
-// out each element of a result from the operands, and every op of the region
-// rounds as it would alone. Planning trusts only those that it made itself, and
-// decomposes any that a graph comes with.
+// out each element of a result from the operands, and, but in an addmm, every
+// op of the region rounds as it would alone. Planning trusts only those that it
+// made itself, and decomposes any that a graph comes with.
 struct Fused {
   enum class Kind : uint8_t {
     // One result. Its reductions run along rows as long as the result's.
@@ -51,6 +53,9 @@ struct Fused {
     // Attention of one query over caches that grow by one token. The results
     // are its output, the keys and the values.
     kAppend,
+    // Rows times constant weights, plus a bias, a residual or both. The sum is
+    // rounded once.
+    kAddmm,
 #define GRAFT_FUSION(enumerator, folder) enumerator,
 #include "graft/ir/fusions.def"
 #undef GRAFT_FUSION
@@ -71,6 +76,7 @@ constexpr auto EnumNames(Fused::Kind) {
       "chain",
       "projection",
       "append",
+      "addmm",
 #define GRAFT_FUSION(enumerator, folder) #folder,
 #include "graft/ir/fusions.def"
 #undef GRAFT_FUSION
@@ -89,6 +95,9 @@ bool IsStaged(const Type& rows);
 
 // Whether a projection can stream weights of this type, [depth, columns].
 bool IsStreamable(const Type& weights);
+
+// Whether an addend of a matrix with these columns is one row for all of it.
+bool IsBias(const Type& addend, const Dim& columns);
 
 // A backend's promise to run the fused ops of one kind.
 struct FusedKernel {

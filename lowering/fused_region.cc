@@ -36,6 +36,24 @@ std::vector<Bundle> BundlesOf(const Region& region) {
   return bundles;
 }
 
+AddmmInputs InputsOfAddmm(const FusedRegion& fused) {
+  const Region& region = fused.region;
+  AddmmInputs inputs;
+  for (const Node& node : region.nodes) {
+    if (node.Is<MatMul>()) {
+      inputs = {fused.PositionOf(node.operands[0]),
+                fused.PositionOf(node.operands[1])};
+    } else if (node.Is(Fn::kAdd)) {
+      const Value addend =
+          node.operands[region.node(node.operands[0]).Is<Parameter>() ? 0 : 1];
+      (IsBias(region.type(addend), node.types[0].shape.back())
+           ? inputs.bias
+           : inputs.residual) = fused.PositionOf(addend);
+    }
+  }
+  return inputs;
+}
+
 // Leaves what leads to the query and to the new key and value.
 void SplitOffAttention(FusedRegion& fused, std::vector<Value>& operands) {
   Region& region = fused.region;
@@ -68,6 +86,7 @@ FusedRegion KernelFormOf(const Node& node, std::vector<Value>& operands) {
   if (fused.kind == Fused::Kind::kProjection)
     fused.bundles = BundlesOf(fused.region);
   if (fused.kind == Fused::Kind::kAppend) SplitOffAttention(fused, operands);
+  if (fused.kind == Fused::Kind::kAddmm) fused.addmm = InputsOfAddmm(fused);
   return fused;
 }
 

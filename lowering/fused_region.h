@@ -14,6 +14,14 @@ struct Bundle {
   std::vector<int> results;   // Positions among the region's results.
 };
 
+// Positions among the inputs of an addmm.
+struct AddmmInputs {
+  size_t rows = 0;
+  size_t weights = 0;
+  std::optional<size_t> bias;
+  std::optional<size_t> residual;
+};
+
 struct FusedRegion {
   Fused::Kind kind = Fused::Kind::kChain;
   // That of an append ends at the query, the last key and the last value of
@@ -22,6 +30,7 @@ struct FusedRegion {
   // Results outside the bundles are values of the prologue.
   std::vector<Bundle> bundles;
   Attention attention;
+  AddmmInputs addmm;
 
   // Among the region's parameters.
   size_t PositionOf(Value parameter) const {

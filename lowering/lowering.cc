@@ -21,6 +21,13 @@ Shape WithMatrix(Shape batch, const Dim& rows, const Dim& columns) {
   return batch;
 }
 
+bool HasAlignedRows(const View& view) {
+  const Dim rows = ElementCount({view.shape.begin(), view.shape.end() - 1});
+  const std::optional<View> matrix = view.Reshaped({rows, view.shape.back()});
+  return matrix && view.VectorWidth() * SizeOf(view.dtype) == kPieceBytes &&
+         (rows == 1 || matrix->strides[0] == view.shape.back());
+}
+
 class Lowerer {
  public:
   Lowerer(const Graph& graph, const LoweringOptions& options)
@@ -161,12 +168,26 @@ class Lowerer {
     for (const Value operand : operands) inputs.push_back(ViewOf(operand));
     if (op.kind == Fused::Kind::kAppend)
       return LowerAppend(std::move(fused), std::move(inputs));
+    if (op.kind == Fused::Kind::kAddmm)
+      return {LowerAddmm(std::move(fused), std::move(inputs))};
     std::vector<View> results(node_->types.size());
     for (int i = 0; i < std::ssize(results); ++i) results[i] = NewResult(i);
     if (op.kind == Fused::Kind::kProjection) AlignRows(fused, inputs);
     Emit(std::move(fused), std::move(inputs), results[0],
          {results.begin() + 1, results.end()});
     return results;
+  }
+
+  // All but its weights are matrices of aligned rows.
+  View LowerAddmm(FusedRegion fused, std::vector<View> inputs) {
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (i != fused.addmm.weights && !HasAlignedRows(inputs[i]))
+        inputs[i] =
+            Copy(inputs[i], NewScratch({inputs[i].dtype, inputs[i].shape}));
+    }
+    const View result = NewResult();
+    return Emit(std::move(fused), std::move(inputs),
+                HasAlignedRows(result) ? result : NewScratch(ResultType()));
   }
 
   // The launch writes the last key and value, and reads the caches whole.
@@ -213,6 +234,22 @@ class Lowerer {
     return wanted != nullptr && !input_buffers_.contains(wanted->buffer)
                ? *wanted
                : NewScratch(node_->types[result]);
+  }
+
+  // If only a transpose of whole rows reads the result, it is laid out so that
+  // the transpose is dense. Merging attention's heads then copies nothing.
+  View NewResultForReader() {
+    const std::vector<int>& users = users_[CurrentId()];
+    if (users.size() != 1 || users[0] == kReturned || node_->types.size() != 1)
+      return NewResult();
+    const Node& reader = graph_.body.nodes[users[0]];
+    const auto* op = reader.As<Transpose>();
+    if (op == nullptr || op->order.back() != std::ssize(op->order) - 1)
+      return NewResult();
+    std::vector<int64_t> back(op->order.size());
+    for (int axis = 0; axis < std::ssize(back); ++axis)
+      back[op->order[axis]] = axis;
+    return NewScratch(reader.types[0]).Transposed(back);
   }
 
   View Emit(InstructionOp op, std::vector<View> inputs, const View& output,
@@ -341,7 +378,7 @@ class Lowerer {
 
   std::vector<View> LowerOp(const Attention& op) {
     std::vector<View> inputs = Operands();
-    std::vector<View> results = {NewResult()};
+    std::vector<View> results = {NewResultForReader()};
     if (op.log_sum_exp) {
       // An instruction with an empty output does not run.
       Require(inputs[2].shape[3] - 1, "the values have no channels");

@@ -51,9 +51,8 @@ inline constexpr int kMaskTensor = kSides + 1;
 inline constexpr int kScoreTensors = kSides + 2;
 
 inline const Strided& ScoreTensor(const Params& p, int tensor) {
-  return tensor == kBiasTensor   ? p.bias
-         : tensor == kMaskTensor ? p.mask
-                                 : p.sides[tensor].at;
+  if (tensor < kSides) return p.sides[tensor].at;
+  return tensor == kBiasTensor ? p.bias : p.mask;
 }
 
 // A tensor with an element for each score costs more to survey than it saves.

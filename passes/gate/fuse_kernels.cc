@@ -63,7 +63,7 @@ class KernelFuser {
   absl::StatusOr<std::vector<Remark>> Run(Graph& result) {
     const GroupRules rules = Rules();
     GRAFT_ASSIGN_OR_RETURN(std::vector<Group> matched,
-                           MatchGroups(graph_.body, rules.fusions));
+                           MatchGroups(graph_.body, rules));
     GRAFT_RETURN_IF_ERROR(Emit(std::move(matched)));
     GRAFT_RETURN_IF_ERROR(Emit(FindGroups(graph_.body, rules)));
     if (rules.fusions.contains(Fusion::kProjections)) {
@@ -89,6 +89,7 @@ class KernelFuser {
         require(Fusion::kProjections, Fused::Kind::kProjection).max_rows;
     rules.attention_kernels =
         require(Fusion::kAppend, Fused::Kind::kAppend).attention_kernels;
+    require(Fusion::kAddmm, Fused::Kind::kAddmm);
 #define GRAFT_FUSION(enumerator, folder) \
   require(Fusion::enumerator, Fused::Kind::enumerator);
 #include "graft/ir/fusions.def"

@@ -101,6 +101,15 @@ class LaunchCounter {
 
   double Read(Value value) { return Stored(ViewOf(value)); }
 
+  void CountFlops(const Region& region, const Node& node,
+                  LaunchWork& work) const {
+    if (!node.Is<MatMul>()) return;
+    const Type& result = node.types[0];
+    work.flops += 2 * Bytes({DType::kI8, result.shape}) *
+                  Extent(region.type(node.operands[0]).shape.back());
+    work.tensor_cores = IsHalf(result.dtype);
+  }
+
   void AddPrimitive(const Node& node) {
     LaunchWork work;
     for (const Type& type : node.types) work.bytes += Bytes(type);
@@ -109,12 +118,7 @@ class LaunchCounter {
       // A gather reads only what it picks.
       work.bytes += node.Is<Gather>() && i == 0 ? Bytes(node.types[0]) : read;
     }
-    if (node.Is<MatMul>()) {
-      const Type& result = node.types[0];
-      work.flops = 2 * Bytes({DType::kI8, result.shape}) *
-                   Extent(region_.type(node.operands[0]).shape.back());
-      work.tensor_cores = IsHalf(result.dtype);
-    }
+    CountFlops(region_, node, work);
     // A scatter copies its data first.
     if (node.Is<Scatter>()) launches_.push_back({2 * Bytes(node.types[0])});
     launches_.push_back(work);
@@ -125,10 +129,11 @@ class LaunchCounter {
     std::map<Value, double> moved;
     for (size_t i = 0; i < parameters.size(); ++i)
       moved[parameters[i]] = Read(operands[i]);
+    LaunchWork& work = launches_.emplace_back();
     for (const Node& node : inner.nodes) {
       if (node.Is<Gather>()) moved[node.operands[0]] = Bytes(node.types[0]);
+      CountFlops(inner, node, work);
     }
-    LaunchWork& work = launches_.emplace_back();
     for (const auto& [value, bytes] : moved) work.bytes += bytes;
     for (const Value result : inner.results) {
       work.bytes += Bytes(inner.type(GrowsInPlace(inner, result.node)

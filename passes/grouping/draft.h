@@ -55,6 +55,11 @@ int InputsOf(const Region& body, const Node& node);
 // The projections with their siblings and epilogues.
 Drafts FindProjections(const Region& body, const GroupRules& rules);
 
+// The nodes of the addmm that starts at the product `first`, if there is one.
+std::vector<int> MatchAddmm(const Region& body,
+                            const std::vector<std::vector<int>>& users,
+                            int first, const GroupRules& rules);
+
 // Copies the ops of a group out of the graph.
 Group CutOutGroup(const Region& body, const GroupRules& rules,
                   const Drafts& drafts, int group);

@@ -26,12 +26,16 @@ struct GroupRules {
 // them, and are interior to none.
 std::vector<Group> FindGroups(const Region& body, const GroupRules& rules);
 
-// The groups of the fused ops in ir/fusions.def. Each is found by its folder.
+// The groups of the fused ops in ir/fusions.def, each found by its folder, and
+// then the addmms.
 absl::StatusOr<std::vector<Group>> MatchGroups(const Region& body,
-                                               const Fusions& fusions);
+                                               const GroupRules& rules);
 
 // Whether the node is a product with a constant matrix, as it is or transposed.
 bool MultipliesWeights(const Region& body, const Node& node);
+
+// Whether such a product has few enough rows for a projection.
+bool IsProjection(const Region& body, const Node& node, int64_t max_rows);
 
 // The rows of a product's result.
 Dim RowsOfProduct(const Node& product);

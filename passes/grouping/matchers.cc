@@ -1,9 +1,10 @@
 #include "graft/passes/grouping/matchers.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "graft/ir/support/status.h"
-#include "graft/passes/grouping/groups.h"
+#include "graft/passes/grouping/draft.h"
 
 namespace graft {
 namespace {
@@ -13,15 +14,20 @@ using Users = std::vector<std::vector<int>>;
 struct Matcher {
   Fusion fusion;
   Fused::Kind kind;
-  std::vector<int> (*match)(const Region&, const Users&, int);
+  std::function<std::vector<int>(const Region&, const Users&, int)> match;
 };
 
-constexpr std::array kMatchers = {
+std::vector<Matcher> MatchersFor(const GroupRules& rules) {
+  return {
 #define GRAFT_FUSION(enumerator, folder) \
-  Matcher{Fusion::enumerator, Fused::Kind::enumerator, fusions::folder::Match},
+  {Fusion::enumerator, Fused::Kind::enumerator, fusions::folder::Match},
 #include "graft/ir/fusions.def"
 #undef GRAFT_FUSION
-};
+      {Fusion::kAddmm, Fused::Kind::kAddmm,
+       [&](const Region& body, const Users& users, int first) {
+         return grouping::MatchAddmm(body, users, first, rules);
+       }}};
+}
 
 absl::StatusOr<Site> SiteOfNodes(const Region& body, const Users& users,
                                  std::vector<int> nodes) {
@@ -46,14 +52,14 @@ absl::StatusOr<Site> SiteOfNodes(const Region& body, const Users& users,
 }  // namespace
 
 absl::StatusOr<std::vector<Group>> MatchGroups(const Region& body,
-                                               const Fusions& fusions) {
+                                               const GroupRules& rules) {
   const Users users = FindUsers(body);
   std::vector<bool> taken(body.nodes.size());
   std::vector<Group> groups;
-  for (const Matcher& matcher : kMatchers) {
-    if (!fusions.contains(matcher.fusion)) continue;
-    for (int last = 0; last < std::ssize(body.nodes); ++last) {
-      const std::vector<int> nodes = matcher.match(body, users, last);
+  for (const Matcher& matcher : MatchersFor(rules)) {
+    if (!rules.fusions.contains(matcher.fusion)) continue;
+    for (int at = 0; at < std::ssize(body.nodes); ++at) {
+      const std::vector<int> nodes = matcher.match(body, users, at);
       if (nodes.empty() ||
           std::ranges::any_of(nodes, [&](int id) { return taken[id]; }))
         continue;

@@ -19,6 +19,13 @@ Dim RowsOfProduct(const Node& product) {
   return ElementCount({shape.begin(), shape.end() - 1});
 }
 
+bool IsProjection(const Region& body, const Node& node, int64_t max_rows) {
+  return MultipliesWeights(body, node) &&
+         IsStreamable(body.type(node.operands[1])) &&
+         RowsOfProduct(node).is_constant() &&
+         Range{1, max_rows}.Contains(RowsOfProduct(node).offset());
+}
+
 namespace grouping {
 namespace {
 
@@ -45,7 +52,7 @@ class ProjectionFinder {
       ready_.push_back(node.IsLayout()         ? ready_[node.operands[0].node]
                        : given || IsFree(node) ? kNone
                                                : id);
-      if (IsProjection(node)) {
+      if (IsProjection(body_, node, max_rows_)) {
         AddProduct(id);
       } else if (fusions_.contains(Fusion::kEpilogues)) {
         AddToEpilogue(id);
@@ -56,13 +63,6 @@ class ProjectionFinder {
   }
 
  private:
-  bool IsProjection(const Node& node) const {
-    return MultipliesWeights(body_, node) &&
-           IsStreamable(body_.type(node.operands[1])) &&
-           RowsOfProduct(node).is_constant() &&
-           Range{1, max_rows_}.Contains(RowsOfProduct(node).offset());
-  }
-
   void Join(int id, int group, int inputs) {
     drafts_.owner[id] = group;
     drafts_.all[group].members.push_back(id);

@@ -20,7 +20,8 @@ Specialised ForGpu(Graph graph, const Fusions& fusions) {
   return Must(pipeline.Specialise(graph, {}));
 }
 
-// A letter for each launch on a GPU: chain, projection, append, or a single op.
+// A letter for each launch on a GPU: chain, projection, append, addmm (m),
+// or a single op.
 std::string Launches(const Graph& model,
                      const Fusions& fusions = AllFusions()) {
   const Graph graph = ForGpu(model, fusions).graph;
@@ -46,7 +47,7 @@ std::string Launches(const Graph& model,
   for (const Instruction& instruction :
        Must(Lower(graph, layout)).instructions) {
     const auto* fused = std::get_if<FusedRegion>(&instruction.op);
-    letters += fused == nullptr ? '.' : "cpa"[static_cast<int>(fused->kind)];
+    letters += fused == nullptr ? '.' : "cpam"[static_cast<int>(fused->kind)];
   }
   return letters;
 }
@@ -78,6 +79,41 @@ TEST(GroupsTest, EachFusionCanBeSwitchedOff) {
   EXPECT_EQ(Launches(bias, Without(Fusion::kEpilogues)), "pc");
   EXPECT_EQ(Launches(bias, {Fusion::kProjections}), "p..");
   EXPECT_EQ(Launches(bias, {}), "...");
+}
+
+constexpr std::pair<const char*, const char*> kAddends[] = {
+    {"%y = add(%p, %b)", "m"},
+    {"%y = add(%r, %p)", "m"},
+    {"%s = add(%p, %r)  %y = add(%b, %s)", "m"},
+    {"%s = add(%p, %b)  %t = add(%s, %r)  %y = add(%t, %r)", "m."},
+    {"%f = reshape(%p) {shape=[99,24]}  %g = reshape(%r) {shape=[99,24]}"
+     "%s = add(%f, %b)  %y = add(%s, %g)",
+     "m"},
+    {"%c = slice(%wide) {axis=2, start=1, length=24}"
+     "%f = reshape(%p) {shape=[99,24]}  %g = reshape(%c) {shape=[99,24]}"
+     "%y = add(%f, %g)",
+     ".m"},
+    {"%y = add(%p, %p)", ".."},
+    {"%s = add(%p, %b)  %y = mul(%s, %p)", ".c"}};
+
+TEST(GroupsTest, AProductOfManyRowsAddsOneBiasAndOneResidual) {
+  Random random(1);
+  for (const auto& [tail, launches] : kAddends)
+    EXPECT_EQ(Launches(ProductThen(DType::kF16, 33, tail, random)), launches)
+        << tail;
+  const char* biased = kAddends[0].first;
+  EXPECT_EQ(Launches(ProductThen(DType::kF16, 2, biased, random)), "p");
+  EXPECT_EQ(Launches(ProductThen(DType::kF16, 33, biased, random),
+                     Without(Fusion::kAddmm)),
+            "..");
+}
+
+TEST(GroupsTest, HeadsAreMergedWithoutACopy) {
+  EXPECT_EQ(Launches(ParseGraph(R"(graph(%q: f16[2,3,9,16], %w: f16[48,8]) {
+    %o = attention(%q, %q, %q) {scale=0.25}
+    %t = transpose(%o) {order=[0,2,1,3]}  %m = reshape(%t) {shape=[18,48]}
+    %y = matmul(%m, %w)  return %y })")),
+            "..");
 }
 
 TEST(GroupsTest, AReductionThatEachElementWouldRepeatIsStored) {
@@ -209,6 +245,32 @@ TEST_P(FusionTest, ProjectionsOfManyShapes) {
                      dtype == DType::kF32   ? 2e-6
                      : dtype == DType::kF16 ? 0x1p-10
                                             : 0x1p-7));
+  }
+}
+
+TEST_P(FusionTest, AddmmsOfEachType) {
+  Random random(6);
+  for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
+    for (const auto& [tail, launches] : kAddends) {
+      SCOPED_TRACE(tail);
+      Check(ProductThen(dtype, 33, tail, random), random);
+    }
+  }
+}
+
+TEST_P(FusionTest, LargeChainsAndCopies) {
+  Random random(7);
+  for (const DType dtype : {DType::kF32, DType::kBF16}) {
+    const Graph graph = LargeChains(dtype);
+    const TensorMap inputs = random.InputsFor(graph, {{"n", 37}});
+    const TensorMap got = RunWith(graph, inputs, AllFusions());
+    const auto expected = Expected(graph, inputs, {{"n", 37}});
+    for (size_t i = 0; i < expected.size(); ++i) {
+      const Tensor& result = got.at(graph.result_names[i]);
+      EXPECT_TRUE(
+          Near(result, expected[i], reference::Tolerance(result.dtype())))
+          << graph.result_names[i];
+    }
   }
 }
 

@@ -118,8 +118,8 @@ TEST(PipelineTest, TheRequestSwitchesFusionsOff) {
   EXPECT_EQ(kinds(kAuto, {{"projection:*", kDecomposed}}), "a");
   EXPECT_EQ(kinds(kAuto, {{"projection:sigmoid", kDecomposed}}), "pappp");
   EXPECT_EQ(kinds(kDecomposed, {{"projection:sigmoid", kFused}}), "p");
-  // Its regions save the CPU nothing.
-  EXPECT_EQ(kinds(kAuto, {}, CpuInfo()), "");
+  // Of these, the CPU has a kernel for chains alone.
+  EXPECT_EQ(kinds(kAuto, {}, CpuInfo()), "cccccc");
   EXPECT_EQ(kinds(kFused, {}, CpuInfo()), "papppp");
   ArmRequest wrong;
   wrong.pins = {{"chain:nothing", kDecomposed}};
@@ -184,9 +184,12 @@ TEST(PipelineTest, ExplainsADecodersFusionsInEachPhase) {
     return counts;
   };
   using Counts = std::map<std::string, int>;
-  EXPECT_EQ(admitted({}),
-            (Counts{{"decode append", 2}, {"decode projection", 9}}));
-  EXPECT_EQ(admitted({{"batch", 9}}), (Counts{{"decode append", 2}}));
+  EXPECT_EQ(admitted({}), (Counts{{"decode append", 2},
+                                  {"decode projection", 9},
+                                  {"prompt addmm", 4}}));
+  EXPECT_EQ(
+      admitted({{"batch", 9}}),
+      (Counts{{"decode addmm", 4}, {"decode append", 2}, {"prompt addmm", 4}}));
 }
 
 using VerifyFusionsTest = DeviceTest;

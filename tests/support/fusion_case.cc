@@ -170,4 +170,26 @@ Graph RandomFusable(DType dtype, Random& random) {
   return Must(b.Finish(outputs));
 }
 
+Graph ProductThen(DType dtype, int n, std::string_view tail, Random& random) {
+  Graph graph = ParseGraph(fmt::format(
+      R"(graph(%w: {0}[40,24], %x: {0}[3,{1},40], %wide: {0}[3,{1},25],
+               %b: {0}[24], %r: {0}[3,{1},24]) {{
+        %p = matmul(%x, %w)  {2}  return %y }})",
+      Name(dtype), n, tail));
+  graph.body.nodes[0].op = Constant{random.Values(dtype, {40, 24})};
+  return graph;
+}
+
+Graph LargeChains(DType dtype) {
+  return ParseGraph(Replaced(R"(symbol n in [1, 5000]
+    graph(%a: T[n,4,72], %b: T[72], %c: T[n,1,1]) {
+      %s = add(%a, %b)  %m = mul(%s, %c)  %chain = tanh(%m)
+      %odd = slice(%a) {axis=2, start=2, length=64}  %single = neg(%odd)
+      %t = transpose(%a) {order=[1,0,2]}  %copy = reshape(%t) {shape=[4*n,72]}
+      %wide = cast(%odd) {to=f64}  %rows = reshape(%a) {shape=[n,288]}
+      %mean = reduce(%rows) {kind=mean, axis=1}  %centred = sub(%rows, %mean)
+      return %chain, %single, %copy, %wide, %centred })",
+                             "T", std::string(Name(dtype))));
+}
+
 }  // namespace graft::test

@@ -29,4 +29,12 @@ Graph DecoderLayers(const LayerShape& shape, Random& random);
 // few rows, joined at random.
 Graph RandomFusable(DType dtype, Random& random);
 
+// `tail` makes %y from %p, the product of %x[3,n,40] with weights. It may read
+// %b[24], %r[3,n,24] and %wide[3,n,25].
+Graph ProductThen(DType dtype, int n, std::string_view tail, Random& random);
+
+// Chains, single ops and a copy over `n` rows. Its bound is so great that a
+// GPU's thread takes several elements, and a row few threads.
+Graph LargeChains(DType dtype);
+
 }  // namespace graft::test

@@ -11,6 +11,10 @@ namespace graft::cuda {
 namespace {
 
 constexpr int kThreads = 256;
+// A block of chunks for each multiprocessor of a large GPU.
+constexpr int64_t kFewestChunks = int64_t{128} * kThreads;
+// From this many rows on, the blocks of a chain fill any GPU however small.
+constexpr int64_t kManyRows = 4096;
 
 Dim RoundedUp(const Dim& a, int64_t b) { return FloorDiv(a + b - 1, b); }
 
@@ -23,18 +27,19 @@ class Generator {
         writer_(instruction, symbols) {}
 
   GeneratedKernel operator()(const Reshape&) {
-    const Coordinates at = BeginElements();
     const View& from = instruction_.inputs[0];
-    Line("{} = {};", Output(at),
-         Input(0, from.shape == out_.shape ? at : Split(from.shape, "i")));
-    return EndElements();
+    return EachElement([&](const Coordinates& at, const std::string& target) {
+      Line("{} = {};", target,
+           writer_.Read(
+               0, from.shape == out_.shape ? at : Split(from.shape, "place")));
+    });
   }
 
   GeneratedKernel operator()(const Size& op) {
     return Map([&](const Coordinates&) { return Number(op.value); });
   }
   GeneratedKernel operator()(const Iota&) {
-    return Map([](const Coordinates&) { return "Int64(i)"; });
+    return Map([](const Coordinates&) { return "Int64(place)"; });
   }
   GeneratedKernel operator()(const Cast&) {
     return Map([&](const Coordinates& at) { return Widened(0, at); });
@@ -109,37 +114,27 @@ class Generator {
     return fusions::folder::WriteKernel(writer_);
 #include "graft/ir/fusions.def"
 #undef GRAFT_FUSION
-    for (const Node& node : op.region.nodes) {
+    for (int id = 0; id < std::ssize(op.region.nodes); ++id) {
+      const Node& node = op.region.nodes[id];
+      if (node.Is<MatMul>()) return Addmm(op, id);
       if (const auto* reduce = node.As<Reduce>())
         return ChainByRows(
             op.region,
             op.region.type(node.operands[0]).shape[reduce->axis].offset());
     }
-    RegionWriter region(writer_);
-    const Coordinates at = BeginElements();
-    const std::string value =
-        region.Element(op.region.results[0], RegionWriter::PlaceOf(at)).text;
-    Line("{{\n{}{}  {} }}", region.Definitions(), region.row_code(),
-         Store(at, value));
-    return EndElements();
+    return EachElement([&](const Coordinates& at, const std::string& target) {
+      RegionWriter region(writer_);
+      Line("{}", ResultCode(region, op.region, at, target));
+    });
   }
 
   GeneratedKernel operator()(const MatMul&) {
     const Shape batch(out_.shape.begin(), out_.shape.end() - 2);
-    const Dim& m = out_.shape.end()[-2];
-    const Dim& n = out_.shape.back();
-    const Dim tiles = RoundedUp(m, kProductTile) * RoundedUp(n, kProductTile);
-    BeginLoop(ElementCount(batch) * tiles, "blockIdx.x", "gridDim.x");
-    Line("const Index tiles = {};", Number(tiles));
     Coordinates at = Split(batch, "i / tiles");
     at.insert(at.end(), {"y", "x"});
-    Line("MultiplyTile(i % tiles, {}, {}, {},", Number(m), Number(n),
-         Number(instruction_.inputs[0].shape.back()));
-    Line("    [&](Int64 y, Int64 x) {{ return {}; }},", Widened(0, at));
-    Line("    [&](Int64 y, Int64 x) {{ return {}; }},", Widened(1, at));
-    Line("    [&](Int64 y, Int64 x, auto value) {{ {} }});",
-         Store(at, "value"));
-    return End(kProductTile * kProductTile, ElementCount(batch) * tiles);
+    return Tiles(ElementCount(batch), out_.shape.end()[-2],
+                 instruction_.inputs[0].shape.back(),
+                 {Widened(0, at), Widened(1, at), Store(at, "value")});
   }
 
   // These have kernels of their own.
@@ -162,12 +157,23 @@ class Generator {
     return writer_.Input(i, at);
   }
   std::string Widened(size_t i, const Coordinates& at) {
-    return fmt::format("Widen({})", Input(i, at));
+    return fmt::format("Widen({})", writer_.Read(i, at));
   }
   std::string Output(const Coordinates& at) { return writer_.Output(0, at); }
   std::string Store(const Coordinates& at, const std::string& value) {
-    return fmt::format("{} = Narrow<{}>({});", Output(at),
-                       DeviceType(out_.dtype), value);
+    return Assign(Output(at), value);
+  }
+  std::string Assign(const std::string& target, const std::string& value) {
+    return fmt::format("{} = Narrow<{}>({});", target, DeviceType(out_.dtype),
+                       value);
+  }
+
+  std::string ResultCode(RegionWriter& writer, const Region& region,
+                         const Coordinates& at, const std::string& target) {
+    const std::string value =
+        writer.Element(region.results[0], RegionWriter::PlaceOf(at)).text;
+    return fmt::format("{{\n{}{}  {} }}", writer.Definitions(),
+                       writer.row_code(), Assign(target, value));
   }
 
   void BeginLoop(const Dim& count, std::string_view first,
@@ -192,11 +198,89 @@ class Generator {
     return End(kThreads, RoundedUp(ElementCount(out_.shape), kThreads));
   }
 
+  // The neighbours of a row that one thread takes. Small tensors need all the
+  // threads that they can get.
+  int64_t ChunkWidth() const {
+    const int64_t most = ElementCount(out_.shape).Bounds(symbols_).max;
+    int64_t width = out_.VectorWidth();
+    while (width > 1 && most / width < kFewestChunks) width /= 2;
+    return width;
+  }
+
+  // `write(at, target)` sets `target` to the element at `at`, whose row-major
+  // position is `place`.
+  template <class Write>
+  GeneratedKernel EachElement(Write write) {
+    const int64_t width = ChunkWidth();
+    if (width == 1) {
+      const Coordinates at = BeginElements();
+      Line("[[maybe_unused]] const Index place = i;");
+      write(at, Output(at));
+      return EndElements();
+    }
+    writer_.BeginChunks(width);
+    Shape chunks = out_.shape;
+    chunks.back() = FloorDiv(chunks.back(), width);
+    BeginLoop(ElementCount(chunks), "blockIdx.x * blockDim.x + threadIdx.x",
+              "gridDim.x * blockDim.x");
+    Coordinates at = Split(chunks, "i");
+    Line("const Int64 first = {} * {};", at.back(), width);
+    Line("using Piece = Chunk<{}, {}>;", DeviceType(out_.dtype), width);
+    const size_t declarations = body_.size();
+    Line("Piece::Elements elements;\n#pragma unroll");
+    Line("for (int x = 0; x < {}; ++x) {{", width);
+    Line("[[maybe_unused]] const Int64 place = Int64(i) * {} + x;", width);
+    at.back() = kInChunk;
+    body_ += writer_.IndexType(ElementCount(out_.shape));
+    write(at, "elements.at[x]");
+    body_.insert(declarations, writer_.chunks());
+    at.back() = "first";
+    Line("}}\n  Piece(elements).StoreGlobal(&{});", Output(at));
+    return End(kThreads, RoundedUp(ElementCount(chunks), kThreads));
+  }
+
   template <class Value>
   GeneratedKernel Map(Value value) {
-    const Coordinates at = BeginElements();
-    Line("{}", Store(at, value(at)));
-    return EndElements();
+    return EachElement([&](const Coordinates& at, const std::string& target) {
+      Line("{}", Assign(target, value(at)));
+    });
+  }
+
+  // Code for the row `y` and the column `x`.
+  struct ProductCode {
+    std::string left;
+    std::string right;
+    std::string store;  // Of `value`.
+  };
+
+  GeneratedKernel Tiles(const Dim& products, const Dim& m, const Dim& k,
+                        const ProductCode& code) {
+    const Dim& n = out_.shape.back();
+    const Dim tiles = RoundedUp(m, kProductTile) * RoundedUp(n, kProductTile);
+    BeginLoop(products * tiles, "blockIdx.x", "gridDim.x");
+    Line("const Index tiles = {};", Number(tiles));
+    Line("MultiplyTile(i % tiles, {}, {}, {},", Number(m), Number(n),
+         Number(k));
+    Line("    [&](Int64 y, Int64 x) {{ return {}; }},", code.left);
+    Line("    [&](Int64 y, Int64 x) {{ return {}; }},", code.right);
+    Line("    [&](Int64 y, Int64 x, auto value) {{ {} }});", code.store);
+    return End(kProductTile * kProductTile, products * tiles);
+  }
+
+  GeneratedKernel Addmm(const FusedRegion& op, int product) {
+    const auto as_matrix = [&](const Shape& shape) {
+      Coordinates at = Split({shape.begin(), shape.end() - 1}, "y");
+      at.emplace_back("x");
+      return at;
+    };
+    const Shape& left = instruction_.inputs[op.addmm.rows].shape;
+    const Coordinates at = as_matrix(out_.shape);
+    RegionWriter region(writer_);
+    region.Bind(product, {"value"});
+    return Tiles(1, ElementCount({left.begin(), left.end() - 1}), left.back(),
+                 {Widened(op.addmm.rows, as_matrix(left)),
+                  Widened(op.addmm.weights, {"y", "x"}),
+                  ResultCode(region, op.region, at, Output(at))});
   }
 
   // About four elements a thread.
@@ -224,8 +308,11 @@ class Generator {
     const Shape rows(out_.shape.begin(),
                      out_.shape.end() - !out_.shape.empty());
     const bool whole = !out_.shape.empty() && out_.shape.back() != 1;
+    const int64_t share = ElementCount(rows).Bounds(symbols_).max < kManyRows
+                              ? 8
+                              : 64 / std::max<int64_t>(SizeOf(out_.dtype), 2);
     const int threads = static_cast<int>(
-        std::bit_ceil(std::clamp<uint64_t>(length / 8, 32, 1024)));
+        std::bit_ceil(std::clamp<uint64_t>(length / share, 32, 1024)));
     RegionWriter region(writer_, Team::For(threads, length, out_.dtype,
                                            {&out_, whole ? 1U : 0U}));
     BeginLoop(ElementCount(rows), "blockIdx.x", "gridDim.x");
@@ -235,7 +322,7 @@ class Generator {
     std::string store;
     if (whole) {
       region.WriteRow(chain.results[0], row,
-                      fmt::format("chunk.Store(&{});", Output(at)));
+                      fmt::format("chunk.StoreGlobal(&{});", Output(at)));
     } else {
       store =
           "if (Team::leads()) " +

@@ -22,6 +22,8 @@ std::string ApplySource(Fn fn, const std::vector<std::string>& operands);
 // Expressions, one for each axis.
 using Coordinates = std::vector<std::string>;
 
+inline constexpr std::string_view kInChunk = "(first + x)";
+
 // For a kernel whose InstructionParams `p` has the constant part of each view's
 // offset added to its pointer, and that has a type `Index`.
 class InstructionWriter {
@@ -42,6 +44,14 @@ class InstructionWriter {
   std::string Input(size_t i, const Coordinates& at);
   std::string Output(size_t i, const Coordinates& at);
 
+  // From now on a thread works on `width` neighbours, at kInChunk for each `x`
+  // from 0. `first` is a multiple of `width`.
+  void BeginChunks(int64_t width) { chunk_width_ = width; }
+  // An input's element as a value. It comes with its chunk's if they lie so.
+  std::string Read(size_t i, const Coordinates& at);
+  // The declarations of the chunks that were read.
+  const std::string& chunks() const { return chunks_; }
+
   // The definition of `Index`, for positions below `count`.
   std::string IndexType(const Dim& count) const;
   // The declarations of the symbols that were used since the last call.
@@ -51,6 +61,9 @@ class InstructionWriter {
   const Instruction& instruction_;
   const SymbolRanges& symbols_;
   std::set<int64_t> used_;
+  int64_t chunk_width_ = 1;
+  int chunk_count_ = 0;
+  std::string chunks_;
 };
 
 // A kernel with this body, which runs once the previous kernel has finished.

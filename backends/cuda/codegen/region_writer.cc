@@ -214,7 +214,7 @@ std::string RegionWriter::Hold(size_t input, const Place& at) {
 Term RegionWriter::Load(size_t input, const Place& at) {
   const std::string held = Hold(input, at);
   return Define(
-      fmt::format("Widen({})", held.empty() ? writer_.Input(input, Texts(at))
+      fmt::format("Widen({})", held.empty() ? writer_.Read(input, Texts(at))
                                             : held + "[slot]"),
       Varies(at));
 }

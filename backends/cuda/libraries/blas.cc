@@ -75,6 +75,11 @@ struct Stored {
   bool operator==(const Stored&) const = default;
 };
 
+uint32_t CommonAlignment(const void* address, uint64_t distances = 0) {
+  const uint64_t bits = reinterpret_cast<uintptr_t>(address) | distances | 256;
+  return static_cast<uint32_t>(bits & -bits);
+}
+
 Stored StoredAs(const TensorRef& tensor, const MatrixLayout& layout,
                 const SymbolValues& sizes) {
   Stored stored{tensor.shape[layout.transposed ? 1 : 2],
@@ -82,10 +87,8 @@ Stored StoredAs(const TensorRef& tensor, const MatrixLayout& layout,
                 layout.pitch.Evaluate(sizes).value_or(0),
                 tensor.shape[0] > 1 ? tensor.strides[0] : 0,
                 static_cast<int32_t>(tensor.shape[0])};
-  const uint64_t bits = reinterpret_cast<uintptr_t>(tensor.data) | 256 |
-                        static_cast<uint64_t>((stored.pitch | stored.stride) *
-                                              SizeOf(tensor.dtype));
-  stored.alignment = static_cast<uint32_t>(bits & -bits);
+  stored.alignment = CommonAlignment(
+      tensor.data, (stored.pitch | stored.stride) * SizeOf(tensor.dtype));
   return stored;
 }
 
@@ -105,7 +108,7 @@ struct BlasProduct::Algorithm {
   }
 
   absl::Status DescribeOperands(DType dtype,
-                                const std::array<MatrixLayout, 3>& layouts) {
+                                const std::array<MatrixLayout, 4>& layouts) {
     const bool wide = dtype == DType::kF64;
     GRAFT_BLAS(cublasLtMatmulDescCreate, &operation,
                wide ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F,
@@ -131,6 +134,17 @@ struct BlasProduct::Algorithm {
     return absl::OkStatus();
   }
 
+  // The heuristic looks at the address too, for its alignment.
+  absl::Status SetBias(const void* bias) const {
+    const cublasLtEpilogue_t epilogue = CUBLASLT_EPILOGUE_BIAS;
+    GRAFT_BLAS(cublasLtMatmulDescSetAttribute, operation,
+               CUBLASLT_MATMUL_DESC_EPILOGUE, &epilogue, sizeof(epilogue));
+    GRAFT_BLAS(cublasLtMatmulDescSetAttribute, operation,
+               CUBLASLT_MATMUL_DESC_BIAS_POINTER,
+               static_cast<const void*>(&bias), sizeof(bias));
+    return absl::OkStatus();
+  }
+
   absl::Status Choose(const Blas& blas) {
     cublasLtMatmulPreference_t preference = nullptr;
     GRAFT_BLAS(cublasLtMatmulPreferenceCreate, &preference);
@@ -147,22 +161,23 @@ struct BlasProduct::Algorithm {
               CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE),
           {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, stored[1].alignment},
           {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, stored[0].alignment},
-          {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, stored[2].alignment},
+          {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, stored[3].alignment},
           {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, stored[2].alignment}}) {
       GRAFT_BLAS(cublasLtMatmulPreferenceSetAttribute, preference, attribute,
                  &value, sizeof(value));
     }
     int found = 0;
     GRAFT_BLAS(cublasLtMatmulAlgoGetHeuristic, blas.handle.get(), operation,
-               matrices[1], matrices[0], matrices[2], matrices[2], preference,
+               matrices[1], matrices[0], matrices[3], matrices[2], preference,
                1, &choice, &found);
     return found > 0 ? absl::OkStatus()
                      : Internal("cuBLASLt has no algorithm for this product");
   }
 
-  std::array<Stored, 3> stored;
+  std::array<Stored, 4> stored;
+  uint32_t bias_alignment = 0;
   cublasLtMatmulDesc_t operation = nullptr;
-  std::array<cublasLtMatrixLayout_t, 3> matrices = {};
+  std::array<cublasLtMatrixLayout_t, 4> matrices = {};
   cublasLtMatmulHeuristicResult_t choice = {};
 };
 
@@ -183,64 +198,91 @@ absl::StatusOr<Blas> Blas::Open(const Gpu& gpu) {
   return blas;
 }
 
+bool BlasProduct::TakeOperands(const Instruction& instruction) {
+  const std::vector<View>& inputs = instruction.inputs;
+  if (std::holds_alternative<MatMul>(instruction.op)) {
+    views_ = {inputs[0], inputs[1], instruction.output, instruction.output};
+    return instruction.output.rank() == 3;
+  }
+  const auto* fused = std::get_if<FusedRegion>(&instruction.op);
+  if (fused == nullptr || fused->kind != Fused::Kind::kAddmm) return false;
+  const auto& [rows, weights, bias, residual] = fused->addmm;
+  has_residual_ = residual.has_value();
+  if (bias) bias_ = inputs[*bias];
+  views_ = {inputs[rows], inputs[weights], instruction.output,
+            residual ? inputs[*residual] : instruction.output};
+  return std::ranges::all_of(views_, [](View& view) {
+    const std::optional<View> matrix = view.Reshaped(
+        {1, ElementCount({view.shape.begin(), view.shape.end() - 1}),
+         view.shape.back()});
+    if (matrix) view = *matrix;
+    return matrix.has_value();
+  });
+}
+
 std::optional<BlasProduct> BlasProduct::For(const Instruction& instruction,
                                             const Program& program) {
-  const View& output = instruction.output;
-  if (!std::holds_alternative<MatMul>(instruction.op) ||
-      !IsArithmeticFloat(output.dtype) || output.rank() != 3 ||
-      output.shape[0].Bounds(program.symbols).max > kMaxBatch ||
-      instruction.inputs[0].shape[2].Bounds(program.symbols).min < 1) {
+  BlasProduct product;
+  if (!product.TakeOperands(instruction) ||
+      !IsArithmeticFloat(instruction.output.dtype) ||
+      product.views_[2].shape[0].Bounds(program.symbols).max > kMaxBatch ||
+      product.views_[0].shape[2].Bounds(program.symbols).min < 1) {
     return std::nullopt;
   }
-  BlasProduct product;
-  product.instruction_ = &instruction;
-  for (size_t i = 0; i < 3; ++i) {
-    const View& view = i < 2 ? instruction.inputs[i] : output;
+  for (size_t i = 0; i < product.views_.size(); ++i) {
+    const View& view = product.views_[i];
     const auto layout =
         BlasLayout(view.shape[1], view.shape[2], view.strides[1],
                    view.strides[2], program.symbols);
     // The library takes its sizes from the host, so it cannot follow a live
     // one.
-    if (!layout || (program.live && view.Uses(program.live->name)) ||
+    if (!layout || (i >= 2 && layout->transposed) ||
+        (program.live && view.Uses(program.live->name)) ||
         !ProveLessEqual(0, view.strides[0], program.symbols)) {
       return std::nullopt;
     }
     product.layouts_[i] = *layout;
   }
-  return product.layouts_[2].transposed || !LoadBlas().ok()
-             ? std::nullopt
-             : std::optional(product);
+  if (product.bias_ && program.live && product.bias_->Uses(program.live->name))
+    return std::nullopt;
+  return LoadBlas().ok() ? std::optional(product) : std::nullopt;
 }
 
 absl::Status BlasProduct::Launch(const Blas& blas,
                                  std::span<void* const> buffers,
                                  const SymbolValues& sizes,
                                  StreamHandle stream) {
-  const std::array tensors = {instruction_->inputs[0].Resolve(buffers, sizes),
-                              instruction_->inputs[1].Resolve(buffers, sizes),
-                              instruction_->output.Resolve(buffers, sizes)};
-  if (tensors[2].size() == 0) return absl::OkStatus();
-  std::array<Stored, 3> stored;
-  for (size_t i = 0; i < 3; ++i)
+  std::array<TensorRef, 4> tensors;
+  std::array<Stored, 4> stored;
+  for (size_t i = 0; i < views_.size(); ++i) {
+    tensors[i] = views_[i].Resolve(buffers, sizes);
     stored[i] = StoredAs(tensors[i], layouts_[i], sizes);
+  }
+  if (tensors[2].size() == 0) return absl::OkStatus();
+  const void* bias = bias_ ? bias_->Resolve(buffers, sizes).data : nullptr;
   const DType dtype = tensors[2].dtype;
-  if (algorithm_ == nullptr || algorithm_->stored != stored) {
+  if (algorithm_ == nullptr || algorithm_->stored != stored ||
+      algorithm_->bias_alignment != CommonAlignment(bias)) {
     auto algorithm = std::make_shared<Algorithm>();
     algorithm->stored = stored;
+    algorithm->bias_alignment = CommonAlignment(bias);
     GRAFT_RETURN_IF_ERROR(algorithm->DescribeOperands(dtype, layouts_));
+    if (bias_) GRAFT_RETURN_IF_ERROR(algorithm->SetBias(bias));
     GRAFT_RETURN_IF_ERROR(algorithm->Choose(blas));
     algorithm_ = std::move(algorithm);
   }
   static constexpr double kWideOne = 1;
   static constexpr float kOne = 1;
   static constexpr double kZero = 0;  // As a float, too.
+  const void* one =
+      dtype == DType::kF64 ? static_cast<const void*>(&kWideOne) : &kOne;
   const Algorithm& a = *algorithm_;
-  GRAFT_BLAS(cublasLtMatmul, blas.handle.get(), a.operation,
-             dtype == DType::kF64 ? static_cast<const void*>(&kWideOne) : &kOne,
+  if (bias_) GRAFT_RETURN_IF_ERROR(a.SetBias(bias));
+  GRAFT_BLAS(cublasLtMatmul, blas.handle.get(), a.operation, one,
              tensors[1].data, a.matrices[1], tensors[0].data, a.matrices[0],
-             &kZero, tensors[2].data, a.matrices[2], tensors[2].data,
-             a.matrices[2], &a.choice.algo, blas.workspace.get(),
-             kWorkspaceBytes, stream);
+             has_residual_ ? one : &kZero, tensors[3].data, a.matrices[3],
+             tensors[2].data, a.matrices[2], &a.choice.algo,
+             blas.workspace.get(), kWorkspaceBytes, stream);
   return absl::OkStatus();
 }
 

@@ -23,7 +23,7 @@ struct Blas {
   Buffer workspace;
 };
 
-// One MatMul instruction. It keeps the algorithm for the sizes that it last ran
+// One MatMul or addmm. It keeps the algorithm for the sizes that it last ran
 // at.
 class BlasProduct {
  public:
@@ -37,8 +37,15 @@ class BlasProduct {
  private:
   struct Algorithm;
 
-  const Instruction* instruction_ = nullptr;
-  std::array<MatrixLayout, 3> layouts_;  // Left, right, output.
+  // False for other instructions.
+  bool TakeOperands(const Instruction& instruction);
+
+  // Left, right, output and residual, each a batch of matrices. Where there is
+  // no residual, the output stands in.
+  std::array<View, 4> views_;
+  std::array<MatrixLayout, 4> layouts_;
+  bool has_residual_ = false;
+  std::optional<View> bias_;
   std::shared_ptr<Algorithm> algorithm_;
 };
 

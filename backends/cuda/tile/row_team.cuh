@@ -24,6 +24,21 @@ class Chunk {
   }
   void Store(void* to) const { *static_cast<Words*>(to) = words_; }
 
+  // The compiler may split a plain load or store into words of four bytes, but
+  // not these. `Fetch` gives the elements in turn, and loads all with the
+  // first.
+  T Fetch(const T* from, int i) {
+#pragma unroll
+    for (int word = 0; i == 0 && word < kBytes / sizeof(Word); ++word)
+      words_.at[word] = __ldca(reinterpret_cast<const Word*>(from) + word);
+    return (*this)[i];
+  }
+  void StoreGlobal(void* to) const {
+#pragma unroll
+    for (int i = 0; i < kBytes / sizeof(Word); ++i)
+      __stwb(static_cast<Word*>(to) + i, words_.at[i]);
+  }
+
  private:
   static constexpr int kBytes = sizeof(Elements);
   using Word = decltype(ZeroChunk<(kBytes < 16 ? kBytes : 16)>());

@@ -197,6 +197,21 @@ TEST_P(CompileTest, FusedKernelsDoNotSpill) {
     EXPECT_THAT(log, testing::HasSubstr(" 0 bytes spill stores"));
 }
 
+TEST(CompilerTest, LargeChainsAndAnAddmmWithoutTheLibrary) {
+  Random random(1);
+  std::vector<cuda::KernelSource> sources =
+      SourcesFor(LargeChains(DType::kBF16), 75, "", AllFusions());
+  EXPECT_THAT(sources[0].text, testing::HasSubstr("Chunk<BFloat16, 8>"));
+  sources.push_back(
+      SourcesFor(ProductThen(DType::kBF16, 33,
+                             "%s = add(%p, %r)  %y = add(%b, %s)", random),
+                 75, "", AllFusions())
+          .at(0));
+  EXPECT_THAT(sources.back().text, testing::HasSubstr("MultiplyTile"));
+  for (const cuda::KernelSource& source : sources)
+    ASSERT_OK(cuda::Compile(source.text, {75}));
+}
+
 TEST_P(CompileTest, SamplingKernelDoesNotSpill) {
   const Graph graph = ParseGraph(fmt::format(
       "graph(%x: {}[2,999], %f: f32[2], %i: i64[2]) {{ %o = sample(%x, %f, %f, "
