@@ -188,7 +188,10 @@ Graph LargeChains(DType dtype) {
       %t = transpose(%a) {order=[1,0,2]}  %copy = reshape(%t) {shape=[4*n,72]}
       %wide = cast(%odd) {to=f64}  %rows = reshape(%a) {shape=[n,288]}
       %mean = reduce(%rows) {kind=mean, axis=1}  %centred = sub(%rows, %mean)
-      return %chain, %single, %copy, %wide, %centred })",
+      %picks = constant() {value=i64[8] [3, 0, 1, 1, 2, 0, 3, 2]}
+      %g = gather(%a, %picks) {axis=1}  %gathered = neg(%g)
+      %e = gather(%a, %picks) {axis=2}  %each = neg(%e)
+      return %chain, %single, %copy, %wide, %centred, %gathered, %each })",
                              "T", std::string(Name(dtype))));
 }
 

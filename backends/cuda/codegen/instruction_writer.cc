@@ -93,21 +93,23 @@ std::string InstructionWriter::Input(size_t i, const Coordinates& at) {
       Offset(view.strides, at, view.offset - view.offset.offset()));
 }
 
-std::string InstructionWriter::Read(size_t i, const Coordinates& at) {
-  const auto varies = [](const std::string& text) {
-    return text.find(kInChunk) != std::string::npos;
+std::string InstructionWriter::Read(size_t i, const Coordinates& at,
+                                    const std::string& further) {
+  const auto element = [&](const Coordinates& place) {
+    return further.empty() ? Input(i, place)
+                           : fmt::format("(&{})[{}]", Input(i, place), further);
   };
   const auto along = std::ranges::find(at, kInChunk);
-  if (along == at.end() || std::ranges::count_if(at, varies) != 1)
-    return Input(i, at);
+  if (along == at.end() || std::ranges::count_if(at, VariesInChunk) != 1)
+    return element(at);
   const View view = instruction_.inputs[i].WithAxisLast(along - at.begin());
   if (view.VectorWidth() < std::min(chunk_width_, 16 / SizeOf(view.dtype)))
-    return Input(i, at);
+    return element(at);
   Coordinates first = at;
   first[along - at.begin()] = "first";
   chunks_ += fmt::format("  Chunk<{}, {}> chunk{};\n", DeviceType(view.dtype),
                          chunk_width_, chunk_count_);
-  return fmt::format("chunk{}.Fetch(&{}, x)", chunk_count_++, Input(i, first));
+  return fmt::format("chunk{}.Fetch(&{}, x)", chunk_count_++, element(first));
 }
 
 std::string InstructionWriter::Output(size_t i, const Coordinates& at) {

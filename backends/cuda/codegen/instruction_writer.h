@@ -48,7 +48,12 @@ class InstructionWriter {
   // from 0. `first` is a multiple of `width`.
   void BeginChunks(int64_t width) { chunk_width_ = width; }
   // An input's element as a value. It comes with its chunk's if they lie so.
-  std::string Read(size_t i, const Coordinates& at);
+  // `further` is a sum of the input's strides that is the same for a chunk.
+  std::string Read(size_t i, const Coordinates& at,
+                   const std::string& further = "");
+  static bool VariesInChunk(const std::string& coordinate) {
+    return coordinate.find(kInChunk) != std::string::npos;
+  }
   // The declarations of the chunks that were read.
   const std::string& chunks() const { return chunks_; }
 

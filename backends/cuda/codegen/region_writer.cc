@@ -243,10 +243,18 @@ Term RegionWriter::Pick(int id, const Place& at) {
                           writer_.Number(data.strides[op.axis + i])),
               offset.varies || entry.varies};
   }
-  return Define(fmt::format("Widen({} ? (&{})[{}] : {}())", found,
-                            writer_.Input(input, Texts(first)), offset.text,
-                            DeviceType(data.dtype)),
-                Varies(first) || offset.varies);
+  // Otherwise the elements of a chunk have indices of their own.
+  const bool one_pick =
+      std::ranges::none_of(at.begin(), at.end() - trailing,
+                           InstructionWriter::VariesInChunk, &Term::text);
+  return Define(
+      fmt::format("Widen({} ? {} : {}())", found,
+                  one_pick ? writer_.Read(input, Texts(first), offset.text)
+                           : fmt::format("(&{})[{}]",
+                                         writer_.Input(input, Texts(first)),
+                                         offset.text),
+                  DeviceType(data.dtype)),
+      Varies(first) || offset.varies);
 }
 
 // Every part is worked out, at its nearest place, so that no load waits for a
