@@ -42,6 +42,29 @@ def written(x):
     return x.index_copy(1, torch.tensor([2]), x[:, :1])
 
 
+def put(x):
+    x, rows, columns = x.clone(), torch.tensor([[1], [0]]), torch.tensor([-1, 2, 0])
+    x[rows, columns] = x[0, :3] * 2
+    x[rows, :, columns] += 1
+    x[:, rows, columns] = x[:, :2, :3] - 5
+    x[:, x[0, :, 0] > 0] = 7
+    x.split([2, 3], 1)[1].mul_(2)
+    x.unbind(2)[4].neg_()
+    return x.index_put((rows * 0, columns * 0), x[0, 0], accumulate=True)
+
+
+def rotated(x):
+    pairs = torch.view_as_complex(x.view(2, 5, 3, 2))
+    turns = torch.polar(x[..., :3].abs(), x[..., 3:]) * 0.5
+    turns = turns.transpose(0, 1)[1:, None, 0][torch.tensor([0, 3, 1, 2, 2])]
+    scaled = torch.complex(x, x[0]) * x[1] * (2 - 1j)
+    return [torch.view_as_real(pairs * turns[:, 0]).flatten(2), scaled.imag]
+
+
+def with_nan(x):
+    return (x * 2).floor().masked_fill(x > 1, math.nan)
+
+
 def whole(x):
     return (x * 9).long()
 
@@ -101,6 +124,9 @@ OPS = {
         (x > 0) + (x > 1),
         (x > 0) < (x > 1),
         whole(x) * x,
+        (whole(x) / 2).round(),
+        x.round(),
+        whole(x) << 3 >> whole(x) % 5,
     ],
     "reductions": lambda x: [
         x.sum(),
@@ -138,6 +164,8 @@ OPS = {
         functional.pad(x, (1, -2, 0, 3), value=4),
         x.tril(1),
         x.triu(-1),
+        x.unfold(1, 3, 2),
+        x.unfold(-1, 2, 2),
     ],
     "indices": lambda x: [
         x[:, whole(x)[0, 0] % 5 - 2],
@@ -147,6 +175,26 @@ OPS = {
         x.index_select(2, torch.arange(5, 0, -2)),
         functional.embedding(whole(x) % 5, x[0]),
     ],
+    "scatters": lambda x: [
+        put(x),
+        functional.one_hot(whole(x) % 4, 4),
+        x.index_add(1, torch.tensor([4, 0, 4]), x[:, :3], alpha=2),
+        x.scatter(1, whole(x)[:1, :1, :3] % 5, 3.0),
+        *(
+            x.scatter_reduce(2, whole(x) % 6, x.cos(), kind, include_self=own)
+            for kind, own in (("amax", False), ("sum", False), ("prod", True))
+        ),
+    ],
+    "orders": lambda x: [
+        *(whole(x) // 6).sort(dim=1, stable=True),
+        with_nan(x).argsort(stable=True),
+        with_nan(x).argsort(dim=1, descending=True, stable=True),
+        x.cummax(1).values,
+        whole(x).cummin(-1).values,
+        torch.searchsorted(whole(x).sort().values, whole(x)[..., :4], right=True),
+        torch.bucketize(whole(x), torch.tensor([-3, 0, 0, 5]), out_int32=True),
+    ],
+    "complex": rotated,
     "writes": written,
     "products": lambda x: [
         torch.einsum("abc,dbe->ce", x, x),

@@ -50,6 +50,18 @@ def truncated(c: Call, x: Value) -> Value:
     return c.select(x.apply("lt", 0), x.apply("ceil"), x.apply("floor"), x.dtype)
 
 
+@rule("round.default")
+def nearest(c: Call, x: Value) -> Value:
+    """A half goes to the even neighbour."""
+    if not is_float(x.dtype):
+        return x
+    x = x.widened()
+    below = x.apply("floor")
+    rest, odd = x.apply("sub", below), below.apply("rem", 2).apply("ne", 0)
+    up = rest.apply("gt", 0.5).apply("or", rest.apply("eq", 0.5).apply("and", odd))
+    return c.select(up, x.apply("ceil"), below, x.dtype)
+
+
 @rule("isnan")
 def isnan(c: Call, x: Value) -> Value:
     return x.apply("isnan") if is_float(x.dtype) else c.filled(False, x.shape)
@@ -181,6 +193,12 @@ def bits(c: Call, *operands: Any) -> Value:
     if op == "not":
         return first.apply("bit_xor", c.operand(-1, "i64").cast(c.dtype))
     return first.apply(f"bit_{op}", *rest)
+
+
+@rule("bitwise_left_shift bitwise_right_shift __lshift__ __rshift__")
+def shift(c: Call, a: Any, b: Any) -> Value:
+    op = "shl" if c.name in ("bitwise_left_shift", "__lshift__") else "shr"
+    return c.operand(a, c.dtype).apply(op, c.operand(b, c.dtype))
 
 
 @rule("where.self")

@@ -1,15 +1,15 @@
-"""Ops that move elements: views, joins, padding and indexing."""
+"""Ops that move elements: views, joins and padding."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from .._builder import Size, Symbolic, Value
 from .rules import WRITE_BACKS, Call, along, axis_of, rule, with_extent
-from .sizes import Untranslatable
 
 RESHAPES = (
     "view.default _unsafe_view _reshape_alias squeeze unsqueeze alias detach lift_fresh"
 )
+SPLITS = "split.Tensor split_with_sizes unsafe_split unsafe_split_with_sizes"
 
 
 @rule(RESHAPES)
@@ -115,7 +115,7 @@ def part_back(c: Call, new: Value, x: Value, *where: Any) -> Value:
     return (slice_scatter if c.name == "slice" else select_scatter)(c, x, new, *where)
 
 
-@rule("split.Tensor split_with_sizes unsafe_split unsafe_split_with_sizes")
+@rule(SPLITS)
 def split(c: Call, x: Value, sizes: Any, dim: int = 0) -> list[Value]:
     axis = axis_of(x, dim)
     parts: list[Value] = []
@@ -126,9 +126,20 @@ def split(c: Call, x: Value, sizes: Any, dim: int = 0) -> list[Value]:
     return parts
 
 
+@rule(SPLITS, WRITE_BACKS)
+def split_back(c: Call, new: Value, x: Value, sizes: Any, dim: int = 0) -> Value:
+    start = sum(part.shape[dim] for part in c.results[: c.index])
+    return slice_scatter(c, x, new, dim, start)
+
+
 @rule("unbind.int")
 def unbind(c: Call, x: Value, dim: int = 0) -> list[Value]:
     return [select(c, x, dim, i) for i in range(len(c.results))]
+
+
+@rule("unbind.int", WRITE_BACKS)
+def unbind_back(c: Call, new: Value, x: Value, dim: int = 0) -> Value:
+    return select_scatter(c, x, new, dim, c.index)
 
 
 def joined(parts: Sequence[Value], axis: int) -> Value:
@@ -183,77 +194,28 @@ def pad(c: Call, x: Value, widths: Sequence[Any], value: Any = 0) -> Value:
     return x
 
 
+def windows(
+    c: Call, x: Value, axis: int, stops: Size, taps: Size, stride: int, dilation: int
+) -> Value:
+    """With one axis made two: the windows, and the elements of each."""
+    if taps == stride and dilation == 1:
+        x = x.slice(axis, 0, stops * taps)
+        return x.reshape(with_extent(x.shape, axis, stops, taps))
+    starts = along(c.builder.iota(stops).apply("mul", stride), 0, 2)
+    places = starts.apply("add", c.builder.iota(taps).apply("mul", dilation))
+    return x.apply("gather", places, axis=axis)
+
+
+@rule("unfold")
+def unfold(c: Call, x: Value, dim: int, size: Any, step: Any) -> Value:
+    axis = axis_of(x, dim)
+    x = windows(c, x, axis, c.shape[axis], c.shape[-1], int(step), 1)
+    return x.transpose([*range(axis + 1), *range(axis + 2, x.rank), axis + 1])
+
+
 @rule("tril triu")
 def triangle(c: Call, x: Value, diagonal: Any = 0) -> Value:
     rows = along(c.builder.iota(x.shape[-2]), 0, 2)
     lead = c.builder.iota(x.shape[-1]).apply("sub", rows)
     kept = lead.apply("le" if c.name == "tril" else "ge", c.operand(diagonal, "i64"))
     return c.select(kept, x, 0, x.dtype)
-
-
-@rule("embedding")
-def embedding(c: Call, table: Value, indices: Value, *_: Any) -> Value:
-    return table.apply("gather", indices, axis=0)
-
-
-@rule("index_select")
-def index_select(c: Call, x: Value, dim: int, indices: Value) -> Value:
-    indices = indices.reshape(indices.shape or [1])
-    return x.reshape(x.shape or [1]).apply("gather", indices, axis=axis_of(x, dim))
-
-
-def indexed_axes(indices: Sequence[Value | None]) -> tuple[list[int], list[Value]]:
-    given = {axis: x for axis, x in enumerate(indices) if x is not None}
-    if any(x.dtype in ("bool", "u8") for x in given.values()):
-        raise Untranslatable("a mask as an index")
-    return list(given), list(given.values())
-
-
-@rule("index.Tensor _unsafe_index.Tensor")
-def index(c: Call, x: Value, indices: Sequence[Value | None]) -> Value:
-    axes, values = indexed_axes(indices)
-    if axes[-1] - axes[0] == len(axes) - 1:
-        return x.apply("gather", *values, axis=axes[0], wrap=True)
-    # The result of indices that are apart comes first.
-    x = x.transpose(axes + [axis for axis in range(x.rank) if axis not in axes])
-    return x.apply("gather", *values, axis=0, wrap=True)
-
-
-@rule("gather")
-def gather(c: Call, x: Value, dim: int, indices: Value, **_: Any) -> Value:
-    places = [
-        indices if axis == axis_of(x, dim) else along(c.builder.iota(n), axis, x.rank)
-        for axis, n in enumerate(indices.shape)
-    ]
-    return x.apply("gather", *places, axis=0)
-
-
-@rule("scatter.src scatter.value scatter_add")
-def scatter(c: Call, x: Value, dim: int, indices: Value, source: Any) -> Value:
-    updates = c.operand(source, x.dtype)
-    for axis in range(updates.rank):
-        updates = updates.slice(axis, 0, indices.shape[axis])
-    kind = "add" if c.name == "scatter_add" else "replace"
-    updates = updates.broadcast(indices.shape)
-    return x.apply("scatter", indices, updates, axis=axis_of(x, dim), kind=kind)
-
-
-@rule("index_put _unsafe_index_put")
-def index_put(
-    c: Call,
-    x: Value,
-    indices: Sequence[Value | None],
-    new: Value,
-    accumulate: bool = False,
-) -> Value:
-    first = indices[0]
-    if len(indices) == 1 and first and first.dtype == "bool" and new.rank == 0:
-        mask = first.reshape(first.shape + (1,) * (x.rank - first.rank))
-        return c.select(mask, x.apply("add", new) if accumulate else new, x, x.dtype)
-    axes, values = indexed_axes(indices)
-    if len(axes) != 1 or values[0].rank != 1:
-        raise Untranslatable("an index of several axes")
-    shape = with_extent(x.shape, axes[0], values[0].shape[0])
-    places = along(values[0], axes[0], x.rank).broadcast(shape)
-    kind = "add" if accumulate else "replace"
-    return x.apply("scatter", places, c.filled(new, shape), axis=axes[0], kind=kind)

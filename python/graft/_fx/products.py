@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from .._builder import Size, Value
+from .._builder import Value
 from .elementwise import wide
-from .layout import padded
-from .rules import Call, along, rule, with_extent
+from .layout import padded, windows
+from .rules import Call, rule, with_extent
 from .sizes import Untranslatable
 
 
@@ -31,18 +31,6 @@ def product_and_sum(
         return y
     addend = addend.cast(dtype)
     return y.apply("add", addend if beta == 1 else addend.apply("mul", beta))
-
-
-def windows(
-    c: Call, x: Value, axis: int, stops: Size, taps: Size, stride: int, dilation: int
-) -> Value:
-    """With one axis made two: the windows, and the elements of each."""
-    if taps == stride and dilation == 1:
-        x = x.slice(axis, 0, stops * taps)
-        return x.reshape(with_extent(x.shape, axis, stops, taps))
-    starts = along(c.builder.iota(stops).apply("mul", stride), 0, 2)
-    places = starts.apply("add", c.builder.iota(taps).apply("mul", dilation))
-    return x.apply("gather", places, axis=axis)
 
 
 @rule("convolution")

@@ -6,7 +6,6 @@ from typing import Any, TypeAlias
 
 from .._builder import Value
 from .elementwise import wide
-from .layout import gather
 from .rules import Call, axis_of, rule
 from .sizes import Untranslatable
 
@@ -65,16 +64,6 @@ def argmax(c: Call, x: Value, dim: Dims = None, *_: Any) -> Value:
 @rule("max.dim min.dim")
 def extreme_and_place(c: Call, x: Value, dim: int, *_: Any) -> list[Value]:
     return [extreme(c, x, dim), argmax(c, x, dim)]
-
-
-@rule("topk")
-def topk(
-    c: Call, x: Value, count: Any, dim: int = -1, largest: bool = True, *_: Any
-) -> list[Value]:
-    axis = axis_of(x, dim)
-    order = descending(x, "max" if largest else "min")
-    chosen = order.apply("topk", axis=axis, count=c.sizes.size(count))
-    return [gather(c, x, axis, chosen), chosen]
 
 
 @rule("cumsum")

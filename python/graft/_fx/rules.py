@@ -19,10 +19,11 @@ class Call:
     name: str  # As "add", for aten.add.Tensor.
     given: Sequence[Any]
     results: Sequence[torch.Tensor]
+    index: int = 0  # Of the result that a write-back is for.
 
     @property
     def dtype(self) -> str:
-        return dtype_of(self.results[0].dtype)
+        return dtype_of(self.results[0].dtype.to_real())
 
     @property
     def shape(self) -> tuple[Size, ...]:
@@ -52,6 +53,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # By an op's name, with its overload unless they all share the rule.
 RULES: dict[str, Rule] = {}
+# For calls that take or give a complex tensor.
+COMPLEX_RULES: dict[str, Rule] = {}
 WRITE_BACKS: dict[str, WriteBack] = {}
 
 

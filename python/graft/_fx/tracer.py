@@ -1,5 +1,6 @@
 """Turns the ATen ops that run on fake tensors into nodes of the IR."""
 
+import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -12,9 +13,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from .. import _arrays
 from .._builder import Builder, Value
 from .._errors import Error
-from . import elementwise, layout, products, reductions  # noqa: F401
+from . import complex_pairs, elementwise, indexing, layout, ordering, products, reductions  # noqa: F401
 from .memory import Memory, View, unknown
-from .rules import RULES, WRITE_BACKS, Call
+from .rules import COMPLEX_RULES, RULES, WRITE_BACKS, Call
 from .sizes import Sizes, Untranslatable, dtype_of
 
 # The type of an opaque value whose own the IR does not have.
@@ -32,6 +33,11 @@ def look_up(table: Mapping[str, Any], op: Any) -> Any:
     if op.namespace == "prims" and name != "convert_element_type":
         return None
     return table.get(op.__name__, table.get(name))
+
+
+def rule_for(op: Any, *tensors: Any) -> Any:
+    real = not any(x.is_complex() for x in tensors_in(tensors))
+    return look_up(RULES if real else COMPLEX_RULES, op)
 
 
 def parameters(op: Any) -> list[str]:
@@ -91,7 +97,9 @@ class Tracer(TorchDispatchMode):
     def constant(self, name: str, tensor: torch.Tensor) -> Value:
         """A copy, so that the model does not change with its module."""
         with _disable_current_modes():
-            copy = _arrays.settled({name: tensor.detach().clone()})[name]
+            copy = tensor.detach().clone()
+            copy = torch.view_as_real(copy) if copy.is_complex() else copy
+            copy = _arrays.settled({name: copy})[name]
             return self.builder.constant(name, copy)
 
     def opaque(self, target: str, operands: Any, result: torch.Tensor) -> Value:
@@ -114,7 +122,8 @@ class Tracer(TorchDispatchMode):
             self.memory.define(tensor, values[i], views[i] if views else None)
 
     def _first_value(self, tensor: torch.Tensor) -> Value:
-        if isinstance(tensor, FakeTensor) or self.type(tensor) == NO_TYPE:
+        typed = tensor.is_complex() or self.type(tensor) != NO_TYPE
+        if isinstance(tensor, FakeTensor) or not typed:
             return self.opaque("a tensor from elsewhere", (), tensor)
         return self.constant(self.builder.name, tensor)
 
@@ -181,8 +190,10 @@ class Tracer(TorchDispatchMode):
             return []
         try:
             for tensor in tensors_in(args, kwargs):
-                self.sizes.type(tensor)
-            if rule := look_up(RULES, op):
+                # An opaque complex value has no parts.
+                if not tensor.is_complex() or self.memory.read(tensor).dtype == "bool":
+                    self.sizes.type(tensor)
+            if rule := rule_for(op, args, kwargs, results):
                 return self._apply(rule, op, args, self._read(args, kwargs), results)
             return self._decompose(op, args, kwargs, results)
         except (Untranslatable, Error):
@@ -201,9 +212,8 @@ class Tracer(TorchDispatchMode):
         return [self._fitted(*pair) for pair in zip(values, results, strict=False)]
 
     def _fitted(self, value: Value, result: torch.Tensor) -> Value:
-        return value.cast(dtype_of(result.dtype)).reshape(
-            self.sizes.shape(result.shape)
-        )
+        shape = self.sizes.shape(result.shape) + (2,) * result.is_complex()
+        return value.cast(dtype_of(result.dtype.to_real())).reshape(shape)
 
     def _decompose(
         self, op: Any, args: Any, kwargs: Any, results: Sequence[Any]
@@ -233,7 +243,8 @@ class Tracer(TorchDispatchMode):
         if index is None:
             type = self.type(results[0])
             return View(base, lambda x: self.builder.opaque(str(op), [x], type), None)
-        rule, undo = look_up(RULES, op), look_up(WRITE_BACKS, op)
+        rule = rule_for(op, args, results)
+        undo = not args[0].is_complex() and look_up(WRITE_BACKS, op)
         call = Call(self.builder, self.sizes, op.overloadpacket.__name__, args, results)
 
         def replay(x: Value) -> Value:
@@ -241,7 +252,8 @@ class Tracer(TorchDispatchMode):
 
         def write_back(old: Value, new: Value) -> Value:
             try:
-                whole: Value = undo(call, new, old, *args[1:])
+                one = dataclasses.replace(call, index=index)
+                whole: Value = undo(one, new, old, *args[1:])
                 return whole
             except (Untranslatable, Error):
                 return unknown(str(op), old, new)
