@@ -50,11 +50,17 @@ def convolution(
         raise Untranslatable("a transposed convolution")
     batch, outputs, *stops = c.shape
     count, groups = len(stops), int(groups)
+    # The longer of a filter's channels and its last taps go last, to move in runs.
+    channels_last = groups == 1 and int(c.given[1].shape[1]) > c.given[1].shape[-1]
+    if channels_last:
+        x, weights = (y.transpose([0, *range(2, y.rank), 1]) for y in (x, weights))
+    first = 1 if channels_last else 2
     for i in reversed(range(count)):
         step, width, gap = (int(s[i % len(s)]) for s in (stride, padding, dilation))
-        x = padded(c, x, 2 + i, width, width, 0)
-        x = windows(c, x, 2 + i, stops[i], weights.shape[2 + i], step, gap)
-    x = x.transpose([0, *range(2, x.rank, 2), *range(1, x.rank, 2)])
+        x = padded(c, x, first + i, width, width, 0)
+        x = windows(c, x, first + i, stops[i], weights.shape[first + i], step, gap)
+    places = range(first, first + 2 * count, 2)
+    x = x.transpose([0, *places, *(i for i in range(1, x.rank) if i not in places)])
     depth, rows = math.prod(weights.shape[1:]), batch * math.prod(stops)
     if groups == 1:
         filters = weights.reshape([outputs, depth]).transpose([1, 0])
