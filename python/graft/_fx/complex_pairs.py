@@ -10,7 +10,7 @@ from .layout import RESHAPES
 from .rules import COMPLEX_RULES, RULES, Call, Rule, rule
 from .sizes import Untranslatable
 
-MOVES = "permute transpose.int slice.Tensor select.int expand index.Tensor".split()
+MOVES = ["permute", "transpose.int", "slice.Tensor", "select.int", "expand", "index.Tensor"]
 
 
 def parts(c: Call, x: Any, given: Any) -> Sequence[Any]:

@@ -45,7 +45,9 @@ def running_extreme(c: Call, x: Value, dim: int) -> Value:
     axis = axis_of(x, dim)
     places = c.builder.iota(x.shape[axis])
     seen = x.apply("gather", along(places, 0, 2).apply("min", places), axis=axis)
-    return reduced(seen.cast("i32") if x.dtype == "bool" else seen, c.name[3:], axis + 1)
+    return reduced(
+        seen.cast("i32") if x.dtype == "bool" else seen, c.name[3:], axis + 1
+    )
 
 
 @rule("searchsorted.Tensor")
@@ -61,7 +63,9 @@ def searchsorted(
     """It counts the bounds below, which needs no order and so no sorter."""
     if bounds.dtype != x.dtype:
         raise Untranslatable("bounds of another type")
-    bounds = bounds.reshape(with_extent(bounds.shape, bounds.rank - 1, 1, bounds.shape[-1]))
+    bounds = bounds.reshape(
+        with_extent(bounds.shape, bounds.rank - 1, 1, bounds.shape[-1])
+    )
     test = "gt" if right or side == "right" else "ge"
     below = bounds.apply(test, x.reshape([*x.shape, 1])).apply("not")
     return reduced(below.cast(c.dtype), "sum", -1)

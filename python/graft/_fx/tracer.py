@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from .. import _arrays
 from .._builder import Builder, Value
 from .._errors import Error
-from . import complex_pairs, elementwise, indexing, layout, ordering, products, reductions  # noqa: F401
 from .memory import Memory, View, unknown
 from .rules import COMPLEX_RULES, RULES, WRITE_BACKS, Call
 from .sizes import Sizes, Untranslatable, dtype_of

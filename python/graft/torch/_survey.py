@@ -15,7 +15,12 @@ from .._fx.sizes import Sizes
 from .._fx.tracer import Tracer, tensors_in
 
 # No site holds one of these, and arm 1 must not compute one again.
-LEFT = ("convolution", "native_layer_norm")
+LEFT = (
+    *("convolution", "native_layer_norm", "unfold", "scatter_reduce"),
+    *("sort", "cummax", "cummin", "searchsorted", "bucketize"),
+    # The value of a complex tensor would have one more axis than its node.
+    *("polar", "complex", "view_as_complex", "view_as_real"),
+)
 # They run a graph of their own, which has its own sites.
 NESTING = ("tag_activation_checkpoint", "invoke_subgraph")
 
