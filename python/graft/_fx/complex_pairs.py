@@ -10,7 +10,7 @@ from .layout import RESHAPES
 from .rules import COMPLEX_RULES, RULES, Call, Rule, rule
 from .sizes import Untranslatable
 
-MOVES = ["permute", "transpose.int", "slice.Tensor", "select.int", "expand", "index.Tensor"]
+MOVES = "permute transpose.int slice.Tensor select.int expand index.Tensor"
 
 
 def parts(c: Call, x: Any, given: Any) -> Sequence[Any]:
@@ -48,7 +48,8 @@ def moved(move: Rule, c: Call, x: Value, *where: Any, **options: Any) -> Value:
     return paired(c, *(move(c, part(x, i), *where, **options) for i in (0, 1)))
 
 
-COMPLEX_RULES.update({name: functools.partial(moved, RULES[name]) for name in MOVES})
+for name in MOVES.split():
+    COMPLEX_RULES[name] = functools.partial(moved, RULES[name])
 
 
 @rule("complex", COMPLEX_RULES)

@@ -13,6 +13,15 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from .. import _arrays
 from .._builder import Builder, Value
 from .._errors import Error
+from . import (  # noqa: F401
+    complex_pairs,
+    elementwise,
+    indexing,
+    layout,
+    ordering,
+    products,
+    reductions,
+)
 from .memory import Memory, View, unknown
 from .rules import COMPLEX_RULES, RULES, WRITE_BACKS, Call
 from .sizes import Sizes, Untranslatable, dtype_of
