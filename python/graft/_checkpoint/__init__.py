@@ -3,9 +3,8 @@
 The graph comes from the model's definition in transformers. No weight is read.
 """
 
-import contextlib
-import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,59 +15,78 @@ import transformers
 from .. import _arrays, _pretrained
 from .._errors import Error, reason
 from .._model import Model
-from .decoder import Caller
-from .eager import Eager, ReadsElements
+from .decoder import Caller, Traced
+from .eager import Eager
 from .files import SAFETENSORS, convert_pickles, headers, shards
 from .kept import kept_graph
-from .lengths import Branches, Lengths, model_line
+from .lengths import Lengths, Untraceable, model_line
 from .loading import loaded
+from .state import MODULES
 
 __all__ = ["convert_pickles", "load", "trace"]
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
-@contextlib.contextmanager
-def explained(name: str) -> Iterator[None]:
+def refusal(name: str, error: Exception) -> Error:
     """Whatever goes wrong in the model's code becomes one sentence."""
+    why = str(error)
+    if not isinstance(error, Untraceable):
+        why = f"{model_line(error)} fails with {reason(error)}"
+    return Error(f"{name} cannot run: {why}", "unsupported")
+
+
+def ways(caller: Caller) -> Iterator[Callable[[], Traced]]:
+    """To call a model that has a state, the fastest first."""
+    if found := caller.probe():
+        argument, state = found
+        if not any(x.scanned and x.path[0] != MODULES for x in state.slots):
+            yield partial(caller.with_state, argument, state)
+        yield partial(caller.with_state, argument, state, new=1)
+        yield partial(caller.with_state, argument, state, new=1, batch=1)
+
+
+def fastest(name: str, caller: Caller, keep: Callable[[Traced], Any]) -> Model:
+    """A model's own code raises all kinds of error."""
+    failure = None
     try:
-        yield
-    except Error:
-        raise
+        for way in ways(caller):
+            try:
+                return Model(keep(way()))
+            except Exception as error:
+                failure = error
     except Exception as error:
-        line = model_line(traceback.extract_tb(error.__traceback__))
-        if isinstance(error, Branches):
-            why = str(error)
-        elif isinstance(error, ReadsElements):
-            why = f"{line} branches on the elements of a tensor"
-        else:
-            why = f"{line} fails with {reason(error)}"
-        raise Error(f"{name} cannot run: {why}", "unsupported") from error
+        failure = error
+    try:
+        return Model(keep(caller.without_state()))
+    except Exception as error:
+        raise refusal(name, failure or error) from failure or error
 
 
 def trace(
     folder: Path,
     dtype: str | None = None,
     *,
-    files: Sequence[Path] | None = None,
     name: str | None = None,
     bound: Any = None,
 ) -> Model:
-    """`files` are its safetensors, if they are elsewhere. `name` is for messages."""
+    """`name` is for messages."""
     name = name or str(folder)
     config = _pretrained.without_own_code(
         name, transformers.AutoConfig.from_pretrained, folder
     )
     eager = Eager(Lengths(_pretrained.longest_sequence(config)))
-    tensors = {
-        key: eager.input(key, *header)
-        for key, header in headers(files or shards(folder, SAFETENSORS)).items()
-    }
+    files = shards(folder, getattr(config, "transformers_weights", None) or SAFETENSORS)
+    tensors = {key: eager.input(*header) for key, header in headers(files).items()}
     weights = {eager.tracer.memory.read(x): key for key, x in tensors.items()}
-    with explained(name):
+    try:
         model = loaded(eager, name, config, tensors, dtype and DTYPES[dtype])
-        traced = Caller(eager, model).trace()
-    return Model(kept_graph(name, traced, weights, bound))  # type: ignore[arg-type]
+    except Error:
+        raise
+    except Exception as error:
+        raise refusal(name, error) from error
+    keep = partial(kept_graph, weights=weights, bound=bound)
+    return fastest(name, Caller(eager, model), keep)
 
 
 def load(folder: Path, dtype: str | None = None) -> Model:

@@ -2,18 +2,21 @@
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._export.utils import _compiling_state_context
+from torch._subclasses.fake_tensor import is_fake
 
-from .._builder import Value
+from .._builder import Value, sources
 from .._traceable import traceable
 from .eager import Eager
-from .lengths import Branches
-from .state import State
+from .lengths import SYMBOLIC_BUILTINS, Untraceable
+from .state import MODULES, Slot, State
 
 # The rows of the call that finds the state: a size that its tensors rarely have.
 PROBE_BATCH = 23
@@ -25,6 +28,7 @@ STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 class Traced:
     inputs: dict[str, Value]
     outputs: dict[str, Value]
+    # The most tokens for which it holds.
     longest: int
 
 
@@ -50,85 +54,119 @@ def naming_nodes(eager: Eager, model: Any) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def prepared(eager: Eager, model: Any) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(traceable(model))
+        stack.enter_context(naming_nodes(eager, model))
+        # transformers then takes no short cut by the elements of a mask.
+        stack.enter_context(_compiling_state_context())
+        # PyTorch would choose among these by the sizes.
+        stack.enter_context(torch.backends.nnpack.flags(enabled=False))
+        stack.enter_context(torch.backends.mkldnn.flags(False, None, None, None))
+        for name in {type(module).__module__ for module in model.modules()}:
+            if name.startswith("transformers."):
+                names = sys.modules[name]
+                stack.enter_context(
+                    mock.patch.multiple(names, create=True, **SYMBOLIC_BUILTINS)
+                )
+        yield
+
+
+def live_slots(traced: Traced, slots: list[Slot]) -> list[Slot]:
+    """Those that some later logits depend on."""
+    reached: set[Value] = set()
+    live: list[Slot] = []
+    results = [traced.outputs["logits"]]
+    while results:
+        reached.update(sources(results, reached))
+        known = len(live)
+        live = [x for x in slots if traced.inputs[x.input_name] in reached]
+        results = [traced.outputs[x.output_name] for x in live] * (len(live) > known)
+    return live
+
+
 class Caller:
     def __init__(self, eager: Eager, model: Any) -> None:
         self._eager, self._model = eager, model
         self._parameters = inspect.signature(model.forward).parameters
         self._inputs: dict[str, Value] = {}
-        self._calls = 0
 
-    def trace(self) -> Traced:
-        with (
-            traceable(self._model),
-            naming_nodes(self._eager, self._model),
-            _compiling_state_context(),
-            # PyTorch would choose among these by the sizes.
-            torch.backends.nnpack.flags(enabled=False),
-            torch.backends.mkldnn.flags(False, None, None, None),
-        ):
-            argument, state = self._probe()
-            if all(slot.takes_prompts for slot in state.slots):
-                try:
-                    return self._trace(argument, state, {})
-                except Branches:
-                    if not state.slots:
-                        raise
-            return self._trace(argument, state, {"new": 1})
+    def probe(self) -> tuple[str, State] | None:
+        """The state with its argument's name, unless the model has none."""
+        arguments = self._arguments(PROBE_BATCH, 1, 1)
+        output = self._run(arguments | {"use_cache": True})
+        for name in STATE_NAMES:
+            if name in self._parameters and name in output:
+                state = State(self._model, output[name], PROBE_BATCH)
+                return (name, state) if state.slots else None
+        return None
+
+    def without_state(self) -> Traced:
+        """A call on the whole sequence."""
+        sizes = self._eager.lengths.fresh()
+        arguments = self._arguments(sizes["batch"], sizes["new"], sizes["new"])
+        output = self._call(arguments | {"use_cache": False})
+        return self._traced({"logits": output.logits})
+
+    def with_state(self, argument: str, state: State, **fixed: int) -> Traced:
+        """`fixed` has the sizes that are not symbolic."""
+        sizes: dict[Any, Any] = self._eager.lengths.fresh() | fixed
+        total = sizes["past"] + sizes["new"] if state.takes_padding else None
+        arguments = self._arguments(sizes["batch"], sizes["new"], total)
+        tensors = [
+            self._input(
+                slot.input_name, [sizes.get(x, x) for x in slot.shape], slot.dtype
+            )
+            for slot in state.slots
+        ]
+        arguments[argument] = state.install(tensors, sizes["past"], self._eager)
+        output = self._call(arguments | {"use_cache": True})
+        after = zip(state.slots, state.after(output[argument], sizes), strict=True)
+        results = {slot.output_name: x for slot, x in after}
+        traced = self._traced({"logits": output.logits} | results)
+        live = {slot.path for slot in live_slots(traced, state.slots)}
+        for slot in state.slots:
+            read, in_module = slot.path in live, slot.path[0] == MODULES
+            if "new" not in fixed and not slot.grows and read == in_module:
+                raise Untraceable(f"a prompt does not go on from {slot.name}")
+            if slot.path not in live:
+                del traced.inputs[slot.input_name], traced.outputs[slot.output_name]
+        return traced
 
     def _input(self, name: str, shape: list[Any], dtype: Any = torch.long) -> Any:
-        tensor = self._eager.input(f"{name} in call {self._calls}", shape, dtype)
+        tensor = self._eager.input(shape, dtype)
         self._inputs[name] = self._eager.tracer.memory.read(tensor)
         return tensor
 
-    def _arguments(self, batch: Any, new: Any, past: Any) -> dict[str, Any]:
-        """Without `past`, nothing tells the length of the sequence."""
-        self._inputs, self._calls = {}, self._calls + 1
+    def _arguments(self, batch: Any, new: Any, total: Any) -> dict[str, Any]:
+        """Without `total` there is no mask, and the decoder pads no sequence."""
+        self._inputs = {}
         given = {"input_ids": self._input("input_ids", [batch, new])}
-        if "attention_mask" in self._parameters and past is not None:
-            given["attention_mask"] = self._input("attention_mask", [batch, past + new])
+        if "attention_mask" in self._parameters and total is not None:
+            given["attention_mask"] = self._input("attention_mask", [batch, total])
         if "position_ids" in self._parameters:
             given["position_ids"] = self._input("position_ids", [batch, new])
         return given
 
+    def _run(self, arguments: Mapping[str, Any]) -> Any:
+        with prepared(self._eager, self._model), self._eager.tracing():
+            return self._model(**arguments, return_dict=True)
+
     def _call(self, arguments: Mapping[str, Any]) -> Any:
-        return self._model(**arguments, use_cache=True, return_dict=True)
+        """Only a first call may change weights or buffers, as to rescale them."""
+        memory, model = self._eager.tracer.memory, self._model
+        own = {
+            name: memory.place(x).storage if is_fake(x) else memory.storage(x)
+            for name, x in (*model.named_parameters(), *model.named_buffers())
+        }
+        writes = {name: storage.writes for name, storage in own.items()}
+        output = self._run(arguments)
+        if changed := [name for name in own if own[name].writes != writes[name]]:
+            raise Untraceable(f"it changes its own {changed[0]} at each call")
+        return output
 
-    def _probe(self) -> tuple[str | None, State]:
-        arguments = self._arguments(PROBE_BATCH, 1, 0)
-        with self._eager.tracing():
-            output = self._call(arguments)
-        taken = [x for x in STATE_NAMES if x in self._parameters and x in output]
-        if not taken:
-            return None, State(None, PROBE_BATCH)
-        return taken[0], State(output[taken[0]], PROBE_BATCH)
-
-    def _trace(
-        self, argument: str | None, state: State, fixed: dict[str, int]
-    ) -> Traced:
+    def _traced(self, results: Mapping[str, torch.Tensor]) -> Traced:
         eager = self._eager
-        sizes: dict[Any, Any] = eager.lengths.fresh() | fixed
-        past = sizes["past"] if state.slots else 0
-        told = not state.slots or any(slot.grows for slot in state.slots)
-        arguments = self._arguments(
-            sizes["batch"], sizes["new"], past if told else None
-        )
-        tensors = [
-            self._input(
-                f"past_key_values.{slot.name}",
-                [sizes.get(x, x) for x in slot.shape],
-                slot.dtype,
-            )
-            for slot in state.slots
-        ]
-        with eager.tracing():
-            if argument:
-                arguments[argument] = state.cache(tensors, past)
-            output = self._call(arguments)
-        results = {"logits": output.logits}
-        if argument:
-            for slot, x in zip(
-                state.slots, state.tensors(output[argument]), strict=True
-            ):
-                results[f"present.{slot.name}"] = x
         outputs = {name: eager.tracer.memory.read(x) for name, x in results.items()}
         return Traced(self._inputs, outputs, eager.lengths.longest)

@@ -15,7 +15,7 @@ from .._fx.memory import Place, Storage
 from .._fx.rules import Call, rule
 from .._fx.sizes import Sizes
 from .._fx.tracer import Tracer, tensors_in
-from .lengths import LEAST, Lengths
+from .lengths import LEAST, Lengths, Untraceable, model_line
 from .replay import Incomparable, Replayer, twin
 
 aten, functional, Tensor = torch.ops.aten, torch.nn.functional, torch.Tensor
@@ -31,10 +31,6 @@ READS = (
     *(Tensor.item, Tensor.tolist),
     *(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__),
 )
-
-
-class ReadsElements(Exception):
-    """Python code asks for the elements of a tensor, which only a run would know."""
 
 
 @rule("matmul.default")
@@ -81,10 +77,12 @@ class Eager(TorchFunctionMode):  # type: ignore[misc]
         finally:
             self._modes = contextlib.nullcontext
 
-    def input(self, name: str, shape: Sequence[Any], dtype: torch.dtype) -> Tensor:
+    def input(self, shape: Sequence[Any], dtype: torch.dtype) -> Tensor:
         """From outside `tracing()`."""
         tensor = self.unknown(shape, dtype)
-        value = self.builder.input(name, self.tracer.type(tensor))
+        value = self.builder.input(
+            str(self.builder.value_count), self.tracer.type(tensor)
+        )
         self.tracer.memory.move(tensor, Place(value, Storage(), 0))
         return tensor
 
@@ -113,7 +111,7 @@ class Eager(TorchFunctionMode):  # type: ignore[misc]
     def _read(self, function: Any, x: Tensor) -> Any:
         known = x.constant if isinstance(x, FakeTensor) else x
         if known is None or self.tracer.memory.place(x).storage.writes:
-            raise ReadsElements
+            raise Untraceable(f"{model_line()} branches on the elements of a tensor")
         with _disable_current_modes():
             return function(known)
 

@@ -9,13 +9,13 @@ import torch
 
 from .._errors import Error, reason
 
-SAFETENSORS, PICKLE = "model.safetensors", "pytorch_model.bin"
+SAFETENSORS, PICKLE, INDEX = "model.safetensors", "pytorch_model.bin", ".index.json"
 
 
 def shards(folder: Path, name: str) -> list[Path]:
     """The file of that name, or else those of its index."""
-    index = folder / f"{name}.index.json"
-    if (folder / name).is_file() or not index.is_file():
+    index = folder / f"{name.removesuffix(INDEX)}{INDEX}"
+    if not name.endswith(INDEX) and ((folder / name).is_file() or not index.is_file()):
         return [folder / name]
     listed = json.loads(index.read_text(encoding="utf-8-sig"))["weight_map"]
     return [folder / shard for shard in sorted(set(listed.values()))]

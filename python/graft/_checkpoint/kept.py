@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from .. import _native
 from .._arrays import Array
 from .._builder import LARGEST_SIZE, Builder, Value, sources, written
-from .._errors import Error
 from .decoder import Traced
-from .lengths import LEAST
+from .lengths import LEAST, Untraceable
 
 
 def type_of(value: Value) -> str:
@@ -23,7 +22,6 @@ def add_input(builder: Builder, name: str, like: Value, longest: int) -> Value:
 
 
 def kept_graph(
-    name: str,
     traced: Traced,
     weights: Mapping[Value, str],
     bound: Mapping[str, Array] | None = None,
@@ -38,18 +36,13 @@ def kept_graph(
         if node.op == "opaque":
             target = str(node.attributes["target"]).strip('"')
             where = node.name.rpartition(" at ")[2]
-            raise Error(
-                f"{name} cannot run: Graft has no rule for {target} ({where})",
-                "unsupported",
-            )
+            raise Untraceable(f"Graft has no rule for {target} ({where})")
         if node in weights and bound is not None:
             values[node] = builder.constant(weights[node], bound[weights[node]])
         elif node in weights:
             values[node] = builder.input(weights[node], type_of(node))
         elif node.op == "parameter":
-            raise Error(
-                f"{name} cannot run: it keeps state outside its cache", "unsupported"
-            )
+            raise Untraceable("it keeps state that is no sequence's own")
         else:
             operands = [values[x] for x in node.operands]
             values[node] = builder.repeat(node, operands, node.name)

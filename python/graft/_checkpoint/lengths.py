@@ -1,11 +1,13 @@
 """The symbolic sizes of a call, and what the model's code assumes of them."""
 
 import contextlib
+import functools
 import os
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import sympy
 import torch
 from torch._dynamo.source import ConstantSource
@@ -25,19 +27,66 @@ LIBRARIES = tuple(
 )
 
 
-class Branches(Exception):
-    """The code would do something else at other sizes."""
+BATCH, NEW, PAST, TOTAL = sympy.symbols("batch new past total", integer=True)
+# A condition that cannot be proved is tried at each length, up to this one.
+MOST_TRIED = 1 << 22
+# By the name of their class in sympy or PyTorch.
+FUNCTIONS = {
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), np.floor_divide),
+    **dict.fromkeys(("Mod", "PythonMod"), np.mod),
+    **{"Add": np.add, "Mul": np.multiply, "Min": np.minimum, "Max": np.maximum},
+    **{"Equality": np.equal, "Unequality": np.not_equal},
+    **{"LessThan": np.less_equal, "StrictLessThan": np.less},
+    **{"GreaterThan": np.greater_equal, "StrictGreaterThan": np.greater},
+    **{"And": np.logical_and, "Or": np.logical_or},
+}
 
 
-def model_line(frames: Iterable[traceback.FrameSummary]) -> str:
+class Untraceable(Exception):
+    """Says why a graph would not do what the model's code does."""
+
+
+def symbolic(builtin: Any, function: Any) -> Any:
+    """`min` or `max`, which then compares no symbolic sizes in Python."""
+
+    def extreme(*args: Any, **kwargs: Any) -> Any:
+        if len(args) > 1 and any(isinstance(x, torch.SymInt) for x in args):
+            return functools.reduce(function, args)
+        return builtin(*args, **kwargs)
+
+    return extreme
+
+
+SYMBOLIC_BUILTINS = {
+    "min": symbolic(min, torch.sym_min),
+    "max": symbolic(max, torch.sym_max),
+}
+
+
+def model_line(error: BaseException | None = None) -> str:
     """As "modeling_llama.py:12": the innermost that is not PyTorch's or Graft's."""
+    frames = (
+        traceback.extract_tb(error.__traceback__)
+        if error
+        else traceback.extract_stack()
+    )
     own = [x for x in frames if not x.filename.startswith(LIBRARIES)]
     own = [x for x in own if "modeling_" in x.filename] or own
     return f"{os.path.basename(own[-1].filename)}:{own[-1].lineno}" if own else "it"
 
 
+def evaluated(expression: Any, lengths: Any) -> Any:
+    """At each of the values of its one symbol."""
+    if expression.is_Integer or expression.is_Symbol:
+        return lengths if expression.is_Symbol else int(expression)
+    if type(expression).__name__ not in FUNCTIONS:
+        raise Untraceable(f"{model_line()} depends on {expression}")
+    operands = (evaluated(x, lengths) for x in expression.args)
+    return functools.reduce(FUNCTIONS[type(expression).__name__], operands)
+
+
 class Lengths(ShapeEnv):  # type: ignore[misc]
-    """Raises Branches at a condition that does not hold up to `needed` tokens.
+    """Raises Untraceable at a condition that does not hold up to `needed` tokens.
 
     `longest` is the most tokens at which all conditions so far hold.
     """
@@ -47,8 +96,8 @@ class Lengths(ShapeEnv):  # type: ignore[misc]
         self.names: dict[Any, str] = {}
         self.longest = LARGEST_SIZE
         self._in_pytorch = False
-        self._needed = min(needed or LARGEST_SIZE, LARGEST_SIZE)
-        self._symbols: dict[str, Any] = {}
+        self._needed = min(needed or MOST_TRIED, MOST_TRIED)
+        self._plain: dict[Any, Any] = {}
         self._checked: set[Any] = set()
 
     def fresh(self) -> dict[str, torch.SymInt]:
@@ -62,7 +111,8 @@ class Lengths(ShapeEnv):  # type: ignore[misc]
                 example, source, DimDynamic.DYNAMIC, positive=LEAST[name] > 0 or None
             )
             self.var_to_range[symbol] = ValueRanges(LEAST_FOR_PYTORCH, LARGEST_SIZE)
-            self.names[symbol], self._symbols[name] = name, symbol
+            self.names[symbol] = name
+            self._plain[symbol] = sympy.Symbol(name, integer=True)
             sizes[name] = self.create_symintnode(symbol, hint=example)
         return sizes
 
@@ -95,34 +145,27 @@ class Lengths(ShapeEnv):  # type: ignore[misc]
     def _require(self, condition: Any, least_past: int) -> None:
         if (condition, least_past) in self._checked:
             return
-        if not self._holds(condition, least_past, self.longest):
-            if not self._holds(condition, least_past, self._needed):
-                named = {s: sympy.Symbol(name) for s, name in self.names.items()}
-                raise Branches(
-                    f"{model_line(traceback.extract_stack())} depends on whether "
-                    f"{condition.xreplace(named)}"
-                )
-            good, bad = self._needed, self.longest
-            while bad - good > 1:
-                middle = (good + bad) // 2
-                holds = self._holds(condition, least_past, middle)
-                good, bad = (middle, bad) if holds else (good, middle)
-            self.longest = good
+        named = sympy.sympify(condition).xreplace(self._plain)
+        longest = self._holds_up_to(named, least_past)
+        if longest < self._needed:
+            raise Untraceable(f"{model_line()} depends on whether {named}")
+        self.longest = min(self.longest, longest)
         self._checked.add((condition, least_past))
 
-    def _holds(self, condition: Any, least_past: int, tokens: int) -> bool:
-        """For all sequences of at most that many tokens."""
-        batch, new, past, total = sympy.symbols("batch new past total", integer=True)
-        plain = dict(zip(self._symbols.values(), (batch, new, past), strict=True))
-        condition = sympy.sympify(condition).xreplace(plain)
-        ranges = (
-            (batch, ValueRanges(LEAST_FOR_PYTORCH, LARGEST_SIZE)),
-            (new, ValueRanges(LEAST_FOR_PYTORCH, max(tokens, LEAST_FOR_PYTORCH))),
-            (past, ValueRanges(least_past, max(tokens - 1, least_past))),
-            (total, ValueRanges(least_past + 1, max(tokens, least_past + 1))),
-        )
-        return any(
-            self._maybe_evaluate_static(form, axioms=(), var_to_range=ranges)
-            is sympy.true
-            for form in (condition, condition.xreplace({past: total - new}))
-        )
+    def _holds_up_to(self, condition: Any, least_past: int) -> int:
+        """A number of tokens."""
+        least = dict.fromkeys((BATCH, NEW), LEAST_FOR_PYTORCH) | {PAST: least_past}
+        ranges = tuple((x, ValueRanges(n, LARGEST_SIZE)) for x, n in least.items())
+        proof = self._maybe_evaluate_static(condition, axioms=(), var_to_range=ranges)
+        if proof is sympy.true:
+            return LARGEST_SIZE
+        if condition.free_symbols == {PAST, NEW}:
+            condition = condition.xreplace({PAST: TOTAL - NEW})
+        if len(condition.free_symbols) != 1 or BATCH in condition.free_symbols:
+            return 0
+        (symbol,) = condition.free_symbols
+        first = least.get(symbol, least_past + LEAST_FOR_PYTORCH)
+        lengths = np.arange(first, MOST_TRIED + 1)
+        fails = lengths[~np.asarray(evaluated(condition, lengths), dtype=bool)]
+        # A call has at least one token after the past.
+        return int(fails[0] - 1 if len(fails) else lengths[-1]) + (symbol == PAST)

@@ -1,4 +1,4 @@
-"""What a model keeps between calls, found by looking at the cache that it returns."""
+"""What a model keeps between calls, found by looking at what a first call leaves."""
 
 import copy
 import functools
@@ -8,10 +8,16 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
+from torch._subclasses import FakeTensor
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from .eager import Eager
+from .lengths import Untraceable
 
 # The attributes, keys and indices that lead from the cache to one of its parts.
 Path: TypeAlias = tuple[str | int, ...]
+# Starts the path of a tensor that a module keeps itself: its name, and the attribute.
+MODULES = "modules"
 
 
 def parts(holder: Any) -> dict[Any, Any]:
@@ -34,30 +40,61 @@ def leaves(holder: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield from leaves(part, (*path, key))
 
 
+def append_compressed(
+    layer: Any,
+    spare: int,
+    states: Any,
+    _counts: Any,
+    _length: Any,
+    group_size: int = 1,
+    name: str = "indexer",
+    tail: Any = None,
+    *_: Any,
+) -> Any:
+    """Keeps a row for each token, and gives that of the last token of each group.
+
+    `spare` more rows follow, which the model hides as it does those of a static cache.
+    """
+    if tail is not None:
+        layer.compression_tails[name] = tail
+    rows = torch.cat([layer.compressed_states[name], states], dim=1)
+    layer.compressed_states[name] = rows
+    groups = torch.arange((rows.shape[1] + group_size - 1) // group_size + spare)
+    return rows[:, (groups * group_size + group_size - 1).clamp_max(rows.shape[1] - 1)]
+
+
+def spare_rows(config: Any) -> int:
+    """With as many as an indexer picks, its code asks no question of the length."""
+    fields = config.get_text_config().to_dict().items()
+    picks = (n for key, n in fields if re.fullmatch(r"index\w*_(topk|budget)", key))
+    return max([2, *(n for n in picks if isinstance(n, int))])
+
+
+def make_growing(layer: Any, spare: int) -> None:
+    """The mask has any window, and the decoder drops what that hides."""
+    layer.get_seq_length = lambda: layer.keys.shape[-2] if layer.is_initialized else 0
+    if isinstance(layer, DynamicSlidingWindowLayer):
+        layer.update = functools.partial(DynamicLayer.update, layer)
+        layer.get_mask_sizes = functools.partial(DynamicLayer.get_mask_sizes, layer)
+    if hasattr(layer, "compressed_states"):
+        layer.update_compressed_states = functools.partial(
+            append_compressed, layer, spare
+        )
+
+
 def rebuilt(holder: Any, given: Mapping[Path, Any], path: Path = ()) -> Any:
-    """A copy with other leaves, in which a layer with a window keeps every token."""
-    if path in given or isinstance(holder, torch.Tensor):
-        return given.get(path, holder)
+    """A copy with other leaves."""
+    if path in given:
+        return given[path]
     inner = {key: rebuilt(x, given, (*path, key)) for key, x in parts(holder).items()}
+    if not inner and not isinstance(holder, dict | list):
+        return holder
     if isinstance(holder, list | tuple):
         return type(holder)(inner.values())
-    if not inner and not isinstance(holder, dict):
-        return holder
     made = copy.copy(holder)
-    (made if isinstance(made, Mapping) else vars(made)).update(inner)
-    if isinstance(made, DynamicLayer):
-        made.get_seq_length = lambda: made.keys.shape[-2] if made.is_initialized else 0
-    if isinstance(made, DynamicSlidingWindowLayer):
-        # The mask has the window, and the decoder drops what that hides.
-        for method in (DynamicLayer.update, DynamicLayer.get_mask_sizes):
-            setattr(made, method.__name__, functools.partial(method, made))
+    entries: Any = made if isinstance(made, Mapping) else vars(made)
+    entries.update(inner)
     return made
-
-
-def name_of(path: Path) -> str:
-    """As "3.key" or "3.conv", for layers[3].keys and layers[3].conv_states[0]."""
-    name = ".".join(map(str, path)).removeprefix("layers.")
-    return re.sub(r"_states(\.0)?$|(?<=\.key)s$|(?<=\.value)s$", "", name)
 
 
 @dataclass
@@ -71,42 +108,111 @@ class Slot:
 
     @property
     def name(self) -> str:
-        return name_of(self.path)
+        """As "3.key" or "3.conv", for layers[3].keys and layers[3].conv_states[0]."""
+        name = ".".join(map(str, self.path)).removeprefix("layers.")
+        return re.sub(r"_states(\.0)?$|(?<=\.key)s$|(?<=\.value)s$", "", name)
+
+    @property
+    def input_name(self) -> str:
+        return f"past_key_values.{self.name}"
+
+    @property
+    def output_name(self) -> str:
+        return f"present.{self.name}"
 
     @property
     def grows(self) -> bool:
         return "past" in self.shape
 
     @property
-    def takes_prompts(self) -> bool:
+    def scanned(self) -> bool:
         """Code that scans a prompt loops over it, or does not start from the state."""
-        return self.grows or "conv_states" in self.path
+        return not self.grows and "conv_states" not in self.path
+
+
+def slot_of(path: Path, tensor: torch.Tensor, batch: int) -> Slot:
+    shape: list[int | str] = list(tensor.shape)
+    shape[shape.index(batch)] = "batch"
+    if path[-1] in ("keys", "values") or "compressed_states" in path:
+        shape[-2] = "past"
+    return Slot(path, tensor.dtype, shape)
 
 
 class State:
     """From the cache after a first call on one token in each of `batch` rows."""
 
-    def __init__(self, cache: Any, batch: int) -> None:
+    def __init__(self, model: Any, cache: Any, batch: int) -> None:
+        self._modules = dict(model.named_modules())
         self._cache = cache
-        self.slots: list[Slot] = []
-        # Those that hold the number of tokens so far, with the type of any tensor.
-        self._counters: dict[Path, torch.dtype | None] = {}
-        for path, x in leaves(cache):
-            if isinstance(x, torch.Tensor) and batch in x.shape:
-                shape: list[int | str] = list(x.shape)
-                shape[shape.index(batch)] = "batch"
-                if path[-1] in ("keys", "values"):
-                    shape[-2] = "past"
-                self.slots.append(Slot(path, x.dtype, shape))
-            elif "cumulative_length" in str(path[-1]):
-                self._counters[path] = getattr(x, "dtype", None)
+        self._spare = spare_rows(model.config)
+        self.slots = [
+            slot_of(path, x, batch)
+            for path, x in self._leaves(cache).items()
+            if isinstance(x, torch.Tensor) and batch in x.shape
+        ]
+        self._numbers: dict[Path, Any] = {}
 
-    def cache(self, tensors: list[torch.Tensor], past: Any) -> Any:
+    @property
+    def grows(self) -> bool:
+        return any(slot.grows for slot in self.slots)
+
+    @property
+    def takes_padding(self) -> bool:
+        """Compressed keys leave padding out, so their rows would not be the tokens'."""
+        return self.grows and not any("compressed_states" in x.path for x in self.slots)
+
+    def install(self, tensors: list[Any], past: Any, eager: Eager) -> Any:
+        """Gives the cache for a call. Its other tensors are not known."""
         given = {slot.path: x for slot, x in zip(self.slots, tensors, strict=True)}
-        for path, dtype in self._counters.items():
-            given[path] = past if dtype is None else torch.full((), past, dtype=dtype)
-        return rebuilt(self._cache, given)
+        self._numbers = {}
+        for path, x in leaves(self._cache):
+            tensor = isinstance(x, torch.Tensor)
+            if "cumulative_length" in str(path[-1]) and self.grows:
+                given[path] = (
+                    eager.traced(torch.full_like, (x, past), {}) if tensor else past
+                )
+            elif not tensor:
+                self._numbers[path] = x
+            elif path not in given:
+                given[path] = eager.input(x.shape, x.dtype)
+        for path, x in given.items():
+            if path[0] == MODULES:
+                setattr(self._modules[path[1]], str(path[2]), x)
+        cache = rebuilt(self._cache, given)
+        for layer in getattr(
+            getattr(cache, "self_attention_cache", cache), "layers", ()
+        ):
+            if isinstance(layer, DynamicLayer):
+                make_growing(layer, self._spare)
+        return cache
 
-    def tensors(self, cache: Any) -> list[torch.Tensor]:
-        found = dict(leaves(cache))
+    def after(self, cache: Any, sizes: Mapping[Any, Any]) -> list[torch.Tensor]:
+        """The tensor of each slot, once a call has returned `cache`."""
+        found = self._leaves(cache)
+        for path, x in self._numbers.items():
+            if str(found.get(path)) != str(x):
+                raise Untraceable(f"its cache counts in Python, in {path[-1]}")
+        if added := [x for x in dict(leaves(cache)) if x not in self._known]:
+            raise Untraceable(f"its cache gains a {added[0][-1]} after the first call")
+        ends = {**sizes, "past": sizes["past"] + sizes["new"]}
+        for slot in self.slots:
+            x = found[slot.path]
+            wanted = [str(ends.get(extent, extent)) for extent in slot.shape]
+            if x.dtype != slot.dtype or list(map(str, x.shape)) != wanted:
+                raise Untraceable(
+                    f"its state {slot.name} neither keeps its type nor gains a row "
+                    "for each token"
+                )
         return [found[slot.path] for slot in self.slots]
+
+    @functools.cached_property
+    def _known(self) -> set[Path]:
+        return set(dict(leaves(self._cache)))
+
+    def _leaves(self, cache: Any) -> dict[Path, Any]:
+        return dict(leaves(cache)) | {
+            (MODULES, name, attribute): x
+            for name, module in self._modules.items()
+            for attribute, x in vars(module).items()
+            if type(x) is FakeTensor
+        }
