@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import is_fake
 from .._builder import Value, sources
 from .._traceable import traceable
 from .eager import Eager
-from .lengths import SYMBOLIC_BUILTINS, Untraceable
+from .lengths import Untraceable
 from .state import MODULES, Slot, State
 
 # The rows of the call that finds the state: a size that its tensors rarely have.
@@ -68,7 +68,7 @@ def prepared(eager: Eager, model: Any) -> Iterator[None]:
             if name.startswith("transformers."):
                 names = sys.modules[name]
                 stack.enter_context(
-                    mock.patch.multiple(names, create=True, **SYMBOLIC_BUILTINS)
+                    mock.patch.multiple(names, create=True, **eager.lengths.builtins())
                 )
         yield
 

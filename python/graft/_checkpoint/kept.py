@@ -21,14 +21,24 @@ def add_input(builder: Builder, name: str, like: Value, longest: int) -> Value:
     return mask.slice(1, 0, like.shape[1])
 
 
+def symbols_of(traced: Traced) -> dict[str, tuple[int, int]]:
+    symbols = {x: (least, LARGEST_SIZE) for x, least in LEAST.items()}
+    if traced.longest == LARGEST_SIZE:
+        return symbols
+    if "attention_mask" in traced.inputs:
+        return symbols | {"total": (1, traced.longest)}
+    if len(traced.outputs) > 1 and traced.inputs["input_ids"].shape[1] != 1:
+        raise Untraceable("no input can bound the length of its sequences")
+    return symbols | {"new": (1, traced.longest), "past": (0, traced.longest - 1)}
+
+
 def kept_graph(
     traced: Traced,
     weights: Mapping[Value, str],
     bound: Mapping[str, Array] | None = None,
 ) -> _native.Model:
+    builder = Builder(symbols_of(traced))
     longest = traced.longest
-    symbols = {x: (least, LARGEST_SIZE) for x, least in LEAST.items()}
-    builder = Builder(symbols | {"total": (1, longest)})
     values = {
         x: add_input(builder, key, x, longest) for key, x in traced.inputs.items()
     }

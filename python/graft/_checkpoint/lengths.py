@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -44,23 +44,6 @@ FUNCTIONS = {
 
 class Untraceable(Exception):
     """Says why a graph would not do what the model's code does."""
-
-
-def symbolic(builtin: Any, function: Any) -> Any:
-    """`min` or `max`, which then compares no symbolic sizes in Python."""
-
-    def extreme(*args: Any, **kwargs: Any) -> Any:
-        if len(args) > 1 and any(isinstance(x, torch.SymInt) for x in args):
-            return functools.reduce(function, args)
-        return builtin(*args, **kwargs)
-
-    return extreme
-
-
-SYMBOLIC_BUILTINS = {
-    "min": symbolic(min, torch.sym_min),
-    "max": symbolic(max, torch.sym_max),
-}
 
 
 def model_line(error: BaseException | None = None) -> str:
@@ -139,6 +122,25 @@ class Lengths(ShapeEnv):  # type: ignore[misc]
         for guard in self.guards[start:]:
             self._require(guard.expr, least_past=LEAST_FOR_PYTORCH)
 
+    def builtins(self) -> dict[str, Any]:
+        """A `min` and a `max` for the model's code, which branch on no length."""
+        return {f.__name__: functools.partial(self._extreme, f) for f in (min, max)}
+
+    def _extreme(self, builtin: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 2 or not any(isinstance(x, torch.SymInt) for x in args):
+            return builtin(*args, **kwargs)
+        for low, high in (args, args[::-1]):
+            if self._proves((low <= high).node.expr.xreplace(self._plain), LEAST):
+                return low if builtin is min else high
+        return (torch.sym_min if builtin is min else torch.sym_max)(*args)
+
+    def _proves(self, condition: Any, least: Mapping[str, int]) -> bool:
+        ranges = tuple(
+            (x, ValueRanges(least[x.name], LARGEST_SIZE)) for x in (BATCH, NEW, PAST)
+        )
+        proof = self._maybe_evaluate_static(condition, axioms=(), var_to_range=ranges)
+        return proof is sympy.true
+
     def _get_user_frame(self) -> None:
         """For PyTorch's logs, which would import Inductor to find it."""
 
@@ -154,17 +156,15 @@ class Lengths(ShapeEnv):  # type: ignore[misc]
 
     def _holds_up_to(self, condition: Any, least_past: int) -> int:
         """A number of tokens."""
-        least = dict.fromkeys((BATCH, NEW), LEAST_FOR_PYTORCH) | {PAST: least_past}
-        ranges = tuple((x, ValueRanges(n, LARGEST_SIZE)) for x, n in least.items())
-        proof = self._maybe_evaluate_static(condition, axioms=(), var_to_range=ranges)
-        if proof is sympy.true:
+        least = dict.fromkeys(LEAST, LEAST_FOR_PYTORCH) | {"past": least_past}
+        if self._proves(condition, least):
             return LARGEST_SIZE
         if condition.free_symbols == {PAST, NEW}:
             condition = condition.xreplace({PAST: TOTAL - NEW})
         if len(condition.free_symbols) != 1 or BATCH in condition.free_symbols:
             return 0
         (symbol,) = condition.free_symbols
-        first = least.get(symbol, least_past + LEAST_FOR_PYTORCH)
+        first = least.get(symbol.name, least_past + LEAST_FOR_PYTORCH)
         lengths = np.arange(first, MOST_TRIED + 1)
         fails = lengths[~np.asarray(evaluated(condition, lengths), dtype=bool)]
         # A call has at least one token after the past.
