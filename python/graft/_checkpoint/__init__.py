@@ -3,7 +3,11 @@
 The graph comes from the model's definition in transformers. No weight is read.
 """
 
-from collections.abc import Callable, Iterator
+import contextlib
+import logging
+import threading
+import warnings
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,56 +15,50 @@ from typing import Any
 import safetensors.torch
 import torch
 import transformers
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from .. import _arrays, _pretrained
 from .._errors import Error, reason
 from .._model import Model
-from .decoder import Caller, Traced
+from .decoder import Caller
 from .eager import Eager
 from .files import SAFETENSORS, convert_pickles, headers, shards
 from .kept import kept_graph
 from .lengths import Lengths, Untraceable, model_line
 from .loading import loaded
-from .state import MODULES
+from .ways import fastest
 
 __all__ = ["convert_pickles", "load", "trace"]
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+# A trace changes settings of the whole process while it runs.
+ALONE = threading.Lock()
 
 
 def refusal(name: str, error: Exception) -> Error:
     """Whatever goes wrong in the model's code becomes one sentence."""
-    why = str(error)
-    if not isinstance(error, Untraceable):
+    if isinstance(error, Untraceable):
+        why = str(error)
+    elif isinstance(error, GuardOnDataDependentSymNode):
+        why = f"{model_line(error)} branches on a size that comes from the tokens"
+    else:
         why = f"{model_line(error)} fails with {reason(error)}"
     return Error(f"{name} cannot run: {why}", "unsupported")
 
 
-def ways(caller: Caller) -> Iterator[Callable[[], Traced]]:
-    """To call a model that has a state, the fastest first."""
-    if found := caller.probe():
-        argument, state = found
-        if not any(x.scanned and x.path[0] != MODULES for x in state.slots):
-            yield partial(caller.with_state, argument, state)
-        yield partial(caller.with_state, argument, state, new=1)
-        yield partial(caller.with_state, argument, state, new=1, batch=1)
-
-
-def fastest(name: str, caller: Caller, keep: Callable[[Traced], Any]) -> Model:
-    """A model's own code raises all kinds of error."""
-    failure = None
-    try:
-        for way in ways(caller):
-            try:
-                return Model(keep(way()))
-            except Exception as error:
-                failure = error
-    except Exception as error:
-        failure = error
-    try:
-        return Model(keep(caller.without_state()))
-    except Exception as error:
-        raise refusal(name, failure or error) from failure or error
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """What transformers says of loading and of slow kernels is not true of a trace."""
+    logs = transformers.logging
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        undo.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.CRITICAL)
+        if logs.is_progress_bar_enabled():
+            undo.callback(logs.enable_progress_bar)
+            logs.disable_progress_bar()
+        yield
 
 
 def trace(
@@ -79,14 +77,17 @@ def trace(
     files = shards(folder, getattr(config, "transformers_weights", None) or SAFETENSORS)
     tensors = {key: eager.input(*header) for key, header in headers(files).items()}
     weights = {eager.tracer.memory.read(x): key for key, x in tensors.items()}
+    keep = partial(kept_graph, weights=weights, bound=bound)
     try:
-        model = loaded(eager, name, config, tensors, dtype and DTYPES[dtype])
+        with ALONE, quiet():
+            model = loaded(
+                eager, name, config, tensors, DTYPES[dtype] if dtype else None
+            )
+            return Model(fastest(Caller(eager, model), eager.lengths, keep))
     except Error:
         raise
     except Exception as error:
         raise refusal(name, error) from error
-    keep = partial(kept_graph, weights=weights, bound=bound)
-    return fastest(name, Caller(eager, model), keep)
 
 
 def load(folder: Path, dtype: str | None = None) -> Model:

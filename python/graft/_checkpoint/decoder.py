@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 from torch._export.utils import _compiling_state_context
 from torch._subclasses.fake_tensor import is_fake
+from transformers import DynamicCache
 
 from .._builder import Value, sources
 from .._traceable import traceable
@@ -86,6 +87,21 @@ def live_slots(traced: Traced, slots: list[Slot]) -> list[Slot]:
     return live
 
 
+def drop_dead_slots(traced: Traced, slots: list[Slot]) -> None:
+    live = {slot.path for slot in live_slots(traced, slots)}
+    several = traced.inputs["input_ids"].shape[1] != 1
+    for slot in slots:
+        read, in_module = slot.path in live, slot.path[0] == MODULES
+        if several and not slot.grows and read == in_module:
+            raise Untraceable(f"a prompt may not go on from {slot.name}")
+        if not read:
+            del traced.inputs[slot.input_name], traced.outputs[slot.output_name]
+
+
+def numbers(traced: Traced) -> list[int]:
+    return [value.number for value in traced.outputs.values()]
+
+
 class Caller:
     def __init__(self, eager: Eager, model: Any) -> None:
         self._eager, self._model = eager, model
@@ -94,13 +110,17 @@ class Caller:
 
     def probe(self) -> tuple[str, State] | None:
         """The state with its argument's name, unless the model has none."""
-        arguments = self._arguments(PROBE_BATCH, 1, 1)
-        output = self._run(arguments | {"use_cache": True})
-        for name in STATE_NAMES:
-            if name in self._parameters and name in output:
-                state = State(self._model, output[name], PROBE_BATCH)
-                return (name, state) if state.slots else None
-        return None
+        names = [name for name in STATE_NAMES if name in self._parameters]
+        if not names:
+            return None
+        arguments = self._arguments(PROBE_BATCH, 1, 1) | {"use_cache": True}
+        cache = self._run(arguments).get(names[0])
+        if cache is None:
+            # It returns none, and fills the one that it is given.
+            cache = DynamicCache(config=self._model.config)
+            self._run(arguments | {names[0]: cache})
+        state = State(self._model, cache, PROBE_BATCH)
+        return (names[0], state) if state.slots else None
 
     def without_state(self) -> Traced:
         """A call on the whole sequence."""
@@ -120,18 +140,25 @@ class Caller:
             )
             for slot in state.slots
         ]
-        arguments[argument] = state.install(tensors, sizes["past"], self._eager)
-        output = self._call(arguments | {"use_cache": True})
-        after = zip(state.slots, state.after(output[argument], sizes), strict=True)
-        results = {slot.output_name: x for slot, x in after}
-        traced = self._traced({"logits": output.logits} | results)
-        live = {slot.path for slot in live_slots(traced, state.slots)}
-        for slot in state.slots:
-            read, in_module = slot.path in live, slot.path[0] == MODULES
-            if "new" not in fixed and not slot.grows and read == in_module:
-                raise Untraceable(f"a prompt does not go on from {slot.name}")
-            if slot.path not in live:
-                del traced.inputs[slot.input_name], traced.outputs[slot.output_name]
+
+        def call() -> Traced:
+            copies = [self._eager.traced(torch.clone, (x,), {}) for x in tensors]
+            cache = state.install(copies, sizes["past"], self._eager)
+            output = self._call(arguments | {argument: cache, "use_cache": True})
+            after = zip(
+                state.slots,
+                state.after(output.get(argument, cache), sizes),
+                strict=True,
+            )
+            results = {slot.output_name: x for slot, x in after}
+            return self._traced({"logits": output.logits} | results)
+
+        traced = call()
+        if line := self._eager.lengths.asks_if_first:
+            self._eager.lengths.as_if_first = True
+            if numbers(call()) != numbers(traced):
+                raise Untraceable(f"{line} treats a first call apart")
+        drop_dead_slots(traced, state.slots)
         return traced
 
     def _input(self, name: str, shape: list[Any], dtype: Any = torch.long) -> Any:

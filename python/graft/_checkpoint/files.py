@@ -26,7 +26,8 @@ def headers(files: Sequence[Path]) -> dict[str, tuple[list[int], torch.dtype]]:
     found = {}
     for path in files:
         try:
-            with safetensors.safe_open(path, "pt") as file:
+            # For PyTorch it would reserve memory for all of the file.
+            with safetensors.safe_open(path, "numpy") as file:
                 for name in file.keys():  # noqa: SIM118
                     entry = file.get_slice(name)
                     dtype = safetensors.torch._getdtype(entry.get_dtype())

@@ -20,7 +20,7 @@ LEAST = {"batch": 1, "new": 1, "past": 0}
 # The code takes the branches of these.
 EXAMPLES = {"batch": 2, "new": 3, "past": 5}
 # PyTorch's own code asks whether a size is 0 or 1 only to choose strides.
-LEAST_FOR_PYTORCH = 2
+FOR_PYTORCH = dict.fromkeys(LEAST, 2)
 LIBRARIES = tuple(
     os.path.dirname(path) + os.sep
     for path in (torch.__file__, os.path.dirname(__file__))
@@ -30,6 +30,7 @@ LIBRARIES = tuple(
 BATCH, NEW, PAST, TOTAL = sympy.symbols("batch new past total", integer=True)
 # A condition that cannot be proved is tried at each length, up to this one.
 MOST_TRIED = 1 << 22
+USEFUL_LENGTH = 256
 # By the name of their class in sympy or PyTorch.
 FUNCTIONS = {
     **dict.fromkeys(("FloorDiv", "CleanDiv"), np.floor_divide),
@@ -44,6 +45,10 @@ FUNCTIONS = {
 
 class Untraceable(Exception):
     """Says why a graph would not do what the model's code does."""
+
+
+class HoldsOnlyUpTo(Untraceable):
+    """It would, up to a length that is of some use."""
 
 
 def model_line(error: BaseException | None = None) -> str:
@@ -78,14 +83,17 @@ class Lengths(ShapeEnv):  # type: ignore[misc]
         super().__init__()
         self.names: dict[Any, str] = {}
         self.longest = LARGEST_SIZE
+        self.needed = needed or LARGEST_SIZE
+        # Where the code has asked whether there is a past, and what it is then told.
+        self.asks_if_first: str | None = None
+        self.as_if_first = False
         self._in_pytorch = False
-        self._needed = min(needed or MOST_TRIED, MOST_TRIED)
         self._plain: dict[Any, Any] = {}
         self._checked: set[Any] = set()
 
     def fresh(self) -> dict[str, torch.SymInt]:
         """New symbols, of which nothing has been assumed."""
-        self.longest = LARGEST_SIZE
+        self.longest, self.asks_if_first, self.as_if_first = LARGEST_SIZE, None, False
         sizes = {}
         for name, example in EXAMPLES.items():
             source = ConstantSource(f"{name}{len(self.names)}")
@@ -93,7 +101,7 @@ class Lengths(ShapeEnv):  # type: ignore[misc]
             symbol = self.create_symbol(
                 example, source, DimDynamic.DYNAMIC, positive=LEAST[name] > 0 or None
             )
-            self.var_to_range[symbol] = ValueRanges(LEAST_FOR_PYTORCH, LARGEST_SIZE)
+            self.var_to_range[symbol] = ValueRanges(FOR_PYTORCH[name], LARGEST_SIZE)
             self.names[symbol] = name
             self._plain[symbol] = sympy.Symbol(name, integer=True)
             sizes[name] = self.create_symintnode(symbol, hint=example)
@@ -102,13 +110,21 @@ class Lengths(ShapeEnv):  # type: ignore[misc]
     def evaluate_sym_node(self, node: Any, *args: Any, **kwargs: Any) -> Any:
         asked = node.expr
         answer = super().evaluate_sym_node(node, *args, **kwargs)
-        if not self._in_pytorch:
-            if node.is_bool():
-                condition = asked if answer else sympy.Not(asked)
-            else:
-                condition = sympy.Eq(asked, answer)
-            # A branch for one token or one row is a faster spelling of the same sums.
-            self._require(condition, least_past=LEAST["past"])
+        if self._in_pytorch or (asked, answer) in self._checked:
+            return answer
+        if not node.is_bool():
+            condition = sympy.Eq(asked, answer)
+        else:
+            condition = asked if answer else sympy.Not(asked)
+        named = sympy.sympify(condition).xreplace(self._plain)
+        # A branch for one token or one row is a faster spelling of the same sums.
+        least = FOR_PYTORCH | {"past": 1}
+        first = node.is_bool() and named.subs(PAST, 0) is sympy.false
+        if first and self._proves(named, least):
+            self.asks_if_first = model_line()
+            return bool(answer) != self.as_if_first
+        self._require(named, least | {"past": 0})
+        self._checked.add((asked, answer))
         return answer
 
     @contextlib.contextmanager
@@ -120,7 +136,9 @@ class Lengths(ShapeEnv):  # type: ignore[misc]
         finally:
             self._in_pytorch = False
         for guard in self.guards[start:]:
-            self._require(guard.expr, least_past=LEAST_FOR_PYTORCH)
+            # Sizes that differ take a way that serves for equal ones too.
+            if not isinstance(guard.expr, sympy.Ne):
+                self._require(guard.expr.xreplace(self._plain), FOR_PYTORCH)
 
     def builtins(self) -> dict[str, Any]:
         """A `min` and a `max` for the model's code, which branch on no length."""
@@ -144,19 +162,15 @@ class Lengths(ShapeEnv):  # type: ignore[misc]
     def _get_user_frame(self) -> None:
         """For PyTorch's logs, which would import Inductor to find it."""
 
-    def _require(self, condition: Any, least_past: int) -> None:
-        if (condition, least_past) in self._checked:
-            return
-        named = sympy.sympify(condition).xreplace(self._plain)
-        longest = self._holds_up_to(named, least_past)
-        if longest < self._needed:
-            raise Untraceable(f"{model_line()} depends on whether {named}")
+    def _require(self, condition: Any, least: Mapping[str, int]) -> None:
+        longest = self._holds_up_to(condition, least)
+        if longest < min(self.needed, MOST_TRIED):
+            kind = HoldsOnlyUpTo if longest >= USEFUL_LENGTH else Untraceable
+            raise kind(f"{model_line()} depends on whether {condition}")
         self.longest = min(self.longest, longest)
-        self._checked.add((condition, least_past))
 
-    def _holds_up_to(self, condition: Any, least_past: int) -> int:
+    def _holds_up_to(self, condition: Any, least: Mapping[str, int]) -> int:
         """A number of tokens."""
-        least = dict.fromkeys(LEAST, LEAST_FOR_PYTORCH) | {"past": least_past}
         if self._proves(condition, least):
             return LARGEST_SIZE
         if condition.free_symbols == {PAST, NEW}:
@@ -164,7 +178,7 @@ class Lengths(ShapeEnv):  # type: ignore[misc]
         if len(condition.free_symbols) != 1 or BATCH in condition.free_symbols:
             return 0
         (symbol,) = condition.free_symbols
-        first = least.get(symbol.name, least_past + LEAST_FOR_PYTORCH)
+        first = least.get(symbol.name, least["past"] + least["new"])
         lengths = np.arange(first, MOST_TRIED + 1)
         fails = lengths[~np.asarray(evaluated(condition, lengths), dtype=bool)]
         # A call has at least one token after the past.
