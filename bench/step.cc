@@ -155,9 +155,8 @@ absl::StatusOr<StepResult> MeasureStep(int gpu, const Graph& model,
     auto kernel = std::ranges::find(result.kernels, name, &KernelProfile::name);
     if (kernel == result.kernels.end())
       kernel = result.kernels.insert(kernel, {name});
-    const int64_t bytes =
-        BytesOf(program.instructions[i], program,
-                {{kPastSymbol, result.context - 1}, {kNewSymbol, 1}});
+    const int64_t bytes = BytesOf(program.instructions[i], program,
+                                  runner->SizesOfStep(result.context - 1));
     ++kernel->launches;
     kernel->time += times[i];
     kernel->bytes += bytes;

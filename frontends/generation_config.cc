@@ -14,7 +14,6 @@ namespace {
 // Settings that change transformers' tokens, and the values that do not.
 constexpr std::pair<const char*, double> kNeutralSettings[] = {
     {"num_beams", 1},
-    {"repetition_penalty", 1},
     {"encoder_repetition_penalty", 1},
     {"no_repeat_ngram_size", 0},
     {"encoder_no_repeat_ngram_size", 0},
@@ -43,6 +42,13 @@ class ConfigReader {
                             .pad = One("pad_token_id").value_or(0)};
     config.pad = std::max<int64_t>(config.pad, 0);
     if (Has("min_new_tokens")) config.min_length = 0;
+    config.repetition_penalty =
+        Real("repetition_penalty", "above 0", [](double x) {
+          return x > 0;
+        }).value_or(1);
+    config.min_p = Real("min_p", "from 0 to 1", [](double x) {
+                     return x >= 0 && x <= 1;
+                   }).value_or(0);
     AddBadWords(config);
     for (const auto& [key, neutral] : kNeutralSettings) {
       if (Has(key) && At(key) != neutral && At(key) != false)
@@ -81,6 +87,15 @@ class ConfigReader {
     const Numbers numbers = List(key);
     return numbers.empty() ? std::nullopt
                            : std::optional(std::ranges::min(numbers));
+  }
+
+  std::optional<double> Real(const char* key, const char* range,
+                             bool (*is_in_range)(double)) {
+    if (!Has(key)) return std::nullopt;
+    if (At(key).is_number() && is_in_range(At(key).get<double>()))
+      return At(key).get<double>();
+    status_.Update(InvalidArgument("{} must be a number {}", key, range));
+    return std::nullopt;
   }
 
   // The entry of a table for a setting's text, as it is or as a special token.

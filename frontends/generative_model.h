@@ -26,6 +26,9 @@ struct GenerationConfig {
   int64_t min_length = 0;
   int64_t min_new = 0;
   int64_t pad = 0;  // Fills the encoder's shorter rows.
+  // For a call whose Sampling does not set them.
+  double repetition_penalty = 1;
+  double min_p = 0;
 };
 
 struct GenerativeModel {

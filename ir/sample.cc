@@ -5,6 +5,8 @@
 namespace graft {
 
 absl::StatusOr<Type> Sample::Infer(OperandTypes operands) const {
+  if (operands.size() != kMinP && operands.size() != kMinP + 1)
+    return InvalidArgument("takes 6 or 7 operands, not {}", operands.size());
   const Type& logits = operands[kLogits];
   if (logits.rank() != 2 ||
       (!IsHalf(logits.dtype) && logits.dtype != DType::kF32) ||
@@ -15,8 +17,9 @@ absl::StatusOr<Type> Sample::Infer(OperandTypes operands) const {
         "most {} tokens",
         logits.ToString(), kMaxSymbolValue);
   }
-  for (int i = kTemperature; i < kArity; ++i) {
-    const Type wanted{i < kTopK ? DType::kF32 : DType::kI64, {logits.shape[0]}};
+  for (int i = kTemperature; i < std::ssize(operands); ++i) {
+    const Type wanted{i < kTopK || i == kMinP ? DType::kF32 : DType::kI64,
+                      {logits.shape[0]}};
     if (operands[i] != wanted) {
       return InvalidArgument("operand {} is {}, not {}", i,
                              operands[i].ToString(), wanted.ToString());

@@ -36,8 +36,6 @@ class Lowerer {
   absl::StatusOr<Program> Run() {
     const Region& body = graph_.body;
     program_.live = options_.live;
-    for (const Placement& input : options_.inputs)
-      input_buffers_.insert(input.buffer);
     for (const auto* placements : {&options_.inputs, &options_.outputs}) {
       for (const Placement& placement : *placements) {
         for (const Dim& stride : placement.strides) checks_.NoteSymbols(stride);
@@ -213,7 +211,7 @@ class Lowerer {
   View NewScratch(const Type& type) {
     Shape room = type.shape;
     for (Dim& extent : room) {
-      if (options_.live && extent.Uses(options_.live->name))
+      if (UsesAny(extent, options_.live))
         extent = std::max<int64_t>(extent.Bounds(graph_.symbols).max, 0);
     }
     const int64_t bytes =
@@ -231,7 +229,7 @@ class Lowerer {
 
   View NewResult(int result = 0) {
     const View* wanted = Destination(result);
-    return wanted != nullptr && !input_buffers_.contains(wanted->buffer)
+    return wanted != nullptr && !input_views_.contains(wanted->buffer)
                ? *wanted
                : NewScratch(node_->types[result]);
   }
@@ -268,7 +266,8 @@ class Lowerer {
   }
 
   View LowerOp(const Parameter&) {
-    return Place(options_.inputs[next_input_++], ResultType());
+    const Placement& placement = options_.inputs[next_input_++];
+    return input_views_[placement.buffer] = Place(placement, ResultType());
   }
 
   View LowerOp(const Constant& op) {
@@ -287,7 +286,7 @@ class Lowerer {
   View LowerOp(const Reshape& op) {
     const std::optional<View> view = Operand(0).Reshaped(op.shape);
     const auto is_live = [&](const Dim& stride) {
-      return options_.live && stride.Uses(options_.live->name);
+      return UsesAny(stride, options_.live);
     };
     if (view &&
         std::none_of(view->strides.begin(), view->strides.end(), is_live))
@@ -297,12 +296,19 @@ class Lowerer {
 
   View LowerOp(const Slice& op) { return Operand(0).Sliced(op); }
 
+  bool IsWholeInput(const View& view) const {
+    const auto found = input_views_.find(view.buffer);
+    return found == input_views_.end() || found->second == view;
+  }
+
   // Room for a result that starts with `first`, which is already there if the
-  // result is wanted in its place.
+  // result is wanted in its place. Only a whole input may be joined on to: the
+  // rest of one may still be read.
   View BeginConcat(const View& first, int64_t axis, int result = 0) {
     const Slice start{axis, 0, first.shape[axis]};
     const View* wanted = Destination(result);
-    View whole = wanted != nullptr && wanted->Sliced(start) == first
+    View whole = wanted != nullptr && wanted->Sliced(start) == first &&
+                         IsWholeInput(first)
                      ? *wanted
                      : NewResult(result);
     Copy(first, whole.Sliced(start));
@@ -478,11 +484,11 @@ class Lowerer {
       const Type& type = body.type(body.results[i]);
       const View& value = ViewOf(body.results[i]);
       const View wanted = Place(options_.outputs[i], type);
-      if (value == wanted || !input_buffers_.contains(wanted.buffer)) {
+      if (value == wanted || !input_views_.contains(wanted.buffer)) {
         Copy(value, wanted);
       } else {
         // Another commit may overwrite an input that this one reads.
-        commits.emplace_back(input_buffers_.contains(value.buffer)
+        commits.emplace_back(input_views_.contains(value.buffer)
                                  ? Copy(value, NewScratch(type))
                                  : value,
                              wanted);
@@ -503,7 +509,7 @@ class Lowerer {
   std::set<int> by_column_;  // Constants.
   std::vector<std::vector<int>> users_ = FindUsers(graph_.body);
   size_t next_input_ = 0;
-  std::set<int> input_buffers_;
+  std::map<int, View> input_views_;  // By buffer.
   std::map<Value, View> destinations_;
   SizeChecks checks_{graph_.symbols};
 };

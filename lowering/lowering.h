@@ -1,6 +1,5 @@
 #pragma once
 
-#include <optional>
 #include <vector>
 
 #include "graft/lowering/program.h"
@@ -20,7 +19,7 @@ struct LoweringOptions {
   // on, only the new part is written: an in-place append. Otherwise it is
   // written once everything else has run.
   std::vector<Placement> outputs;
-  std::optional<LiveSymbol> live;
+  LiveSymbols live;
   // Stores the constant matrices that a projection could stream by column.
   bool weights_by_column = false;
   std::vector<SizeCheck> checks;  // Besides those of the graph's own ops.

@@ -1,7 +1,9 @@
 // What a backend runs: a list of instructions over views of buffers.
 #pragma once
 
+#include <algorithm>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -63,13 +65,17 @@ struct BufferPlan {
   bool transposed = false;   // The constant, a matrix, is stored by column.
 };
 
-// A symbol that goes up by `step` from each launch to the next. No stride
-// depends on it, so a device can keep it in its own memory and replay one
+// Symbols that mostly go up by 1 from each launch to the next. No stride
+// depends on them, so a device can keep them in its own memory and replay one
 // recording of the program.
-struct LiveSymbol {
-  std::string name;
-  int64_t step = 1;
-};
+using LiveSymbols = std::set<std::string>;
+
+// Whether a Dim or a View uses any of them.
+template <class Sized>
+bool UsesAny(const Sized& sized, const LiveSymbols& live) {
+  return std::ranges::any_of(
+      live, [&](const std::string& name) { return sized.Uses(name); });
+}
 
 struct Program {
   // The external buffers come first, under the caller's numbers.
@@ -77,7 +83,7 @@ struct Program {
   std::vector<Instruction> instructions;
   int64_t arena_bytes = 0;
   SymbolRanges symbols;  // Every symbol that the program uses.
-  std::optional<LiveSymbol> live;
+  LiveSymbols live;
   std::vector<SizeCheck> checks;
 
   // Whether the program can run at these sizes.

@@ -32,9 +32,11 @@ std::vector<Phase> DefaultPhases(const Graph& graph, int64_t capacity) {
   if (!ids.valid() || graph.body.type(ids).rank() != 2 || caches.empty())
     return {Phase{}};
   Phase prompt{kPromptPhase, {}};
-  for (const std::string& name :
-       ElementCount(graph.body.type(caches[0].past).shape).Symbols()) {
-    prompt.ranges[name] = {0, capacity};
+  for (const CachePair& cache : caches) {
+    for (const Dim& extent : graph.body.type(cache.past).shape) {
+      for (const std::string& name : extent.Symbols())
+        prompt.ranges[name] = {0, capacity};
+    }
   }
   Phase decode{kDecodePhase, prompt.ranges};
   const Dim& tokens = graph.body.type(ids).shape[1];

@@ -4,6 +4,7 @@
 #include <array>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -11,6 +12,7 @@
 #include "graft/backends/fusion.h"
 #include "graft/frontends/generative_model.h"
 #include "graft/passes/pipeline.h"
+#include "graft/passes/state_table.h"
 #include "graft/runtime/devices.h"
 
 namespace graft {
@@ -23,7 +25,7 @@ struct DecoderOptions {
   // overrides it.
   int64_t capacity = 2048;
   // Longer prompts are fed in parts of this many tokens, to bound memory, if
-  // that is proved to change nothing.
+  // that is proved to change nothing. A windowed cache has room for one part.
   int64_t prompt_chunk = 512;
   // The number of sequences.
   int64_t batch = 1;
@@ -31,7 +33,8 @@ struct DecoderOptions {
   PassObserver observer;
 };
 
-// Applied in this order. Equal logits are kept or dropped together.
+// Applied in the order repetition_penalty, temperature, top_k, top_p, min_p.
+// Equal logits are kept or dropped together.
 struct Sampling {
   double temperature = 0;  // 0 takes the likeliest token.
   int64_t top_k = 0;       // 0 keeps all.
@@ -39,6 +42,12 @@ struct Sampling {
   // Sequence i has the seed `seed + i`. A draw depends only on that and on the
   // token's position in its sequence.
   uint64_t seed = 0;
+  // Without a value, these two are the generation config's.
+  // Drops the tokens that are less likely than this times the likeliest.
+  std::optional<double> min_p;
+  // Divides the positive logits of the tokens that the sequence has, and
+  // multiplies the negative ones, at any temperature. 1 changes nothing.
+  std::optional<double> repetition_penalty;
 
   // Generate does this too.
   absl::Status Check() const;
@@ -52,6 +61,9 @@ struct GenerateOptions {
   // ahead. Returning false ends that sequence after the token. It may call only
   // the decoder's const methods.
   std::function<bool(int64_t sequence, int64_t token)> on_token;
+
+  // With what the config adds. Generate does this too.
+  GenerateOptions Under(const GenerationConfig& config) const;
 };
 
 struct DecoderStats {
@@ -145,6 +157,8 @@ class Decoder {
   // All that was fed and generated.
   const std::vector<Tokens>& sequences() const;
   DecoderStats stats() const;
+  // What it holds for the sequences. With an encoder, from the first Encode on.
+  const StateTable& state() const;
   // Of attention, and of a step's other fusions.
   const std::vector<Remark>& remarks() const;
   const std::vector<Remark>& fusions() const;
@@ -158,5 +172,9 @@ class Decoder {
 
   std::unique_ptr<State> state_;
 };
+
+// The state of a decoder with these options. It needs no device.
+absl::StatusOr<StateTable> DescribeState(const GenerativeModel& model,
+                                         const DecoderOptions& options = {});
 
 }  // namespace graft

@@ -31,6 +31,8 @@ struct Arguments {
   std::optional<double> temperature;
   std::optional<int64_t> top_k;
   std::optional<double> top_p;
+  std::optional<double> min_p;
+  std::optional<double> repetition_penalty;
   std::optional<std::string> seed;
   std::vector<std::string> stop;
   std::optional<int64_t> prompt_chunk;

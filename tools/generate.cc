@@ -13,6 +13,7 @@
 #include "graft/runtime/verify/sample_inputs.h"
 #include "graft/tools/commands.h"
 #include "graft/tools/output.h"
+#include "graft/tools/state_list.h"
 
 namespace graft::tools {
 namespace {
@@ -92,13 +93,15 @@ absl::StatusOr<std::vector<Tokens>> ParsePrompts(
 }
 
 absl::StatusOr<GenerateOptions> ParseOptions(const Arguments& arguments) {
-  const bool filters = arguments.top_k || arguments.top_p;
+  const bool filters = arguments.top_k || arguments.top_p || arguments.min_p;
   GenerateOptions options{
       .sampling = {arguments.temperature.value_or(filters ? 1 : 0),
                    arguments.top_k.value_or(0), arguments.top_p.value_or(1)}};
   GRAFT_ASSIGN_OR_RETURN(const std::optional<uint64_t> seed,
                          ParseSeed(arguments));
   options.sampling.seed = seed.value_or(0);
+  options.sampling.min_p = arguments.min_p;
+  options.sampling.repetition_penalty = arguments.repetition_penalty;
   GRAFT_RETURN_IF_ERROR(options.sampling.Check());
   GRAFT_ASSIGN_OR_RETURN(
       options.stop, In("--stop", ParseIntegers(Join(arguments.stop, ","))));
@@ -202,7 +205,7 @@ absl::StatusOr<Decoder> MakeDecoder(const Arguments& arguments,
 struct Loaded {
   Decoder decoder;  // Its encoder has run.
   std::vector<Tokens> prompts;
-  Tokens stop;  // The generation config's.
+  GenerationConfig config;
 };
 
 absl::StatusOr<Loaded> Load(const Arguments& arguments,
@@ -217,7 +220,7 @@ absl::StatusOr<Loaded> Load(const Arguments& arguments,
       ReadGiven(arguments, std::move(tokens), HasEncoder(model)));
   GRAFT_ASSIGN_OR_RETURN(Decoder decoder,
                          MakeDecoder(arguments, model, given, device));
-  return Loaded{std::move(decoder), given.prompts, model.config.stop};
+  return Loaded{std::move(decoder), given.prompts, model.config};
 }
 
 // A line for each sequence. That of a lone sequence grows token by token.
@@ -276,29 +279,33 @@ Json Report(const Decoder& decoder, const std::vector<Tokens>& added,
   for (const Precaution& each : decoder.precautions())
     precautions.push_back({{"kind", Name(each.kind)}, {"text", each.text}});
   const DecoderStats stats = decoder.stats();
-  return {{"tokens", added[0]},
-          {"sequences", sequences},
-          {"sampling",
-           {{"temperature", options.sampling.temperature},
-            {"top_k", options.sampling.top_k},
-            {"top_p", options.sampling.top_p},
-            {"seed", options.sampling.seed}}},
-          {"device", where},
-          {"capacity", stats.capacity},
-          {"sites", decoder.remarks().size()},
-          {"fused_sites", stats.decode_fused_sites},
-          {"prompt_fused_sites", stats.prompt_fused_sites},
-          {"encoder_sites", decoder.encoder_remarks().size()},
-          {"encoder_fused_sites", stats.encoder_fused_sites},
-          {"precautions", precautions},
-          {"ran_apart", stats.ran_apart},
-          {"cuda_graphs", stats.recordings},
-          {"allocations", stats.allocations},
-          {"kernel_loads", stats.kernel_loads},
-          {"load_ms", timings.load_ms},
-          {"prompt_ms", timings.prompt_ms},
-          {"decode_ms", timings.decode_ms},
-          {"tokens_per_second", timings.Rate(added)}};
+  return {
+      {"tokens", added[0]},
+      {"sequences", sequences},
+      {"sampling",
+       {{"temperature", options.sampling.temperature},
+        {"top_k", options.sampling.top_k},
+        {"top_p", options.sampling.top_p},
+        {"min_p", options.sampling.min_p.value_or(0)},
+        {"repetition_penalty", options.sampling.repetition_penalty.value_or(1)},
+        {"seed", options.sampling.seed}}},
+      {"device", where},
+      {"capacity", stats.capacity},
+      {"state", StateAsJson(decoder.state())},
+      {"sites", decoder.remarks().size()},
+      {"fused_sites", stats.decode_fused_sites},
+      {"prompt_fused_sites", stats.prompt_fused_sites},
+      {"encoder_sites", decoder.encoder_remarks().size()},
+      {"encoder_fused_sites", stats.encoder_fused_sites},
+      {"precautions", precautions},
+      {"ran_apart", stats.ran_apart},
+      {"cuda_graphs", stats.recordings},
+      {"allocations", stats.allocations},
+      {"kernel_loads", stats.kernel_loads},
+      {"load_ms", timings.load_ms},
+      {"prompt_ms", timings.prompt_ms},
+      {"decode_ms", timings.decode_ms},
+      {"tokens_per_second", timings.Rate(added)}};
 }
 
 void PrintSummary(const Decoder& decoder, const std::vector<Tokens>& added,
@@ -341,9 +348,8 @@ absl::Status Generate(const Arguments& arguments) {
   timings.decode_ms = stopwatch.Lap();
   const std::string where = Describe(*device).ToString();
   if (arguments.json) {
-    options.stop.insert(options.stop.end(), loaded.stop.begin(),
-                        loaded.stop.end());
-    PrintJson(Report(decoder, added, options, where, timings));
+    PrintJson(
+        Report(decoder, added, options.Under(loaded.config), where, timings));
   } else {
     PrintSummary(decoder, added, where, timings);
   }

@@ -139,10 +139,14 @@ class CommandLine {
         ->capture_default_str();
     AddList(app, "--stop", a_.stop, "IDS", "Tokens that end a sequence");
     app->add_option("--temperature", a_.temperature,
-                    "0 is greedy (default: 0, or 1 with --top-k or --top-p)");
+                    "0 is greedy (default: 0, or 1 with a filter below)");
     app->add_option("--top-k", a_.top_k, "Sample from the K likeliest tokens");
     app->add_option("--top-p", a_.top_p,
                     "Sample from the likeliest tokens that hold this share");
+    app->add_option("--min-p", a_.min_p,
+                    "Drop the tokens below this times the greatest chance");
+    app->add_option("--repetition-penalty", a_.repetition_penalty,
+                    "Above 1, makes the tokens so far less likely");
     app->add_option("--seed", a_.seed, "Prompt i draws with this seed plus i")
         ->type_name("UINT")
         ->default_str("0");

@@ -21,6 +21,7 @@ struct Settings {
   Int64 top_k = 0;
   Int64 seed = 0;
   Int64 draw = 0;
+  float min_p = 0;
 
   bool greedy() const { return !(temperature > 0) || top_k == 1; }
 

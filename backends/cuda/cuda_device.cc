@@ -186,8 +186,8 @@ class CudaDevice : public Device {
   int64_t workspace_bytes_ = 0;
 };
 
-// A program with a live symbol is recorded once. The recording ends by
-// advancing the symbol on the device, so the next launch is only a replay. On a
+// A program with live symbols is recorded once. The recording ends by
+// advancing them on the device, so the next launch is only a replay. On a
 // caller's stream, any other is recorded when its sizes and addresses recur.
 class CudaExecutable : public Executable {
  public:
@@ -207,7 +207,7 @@ class CudaExecutable : public Executable {
                 static_cast<Int64*>(sizes_.get())};
     std::vector<KernelSource> sources;
     int64_t workspace_bytes = 0;
-    replayable_ = program_.live.has_value();
+    replayable_ = !program_.live.empty();
     for (const Instruction& instruction : program_.instructions) {
       Launcher& launcher = launchers_.emplace_back();
       GRAFT_ASSIGN_OR_RETURN(
@@ -223,11 +223,12 @@ class CudaExecutable : public Executable {
         sources.push_back(std::move(source));
       replayable_ = replayable_ && launcher.replayable;
     }
-    if (program_.live && program_.symbols.contains(program_.live->name)) {
-      live_position_ = SymbolPosition(program_, program_.live->name);
-      live_step_ = program_.live->step;
-      sources.push_back(AdvanceSource(live_position_, live_step_));
+    for (const std::string& name : program_.live) {
+      if (program_.symbols.contains(name))
+        live_positions_.push_back(SymbolPosition(program_, name));
     }
+    if (!live_positions_.empty())
+      sources.push_back(AdvanceSource(live_positions_));
     GRAFT_ASSIGN_OR_RETURN(workspace_, device_.Workspace(workspace_bytes));
     context_.workspace = workspace_.get();
     GRAFT_ASSIGN_OR_RETURN(kernels_, device_.gpu().Load(sources));
@@ -240,12 +241,12 @@ class CudaExecutable : public Executable {
     const Queue& queue = device_.order();
     const bool replays =
         !queue.is_captured() &&
-        (program_.live
+        (!program_.live.empty()
              ? replayable_
              : queue.is_lent() && launchers_.size() >= kFewestToReplay);
     GRAFT_RETURN_IF_ERROR(replays ? Replay(sizes, values)
                                   : LaunchInstructions(sizes));
-    if (live_step_ != 0) values[live_position_] += live_step_;
+    for (const int64_t position : live_positions_) ++values[position];
     // The caller's replays write the sizes too, at times that are not known.
     was_captured_ = was_captured_ || queue.is_captured();
     if (!was_captured_) on_device_ = std::move(values);
@@ -339,14 +340,14 @@ class CudaExecutable : public Executable {
 
   absl::Status LaunchInstructions(const SymbolValues& sizes) {
     GRAFT_RETURN_IF_ERROR(LaunchFirst(launchers_.size(), sizes));
-    if (live_step_ == 0) return absl::OkStatus();
+    if (live_positions_.empty()) return absl::OkStatus();
     return device_.gpu().Launch(kernels_.back(), 1,
                                 InstructionParams{.sizes = context_.sizes},
                                 context_.stream, Ordering::kOverlapsPrevious);
   }
 
   absl::Status Replay(const SymbolValues& sizes, std::vector<Int64> fixed) {
-    if (live_step_ != 0) fixed[live_position_] = 0;
+    for (const int64_t position : live_positions_) fixed[position] = 0;
     const auto found = std::ranges::find_if(occasions_, [&](const Occasion& o) {
       return o.sizes == fixed && o.buffers == buffers_;
     });
@@ -355,7 +356,7 @@ class CudaExecutable : public Executable {
     } else {
       if (occasions_.size() == kMostRecordings) occasions_.pop_back();
       occasions_.push_front({std::move(fixed), buffers_});
-      if (!program_.live) return LaunchInstructions(sizes);
+      if (program_.live.empty()) return LaunchInstructions(sizes);
     }
     Recording& recording = occasions_.front().recording;
     // A caller's stream may be one that cannot be captured.
@@ -383,8 +384,7 @@ class CudaExecutable : public Executable {
   std::vector<Kernel> kernels_;
   std::vector<Int64>
       on_device_;  // What `sizes_` holds once queued work is done.
-  int64_t live_position_ = 0;
-  int64_t live_step_ = 0;  // 0 without a live symbol.
+  std::vector<int64_t> live_positions_;  // Among those.
   bool replayable_ = false;
   bool was_captured_ = false;
   std::list<Occasion> occasions_;  // The latest first.

@@ -18,13 +18,13 @@ namespace {
 // Enough rounds of blocks to even out; a larger instruction loops instead.
 constexpr int64_t kMaxWaves = 4;
 
-// `dim` for sizing a launch: at its largest over the live symbol's range.
+// `dim` for sizing a launch: at its largest over the live symbols' ranges.
 int64_t Bound(const Dim& dim, const Program& program,
               const SymbolValues& sizes) {
-  if (!program.live) return dim.Evaluate(sizes).value_or(0);
+  if (program.live.empty()) return dim.Evaluate(sizes).value_or(0);
   SymbolRanges ranges = program.symbols;
   for (const auto& [name, value] : sizes) {
-    if (name != program.live->name) ranges[name] = {value, value};
+    if (!program.live.contains(name)) ranges[name] = {value, value};
   }
   return dim.Bounds(ranges).max;
 }
@@ -104,7 +104,7 @@ std::vector<TensorRef> Inputs(const Instruction& instruction,
   return tensors;
 }
 
-// Keys may follow the live symbol one for one; nothing else of a call may.
+// Keys may follow a live symbol one for one; nothing else of a call may.
 bool FollowsLiveKeys(const Instruction& instruction, const Attention& op,
                      const std::string& live) {
   const Dim& keys = instruction.inputs[1].shape[2];
@@ -138,9 +138,23 @@ bool AnyView(const Instruction& instruction, Test test) {
 }
 
 bool UsesLiveSymbol(const Instruction& instruction, const Program& program) {
-  return program.live && AnyView(instruction, [&](const View& view) {
-           return view.Uses(program.live->name);
-         });
+  return AnyView(instruction,
+                 [&](const View& view) { return UsesAny(view, program.live); });
+}
+
+// The live symbol that a call's keys follow, or "" if none does. Nothing if a
+// replay would not follow the call.
+std::optional<std::string> LiveKeysOf(const Instruction& instruction,
+                                      const Attention& op,
+                                      const LiveSymbols& symbols) {
+  std::string followed;
+  for (const std::string& live : symbols) {
+    if (!FollowsLiveKeys(instruction, op, live)) return std::nullopt;
+    if (!instruction.inputs[1].shape[2].Uses(live)) continue;
+    if (!followed.empty()) return std::nullopt;
+    followed = live;
+  }
+  return followed;
 }
 
 // Whether one plan of cuDNN's serves the instruction at all its sizes.
@@ -186,22 +200,22 @@ absl::StatusOr<KernelCall> CallOf(const Instruction& instruction,
 
 // The call at these sizes. With `live_keys` it is sized for the most keys, and
 // reads their number on the device.
-absl::StatusOr<KernelCall> BindStep(
-    const Instruction& instruction, const Program& program,
-    const LaunchContext& context, SymbolValues sizes,
-    const std::optional<LiveSymbol>& live_keys) {
-  if (live_keys)
-    sizes[live_keys->name] = program.symbols.at(live_keys->name).max;
+absl::StatusOr<KernelCall> BindStep(const Instruction& instruction,
+                                    const Program& program,
+                                    const LaunchContext& context,
+                                    SymbolValues sizes,
+                                    const std::string& live_keys) {
+  if (!live_keys.empty()) sizes[live_keys] = program.symbols.at(live_keys).max;
   GRAFT_ASSIGN_OR_RETURN(
       KernelCall call,
       CallOf(instruction, Inputs(instruction, context, sizes),
              instruction.output.Resolve(context.buffers, sizes), sizes));
-  if (!live_keys) return call;
+  if (live_keys.empty()) return call;
   auto& dense = std::get<attention::Call>(call.of);
-  dense.params.key_length = {
-      context.sizes + SymbolPosition(program, live_keys->name), 0, true};
+  dense.params.key_length = {context.sizes + SymbolPosition(program, live_keys),
+                             0, true};
   dense.params.key_length_offset =
-      static_cast<int>(dense.max_keys - sizes[live_keys->name]);
+      static_cast<int>(dense.max_keys - sizes[live_keys]);
   return call;
 }
 
@@ -219,14 +233,14 @@ absl::StatusOr<Launcher> AttentionLauncher(const Instruction& whole,
       .dense = {AnyView(instruction, std::not_fn(IsFixed)),
                 appends ? AppendFunctions(whole, program.symbols) : ""}};
   bool replayable = !UsesLiveSymbol(instruction, program);
-  std::optional<LiveSymbol> live_keys;
+  std::string live_keys;
   if (const auto* op = std::get_if<Attention>(&instruction.op)) {
     if (OnePlanServes(instruction, *op, program)) options.cudnn = cudnn;
-    replayable =
-        !program.live || FollowsLiveKeys(instruction, *op, program.live->name);
-    if (program.live && replayable &&
-        instruction.inputs[1].shape[2].Uses(program.live->name)) {
-      live_keys = program.live;
+    const std::optional<std::string> followed =
+        LiveKeysOf(instruction, *op, program.live);
+    replayable = followed.has_value();
+    live_keys = followed.value_or("");
+    if (!live_keys.empty()) {
       // Any address will do, to say that lengths are read on the device.
       attention::Params& p = std::get<attention::Call>(worst.of).params;
       p.key_length.data = p.key.data;

@@ -186,7 +186,8 @@ class Element {
     if (op.strict && std::ranges::any_of(logits, overflowed)) return -1;
     return static_cast<double>(
         TokenAt(Chances(logits, number(Sample::kTemperature),
-                        number(Sample::kTopP), integer(Sample::kTopK)),
+                        number(Sample::kTopP), integer(Sample::kTopK),
+                        in_.size() > Sample::kMinP ? number(Sample::kMinP) : 0),
                 Uniform(integer(Sample::kSeed),
                         integer(Sample::kDraw) + Number(op.offset))));
   }

@@ -32,7 +32,7 @@ double Uniform(uint64_t seed, uint64_t draw) {
 }
 
 std::vector<double> Chances(std::span<const double> logits, double temperature,
-                            double top_p, int64_t top_k) {
+                            double top_p, int64_t top_k, double min_p) {
   std::vector<double> chances(logits.size());
   std::vector<double> kept;
   std::ranges::copy_if(logits, std::back_inserter(kept),
@@ -63,6 +63,7 @@ std::vector<double> Chances(std::span<const double> logits, double temperature,
       missing -= weight(kept[++last]);
     keep_from(kept[last]);
   }
+  while (weight(kept.back()) < std::min(min_p, 1.0)) kept.pop_back();
   const double sum = total();
   for (size_t i = 0; i < logits.size(); ++i) {
     if (logits[i] >= kept.back()) chances[i] = weight(logits[i]) / sum;

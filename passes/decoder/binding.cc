@@ -24,8 +24,9 @@ bool HasScatter(const Region& region) {
 class Binder {
  public:
   Binder(const Graph& model, int64_t capacity, std::set<std::string> encoded)
-      : model_(model),
-        caches_(FindCachePairs(model)),
+      : forms_(FindStateForms(model)),
+        model_(WithAllRows(model, forms_)),
+        caches_(FindCachePairs(model_)),
         capacity_(capacity),
         encoded_(std::move(encoded)) {}
 
@@ -33,24 +34,29 @@ class Binder {
     GRAFT_RETURN_IF_ERROR(BindInputs());
     GRAFT_RETURN_IF_ERROR(Substitute(model_));
     GRAFT_RETURN_IF_ERROR(SettleOffsets());
-    CacheKind kind = caches_.empty() ? CacheKind::kAbsent : CacheKind::kGrowing;
     if (!fixed_.empty()) {
-      GRAFT_ASSIGN_OR_RETURN(kind, SettleFixedCaches());
+      GRAFT_RETURN_IF_ERROR(SettleFixedCaches());
       bindings_ = {{kNewSymbol, new_}};
-      BindRows(graph_, kAttentionMask,
-               kind == CacheKind::kFixed ? capacity_ : past_ + new_);
+      BindRows(graph_, kAttentionMask, AnyGrows() ? past_ + new_ : capacity_);
       GRAFT_RETURN_IF_ERROR(Substitute(Graph(graph_)));
     } else if (!encoded_.empty() || HasScatter(graph_.body)) {
       GRAFT_ASSIGN_OR_RETURN(graph_, SimplifyWrites(graph_, added()));
     }
     Limit(graph_.symbols, capacity_);
-    return BoundDecoder{std::move(graph_), kind, capacity_, encoded_};
+    return BoundDecoder{std::move(graph_), forms_, capacity_, encoded_};
   }
 
  private:
   static void Limit(SymbolRanges& ranges, int64_t room) {
     ranges[kPastSymbol].max = std::min(ranges[kPastSymbol].max, room - 1);
     ranges[kNewSymbol].max = std::min(ranges[kNewSymbol].max, room);
+  }
+
+  bool AnyGrows() const {
+    return std::ranges::any_of(forms_, [](const auto& entry) {
+      return entry.second.kind == StateKind::kGrowing ||
+             entry.second.kind == StateKind::kWindowed;
+    });
   }
 
   Dim added() const { return ranges_.at(kNewSymbol).max == 1 ? 1 : new_; }
@@ -101,9 +107,10 @@ class Binder {
     ranges_[kNewSymbol].min = 1;
     ranges_.try_emplace(kPastSymbol);
     if (shape[1] == 1 || caches_.empty()) ranges_[kNewSymbol].max = 1;
+    if (shape[1] == 1 && !caches_.empty()) new_ = 1;
     const Dim tokens = caches_.empty() ? past_ + new_ : new_;
     BindRows(model_, kInputIds, tokens);
-    for (const CachePair& cache : caches_) BindCache(cache, shape[1]);
+    for (const CachePair& cache : caches_) BindCache(cache);
     if (fixed_.empty()) BindRows(model_, kAttentionMask, past_ + new_);
     BindRows(model_, kPositionIds, tokens);
     offset_ = FindOffset();
@@ -118,17 +125,16 @@ class Binder {
     return absl::OkStatus();
   }
 
-  void BindCache(const CachePair& cache, const Dim& added) {
+  void BindCache(const CachePair& cache) {
     const Type& past = model_.body.type(cache.past);
-    const Type& present = model_.body.type(cache.present);
-    if (past.rank() >= 3) Bind(past.shape[0], batch_);
-    for (int axis = 0; axis < past.rank(); ++axis) {
-      Type grown = past;
-      grown.shape[axis] = past.shape[axis] + added;
-      if (grown != present || past.shape[axis].AsSymbol() == nullptr) continue;
-      Bind(past.shape[axis], past_);
+    const StateForm& form = forms_.at(cache.past_name);
+    if (form.kind == StateKind::kRecurrent) {
+      for (const Dim& extent : past.shape) Bind(extent, batch_);
       return;
     }
+    if (form.kind != StateKind::kFixed) Bind(past.shape[form.axis], past_);
+    if (past.rank() >= 3 || form.axis > 0) Bind(past.shape[0], batch_);
+    if (form.kind != StateKind::kFixed) return;
     fixed_.push_back(cache);
     for (const Dim& extent : past.shape) {
       const bool sole = ElementCount({past.shape.begin() + 1, past.shape.end()})
@@ -176,13 +182,21 @@ class Binder {
     return absl::OkStatus();
   }
 
+  std::vector<CachePair> FixedOf(const Graph& graph) const {
+    std::vector<CachePair> caches = FindCachePairs(graph);
+    std::erase_if(caches, [&](const CachePair& cache) {
+      return forms_.at(cache.past_name).kind != StateKind::kFixed;
+    });
+    return caches;
+  }
+
   // The graph for caches of `room` tokens, if each is written as one.
   std::optional<Graph> WrittenWithin(Graph graph, int64_t room) const {
     Limit(graph.symbols, room);
     absl::StatusOr<Graph> simpler = WithoutClamps(graph, room);
     if (simpler.ok()) simpler = SimplifyWrites(*simpler, added());
     if (!simpler.ok()) return std::nullopt;
-    for (const CachePair& cache : FindCachePairs(*simpler)) {
+    for (const CachePair& cache : FixedOf(*simpler)) {
       const std::optional<int64_t> axis = WrittenAxis(*simpler, cache, added());
       if (!axis || simpler->body.type(cache.past).shape[*axis] != room)
         return std::nullopt;
@@ -190,7 +204,7 @@ class Binder {
     return *std::move(simpler);
   }
 
-  absl::StatusOr<CacheKind> SettleFixedCaches() {
+  absl::Status SettleFixedCaches() {
     const bool plain =
         offset_.empty() && IsStraight(model_.body) &&
         std::ranges::all_of(fixed_, [&](const CachePair& cache) {
@@ -216,21 +230,28 @@ class Binder {
       least = std::min(room, least.value_or(room));
     }
     capacity_ = *least;
-    return CacheKind::kFixed;
+    return absl::OkStatus();
   }
 
-  absl::StatusOr<CacheKind> GrowIfReadLive(int64_t room) {
+  absl::Status GrowIfReadLive(int64_t room) {
     capacity_ = room;
     // A mask as wide as the cache belongs with all of it.
     if (const Value mask = graph_.FindParameter(kAttentionMask);
         mask.valid() && graph_.body.type(mask).rank() > 0 &&
         graph_.body.type(mask).shape.back().is_constant())
-      return CacheKind::kFixed;
+      return absl::OkStatus();
+    const std::vector<CachePair> caches = FixedOf(graph_);
     GRAFT_ASSIGN_OR_RETURN(std::optional<Graph> grown,
-                           WithGrowingCaches(graph_, added()));
-    if (!grown) return CacheKind::kFixed;
+                           WithGrowingCaches(graph_, caches, added()));
+    if (!grown) return absl::OkStatus();
+    for (const CachePair& cache : caches) {
+      forms_[cache.past_name] = {
+          StateKind::kGrowing,
+          static_cast<int>(
+              graph_.body.node(cache.present).As<Scatter>()->axis)};
+    }
     graph_ = *std::move(grown);
-    return CacheKind::kGrowing;
+    return absl::OkStatus();
   }
 
   // Of a cache whose writes are not understood.
@@ -255,15 +276,16 @@ class Binder {
     return tokens.is_constant() ? tokens.offset() : capacity_;
   }
 
-  const Graph& model_;
+  StateForms forms_;
+  const Graph model_;
   const std::vector<CachePair> caches_;
-  std::vector<CachePair> fixed_;  // Those that do not grow.
+  std::vector<CachePair> fixed_;  // Those of that kind.
   int64_t capacity_;
   const std::set<std::string> encoded_;
   std::string offset_;  // The input that stands for the past length, if any.
   Dim batch_ = Dim::Symbol(kBatchSymbol);
   const Dim past_ = Dim::Symbol(kPastSymbol);
-  const Dim new_ = Dim::Symbol(kNewSymbol);
+  Dim new_ = Dim::Symbol(kNewSymbol);
   std::map<std::string, Dim> bindings_;
   SymbolRanges ranges_;
   Graph graph_;
@@ -278,6 +300,11 @@ bool HasF16Results(const Region& region) {
 }
 
 }  // namespace
+
+bool BoundDecoder::Has(StateKind kind) const {
+  return std::ranges::any_of(
+      state, [&](const auto& entry) { return entry.second.kind == kind; });
+}
 
 const Dim& BoundDecoder::rows() const {
   return graph.body.type(graph.FindParameter(kInputIds)).shape[0];
@@ -297,7 +324,8 @@ bool ComputesInF16(const Graph& graph) { return HasF16Results(graph.body); }
 
 bool IsStepSymbol(const std::string& name) {
   return name == kBatchSymbol || name == kPastSymbol || name == kNewSymbol ||
-         name == kLaterSymbol || name == kLastSymbol;
+         name == kLaterSymbol || name == kLastSymbol ||
+         name.starts_with(kHeldPrefix);
 }
 
 bool IsPositionInput(const std::string& name) {

@@ -310,11 +310,11 @@ std::optional<int64_t> WrittenAxis(const Graph& graph, const CachePair& cache,
              : std::nullopt;
 }
 
-absl::StatusOr<std::optional<Graph>> WithGrowingCaches(const Graph& graph,
-                                                       const Dim& added) {
+absl::StatusOr<std::optional<Graph>> WithGrowingCaches(
+    const Graph& graph, std::span<const CachePair> caches, const Dim& added) {
   const std::vector<std::vector<int>> users = FindUsers(graph.body);
   Graph grown = graph;
-  for (const CachePair& cache : FindCachePairs(graph)) {
+  for (const CachePair& cache : caches) {
     const std::optional<int64_t> axis = WrittenAxis(graph, cache, added);
     if (!axis ||
         !IsReadWithin(graph, users, cache.past, *axis, PastLength(),

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 
 #include "graft/ir/decoder_names.h"
 
@@ -18,9 +19,9 @@ absl::StatusOr<Graph> SimplifyWrites(const Graph& graph, const Dim& added);
 std::optional<int64_t> WrittenAxis(const Graph& graph, const CachePair& cache,
                                    const Dim& added);
 
-// The same decoder with caches that grow, if all are written so and none is
+// The same decoder with these caches growing, if all are written so and none is
 // read past its last token.
-absl::StatusOr<std::optional<Graph>> WithGrowingCaches(const Graph& graph,
-                                                       const Dim& added);
+absl::StatusOr<std::optional<Graph>> WithGrowingCaches(
+    const Graph& graph, std::span<const CachePair> caches, const Dim& added);
 
 }  // namespace graft

@@ -53,8 +53,17 @@ Influences OnResults(const BoundDecoder& decoder, const Trace& trace) {
   for (const CachePair& cache : FindCachePairs(graph)) {
     all.Add(OnResult(trace, cache.present));
     const Node& present = graph.body.node(cache.present);
-    if (!present.Is<Concat>() && !present.Is<Scatter>())
+    if (decoder.state.at(cache.past_name).kind == StateKind::kRecurrent) {
+      // A step's graph keeps a lone token of padding out of each row of it.
+      const Shape& shape = graph.body.type(cache.past).shape;
+      const bool single = decoder.tokens() == 1;
+      if (!single || shape.empty() || shape[0] != decoder.rows())
+        all.Add(Influence::kPadding, cache.past.node);
+      if (!single && !trace.shifted.contains(cache.past_name))
+        all.Add(Influence::kSplit, cache.present.node);
+    } else if (!present.Is<Concat>() && !present.Is<Scatter>()) {
       all.Add(Influence::kUnwritten, cache.present.node);
+    }
   }
   return all;
 }
@@ -95,8 +104,7 @@ absl::StatusOr<Graph> PinLengths(const Graph& graph, const Trace& trace) {
 
 // Other models can be called in only one way.
 bool TakesParts(const BoundDecoder& decoder) {
-  return decoder.opens ||
-         (decoder.cache != CacheKind::kAbsent && decoder.tokens() != 1);
+  return decoder.opens || (!decoder.state.empty() && decoder.tokens() != 1);
 }
 
 // A size from data may depend on anything, and so may all that has that size.

@@ -62,6 +62,15 @@ void ChargeFor(const Frame& frame, Description& x, const Dim& index) {
   }
 }
 
+// Whether the tokens start a constant number of columns before the call's, and
+// an element may be counted to a later token than the one that it comes from.
+bool LooksBack(const Frame& frame, const Description& x, const Factor& tokens) {
+  const Dim lag = frame.past - tokens.start;
+  return lag.is_constant() && lag.offset() > 0 && !frame.padded &&
+         tokens.end == Factor::End::kNothing &&
+         x.Tokens(1 - tokens.slot) == nullptr && !frame.At(x, {}).exact();
+}
+
 // One column of a tensor without other tokens, where that can be followed.
 std::optional<Element> OneColumn(const Frame& frame, const Description& x,
                                  const Factor& tokens, const Dim& column) {
@@ -317,7 +326,11 @@ Description OfSlice(const Frame& frame, Description x, const Slice& op) {
     return x;
   }
   if (const Factor* tokens = OnlyTokens(axis); tokens && op.step == 1) {
-    const Dim start = tokens->start + op.start;
+    Dim start = tokens->start + op.start;
+    // A tap of a short convolution.
+    if (op.length == frame.added && op.length != 1 && op.start.is_constant() &&
+        LooksBack(frame, x, *tokens))
+      start = frame.past;
     if (op.length != 1) {
       layout[op.axis] = {frame.TokenFactor(start, op.length)};
       layout[op.axis][0].slot = tokens->slot;
@@ -380,6 +393,39 @@ Description OfGather(const Frame& frame, Description data,
     }
     return element;
   });
+}
+
+// A window counts to its last token.
+std::optional<Description> OfWindows(const Frame& frame, Description data,
+                                     const View& places, int64_t axis) {
+  const Factor* tokens = OnlyTokens(data.layout[axis]);
+  if (tokens == nullptr || !LooksBack(frame, data, *tokens))
+    return std::nullopt;
+  Layout windows;
+  std::optional<int> along;
+  Dim last = places.offset;
+  for (int i = 0; i < places.rank(); ++i) {
+    const Dim& stride = places.strides[i];
+    windows.push_back(PlainAxis(places.shape[i]));
+    if (!along && stride == 1 && !places.shape[i].is_constant()) {
+      along = i;
+    } else if (stride.is_constant() && stride.offset() >= 0 &&
+               places.shape[i].is_constant()) {
+      last = last + stride * (places.shape[i] - 1);
+    } else {
+      return std::nullopt;
+    }
+  }
+  if (!along || !last.is_constant() || places.offset.offset() < 0)
+    return std::nullopt;
+  windows[*along] = {
+      frame.TokenFactor(tokens->start + last, places.shape[*along])};
+  windows[*along][0].slot = tokens->slot;
+  Layout layout = data.layout;
+  layout.insert(layout.erase(layout.begin() + axis), windows.begin(),
+                windows.end());
+  return frame.Describe(
+      layout, [&](const Case& where) { return frame.At(data, where); });
 }
 
 Description OfConcat(const Frame& frame, std::vector<Description> parts,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "graft/ir/ops.h"
+#include "graft/ir/view.h"
 #include "graft/passes/decoder/description.h"
 
 namespace graft::dependence {
@@ -17,6 +18,10 @@ Description OfBroadcast(const Frame& frame, Description x, const Shape& shape);
 Description OfSlice(const Frame& frame, Description x, const Slice& op);
 Description OfGather(const Frame& frame, Description data,
                      std::vector<Description> indices, int64_t axis);
+// For a gather of the windows of a short convolution, from tokens that start
+// before the call's. `places` are its indices.
+std::optional<Description> OfWindows(const Frame& frame, Description data,
+                                     const View& places, int64_t axis);
 
 // Whether a node puts a call's new entries into the cache that holds the same
 // values for the earlier tokens. Only then is the seam between them no split.

@@ -4,6 +4,7 @@
 
 #include "graft/ir/decoder_names.h"
 #include "graft/ir/decompose.h"
+#include "graft/passes/decoder/affine.h"
 #include "graft/passes/decoder/edits.h"
 #include "graft/passes/decoder/rules.h"
 
@@ -41,6 +42,7 @@ class Tracer {
   Tracer(const BoundDecoder& decoder, Trace start)
       : graph_(decoder.graph),
         encoded_(decoder.encoded),
+        forms_(decoder.state),
         caches_(FindCachePairs(graph_)),
         trace_(std::move(start)),
         frame_(trace_.frame) {
@@ -49,7 +51,7 @@ class Tracer {
     frame_.added = decoder.tokens();
     frame_.past = caches_.empty() ? 0 : Dim::Symbol(kPastSymbol);
     frame_.total = frame_.past + frame_.added;
-    if (decoder.cache == CacheKind::kFixed) frame_.room = decoder.capacity;
+    if (decoder.Has(StateKind::kFixed)) frame_.room = decoder.capacity;
     for (const std::string& name :
          SymbolsOfInputs(graph_, [&](const std::string& input) {
            return encoded_.contains(input);
@@ -88,6 +90,10 @@ class Tracer {
   }
 
  private:
+  bool Recurs(const CachePair& cache) const {
+    return forms_.at(cache.past_name).kind == StateKind::kRecurrent;
+  }
+
   void FindSeams() {
     const Region& body = graph_.body;
     const auto appends = [&](Value value, Value past) {
@@ -97,8 +103,18 @@ class Tracer {
     };
     for (const CachePair& cache : caches_) {
       const Node& present = body.node(cache.present);
-      if (appends(cache.present, cache.past) ||
-          (present.Is<Scatter>() && present.operands[0] == cache.past)) {
+      if (Recurs(cache)) {
+        const auto* last = present.As<Slice>();
+        if (last != nullptr && last->step == 1 && frame_.added != 1 &&
+            last->start.Simplify(frame_.ranges) == frame_.added &&
+            appends(present.operands[0], cache.past) &&
+            body.node(present.operands[0]).As<Concat>()->axis == last->axis &&
+            last->length != 1) {
+          seams_[&body.node(present.operands[0])] = Seam::kCache;
+          trace_.shifted[cache.past_name] = last->axis;
+        }
+      } else if (appends(cache.present, cache.past) ||
+                 (present.Is<Scatter>() && present.operands[0] == cache.past)) {
         seams_[&present] = Seam::kCache;
       } else if (present.Is<Scatter>() &&
                  appends(present.operands[0], cache.past)) {
@@ -113,7 +129,10 @@ class Tracer {
     if (const auto cache =
             std::ranges::find(caches_, name, &CachePair::past_name);
         cache != caches_.end())
-      return OfCache(shape, graph_.body.node(cache->present).As<Scatter>());
+      return Recurs(*cache)
+                 ? OfRecurrent(name, shape)
+                 : OfCache(shape,
+                           graph_.body.node(cache->present).As<Scatter>());
     if (encoded_.contains(name)) return OfEncoded(shape);
     const bool by_row = shape.size() == 2 && shape[0] == frame_.rows;
     const bool is_mask = name == kAttentionMask && shape.size() == 2;
@@ -151,6 +170,23 @@ class Tracer {
       has_rows |= rest.has_value();
     }
     return frame_.Describe(layout, [&](const Case&) { return Element(); });
+  }
+
+  // It has taken in the tokens before the call.
+  Description OfRecurrent(const std::string& name, const Shape& shape) const {
+    Layout layout;
+    for (const Dim& extent : shape) layout.push_back(PlainAxis(extent));
+    if (!shape.empty() && shape[0] == frame_.rows)
+      layout[0] = PlainAxis(frame_.rows, Factor::Kind::kRows);
+    Element element;
+    if (const auto found = trace_.shifted.find(name);
+        found != trace_.shifted.end()) {
+      const Dim& count = shape[found->second];
+      layout[found->second] = {frame_.TokenFactor(frame_.past - count, count)};
+    } else if (frame_.added != 1) {
+      element.influences.Add(Influence::kSplit, frame_.node);
+    }
+    return frame_.Describe(layout, [&](const Case&) { return element; });
   }
 
   Description OfCache(const Shape& shape, const Scatter* write) const {
@@ -266,6 +302,16 @@ class Tracer {
     return described(region.results);
   }
 
+  std::optional<Description> AsWindows(const Region& region, const Node& gather,
+                                       const Description& data) const {
+    if (trace_.shifted.empty() || gather.operands.size() != 2)
+      return std::nullopt;
+    const std::optional<View> places =
+        AffineValues(region, frame_.ranges).Shaped(gather.operands[1]);
+    if (!places) return std::nullopt;
+    return OfWindows(frame_, data, *places, gather.As<Gather>()->axis);
+  }
+
   std::optional<Description> OfPrimitive(const Region& region, const Node& node,
                                          std::vector<Description> x) const {
     const Frame& f = frame_;
@@ -298,6 +344,8 @@ class Tracer {
     if (const auto* op = node.As<Gather>()) {
       // Looking a number up among 0, 1, ... only checks it.
       if (!op->wrap && region.node(node.operands[0]).Is<Iota>()) return x[1];
+      if (std::optional<Description> windows = AsWindows(region, node, x[0]))
+        return windows;
       return OfGather(f, x[0], {x.begin() + 1, x.end()}, op->axis);
     }
     if (const auto* op = node.As<Scatter>())
@@ -315,6 +363,7 @@ class Tracer {
 
   const Graph& graph_;
   const std::set<std::string>& encoded_;
+  const StateForms& forms_;
   const std::vector<CachePair> caches_;
   std::map<const Node*, Seam> seams_;
   Trace trace_;

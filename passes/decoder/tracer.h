@@ -29,6 +29,9 @@ struct Trace {
   std::vector<std::vector<Description>> values;
   std::vector<LengthRead> reads;
   std::optional<PositionTable> table;  // The shortest.
+  // The recurrent inputs that hold a value for each of the last few tokens, as
+  // those of a short convolution do, and the axis of those.
+  std::map<std::string, int64_t> shifted;
 
   const Description& operator[](Value value) const {
     return values[value.node][value.index];

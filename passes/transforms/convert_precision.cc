@@ -13,6 +13,7 @@
 #include "graft/ir/support/progress.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/verifier.h"
+#include "graft/passes/decoder/state_kinds.h"
 #include "graft/passes/site.h"
 #include "graft/passes/stages.h"
 
@@ -281,8 +282,12 @@ absl::StatusOr<Graph> ConvertGraph(const Graph& graph, Narrowing& narrowing) {
   }
   Role role;
   const std::vector<Value> parameters = plain.body.parameters();
+  const StateForms forms = FindStateForms(plain);
   for (const CachePair& pair : FindCachePairs(plain)) {
-    if (!Converts(plain.body.type(pair.past).dtype, narrowing.half)) continue;
+    // Rounding errors would add up in a recurrent state.
+    if (!Converts(plain.body.type(pair.past).dtype, narrowing.half) ||
+        forms.at(pair.past_name).kind == StateKind::kRecurrent)
+      continue;
     role.cached_parameters.insert(std::ranges::find(parameters, pair.past) -
                                   parameters.begin());
     role.cached_results.insert(

@@ -4,7 +4,7 @@ import contextlib
 import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,16 @@ def token_ids(tokens: Iterable[int]) -> list[int]:
 def capacity_for(tokens: int) -> int:
     """Kernels are compiled for a capacity, so powers of two let runs share them."""
     return max(1 << (tokens - 1).bit_length(), LEAST_CAPACITY)
+
+
+class StateTensor(NamedTuple):
+    """A tensor that a decoder keeps between calls of its model."""
+
+    name: str
+    kind: str  # growing, windowed, fixed or recurrent
+    type: str
+    bytes: int
+    window: int  # If it is windowed, the rows that a token reads.
 
 
 class Decoder:
@@ -85,6 +95,12 @@ class Decoder:
         with self._alone() as handle:
             return handle.sequences()
 
+    @property
+    def state(self) -> list[StateTensor]:
+        """What it holds for the sequences; with an encoder, after `encode`."""
+        with self._alone() as handle:
+            return [StateTensor(*tensor) for tensor in handle.state()]
+
     def _for_each(self, prompts: Sequence[Iterable[int]]) -> list[list[int]]:
         lists = [token_ids(prompt) for prompt in prompts]
         if len(lists) not in (1, self._batch):
@@ -120,13 +136,16 @@ class Decoder:
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
         seed: int = 0,
         stop: Iterable[int] = (),
         on_token: Callable[[int, int], bool | None] | None = None,
     ) -> list[list[int]]:
         """Adds up to `max_new` tokens to each sequence, and returns them.
 
-        The temperature is 0, which is greedy, or 1 with `top_k` or `top_p`.
+        The temperature is 0, which is greedy, or 1 with `top_k`, `top_p` or `min_p`.
+        `min_p` and `repetition_penalty` default to the generation config's.
         `on_token(sequence, token)` sees each token as it comes, and ends that
         sequence by returning False. If it raises, or on Ctrl-C, the sequences keep
         the tokens that it has got, and `sequences` has them.
@@ -135,8 +154,12 @@ class Decoder:
             raise Error(f"max_new {max_new} or seed {seed} is out of range")
         if top_p is not None and not 0 < top_p <= 1:
             raise Error(f"top_p {top_p} is not above 0 and at most 1")
+        if min_p is not None and not 0 <= min_p <= 1:
+            raise Error(f"min_p {min_p} is not from 0 to 1")
+        if repetition_penalty is not None and not repetition_penalty > 0:
+            raise Error(f"repetition_penalty {repetition_penalty} is not above 0")
         if temperature is None:
-            temperature = 0 if top_k is None and top_p is None else 1
+            temperature = 0 if (top_k, top_p, min_p) == (None, None, None) else 1
         added: list[list[int]] = [[] for _ in range(self._batch)]
 
         def ends(sequence: int, token: int) -> bool:
@@ -150,6 +173,8 @@ class Decoder:
                 temperature,
                 top_k or 0,
                 top_p or 1,
+                0 if min_p is None else min_p or -1,
+                repetition_penalty or 0,
                 seed,
                 token_ids(stop),
                 ends,

@@ -207,6 +207,16 @@ struct Decoder {
     return ListNames(graft_decoder_encoder_input, handle.get());
   }
 
+  nb::list State() const {
+    nb::list table;
+    while (const graft_state_tensor* tensor =
+               graft_decoder_state(handle.get(), table.size())) {
+      table.append(nb::make_tuple(tensor->name, tensor->kind, tensor->type,
+                                  tensor->bytes, tensor->window));
+    }
+    return table;
+  }
+
   void Encode(const Operands& operands) const {
     const Tensors inputs(operands);
     Call(graft_decoder_encode, handle.get(), inputs.names(), inputs.data(),
@@ -228,13 +238,22 @@ struct Decoder {
 
   // `on_token` gets every token, and returns whether to end its sequence.
   void Generate(size_t max_new, double temperature, int64_t top_k, double top_p,
-                uint64_t seed, const Tokens& stop, nb::handle on_token) const {
+                double min_p, double repetition_penalty, uint64_t seed,
+                const Tokens& stop, nb::handle on_token) const {
     std::vector<size_t> before(batch);
     for (size_t i = 0; i < batch; ++i) before[i] = Sequence(i).size();
     Listener listener{on_token, std::vector<size_t>(batch)};
-    const graft_generate_options options = {
-        sizeof(options), temperature,       top_k,    top_p, seed, stop.data(),
-        stop.size(),     Listener::OnToken, &listener};
+    const graft_generate_options options = {sizeof(options),
+                                            temperature,
+                                            top_k,
+                                            top_p,
+                                            seed,
+                                            stop.data(),
+                                            stop.size(),
+                                            Listener::OnToken,
+                                            &listener,
+                                            min_p,
+                                            repetition_penalty};
     const graft_status status = TryCall(graft_decoder_generate, handle.get(),
                                         max_new, &options, nullptr, nullptr);
     if (PyErr_Occurred() == nullptr) return Check(status);
@@ -315,6 +334,7 @@ void BindModels(nb::module_& module) {
            nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("sequences", &Decoder::Sequences)
       .def("encoder_inputs", &Decoder::EncoderInputs)
+      .def("state", &Decoder::State)
       .def("encode", &Decoder::Encode)
       .def("encode_tokens", &Decoder::GiveEach<graft_decoder_encode_tokens>)
       .def("feed", &Decoder::GiveEach<graft_decoder_feed>)

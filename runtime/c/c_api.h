@@ -218,7 +218,22 @@ typedef struct {
   // Returning other than 0 ends that sequence.
   int (*on_token)(void* context, size_t sequence, int64_t token);
   void* context;
+  // For these two, 0 takes the generation config's.
+  // Drops the tokens that are less likely than this times the likeliest. Below
+  // 0, it keeps all.
+  double min_p;
+  // Makes the tokens that a sequence has less likely. 1 changes nothing.
+  double repetition_penalty;
 } graft_generate_options;
+
+// A tensor that a decoder keeps between calls of its model.
+typedef struct {
+  const char* name;
+  const char* kind;  // "growing", "windowed", "fixed" or "recurrent".
+  const char* type;  // As it is held, such as "bf16[1,8,2048,64]".
+  int64_t bytes;
+  int64_t window;  // If it is windowed, the rows that a token reads.
+} graft_state_tensor;
 
 graft_status graft_decoder_create(const graft_model* model,
                                   const graft_options* options,
@@ -233,6 +248,9 @@ void graft_decoder_free(graft_decoder* decoder);
 // Of the model's encoder. Null past the last, so at 0 for a model without one.
 const char* graft_decoder_encoder_input(const graft_decoder* decoder,
                                         size_t index);
+// Null past the last. It holds until the decoder is freed.
+const graft_state_tensor* graft_decoder_state(const graft_decoder* decoder,
+                                              size_t index);
 // Runs the encoder on a row for each sequence, and empties the sequences.
 // Unless they are then fed, they get the prompt of the generation config.
 // Inputs are as for graft_session_run; an attention_mask may be left out.

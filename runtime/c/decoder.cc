@@ -2,6 +2,7 @@
 #include "graft/runtime/decoder.h"
 
 #include <algorithm>
+#include <deque>
 
 #include "graft/ir/builder.h"
 #include "graft/passes/convert_precision.h"
@@ -12,10 +13,27 @@
 struct graft_decoder {  // NOLINT(readability-identifier-naming)
   graft::Decoder decoder;
   std::vector<std::string> encoder_inputs = decoder.encoder_inputs();
+  // Filled once the decoder has its state, which an encoder's sizes leave as it
+  // is. The entries point into `state_texts`.
+  std::vector<graft_state_tensor> state;
+  std::deque<std::string> state_texts;
 };
 
 namespace graft::c {
 namespace {
+
+void ListState(graft_decoder& handle) {
+  if (!handle.state.empty()) return;
+  const auto keep = [&](std::string_view text) {
+    return handle.state_texts.emplace_back(text).c_str();
+  };
+  std::vector<graft_state_tensor> all;
+  for (const StateTensor& tensor : handle.decoder.state()) {
+    all.push_back({keep(tensor.name), keep(Name(tensor.kind)),
+                   keep(tensor.type.ToString()), tensor.bytes, tensor.window});
+  }
+  handle.state = std::move(all);
+}
 
 absl::Status NewDecoder(const GenerativeModel& model,
                         const graft_options* given, graft_decoder** result) {
@@ -27,7 +45,9 @@ absl::Status NewDecoder(const GenerativeModel& model,
   if (options.prompt_chunk) wanted.prompt_chunk = *options.prompt_chunk;
   GRAFT_ASSIGN_OR_RETURN(Decoder decoder,
                          Decoder::Create(model, std::move(device), wanted));
-  *result = new graft_decoder{std::move(decoder)};
+  std::unique_ptr<graft_decoder> handle(new graft_decoder{std::move(decoder)});
+  ListState(*handle);
+  *result = handle.release();
   return absl::OkStatus();
 }
 
@@ -75,7 +95,9 @@ absl::Status GiveEach(graft_decoder* handle, const int64_t* tokens,
     GRAFT_ASSIGN_OR_RETURN(part, ReadTokens("tokens", tokens, *counts++));
     tokens += part.size();
   }
-  return (handle->decoder.*take)(each);
+  GRAFT_RETURN_IF_ERROR((handle->decoder.*take)(each));
+  ListState(*handle);
+  return absl::OkStatus();
 }
 
 absl::Status Encode(graft_decoder* handle, const char* const* names,
@@ -86,17 +108,24 @@ absl::Status Encode(graft_decoder* handle, const char* const* names,
   for (const std::string& name : handle->encoder_inputs) takes.Input(name, {});
   GRAFT_ASSIGN_OR_RETURN(const TensorMap inputs,
                          ReadInputs({takes.region()}, names, tensors, count));
-  return handle->decoder.Encode(inputs);
+  GRAFT_RETURN_IF_ERROR(handle->decoder.Encode(inputs));
+  ListState(*handle);
+  return absl::OkStatus();
 }
 
 absl::StatusOr<GenerateOptions> ReadGenerateOptions(
     const graft_generate_options* given) {
-  GRAFT_ASSIGN_OR_RETURN(const graft_generate_options o,
-                         ReadSized("options", given));
+  constexpr size_t kFirstBytes = offsetof(graft_generate_options, min_p);
+  GRAFT_ASSIGN_OR_RETURN(
+      const graft_generate_options o,
+      (ReadSized<graft_generate_options, kFirstBytes>("options", given)));
   GenerateOptions options{.sampling = {.temperature = o.temperature,
                                        .top_k = o.top_k,
                                        .top_p = o.top_p == 0 ? 1 : o.top_p,
                                        .seed = o.seed}};
+  if (o.min_p != 0) options.sampling.min_p = o.min_p < 0 ? 0 : o.min_p;
+  if (o.repetition_penalty != 0)
+    options.sampling.repetition_penalty = o.repetition_penalty;
   GRAFT_ASSIGN_OR_RETURN(options.stop,
                          ReadTokens("options.stop", o.stop, o.stop_count));
   if (o.on_token != nullptr) {
@@ -175,6 +204,13 @@ const char* graft_decoder_encoder_input(const graft_decoder* decoder,
                                         size_t index) {
   return decoder != nullptr && index < decoder->encoder_inputs.size()
              ? decoder->encoder_inputs[index].c_str()
+             : nullptr;
+}
+
+const graft_state_tensor* graft_decoder_state(const graft_decoder* decoder,
+                                              size_t index) {
+  return decoder != nullptr && index < decoder->state.size()
+             ? &decoder->state[index]
              : nullptr;
 }
 

@@ -54,7 +54,25 @@ absl::Status Sampling::Check() const {
   if (top_k < 0) return InvalidArgument("top-k {} must be at least 0", top_k);
   if (!(top_p >= 0 && top_p <= 1))
     return InvalidArgument("top-p {} must be from 0 to 1", top_p);
+  if (min_p && !(*min_p >= 0 && *min_p <= 1))
+    return InvalidArgument("min-p {} must be from 0 to 1", *min_p);
+  if (repetition_penalty &&
+      !(std::isfinite(*repetition_penalty) && *repetition_penalty > 0)) {
+    return InvalidArgument("repetition penalty {} must be finite and above 0",
+                           *repetition_penalty);
+  }
   return absl::OkStatus();
+}
+
+absl::StatusOr<StateTable> DescribeState(const GenerativeModel& model,
+                                         const DecoderOptions& options) {
+  GRAFT_RETURN_IF_ERROR(CheckOptions(options));
+  GRAFT_ASSIGN_OR_RETURN(const DecoderModel proved,
+                         DecoderModel::From(model, options));
+  GRAFT_ASSIGN_OR_RETURN(
+      StepGraph step,
+      MakeStepGraph(proved.bound, proved.StepFor(options, RowLayout::kEqual)));
+  return std::move(step.state);
 }
 
 // The history is the truth. The scheduler holds what has been computed of it.
@@ -65,8 +83,7 @@ class Decoder::State {
       : model_(std::move(model)),
         device_(std::move(device)),
         options_(std::move(options)),
-        history_{std::vector<Tokens>(options_.batch),
-                 std::vector<int64_t>(options_.batch)} {}
+        history_(options_.batch) {}
 
   // An encoder's sizes are not known before its first request.
   absl::Status Prepare() {
@@ -93,9 +110,8 @@ class Decoder::State {
           Scheduler::Create(model_.SizedFor(sizes), device_, options_));
       options_.observer = nullptr;
     }
-    History next{std::vector<Tokens>(options_.batch),
-                 std::vector<int64_t>(options_.batch),
-                 std::make_shared<Request>(std::move(request))};
+    History next(options_.batch);
+    next.request = std::make_shared<Request>(std::move(request));
     GRAFT_RETURN_IF_ERROR(scheduler_->Encode(next));
     history_ = std::move(next);
     return absl::OkStatus();
@@ -161,6 +177,7 @@ class Decoder::State {
     }
     sequences_[row].resize(length);
     history_.fed[row] = std::min(history_.fed[row], length);
+    history_.opened[row] = std::min(history_.opened[row], length);
     if (scheduler_ != nullptr) scheduler_->Cut(row, length);
     return absl::OkStatus();
   }
@@ -180,6 +197,7 @@ class Decoder::State {
       GRAFT_RETURN_IF_ERROR(
           CheckRoom(std::ssize(sequence), std::ssize(tokens[row]), 0));
       if (tokens[row].empty()) continue;
+      if (sequence.empty()) history_.opened[row] = std::ssize(tokens[row]);
       sequence.insert(sequence.end(), tokens[row].begin(), tokens[row].end());
       history_.fed[row] = std::ssize(sequence);
     }
@@ -369,6 +387,11 @@ const std::vector<Tokens>& Decoder::sequences() const {
 DecoderStats Decoder::stats() const {
   const Scheduler* scheduler = state_->scheduler();
   return scheduler != nullptr ? scheduler->stats() : DecoderStats();
+}
+
+const StateTable& Decoder::state() const {
+  const Scheduler* scheduler = state_->scheduler();
+  return scheduler != nullptr ? scheduler->state() : NoneOf<StateTensor>();
 }
 
 const std::vector<Remark>& Decoder::remarks() const {

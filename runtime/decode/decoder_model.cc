@@ -7,6 +7,7 @@
 #include "graft/ir/opaque_ops.h"
 #include "graft/ir/support/status.h"
 #include "graft/passes/decoder/linking.h"
+#include "graft/runtime/decode/generation_rules.h"
 
 namespace graft {
 namespace {
@@ -66,7 +67,7 @@ absl::StatusOr<DecoderModel> DecoderModel::From(const GenerativeModel& given,
       BindPart(linked.decoder, linked, options.capacity, options.batch));
   model.may_overflow = ComputesInF16(linked.decoder) ||
                        (linked.encoder && ComputesInF16(*linked.encoder));
-  if (!linked.first || model.bound.cache == CacheKind::kAbsent) {
+  if (!linked.first || model.bound.state.empty()) {
     GRAFT_ASSIGN_OR_RETURN(model.invariance, ProveInvariance(model.bound));
     return model;
   }
@@ -92,6 +93,22 @@ DecoderModel DecoderModel::SizedFor(const SymbolValues& sizes) const {
     if (sized.first) sized.first->graph.symbols[name] = range;
   }
   return sized;
+}
+
+StepOptions DecoderModel::StepFor(const DecoderOptions& options,
+                                  RowLayout rows) const {
+  StepOptions step{options.batch, rows, may_overflow,
+                   !BarsAfter(config, 0).empty()};
+  // A call that takes a whole prompt needs room for it, and arm 0 reads all.
+  if (!invariance.parts && !first &&
+      options.arm.policy != ArmPolicy::kDecomposed)
+    step.windows = {capacity() - options.prompt_chunk - 1,
+                    options.prompt_chunk};
+  if (encoder) {
+    for (const std::string& name : encoder->result_names)
+      step.encoded[name] = encoder->body.type(encoder->FindResult(name));
+  }
+  return step;
 }
 
 bool DecoderModel::Takes(const SymbolValues& sizes) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "graft/passes/decoder/invariance.h"
+#include "graft/runtime/decode/step_graph.h"
 #include "graft/runtime/decoder.h"
 
 namespace graft {
@@ -24,6 +25,13 @@ struct DecoderModel {
   DecoderModel SizedFor(const SymbolValues& sizes) const;
   bool Takes(const SymbolValues& sizes) const;
 
+  StepOptions StepFor(const DecoderOptions& options, RowLayout rows) const;
+
+  // Whether only a sequence's first Feed runs as one call, and all that follows
+  // token by token.
+  bool FeedsBySteps() const {
+    return invariance.parts && bound.Has(StateKind::kRecurrent);
+  }
   int64_t capacity() const { return bound.capacity; }
   // Whether a token's cache entries are the same whichever of these lengths the
   // sequence has when they are computed, and in whatever call.

@@ -174,11 +174,19 @@ absl::Status PickTokens(Scheduler& scheduler, History& history, Call& call,
 
 }  // namespace
 
+GenerateOptions GenerateOptions::Under(const GenerationConfig& config) const {
+  GenerateOptions all = *this;
+  all.stop.insert(all.stop.end(), config.stop.begin(), config.stop.end());
+  all.sampling.min_p = sampling.min_p.value_or(config.min_p);
+  all.sampling.repetition_penalty =
+      sampling.repetition_penalty.value_or(config.repetition_penalty);
+  return all;
+}
+
 absl::Status GenerateTokens(Scheduler& scheduler, History& history,
                             int64_t count, GenerateOptions options) {
   const GenerationConfig& config = scheduler.model().config;
-  options.stop.insert(options.stop.end(), config.stop.begin(),
-                      config.stop.end());
+  options = options.Under(config);
   std::vector<Tokens>& sequences = history.sequences;
   const int64_t picked = config.forced_last ? count - 1 : count;
   if (!MayEndEarly(options)) {

@@ -110,7 +110,11 @@ void Scheduler::ListPrecautions() {
   const Invariance& proved = model_.invariance;
   note(kStages, "each step waits for the host, and copies the cache",
        proved.straight);
-  note(kWholePrompt, "a prompt runs from its start, in one part", proved.parts);
+  note(kWholePrompt,
+       model_.FeedsBySteps()
+           ? "the first prompt runs in one part, and later ones token by token"
+           : "a prompt runs from its start, in one part",
+       proved.parts);
   if (!shared_) {
     note(kRowsApart, "each sequence runs on its own", proved.rows);
   } else {
@@ -137,8 +141,10 @@ void Scheduler::ListPrecautions() {
 // changes nothing, the whole sequence counts as a prompt.
 int64_t Scheduler::PromptOf(const History& history, size_t sequence) const {
   const int64_t length = std::ssize(history.sequences[sequence]);
-  const auto starts = std::views::iota(static_cast<int>(history.fed[sequence]),
-                                       static_cast<int>(length + 1));
+  const int64_t fed =
+      (model_.FeedsBySteps() ? history.opened : history.fed)[sequence];
+  const auto starts =
+      std::views::iota(static_cast<int>(fed), static_cast<int>(length + 1));
   const int64_t prompt = *std::ranges::partition_point(
       starts, [&](int64_t start) { return model_.Switches({start, length}); });
   return model_.IsSteady({prompt, length}) ? length : prompt;

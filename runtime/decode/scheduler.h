@@ -10,7 +10,11 @@ namespace graft {
 struct History {
   std::vector<Tokens> sequences;
   std::vector<int64_t> fed;  // The length of each at the end of its last Feed.
+  std::vector<int64_t> opened;             // Likewise of its first.
   std::shared_ptr<const Request> request;  // The encoder's, if there is one.
+
+  explicit History(size_t batch)
+      : sequences(batch), fed(batch), opened(batch) {}
 };
 
 // Sequences that run together.
@@ -52,6 +56,7 @@ class Scheduler {
 
   const DecoderModel& model() const { return model_; }
   int64_t vocabulary() const { return first().runner->vocabulary(); }
+  const StateTable& state() const { return first().runner->state(); }
   DecoderStats stats() const;
   const std::vector<Remark>& remarks() const {
     return first().runner->remarks();

@@ -1,112 +1,31 @@
 #include "graft/runtime/decode/step_graph.h"
 
 #include <algorithm>
-#include <limits>
 
-#include "graft/backends/calls/sample_rules.h"
 #include "graft/ir/decoder_names.h"
 #include "graft/ir/folding_builder.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
+#include "graft/runtime/decode/placing_builder.h"
+#include "graft/runtime/plan.h"
 
 namespace graft {
 namespace {
 
 using sampling::Settings;
 
-// Builds a graph along with the places of its inputs and outputs.
-class PlacingBuilder : public Builder {
- public:
-  explicit PlacingBuilder(StepGraph& step) : step_(step) {}
-
-  Value PlacedInput(const std::string& name, const Type& type,
-                    const Placement& placement) {
-    step_.layout.inputs.push_back(placement);
-    return Input(name, type);
-  }
-
-  void PlacedOutput(const std::string& name, Value value,
-                    const Placement& placement) {
-    step_.layout.outputs.push_back(placement);
-    outputs_.emplace_back(name, value);
-  }
-
-  // A member of each row's Settings.
-  Value Setting(const std::string& name, DType dtype, size_t byte_offset) {
-    const auto elements = [&](size_t bytes) {
-      return static_cast<int64_t>(bytes) / SizeOf(dtype);
-    };
-    return PlacedInput(name, {dtype, {batch()}},
-                       {StepGraph::kSettings,
-                        elements(byte_offset),
-                        {elements(sizeof(Settings))}});
-  }
-
-  // Copies the step's graph, and returns its results.
-  std::vector<Value> Resume() {
-    const Graph& graph = step_.graph;
-    std::vector<Value> inputs;
-    for (const Value parameter : graph.body.parameters()) {
-      inputs.push_back(
-          Input(graph.body.node(parameter).name, graph.body.type(parameter)));
-    }
-    std::vector<Value> results = Inline(graph.body, inputs);
-    for (size_t i = 0; i < results.size(); ++i)
-      outputs_.emplace_back(graph.result_names[i], results[i]);
-    return results;
-  }
-
-  void Pick(Value logits) {
-    const Dim column = Dim::Symbol(kPastSymbol) + Dim::Symbol(kNewSymbol);
-    const Value tokens = Add(
-        Sample{column, step_.may_overflow},
-        {Barred(ReshapeTo(logits, step_.buffers[StepGraph::kLogits].shape),
-                column),
-         Setting("temperature", DType::kF32, offsetof(Settings, temperature)),
-         Setting("top_p", DType::kF32, offsetof(Settings, top_p)),
-         Setting("top_k", DType::kI64, offsetof(Settings, top_k)),
-         Setting("seed", DType::kI64, offsetof(Settings, seed)),
-         Setting("draw", DType::kI64, offsetof(Settings, draw))},
-        "next_tokens");
-    PlacedOutput("next_tokens", tokens,
-                 {StepGraph::kNextTokens, column * batch()});
-  }
-
-  absl::Status FinishStep(SymbolRanges symbols) {
-    GRAFT_ASSIGN_OR_RETURN(step_.graph, Finish(outputs_, std::move(symbols)));
-    return absl::OkStatus();
-  }
-
- private:
-  Dim batch() const { return step_.buffers[StepGraph::kTokens].shape[1]; }
-
-  Value Barred(Value logits, const Dim& column) {
-    const Type& bars = step_.buffers[StepGraph::kBars];
-    if (bars.rank() == 0) return logits;
-    const Value allowed =
-        Apply(Fn::kLe, {PlacedInput("bars", bars, {StepGraph::kBars}),
-                        CastTo(Add(Size{column}), bars.dtype)});
-    return Apply(
-        Fn::kSelect,
-        {allowed, logits,
-         Scalar(type(logits).dtype, -std::numeric_limits<double>::infinity())});
-  }
-
-  StepGraph& step_;
-  std::vector<std::pair<std::string, Value>> outputs_;
-};
-
 class StepBuilder {
  public:
   StepBuilder(const BoundDecoder& model, const StepOptions& options)
       : model_(model.graph),
         options_(options),
+        forms_(model.state),
         caches_(FindCachePairs(model_)),
         capacity_(model.capacity),
         batch_(options.batch),
+        fixed_(model.Has(StateKind::kFixed)),
         padded_(options.rows == RowLayout::kPadded),
         ranges_(model_.symbols) {
-    step_.cache = model.cache;
     step_.may_overflow = options.may_overflow;
     ranges_.erase(kBatchSymbol);
   }
@@ -134,17 +53,54 @@ class StepBuilder {
       const std::string present = PresentName(name);
       if (!model.FindResult(present).valid())
         return InvalidArgument("the first call gives no {}", Quote(present));
-      GRAFT_RETURN_IF_ERROR(AddCache(present, result(present), placement));
+      GRAFT_RETURN_IF_ERROR(AddCache(name, result(present), placement));
     }
     ranges_[kLastSymbol] = {0, 1};
     GRAFT_RETURN_IF_ERROR(b_.FinishStep(ranges_));
     // What the model derives from its mask is now known.
     GRAFT_ASSIGN_OR_RETURN(step_.graph, Simplify(step_.graph));
+    GRAFT_RETURN_IF_ERROR(ListState());
     return std::move(step_);
   }
 
  private:
-  bool fixed() const { return step_.cache == CacheKind::kFixed; }
+  // The calls of such a model take each column of padding on its own.
+  bool StepsThroughPadding() const {
+    return padded_ && !forms_.empty() && ranges_.at(kNewSymbol).max == 1;
+  }
+
+  absl::Status ListState() {
+    GRAFT_ASSIGN_OR_RETURN(step_.windows,
+                           HoldWindows(step_.graph, forms_, options_.windows));
+    for (const CachePair& cache : caches_) {
+      const StateForm& form = forms_.at(cache.past_name);
+      StateTensor tensor{cache.past_name, form.kind};
+      if (form.kind == StateKind::kWindowed) tensor.window = form.kept + 1;
+      Placement& placement = step_.caches[cache.past_name];
+      if (const auto held = step_.windows.find(cache.past_name);
+          held != step_.windows.end()) {
+        tensor.kind = StateKind::kWindowed;
+        tensor.window = held->second.reach + 1;
+        Narrow(placement, held->second);
+      }
+      tensor.type = step_.buffers[placement.buffer];
+      GRAFT_ASSIGN_OR_RETURN(tensor.bytes,
+                             In("KV cache", BytesFor(tensor.type, ranges_)));
+      step_.state.push_back(std::move(tensor));
+    }
+    return absl::OkStatus();
+  }
+
+  void Narrow(Placement& cache, const HeldWindow& held) {
+    Shape& room = step_.buffers[cache.buffer].shape;
+    room[held.axis] = held.room;
+    cache.strides = DenseStrides(room);
+    for (auto* placements : {&step_.layout.inputs, &step_.layout.outputs}) {
+      for (Placement& each : *placements) {
+        if (each.buffer == cache.buffer) each = cache;
+      }
+    }
+  }
 
   void AddBuffers() {
     if (options_.later != nullptr) {
@@ -173,11 +129,34 @@ class StepBuilder {
           extent.Substitute({{kPastSymbol, capacity_ - 1}, {kNewSymbol, 1}});
     if (options_.later != nullptr && full != room.shape) {
       return InvalidArgument("the first call gives {} as {}, for a cache of {}",
-                             Quote(name), b_.type(present).ToString(),
-                             room.ToString());
+                             Quote(PresentName(name)),
+                             b_.type(present).ToString(), room.ToString());
     }
-    b_.PlacedOutput(name, b_.CastTo(present, room.dtype), placement);
+    present = b_.CastTo(present, room.dtype);
+    if (StepsThroughPadding() && forms_.at(name).kind == StateKind::kRecurrent)
+      present = UnlessPadding(present, pasts_.at(name));
+    b_.PlacedOutput(PresentName(name), present, placement);
     return absl::OkStatus();
+  }
+
+  // A row's state stays as it is until the row's first token.
+  Value UnlessPadding(Value present, Value past) {
+    Shape rows(b_.type(past).rank(), 1);
+    rows.at(0) = batch_;
+    const Value position = b_.Apply(Fn::kAdd, {Shift(), b_.Add(Size{past_})});
+    return b_.Apply(
+        Fn::kSelect,
+        {b_.ReshapeTo(b_.Apply(Fn::kGe, position, 0), rows), present, past});
+  }
+
+  // [batch, 1]: what turns a column into a row's own position.
+  Value Shift() {
+    if (!shift_.valid()) {
+      shift_ = b_.ReshapeTo(
+          b_.Setting("shift", DType::kI64, offsetof(Settings, draw)),
+          {batch_, 1});
+    }
+    return shift_;
   }
 
   // The value for one of the model's inputs.
@@ -189,16 +168,15 @@ class StepBuilder {
         return InvalidArgument("nothing gives its size {}",
                                QuoteIfNeeded(symbol));
     }
-    if (std::any_of(
-            caches_.begin(), caches_.end(),
-            [&](const CachePair& cache) { return cache.past_name == name; })) {
+    if (forms_.contains(name)) {
       Type& room = step_.buffers.emplace_back(type);
       for (Dim& extent : room.shape)
         extent = extent.Substitute({{kPastSymbol, capacity_}});
-      return b_.PlacedInput(
-          name, type,
-          step_.caches[name] = {static_cast<int>(step_.buffers.size() - 1), 0,
-                                DenseStrides(room.shape)});
+      return pasts_[name] =
+                 b_.PlacedInput(name, type,
+                                step_.caches[name] = {
+                                    static_cast<int>(step_.buffers.size() - 1),
+                                    0, DenseStrides(room.shape)});
     }
     const Dim first = caches_.empty() ? 0 : past_;
     const bool single =
@@ -241,32 +219,34 @@ class StepBuilder {
 
   // Padding has position 0.
   Value OwnPositions(Value columns) {
-    const Value shift =
-        b_.ReshapeTo(b_.Setting("shift", DType::kI64, offsetof(Settings, draw)),
-                     {batch_, 1});
-    return b_.Apply(Fn::kMax, b_.Apply(Fn::kAdd, {columns, shift}), 0);
+    return b_.Apply(Fn::kMax, b_.Apply(Fn::kAdd, {columns, Shift()}), 0);
   }
 
   absl::StatusOr<Value> Mask(const Type& type) {
-    if (!fixed() && !padded_)
-      return b_.Add(Broadcast{type.shape}, {b_.Scalar(type.dtype, 1)});
     const Dim& columns = type.shape[1];
-    const auto live = [&] {
-      return b_.Apply(Fn::kLt,
-                      {b_.Add(Iota{columns}), b_.Add(Size{past_ + new_})});
+    const bool grows = columns == past_ + new_ || columns == past_ + 1;
+    const bool has_room = fixed_ && !grows;
+    if (!has_room && !padded_)
+      return b_.Add(Broadcast{type.shape}, {b_.Scalar(type.dtype, 1)});
+    const auto compare = [&](Fn fn, const Dim& column) {
+      return b_.Apply(fn, {b_.Add(Iota{columns}), b_.Add(Size{column})});
     };
-    if (!padded_) return AsDeclared(live(), type);
-    if (fixed() ? columns != capacity_
-                : columns != past_ + new_ && columns != past_ + 1) {
+    if (!padded_) return AsDeclared(compare(Fn::kLt, past_ + new_), type);
+    if (!grows && !(has_room && columns == capacity_)) {
       return Unimplemented("{} does not fit a cache of {} tokens",
                            type.ToString(), capacity_);
     }
     step_.buffers[StepGraph::kMask] = {DType::kBool, {batch_, capacity_}};
-    const Value unpadded = b_.PlacedInput(
-        std::string(kAttentionMask), {DType::kBool, {batch_, columns}},
-        {StepGraph::kMask, 0, {capacity_, 1}});
-    return AsDeclared(
-        fixed() ? b_.Apply(Fn::kAnd, {unpadded, live()}) : unpadded, type);
+    Value shown = b_.PlacedInput(std::string(kAttentionMask),
+                                 {DType::kBool, {batch_, columns}},
+                                 {StepGraph::kMask, 0, {capacity_, 1}});
+    // The proof takes a lone token to be live. One that saw no key could leave
+    // NaN in the cache.
+    if (StepsThroughPadding())
+      shown = b_.Apply(Fn::kOr, {shown, compare(Fn::kEq, past_)});
+    if (has_room)
+      shown = b_.Apply(Fn::kAnd, {shown, compare(Fn::kLt, past_ + new_)});
+    return AsDeclared(shown, type);
   }
 
   absl::Status AddLastLogits(Value logits) {
@@ -306,18 +286,29 @@ class StepBuilder {
 
   const Graph& model_;
   const StepOptions& options_;
+  const StateForms& forms_;
   const std::vector<CachePair> caches_;
   const int64_t capacity_;
   const int64_t batch_;
+  const bool fixed_;  // Some cache is.
   const bool padded_;
   const Dim past_ = Dim::Symbol(kPastSymbol);
   const Dim new_ = Dim::Symbol(kNewSymbol);
   SymbolRanges ranges_;
   StepGraph step_;
   PlacingBuilder b_{step_};
+  std::map<std::string, Value> pasts_;
+  Value shift_;
 };
 
 }  // namespace
+
+LiveSymbols StepGraph::Live() const {
+  LiveSymbols live;
+  if (!state.empty()) live.insert(kPastSymbol);
+  for (const auto& [name, held] : windows) live.insert(held.rows);
+  return live;
+}
 
 absl::StatusOr<StepGraph> MakeStepGraph(const BoundDecoder& model,
                                         const StepOptions& options) {
@@ -329,21 +320,6 @@ void DropLogitsReshapes(StepGraph& step) {
   while (body.node(body.results[0]).Is<Reshape>())
     body.results[0] = body.node(body.results[0]).operands[0];
   body = RemoveDeadNodes(std::move(body));
-}
-
-absl::Status AddPick(StepGraph& step) {
-  PlacingBuilder b(step);
-  b.Pick(b.Resume()[0]);
-  return b.FinishStep(step.graph.symbols);
-}
-
-absl::StatusOr<StepGraph> MakePickGraph(const StepGraph& step) {
-  StepGraph pick{.buffers = step.buffers, .may_overflow = step.may_overflow};
-  PlacingBuilder b(pick);
-  b.Pick(b.PlacedInput("last_logits", step.buffers[StepGraph::kLogits],
-                       {StepGraph::kLogits}));
-  GRAFT_RETURN_IF_ERROR(b.FinishStep(step.graph.symbols));
-  return pick;
 }
 
 }  // namespace graft

@@ -9,6 +9,7 @@
 
 #include "graft/lowering/lowering.h"
 #include "graft/passes/decoder/binding.h"
+#include "graft/passes/decoder/windows.h"
 
 namespace graft {
 
@@ -22,6 +23,7 @@ struct StepOptions {
   RowLayout rows = RowLayout::kEqual;
   bool may_overflow = false;
   bool bars_tokens = false;
+  WindowOptions windows;
   // What an encoder gives, by name.
   std::map<std::string, Type> encoded;
   // For a decoder that opens a cache: the step that goes on from it.
@@ -37,6 +39,9 @@ struct StepGraph {
     kSettings,  // A sampling::Settings for each row, with draw = -padding.
     kMask,      // [batch, capacity], for padded rows.
     kBars,  // [batch, vocabulary]: the first column that each token may take.
+    // Only a penalised pick has these.
+    kSeen,  // [batch, vocabulary]: whether a token is in the sequence.
+    kPenalty,
     kFirstNamed,
   };
 
@@ -46,9 +51,13 @@ struct StepGraph {
   std::map<std::string, int> encoded;  // The buffers of an encoder's outputs.
   std::map<std::string, Placement> caches;  // By the name of the input.
   LoweringOptions layout;
-  CacheKind cache = CacheKind::kAbsent;
+  StateTable state;  // Empty for a decoder that opens the caches.
+  HeldWindows windows;
   bool may_overflow = false;  // Then no token is picked beside NaN or +inf.
 
+  // Those of its sizes that go up by 1 from each step to the next.
+  LiveSymbols Live() const;
+  int64_t batch() const { return buffers[kTokens].shape[1].offset(); }
   int64_t vocabulary() const { return buffers[kLogits].shape[1].offset(); }
 };
 
@@ -58,11 +67,5 @@ absl::StatusOr<StepGraph> MakeStepGraph(const BoundDecoder& model,
 // The logits' buffer is dense in any shape, and a reshape would be a copy to
 // it. For a graph whose slice of the last position has been hoisted.
 void DropLogitsReshapes(StepGraph& step);
-
-// Makes the step pick the next column from its logits.
-absl::Status AddPick(StepGraph& step);
-
-// Only that pick, over the same buffers.
-absl::StatusOr<StepGraph> MakePickGraph(const StepGraph& step);
 
 }  // namespace graft

@@ -1,6 +1,7 @@
 #include "graft/runtime/decode/step_plans.h"
 
 #include "graft/ir/support/status.h"
+#include "graft/runtime/decode/pick_graph.h"
 
 namespace graft {
 namespace {
@@ -66,7 +67,7 @@ absl::StatusOr<StepPlans> MakeStepPlans(StepGraph step, int64_t chunk,
     GRAFT_ASSIGN_OR_RETURN(plans.prompt, compiler.PlanFor(prompt, buffers));
   }
   GRAFT_RETURN_IF_ERROR(AddPick(step));
-  if (step.cache != CacheKind::kAbsent) step.layout.live = {kPastSymbol};
+  step.layout.live = step.Live();
   GRAFT_ASSIGN_OR_RETURN(plans.decode, compiler.PlanFor(decode, buffers));
   plans.remarks = compiler.remarks();
   return plans;
@@ -82,11 +83,9 @@ absl::StatusOr<std::unique_ptr<PlacedPlan>> MakeOpeningPlan(
 }
 
 absl::StatusOr<std::unique_ptr<Plan>> MakePickPlan(
-    const StepGraph& step, const std::vector<Buffer>& buffers, Device& device) {
-  GRAFT_ASSIGN_OR_RETURN(const StepGraph pick, MakePickGraph(step));
-  GRAFT_ASSIGN_OR_RETURN(
-      const Specialised picking,
-      PipelineFor(device.info(), {.fusions = {}}).Specialise(pick.graph, {}));
+    const StepGraph& pick, const std::vector<Buffer>& buffers, Device& device) {
+  GRAFT_ASSIGN_OR_RETURN(const Specialised picking,
+                         PipelineFor(device.info()).Specialise(pick.graph, {}));
   return Plan::Create(picking, pick.layout, buffers, device);
 }
 

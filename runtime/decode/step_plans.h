@@ -27,8 +27,8 @@ absl::StatusOr<std::unique_ptr<PlacedPlan>> MakeOpeningPlan(
     StepGraph step, int64_t columns, const DecoderOptions& options,
     const std::vector<Buffer>& buffers, Device& device);
 
-// Picks the next tokens from the logits that a prompt leaves.
+// For a graph that only picks.
 absl::StatusOr<std::unique_ptr<Plan>> MakePickPlan(
-    const StepGraph& step, const std::vector<Buffer>& buffers, Device& device);
+    const StepGraph& pick, const std::vector<Buffer>& buffers, Device& device);
 
 }  // namespace graft

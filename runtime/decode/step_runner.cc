@@ -12,10 +12,6 @@ namespace {
 
 constexpr int64_t kTokenBytes = sizeof(int64_t);
 
-int64_t ByteSize(const Type& type) {
-  return ElementCount(type.shape).offset() * SizeOf(type.dtype);
-}
-
 }  // namespace
 
 int64_t Longest(std::span<const Tokens> sequences) {
@@ -31,20 +27,10 @@ absl::StatusOr<std::unique_ptr<StepRunner>> StepRunner::Create(
   return runner;
 }
 
-StepOptions StepRunner::OptionsFor(RowLayout rows) const {
-  StepOptions step{options_.batch, rows, model_.may_overflow,
-                   !BarsAfter(model_.config, 0).empty()};
-  if (const std::optional<Graph>& graph = model_.encoder) {
-    for (const std::string& name : graph->result_names)
-      step.encoded[name] = graph->body.type(graph->FindResult(name));
-  }
-  return step;
-}
-
 absl::Status StepRunner::Prepare() {
   GRAFT_ASSIGN_OR_RETURN(
-      step_, MakeStepGraph(model_.bound, OptionsFor(RowLayout::kEqual)));
-  settings_.resize(options_.batch);
+      step_,
+      MakeStepGraph(model_.bound, model_.StepFor(options_, RowLayout::kEqual)));
   GRAFT_RETURN_IF_ERROR(AllocateBuffers(step_));
   if (model_.encoder) {
     std::map<std::string, Buffer> outputs;
@@ -57,7 +43,9 @@ absl::Status StepRunner::Prepare() {
   GRAFT_RETURN_IF_ERROR(PlanOpening(RowLayout::kEqual, options_.prompt_chunk));
   // Both sets of plans are made now, so that no later call compiles.
   if (options_.batch > 1) GRAFT_RETURN_IF_ERROR(PreparePadded());
-  GRAFT_ASSIGN_OR_RETURN(pick_, MakePickPlan(step_, buffers_, *device_));
+  GRAFT_ASSIGN_OR_RETURN(keeper_,
+                         StateKeeper::Create(step_, buffers_, *device_));
+  GRAFT_ASSIGN_OR_RETURN(picker_, Picker::Create(step_, buffers_, *device_));
   for (std::unique_ptr<Marker>& marker : markers_) {
     // The host waits within each such step, so none can run ahead.
     if (unpadded_.decode->in_stages()) break;
@@ -71,9 +59,13 @@ absl::Status StepRunner::PreparePadded() {
   no_padding_ = model_.invariance.padding;
   if (no_padding_) return absl::OkStatus();
   absl::StatusOr<StepGraph> step =
-      MakeStepGraph(model_.bound, OptionsFor(RowLayout::kPadded));
+      MakeStepGraph(model_.bound, model_.StepFor(options_, RowLayout::kPadded));
   if (!step.ok()) {
     no_padding_ = Message(step.status());
+    return absl::OkStatus();
+  }
+  if (step->windows != step_.windows) {
+    no_padding_ = "a window is not proved beside the mask of padding";
     return absl::OkStatus();
   }
   GRAFT_RETURN_IF_ERROR(AllocateBuffers(*step));
@@ -98,7 +90,7 @@ absl::Status StepRunner::PlanOpening(RowLayout rows, int64_t columns) {
   columns =
       std::min(columns, model_.first->graph.symbols.at(kPastSymbol).max + 1);
   if (columns <= plans.opening_columns) return absl::OkStatus();
-  StepOptions options = OptionsFor(rows);
+  StepOptions options = model_.StepFor(options_, rows);
   options.later = &step_;
   GRAFT_ASSIGN_OR_RETURN(StepGraph step, MakeStepGraph(*model_.first, options));
   GRAFT_RETURN_IF_ERROR(AllocateBuffers(step));
@@ -131,17 +123,14 @@ absl::Status StepRunner::Encode(const Request& request) {
 
 void* StepRunner::ColumnAt(int64_t column) const {
   return static_cast<int64_t*>(buffers_[StepGraph::kTokens].get()) +
-         column * std::ssize(settings_);
+         column * options_.batch;
 }
 
-// A model over a fixed capacity may read or write any of its cache, so there is
-// no way back but from the start. Nor is there into a prompt that cannot be
-// split.
+// There is no way back into a prompt that cannot be split.
 void StepRunner::Forget(int64_t first_column) {
   if (first_column >= cached_) return;
-  needs_zeros_ = step_.cache == CacheKind::kFixed;
   const bool splits = model_.invariance.parts && first_column < prompt_;
-  cached_ = needs_zeros_ || splits ? 0 : first_column;
+  cached_ = keeper_->Rewind(splits ? 0 : first_column);
   sound_ = std::min(sound_, cached_);
   has_logits_ = false;
 }
@@ -158,15 +147,16 @@ absl::Status StepRunner::Align(std::span<const Tokens> sequences) {
   if (padded && padded_.decode == nullptr)
     return Internal("sequences of different lengths have no plan");
   bool moved = false;
-  for (size_t row = 0; row < sequences.size(); ++row) {
-    const int64_t draw = std::ssize(sequences[row]) - width;
-    moved |= std::exchange(settings_[row].draw, draw) != draw;
+  std::vector<int64_t> paddings;
+  for (const Tokens& sequence : sequences) {
+    moved |= padding(std::ssize(paddings)) != width - std::ssize(sequence);
+    paddings.push_back(width - std::ssize(sequence));
   }
   if (!moved) return absl::OkStatus();
   Forget(0);
   plans_ = padded ? &padded_ : &unpadded_;
-  if (padded) GRAFT_RETURN_IF_ERROR(WriteMask());
-  return WriteSettings();
+  GRAFT_RETURN_IF_ERROR(picker_->SetPaddings(paddings));
+  return padded ? WriteMask() : absl::OkStatus();
 }
 
 // The cache stays only if the new prompt would fill it with the same.
@@ -190,38 +180,13 @@ absl::Status StepRunner::SetPrompt(int64_t prompt) {
             model_.first ? PlanOpening(rows, columns) : PlanForParts(columns));
 }
 
-absl::Status StepRunner::SetBars(std::vector<std::vector<Bar>> rows) {
-  for (size_t row = 0; row < rows.size(); ++row) {
-    for (Bar& bar : rows[row]) bar.until += padding(static_cast<int64_t>(row));
-  }
-  if (buffers_[StepGraph::kBars] == nullptr || rows == bars_)
-    return absl::OkStatus();
-  std::vector<int32_t> columns(rows.size() * vocabulary());
-  for (size_t row = 0; row < rows.size(); ++row) {
-    for (const Bar& bar : rows[row]) {
-      int32_t& first = columns[row * vocabulary() + bar.token];
-      first = std::max(first, static_cast<int32_t>(bar.until));
-    }
-  }
-  bars_.clear();
-  GRAFT_RETURN_IF_ERROR(device_->Write(buffers_[StepGraph::kBars].get(),
-                                       columns.data(),
-                                       std::span(columns).size_bytes()));
-  bars_ = std::move(rows);
-  return absl::OkStatus();
-}
-
 absl::Status StepRunner::WriteMask() const {
-  std::vector<uint8_t> mask(settings_.size() * capacity(), 1);
-  for (size_t row = 0; row < settings_.size(); ++row)
+  if (buffers_[StepGraph::kMask] == nullptr) return absl::OkStatus();
+  std::vector<uint8_t> mask(options_.batch * capacity(), 1);
+  for (int64_t row = 0; row < options_.batch; ++row)
     std::fill_n(mask.begin() + row * capacity(), padding(row), 0);
   return device_->Write(buffers_[StepGraph::kMask].get(), mask.data(),
                         std::ssize(mask));
-}
-
-absl::Status StepRunner::WriteSettings() const {
-  return device_->Write(buffers_[StepGraph::kSettings].get(), settings_.data(),
-                        std::span(settings_).size_bytes());
 }
 
 absl::Status StepRunner::WriteColumns(std::span<const Tokens> sequences,
@@ -239,13 +204,6 @@ absl::Status StepRunner::WriteColumns(std::span<const Tokens> sequences,
 
 absl::Status StepRunner::Launch(PlacedPlan& plan, int64_t past, int64_t added,
                                 bool last) {
-  if (std::exchange(needs_zeros_, false)) {
-    for (const auto& [name, placement] : step_.caches) {
-      const int i = placement.buffer;
-      GRAFT_RETURN_IF_ERROR(
-          device_->Zero(buffers_[i].get(), ByteSize(step_.buffers[i])));
-    }
-  }
   sizes_[kPastSymbol] = past;
   sizes_[kNewSymbol] = added;
   sizes_[kLastSymbol] = last ? 1 : 0;
@@ -257,8 +215,11 @@ absl::Status StepRunner::Launch(PlacedPlan& plan, int64_t past, int64_t added,
   cached_ = past + added;
   has_logits_ = last;
   const bool opens = &plan == plans_->opening.get();
-  positions_ += opens || step_.cache == CacheKind::kAbsent ? cached_ : added;
-  absl::Cleanup undo = [&] { Forget(opens ? 0 : past); };
+  positions_ += opens || step_.state.empty() ? cached_ : added;
+  int64_t intact = 0;
+  absl::Cleanup undo = [&] { Forget(intact); };
+  GRAFT_RETURN_IF_ERROR(keeper_->Prepare(opens ? 0 : past, added, sizes_));
+  if (!opens) intact = past;
   GRAFT_RETURN_IF_ERROR(plan.Launch(sizes_));
   std::move(undo).Cancel();
   return absl::OkStatus();
@@ -277,7 +238,7 @@ absl::Status StepRunner::Wait() {
 
 absl::Status StepRunner::QueuePrompt(std::span<const Tokens> sequences) {
   const int64_t width = Longest(sequences);
-  if (step_.cache == CacheKind::kAbsent) {
+  if (step_.state.empty()) {
     GRAFT_RETURN_IF_ERROR(WriteColumns(sequences, cached_, width));
     return Launch(*plans_->decode, width - 1, 1, true);
   }
@@ -287,8 +248,12 @@ absl::Status StepRunner::QueuePrompt(std::span<const Tokens> sequences) {
     GRAFT_RETURN_IF_ERROR(WriteColumns(sequences, 0, end));
     GRAFT_RETURN_IF_ERROR(Launch(*plans_->opening, end - 1, 1, end == width));
   }
+  const int64_t unsplit = model_.invariance.parts ? prompt_ : 0;
+  const int64_t mark =
+      keeper_->ExpectPrompt(std::max(cached_, unsplit), width).value_or(0);
   while (cached_ < width) {
-    const int64_t end = std::clamp(prompt_, cached_ + 1, cached_ + chunk_);
+    int64_t end = std::clamp(prompt_, cached_ + 1, cached_ + chunk_);
+    if (cached_ < mark) end = std::min(end, mark);
     // A decode step writes the column after its own, so none is written early.
     GRAFT_RETURN_IF_ERROR(WriteColumns(sequences, cached_, end));
     // The plan of a step takes its token to be the last so far.
@@ -318,14 +283,20 @@ absl::StatusOr<std::vector<double>> StepRunner::ProfileLastStep(
     std::span<const Tokens> sequences) {
   GRAFT_RETURN_IF_ERROR(CatchUp(sequences, Longest(sequences)));
   const int64_t past = cached_ - 1;
-  Forget(past);
-  return plans_->decode->plan().Profile(
-      {{kPastSymbol, past}, {kNewSymbol, 1}, {kLastSymbol, 1}});
+  Forget(0);
+  return plans_->decode->plan().Profile(SizesOfStep(past));
+}
+
+SymbolValues StepRunner::SizesOfStep(int64_t past) const {
+  SymbolValues sizes = {{kPastSymbol, past}, {kNewSymbol, 1}, {kLastSymbol, 1}};
+  for (const auto& [name, held] : step_.windows)
+    sizes[held.rows] = std::min(past, held.reach);
+  return sizes;
 }
 
 absl::StatusOr<Tensor> StepRunner::ReadLogits() const {
   Tensor logits(step_.buffers[StepGraph::kLogits].dtype,
-                {std::ssize(settings_), vocabulary()});
+                {options_.batch, vocabulary()});
   GRAFT_RETURN_IF_ERROR(device_->Read(logits.mutable_data(),
                                       buffers_[StepGraph::kLogits].get(),
                                       logits.byte_size()));
@@ -337,14 +308,7 @@ absl::Status StepRunner::Begin(std::span<const Tokens> sequences,
                                std::span<const size_t> seeds) {
   GRAFT_RETURN_IF_ERROR(Align(sequences));
   GRAFT_RETURN_IF_ERROR(SetPrompt(prompt));
-  auto seed = seeds.begin();
-  for (sampling::Settings& row : settings_) {
-    row = {static_cast<float>(std::min<double>(
-               sampling.temperature, std::numeric_limits<float>::max())),
-           static_cast<float>(sampling.top_p), sampling.top_k,
-           static_cast<int64_t>(sampling.seed + *seed++), row.draw};
-  }
-  GRAFT_RETURN_IF_ERROR(WriteSettings());
+  GRAFT_RETURN_IF_ERROR(picker_->Begin(sequences, sampling, seeds));
   const int64_t width = Longest(sequences);
   if (!has_logits_) Forget(width - 1);
   const bool steps = cached_ == width - 1 && (cached_ > 0 || !model_.first);
@@ -353,14 +317,16 @@ absl::Status StepRunner::Begin(std::span<const Tokens> sequences,
 }
 
 absl::Status StepRunner::Queue(int64_t column) {
-  if (cached_ < column) return Launch(*plans_->decode, column - 1, 1, true);
-  return pick_->Launch({{kPastSymbol, column - 1}, {kNewSymbol, 1}});
+  GRAFT_RETURN_IF_ERROR(cached_ < column
+                            ? Launch(*plans_->decode, column - 1, 1, true)
+                            : picker_->Pick(column));
+  return picker_->Revise(column);
 }
 
 int64_t StepRunner::lookahead() const {
   if (!runs_behind()) return 0;
   // The first step ahead reads a wanted token, so it never has to be undone.
-  return step_.cache == CacheKind::kFixed ? 1 : kLookahead;
+  return keeper_->TakesBack(kLookahead) ? kLookahead : 1;
 }
 
 absl::Status StepRunner::Mark(int64_t column) {
@@ -376,7 +342,7 @@ absl::Status StepRunner::Await(int64_t column, std::span<int64_t> tokens) {
 }
 
 absl::StatusOr<Tokens> StepRunner::ReadAll(int64_t first, int64_t end) const {
-  Tokens tokens((end - first) * std::ssize(settings_));
+  Tokens tokens((end - first) * options_.batch);
   GRAFT_RETURN_IF_ERROR(device_->Read(tokens.data(), ColumnAt(first),
                                       std::ssize(tokens) * kTokenBytes));
   return tokens;
@@ -396,7 +362,7 @@ absl::Status StepRunner::End(std::span<const Tokens> sequences) {
   // Later ones are dropped, as if they had not been queued, where that is free.
   if (cached_ > sound_) {
     sound_ = std::max(sound_, std::min(kept - 1, cached_));
-    if (step_.cache != CacheKind::kFixed) Forget(sound_);
+    if (keeper_->TakesBack(kLookahead)) Forget(sound_);
   }
   Forget(kept);
   absl::Status status = Wait();

@@ -3,11 +3,10 @@
 // rows of a table, which padding on the left makes end in the same column.
 #pragma once
 
-#include "graft/backends/calls/sample_rules.h"
 #include "graft/runtime/decode/decoder_model.h"
 #include "graft/runtime/decode/encoder.h"
-#include "graft/runtime/decode/generation_rules.h"
-#include "graft/runtime/decode/step_plans.h"
+#include "graft/runtime/decode/picker.h"
+#include "graft/runtime/decode/state_keeper.h"
 
 namespace graft {
 
@@ -43,7 +42,9 @@ class StepRunner {
   absl::Status Begin(std::span<const Tokens> sequences, int64_t prompt,
                      const Sampling& sampling, std::span<const size_t> seeds);
   // After Begin: the tokens that each row may not pick.
-  absl::Status SetBars(std::vector<std::vector<Bar>> rows);
+  absl::Status SetBars(std::vector<std::vector<Bar>> rows) {
+    return picker_->SetBars(std::move(rows));
+  }
   // Queues the work that picks a column's tokens.
   absl::Status Queue(int64_t column);
   // Lets Await wait for that work and no later. At most `lookahead()` columns
@@ -61,6 +62,8 @@ class StepRunner {
   // What each launch adds to the time of the step that ends these sequences.
   absl::StatusOr<std::vector<double>> ProfileLastStep(
       std::span<const Tokens> sequences);
+  // Those of a step after so many columns, but that windows are at their reach.
+  SymbolValues SizesOfStep(int64_t past) const;
   const Program& decode_program() const {
     return plans_->decode->plan().program();
   }
@@ -71,6 +74,7 @@ class StepRunner {
   int64_t lookahead() const;
 
   int64_t vocabulary() const { return step_.vocabulary(); }
+  const StateTable& state() const { return step_.state; }
   // Without the counts of the device, which others share.
   DecoderStats stats() const;
   const std::vector<Remark>& remarks() const { return unpadded_.remarks; }
@@ -93,12 +97,10 @@ class StepRunner {
   absl::Status AllocateBuffers(const StepGraph& step);
   absl::Status PlanForParts(int64_t chunk);
   absl::Status PlanOpening(RowLayout rows, int64_t columns);
-  StepOptions OptionsFor(RowLayout rows) const;
 
   absl::Status Align(std::span<const Tokens> sequences);
   absl::Status SetPrompt(int64_t prompt);
   absl::Status WriteMask() const;
-  absl::Status WriteSettings() const;
   absl::Status WriteColumns(std::span<const Tokens> sequences, int64_t first,
                             int64_t end) const;
   absl::Status QueuePrompt(std::span<const Tokens> sequences);
@@ -107,7 +109,7 @@ class StepRunner {
   void Forget(int64_t first_column);
   void* ColumnAt(int64_t column) const;
   int64_t capacity() const { return model_.capacity(); }
-  int64_t padding(int64_t row) const { return -settings_[row].draw; }
+  int64_t padding(int64_t row) const { return picker_->padding(row); }
 
   const DecoderModel& model_;
   const std::shared_ptr<Device> device_;
@@ -119,19 +121,16 @@ class StepRunner {
   StepPlans unpadded_;
   StepPlans padded_;
   Doubt no_padding_;
-  std::unique_ptr<Plan> pick_;  // From the logits that a prompt leaves.
+  std::unique_ptr<StateKeeper> keeper_;
+  std::unique_ptr<Picker> picker_;
   std::array<std::unique_ptr<Marker>, kLookahead> markers_;
 
   StepPlans* plans_ = &unpadded_;
-  // A row draws by its own positions, so `draw` takes its padding off a column.
-  std::vector<sampling::Settings> settings_;
-  std::vector<std::vector<Bar>> bars_;  // As on the device, in columns.
   SymbolValues sizes_;
   int64_t prompt_ = 0;       // As CatchUp has it.
   int64_t cached_ = 0;       // Columns that the model has seen, or is to see.
   int64_t sound_ = 0;        // Those of them that are known to have no fault.
   bool has_logits_ = false;  // Of the last of them.
-  bool needs_zeros_ = false;
   int64_t positions_ = 0;
 };
 

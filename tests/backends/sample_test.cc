@@ -19,16 +19,17 @@ struct Setting {
   int64_t top_k = 0;
   int64_t seed = 0;
   int64_t draw = 0;
+  float min_p = 0;
 };
 
 std::vector<double> ChancesFor(std::span<const double> logits,
                                const Setting& setting, double slack = 0) {
   return reference::Chances(logits, setting.temperature,
                             setting.top_p + (setting.top_p < 1 ? slack : 0),
-                            setting.top_k);
+                            setting.top_k, setting.min_p * (1 - slack));
 }
 
-// The reference picks it, if u and top_p may be off by the slack.
+// The reference picks it, if u, top_p and min_p may be off by the slack.
 bool IsRight(int64_t token, std::span<const double> logits,
              const Setting& setting) {
   const double u = reference::Uniform(setting.seed, setting.draw + kOffset);
@@ -73,6 +74,8 @@ class SampleTest : public DeviceTest {
     add("top_k", &Setting::top_k);
     add("seed", &Setting::seed);
     add("draw", &Setting::draw);
+    if (std::ranges::any_of(settings, &Setting::min_p))
+      add("min_p", &Setting::min_p);
     const Tensor tokens =
         Run(Must(b.Finish(
                 {{"tokens", b.Add(Sample{kOffset, strict_}, operands)}})),
@@ -99,9 +102,9 @@ class SampleTest : public DeviceTest {
       const Setting& s = settings[row];
       EXPECT_TRUE(
           IsRight(tokens[row], std::span(all).subspan(row * width, width), s))
-          << fmt::format("{} row {}: token {} for T {}, p {}, k {}",
+          << fmt::format("{} row {}: token {} for T {}, p {}, k {}, min-p {}",
                          logits.type().ToString(), row, tokens[row],
-                         s.temperature, s.top_p, s.top_k);
+                         s.temperature, s.top_p, s.top_k, s.min_p);
     }
   }
 
@@ -114,7 +117,8 @@ Setting RandomSetting(Random& random, int64_t vocabulary) {
           random.Pick<int64_t>(
               {0, 0, 0, 2, 5, 50, random.Int(1, vocabulary + 2), INT64_MAX}),
           static_cast<int64_t>(random.engine()()),
-          random.Int(-kOffset, int64_t{1} << 40)};
+          random.Int(-kOffset, int64_t{1} << 40),
+          random.Pick({0.0F, 0.0F, 0.0F, 1e-4F, 0.05F, 0.5F})};
 }
 
 // The known answers that the generator's authors publish.
@@ -152,7 +156,8 @@ TEST_P(SampleTest, LargeVocabularies) {
                                          {0.8, 1, 0, 1},
                                          {0.7, 0.9, 50, 2},
                                          {1, 0.95, 0, 3},
-                                         {1, 0.9, 5000, 4}};
+                                         {1, 0.9, 5000, 4},
+                                         {1, 1, 0, 5, 0, 0.1}};
   for (const auto& [dtype, vocabulary, spread] :
        {std::tuple(DType::kBF16, 128256, 1.0), {DType::kF32, 270001, 4.0}}) {
     Check(random.Values(dtype, {std::ssize(settings), vocabulary}, spread),
@@ -167,7 +172,8 @@ TEST_P(SampleTest, FrequenciesAreTheChances) {
   for (const Setting& setting : {Setting{1, 1, 0, 7},
                                  {0.6, 1, 5, 8},
                                  {1.5, 0.8, 0, 9},
-                                 {2, 0.7, 8, 10}}) {
+                                 {2, 0.7, 8, 10},
+                                 {1.5, 0.9, 0, 11, 0, 0.3}}) {
     const Ints tokens = Pick(logits, Draws(setting, kDraws));
     const std::vector<double> chances = ChancesFor(logits.ToDoubles(), setting);
     for (int64_t token = 0; token < 12; ++token) {
@@ -189,6 +195,12 @@ TEST_P(SampleTest, TiesAndSpecialValues) {
   EXPECT_EQ(Seen(tied, {100, 1, 3}), (Set{1, 3, 4, 5}));
   EXPECT_EQ(Seen(tied, {100, 0.45}), (Set{1, 3, 4, 5}));
   EXPECT_EQ(Seen(tied, {3e38, 1, 6}), (Set{0, 1, 3, 4, 5}));
+  EXPECT_EQ(Seen(tied, {.min_p = 1}), (Set{1, 3}));
+  EXPECT_EQ(Seen(tied, {100, 1, 0, 0, 0, 7}), (Set{1, 3}));
+  EXPECT_EQ(Seen(tied, {100, 1, 0, 0, 0, 0.985}), (Set{1, 3, 4, 5}));
+  // Had min-p come first, the two greatest would hold this share.
+  EXPECT_EQ(Seen(tied, {100, 0.45, 0, 0, 0, 0.985}), (Set{1, 3, 4, 5}));
+  EXPECT_EQ(Seen({kInfinity, 9}, {.min_p = 0.5}), Set{0});
   EXPECT_EQ(Seen({-1, -0.0, 0.0}, {0}), Set{1});
   EXPECT_EQ(Seen({kInfinity, 9, kInfinity}, {1, 0.9}), (Set{0, 2}));
   EXPECT_EQ(Seen({kNan, -kInfinity}, {0}), Set{-1});

@@ -91,8 +91,7 @@ constexpr const char* kAppend = R"(
 
 Program LowerInPlace(const std::string& text) {
   const Placement cache{0, 0, {800, 8, 1}};
-  return Must(Lower(ParseGraph(text),
-                    {{cache, {1}}, {cache, {2}}, LiveSymbol{"past"}}));
+  return Must(Lower(ParseGraph(text), {{cache, {1}}, {cache, {2}}, {"past"}}));
 }
 
 TEST(LoweringTest, AppendWritesOnlyTheNewPart) {

@@ -45,6 +45,7 @@ C_FUNCTIONS = {
     "graft_decoder_reset",
     "graft_decoder_roll_back",
     "graft_decoder_sequence",
+    "graft_decoder_state",
     "graft_last_error",
     "graft_linear_attention",
     "graft_linear_attention_launch",

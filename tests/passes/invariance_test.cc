@@ -23,8 +23,8 @@ void ExpectAllProved(const Invariance& proved) {
 }
 
 TEST(InvarianceTest, ProvesAnOrdinaryDecoderWithEveryKindOfCache) {
-  for (const CacheKind cache :
-       {CacheKind::kAbsent, CacheKind::kGrowing, CacheKind::kFixed}) {
+  for (const toy::Cache cache :
+       {toy::Cache::kAbsent, toy::Cache::kGrowing, toy::Cache::kFixed}) {
     const Graph model = toy::Recipe{cache}.Build();
     ExpectAllProved(Proved(model));
     for (const DType dtype : {DType::kF16, DType::kBF16})

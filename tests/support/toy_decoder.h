@@ -13,6 +13,8 @@ namespace graft::test::toy {
 inline constexpr int64_t kVocabulary = 11;
 inline constexpr int64_t kRoom = 24;  // Of a fixed cache.
 
+enum class Cache : uint8_t { kAbsent, kGrowing, kFixed };
+
 // Which claims fail with a part.
 struct Part {
   const char* name;
@@ -130,7 +132,7 @@ inline constexpr Part kSoftmaxes[] = {
 };
 
 struct Recipe {
-  CacheKind cache = CacheKind::kGrowing;
+  Cache cache = Cache::kGrowing;
   Part mask = kMasks[0];
   Part place = kPlaces[0];
   Part mixer = kMixers[0];
@@ -145,8 +147,8 @@ struct Recipe {
 
   std::string Layer(int number) const {
     const char* keys =
-        cache == CacheKind::kAbsent ? "concat(%x$) {axis=1}"
-        : cache == CacheKind::kGrowing
+        cache == Cache::kAbsent ? "concat(%x$) {axis=1}"
+        : cache == Cache::kGrowing
             ? "concat(%past_key_values.$, %x$) {axis=1}"
             : "scatter(%past_key_values.$, %slots, %x$) {axis=1}";
     return absl::StrReplaceAll(fmt::format(R"(
@@ -160,8 +162,8 @@ struct Recipe {
   }
 
   std::string Text() const {
-    const bool cached = cache != CacheKind::kAbsent;
-    const bool fixed = cache == CacheKind::kFixed;
+    const bool cached = cache != Cache::kAbsent;
+    const bool fixed = cache == Cache::kFixed;
     std::vector<double> table(4 * kVocabulary);
     Random random(7);
     for (double& x : table) x = static_cast<double>(random.Int(-99, 99)) / 50;

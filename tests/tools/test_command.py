@@ -216,7 +216,9 @@ def generate(graft, *flags):
 def test_sampling_follows_its_seed(graft):
     flags = ["--tokens", "5,17,42", "--top-k", 40, "--top-p", 0.9, "--seed"]
     report = generate(graft, *flags, 7)
-    assert report["sampling"] == dict(temperature=1, top_k=40, top_p=0.9, seed=7)
+    assert report["sampling"] == dict(
+        temperature=1, top_k=40, top_p=0.9, min_p=0, repetition_penalty=1, seed=7
+    )
     assert (report["allocations"], report["kernel_loads"]) == (0, 0)
     assert generate(graft, *flags, 7)["tokens"] == report["tokens"] != GREEDY
     assert generate(graft, *flags, 8)["tokens"] != report["tokens"]

@@ -39,6 +39,7 @@ class RowSampler {
     decay_ = settings.decay();
     KeepTokens(TopKThreshold(settings.top_k));
     if (settings.top_p < 1) KeepTokens(TopPThreshold(settings.top_p));
+    if (settings.min_p > 0) DropLighter(std::min(settings.min_p, 1.0F));
     double left = settings.Uniform(offset) * total_;
     for (const Kept& kept : kept_) {
       left -= kept.weight;
@@ -66,6 +67,12 @@ class RowSampler {
       kept_.push_back({i, weight});
       total_ += weight;
     }
+  }
+
+  void DropLighter(float least) {
+    std::erase_if(kept_, [&](const Kept& kept) { return kept.weight < least; });
+    total_ = 0;
+    for (const Kept& kept : kept_) total_ += kept.weight;
   }
 
   // Whenever it holds 2k candidates, it drops the lesser half.
@@ -135,7 +142,10 @@ void SampleRows(const Sample& op, std::span<const TensorRef> inputs,
                       Entry<float>(inputs[Sample::kTopP], row),
                       Entry<int64_t>(inputs[Sample::kTopK], row),
                       Entry<int64_t>(inputs[Sample::kSeed], row),
-                      Entry<int64_t>(inputs[Sample::kDraw], row)},
+                      Entry<int64_t>(inputs[Sample::kDraw], row),
+                      inputs.size() > Sample::kMinP
+                          ? Entry<float>(inputs[Sample::kMinP], row)
+                          : 0},
                      offset, op.strict);
   });
 }

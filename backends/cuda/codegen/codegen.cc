@@ -377,9 +377,11 @@ std::string AppendFunctions(const Instruction& instruction,
   return text;
 }
 
-KernelSource AdvanceSource(int64_t position, int64_t step) {
-  return InstructionKernel(
-      fmt::format("  p.sizes[{}] += {};\n", position, step), 1);
+KernelSource AdvanceSource(const std::vector<int64_t>& positions) {
+  std::string body;
+  for (const int64_t position : positions)
+    body += fmt::format("  p.sizes[{}] += 1;\n", position);
+  return InstructionKernel(body, 1);
 }
 
 }  // namespace graft::cuda

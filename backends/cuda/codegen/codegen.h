@@ -21,8 +21,8 @@ GeneratedKernel Generate(const Instruction& instruction,
 std::string AppendFunctions(const Instruction& instruction,
                             const SymbolRanges& symbols);
 
-// Adds `step` to the symbol at `position`.
-KernelSource AdvanceSource(int64_t position, int64_t step);
+// Adds 1 to the symbols at these positions.
+KernelSource AdvanceSource(const std::vector<int64_t>& positions);
 
 }  // namespace graft::cuda
 

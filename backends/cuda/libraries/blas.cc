@@ -237,13 +237,13 @@ std::optional<BlasProduct> BlasProduct::For(const Instruction& instruction,
     // The library takes its sizes from the host, so it cannot follow a live
     // one.
     if (!layout || (i >= 2 && layout->transposed) ||
-        (program.live && view.Uses(program.live->name)) ||
+        UsesAny(view, program.live) ||
         !ProveLessEqual(0, view.strides[0], program.symbols)) {
       return std::nullopt;
     }
     product.layouts_[i] = *layout;
   }
-  if (product.bias_ && program.live && product.bias_->Uses(program.live->name))
+  if (product.bias_ && UsesAny(*product.bias_, program.live))
     return std::nullopt;
   return LoadBlas().ok() ? std::optional(product) : std::nullopt;
 }

@@ -39,6 +39,7 @@ struct SampleLaunch {
   PerRow<const Int64> top_k;
   PerRow<const Int64> seed;
   PerRow<const Int64> draw;
+  PerRow<const float> min_p;  // Its data may be null.
   Int64 offset;
   PerRow<Int64> tokens;
   // If not null, `offset` and `tokens` move on by this times their slopes.

@@ -14,25 +14,33 @@ using attention::Int64;
 constexpr int64_t kCounterBytesPerRow = alignof(TileSummary);
 static_assert(kCounterBytesPerRow >= sizeof(CounterWord));
 
-// What the op's offset and that of its output gain with the live symbol.
+// What the op's offset and that of its output gain with a live symbol.
 struct Slopes {
   int64_t offset = 0;
   int64_t tokens = 0;
+  std::string live;  // Empty if they follow none.
 };
 
-// Empty if anything else follows the live symbol, or those two not linearly.
+// Empty if anything else follows a live symbol, or those two follow several or
+// not linearly.
 std::optional<Slopes> FindSlopes(const Instruction& instruction,
-                                 const std::string& live) {
-  const auto slope = [&](const Dim& dim) {
-    return dim.Substitute({{live, Dim::Symbol(live) + 1}}) - dim;
-  };
-  const Dim offset = slope(std::get<Sample>(instruction.op).offset);
-  const Dim tokens = slope(instruction.output.offset);
-  if (!offset.is_constant() || !tokens.is_constant() ||
-      std::ranges::any_of(instruction.inputs,
-                          [&](const View& view) { return view.Uses(live); }))
-    return std::nullopt;
-  return Slopes{offset.offset(), tokens.offset()};
+                                 const LiveSymbols& symbols) {
+  Slopes slopes;
+  for (const std::string& live : symbols) {
+    const auto slope = [&](const Dim& dim) {
+      return dim.Substitute({{live, Dim::Symbol(live) + 1}}) - dim;
+    };
+    const Dim offset = slope(std::get<Sample>(instruction.op).offset);
+    const Dim tokens = slope(instruction.output.offset);
+    if (!offset.is_constant() || !tokens.is_constant() ||
+        std::ranges::any_of(instruction.inputs,
+                            [&](const View& view) { return view.Uses(live); }))
+      return std::nullopt;
+    if (offset == 0 && tokens == 0) continue;
+    if (!slopes.live.empty()) return std::nullopt;
+    slopes = {offset.offset(), tokens.offset(), live};
+  }
+  return slopes;
 }
 
 template <class T>
@@ -52,9 +60,9 @@ absl::Status Launch(const Instruction& instruction, const Program& program,
                     const Slopes& slopes, const LaunchContext& context,
                     SymbolValues sizes) {
   const Int64* live = nullptr;
-  if (slopes.offset != 0 || slopes.tokens != 0) {
-    live = context.sizes + SymbolPosition(program, program.live->name);
-    sizes[program.live->name] = 0;
+  if (!slopes.live.empty()) {
+    live = context.sizes + SymbolPosition(program, slopes.live);
+    sizes[slopes.live] = 0;
   }
   const auto input = [&](Sample::Operand which) {
     return instruction.inputs[which].Resolve(context.buffers, sizes);
@@ -72,6 +80,9 @@ absl::Status Launch(const Instruction& instruction, const Program& program,
       .top_k = Column<const Int64>(input(Sample::kTopK)),
       .seed = Column<const Int64>(input(Sample::kSeed)),
       .draw = Column<const Int64>(input(Sample::kDraw)),
+      .min_p = instruction.inputs.size() > Sample::kMinP
+                   ? Column<const float>(input(Sample::kMinP))
+                   : PerRow<const float>{},
       .offset =
           std::get<Sample>(instruction.op).offset.Evaluate(sizes).value_or(0),
       .tokens =
@@ -91,8 +102,7 @@ absl::Status Launch(const Instruction& instruction, const Program& program,
 Launcher SampleLauncher(const Instruction& instruction,
                         const Program& program) {
   const View& logits = instruction.inputs[Sample::kLogits];
-  const std::optional<Slopes> slopes =
-      program.live ? FindSlopes(instruction, program.live->name) : Slopes{};
+  const std::optional<Slopes> slopes = FindSlopes(instruction, program.live);
   const Dim tiles =
       FloorDiv(logits.shape[1] + (kLogitsPerTile - 1), kLogitsPerTile);
   ConfigText config;

@@ -63,7 +63,7 @@ class RowSampler {
 
   // One thread calls `write(token)`.
   template <class Write>
-  void Pick(Int64 offset, Write write) {
+  void Pick(Int64 offset, const float* min_p, Write write) {
     const int first = FindGreatest();
     const bool none =
         greatest_ < kLowestFloat || (kStrict && greatest_ == Infinity());
@@ -74,6 +74,10 @@ class RowSampler {
     Cut cut{kLowestFloat, static_cast<unsigned>(vocabulary_), false};
     if (settings_.top_k > 0 && settings_.top_k < vocabulary_) cut = TopK();
     if (settings_.top_p < 1) cut.least = TopP(cut);
+    if (min_p != nullptr && *min_p > 0) {
+      cut.least = fmaxf(cut.least,
+                        fminf(greatest_ + log2f(*min_p) / decay_, greatest_));
+    }
     if (cut.least > kLowestFloat) Reweigh(cut.least);
     Draw(cut.least, settings_.Uniform(offset), write);
   }
@@ -318,10 +322,13 @@ void SampleRows(const SampleLaunch& launch) {
     __syncthreads();
     if (!last) return;
   }
-  sampler.Pick(launch.offset + live * launch.offset_slope, [&](Int64 token) {
-    (&launch.tokens[row])[live * launch.tokens_slope] =
-        faulted ? sampling::kAfterFault : token;
-  });
+  const float* min_p =
+      launch.min_p.data != nullptr ? &launch.min_p[row] : nullptr;
+  sampler.Pick(launch.offset + live * launch.offset_slope, min_p,
+               [&](Int64 token) {
+                 (&launch.tokens[row])[live * launch.tokens_slope] =
+                     faulted ? sampling::kAfterFault : token;
+               });
 }
 
 }  // namespace graft::cuda

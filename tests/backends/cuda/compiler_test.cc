@@ -11,13 +11,17 @@
 #include "graft/backends/cuda/planner.h"
 #include "graft/ir/support/parallel.h"
 #include "graft/lowering/lowering.h"
+#include "graft/passes/convert_precision.h"
 #include "graft/passes/fuse_attention.h"
 #include "graft/runtime/calls/direct_call.h"
+#include "graft/runtime/decode/decoder_model.h"
+#include "graft/runtime/decode/pick_graph.h"
 #include "graft/runtime/plan.h"
 #include "graft/tests/support/attention_case.h"
 #include "graft/tests/support/every_op.h"
 #include "graft/tests/support/fusion_case.h"
 #include "graft/tests/support/gpu_program.h"
+#include "graft/tests/support/layered_decoder.h"
 
 namespace graft::test {
 namespace {
@@ -118,7 +122,7 @@ class CompileTest : public testing::TestWithParam<int> {
 };
 
 TEST_P(CompileTest, GeneratedKernels) {
-  std::vector<cuda::KernelSource> sources = {cuda::AdvanceSource(0, 1),
+  std::vector<cuda::KernelSource> sources = {cuda::AdvanceSource({0}),
                                              cuda::PaddingSource()};
   const DType dtype = turn().generated;
   for (const Graph& graph : {EveryFunction(dtype), EveryFunction(DType::kBool),
@@ -376,6 +380,58 @@ INSTANTIATE_TEST_SUITE_P(, CompileTest,
                          [](const auto& instance) {
                            return fmt::format("sm_{}", instance.param);
                          });
+
+StepGraph StepOf(const layered::Model& model, RowLayout rows) {
+  const DecoderOptions options{.capacity = 256, .prompt_chunk = 8, .batch = 2};
+  const DecoderModel proved = Must(DecoderModel::From(
+      {Must(ConvertPrecision(model.Build(), DType::kBF16))}, options));
+  StepGraph step =
+      Must(MakeStepGraph(proved.bound, proved.StepFor(options, rows)));
+  step.layout.live = step.Live();
+  return step;
+}
+
+// Its instructions, each of which a recording must be able to follow.
+std::vector<cuda::Launcher> LaunchersOf(StepGraph step) {
+  const DeviceInfo gpu = TypicalGpu(90);
+  const Phase phase{kDecodePhase,
+                    {{kNewSymbol, {1, 1}}, {kLastSymbol, {1, 1}}}};
+  const Pipeline pipeline =
+      PipelineFor(gpu, {.arm = ArmPolicy::kFused, .phases = {phase}});
+  Must(pipeline.Optimise(step.graph));
+  const Program program = Must(
+      Lower(Must(pipeline.Specialise(step.graph, phase)).graph, step.layout));
+  std::vector<cuda::Launcher> launchers;
+  for (const Instruction& instruction : program.instructions) {
+    launchers.push_back(Must(cuda::MakeLauncher(instruction, program, gpu)));
+    EXPECT_TRUE(launchers.back().replayable) << instruction.label;
+  }
+  return launchers;
+}
+
+TEST(GpuStepTest, AWindowAddsNoLaunchAndIsReplayed) {
+  using layered::kFull, layered::kTrimmed, layered::kWindow;
+  for (const bool one_token : {false, true}) {
+    const layered::Model windowed{{kWindow, kFull, kTrimmed}, one_token};
+    const StepGraph step = StepOf(windowed, RowLayout::kEqual);
+    EXPECT_EQ(step.layout.live.size(), 3);
+    EXPECT_LE(LaunchersOf(step).size(),
+              LaunchersOf(
+                  StepOf({{kFull, kFull, kFull}, one_token}, RowLayout::kEqual))
+                  .size());
+    EXPECT_EQ(StepOf(windowed, RowLayout::kPadded).windows, step.windows);
+    LaunchersOf(StepOf(windowed, RowLayout::kPadded));
+  }
+}
+
+TEST(GpuStepTest, ThePenalisedPickCompilesAndIsReplayed) {
+  const StepGraph step = StepOf({{layered::kRunningSum}}, RowLayout::kEqual);
+  for (const cuda::Launcher& launcher :
+       LaunchersOf(Must(MakePenalisedPickGraph(step)))) {
+    for (const cuda::KernelSource& source : launcher.sources)
+      EXPECT_OK(cuda::Compile(source.text, {90}));
+  }
+}
 
 TEST(CodegenTest, NamesFromAModelStayOutOfTheSource) {
   const Graph graph = ParseGraph(R"(symbol "evil symbol" in [1, 5]

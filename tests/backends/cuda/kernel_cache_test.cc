@@ -21,7 +21,7 @@ pid_t StartCompiler(const std::filesystem::path& folder,
   if (child != 0) return child;
   prepare();
   const absl::StatusOr<std::string> image =
-      cuda::CompileCached(cuda::AdvanceSource(0, 1).text, {90}, folder);
+      cuda::CompileCached(cuda::AdvanceSource({0}).text, {90}, folder);
   _exit(image.ok() && *image == expected ? 0 : 1);
 }
 
@@ -32,7 +32,7 @@ int EndOf(pid_t child) {
 }
 
 std::string FreshImage() {
-  return Must(cuda::Compile(cuda::AdvanceSource(0, 1).text, {90})).image;
+  return Must(cuda::Compile(cuda::AdvanceSource({0}).text, {90})).image;
 }
 
 // A write past the limit kills the process, unless it ignores the signal.
@@ -45,7 +45,7 @@ void LimitFiles() {
 
 TEST(KernelCacheTest, EntriesAreKeyedReusedAndRepaired) {
   const TemporaryFolder folder;
-  const std::string source = cuda::AdvanceSource(0, 1).text;
+  const std::string source = cuda::AdvanceSource({0}).text;
   const std::string image =
       Must(cuda::CompileCached(source, {90}, folder.path()));
   const std::filesystem::path entry = folder.Files().at(0);
@@ -64,14 +64,14 @@ TEST(KernelCacheTest, EntriesAreKeyedReusedAndRepaired) {
   EXPECT_EQ(std::filesystem::file_size(entry), size);
 
   ASSERT_OK(cuda::CompileCached(source, {80}, folder.path()));
-  ASSERT_OK(
-      cuda::CompileCached(cuda::AdvanceSource(0, 2).text, {90}, folder.path()));
+  ASSERT_OK(cuda::CompileCached(cuda::AdvanceSource({0, 1}).text, {90},
+                                folder.path()));
   EXPECT_EQ(folder.Files().size(), 3);
 }
 
 TEST(KernelCacheTest, AFolderThatCannotBeMadeOnlyCostsTime) {
   const TemporaryFolder folder;
-  EXPECT_OK(cuda::CompileCached(cuda::AdvanceSource(0, 1).text, {90},
+  EXPECT_OK(cuda::CompileCached(cuda::AdvanceSource({0}).text, {90},
                                 folder.Write("file", "") / "cache"));
 }
 

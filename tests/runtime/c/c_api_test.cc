@@ -323,6 +323,31 @@ TEST_P(CDecoderTest, SamplesAsTheDecoderDoes) {
             Must(twin_->Generate(6, {.sampling = {1.5, 40, 0.9, 7}})));
 }
 
+TEST_P(CDecoderTest, TakesAPenaltyAndMinPUnlessItsOptionsEndBeforeThem) {
+  Open();
+  graft_generate_options options = {.size = sizeof(options),
+                                    .temperature = 2,
+                                    .min_p = 0.3,
+                                    .repetition_penalty = 4};
+  EXPECT_EQ(
+      Generated(&options),
+      Must(twin_->Generate(
+          6, {{.temperature = 2, .min_p = 0.3, .repetition_penalty = 4}})));
+  options.size = offsetof(graft_generate_options, min_p);
+  EXPECT_EQ(Generated(&options),
+            Must(twin_->Generate(6, {{.temperature = 2}})));
+}
+
+TEST_P(CDecoderTest, ListsItsState) {
+  Open();
+  const graft_state_tensor* last = graft_decoder_state(decoder_.get(), 3);
+  ASSERT_NE(last, nullptr);
+  EXPECT_STREQ(last->name, "past_key_values.1.value");
+  EXPECT_STREQ(last->kind, "growing");
+  EXPECT_EQ(last->bytes, twin_->state()[3].bytes);
+  EXPECT_EQ(graft_decoder_state(decoder_.get(), 4), nullptr);
+}
+
 TEST_P(CDecoderTest, StreamsStopsAndSurvivesErrors) {
   Open();
   const std::vector<Tokens> greedy = Must(twin_->Generate(6));

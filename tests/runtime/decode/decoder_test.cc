@@ -409,6 +409,8 @@ TEST_P(DecoderTest, RefusesBadCalls) {
   EXPECT_ERROR(decoder.Generate(1, {{.temperature = -1}}), "temperature -1");
   EXPECT_ERROR(decoder.Generate(1, {{.top_k = -2}}), "top-k -2");
   EXPECT_ERROR(decoder.Generate(1, {{.top_p = kNan}}), "top-p nan");
+  EXPECT_ERROR(decoder.Generate(1, {{.min_p = 2}}), "min-p 2");
+  EXPECT_ERROR(decoder.Generate(1, {{.repetition_penalty = 0}}), "penalty 0");
   EXPECT_ERROR(decoder.Generate(1, {.stop = {11}}), "stop token 11");
   EXPECT_ERROR(decoder.Generate(INT64_MAX), "exceed the KV capacity");
   EXPECT_ERROR(decoder.FeedEach(std::vector<Tokens>{{1}, {2}}),

@@ -75,8 +75,8 @@ TEST_P(OffsetTest, EverySpellingOfAWriteAppendsInPlaceAndFuses) {
       for (const Graph& each :
            {model, Must(ConvertPrecision(model, DType::kBF16))}) {
         const BoundDecoder bound = Must(BindDecoder(each, 256));
-        EXPECT_EQ(bound.cache,
-                  keys == "24" ? CacheKind::kFixed : CacheKind::kGrowing);
+        EXPECT_TRUE(
+            bound.Has(keys == "24" ? StateKind::kFixed : StateKind::kGrowing));
         EXPECT_EQ(bound.capacity, 24);
         EXPECT_TRUE(IsStraight(bound.graph.body));
         EXPECT_EQ(bound.graph.body.node(bound.graph.FindResult("present.0"))
@@ -102,7 +102,7 @@ TEST(OffsetBindingTest, AWriteToOtherColumnsIsNotTakenForAnAppend) {
   const std::string write =
       Replaced(kWrites[0], "%slots = broadcast(%x.at)",
                "%twice = add(%x.at, %x.at) %slots = broadcast(%twice)");
-  EXPECT_EQ(Must(BindDecoder(WithOffset(write), 256)).cache, CacheKind::kFixed);
+  EXPECT_TRUE(Must(BindDecoder(WithOffset(write), 256)).Has(StateKind::kFixed));
   EXPECT_ERROR(BindDecoder(WithOffset(write, "n + o", "language"), 256),
                "needs an input position_ids");
 }

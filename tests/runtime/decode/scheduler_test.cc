@@ -20,12 +20,12 @@ using ::testing::HasSubstr;
 std::vector<double> PlainLoop(const toy::Recipe& recipe, const Tokens& tokens,
                               int64_t prompt) {
   const Graph model = recipe.Build();
-  const bool fixed = recipe.cache == CacheKind::kFixed;
+  const bool fixed = recipe.cache == toy::Cache::kFixed;
   const int64_t length = std::ssize(tokens);
   // LongRoPE's cache is computed again once the limit is passed.
   if (std::string_view(recipe.place.name) == "long rope" && length >= 7)
     prompt = std::max<int64_t>(prompt, 7);
-  if (recipe.cache == CacheKind::kAbsent) prompt = length;
+  if (recipe.cache == toy::Cache::kAbsent) prompt = length;
   TensorMap inputs;
   std::vector<reference::Array> outputs(3);
   for (int64_t first = 0, end = prompt; first < length; first = end++) {
@@ -44,7 +44,7 @@ std::vector<double> PlainLoop(const toy::Recipe& recipe, const Tokens& tokens,
           Tensor::FromInts(DType::kI64, {end - first}, positions);
     }
     for (const int layer : {0, 1}) {
-      if (recipe.cache == CacheKind::kAbsent) break;
+      if (recipe.cache == toy::Cache::kAbsent) break;
       const reference::Array& present = outputs[1 + layer];
       inputs[fmt::format("past_key_values.{}", layer)] =
           first == 0
@@ -137,11 +137,11 @@ TEST_P(SchedulerTest, BatchesAndPartsChangeNothingWithRandomParts) {
     return parts[std::min(random.Int(0, last), random.Int(0, last))];
   };
   for (int i = 0; i < 24; ++i) {
-    toy::Recipe recipe{static_cast<CacheKind>(i % 3), draw(toy::kMasks),
+    toy::Recipe recipe{static_cast<toy::Cache>(i % 3), draw(toy::kMasks),
                        draw(toy::kPlaces), draw(toy::kMixers),
                        draw(toy::kSoftmaxes)};
     // A fixed cache has no size that says where the new tokens start.
-    if (recipe.cache == CacheKind::kFixed &&
+    if (recipe.cache == toy::Cache::kFixed &&
         std::string_view(recipe.place.name) == "counted")
       recipe.place = toy::kPlaces[0];
     Converse(recipe, random);
@@ -149,7 +149,7 @@ TEST_P(SchedulerTest, BatchesAndPartsChangeNothingWithRandomParts) {
 }
 
 TEST_P(SchedulerTest, PaddingThatSeesNoKeyInSomeRowsIsNotUsed) {
-  const toy::Recipe recipe{.cache = CacheKind::kAbsent,
+  const toy::Recipe recipe{.cache = toy::Cache::kAbsent,
                            .mask = toy::kMasks[4],
                            .softmax = toy::kSoftmaxes[3]};
   Decoder decoder = Make(recipe.Build(), 2);
@@ -356,7 +356,7 @@ TEST_P(SchedulerTest, CheckOfTokensNoticesAWrongOne) {
 TEST_P(SchedulerTest, AGraphForTheFirstCallOpensAPaddedBatch) {
   const toy::Recipe recipe;
   const Graph first = ParseGraph(
-      Replaced(toy::Recipe{CacheKind::kAbsent}.Text(), "return %logits",
+      Replaced(toy::Recipe{toy::Cache::kAbsent}.Text(), "return %logits",
                "return %logits, %keys0 as present.0, %keys1 as present.1"));
   for (const int64_t chunk : {1, 2, 512}) {
     Decoder decoder =
