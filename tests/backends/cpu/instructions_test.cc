@@ -121,6 +121,32 @@ TEST_P(CpuInstructionTest, ProductsOfEveryLayoutMatchTheReference) {
   }
 }
 
+TEST_P(CpuInstructionTest, WideProductsOfEveryLayoutAreExact) {
+  const std::vector<std::array<int64_t, 3>> shapes = {
+      {1, 1, 1}, {5, 128, 32}, {7, 300, 33}, {200, 3, 5}, {13, 20, 290}};
+  Random random(5);
+  // Their products need more bits than f32 has, and their sums fewer than f64.
+  const auto whole_numbers = [&](DType dtype, const Extents& shape) {
+    std::vector<double> values(Product(shape));
+    for (double& x : values) x = static_cast<double>(random.Int(-99999, 99999));
+    return Tensor::FromDoubles(dtype, shape, values);
+  };
+  for (const auto& [m, k, n] : shapes) {
+    for (const DType dtype : {DType::kF64, DType::kF64, DType::kI64}) {
+      const Tensor a = whole_numbers(dtype, {2, m, k});
+      const Tensor b = whole_numbers(dtype, {random.Int(1, 2), k, n});
+      const Matrices left(a, random);
+      Matrices right(b, random);
+      if (right.ref.shape[0] == 1) right.ref.strides[0] = 0;
+      right.ref.shape[0] = 2;
+      const Matrices output(whole_numbers(dtype, {2, m, n}), random);
+      cpu::Multiply(left.ref, right.ref, output.ref);
+      EXPECT_EQ(output.Values().ToDoubles(), Times(a, b).values)
+          << m << " x " << k << " x " << n << " " << Name(dtype);
+    }
+  }
+}
+
 TEST_P(CpuInstructionTest, ProductOfARowDoesNotDependOnAFewOthers) {
   Random random(4);
   Tensor a = random.Values(DType::kF32, {8, 530});
