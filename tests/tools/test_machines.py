@@ -112,6 +112,16 @@ def test_the_least_nvrtc_compiles_every_family_of_kernels(machine):
     assert "OK ]" in result.stdout and "SKIPPED" not in result.stdout
 
 
+@pytest.mark.parametrize(("cuda", "taken"), [(13000, True), (12080, False)])
+def test_embedded_kernels_follow_the_driver_and_not_nvrtc(machine, cuda, taken):
+    """NVRTC 13 made them, and for the sake of sm_70 the process loads NVRTC 12."""
+    machine.has(cuda, "70 80")
+    only = "--gtest_filter=*.AnEmbeddedKernelIsNotCompiledAgain"
+    command = [BINARY.with_name("precompiled_test"), only]
+    printed = subprocess.run(command, capture_output=True, text=True).stdout
+    assert ("OK ]" if taken else "Expected: is empty") in printed
+
+
 @pytest.mark.parametrize(
     ("cuda", "gpus", "start", "cause"),
     [

@@ -7,8 +7,10 @@
 #include <algorithm>
 #include <cstdlib>
 #include <optional>
+#include <set>
 
 #include "graft/backends/cuda/driver/driver.h"
+#include "graft/backends/cuda/jit/waiting.h"
 #include "graft/ir/support/digest.h"
 #include "graft/ir/support/file.h"
 #include "graft/ir/support/text.h"
@@ -26,10 +28,17 @@ namespace {
 
 struct Nvrtc {
   GRAFT_NVRTC_FUNCTIONS(GRAFT_DECLARE_FUNCTION)
+  // Null before NVRTC 12.8, whose compilations cannot be cancelled.
+  nvrtcResult (*set_flow_callback)(nvrtcProgram, int (*)(void*, void*),
+                                   void*) = nullptr;
   CompilerInfo info;
-  std::string major_version;
-  std::string digest;  // Of the headers.
+  int release = 0;
 };
+
+// CUDA's major versions, the best first.
+constexpr std::array kReleases = {13, 12};
+
+constexpr std::string_view kPrelude = "graft/backends/cuda/jit/prelude.cuh";
 
 // The oldest GPUs that the kernels are written for.
 constexpr int kLeastArchitecture = 70;
@@ -67,6 +76,7 @@ absl::StatusOr<Nvrtc> OpenNvrtc(int release) {
   Nvrtc api;
   GRAFT_NVRTC_FUNCTIONS(GRAFT_BIND_FUNCTION)
   GRAFT_RETURN_IF_ERROR(library.status());
+  library.Bind(api.set_flow_callback, "nvrtcSetFlowCallback");
   int major = 0;
   int minor = 0;
   int count = 0;
@@ -79,21 +89,21 @@ absl::StatusOr<Nvrtc> OpenNvrtc(int release) {
   api.nvrtcGetNumSupportedArchs(&count);
   api.info = {fmt::format("{}.{}", major, minor), std::vector<int>(count)};
   api.nvrtcGetSupportedArchs(api.info.architectures.data());
-  api.major_version = std::to_string(major);
-  Digest digest;
-  for (const EmbeddedFile& header : KernelHeaders())
-    digest.Add(header.name).Add(header.text);
-  api.digest = digest.Hex();
+  api.release = major;
   return api;
+}
+
+// A driver loads only code from its own major version or an older one.
+bool DriverLoads(int release) {
+  return !LoadDriver().ok() || Driver().version / 1000 >= release;
 }
 
 // The newest of those that serve the machine's GPUs best.
 absl::StatusOr<Nvrtc> ChooseNvrtc() {
   std::optional<Nvrtc> best;
   std::vector<std::string> causes;
-  for (const int release : {13, 12}) {
-    // A driver loads only code from its own major version or an older one.
-    if (LoadDriver().ok() && Driver().version / 1000 < release) {
+  for (const int release : kReleases) {
+    if (!DriverLoads(release)) {
       causes.push_back(fmt::format("a driver for CUDA {} cannot use NVRTC {}",
                                    CudaVersionText(Driver().version), release));
       continue;
@@ -106,7 +116,12 @@ absl::StatusOr<Nvrtc> ChooseNvrtc() {
       if (Shortfall(best->info) == std::pair(0, 0)) break;
     }
   }
-  if (!best) return Unavailable("no NVRTC: {}", Join(causes, "; "));
+  if (!best) {
+    return Unavailable(
+        "no NVRTC: {}. It comes with a CUDA toolkit, or with the Python "
+        "package's extra: pip install 'graft-attention[cuda]'",
+        Join(causes, "; "));
+  }
   return *std::move(best);
 }
 
@@ -125,7 +140,7 @@ std::vector<std::string> Options(const CompileTarget& target) {
 #endif
           "--std=c++20",
           "--device-as-default-execution-space",
-          "--pre-include=graft/backends/cuda/jit/prelude.cuh",
+          fmt::format("--pre-include={}", kPrelude),
           "--ptxas-options=-v"};
 }
 
@@ -138,20 +153,9 @@ std::string Fetch(nvrtcProgram program, GetSize get_size, Get get) {
   return bytes;
 }
 
-}  // namespace
-
-absl::StatusOr<CompilerInfo> DescribeCompiler() {
-  GRAFT_RETURN_IF_ERROR(LoadNvrtc().status());
-  return LoadNvrtc()->info;
-}
-
-absl::StatusOr<CompileTarget> TargetFor(int sm) {
-  GRAFT_RETURN_IF_ERROR(LoadNvrtc().status());
-  return TargetOf(LoadNvrtc()->info, sm);
-}
-
-absl::StatusOr<Compiled> Compile(const std::string& source,
-                                 const CompileTarget& target) {
+absl::StatusOr<Compiled> CompileUnless(const std::atomic<bool>& cancelled,
+                                       const std::string& source,
+                                       const CompileTarget& target) {
   GRAFT_RETURN_IF_ERROR(LoadNvrtc().status());
   const Nvrtc& api = *LoadNvrtc();
   std::vector<const char*> names;
@@ -167,6 +171,14 @@ absl::StatusOr<Compiled> Compile(const std::string& source,
   if (result != NVRTC_SUCCESS)
     return Internal("NVRTC: {}", api.nvrtcGetErrorString(result));
   const absl::Cleanup destroy = [&] { api.nvrtcDestroyProgram(&program); };
+  if (api.set_flow_callback != nullptr) {
+    api.set_flow_callback(
+        program,
+        [](void* flag, void*) {
+          return *static_cast<std::atomic<bool>*>(flag) ? 1 : 0;
+        },
+        const_cast<std::atomic<bool>*>(&cancelled));
+  }
   const std::vector<std::string> options = Options(target);
   std::vector<const char*> words;
   words.reserve(options.size());
@@ -186,6 +198,100 @@ absl::StatusOr<Compiled> Compile(const std::string& source,
       log};
 }
 
+// Adds the embedded headers that `text` names, and those that they name. The
+// others may change without making a kernel stale.
+void AddHeaders(std::string_view text, std::set<std::string_view>& seen,
+                Digest& digest) {
+  constexpr std::string_view kRoot = "graft/";
+  for (size_t at = text.find(kRoot); at != std::string_view::npos;
+       at = text.find(kRoot, at + 1)) {
+    for (const EmbeddedFile& header : KernelHeaders()) {
+      if (!text.substr(at).starts_with(header.name) ||
+          !seen.insert(header.name).second)
+        continue;
+      digest.Add(header.name).Add(header.text);
+      AddHeaders(header.text, seen, digest);
+    }
+  }
+}
+
+// All that decides an image, but for the compiler.
+Digest InputDigest(const std::string& source, const CompileTarget& target) {
+  Digest digest;
+  std::set<std::string_view> seen;
+  AddHeaders(kPrelude, seen, digest);
+  AddHeaders(source, seen, digest);
+  return digest.Add(Join(Options(target), " ")).Add(source);
+}
+
+std::string KeyFor(Digest input, std::string_view compiler) {
+  return input.Add(compiler).Hex();
+}
+
+std::optional<std::string_view> FindPrecompiled(const Digest& input) {
+  for (const int release : kReleases) {
+    if (!DriverLoads(release)) continue;
+    const std::string key = KeyFor(input, std::to_string(release));
+    for (const PrecompiledKernel& kernel : PrecompiledKernels()) {
+      if (kernel.key == key) return kernel.image;
+    }
+  }
+  return std::nullopt;
+}
+
+// A file that holds a digest of its key and its image, then the image.
+class CacheEntry {
+ public:
+  CacheEntry(std::filesystem::path folder, std::string key)
+      : folder_(std::move(folder)), key_(std::move(key)) {}
+
+  std::optional<std::string> Read() const {
+    if (folder_.empty()) return std::nullopt;
+    const absl::StatusOr<std::string> entry = ReadFile(Path());
+    if (!entry.ok() || entry->size() <= key_.size()) return std::nullopt;
+    std::string image = entry->substr(key_.size());
+    if (!entry->starts_with(Seal(image))) return std::nullopt;
+    return image;
+  }
+
+  void Write(std::string_view image) const {
+    if (folder_.empty()) return;
+    std::error_code ignored;
+    std::filesystem::create_directories(folder_, ignored);
+    const std::string seal = Seal(image);
+    const absl::Status stored = WriteFileAtomically(
+        Path(), std::array<std::string_view, 2>{seal, image});
+    if (!stored.ok())
+      spdlog::debug("the kernel cache is not updated: {}", Message(stored));
+  }
+
+ private:
+  std::filesystem::path Path() const { return folder_ / (key_ + ".kernel"); }
+  std::string Seal(std::string_view image) const {
+    return Digest().Add(key_).Add(image).Hex();
+  }
+
+  std::filesystem::path folder_;
+  std::string key_;
+};
+
+}  // namespace
+
+absl::StatusOr<CompilerInfo> DescribeCompiler() {
+  GRAFT_RETURN_IF_ERROR(LoadNvrtc().status());
+  return LoadNvrtc()->info;
+}
+
+absl::StatusOr<CompileTarget> TargetFor(int sm) {
+  GRAFT_RETURN_IF_ERROR(LoadNvrtc().status());
+  return TargetOf(LoadNvrtc()->info, sm);
+}
+
+absl::StatusOr<Compiled> Compile(const std::string& source,
+                                 const CompileTarget& target) {
+  return CompileUnless(std::atomic<bool>(false), source, target);
+}
+
 std::filesystem::path DefaultCacheFolder() {
   for (const auto& [variable, below] : {std::pair("GRAFT_CACHE_DIR", ""),
                                         {"XDG_CACHE_HOME", "graft"},
@@ -200,45 +306,25 @@ std::filesystem::path DefaultCacheFolder() {
 absl::StatusOr<std::string> PrecompiledKey(const std::string& source,
                                            const CompileTarget& target) {
   GRAFT_RETURN_IF_ERROR(LoadNvrtc().status());
-  return Digest()
-      .Add(LoadNvrtc()->major_version)
-      .Add(LoadNvrtc()->digest)
-      .Add(Join(Options(target), " "))
-      .Add(source)
-      .Hex();
+  return KeyFor(InputDigest(source, target),
+                std::to_string(LoadNvrtc()->release));
 }
 
 absl::StatusOr<std::string> CompileCached(const std::string& source,
                                           const CompileTarget& target,
                                           const std::filesystem::path& folder) {
-  GRAFT_ASSIGN_OR_RETURN(const std::string wanted,
-                         PrecompiledKey(source, target));
-  for (const PrecompiledKernel& kernel : PrecompiledKernels()) {
-    if (kernel.key == wanted) return std::string(kernel.image);
-  }
-  const std::string key =
-      Digest().Add(wanted).Add(LoadNvrtc()->info.version).Hex();
-  const std::filesystem::path path = folder / (key + ".kernel");
-  // An entry is a digest of its key and its image, then the image.
-  const auto seal = [&](std::string_view image) {
-    return Digest().Add(key).Add(image).Hex();
-  };
-  if (const absl::StatusOr<std::string> entry = ReadFile(path);
-      !folder.empty() && entry.ok() && entry->size() > key.size()) {
-    std::string image = entry->substr(key.size());
-    if (entry->starts_with(seal(image))) return image;
-  }
-  GRAFT_ASSIGN_OR_RETURN(Compiled compiled, Compile(source, target));
-  if (!folder.empty()) {
-    std::error_code ignored;
-    std::filesystem::create_directories(folder, ignored);
-    const std::string digest = seal(compiled.image);
-    const absl::Status stored = WriteFileAtomically(
-        path, std::array<std::string_view, 2>{digest, compiled.image});
-    if (!stored.ok())
-      spdlog::debug("the kernel cache is not updated: {}", Message(stored));
-  }
-  return std::move(compiled.image);
+  GRAFT_RETURN_IF_ERROR(LoadNvrtc().status());
+  const Digest input = InputDigest(source, target);
+  if (const auto image = FindPrecompiled(input)) return std::string(*image);
+  const CacheEntry entry(folder, KeyFor(input, LoadNvrtc()->info.version));
+  if (std::optional<std::string> image = entry.Read()) return *std::move(image);
+  absl::StatusOr<Compiled> compiled;
+  AwaitCompilation(folder, [&](const std::atomic<bool>& cancelled) {
+    compiled = CompileUnless(cancelled, source, target);
+    if (compiled.ok()) entry.Write(compiled->image);
+  });
+  GRAFT_RETURN_IF_ERROR(compiled.status());
+  return std::move(compiled->image);
 }
 
 }  // namespace graft::cuda

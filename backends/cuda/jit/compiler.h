@@ -58,7 +58,7 @@ struct PrecompiledKernel {
 // Those for CMAKE_CUDA_ARCHITECTURES; none by default.
 std::span<const PrecompiledKernel> PrecompiledKernels();
 
-// It holds for every NVRTC of the loaded one's major version.
+// For an image of the loaded NVRTC. Any driver that can load it will find it.
 absl::StatusOr<std::string> PrecompiledKey(const std::string& source,
                                            const CompileTarget& target);
 

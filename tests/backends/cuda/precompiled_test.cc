@@ -29,6 +29,14 @@ TEST(PrecompiledTest, TheCacheGivesAnEmbeddedKernelWithoutCompiling) {
   EXPECT_EQ(folder.Files().size(), 3);
 }
 
+// tests/tools/test_machines.py runs this with other drivers and another NVRTC.
+TEST(PrecompiledTest, AnEmbeddedKernelIsNotCompiledAgain) {
+  const TemporaryFolder folder;
+  ASSERT_OK(cuda::CompileCached(cuda::RoundToHalfSource(DType::kF16), {80},
+                                folder.path()));
+  EXPECT_THAT(folder.Files(), testing::IsEmpty());
+}
+
 class CommonKernelsTest : public testing::TestWithParam<int> {
  protected:
   template <class Arguments>

@@ -222,6 +222,12 @@ int cuEventElapsedTime(float* milliseconds) {
   return kOk;
 }
 
+// Later releases of NVRTC ask any driver that they find for its private cache.
+int cuGetExportTable(const void** table) {
+  *table = NULL;
+  return kNotSupported;
+}
+
 int Nothing(void) { return kOk; }
 
 int NewHandle(size_t* handle) {
