@@ -1,4 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
+if(SKBUILD AND CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
+  include(cmake/toolchain.cmake)
+endif()
 project(graft VERSION 0.1.0 LANGUAGES C CXX
         DESCRIPTION "Finds attention in a tensor graph and fuses it")
 

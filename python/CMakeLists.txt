@@ -19,7 +19,12 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS
+# nanobind's split mode leaves what differs between Pythons to the package
+# nanobind-backend. A free-threaded Python has no stable ABI, and needs it linked.
+if(NOT NB_ABI MATCHES "[0-9]t")
+  set(split_mode BACKEND_MODULE nanobind_backend)
+endif()
+nanobind_add_module(_native ${split_mode} NB_SUPPRESS_WARNINGS
   native/builder.cc native/calls.cc native/kernels.cc native/models.cc native/module.cc)
 target_compile_features(_native PRIVATE cxx_std_20)
 target_include_directories(_native PRIVATE native)
@@ -33,4 +38,8 @@ if(library_type STREQUAL SHARED_LIBRARY)
   # A wheel holds no links, so the file takes the name that the loader asks for.
   install(FILES "$<TARGET_FILE:graft::graft>" DESTINATION graft COMPONENT python
           RENAME "$<TARGET_SONAME_FILE_NAME:graft::graft>")
+endif()
+
+if(TARGET graft AND SKBUILD)
+  include(../cmake/wheel.cmake)
 endif()

@@ -76,6 +76,10 @@ if(GRAFT_FAST_MATH)
   set_source_files_properties(jit/compiler.cc PROPERTIES
                               COMPILE_DEFINITIONS GRAFT_FAST_MATH)
 endif()
+# A wheel outlives the folder that it was built in.
+if(SKBUILD)
+  list(FILTER library_roots EXCLUDE REGEX "/\\.deps/")
+endif()
 list(JOIN library_roots ":" library_roots)
 set_source_files_properties(driver/dynamic_library.cc PROPERTIES
   COMPILE_DEFINITIONS "GRAFT_CUDA_ROOTS=\"${library_roots}\"")

@@ -33,7 +33,15 @@ elseif(GRAFT_CUDA_ARCHITECTURES)
   message(WARNING "Graft: without the CUDA backend, no kernel is precompiled")
 endif()
 
-graft_layer(kernels "${kernels}" USES graft::ir)
+if(GRAFT_OWN_TOOLCHAIN)
+  # In a wheel, the command and libgraft share one copy.
+  add_library(graft_kernels SHARED "${kernels}")
+  add_library(graft::kernels ALIAS graft_kernels)
+  target_include_directories(graft_kernels PRIVATE
+    $<TARGET_PROPERTY:graft_ir,INTERFACE_INCLUDE_DIRECTORIES>)
+else()
+  graft_layer(kernels "${kernels}" USES graft::ir)
+endif()
 # Whatever links the CUDA backend gets them, except the program that makes them.
 target_link_libraries(graft_cuda INTERFACE
   "$<$<NOT:$<BOOL:$<TARGET_PROPERTY:GRAFT_OWN_KERNELS>>>:graft::kernels>")

@@ -1,4 +1,4 @@
-"""Which of NVIDIA's wheels scripts/setup takes for a driver and its GPUs."""
+"""What scripts/setup takes for a driver and its GPUs, and for a wheel."""
 
 import os
 import shutil
@@ -9,9 +9,11 @@ import pytest
 
 SETUP = Path(__file__).resolve().parents[2] / "scripts/setup"
 # Makes each folder that the script keeps of a package.
-PIP = """while [ $# -gt 0 ] && [ "$1" != --target ]; do shift; done
+PIP = """[ -z "$NO_CONDA" ] || [ "$1" = -m ] || exit 1
+while [ $# -gt 0 ] && [ "$1" != --target ] && [ "${1%.py}" = "$1" ]; do shift; done
 [ $# = 0 ] || mkdir -p "$2/onnx" "$2/tvm_ffi/include/dlpack" \
-  "$2/nvidia" "$2/include"
+  "$2/nvidia" "$2/include/onnxruntime/core/session" "$2/rattler" "$2/lib"
+[ $# = 0 ] || { mkdir "$2/x.dist-info" && echo text > "$2/x.dist-info/LICENSE"; }
 """
 
 
@@ -56,3 +58,17 @@ def test_the_libraries_suit_the_driver_and_every_gpu(tmp_path, gpus, major):
 @pytest.mark.parametrize("option", ["--headers", "--cuda-headers"])
 def test_without_a_gpu_cuda_is_fetched_on_request(tmp_path, option):
     assert ("nvidia" in set_up(tmp_path, [], option)) == (option == "--cuda-headers")
+
+
+def test_a_toolchain_has_cudas_headers_and_keeps_licences(tmp_path):
+    pins = set_up(tmp_path, [], "--toolchain")
+    assert "libcublas-dev" in pins and "cudnn-frontend" in pins
+    assert "nvidia-cublas" not in pins
+    assert (tmp_path / ".deps/onnx-source/licenses/LICENSE").read_text() == "text\n"
+
+
+def test_only_a_toolchain_needs_conda_forge(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("NO_CONDA", "1")
+    assert "onnxruntime" not in set_up(tmp_path_factory.mktemp("a"), [], "--headers")
+    with pytest.raises(subprocess.CalledProcessError):
+        set_up(tmp_path_factory.mktemp("b"), [], "--toolchain")
