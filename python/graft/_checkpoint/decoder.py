@@ -2,9 +2,10 @@
 
 import contextlib
 import inspect
+import re
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from unittest import mock
 
@@ -98,6 +99,16 @@ def drop_dead_slots(traced: Traced, slots: list[Slot]) -> None:
             del traced.inputs[slot.input_name], traced.outputs[slot.output_name]
 
 
+def mask_numbers(traced: Traced) -> set[int]:
+    """The integers that the graph computes with, and their neighbours."""
+    found = (
+        re.fullmatch(r"i\d+\[\] \[-?(\d+)\]", str(x.attributes.get("value")))
+        for x in sources(traced.outputs.values())
+        if x.op == "constant"
+    )
+    return {int(match[1]) + gap for match in found if match for gap in (-1, 0, 1)}
+
+
 def numbers(traced: Traced) -> list[int]:
     return [value.number for value in traced.outputs.values()]
 
@@ -159,7 +170,11 @@ class Caller:
             if numbers(call()) != numbers(traced):
                 raise Untraceable(f"{line} treats a first call apart")
         drop_dead_slots(traced, state.slots)
-        return traced
+        for window in state.windows - mask_numbers(traced):
+            # In transformers, a prompt then sees further back than a step.
+            why = f"its cache has a window of {window} tokens, and its mask has none"
+            self._eager.lengths.limit(window, why)
+        return replace(traced, longest=self._eager.lengths.longest)
 
     def _input(self, name: str, shape: list[Any], dtype: Any = torch.long) -> Any:
         tensor = self._eager.input(shape, dtype)

@@ -104,6 +104,8 @@ class Eager(TorchFunctionMode):  # type: ignore[misc]
         kwargs = kwargs or {}
         if function in self._queries:
             return function(*args, **kwargs)
+        if function is Tensor.__deepcopy__:
+            return self._call(torch.clone, args[:1], {})
         if function in READS:
             return self._read(function, args[0])
         return self._call(function, args, kwargs)

@@ -30,7 +30,6 @@ LIBRARIES = tuple(
 BATCH, NEW, PAST, TOTAL = sympy.symbols("batch new past total", integer=True)
 # A condition that cannot be proved is tried at each length, up to this one.
 MOST_TRIED = 1 << 22
-USEFUL_LENGTH = 256
 # By the name of their class in sympy or PyTorch.
 FUNCTIONS = {
     **dict.fromkeys(("FloorDiv", "CleanDiv"), np.floor_divide),
@@ -45,10 +44,6 @@ FUNCTIONS = {
 
 class Untraceable(Exception):
     """Says why a graph would not do what the model's code does."""
-
-
-class HoldsOnlyUpTo(Untraceable):
-    """It would, up to a length that is of some use."""
 
 
 def model_line(error: BaseException | None = None) -> str:
@@ -71,6 +66,21 @@ def evaluated(expression: Any, lengths: Any) -> Any:
         raise Untraceable(f"{model_line()} depends on {expression}")
     operands = (evaluated(x, lengths) for x in expression.args)
     return functools.reduce(FUNCTIONS[type(expression).__name__], operands)
+
+
+@functools.cache
+def tried(condition: Any, least_new: int, least_past: int) -> int:
+    """The most tokens for which it holds, if it depends on just one length."""
+    if condition.free_symbols == {PAST, NEW}:
+        condition = condition.xreplace({PAST: TOTAL - NEW})
+    if len(condition.free_symbols) != 1 or BATCH in condition.free_symbols:
+        return 0
+    (symbol,) = condition.free_symbols
+    first = {NEW: least_new, PAST: least_past, TOTAL: least_new + least_past}[symbol]
+    lengths = np.arange(first, MOST_TRIED + 1)
+    fails = lengths[~np.asarray(evaluated(condition, lengths), dtype=bool)]
+    # A call has at least one token after the past.
+    return int(fails[0] - 1 if len(fails) else lengths[-1]) + (symbol == PAST)
 
 
 class Lengths(ShapeEnv):  # type: ignore[misc]
@@ -140,6 +150,11 @@ class Lengths(ShapeEnv):  # type: ignore[misc]
             if not isinstance(guard.expr, sympy.Ne):
                 self._require(guard.expr.xreplace(self._plain), FOR_PYTORCH)
 
+    def limit(self, longest: int, why: str) -> None:
+        if longest < min(self.needed, MOST_TRIED):
+            raise Untraceable(why)
+        self.longest = min(self.longest, longest)
+
     def builtins(self) -> dict[str, Any]:
         """A `min` and a `max` for the model's code, which branch on no length."""
         return {f.__name__: functools.partial(self._extreme, f) for f in (min, max)}
@@ -148,7 +163,10 @@ class Lengths(ShapeEnv):  # type: ignore[misc]
         if len(args) != 2 or not any(isinstance(x, torch.SymInt) for x in args):
             return builtin(*args, **kwargs)
         for low, high in (args, args[::-1]):
-            if self._proves((low <= high).node.expr.xreplace(self._plain), LEAST):
+            ordered = (low <= high).node.expr.xreplace(self._plain)
+            longest = self._holds_up_to(ordered, LEAST)
+            if longest >= min(self.needed, MOST_TRIED):
+                self.longest = min(self.longest, longest)
                 return low if builtin is min else high
         return (torch.sym_min if builtin is min else torch.sym_max)(*args)
 
@@ -164,22 +182,11 @@ class Lengths(ShapeEnv):  # type: ignore[misc]
 
     def _require(self, condition: Any, least: Mapping[str, int]) -> None:
         longest = self._holds_up_to(condition, least)
-        if longest < min(self.needed, MOST_TRIED):
-            kind = HoldsOnlyUpTo if longest >= USEFUL_LENGTH else Untraceable
-            raise kind(f"{model_line()} depends on whether {condition}")
-        self.longest = min(self.longest, longest)
+        if longest < LARGEST_SIZE:
+            self.limit(longest, f"{model_line()} depends on whether {condition}")
 
     def _holds_up_to(self, condition: Any, least: Mapping[str, int]) -> int:
         """A number of tokens."""
         if self._proves(condition, least):
             return LARGEST_SIZE
-        if condition.free_symbols == {PAST, NEW}:
-            condition = condition.xreplace({PAST: TOTAL - NEW})
-        if len(condition.free_symbols) != 1 or BATCH in condition.free_symbols:
-            return 0
-        (symbol,) = condition.free_symbols
-        first = least.get(symbol.name, least["past"] + least["new"])
-        lengths = np.arange(first, MOST_TRIED + 1)
-        fails = lengths[~np.asarray(evaluated(condition, lengths), dtype=bool)]
-        # A call has at least one token after the past.
-        return int(fails[0] - 1 if len(fails) else lengths[-1]) + (symbol == PAST)
+        return tried(condition, least["new"], least["past"])

@@ -70,6 +70,10 @@ def spare_rows(config: Any) -> int:
     return max([2, *(n for n in picks if isinstance(n, int))])
 
 
+def layers_of(cache: Any) -> list[Any]:
+    return list(getattr(getattr(cache, "self_attention_cache", cache), "layers", ()))
+
+
 def make_growing(layer: Any, spare: int) -> None:
     """The mask has any window, and the decoder drops what that hides."""
     layer.get_seq_length = lambda: layer.keys.shape[-2] if layer.is_initialized else 0
@@ -161,6 +165,12 @@ class State:
         """Compressed keys leave padding out, so their rows would not be the tokens'."""
         return self.grows and not any("compressed_states" in x.path for x in self.slots)
 
+    @property
+    def windows(self) -> set[int]:
+        layers = layers_of(self._cache)
+        windowed = (x for x in layers if isinstance(x, DynamicSlidingWindowLayer))
+        return {x.sliding_window for x in windowed if x.keys is not None}
+
     def install(self, tensors: list[Any], past: Any, eager: Eager) -> Any:
         """Gives the cache for a call. Its other tensors are not known."""
         given = {slot.path: x for slot, x in zip(self.slots, tensors, strict=True)}
@@ -179,9 +189,7 @@ class State:
             if path[0] == MODULES:
                 setattr(self._modules[path[1]], str(path[2]), x)
         cache = rebuilt(self._cache, given)
-        for layer in getattr(
-            getattr(cache, "self_attention_cache", cache), "layers", ()
-        ):
+        for layer in layers_of(cache):
             if isinstance(layer, DynamicLayer):
                 make_growing(layer, self._spare)
         return cache

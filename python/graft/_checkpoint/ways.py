@@ -5,18 +5,20 @@ from functools import partial
 from typing import TypeAlias, TypeVar
 
 from .decoder import Caller, Traced
-from .lengths import USEFUL_LENGTH, HoldsOnlyUpTo, Lengths
+from .lengths import Lengths
 from .state import MODULES
+
+USEFUL_LENGTH = 256
 
 Way: TypeAlias = Callable[[], Traced]
 Kept = TypeVar("Kept")
 
 
-def ways_with_state(caller: Caller) -> tuple[list[Way], list[Way]]:
-    """Those that take several tokens at a time, and those that take one."""
+def ways_to_call(caller: Caller) -> tuple[list[Way], list[Way]]:
+    """Any that only a prompt needs, and those that serve for a step."""
     found = caller.probe()
     if found is None:
-        return [], []
+        return [], [caller.without_state]
     call = partial(caller.with_state, *found)
     scans = any(x.scanned and x.path[0] != MODULES for x in found[1].slots)
     return [] if scans else [call], [
@@ -26,21 +28,15 @@ def ways_with_state(caller: Caller) -> tuple[list[Way], list[Way]]:
 
 
 def fastest(caller: Caller, lengths: Lengths, keep: Callable[[Traced], Kept]) -> Kept:
-    """If none serves, raises what went wrong with a step: the model's code may raise
-    any kind of error."""
-    failures: dict[Way | None, Exception] = {}
-    try:
-        several, single = ways_with_state(caller)
-    except Exception as error:
-        several, single, failures[None] = [], [], error
-    ways = [*several, *single, caller.without_state]
+    """If none serves, it raises what went wrong with a step."""
+    for_prompts, for_steps = ways_to_call(caller)
+    failures: dict[Way, Exception] = {}
     # A graph that holds fewer tokens than the config promises is the last resort.
-    for needed in (lengths.needed, USEFUL_LENGTH):
+    for needed in sorted({lengths.needed, min(lengths.needed, USEFUL_LENGTH)})[::-1]:
         lengths.needed = needed
-        for way in ways:
+        for way in for_prompts + for_steps:
             try:
                 return keep(way())
-            except Exception as error:
-                failures[way] = error
-        ways = [way for way in ways if isinstance(failures[way], HoldsOnlyUpTo)]
-    raise next(error for way, error in failures.items() if way not in several)
+            except Exception as error:  # The model's own code raises all kinds.
+                failures.setdefault(way, error)
+    raise failures[for_steps[0]]
