@@ -41,14 +41,14 @@ absl::Status AddInput(graft_builder* builder, const char* name,
                                  {"type", type},
                                  {"value", value}}));
   if (*name == '\0') return InvalidArgument("an input has no name");
-  if (std::ranges::any_of(builder->nodes.region().nodes, [&](const Node& node) {
-        return node.Is<Parameter>() && node.name == name;
-      }))
+  if (builder->input_names.contains(name))
     return InvalidArgument("two inputs are named {}", Quote(name));
   GRAFT_ASSIGN_OR_RETURN(Type parsed,
                          In("input " + Quote(name), ParseType(type)));
-  return AddTo(*builder, {.op = Parameter{std::move(parsed)}, .name = name},
-               value);
+  GRAFT_RETURN_IF_ERROR(AddTo(
+      *builder, {.op = Parameter{std::move(parsed)}, .name = name}, value));
+  builder->input_names.emplace(name);
+  return absl::OkStatus();
 }
 
 absl::Status AddConstant(graft_builder* builder, const char* name,

@@ -1,6 +1,8 @@
 // The state of a graph that a C caller builds.
 #pragma once
 
+#include <absl/container/flat_hash_set.h>
+
 #include "graft/c_builder.h"
 #include "graft/ir/folding_builder.h"
 
@@ -10,6 +12,7 @@ struct graft_builder {  // NOLINT(readability-identifier-naming)
 
   graft::FoldingBuilder nodes;
   graft::SymbolRanges symbols;
+  absl::flat_hash_set<std::string> input_names;
   std::vector<std::string> output_names;
   std::vector<graft::Value> outputs;
 };
