@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "graft/ir/support/file.h"
+#include "graft/frontends/json_file.h"
 #include "graft/ir/support/log.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
@@ -163,11 +163,7 @@ class ConfigReader {
 };
 
 absl::StatusOr<GenerationConfig> ReadConfig(const std::filesystem::path& path) {
-  GRAFT_ASSIGN_OR_RETURN(const std::string text, ReadFile(path));
-  const auto settings =
-      nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
-  if (!settings.is_object())
-    return InvalidArgument("{}: not a JSON object", path.string());
+  GRAFT_ASSIGN_OR_RETURN(const nlohmann::json settings, ReadJsonObject(path));
   ConfigReader reader(settings);
   GRAFT_ASSIGN_OR_RETURN(GenerationConfig config,
                          In(path.string(), reader.Read()));

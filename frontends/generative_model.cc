@@ -2,6 +2,7 @@
 
 #include <absl/container/flat_hash_map.h>
 
+#include "graft/frontends/checkpoint_files.h"
 #include "graft/frontends/generation_config.h"
 #include "graft/frontends/open_files.h"
 #include "graft/ir/decoder_names.h"
@@ -30,8 +31,10 @@ absl::StatusOr<std::filesystem::path> FindDecoderFile(
       if (IsThere(place / name)) return place / name;
     }
   }
-  return InvalidArgument("{}: neither the folder nor onnx/ in it has any of {}",
-                         folder.string(), Join(kDecoderFiles, ", "));
+  return InvalidArgument(
+      "{}: neither the folder nor onnx/ in it has any of {}, and it is not a "
+      "checkpoint with safetensors",
+      folder.string(), Join(kDecoderFiles, ", "));
 }
 
 using WeightsByBytes = absl::flat_hash_map<std::string_view, Tensor>;
@@ -49,9 +52,12 @@ void ShareEqualWeights(Region& region, WeightsByBytes& seen) {
 }
 
 absl::StatusOr<Graph> LoadConverted(const std::filesystem::path& path,
-                                    const GraphConversion& convert) {
+                                    const GraphConversion& convert,
+                                    const std::filesystem::path& kept = {}) {
   InputFiles files;
-  GRAFT_ASSIGN_OR_RETURN(Graph graph, OpenModel(path, files));
+  GRAFT_ASSIGN_OR_RETURN(Graph graph, kept.empty()
+                                          ? OpenModel(path, files)
+                                          : OpenCheckpoint(path, kept, files));
   if (convert) {
     GRAFT_ASSIGN_OR_RETURN(graph, convert(std::move(graph)));
   }
@@ -81,14 +87,21 @@ absl::Status LoadCompanions(const std::filesystem::path& file,
 }  // namespace
 
 absl::StatusOr<GenerativeModel> LoadGenerativeModel(
-    const std::filesystem::path& path, const GraphConversion& convert) {
+    const std::filesystem::path& path, const GraphConversion& convert,
+    const std::filesystem::path& graph) {
   std::error_code ignored;
   const bool is_folder = std::filesystem::is_directory(path, ignored);
+  GenerativeModel model;
+  if (!graph.empty() || (HasSafetensors(path) && !FindDecoderFile(path).ok())) {
+    GRAFT_ASSIGN_OR_RETURN(model.decoder, LoadConverted(path, convert, graph));
+    GRAFT_ASSIGN_OR_RETURN(model.config,
+                           FindGenerationConfig(path / kConfigFile));
+    return model;
+  }
   std::filesystem::path file = path;
   if (is_folder) {
     GRAFT_ASSIGN_OR_RETURN(file, FindDecoderFile(path));
   }
-  GenerativeModel model;
   GRAFT_ASSIGN_OR_RETURN(model.decoder, LoadConverted(file, convert));
   if (is_folder) GRAFT_RETURN_IF_ERROR(LoadCompanions(file, convert, model));
   if (is_folder || NeedsEncoder(model.decoder)) {

@@ -42,12 +42,13 @@ struct GenerativeModel {
 
 using GraphConversion = std::function<absl::StatusOr<Graph>(Graph)>;
 
-// Reads a folder as Optimum lays it out, or one `.onnx` or `.gir` file. A
+// Reads a folder as Optimum lays it out, or else as LoadCheckpoint does with
+// `graph`, or one `.onnx` or `.gir` file. A
 // folder brings its generation config, and so does a file whose model has an
 // encoder. `convert` sees each graph before its weights are read, so that they
 // can be read straight into another type.
 absl::StatusOr<GenerativeModel> LoadGenerativeModel(
-    const std::filesystem::path& path,
-    const GraphConversion& convert = nullptr);
+    const std::filesystem::path& path, const GraphConversion& convert = nullptr,
+    const std::filesystem::path& graph = {});
 
 }  // namespace graft

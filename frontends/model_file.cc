@@ -48,12 +48,17 @@ absl::StatusOr<Graph> OpenText(const std::filesystem::path& path,
 absl::StatusOr<Graph> OpenModel(const std::filesystem::path& path,
                                 InputFiles& files, const StandIn& stand_in,
                                 const TensorMap& weights) {
+  std::error_code ignored;
+  if (!files.is_in_memory() && std::filesystem::is_directory(path, ignored))
+    return OpenCheckpoint(path, {}, files);
   if (Extension(path) == ".onnx")
     return files.Checked(ImportOnnx(path, files, stand_in, weights));
   if (Extension(path) == ".gir")
     return files.Checked(OpenText(path, files, weights));
-  return InvalidArgument("{}: a model's name ends in .onnx or .gir",
-                         path.string());
+  return InvalidArgument(
+      "{}: a model's name ends in .onnx or .gir, unless it is a checkpoint's "
+      "folder",
+      path.string());
 }
 
 absl::Status ReadWeights(const Graph& graph, const InputFiles& files) {
@@ -92,7 +97,8 @@ absl::StatusOr<Graph> LoadModelFromMemory(const std::filesystem::path& name,
   return graph;
 }
 
-absl::Status SaveModel(const Graph& graph, const std::filesystem::path& path) {
+absl::StatusOr<SavedText> SaveConstants(const Graph& graph,
+                                        const std::filesystem::path& path) {
   if (Extension(path) != ".gir")
     return InvalidArgument("{}: a saved graph's name ends in .gir",
                            path.string());
@@ -101,18 +107,24 @@ absl::Status SaveModel(const Graph& graph, const std::filesystem::path& path) {
   // The weights file is named after its contents and written first, so the
   // graph's rename alone publishes the pair, and no other graph loses its own.
   absl::Status status;
-  const std::string text = Print(graph, [&](const TensorMap& weights) {
+  std::string file;
+  std::string text = Print(graph, [&](const TensorMap& weights) {
     Digest digest;
     for (const auto& [name, tensor] : weights)
       digest.Add(name).Add(tensor.type().ToString()).Add(tensor.bytes());
-    const std::string name = fmt::format(
-        "{}.{}.safetensors", path.stem().string(), digest.Hex().substr(0, 16));
+    file = fmt::format("{}.{}.safetensors", path.stem().string(),
+                       digest.Hex().substr(0, 16));
     status =
-        WriteSafetensors(FollowLinks(path).parent_path() / name, weights, path);
-    return name;
+        WriteSafetensors(FollowLinks(path).parent_path() / file, weights, path);
+    return file;
   });
   GRAFT_RETURN_IF_ERROR(status);
-  return WriteFileAtomically(path, std::array<std::string_view, 1>{text});
+  return SavedText{std::move(text), file};
+}
+
+absl::Status SaveModel(const Graph& graph, const std::filesystem::path& path) {
+  GRAFT_ASSIGN_OR_RETURN(const SavedText saved, SaveConstants(graph, path));
+  return WriteFileAtomically(path, std::array<std::string_view, 1>{saved.text});
 }
 
 }  // namespace graft

@@ -136,8 +136,11 @@ absl::StatusOr<Graph> WithPrecision(Graph graph, const Arguments& arguments) {
 absl::StatusOr<ChosenModel> OpenChosenModel(const Arguments& arguments,
                                             const StandIn& stand_in) {
   ChosenModel chosen;
-  GRAFT_ASSIGN_OR_RETURN(const Graph model,
-                         OpenModel(arguments.model, chosen.files, stand_in));
+  GRAFT_ASSIGN_OR_RETURN(
+      const Graph model,
+      arguments.graph.empty()
+          ? OpenModel(arguments.model, chosen.files, stand_in)
+          : OpenCheckpoint(arguments.model, arguments.graph, chosen.files));
   chosen.declared_results = model.body.types(model.body.results);
   GRAFT_ASSIGN_OR_RETURN(chosen.graph, WithPrecision(model, arguments));
   if (!arguments.inputs) return chosen;

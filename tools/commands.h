@@ -16,6 +16,7 @@ namespace graft::tools {
 
 struct Arguments {
   std::string model;
+  std::string graph;
   std::string target = "auto";
   std::string device = "auto";
   std::vector<std::string> arms;
@@ -36,6 +37,7 @@ struct Arguments {
   std::optional<std::string> seed;
   std::vector<std::string> stop;
   std::optional<int64_t> prompt_chunk;
+  std::vector<std::string> kept;
   std::string suite;
   std::vector<std::string> shapes;
   std::vector<std::string> fusions_off;
@@ -56,6 +58,8 @@ absl::Status Run(const Arguments& arguments);
 absl::Status Generate(const Arguments& arguments);
 absl::Status VerifyArms(const Arguments& arguments);
 absl::Status Devices(const Arguments& arguments);
+absl::Status ListCache(const Arguments& arguments);
+absl::Status ClearCache(const Arguments& arguments);
 absl::Status Bench(const Arguments& arguments);
 absl::Status BenchStep(const DeviceInfo& gpu, const Arguments& arguments);
 

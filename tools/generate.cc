@@ -211,10 +211,14 @@ struct Loaded {
 absl::StatusOr<Loaded> Load(const Arguments& arguments,
                             std::vector<Tokens> tokens,
                             const std::shared_ptr<Device>& device) {
-  GRAFT_ASSIGN_OR_RETURN(GenerativeModel model,
-                         LoadGenerativeModel(arguments.model, [&](Graph graph) {
-                           return WithPrecision(std::move(graph), arguments);
-                         }));
+  GRAFT_ASSIGN_OR_RETURN(GenerativeModel model, LoadGenerativeModel(
+                                                    arguments.model,
+                                                    [&](Graph graph) {
+                                                      return WithPrecision(
+                                                          std::move(graph),
+                                                          arguments);
+                                                    },
+                                                    arguments.graph));
   GRAFT_ASSIGN_OR_RETURN(
       const Given given,
       ReadGiven(arguments, std::move(tokens), HasEncoder(model)));

@@ -53,12 +53,8 @@ class CommandLine {
     verify->get_option("--arm")->description(
         "SITES=decomposed leaves those sites out; SITES=fused takes them in");
 
-    // The Python package's launcher takes this one before it gets here.
-    app_.add_subcommand("chat",
-                        "Stream a Hugging Face model's answer to a text")
-        ->prefix_command()
-        ->callback([this] { command_ = NeedsPython; })
-        ->set_help_flag();
+    AddChat();
+    AddCache();
 
     Add("devices", "List GPUs, libraries and kernels, and why any is missing",
         Devices);
@@ -115,6 +111,26 @@ class CommandLine {
     return app;
   }
 
+  // The Python package's launcher takes this one before it gets here.
+  void AddChat() {
+    app_.add_subcommand("chat", "Talk with a Hugging Face model")
+        ->prefix_command()
+        ->callback([this] { command_ = NeedsPython; })
+        ->set_help_flag();
+  }
+
+  void AddCache() {
+    CLI::App* cache =
+        Add("cache", "List or clear the kept graphs and kernels", ListCache);
+    cache->add_subcommand("list", "List them (the default)")->fallthrough();
+    CLI::App* clear =
+        cache->add_subcommand("clear", "Delete them")->fallthrough();
+    clear->add_option("what", a_.kept,
+                      "Kinds or names from the list (default: all)");
+    cache->callback(
+        [this, clear] { command_ = clear->parsed() ? ClearCache : ListCache; });
+  }
+
   void AddGenerate() {
     CLI::App* app = AddDevice(AddModel(Add(
         "generate", "Continue prompts, greedily or by sampling", Generate)));
@@ -133,7 +149,7 @@ class CommandLine {
         ->trigger_on_parse()
         ->type_name("IDS");
     app->get_option("model")->description(
-        "A .onnx or .gir file, or a folder as Optimum writes it");
+        "A .onnx or .gir file, a checkpoint, or a folder as Optimum writes it");
     app->add_option("--max-new", a_.max_new, "The most tokens to add to each")
         ->check(CLI::Range(int64_t{0}, kMaxSymbolValue))
         ->capture_default_str();
@@ -183,8 +199,17 @@ class CommandLine {
     return app;
   }
 
+  CLI::Option* AddSource(CLI::App* app) {
+    CLI::Option* model = app->add_option(
+        "model", a_.model, "A .onnx or .gir file, or a checkpoint");
+    app->add_option("--graph", a_.graph,
+                    "A .gir file for the checkpoint, in place of the kept one")
+        ->needs(model);
+    return model;
+  }
+
   CLI::App* AddModel(CLI::App* app) {
-    app->add_option("model", a_.model, "A .onnx or .gir file")->required();
+    AddSource(app)->required();
     app->add_option("--dtype", a_.dtype,
                     "Convert products, weights and the cache to this type")
         ->check(CLI::IsMember({"f16", "bf16"}));
@@ -212,8 +237,7 @@ class CommandLine {
     CLI::App* app = bench->add_subcommand(
         "cpu", "Time the CPU's kernels, or a decoder with each arm");
     app->fallthrough()->parse_complete_callback([this] { a_.suite = "cpu"; });
-    CLI::Option* model =
-        app->add_option("model", a_.model, "A .onnx or .gir file");
+    CLI::Option* model = AddSource(app);
     for (CLI::Option* count :
          {app->add_option("--context", a_.context, "Tokens in the prompt"),
           app->add_option("--max-new", a_.max_new, "Tokens to generate")}) {

@@ -15,8 +15,8 @@
 
 namespace graft {
 
-// A regular file, read in parts and never mapped. What was read of it can be
-// trusted once CheckUnchanged has passed.
+// A regular file, read in parts. What was read of it can be trusted once
+// CheckUnchanged has passed.
 class InputFile {
  public:
   static absl::StatusOr<std::shared_ptr<InputFile>> Open(
@@ -35,6 +35,8 @@ class InputFile {
   void Read(int64_t offset, std::span<char> to) const;
   // Up to `count` bytes from `offset` on.
   std::string Text(int64_t offset, int64_t count) const;
+  // All of a file on disk, read-only. It must not be written while this lives.
+  absl::StatusOr<std::shared_ptr<const char>> Map() const;
   absl::Status CheckUnchanged() const;
   // Gives the descriptor back. Each later call opens the file by its name.
   void Close();
@@ -59,6 +61,7 @@ class InputFiles {
   InputFiles(const std::filesystem::path& name, std::string_view bytes)
       : only_(InputFile::InMemory(name, bytes)) {}
 
+  bool is_in_memory() const { return only_ != nullptr; }
   absl::StatusOr<std::shared_ptr<const InputFile>> Open(
       const std::filesystem::path& path);
   absl::Status CheckUnchanged() const;
@@ -78,6 +81,9 @@ class InputFiles {
 };
 
 absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path);
+
+// $GRAFT_CACHE_DIR, else graft under $XDG_CACHE_HOME or ~/.cache; else empty.
+std::filesystem::path CacheFolder();
 
 // Where the links that `path` ends in lead. Nothing need be there. The name of
 // an open descriptor, such as /dev/stdout, leads no further than /proc.

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdlib>
 #include <random>
 #include <system_error>
 
@@ -95,6 +96,16 @@ bool GiveName(int file, const fs::path& name) {
 }
 
 }  // namespace
+
+fs::path CacheFolder() {
+  for (const auto& [variable, below] : {std::pair("GRAFT_CACHE_DIR", ""),
+                                        {"XDG_CACHE_HOME", "graft"},
+                                        {"HOME", ".cache/graft"}}) {
+    const char* root = std::getenv(variable);
+    if (root != nullptr && *root != '\0') return fs::path(root) / below;
+  }
+  return {};
+}
 
 fs::path FollowLinks(fs::path path) {
   std::error_code error;

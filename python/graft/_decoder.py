@@ -1,18 +1,23 @@
 """Generates tokens."""
 
+from __future__ import annotations
+
 import contextlib
 import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from . import _arrays, _native
-from ._arrays import Array
+from . import _hub, _native
 from ._errors import Error
 from ._model import HALVES, Arm, Model, Path, Pin, encoded, request
+
+# `graft chat` starts without NumPy, so _arrays is imported where it is needed.
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from ._arrays import Array
 
 LEAST_CAPACITY = 256
 # Room for the prompt of a generation config.
@@ -44,7 +49,7 @@ class Decoder:
     The cache holds `capacity` tokens of each. A prompt is fed in parts of
     `prompt_chunk` tokens, to bound memory. Calls from several threads take turns.
 
-    A path may be a folder as Optimum writes it, and `dtype` converts what it loads.
+    A path may be a checkpoint or Optimum's folder, and `dtype` converts what it loads.
     With an encoder, `encoder_inputs` is not empty, and `encode` comes first.
     """
 
@@ -66,12 +71,14 @@ class Decoder:
         if dtype is not None and (dtype not in HALVES or isinstance(model, Model)):
             raise Error(f"dtype {dtype!r} is not f16 or bf16, for a path")
         options = request(device, arm, kernel, pins, capacity, batch)
+        if not isinstance(model, Model) and _hub.is_checkpoint_alone(model):
+            model = Model(model, dtype=dtype)
         if isinstance(model, Model):
             with model._lock:
                 self._handle = _native.Decoder(model._handle, options, prompt_chunk)
             self._weights = model._weights
         else:
-            half = _arrays.DLPACK[HALVES[dtype]] if dtype else None
+            half = HALVES[dtype] if dtype else None
             self._handle = _native.Decoder(encoded(model), half, options, prompt_chunk)
         self.encoder_inputs: list[str] = self._handle.encoder_inputs()
         self._batch = batch
@@ -114,6 +121,8 @@ class Decoder:
         name. Unless the sequences are then fed, they get the generation config's
         prompt.
         """
+        from . import _arrays
+
         if bool(texts) == bool(inputs):
             raise Error("give the encoder either lists of token ids, or named inputs")
         lists = self._for_each(texts) if texts else None
@@ -183,8 +192,11 @@ class Decoder:
 
     def logits(self) -> NDArray[np.float32]:
         """[batch, vocabulary], for the tokens to come."""
+        from . import _arrays
+
         with self._alone() as handle:
-            return np.asarray(_arrays.from_result(handle.logits()))
+            logits: NDArray[np.float32] = _arrays.from_result(handle.logits())
+        return logits
 
     def roll_back(self, length: int, *, sequence: int = 0) -> None:
         """Keeps the first `length` tokens of a sequence."""

@@ -1,22 +1,28 @@
 """Models, and what the attention pass says of them."""
 
+from __future__ import annotations
+
 import json
 import os
 import sys
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
-from . import _arrays, _native
-from ._arrays import Array
+from . import _graphs, _hub, _native
 from ._errors import Error
+
+# `graft chat` starts without NumPy, so _arrays is imported where it is needed.
+if TYPE_CHECKING:
+    from ._arrays import Array
 
 Arm: TypeAlias = Literal["auto", "decomposed", "fused", "measured"]
 Path: TypeAlias = str | os.PathLike[str]
 # A torch.nn.Module, and its example inputs: a dict of keywords, a tuple or one tensor.
 Module: TypeAlias = Any
 Examples: TypeAlias = Any
-HALVES = {"f16": "float16", "bf16": "bfloat16"}
+# DLPack's code and bits.
+HALVES = {"f16": (2, 16), "bf16": (4, 16)}
 
 
 class Pin(NamedTuple):
@@ -35,7 +41,7 @@ def request(
     capacity: int | None = None,
     batch: int = 1,
     bounds: Sequence[tuple[str, int, int]] = (),
-) -> "_native._Request":
+) -> _native._Request:
     # To the library, zero would mean the default.
     for name, size in (("capacity", capacity), ("batch", batch)):
         if size is not None and size < 1:
@@ -60,6 +66,7 @@ def opened(
     source: Path | Module,
     inputs: Examples,
     axes: Mapping[str, Mapping[int, str]] | None,
+    graph: Path | None,
 ) -> _native.Model:
     if is_module(source):
         if inputs is None:
@@ -69,17 +76,25 @@ def opened(
         return modules.translate(source, inputs, axes or {})
     if inputs is not None or axes is not None:
         raise Error("example inputs and axes are only for a PyTorch module")
-    return (
-        source if isinstance(source, _native.Model) else _native.Model(encoded(source))
-    )
+    if isinstance(source, _native.Model):
+        return source
+    path = encoded(source)
+    if graph is not None:
+        return _native.load_checkpoint(path, encoded(graph))
+    if not _hub.is_checkpoint(source):
+        return _native.Model(path)
+    with _graphs.ready(_hub.Source(source)) as ready:
+        return _native.load_checkpoint(encoded(ready.folder), encoded(ready.graph))
 
 
 class Model:
-    """A graph from a .onnx or .gir file, or from a module and example inputs.
+    """A graph from a .onnx or .gir file, a checkpoint, or a module and example inputs.
+
+    A checkpoint is a folder or a name on the Hugging Face Hub. Its graph is traced
+    once and kept, unless a folder is given one as `graph`.
 
     `axes` names the sizes of a module's inputs that vary, as {"x": {0: "batch"}}.
     `dtype` converts the graph to half precision.
-
 
     With `data`, those are the file's bytes, and no file is opened. `weights` then stand
     in for the initializers of their names. They are used where they lie, on the host or
@@ -93,6 +108,7 @@ class Model:
         *,
         axes: Mapping[str, Mapping[int, str]] | None = None,
         dtype: Literal["f16", "bf16"] | None = None,
+        graph: Path | None = None,
         data: bytes | None = None,
         weights: Mapping[str, Array] | None = None,
     ) -> None:
@@ -102,14 +118,17 @@ class Model:
             raise Error(f"dtype {dtype!r} is not f16 or bf16")
         self._lock = threading.Lock()
         # Sessions and decoders keep these alive too.
-        self._weights = _arrays.settled(weights or {})
+        self._weights: Mapping[str, Array] = {}
         if data is None:
-            self._handle = opened(path, inputs, axes)
+            self._handle = opened(path, inputs, axes, graph)
         else:
+            from . import _arrays
+
+            self._weights = _arrays.settled(weights or {})
             operands = _arrays.operands(self._weights)
             self._handle = _native.Model(encoded(path), data, operands)
         if dtype is not None:
-            self._handle.convert(*_arrays.DLPACK[HALVES[dtype]])
+            self._handle.convert(*HALVES[dtype])
         self.input_names: list[str] = self._handle.input_names()
         self.output_names: list[str] = self._handle.output_names()
 
@@ -175,6 +194,8 @@ def verify(
 
     Without inputs it makes some up. A failed check raises nothing: read "passed".
     """
+    from . import _arrays
+
     if is_module(model):
         from ._fx import modules
 

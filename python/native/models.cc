@@ -76,6 +76,10 @@ struct Model {
     Call(graft_model_save, handle.get(), path.c_str());
   }
 
+  void Keep(const nb::bytes& path) const {
+    Call(graft_checkpoint_keep, handle.get(), path.c_str());
+  }
+
   void Convert(uint8_t code, uint8_t bits) const {
     Call(graft_model_convert, handle.get(), DLDataType{code, bits, 1});
   }
@@ -100,6 +104,24 @@ struct Model {
 
   Handle<graft_model> handle;
 };
+
+Model LoadCheckpoint(const nb::bytes& folder, const nb::bytes& graph) {
+  return Model(Make(graft_checkpoint_load, graft_model_free, folder.c_str(),
+                    graph.c_str()));
+}
+
+// The path, and whether the graph is there.
+std::tuple<nb::bytes, bool> FindGraph(const nb::bytes& folder,
+                                      const std::string& name) {
+  int is_kept = 0;
+  const Handle<char> path = Make(graft_checkpoint_find, graft_string_free,
+                                 folder.c_str(), name.c_str(), &is_kept);
+  return {nb::bytes(path.get()), is_kept != 0};
+}
+
+nb::bytes CacheFolder() {
+  return nb::bytes(Make(graft_cache_folder, graft_string_free).get());
+}
 
 struct Session {
   Session(const Model& model, const Request& request, bool no_copies,
@@ -308,12 +330,16 @@ nb::object ToPython(Handle<graft_model> model) {
 }
 
 void BindModels(nb::module_& module) {
+  module.def("load_checkpoint", LoadCheckpoint);
+  module.def("find_graph", FindGraph);
+  module.def("cache_folder", CacheFolder);
   nb::class_<Model>(module, "Model")
       .def(nb::init<const nb::bytes&>())
       .def(nb::init<const nb::bytes&, const nb::bytes&, const Operands&>())
       .def("input_names", &Model::Names<graft_model_input_name>)
       .def("output_names", &Model::Names<graft_model_output_name>)
       .def("save", &Model::Save)
+      .def("keep", &Model::Keep)
       .def("convert", &Model::Convert)
       .def("optimise", &Model::Optimise)
       .def("explain", &Model::Explain)

@@ -104,7 +104,7 @@ typedef struct {
   const uint64_t* seed;
 } graft_options;
 
-// A .onnx or .gir file.
+// A .onnx or .gir file, or the folder of a checkpoint whose graph is kept.
 graft_status graft_model_load(const char* path, graft_model** model);
 // The bytes of such a file, whose `name` says which. It opens no file. Each
 // weight stands in for the initializer of its name, or for a tensor of a .gir's
@@ -143,6 +143,24 @@ graft_status graft_model_verify(const graft_model* model,
                                 const DLTensor* inputs, size_t input_count,
                                 char** json);
 void graft_string_free(char* text);
+
+// Checkpoints
+
+// A Hugging Face checkpoint's folder, with the .gir file `graph`, or with null
+// the graph that is kept for it. GRAFT_NOT_FOUND if there is none. Its
+// safetensors are mapped, and must not be written while the model or any
+// session or decoder of it lives. A decoder follows its generation config.
+graft_status graft_checkpoint_load(const char* folder, const char* graph,
+                                   graft_model** model);
+// The path at which the checkpoint's graph of this `name` is kept, for
+// graft_string_free, and whether an undamaged one is there.
+graft_status graft_checkpoint_find(const char* folder, const char* name,
+                                   int* is_kept, char** path);
+// Writes a graph to such a path.
+graft_status graft_checkpoint_keep(const graft_model* graph, const char* path);
+// Where graphs and kernels are kept, for graft_string_free. It is empty if the
+// environment names no place.
+graft_status graft_cache_folder(char** path);
 
 // Running a model
 

@@ -1,4 +1,6 @@
-// The graft_model functions.
+// The graft_model and graft_checkpoint functions.
+#include "graft/frontends/checkpoint.h"
+#include "graft/frontends/checkpoint_files.h"
 #include "graft/frontends/generation_config.h"
 #include "graft/frontends/model_file.h"
 #include "graft/ir/decoder_names.h"
@@ -13,9 +15,45 @@
 namespace graft::c {
 namespace {
 
+absl::Status LoadFolder(const char* folder, const char* graph,
+                        graft_model** model) {
+  GRAFT_RETURN_IF_ERROR(ClearOutput("model", model));
+  GRAFT_RETURN_IF_ERROR(NotNull({{"folder", folder}}));
+  GRAFT_ASSIGN_OR_RETURN(Graph bound, LoadCheckpoint(folder, TextOr(graph)));
+  *model = NewModel(std::move(bound));
+  (*model)->config =
+      FindGenerationConfig(std::filesystem::path(folder) / kConfigFile);
+  return absl::OkStatus();
+}
+
+absl::Status FindKept(const char* folder, const char* name, int* is_kept,
+                      char** path) {
+  GRAFT_RETURN_IF_ERROR(ClearOutput("path", path));
+  GRAFT_RETURN_IF_ERROR(
+      NotNull({{"folder", folder}, {"name", name}, {"is_kept", is_kept}}));
+  GRAFT_ASSIGN_OR_RETURN(const std::filesystem::path place,
+                         KeptGraphPath(folder, name));
+  *is_kept = IsKept(place) ? 1 : 0;
+  *path = NewString(place.string());
+  return absl::OkStatus();
+}
+
+absl::Status Keep(const graft_model* graph, const char* path) {
+  GRAFT_RETURN_IF_ERROR(NotNull({{"graph", graph}, {"path", path}}));
+  return KeepGraph(graph->graph, path);
+}
+
+absl::Status NameCacheFolder(char** path) {
+  GRAFT_RETURN_IF_ERROR(ClearOutput("path", path));
+  *path = NewString(CacheFolder().string());
+  return absl::OkStatus();
+}
+
 absl::Status Load(const char* path, graft_model** model) {
   GRAFT_RETURN_IF_ERROR(ClearOutput("model", model));
   GRAFT_RETURN_IF_ERROR(NotNull({{"path", path}}));
+  if (std::error_code ignored; std::filesystem::is_directory(path, ignored))
+    return LoadFolder(path, nullptr, model);
   GRAFT_ASSIGN_OR_RETURN(Graph graph, LoadModel(path));
   *model = NewModel(std::move(graph));
   if (NeedsEncoder((*model)->graph))
@@ -167,3 +205,21 @@ graft_status graft_model_verify(const graft_model* model,
 }
 
 void graft_string_free(char* text) { delete[] text; }
+
+graft_status graft_checkpoint_load(const char* folder, const char* graph,
+                                   graft_model** model) {
+  return Guard([&] { return graft::c::LoadFolder(folder, graph, model); });
+}
+
+graft_status graft_checkpoint_find(const char* folder, const char* name,
+                                   int* is_kept, char** path) {
+  return Guard([&] { return graft::c::FindKept(folder, name, is_kept, path); });
+}
+
+graft_status graft_checkpoint_keep(const graft_model* graph, const char* path) {
+  return Guard([&] { return graft::c::Keep(graph, path); });
+}
+
+graft_status graft_cache_folder(char** path) {
+  return Guard([&] { return graft::c::NameCacheFolder(path); });
+}

@@ -8,6 +8,7 @@
 #include "graft/backends/catalog.h"
 #include "graft/backends/cuda/driver/cudnn_library.h"
 #include "graft/backends/cuda/driver/driver.h"
+#include "graft/ir/support/file.h"
 #include "graft/ir/support/parallel.h"
 #include "graft/ir/support/progress.h"
 
@@ -168,7 +169,7 @@ absl::StatusOr<std::vector<Kernel>> Gpu::Load(
   std::vector<absl::StatusOr<std::string>> images(missing.size());
   Progress progress("Compiling kernels", std::ssize(missing));
   ParallelFor(missing.size(), [&](size_t i) {
-    images[i] = CompileCached(missing[i]->text, target_, DefaultCacheFolder());
+    images[i] = CompileCached(missing[i]->text, target_, CacheFolder());
     progress.Advance();
   });
   const std::scoped_lock lock(mutex_);

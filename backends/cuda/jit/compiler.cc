@@ -292,17 +292,6 @@ absl::StatusOr<Compiled> Compile(const std::string& source,
   return CompileUnless(std::atomic<bool>(false), source, target);
 }
 
-std::filesystem::path DefaultCacheFolder() {
-  for (const auto& [variable, below] : {std::pair("GRAFT_CACHE_DIR", ""),
-                                        {"XDG_CACHE_HOME", "graft"},
-                                        {"HOME", ".cache/graft"}}) {
-    const char* root = std::getenv(variable);
-    if (root != nullptr && *root != '\0')
-      return std::filesystem::path(root) / below;
-  }
-  return {};
-}
-
 absl::StatusOr<std::string> PrecompiledKey(const std::string& source,
                                            const CompileTarget& target) {
   GRAFT_RETURN_IF_ERROR(LoadNvrtc().status());

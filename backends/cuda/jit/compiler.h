@@ -46,9 +46,6 @@ struct Compiled {
 absl::StatusOr<Compiled> Compile(const std::string& source,
                                  const CompileTarget& target);
 
-// $GRAFT_CACHE_DIR, else graft under $XDG_CACHE_HOME or ~/.cache; else empty.
-std::filesystem::path DefaultCacheFolder();
-
 // A kernel that was compiled when the library was built.
 struct PrecompiledKernel {
   std::string_view key;

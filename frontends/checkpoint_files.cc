@@ -1,0 +1,91 @@
+#include "graft/frontends/checkpoint_files.h"
+
+#include "graft/frontends/json_file.h"
+#include "graft/frontends/open_files.h"
+
+namespace graft {
+namespace {
+
+constexpr const char* kWholeWeights = "model.safetensors";
+constexpr const char* kShardIndex = "model.safetensors.index.json";
+
+// Its files may be links to anywhere, as in a snapshot, but their names stay in
+// the folder.
+absl::StatusOr<std::filesystem::path> FileIn(
+    const std::filesystem::path& folder, const nlohmann::json& name) {
+  const std::filesystem::path relative =
+      name.is_string() ? name.get<std::string>() : "";
+  if (relative.empty() || relative.is_absolute() ||
+      std::ranges::count(relative, "..") > 0)
+    return InvalidArgument("{} is not a file in the folder", name.dump());
+  return folder / relative;
+}
+
+// In the order in which transformers looks.
+absl::StatusOr<std::filesystem::path> FindWeights(
+    const std::filesystem::path& folder, const nlohmann::json& config) {
+  if (const auto named = config.find("transformers_weights");
+      named != config.end() && !named->is_null())
+    return In((folder / kConfigFile).string(), FileIn(folder, *named));
+  for (const char* name : {kWholeWeights, kShardIndex}) {
+    std::error_code ignored;
+    if (exists(symlink_status(folder / name, ignored))) return folder / name;
+  }
+  return InvalidArgument("{} has neither {} nor {}", folder.string(),
+                         kWholeWeights, kShardIndex);
+}
+
+absl::StatusOr<TensorMap> MapShards(const std::filesystem::path& folder,
+                                    const std::filesystem::path& index,
+                                    InputFiles& files) {
+  GRAFT_ASSIGN_OR_RETURN(const nlohmann::json json, ReadJsonObject(index));
+  const auto places = json.find("weight_map");
+  if (places == json.end() || !places->is_object())
+    return InvalidArgument("{}: has no weight_map", index.string());
+  std::map<std::filesystem::path, TensorMap> shards;
+  TensorMap tensors;
+  for (const auto& item : places->items()) {
+    GRAFT_ASSIGN_OR_RETURN(const std::filesystem::path path,
+                           In(index.string(), FileIn(folder, item.value())));
+    if (!shards.contains(path)) {
+      GRAFT_ASSIGN_OR_RETURN(shards[path], MapSafetensors(path, files));
+    }
+    tensors.insert(shards[path].extract(item.key()));
+  }
+  // transformers also loads what the index leaves out.
+  for (auto& [path, rest] : shards) tensors.merge(rest);
+  return tensors;
+}
+
+}  // namespace
+
+bool HasSafetensors(const std::filesystem::path& folder) {
+  std::error_code ignored;
+  return std::filesystem::exists(folder / kConfigFile, ignored) &&
+         std::ranges::any_of(
+             std::filesystem::directory_iterator(folder, ignored),
+             [](const auto& file) {
+               return file.path().extension() == ".safetensors";
+             });
+}
+
+absl::StatusOr<CheckpointFiles> OpenCheckpointFiles(
+    const std::filesystem::path& folder, InputFiles& files) {
+  GRAFT_ASSIGN_OR_RETURN(nlohmann::json config,
+                         ReadJsonObject(folder / kConfigFile));
+  config.erase("_name_or_path");
+  config.erase("transformers_version");
+  CheckpointFiles checkpoint{.settings = config.dump()};
+  if (const auto type = config.find("model_type");
+      type != config.end() && type->is_string())
+    checkpoint.model_type = type->get<std::string>();
+  GRAFT_ASSIGN_OR_RETURN(const std::filesystem::path weights,
+                         FindWeights(folder, config));
+  GRAFT_ASSIGN_OR_RETURN(checkpoint.tensors,
+                         weights.extension() == ".json"
+                             ? MapShards(folder, weights, files)
+                             : MapSafetensors(weights, files));
+  return checkpoint;
+}
+
+}  // namespace graft
