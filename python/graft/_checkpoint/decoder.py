@@ -116,11 +116,12 @@ def numbers(traced: Traced) -> list[int]:
 class Caller:
     def __init__(self, eager: Eager, model: Any) -> None:
         self._eager, self._model = eager, model
-        self._parameters = inspect.signature(model.forward).parameters
+        self._parameters = set(inspect.signature(model.forward).parameters)
         self._inputs: dict[str, Value] = {}
 
     def probe(self) -> tuple[str, State] | None:
         """The state with its argument's name, unless the model has none."""
+        self._follow_generate()
         names = [name for name in STATE_NAMES if name in self._parameters]
         if not names:
             return None
@@ -175,6 +176,15 @@ class Caller:
             why = f"its cache has a window of {window} tokens, and its mask has none"
             self._eager.lengths.limit(window, why)
         return replace(traced, longest=self._eager.lengths.longest)
+
+    def _follow_generate(self) -> None:
+        """`generate` may keep an argument from the model, or change the tokens."""
+        given = self._arguments(PROBE_BATCH, 1, 1)
+        with prepared(self._eager, self._model), self._eager.tracing():
+            passed = self._model.prepare_inputs_for_generation(**given, use_cache=True)
+        if passed["input_ids"].shape != given["input_ids"].shape:
+            raise Untraceable("its `generate` adds tokens of its own to each call")
+        self._parameters -= {name for name in given if passed.get(name) is None}
 
     def _input(self, name: str, shape: list[Any], dtype: Any = torch.long) -> Any:
         tensor = self._eager.input(shape, dtype)

@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes, _pop_mode_temporarily
 
@@ -18,7 +20,7 @@ from .._fx.tracer import Tracer, tensors_in
 from .lengths import LEAST, Lengths, Untraceable, model_line
 from .replay import Incomparable, Replayer, twin
 
-aten, functional, Tensor = torch.ops.aten, torch.nn.functional, torch.Tensor
+aten = torch.ops.aten
 # Below these calls PyTorch flattens the batch, or chooses a kernel and pads for it.
 WHOLE = {
     functional.linear: aten.linear.default,
@@ -46,7 +48,7 @@ def linear(c: Call, x: Value, weight: Value, bias: Value | None = None) -> Value
     return y if bias is None else y.apply("add", bias.cast(c.dtype))
 
 
-class Eager(TorchFunctionMode):  # type: ignore[misc]
+class Eager(TorchFunctionMode):
     """Within `tracing()`, every call of PyTorch is traced."""
 
     def __init__(self, lengths: Lengths) -> None:

@@ -80,10 +80,10 @@ def tried(condition: Any, least_new: int, least_past: int) -> int:
     lengths = np.arange(first, MOST_TRIED + 1)
     fails = lengths[~np.asarray(evaluated(condition, lengths), dtype=bool)]
     # A call has at least one token after the past.
-    return int(fails[0] - 1 if len(fails) else lengths[-1]) + (symbol == PAST)
+    return int(fails[0] - 1 if len(fails) else lengths[-1]) + int(symbol == PAST)
 
 
-class Lengths(ShapeEnv):  # type: ignore[misc]
+class Lengths(ShapeEnv):
     """Raises Untraceable at a condition that does not hold up to `needed` tokens.
 
     `longest` is the most tokens at which all conditions so far hold.

@@ -1,7 +1,6 @@
 """Has transformers load a checkpoint whose tensors are inputs of the graph."""
 
 import os
-from collections.abc import Mapping
 from typing import Any
 from unittest import mock
 
@@ -9,6 +8,7 @@ import torch
 import transformers
 from torch._subclasses import FakeTensor
 from torch.overrides import TorchFunctionMode
+from transformers.models.auto.auto_factory import _get_model_class
 
 from .._errors import Error
 from .eager import Eager
@@ -21,7 +21,7 @@ MAPPINGS = (
 )
 
 
-class Loading(TorchFunctionMode):  # type: ignore[misc]
+class Loading(TorchFunctionMode):
     """Traces what is done to the checkpoint's tensors. Buffers are really computed."""
 
     def __init__(self, eager: Eager) -> None:
@@ -51,22 +51,23 @@ def has_fake(arguments: Any) -> bool:
     )
 
 
-def model_class(name: str, config: Any) -> tuple[Any, Any]:
-    """With its config, which is that of the text side if the class has no other."""
+def model_classes(name: str, config: Any) -> list[tuple[Any, Any]]:
+    """Each with its config, which is that of the text side if it takes no other."""
     if config.is_encoder_decoder:
         raise Error(f"{name} cannot run: it has an encoder", "unsupported")
-    for mapping in (getattr(transformers, x) for x in MAPPINGS):
-        if type(config) in mapping:
-            found = transformers.models.auto.auto_factory._get_model_class(
-                config, mapping
-            )
-            text = config.get_text_config()
-            return found, text if found.config_class is type(text) else config
-    raise Error(
-        f"{name} cannot run: transformers has no causal language model of the type "
-        f"{config.model_type}",
-        "unsupported",
-    )
+    mappings = (getattr(transformers, x, {}) for x in MAPPINGS)
+    found = [_get_model_class(config, x) for x in mappings if type(config) in x]
+    if not found:
+        raise Error(
+            f"{name} cannot run: transformers has no causal language model of the "
+            f"type {config.model_type}",
+            "unsupported",
+        )
+    text = config.get_text_config()
+    return [
+        (x, text if x.config_class is type(text) else config)
+        for x in dict.fromkeys(found)
+    ]
 
 
 def check_unquantised(name: str, config: Any) -> None:
@@ -80,10 +81,12 @@ def check_unquantised(name: str, config: Any) -> None:
             )
 
 
-def check_complete(name: str, report: Mapping[str, Any]) -> None:
+def check_complete(name: str, report: dict[str, Any]) -> None:
+    """transformers puts random numbers in the place of weights that it cannot load."""
     if missing := sorted(report["missing_keys"]):
         raise Error(f"{name} lacks {len(missing)} of its weights, as {missing[0]}")
-    for weight, given, needed in sorted(report["mismatched_keys"]):
+    if report["mismatched_keys"]:
+        weight, given, needed = min(report["mismatched_keys"])
         raise Error(
             f"{name} has a {weight} of shape {list(given)}, and its config.json "
             f"needs {list(needed)}"
@@ -95,18 +98,20 @@ def loaded(
 ) -> Any:
     check_unquantised(name, config)
     dtype = dtype or config.dtype or "auto"
-    found, config = model_class(name, config)
     # Other threads would escape the tracer. A kernel from the Hub is remote code.
     settings = {"HF_DEACTIVATE_ASYNC_LOAD": "1", "USE_HUB_KERNELS": "0"}
-    with mock.patch.dict(os.environ, settings), Loading(eager):
-        model, report = found.from_pretrained(
-            None,
-            config=config,
-            state_dict=weights,
-            dtype=dtype,
-            attn_implementation=None,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-        )
+    for found, its_config in model_classes(name, config):
+        with mock.patch.dict(os.environ, settings), Loading(eager):
+            model, report = found.from_pretrained(
+                None,
+                config=its_config,
+                state_dict=dict(weights),
+                dtype=dtype,
+                attn_implementation=None,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+        if not report["missing_keys"]:
+            break
     check_complete(name, report)
     return model

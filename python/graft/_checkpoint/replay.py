@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._C._functorch import is_batchedtensor
 from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
@@ -130,23 +131,21 @@ class Replayer:
             return results[0]
         return tree_unflatten(results or [None], recording.structure)
 
-    def _key(self, x: Any, tensors: list[torch.Tensor]) -> Hashable:
+    def _key(self, x: Any, tensors: list[torch.Tensor]) -> Any:
         kind = type(x)
         if kind in PLAIN:
             return kind, x
         if kind is float:
             return x.hex()  # It tells the two zeros apart.
         if kind in SYMBOLIC:
-            return x.node.expr  # type: ignore[no-any-return]
+            return x.node.expr
         if kind in (tuple, list, torch.Size):
             return kind, *[self._key(each, tensors) for each in x]
         if kind is slice:
             return kind, self._key((x.start, x.stop, x.step), tensors)
         # PyTorch may read the elements of a fake tensor that it knows to be constant.
-        if kind is FakeTensor and x.constant is None:
-            tensors.append(x)
-            return self._layout(x)
-        if kind is torch.Tensor and not torch._C._functorch.is_batchedtensor(x):
+        fake = kind is FakeTensor and x.constant is None
+        if fake or (kind is torch.Tensor and not is_batchedtensor(x)):
             tensors.append(x)
             return self._layout(x)
         raise Incomparable
