@@ -71,6 +71,7 @@ def test_a_replayed_call_writes_through_views(make_model, monkeypatch):
         half[..., :3] = other[..., 29:]
         half.mul_(2)
         x[..., 5].zero_()
+        other.data = other.data * 3
         return x + other + half.sum(-1, keepdim=True)
 
     change_mlp(monkeypatch, scribble)
@@ -86,6 +87,15 @@ def test_the_inputs_are_the_tensors_of_the_checkpoint(make_model):
     own = {"input_ids", "attention_mask", "position_ids"}
     own |= {"past_key_values.0.key", "past_key_values.0.value"}
     assert set(_checkpoint.trace(folder).input_names) == own | stored
+    check_logits(folder, model)
+
+
+def test_large_experts_take_a_prompt_in_small_parts(make_model, monkeypatch, tmp_path):
+    folder, model = make_model("mixtral", num_local_experts=4, num_experts_per_tok=2)
+    # Two experts' gate and up weights, for three tokens.
+    monkeypatch.setattr(_checkpoint.kept, "GATHERED_BYTES", 2 * 64 * 32 * 4 * 3)
+    _checkpoint.trace(folder).save(path := tmp_path / "kept.gir")
+    assert "symbol new in [1, 3]" in path.read_text()
     check_logits(folder, model)
 
 

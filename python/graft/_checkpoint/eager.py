@@ -108,6 +108,9 @@ class Eager(TorchFunctionMode):
             return function(*args, **kwargs)
         if function is Tensor.__deepcopy__:
             return self._call(torch.clone, args[:1], {})
+        if function == Tensor.data.__set__:
+            function(*args)
+            return self.tracer.memory.move(args[0], self.tracer.memory.place(args[1]))
         if function in READS:
             return self._read(function, args[0])
         return self._call(function, args, kwargs)
