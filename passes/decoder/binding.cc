@@ -23,9 +23,10 @@ bool HasScatter(const Region& region) {
 // a cache that does not grow is written, and so how many tokens it holds.
 class Binder {
  public:
-  Binder(const Graph& model, int64_t capacity, std::set<std::string> encoded)
-      : forms_(FindStateForms(model)),
-        model_(WithAllRows(model, forms_)),
+  Binder(const Graph& model, StateForms forms, int64_t capacity,
+         std::set<std::string> encoded)
+      : forms_(std::move(forms)),
+        model_(model),
         caches_(FindCachePairs(model_)),
         capacity_(capacity),
         encoded_(std::move(encoded)) {}
@@ -277,7 +278,7 @@ class Binder {
   }
 
   StateForms forms_;
-  const Graph model_;
+  const Graph& model_;
   const std::vector<CachePair> caches_;
   std::vector<CachePair> fixed_;  // Those of that kind.
   int64_t capacity_;
@@ -336,7 +337,9 @@ bool IsPositionInput(const std::string& name) {
 absl::StatusOr<BoundDecoder> BindDecoder(const Graph& model, int64_t capacity,
                                          std::set<std::string> encoded) {
   GRAFT_RETURN_IF_ERROR(Verify(model));
-  return Binder(model, capacity, std::move(encoded)).Run();
+  StateForms forms = FindStateForms(model);
+  GRAFT_ASSIGN_OR_RETURN(const Graph whole, WithAllRows(model, forms));
+  return Binder(whole, std::move(forms), capacity, std::move(encoded)).Run();
 }
 
 }  // namespace graft

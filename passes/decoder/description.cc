@@ -108,7 +108,7 @@ class Aligner {
       if (merged.kind == Kind::kRepeats) merged = own;
       agree &= own.kind == Kind::kRepeats ||
                (own.kind == merged.kind && own.start == merged.start &&
-                own.end == merged.end);
+                own.end == merged.end && own.unknown == merged.unknown);
     }
     if (!agree || (merged.kind == Kind::kRows && has_rows_) ||
         (merged.kind == Kind::kTokens && tokens_ == 2)) {

@@ -32,6 +32,8 @@ struct Factor {
   Dim start;  // The first column.
   End end = End::kNothing;
   int slot = 0;  // Which of a Case's two tokens it is.
+  // Nothing is known of so many first columns, which lie before the call's.
+  int64_t unknown = 0;
 
   bool is_plain() const { return kind <= Kind::kPlain; }
 };

@@ -65,6 +65,20 @@ std::set<std::string> SymbolsOfInputs(
   return symbols;
 }
 
+absl::Status ReplaceSizes(Region& region,
+                          const std::function<Dim(const Dim&)>& replace) {
+  for (Node& node : region.nodes) {
+    ForEachDim(node.op, [&](Dim& size) { size = replace(size); });
+    for (Region& inner : node.regions)
+      GRAFT_RETURN_IF_ERROR(ReplaceSizes(inner, replace));
+    GRAFT_ASSIGN_OR_RETURN(
+        node.types,
+        In(node.ToString(),
+           InferTypes(node.op, region.types(node.operands), node.regions)));
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Graph> ReplaceSymbols(
     const Graph& graph, const std::map<std::string, Dim>& replacements) {
   GRAFT_ASSIGN_OR_RETURN(Graph result, SubstituteSymbols(graph, replacements));

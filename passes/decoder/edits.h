@@ -31,6 +31,10 @@ absl::StatusOr<Graph> WithoutArms(const Graph& graph);
 std::set<std::string> SymbolsOfInputs(
     const Graph& graph, const std::function<bool(const std::string&)>& wanted);
 
+// Replaces each size among the ops' attributes, and infers the types again.
+absl::Status ReplaceSizes(Region& region,
+                          const std::function<Dim(const Dim&)>& replace);
+
 // SubstituteSymbols, where a symbol that becomes another hands on its range.
 absl::StatusOr<Graph> ReplaceSymbols(
     const Graph& graph, const std::map<std::string, Dim>& replacements);

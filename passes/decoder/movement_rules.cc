@@ -1,13 +1,9 @@
 #include <algorithm>
 
 #include "graft/passes/decoder/rules.h"
-#include "graft/passes/recognition/constants.h"
 
 namespace graft::dependence {
 namespace {
-
-// Larger constants are weights, and not worth reading.
-constexpr int64_t kMaxScanned = 1 << 16;
 
 const Factor* OnlyTokens(const Axis& axis) {
   return axis.size() == 1 && axis[0].kind == Factor::Kind::kTokens ? axis.data()
@@ -67,7 +63,7 @@ void ChargeFor(const Frame& frame, Description& x, const Dim& index) {
 bool LooksBack(const Frame& frame, const Description& x, const Factor& tokens) {
   const Dim lag = frame.past - tokens.start;
   return lag.is_constant() && lag.offset() > 0 && !frame.padded &&
-         tokens.end == Factor::End::kNothing &&
+         tokens.unknown == 0 && tokens.end == Factor::End::kNothing &&
          x.Tokens(1 - tokens.slot) == nullptr && !frame.At(x, {}).exact();
 }
 
@@ -156,7 +152,8 @@ std::optional<std::vector<Factor>> Columns(const Frame& frame,
     Factor& range =
         columns.emplace_back(frame.TokenFactor(next, ExtentOf(own)));
     if (has_tokens(part)) {
-      if (own[0].start != next || own[0].end != Factor::End::kNothing)
+      if (own[0].start != next || own[0].unknown > 0 ||
+          own[0].end != Factor::End::kNothing)
         return std::nullopt;
     } else if (next == frame.total && range.extent.is_constant() &&
                std::ranges::all_of(own, &Factor::is_plain)) {
@@ -236,67 +233,6 @@ bool WritesNewColumns(const Frame& frame, std::span<const Description> operands,
 
 }  // namespace
 
-Description OfConstant(const Frame& frame, const Tensor& tensor) {
-  Element element{.magnitude = Magnitude::Any()};
-  bool counts = IsInteger(tensor.dtype()) &&
-                std::ranges::count(tensor.shape(), tensor.size()) == 1;
-  if (tensor.size() > 0 && tensor.size() <= kMaxScanned) {
-    const double first = tensor.GetDouble(0);
-    bool uniform = true;
-    element.magnitude = Magnitude::Of(first);
-    for (int64_t i = 0; i < tensor.size(); ++i) {
-      const double value = tensor.GetDouble(i);
-      uniform &= value == first;
-      counts &= value == static_cast<double>(i);
-      element.magnitude = element.magnitude | Magnitude::Of(value);
-    }
-    if (uniform) element = Element::Number(first);
-    if (counts && !uniform) {
-      return frame.Reshaped(OfIota(frame, tensor.size()), tensor.type().shape);
-    }
-  }
-  Layout layout;
-  for (const int64_t extent : tensor.shape()) {
-    layout.push_back(PlainAxis(extent, element.number ? Factor::Kind::kRepeats
-                                                      : Factor::Kind::kPlain));
-  }
-  return frame.Describe(std::move(layout),
-                        [&](const Case&) { return element; });
-}
-
-std::optional<Description> OfMaskTable(const Frame& frame,
-                                       const Tensor& tensor) {
-  recognition::ConstantInspector inspector;
-  const std::optional<recognition::Band> band = inspector.Inspect(tensor).band;
-  if (!band || !band->inside || (band->lower && band->prefix != 0))
-    return std::nullopt;
-  Layout layout;
-  for (const int64_t extent : tensor.shape())
-    layout.push_back(PlainAxis(extent));
-  for (const int slot : {0, 1}) {
-    const int axis = slot == 0 ? band->row_axis : band->column_axis;
-    layout[axis] = {frame.TokenFactor(0, tensor.shape()[axis])};
-    layout[axis][0].slot = slot;
-  }
-  return frame.Describe(std::move(layout), [&](const Case& where) {
-    const Computation at{frame.node, DType::kBool, where};
-    const auto ahead = [&](Fn fn, int64_t edge) {
-      return Apply(fn,
-                   std::array{Element::Integer(Position(1) - Position(0)),
-                              Element::Integer(edge)},
-                   at);
-    };
-    Element inside = ahead(Fn::kLe, band->upper);
-    if (band->lower)
-      inside =
-          Apply(Fn::kAnd, std::array{inside, ahead(Fn::kGe, *band->lower)}, at);
-    return Apply(Fn::kSelect,
-                 std::array{inside, Element::Number(*band->inside),
-                            Element::Number(band->outside)},
-                 at);
-  });
-}
-
 Description OfIota(const Frame& frame, const Dim& length) {
   const std::optional<Axis> axis = frame.GuessAxis(length);
   return frame.Describe({axis.value_or(PlainAxis(length))}, [&](const Case&) {
@@ -326,14 +262,19 @@ Description OfSlice(const Frame& frame, Description x, const Slice& op) {
     return x;
   }
   if (const Factor* tokens = OnlyTokens(axis); tokens && op.step == 1) {
-    Dim start = tokens->start + op.start;
+    const Dim skipped = op.start.Simplify(frame.ranges);
+    Dim start = tokens->start + skipped;
     // A tap of a short convolution.
-    if (op.length == frame.added && op.length != 1 && op.start.is_constant() &&
+    if (op.length == frame.added && op.length != 1 && skipped.is_constant() &&
         LooksBack(frame, x, *tokens))
       start = frame.past;
     if (op.length != 1) {
       layout[op.axis] = {frame.TokenFactor(start, op.length)};
       layout[op.axis][0].slot = tokens->slot;
+      layout[op.axis][0].unknown = std::max<int64_t>(
+          tokens->unknown -
+              std::max<int64_t>(skipped.Bounds(frame.ranges).min, 0),
+          0);
       return frame.Describe(
           layout, [&](const Case& where) { return frame.At(x, where); });
     }
@@ -416,11 +357,14 @@ std::optional<Description> OfWindows(const Frame& frame, Description data,
       return std::nullopt;
     }
   }
-  if (!along || !last.is_constant() || places.offset.offset() < 0)
+  if (!along || !last.is_constant()) return std::nullopt;
+  const int64_t unknown = std::max<int64_t>(-places.offset.offset(), 0);
+  if (!ProveLessEqual(tokens->start + last + unknown, frame.past, frame.ranges))
     return std::nullopt;
   windows[*along] = {
       frame.TokenFactor(tokens->start + last, places.shape[*along])};
   windows[*along][0].slot = tokens->slot;
+  windows[*along][0].unknown = unknown;
   Layout layout = data.layout;
   layout.insert(layout.erase(layout.begin() + axis), windows.begin(),
                 windows.end());

@@ -41,20 +41,6 @@ Dim Unclamped(const Dim& dim, const Dim& spare, const SymbolRanges& ranges) {
   });
 }
 
-absl::Status Unclamp(Region& region, const Dim& spare,
-                     const SymbolRanges& ranges) {
-  for (Node& node : region.nodes) {
-    ForEachDim(node.op, [&](Dim& dim) { dim = Unclamped(dim, spare, ranges); });
-    for (Region& inner : node.regions)
-      GRAFT_RETURN_IF_ERROR(Unclamp(inner, spare, ranges));
-    GRAFT_ASSIGN_OR_RETURN(
-        node.types,
-        In(node.ToString(),
-           InferTypes(node.op, region.types(node.operands), node.regions)));
-  }
-  return absl::OkStatus();
-}
-
 }  // namespace
 
 absl::StatusOr<Graph> WithColumnsFor(const Graph& graph,
@@ -98,9 +84,11 @@ absl::StatusOr<Graph> SettleMeasures(const Graph& graph,
 absl::StatusOr<Graph> WithoutClamps(const Graph& graph, int64_t room) {
   const std::map<std::string, Dim> fixed = FixedSymbols(graph.symbols);
   GRAFT_ASSIGN_OR_RETURN(Graph result, SubstituteSymbols(graph, fixed));
-  const Dim spare = room - Dim::Symbol(kPastSymbol) - Dim::Symbol(kNewSymbol);
-  GRAFT_RETURN_IF_ERROR(
-      Unclamp(result.body, spare.Substitute(fixed), result.symbols));
+  const Dim spare = (room - Dim::Symbol(kPastSymbol) - Dim::Symbol(kNewSymbol))
+                        .Substitute(fixed);
+  GRAFT_RETURN_IF_ERROR(ReplaceSizes(result.body, [&](const Dim& size) {
+    return Unclamped(size, spare, result.symbols);
+  }));
   return result;
 }
 

@@ -7,19 +7,22 @@
 
 namespace graft::dependence {
 
-// movement_rules.cc
+// constant_rules.cc
 
 Description OfConstant(const Frame& frame, const Tensor& tensor);
 // For a constant that is a causal or windowed mask of all positions.
 std::optional<Description> OfMaskTable(const Frame& frame,
                                        const Tensor& tensor);
+
+// movement_rules.cc
+
 Description OfIota(const Frame& frame, const Dim& length);
 Description OfBroadcast(const Frame& frame, Description x, const Shape& shape);
 Description OfSlice(const Frame& frame, Description x, const Slice& op);
 Description OfGather(const Frame& frame, Description data,
                      std::vector<Description> indices, int64_t axis);
 // For a gather of the windows of a short convolution, from tokens that start
-// before the call's. `places` are its indices.
+// before the call's. `places` are its indices, which may lie outside the data.
 std::optional<Description> OfWindows(const Frame& frame, Description data,
                                      const View& places, int64_t axis);
 

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <set>
 
+#include "graft/ir/support/status.h"
+#include "graft/passes/decoder/edits.h"
+
 namespace graft {
 namespace {
 
@@ -172,17 +175,28 @@ StateForms FindStateForms(const Graph& model) {
   return forms;
 }
 
-Graph WithAllRows(Graph model, const StateForms& forms) {
+absl::StatusOr<Graph> WithAllRows(Graph model, const StateForms& forms) {
+  std::set<std::pair<std::string, int64_t>> limits;
   for (const auto& [name, form] : forms) {
     if (form.kind != StateKind::kWindowed) continue;
     const auto place = std::ranges::find(model.result_names, PresentName(name));
     Value& present = model.body.results[place - model.result_names.begin()];
     present = model.body.node(present).operands[0];
-    // The model's limit was on the rows that it kept.
     const Type& past = model.body.type(model.FindParameter(name));
-    model.symbols.erase(*past.shape[form.axis].AsSymbol());
+    limits.emplace(*past.shape[form.axis].AsSymbol(), form.kept);
   }
+  if (limits.empty()) return model;
   model.body = RemoveDeadNodes(std::move(model.body));
+  for (const auto& limit : limits) {
+    const std::string& rows = limit.first;
+    model.symbols.erase(rows);
+    // A clamp to the rows that it keeps never had an effect, and must get none.
+    GRAFT_RETURN_IF_ERROR(ReplaceSizes(model.body, [&](const Dim& size) {
+      const Dim within = size.Simplify({{rows, {0, limit.second}}});
+      return within == size.Simplify({{rows, {0, limit.second + 1}}}) ? size
+                                                                      : within;
+    }));
+  }
   return model;
 }
 

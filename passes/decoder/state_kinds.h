@@ -23,6 +23,6 @@ using StateForms = std::map<std::string, StateForm>;
 StateForms FindStateForms(const Graph& model);
 
 // The same model, but that it gives its windowed tensors with all their rows.
-Graph WithAllRows(Graph model, const StateForms& forms);
+absl::StatusOr<Graph> WithAllRows(Graph model, const StateForms& forms);
 
 }  // namespace graft

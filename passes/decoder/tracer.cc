@@ -302,14 +302,28 @@ class Tracer {
     return described(region.results);
   }
 
-  std::optional<Description> AsWindows(const Region& region, const Node& gather,
-                                       const Description& data) const {
-    if (trace_.shifted.empty() || gather.operands.size() != 2)
+  // A convolution may pad the tokens on both sides, and then drop the windows
+  // that reach there.
+  std::optional<Description> AsWindows(const Region& region,
+                                       const Node& gather) const {
+    if (trace_.shifted.empty() || &region != &graph_.body ||
+        gather.operands.size() != 2)
       return std::nullopt;
-    const std::optional<View> places =
+    std::optional<View> places =
         AffineValues(region, frame_.ranges).Shaped(gather.operands[1]);
     if (!places) return std::nullopt;
-    return OfWindows(frame_, data, *places, gather.As<Gather>()->axis);
+    const int64_t axis = gather.As<Gather>()->axis;
+    const Node& data = region.node(gather.operands[0]);
+    const bool pads = data.Is<Concat>() && data.As<Concat>()->axis == axis &&
+                      !seams_.contains(&data);
+    for (const Value part :
+         pads ? data.operands : std::vector{gather.operands[0]}) {
+      const Dim& extent = region.type(part).shape[axis];
+      if (!extent.is_constant())
+        return OfWindows(frame_, trace_[part], *places, axis);
+      places->offset = places->offset - extent;
+    }
+    return std::nullopt;
   }
 
   std::optional<Description> OfPrimitive(const Region& region, const Node& node,
@@ -344,7 +358,7 @@ class Tracer {
     if (const auto* op = node.As<Gather>()) {
       // Looking a number up among 0, 1, ... only checks it.
       if (!op->wrap && region.node(node.operands[0]).Is<Iota>()) return x[1];
-      if (std::optional<Description> windows = AsWindows(region, node, x[0]))
+      if (std::optional<Description> windows = AsWindows(region, node))
         return windows;
       return OfGather(f, x[0], {x.begin() + 1, x.end()}, op->axis);
     }

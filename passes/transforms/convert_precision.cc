@@ -284,9 +284,11 @@ absl::StatusOr<Graph> ConvertGraph(const Graph& graph, Narrowing& narrowing) {
   const std::vector<Value> parameters = plain.body.parameters();
   const StateForms forms = FindStateForms(plain);
   for (const CachePair& pair : FindCachePairs(plain)) {
-    // Rounding errors would add up in a recurrent state.
+    // Rounding errors would add up in a recurrent state. What keeps its shape
+    // beside an encoder is the cache of cross-attention.
     if (!Converts(plain.body.type(pair.past).dtype, narrowing.half) ||
-        forms.at(pair.past_name).kind == StateKind::kRecurrent)
+        (forms.at(pair.past_name).kind == StateKind::kRecurrent &&
+         !NeedsEncoder(plain)))
       continue;
     role.cached_parameters.insert(std::ranges::find(parameters, pair.past) -
                                   parameters.begin());

@@ -24,7 +24,8 @@ absl::StatusOr<BoundDecoder> BindPart(const Graph& graph,
   GRAFT_ASSIGN_OR_RETURN(BoundDecoder bound,
                          BindDecoder(graph, capacity, encoded));
   const Type& ids = graph.body.type(graph.FindParameter(kInputIds));
-  if (!ids.shape[0].Bounds(graph.symbols).Contains(batch)) {
+  const bool runs_apart = ids.shape[0] == 1 && !linked.encoder;
+  if (!runs_apart && !ids.shape[0].Bounds(graph.symbols).Contains(batch)) {
     return InvalidArgument("{} is {}, which does not take a batch of {}",
                            kInputIds, ids.ToString(), batch);
   }

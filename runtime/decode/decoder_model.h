@@ -16,7 +16,7 @@ struct DecoderModel {
   Invariance invariance;      // Of both decoders together.
   bool may_overflow = false;  // Some part computes in f16.
 
-  // Fails unless the model takes `options.batch` rows.
+  // Fails unless the model takes `options.batch` rows, or one at a time.
   static absl::StatusOr<DecoderModel> From(const GenerativeModel& given,
                                            const DecoderOptions& options);
 

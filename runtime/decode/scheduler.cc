@@ -43,7 +43,9 @@ absl::StatusOr<std::unique_ptr<Scheduler>> Scheduler::Create(
     const DecoderOptions& options) {
   std::unique_ptr<Scheduler> scheduler(
       new Scheduler(std::move(model), std::move(device), options));
-  if (options.batch > 1 && scheduler->model_.invariance.rows) {
+  Doubt& rows = scheduler->model_.invariance.rows;
+  if (scheduler->model_.bound.rows() == 1) rows = "input_ids has one row";
+  if (options.batch > 1 && rows) {
     GRAFT_RETURN_IF_ERROR(scheduler->MakeOwnTables());
   } else {
     GRAFT_ASSIGN_OR_RETURN(scheduler->shared_,

@@ -24,6 +24,7 @@ class StepBuilder {
         capacity_(model.capacity),
         batch_(options.batch),
         fixed_(model.Has(StateKind::kFixed)),
+        recurs_(model.Has(StateKind::kRecurrent)),
         padded_(options.rows == RowLayout::kPadded),
         ranges_(model_.symbols) {
     step_.may_overflow = options.may_overflow;
@@ -226,12 +227,17 @@ class StepBuilder {
     const Dim& columns = type.shape[1];
     const bool grows = columns == past_ + new_ || columns == past_ + 1;
     const bool has_room = fixed_ && !grows;
-    if (!has_room && !padded_)
-      return b_.Add(Broadcast{type.shape}, {b_.Scalar(type.dtype, 1)});
     const auto compare = [&](Fn fn, const Dim& column) {
       return b_.Apply(fn, {b_.Add(Iota{columns}), b_.Add(Size{column})});
     };
-    if (!padded_) return AsDeclared(compare(Fn::kLt, past_ + new_), type);
+    if (!padded_ && has_room)
+      return AsDeclared(compare(Fn::kLt, past_ + new_), type);
+    // A state of so many last tokens fills from its end.
+    if (!padded_ && !columns.Uses(kPastSymbol) && columns != new_ &&
+        columns != 1 && recurs_)
+      return AsDeclared(compare(Fn::kGe, columns - past_ - new_), type);
+    if (!padded_)
+      return b_.Add(Broadcast{type.shape}, {b_.Scalar(type.dtype, 1)});
     if (!grows && !(has_room && columns == capacity_)) {
       return Unimplemented("{} does not fit a cache of {} tokens",
                            type.ToString(), capacity_);
@@ -290,7 +296,8 @@ class StepBuilder {
   const std::vector<CachePair> caches_;
   const int64_t capacity_;
   const int64_t batch_;
-  const bool fixed_;  // Some cache is.
+  const bool fixed_;   // Some cache is.
+  const bool recurs_;  // Some state does.
   const bool padded_;
   const Dim past_ = Dim::Symbol(kPastSymbol);
   const Dim new_ = Dim::Symbol(kNewSymbol);

@@ -138,6 +138,19 @@ def test_a_batch_streams_and_rolls_back(tiny_llama, greedy):
     assert decoder.generate(8) == [greedy, greedy]
 
 
+def test_a_penalty_and_min_p_follow_the_logits(tiny_llama, greedy):
+    decoder = graft.Decoder(tiny_llama, capacity=32)
+    decoder.feed(PROMPT)
+    assert decoder.generate(8, temperature=9, min_p=1) == [greedy]
+    for _ in range(8):
+        logits, seen = decoder.logits()[0].copy(), decoder.sequences[0]
+        logits[seen] *= np.where(logits[seen] < 0, 3, 1 / 3)
+        assert decoder.generate(1, repetition_penalty=3) == [[logits.argmax()]]
+    assert decoder.state[0] == (
+        ("past_key_values.0.key", "growing", "f32[1,2,32,32]", 8192, 0)
+    )
+
+
 def test_a_callback_that_raises_leaves_the_decoder_usable(tiny_llama, greedy):
     decoder = graft.Decoder(tiny_llama, capacity=16)
     decoder.feed(PROMPT)

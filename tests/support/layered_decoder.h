@@ -97,14 +97,17 @@ inline constexpr Layer kGatheredConvolution = {
     "gathered convolution", ", %past_key_values.$.conv: f32[b,16,3]", R"(
     %channels$ = transpose(%x$) {order=[0,2,1]}
     %line$ = concat(%past_key_values.$.conv, %channels$) {axis=2}
-    %stops$ = iota() {length=N + 1} %starts$ = reshape(%stops$) {shape=[N + 1,1]}
+    %zeros$ = broadcast(%quarter) {shape=[b,16,2]}
+    %padded$ = concat(%zeros$, %line$, %zeros$) {axis=2}
+    %stops$ = iota() {length=N + 5} %starts$ = reshape(%stops$) {shape=[N + 5,1]}
     %taps$ = iota() {length=3} %places$ = add(%starts$, %taps$)
-    %windows$ = gather(%line$, %places$) {axis=2}
+    %windows$ = gather(%padded$, %places$) {axis=2}
     %turned$ = transpose(%windows$) {order=[0,2,1,3]}
-    %rows$ = reshape(%turned$) {shape=[b*(N + 1),16,3]}
+    %rows$ = reshape(%turned$) {shape=[b*(N + 5),16,3]}
     %filter$ = constant() {value=f32[3,1] [1, -0.5, 2]}
-    %sums$ = matmul(%rows$, %filter$) %all$ = reshape(%sums$) {shape=[b,N + 1,16]}
-    %y$ = slice(%all$) {axis=1, start=1, length=N}
+    %sums$ = matmul(%rows$, %filter$) %all$ = reshape(%sums$) {shape=[b,N + 5,16]}
+    %causal$ = slice(%all$) {axis=1, length=N + 3}
+    %y$ = slice(%causal$) {axis=1, start=3, length=N}
     %next$ = slice(%line$) {axis=2, start=N, length=3})",
     ", %next$ as present.$.conv"};
 // It forgets nothing, and so shows any token that it should not have seen.

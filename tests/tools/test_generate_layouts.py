@@ -171,6 +171,17 @@ def test_the_generation_config_makes_the_prompt_and_bars_tokens(graft, logits):
         assert got == {"prompt": prompt, "tokens": tokens, "stopped": True}
 
 
+def test_the_generation_config_has_the_penalty_unless_a_flag_does(graft):
+    lay_out(graft, SEPARATE, decoder_start_token_id=3, repetition_penalty=9, min_p=0.1)
+    own = generate(graft, "--tokens", "4,9,1")
+    assert (own["sampling"]["repetition_penalty"], own["sampling"]["min_p"]) == (9, 0.1)
+    plain = generate(graft, "--tokens", "4,9,1", "--repetition-penalty", 1)
+    assert len(set(own["tokens"])) > len(set(plain["tokens"]))
+    assert {tensor["kind"] for tensor in own["state"]} == {"growing"}
+    lay_out(graft, SEPARATE, decoder_start_token_id=3, repetition_penalty=0)
+    assert "must be a number above 0" in graft.error("generate", "m", "--tokens", "1")
+
+
 def test_what_is_missing_or_not_followed_is_named(graft):
     arguments = ["generate", "m", "--device", "cpu", "--tokens", "1"]
     (graft.folder / "m").mkdir()

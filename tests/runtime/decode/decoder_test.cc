@@ -2,6 +2,7 @@
 
 #include "graft/backends/reference/sample.h"
 #include "graft/frontends/model_file.h"
+#include "graft/ir/builder.h"
 #include "graft/passes/convert_precision.h"
 #include "graft/passes/hoist_slice.h"
 #include "graft/runtime/decode/step_graph.h"
@@ -368,6 +369,17 @@ TEST_P(DecoderTest, PadsEveryKindOfCache) {
   }
 }
 
+TEST_P(DecoderTest, AModelOfOneRowRunsABatchApart) {
+  const std::vector<Tokens> prompts = {{3}, {1, 5, 9}};
+  Decoder batch = Must(Decoder::Create(Growing(), device(), {.batch = 2}));
+  ASSERT_OK(batch.FeedEach(prompts));
+  const std::vector<Tokens> added = Must(batch.Generate(5));
+  EXPECT_TRUE(batch.stats().ran_apart);
+  for (size_t row = 0; row < 2; ++row)
+    EXPECT_EQ(added[row],
+              Must(Start(Growing(), {}, prompts[row]).Generate(5))[0]);
+}
+
 TEST_P(DecoderTest, RollsBackEveryKindOfCache) {
   for (const Graph& model : {Uncached(), Growing(), FixedCapacity()}) {
     Decoder decoder = Start(model, {.capacity = 24}, {3, 1, 9, 9});
@@ -416,8 +428,11 @@ TEST_P(DecoderTest, RefusesBadCalls) {
   EXPECT_ERROR(decoder.FeedEach(std::vector<Tokens>{{1}, {2}}),
                "2 sequences; the batch has 1");
   EXPECT_EQ(decoder.sequences(), std::vector<Tokens>{{1}});
-  EXPECT_ERROR(Decoder::Create(Growing(), device(), {.batch = 2}),
-               "does not take a batch of 2");
+  EXPECT_ERROR(
+      Decoder::Create(
+          Must(SubstituteSymbols(ParseGraph(ScatteringDecoder()), {{"b", 3}})),
+          device(), {.batch = 2}),
+      "does not take a batch of 2");
   EXPECT_ERROR(Decoder::Create(model_, device(), {.batch = 0}), "batch 0");
   const Graph hopeless = ParseGraph(
       ToyDecoder("", "%keys = sqrt(%fresh) %live = size() {value=n}", ""));

@@ -1,5 +1,6 @@
 // Whatever state a model keeps, a sequence gets what the plain loop gives it.
 #include "graft/backends/reference/sample.h"
+#include "graft/ir/builder.h"
 #include "graft/ir/decoder_names.h"
 #include "graft/ir/support/interrupt.h"
 #include "graft/passes/convert_precision.h"
@@ -7,7 +8,7 @@
 #include "graft/tests/support/devices.h"
 #include "graft/tests/support/layered_decoder.h"
 
-namespace graft::test {
+namespace graft::test::layered {
 namespace {
 
 using ::testing::ElementsAre;
@@ -146,9 +147,9 @@ class RandomCaller {
     std::vector<double> wanted;
     for (const Tokens& sequence : decoder_.sequences())
       std::ranges::copy(plain_.Logits(sequence), std::back_inserter(wanted));
-    EXPECT_TRUE(Near(
-        Must(decoder_.Logits()),
-        {{static_cast<int64_t>(rows()), layered::kVocabulary}, wanted}, 1e-4));
+    EXPECT_TRUE(Near(Must(decoder_.Logits()),
+                     {{static_cast<int64_t>(rows()), kVocabulary}, wanted},
+                     1e-4));
   }
 
   void Converse(int turns) {
@@ -175,7 +176,7 @@ class RandomCaller {
 
  private:
   size_t rows() const { return decoder_.sequences().size(); }
-  int64_t AnyToken() { return random_.Int(0, layered::kVocabulary - 1); }
+  int64_t AnyToken() { return random_.Int(0, kVocabulary - 1); }
 
   Decoder& decoder_;
   TokenByToken plain_;
@@ -191,13 +192,12 @@ std::vector<std::string> Describe(const StateTable& table) {
   return rows;
 }
 
-std::vector<std::string> TableOf(const layered::Model& model,
+std::vector<std::string> TableOf(const Model& model,
                                  const DecoderOptions& options = {}) {
   return Describe(Must(DescribeState({model.Build()}, options)));
 }
 
 TEST(StateTableTest, EachTensorHasItsOwnKind) {
-  using namespace layered;  // NOLINT(google-build-using-namespace)
   for (const bool one_token : {false, true}) {
     EXPECT_THAT(
         TableOf({{kWindow, kFull, kStateless, kTrimmed, kFixed, kConvolution,
@@ -218,7 +218,6 @@ TEST(StateTableTest, EachTensorHasItsOwnKind) {
 }
 
 TEST(StateTableTest, AWindowIsTheWidestOfItsReaders) {
-  using namespace layered;  // NOLINT(google-build-using-namespace)
   const auto first = [](const Model& model,
                         const DecoderOptions& options = {}) {
     return TableOf(model, options).at(0);
@@ -240,9 +239,16 @@ TEST(StateTableTest, AWindowIsTheWidestOfItsReaders) {
       "keeps its last 5 rows, but %weights0 = attention is not proved");
 }
 
+// As transformers' sliding layer is exported.
+TEST(StateTableTest, AnOffsetThatTheKeptRowsMakeZeroStaysZero) {
+  const std::string text =
+      Replaced(Model{{kTrimmed}}.Text(), "size() {value=q + n - n}",
+               "size() {value=min(q, 5)}");
+  EXPECT_EQ(Must(DescribeState({ParseGraph(text)})).at(0).window, 6);
+}
+
 TEST(StateTableTest, HalfPrecisionLeavesARecurrentStateWide) {
-  const Graph model =
-      layered::Model{{layered::kFull, layered::kRunningSum}}.Build();
+  const Graph model = Model{{kFull, kRunningSum}}.Build();
   const StateTable table =
       Must(DescribeState({Must(ConvertPrecision(model, DType::kBF16))}));
   EXPECT_EQ(table.front().type.dtype, DType::kBF16);
@@ -252,8 +258,8 @@ TEST(StateTableTest, HalfPrecisionLeavesARecurrentStateWide) {
 class StateTest : public DeviceTest {
  protected:
   Decoder Make(const Graph& model, int64_t batch, int64_t chunk) {
-    return Must(Decoder::Create(
-        model, device(), {ArmPolicy::kFused, layered::kRoom, chunk, batch}));
+    return Must(Decoder::Create(model, device(),
+                                {ArmPolicy::kFused, kRoom, chunk, batch}));
   }
 
   // The positions that the model is run on, for the logits after `work`.
@@ -267,7 +273,6 @@ class StateTest : public DeviceTest {
 };
 
 TEST_P(StateTest, AnyCallsGiveWhatThePlainLoopDoes) {
-  using namespace layered;  // NOLINT(google-build-using-namespace)
   const Model models[] = {
       {{kWindow, kFull, kWideWindow}},
       {{kWindow, kSharedWindow, kTurnedWindow}},
@@ -294,7 +299,6 @@ TEST_P(StateTest, AnyCallsGiveWhatThePlainLoopDoes) {
 }
 
 TEST_P(StateTest, WindowsSlideWithinOneRecording) {
-  using namespace layered;  // NOLINT(google-build-using-namespace)
   const Graph model = Model{{kWindow, kFull, kTrimmed}}.Build();
   Random random(2);
   for (const Tokens& other : {Tokens(9, 1), Tokens{2}}) {
@@ -313,7 +317,6 @@ TEST_P(StateTest, WindowsSlideWithinOneRecording) {
 }
 
 TEST_P(StateTest, AConversationGoesOnFromItsState) {
-  using namespace layered;  // NOLINT(google-build-using-namespace)
   for (const Model& model :
        {Model{{kWindow}}, Model{{kRunningSum}}, Model{{kRunningSum}, true}}) {
     SCOPED_TRACE(model.name());
@@ -344,14 +347,19 @@ TEST_P(StateTest, AConversationGoesOnFromItsState) {
 }
 
 TEST_P(StateTest, AShortConvolutionIsProvedToTakeParts) {
-  using namespace layered;  // NOLINT(google-build-using-namespace)
   const std::string text =
       Model{{kConvolution, kFull, kGatheredConvolution}}.Text();
   const auto takes_parts = [&](const std::string& model) {
     return Make(ParseGraph(model), 1, 4).precautions().empty();
   };
   EXPECT_TRUE(takes_parts(text));
-  // These read the first token of the call, and keep other columns.
+  // These read the padding on either side, read the first token of the call,
+  // and keep other columns.
+  const char* own = "slice(%causal2) {axis=1, start=3,";
+  EXPECT_FALSE(
+      takes_parts(Replaced(text, own, "slice(%all2) {axis=1, start=1,")));
+  EXPECT_FALSE(
+      takes_parts(Replaced(text, own, "slice(%all2) {axis=1, start=4,")));
   EXPECT_FALSE(takes_parts(
       Replaced(text, "%far0 = slice(%line0) {axis=2, length=n}",
                "%far0 = slice(%line0) {axis=2, start=2, length=1}")));
@@ -359,8 +367,19 @@ TEST_P(StateTest, AShortConvolutionIsProvedToTakeParts) {
       takes_parts(Replaced(text, "start=n, length=2", "start=1, length=2")));
 }
 
+TEST_P(StateTest, ACacheOfTheLastTokensGetsAMaskThatFillsFromItsEnd) {
+  const Graph trimmed = Model{{kTrimmedWithoutMask}, true}.Build();
+  Decoder decoder =
+      Make(Must(SubstituteSymbols(trimmed, {{"q", 5}, {"t", 6}})), 1, 8);
+  EXPECT_EQ(decoder.state().at(0).kind, StateKind::kRecurrent);
+  Random random(7);
+  RandomCaller caller(decoder, trimmed, random);
+  caller.Feed(2);
+  caller.Generate(8);
+  caller.Converse(3);
+}
+
 TEST_P(StateTest, PaddingLeavesARecurrentStateAlone) {
-  using namespace layered;  // NOLINT(google-build-using-namespace)
   const Graph model = Model{{kRunningSum, kFull, kChecksum}, true}.Build();
   Decoder decoder = Make(model, 2, 8);
   EXPECT_TRUE(decoder.precautions().empty()) << decoder.precautions()[0].text;
@@ -374,7 +393,6 @@ TEST_P(StateTest, PaddingLeavesARecurrentStateAlone) {
 
 // The checksum, which has no bound, indexes a table of 16 rows.
 TEST_P(StateTest, AFaultLeavesNoTraceInARecurrentState) {
-  using namespace layered;  // NOLINT(google-build-using-namespace)
   const Graph model = ParseGraph(Replaced(
       Model{{kChecksum, kRunningSum}, true}.Text(), "%wave0 = sin(%each0)",
       "%row = gather(%table, %next0) %wave0 = reshape(%row) {shape=[b,1,16]}"));
@@ -393,7 +411,6 @@ TEST_P(StateTest, AFaultLeavesNoTraceInARecurrentState) {
 }
 
 TEST_P(StateTest, AnInterruptKeepsTheTokensThatWereHeard) {
-  using namespace layered;  // NOLINT(google-build-using-namespace)
   const Graph model = Model{{kRunningSum, kWindow}, true}.Build();
   Decoder decoder = Make(model, 1, 2);
   ASSERT_OK(decoder.Feed(Tokens(20, 1)));
@@ -416,7 +433,7 @@ TEST_P(StateTest, AnInterruptKeepsTheTokensThatWereHeard) {
 }
 
 TEST_P(StateTest, TheGenerationConfigsPenaltyHoldsUnlessACallHasItsOwn) {
-  const Graph graph = layered::Model{{layered::kFull}}.Build();
+  const Graph graph = Model{{kFull}}.Build();
   const auto tokens = [&](const GenerationConfig& config,
                           const Sampling& sampling) {
     Decoder decoder =
@@ -437,4 +454,4 @@ TEST_P(StateTest, TheGenerationConfigsPenaltyHoldsUnlessACallHasItsOwn) {
 GRAFT_ON_BOTH_BACKENDS(StateTest);
 
 }  // namespace
-}  // namespace graft::test
+}  // namespace graft::test::layered
