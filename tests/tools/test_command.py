@@ -230,8 +230,8 @@ def test_batch_with_stop_tokens(graft):
     stop = ["--stop", "0,61", "--stop", 1, "--prompt-chunk", 2]
     report = generate(graft, "--tokens", 5, 17, 42, "--tokens", 9, *stop)
     assert report["sequences"] == [
-        {"tokens": GREEDY[:3], "stopped": True},
-        {"tokens": alone, "stopped": False},
+        {"tokens": GREEDY[:3], "stopped": True, "prompt": [5, 17, 42]},
+        {"tokens": alone, "stopped": False, "prompt": [9]},
     ]
     assert report["tokens"] == GREEDY[:3]
     result = graft("generate", TINY_LLAMA, "--tokens", "9; 5,17,42", "--max-new", 2)
