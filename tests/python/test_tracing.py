@@ -16,15 +16,16 @@ from transformers.models.llama.modeling_llama import LlamaMLP  # noqa: E402
 TOKENS = [3, 9, 27, 17, 19, 25, 11, 1, 5, 15, 13, 7]
 
 
-def check_logits(folder, model, prompt=9, dtype=None, tolerance=2e-4):
+def check_logits(folder, model, prompt=9, dtype=None):
     """After a prompt, and after each later token."""
-    decoder = graft.Decoder(_checkpoint.load(folder, dtype), device="cpu", capacity=16)
+    _checkpoint.trace(folder, dtype).save(path := folder.parent / "kept.gir")
+    decoder = graft.Decoder(graft.Model(folder, graph=path), device="cpu", capacity=16)
     decoder.feed(TOKENS[: prompt - 1])
     for length in range(prompt, len(TOKENS) + 1):
         decoder.feed([TOKENS[length - 1]])
         with torch.no_grad():
             wanted = model(torch.tensor([TOKENS[:length]])).logits[:, -1].float()
-        np.testing.assert_allclose(decoder.logits(), wanted, rtol=0, atol=tolerance)
+        np.testing.assert_allclose(decoder.logits(), wanted, rtol=0, atol=2e-4)
 
 
 def change_mlp(monkeypatch, change):
@@ -143,7 +144,7 @@ def on_keys(monkeypatch, change):
 
 def test_a_graph_ends_where_the_code_would_take_another_branch(make_model, monkeypatch):
     on_keys(monkeypatch, lambda keys, _: keys * 2 if keys.shape[-2] > 300 else keys)
-    decoder = graft.Decoder(_checkpoint.load(make_model("llama")[0]), device="cpu")
+    decoder = graft.Decoder(make_model("llama")[0], device="cpu")
     decoder.feed([1] * 300)
     with pytest.raises(graft.Error, match="300"):
         decoder.feed([1])
@@ -196,8 +197,8 @@ def test_a_checkpoint_that_cannot_run_gets_a_sentence(make_model, fields, senten
 def test_pickled_weights_are_converted_and_run_no_code(make_model, tmp_path):
     folder, model = make_model("llama", tie_word_embeddings=True)
     torch.save(model.state_dict(), folder / "pytorch_model.bin")
-    (written,) = _checkpoint.convert_pickles(folder, tmp_path)
+    (written,) = _checkpoint.files.convert_pickles(folder, tmp_path)
     torch.testing.assert_close(safetensors.torch.load_file(written), model.state_dict())
     torch.save({"weight": print}, folder / "pytorch_model.bin")
     with pytest.raises(graft.Error, match=r"cannot read .*pytorch_model\.bin"):
-        _checkpoint.convert_pickles(folder, tmp_path)
+        _checkpoint.files.convert_pickles(folder, tmp_path)

@@ -10,25 +10,23 @@ import warnings
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import safetensors.torch
 import torch
 import transformers
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from .. import _arrays, _pretrained
+from .. import _pretrained
 from .._errors import Error, reason
 from .._model import Model
 from .decoder import Caller
 from .eager import Eager
-from .files import SAFETENSORS, convert_pickles, headers, shards
+from .files import SAFETENSORS, headers, shards
 from .kept import kept_graph
 from .lengths import Lengths, Untraceable, model_line
 from .loading import loaded
 from .ways import fastest
 
-__all__ = ["convert_pickles", "load", "trace"]
+__all__ = ["trace"]
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # A trace changes settings of the whole process while it runs.
@@ -61,13 +59,7 @@ def quiet() -> Iterator[None]:
         yield
 
 
-def trace(
-    folder: Path,
-    dtype: str | None = None,
-    *,
-    name: str | None = None,
-    bound: Any = None,
-) -> Model:
+def trace(folder: Path, dtype: str | None = None, *, name: str | None = None) -> Model:
     """`name` is for messages."""
     name = name or str(folder)
     config = _pretrained.without_own_code(
@@ -77,7 +69,7 @@ def trace(
     files = shards(folder, getattr(config, "transformers_weights", None) or SAFETENSORS)
     tensors = {key: eager.input(*header) for key, header in headers(files).items()}
     weights = {eager.tracer.memory.read(x): key for key, x in tensors.items()}
-    keep = partial(kept_graph, weights=weights, bound=bound)
+    keep = partial(kept_graph, weights=weights)
     try:
         with ALONE, quiet():
             model = loaded(
@@ -88,11 +80,3 @@ def trace(
         raise
     except Exception as error:
         raise refusal(name, error) from error
-
-
-def load(folder: Path, dtype: str | None = None) -> Model:
-    """With the weights in it."""
-    bound = {}
-    for path in shards(Path(folder), SAFETENSORS):
-        bound |= safetensors.torch.load_file(path)
-    return trace(Path(folder), dtype, bound=_arrays.settled(bound))

@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping, Sequence
 
 from .. import _native
-from .._arrays import Array
 from .._builder import LARGEST_SIZE, Builder, Value, sources, written
 from .decoder import Traced
 from .lengths import LEAST, Untraceable
@@ -58,11 +57,7 @@ def symbols_of(traced: Traced, nodes: Sequence[Value]) -> dict[str, tuple[int, i
     return symbols | {"new": (1, traced.longest), "past": (0, traced.longest - 1)}
 
 
-def kept_graph(
-    traced: Traced,
-    weights: Mapping[Value, str],
-    bound: Mapping[str, Array] | None = None,
-) -> _native.Model:
+def kept_graph(traced: Traced, weights: Mapping[Value, str]) -> _native.Model:
     nodes = sources(traced.outputs.values(), set(traced.inputs.values()))
     builder = Builder(symbols_of(traced, nodes))
     longest = traced.longest
@@ -74,9 +69,7 @@ def kept_graph(
             target = str(node.attributes["target"]).strip('"')
             where = node.name.rpartition(" at ")[2]
             raise Untraceable(f"Graft has no rule for {target} ({where})")
-        if node in weights and bound is not None:
-            values[node] = builder.constant(weights[node], bound[weights[node]])
-        elif node in weights:
+        if node in weights:
             values[node] = builder.input(weights[node], type_of(node))
         elif node.op == "parameter":
             raise Untraceable("it keeps state that is no sequence's own")
