@@ -12,6 +12,7 @@
 #include "graft/runtime/decoder.h"
 #include "graft/tools/commands.h"
 #include "graft/tools/drawing.h"
+#include "graft/tools/opt_onnx.h"
 #include "graft/tools/output.h"
 #include "graft/tools/site_list.h"
 #include "graft/tools/state_list.h"
@@ -202,9 +203,11 @@ absl::Status Explain(const Arguments& arguments) {
 }
 
 absl::Status Optimise(const Arguments& arguments) {
+  if (absl::EndsWithIgnoreCase(arguments.output, ".onnx"))
+    return OptimiseOnnx(arguments);
   const bool draws = absl::EndsWithIgnoreCase(arguments.output, ".dot");
   if (!draws && !absl::EndsWithIgnoreCase(arguments.output, ".gir")) {
-    return InvalidArgument("{}: the output's name ends in .gir or .dot",
+    return InvalidArgument("{}: the output's name ends in .gir, .onnx or .dot",
                            Printable(arguments.output));
   }
   GRAFT_ASSIGN_OR_RETURN(const Optimised result, LoadAndOptimise(arguments));

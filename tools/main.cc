@@ -30,7 +30,8 @@ class CommandLine {
     CLI::App* opt = AddTarget(AddModel(
         Add("opt", "Write the optimised graph, with both arms", Optimise)));
     opt->add_option("-o,--output", a_.output,
-                    "The .gir file to write, or a .dot file to draw it in")
+                    "The .gir file to write, an .onnx file to give Attention "
+                    "ops, or a .dot file to draw the graph in")
         ->required();
 
     CLI::App* run =

@@ -1,11 +1,9 @@
 #include "graft/frontends/onnx/importer.h"
 
-#include <absl/container/flat_hash_map.h>
-
-#include "graft/frontends/onnx/control_ops.h"
 #include "graft/frontends/onnx/input_shapes.h"
-#include "graft/frontends/onnx/op_index.h"
 #include "graft/frontends/onnx/opaque_writer.h"
+#include "graft/frontends/onnx/parsed_model.h"
+#include "graft/frontends/onnx/scope.h"
 #include "graft/ir/decoder_names.h"
 #include "graft/ir/opaque_ops.h"
 #include "graft/ir/support/progress.h"
@@ -21,53 +19,6 @@ constexpr size_t kMaxPrefix = 256;
 // Nested control ops multiply their rounds.
 constexpr int kMaxVisits = 4096;
 
-// The main graph, the body of a function, or a graph of a control op.
-struct Scope {
-  FoldingBuilder& builder;
-  SizeSolver& solver;
-  const Scope* outer = nullptr;    // A control op's graph sees its names.
-  RegionWriter* region = nullptr;  // If that one has another builder.
-  int64_t opset = 0;
-  Attributes attributes;  // Those of the function.
-  std::string prefix;
-  absl::flat_hash_map<std::string_view, Item> items;
-
-  bool is_main() const { return outer == nullptr && prefix.empty(); }
-
-  absl::StatusOr<Item> Find(std::string_view name) const {
-    if (const auto found = items.find(name); found != items.end())
-      return found->second;
-    if (outer == nullptr) {
-      return InvalidArgument("{} is read before anything defines it",
-                             Quote(name));
-    }
-    GRAFT_ASSIGN_OR_RETURN(Item item, outer->Find(name));
-    return region == nullptr ? item : Capture(*region, std::move(item));
-  }
-
-  absl::Status Define(std::string_view name, const Item& item) {
-    return items.emplace(name, item).second
-               ? absl::OkStatus()
-               : InvalidArgument("{} is defined twice", Quote(name));
-  }
-
-  // The node's attributes, with references to the function's looked up.
-  absl::StatusOr<Attributes> AttributesOf(const pb::NodeProto& node) const {
-    Attributes bound;
-    for (const pb::AttributeProto& attribute : node.attribute()) {
-      if (attribute.ref_attr_name().empty()) {
-        bound.emplace(attribute.name(), &attribute);
-      } else if (const auto found = attributes.find(attribute.ref_attr_name());
-                 found != attributes.end()) {
-        if (found->second->has_g())
-          return Unimplemented("a function cannot take a graph");
-        bound.emplace(attribute.name(), found->second);
-      }
-    }
-    return bound;
-  }
-};
-
 std::string FirstOutput(const pb::NodeProto& node) {
   for (const std::string& output : node.output()) {
     if (!output.empty()) return output;
@@ -81,24 +32,32 @@ struct Presumption {
   bool made = false;
 };
 
+// What an import does beside making the graph; either may be null.
+struct Extras {
+  OpaqueWriter* opaque = nullptr;
+  MapKeeper* keeper = nullptr;
+};
+
 // One walk over the model, with the sizes as the solver knows them now. Without
 // an OpaqueWriter it stops at the first thing that is not supported.
 class ImportRound {
  public:
   ImportRound(const Functions& functions, SizeSolver& solver,
               TensorReader& tensors, Presumption& presumption,
-              OpaqueWriter* opaque, Progress& progress)
+              const Extras& extras, Progress& progress)
       : functions_(functions),
         solver_(solver),
         tensors_(tensors),
         presumption_(presumption),
-        opaque_(opaque),
+        opaque_(extras.opaque),
+        keeper_(extras.keeper),
         progress_(progress) {}
 
   absl::StatusOr<Graph> Import(const pb::ModelProto& model,
                                const InputShapes& shapes) {
     const pb::GraphProto& graph = model.graph();
     solver_.StartRound();
+    if (keeper_ != nullptr) keeper_->maps.clear();
     FoldingBuilder builder(solver_.ranges());
     Scope scope{builder, solver_};
     scope.opset = DefaultOpset(model.opset_import(), 0);
@@ -142,7 +101,8 @@ class ImportRound {
           region,
           scope_.opset,
           scope_.attributes,
-          scope_.prefix};
+          scope_.prefix,
+          scope_.call};
       return In(std::string(attribute),
                 round_.AddSubgraph(found->second->g(), inputs, scope));
     }
@@ -226,6 +186,7 @@ class ImportRound {
 
   absl::StatusOr<Items> AddGraph(const pb::GraphProto& graph, Scope& scope) {
     for (const pb::TensorProto& proto : graph.initializer()) {
+      if (keeper_ != nullptr && scope.items.contains(proto.name())) continue;
       GRAFT_ASSIGN_OR_RETURN(const Item item,
                              In("initializer " + Quote(proto.name()),
                                 AddInitializer(proto, scope)));
@@ -238,16 +199,21 @@ class ImportRound {
       GRAFT_RETURN_IF_ERROR(scope.Define(
           name, opaque_->AddSparse(ContextOf(name, scope), proto)));
     }
-    GRAFT_RETURN_IF_ERROR(AddNodes(graph.node(), scope));
+    GRAFT_ASSIGN_OR_RETURN(const std::vector<int> starts,
+                           AddNodes(graph.node(), scope));
     Items results;
     for (const pb::ValueInfoProto& output : graph.output()) {
       GRAFT_ASSIGN_OR_RETURN(results.emplace_back(),
                              In("outputs", scope.Find(output.name())));
     }
+    if (keeper_ != nullptr) keeper_->Note(graph, scope, starts, results);
     return results;
   }
 
-  absl::Status AddNodes(const Nodes& nodes, Scope& scope) {
+  // Returns the size of the region before each node, and after the last.
+  absl::StatusOr<std::vector<int>> AddNodes(const Nodes& nodes, Scope& scope) {
+    const std::vector<Node>& written = scope.builder.region().nodes;
+    std::vector starts = {static_cast<int>(written.size())};
     scope.items.reserve(nodes.size());
     for (const pb::NodeProto& node : nodes) {
       const std::string& name = node.name().empty() && node.output_size() > 0
@@ -259,9 +225,10 @@ class ImportRound {
                               QuoteIfNeeded(node.op_type())),
                   status);
       }
+      starts.push_back(static_cast<int>(written.size()));
       if (scope.is_main()) progress_.Advance();
     }
-    return absl::OkStatus();
+    return starts;
   }
 
   absl::Status AddNode(const pb::NodeProto& node, const std::string& name,
@@ -280,6 +247,7 @@ class ImportRound {
     scope.builder.set_default_name(name);
     GRAFT_RETURN_IF_ERROR(scope.builder.status());
     absl::StatusOr<Items> results = Lower(node, name, bound, inputs, scope);
+    if (keeper_ != nullptr && !results.ok()) keeper_->Forget(node);
     if (opaque_ != nullptr && opaque_->Takes(results.status(), inputs)) {
       scope.builder.TakeError().IgnoreError();
       scope.builder.set_default_name(name);
@@ -302,7 +270,7 @@ class ImportRound {
                               const std::string& name, const BoundNode& bound,
                               const Items& inputs, const Scope& scope) {
     if (const pb::FunctionProto* function = functions_.Find(node))
-      return AddCall(*function, name, bound, inputs, scope);
+      return AddCall(node, *function, name, bound, inputs, scope);
     const Lowering* lowering = FindLowering(node);
     const ControlLowering control =
         lowering != nullptr ? nullptr : FindControlLowering(node);
@@ -339,7 +307,8 @@ class ImportRound {
     return results;
   }
 
-  absl::StatusOr<Items> AddCall(const pb::FunctionProto& function,
+  absl::StatusOr<Items> AddCall(const pb::NodeProto& node,
+                                const pb::FunctionProto& function,
                                 std::string_view name, BoundNode call,
                                 Items inputs, const Scope& caller) {
     if (std::ssize(inputs) > function.input_size()) {
@@ -351,13 +320,14 @@ class ImportRound {
                 .solver = caller.solver,
                 .opset = DefaultOpset(function.opset_import(), call.opset),
                 .attributes = std::move(call.attributes),
-                .prefix = std::string(name) + "/"};
+                .prefix = std::string(name) + "/",
+                .call = caller.call != nullptr ? caller.call : &node};
     for (const pb::AttributeProto& fallback : function.attribute_proto())
       scope.attributes.emplace(fallback.name(), &fallback);
     inputs.resize(function.input_size());
     for (int i = 0; i < function.input_size(); ++i)
       GRAFT_RETURN_IF_ERROR(scope.Define(function.input(i), inputs[i]));
-    GRAFT_RETURN_IF_ERROR(AddNodes(function.node(), scope));
+    GRAFT_RETURN_IF_ERROR(AddNodes(function.node(), scope).status());
     Items results;
     for (const std::string& output : function.output()) {
       GRAFT_ASSIGN_OR_RETURN(results.emplace_back(),
@@ -381,6 +351,7 @@ class ImportRound {
   TensorReader& tensors_;
   Presumption& presumption_;
   OpaqueWriter* opaque_;
+  MapKeeper* keeper_;
   Progress& progress_;
   std::map<std::pair<const pb::GraphProto*, std::string>, int> visits_;
 };
@@ -407,7 +378,7 @@ void AssumeDecoderSizes(const Graph& graph, SizeSolver& solver) {
 absl::StatusOr<Graph> Settle(const pb::ModelProto& model,
                              const InputShapes& shapes,
                              const Functions& functions, TensorReader& tensors,
-                             Presumption& presumption, OpaqueWriter* opaque) {
+                             Presumption& presumption, const Extras& extras) {
   SizeSolver solver;
   for (int round = 1;; ++round) {
     const int64_t facts = solver.facts();
@@ -415,7 +386,7 @@ absl::StatusOr<Graph> Settle(const pb::ModelProto& model,
         "Reading the model",
         int64_t{model.graph().initializer_size()} + model.graph().node_size());
     absl::StatusOr<Graph> graph =
-        ImportRound(functions, solver, tensors, presumption, opaque, progress)
+        ImportRound(functions, solver, tensors, presumption, extras, progress)
             .Import(model, shapes);
     if (graph.ok() && solver.facts() == facts)
       AssumeDecoderSizes(*graph, solver);
@@ -425,16 +396,22 @@ absl::StatusOr<Graph> Settle(const pb::ModelProto& model,
 
 absl::StatusOr<Graph> ImportWith(const pb::ModelProto& model,
                                  const InputShapes& shapes,
-                                 TensorReader& tensors, OpaqueWriter* opaque) {
+                                 TensorReader& tensors, const Extras& extras) {
   GRAFT_ASSIGN_OR_RETURN(const Functions functions, Functions::Of(model));
   Presumption presumption;
   absl::StatusOr<Graph> graph =
-      Settle(model, shapes, functions, tensors, presumption, opaque);
+      Settle(model, shapes, functions, tensors, presumption, extras);
   if (graph.ok() || !presumption.made) return graph;
   presumption.unit_sizes = true;
   absl::StatusOr<Graph> other =
-      Settle(model, shapes, functions, tensors, presumption, opaque);
+      Settle(model, shapes, functions, tensors, presumption, extras);
   return other.ok() ? std::move(other) : std::move(graph);
+}
+
+absl::StatusOr<Graph> ImportStrictly(const pb::ModelProto& model,
+                                     const InputShapes& shapes,
+                                     TensorReader& tensors) {
+  return ImportWith(model, shapes, tensors, {});
 }
 
 absl::StatusOr<Graph> Import(const std::filesystem::path& path,
@@ -442,28 +419,45 @@ absl::StatusOr<Graph> Import(const std::filesystem::path& path,
                              const StandIn& stand_in,
                              const TensorMap& weights) {
   auto model = std::make_shared<pb::ModelProto>();
-  RawData raw;
-  if (!ParseModel(file, *model, raw))
-    return InvalidArgument("not an ONNX model, or cut short");
-  if (!model->has_graph())
-    return InvalidArgument("not an ONNX model: it holds no graph");
+  GRAFT_ASSIGN_OR_RETURN(RawData raw, ParseModel(file, *model));
   TensorReader tensors(path, model, files, std::move(raw), stand_in);
   GRAFT_RETURN_IF_ERROR(tensors.Replace(model->graph(), weights));
-  const ImportParsed strictly = [](const pb::ModelProto& parsed,
-                                   const InputShapes& shapes,
-                                   TensorReader& reader) {
-    return ImportWith(parsed, shapes, reader, nullptr);
-  };
-  const InputShapes shapes = DeclaredShapes(*model);
-  // What one round cannot lower, a later one may, by the sizes that it knows.
-  absl::StatusOr<Graph> graph = strictly(*model, shapes, tensors);
-  if (graph.ok()) AttachOrigin(model, tensors, strictly, *graph);
-  if (!absl::IsUnimplemented(graph.status())) return graph;
-  OpaqueWriter opaque(*model);
-  return ImportWith(*model, shapes, tensors, &opaque);
+  return ImportModel(model, tensors);
 }
 
 }  // namespace
+
+absl::StatusOr<Graph> ImportModel(std::shared_ptr<const pb::ModelProto> model,
+                                  TensorReader& tensors) {
+  const InputShapes shapes = DeclaredShapes(*model);
+  // What one round cannot lower, a later one may, by the sizes that it knows.
+  absl::StatusOr<Graph> graph = ImportStrictly(*model, shapes, tensors);
+  if (absl::IsUnimplemented(graph.status())) {
+    OpaqueWriter opaque(*model);
+    return ImportWith(*model, shapes, tensors, {&opaque});
+  }
+  if (graph.ok())
+    AttachOrigin(std::move(model), tensors, ImportStrictly, *graph);
+  return graph;
+}
+
+absl::StatusOr<ModelMap> MapModel(const pb::ModelProto& model,
+                                  TensorReader& tensors) {
+  const InputShapes shapes = model.ir_version() < kOverridingIrVersion
+                                 ? DeclaredShapes(model)
+                                 : ShapesOfAllInputs(model);
+  GRAFT_ASSIGN_OR_RETURN(Functions functions, Functions::Of(model));
+  MapKeeper keeper(std::move(functions));
+  absl::Status status =
+      ImportWith(model, shapes, tensors, {.keeper = &keeper}).status();
+  if (absl::IsUnimplemented(status)) {
+    OpaqueWriter opaque(model);
+    status = ImportWith(model, shapes, tensors, {&opaque, &keeper}).status();
+  }
+  GRAFT_RETURN_IF_ERROR(status);
+  return std::move(keeper.maps);
+}
+
 }  // namespace onnx
 
 absl::StatusOr<Graph> ImportOnnx(const std::filesystem::path& path,

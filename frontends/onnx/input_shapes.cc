@@ -26,7 +26,7 @@ std::string OwnName(const std::string& size, const pb::ValueInfoProto& input,
 
 }  // namespace
 
-InputShapes DeclaredShapes(const pb::ModelProto& model) {
+InputShapes ShapesOfAllInputs(const pb::ModelProto& model) {
   InputShapes shapes;
   for (const pb::ValueInfoProto& input : model.graph().input()) {
     Shape shape;
@@ -42,10 +42,15 @@ InputShapes DeclaredShapes(const pb::ModelProto& model) {
     }
     shapes.try_emplace(input.name(), std::move(shape));
   }
-  for (const pb::TensorProto& proto : model.graph().initializer())
-    shapes.erase(proto.name());
   for (const pb::SparseTensorProto& proto : model.graph().sparse_initializer())
     shapes.erase(proto.values().name());
+  return shapes;
+}
+
+InputShapes DeclaredShapes(const pb::ModelProto& model) {
+  InputShapes shapes = ShapesOfAllInputs(model);
+  for (const pb::TensorProto& proto : model.graph().initializer())
+    shapes.erase(proto.name());
   return shapes;
 }
 

@@ -10,7 +10,9 @@
 
 namespace graft::onnx {
 
-// An axis without a name gets one of its own. Initializers are no inputs.
+// An axis without a name gets one of its own.
+InputShapes ShapesOfAllInputs(const pb::ModelProto& model);
+// Without those of initializers.
 InputShapes DeclaredShapes(const pb::ModelProto& model);
 
 using ImportParsed = absl::StatusOr<Graph> (*)(const pb::ModelProto&,

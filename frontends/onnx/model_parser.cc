@@ -79,7 +79,9 @@ bool ParseAround(const FileRange& bytes, google::protobuf::MessageLite& message,
 
 }  // namespace
 
-bool ParseModel(const FileRange& bytes, pb::ModelProto& model, RawData& raw) {
+absl::StatusOr<RawData> ParseModel(const FileRange& bytes,
+                                   pb::ModelProto& model) {
+  RawData raw;
   const auto initializer = [&](const FileRange& encoded) {
     pb::TensorProto* tensor = model.mutable_graph()->add_initializer();
     return ParseAround(encoded, *tensor, pb::TensorProto::kRawDataFieldNumber,
@@ -92,8 +94,12 @@ bool ParseModel(const FileRange& bytes, pb::ModelProto& model, RawData& raw) {
     return ParseAround(encoded, *model.mutable_graph(),
                        pb::GraphProto::kInitializerFieldNumber, initializer);
   };
-  return bytes.size <= INT_MAX &&
-         ParseAround(bytes, model, pb::ModelProto::kGraphFieldNumber, graph);
+  if (bytes.size > INT_MAX ||
+      !ParseAround(bytes, model, pb::ModelProto::kGraphFieldNumber, graph))
+    return InvalidArgument("not an ONNX model, or cut short");
+  if (!model.has_graph())
+    return InvalidArgument("not an ONNX model: it holds no graph");
+  return raw;
 }
 
 }  // namespace graft::onnx

@@ -8,39 +8,11 @@
 
 #include "graft/frontends/onnx/contrib_types.h"
 #include "graft/frontends/onnx/op_index.h"
+#include "graft/frontends/onnx/protos.h"
 #include "graft/frontends/onnx/schemas.h"
 
 namespace graft::onnx {
 namespace {
-
-using NameSet = absl::flat_hash_set<std::string_view>;
-
-// Adds the names that a node's graphs read from around it, in their order.
-void ListCaptured(const pb::NodeProto& node, const NameSet& defined,
-                  std::vector<std::string_view>& captured) {
-  const auto visit = [&](const pb::GraphProto& graph) {
-    NameSet own = defined;
-    const auto read = [&](std::string_view name) {
-      if (!name.empty() && own.insert(name).second &&
-          std::ranges::count(captured, name) == 0)
-        captured.push_back(name);
-    };
-    for (const auto& input : graph.input()) own.insert(input.name());
-    for (const auto& tensor : graph.initializer()) own.insert(tensor.name());
-    for (const auto& sparse : graph.sparse_initializer())
-      own.insert(sparse.values().name());
-    for (const pb::NodeProto& inner : graph.node()) {
-      for (const std::string& name : inner.input()) read(name);
-      ListCaptured(inner, own, captured);
-      own.insert(inner.output().begin(), inner.output().end());
-    }
-    for (const auto& output : graph.output()) read(output.name());
-  };
-  for (const pb::AttributeProto& attribute : node.attribute()) {
-    if (attribute.has_g()) visit(attribute.g());
-    for (const pb::GraphProto& graph : attribute.graphs()) visit(graph);
-  }
-}
 
 Type BytesType(NodeContext& c) {
   return {DType::kU8, {c.solver().Fresh(c.name())}};
@@ -138,11 +110,9 @@ absl::StatusOr<pb::GraphProto> OpaqueWriter::Isolate(NodeContext& c,
   bound.clear_attribute();
   for (const auto& [name, attribute] : c.attributes())
     (*bound.add_attribute() = *attribute).set_name(std::string(name));
-  std::vector<std::string_view> captured;
-  ListCaptured(bound, {}, captured);
-  std::vector<std::string_view> names(node.input().begin(), node.input().end());
-  names.insert(names.end(), captured.begin(), captured.end());
-  NameSet seen;
+  const pb::NodeProto whole = bound;
+  const std::vector<std::string_view> names = NamesRead(whole);
+  absl::flat_hash_set<std::string_view> seen;
   for (size_t i = 0; i < names.size(); ++i) {
     if (names[i].empty()) continue;
     GRAFT_ASSIGN_OR_RETURN(const Item item, find(names[i]));
@@ -160,11 +130,7 @@ absl::StatusOr<pb::GraphProto> OpaqueWriter::Isolate(NodeContext& c,
         item.foreign ? nullptr : c.builder().Known(item.tensor);
     if (const std::optional<Tensor> value =
             known ? known->ToTensor() : std::nullopt) {
-      pb::TensorProto& data = *graph.add_initializer();
-      data.set_name(input.name());
-      data.set_data_type(ToElementType(value->dtype()));
-      data.mutable_dims()->Add(value->shape().begin(), value->shape().end());
-      data.set_raw_data(std::string(value->bytes()));
+      (*graph.add_initializer() = ToProto(*value)).set_name(input.name());
     }
   }
   return graph;

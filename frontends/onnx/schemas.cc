@@ -1,8 +1,10 @@
 #include "graft/frontends/onnx/schemas.h"
 
+#include <set>
 #include <stdexcept>
 
 #include "onnx/defs/schema.h"
+#include "onnx/inliner/inliner.h"
 #include "onnx/shape_inference/implementation.h"
 
 namespace graft::onnx {
@@ -27,6 +29,27 @@ bool IsSameVersion(const std::string& op, int64_t opset, int64_t other) {
     return pb::OpSchemaRegistry::Schema(op, static_cast<int>(version));
   };
   return schema(opset) != nullptr && schema(opset) == schema(other);
+}
+
+absl::Status InlineFunction(pb::ModelProto& model, const std::string& domain,
+                            const std::string& name) {
+  std::set<std::string> imported;
+  for (const auto& entry : model.opset_import())
+    imported.insert(entry.domain());
+  for (const pb::FunctionProto& function : model.functions()) {
+    if (function.domain() != domain || function.name() != name) continue;
+    for (const auto& entry : function.opset_import()) {
+      if (imported.insert(entry.domain()).second)
+        *model.add_opset_import() = entry;
+    }
+  }
+  try {
+    pb::inliner::InlineSelectedLocalFunctions(
+        model, *pb::inliner::FunctionIdSet::Create({{domain, name}}));
+  } catch (const std::runtime_error& error) {
+    return absl::UnimplementedError(error.what());
+  }
+  return absl::OkStatus();
 }
 
 void InferValueInfo(pb::GraphProto& graph,

@@ -131,7 +131,7 @@ absl::StatusOr<Tensor> TensorReader::ReadBytes(const pb::TensorProto& proto) {
     return range.AsTensor(DType::kU8, {range.size});
   };
   if (proto.data_location() == pb::TensorProto::EXTERNAL) {
-    GRAFT_ASSIGN_OR_RETURN(const FileRange range, Locate(proto, std::nullopt));
+    GRAFT_ASSIGN_OR_RETURN(const FileRange range, Locate(proto));
     return whole(range);
   }
   if (const auto found = raw_.find(&proto); found != raw_.end())
@@ -163,8 +163,13 @@ absl::StatusOr<FileRange> TensorReader::Open(const std::string& location) {
   return opened_[relative] = std::move(file);
 }
 
-absl::StatusOr<FileRange> TensorReader::Locate(
-    const pb::TensorProto& proto, const std::optional<Dim>& needed) {
+absl::StatusOr<FileRange> TensorReader::Locate(const pb::TensorProto& proto) {
+  // Data of no stated length and of a foreign type ends with its file.
+  std::optional<Dim> needed;
+  if (const absl::StatusOr<DType> dtype = ToDType(proto.data_type());
+      dtype.ok())
+    needed = ElementCount({proto.dims().begin(), proto.dims().end()}) *
+             SizeOf(*dtype);
   std::map<std::string, std::string> fields = {{"offset", "0"}};
   for (const auto& entry : proto.external_data())
     fields[entry.key()] = entry.value();
@@ -186,10 +191,7 @@ absl::StatusOr<FileRange> TensorReader::Locate(
 
 absl::StatusOr<Tensor> TensorReader::ReadExternal(const pb::TensorProto& proto,
                                                   DType dtype, Extents shape) {
-  GRAFT_ASSIGN_OR_RETURN(
-      const FileRange range,
-      Locate(proto,
-             ElementCount(Shape(shape.begin(), shape.end())) * SizeOf(dtype)));
+  GRAFT_ASSIGN_OR_RETURN(const FileRange range, Locate(proto));
   GRAFT_ASSIGN_OR_RETURN(const Tensor tensor, range.AsTensor(dtype, shape));
   return external_
       .try_emplace({range.file.get(), range.offset, dtype, std::move(shape)},

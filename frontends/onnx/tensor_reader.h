@@ -43,16 +43,14 @@ class TensorReader {
   absl::StatusOr<Tensor> Read(const pb::TensorProto& proto);
   // For any element type: the raw data or, if there is none, the whole proto.
   absl::StatusOr<Tensor> ReadBytes(const pb::TensorProto& proto);
+  // Where the bytes of a tensor with external data are.
+  absl::StatusOr<FileRange> Locate(const pb::TensorProto& proto);
   const Known& known() const { return read_; }
 
  private:
   absl::StatusOr<Tensor> Decode(const pb::TensorProto& proto);
   absl::StatusOr<Tensor> ReadExternal(const pb::TensorProto& proto, DType dtype,
                                       Extents shape);
-  // External data of no stated length has `needed` bytes, or ends with its
-  // file.
-  absl::StatusOr<FileRange> Locate(const pb::TensorProto& proto,
-                                   const std::optional<Dim>& needed);
   absl::StatusOr<FileRange> Open(const std::string& location);
 
   std::filesystem::path model_path_;

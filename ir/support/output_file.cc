@@ -1,3 +1,5 @@
+#include "graft/ir/support/output_file.h"
+
 #include <absl/cleanup/cleanup.h>
 #include <fcntl.h>
 #include <linux/limits.h>
@@ -47,26 +49,24 @@ bool IsStream(const fs::path& target) {
          fs::is_character_file(target, ignored);
 }
 
-bool WriteAll(int file, std::span<const std::string_view> pieces) {
-  for (std::string_view rest : pieces) {
+absl::Status WriteAll(const fs::path& path, int file, Contents contents) {
+  return contents([&](std::string_view rest) {
     while (!rest.empty()) {
       const ssize_t written = write(file, rest.data(), rest.size());
-      if (written < 0 && errno != EINTR) return false;
+      if (written < 0 && errno != EINTR) return WriteError(path);
       if (written > 0) rest.remove_prefix(written);
     }
-  }
-  return true;
+    return absl::OkStatus();
+  });
 }
 
-absl::Status WriteStream(const fs::path& path,
-                         std::span<const std::string_view> pieces) {
+absl::Status WriteStream(const fs::path& path, Contents contents) {
   // O_NONBLOCK: opening a pipe that nobody reads must not hang.
   const int file = open(path.c_str(), O_WRONLY | O_CLOEXEC | O_NONBLOCK);
   if (file < 0) return WriteError(path);
   const absl::Cleanup closer = [file] { close(file); };
-  return fcntl(file, F_SETFL, O_APPEND) == 0 && WriteAll(file, pieces)
-             ? absl::OkStatus()
-             : WriteError(path);
+  return fcntl(file, F_SETFL, O_APPEND) == 0 ? WriteAll(path, file, contents)
+                                             : WriteError(path);
 }
 
 // Gives a private `file` the readers of another, as far as this process may,
@@ -137,9 +137,19 @@ absl::Status CheckWritable(const fs::path& path) {
 absl::Status WriteFileAtomically(const fs::path& path,
                                  std::span<const std::string_view> pieces,
                                  const fs::path& like) {
+  const auto contents = [&](Append append) {
+    for (const std::string_view piece : pieces)
+      GRAFT_RETURN_IF_ERROR(append(piece));
+    return absl::OkStatus();
+  };
+  return StreamFileAtomically(path, contents, like);
+}
+
+absl::Status StreamFileAtomically(const fs::path& path, Contents contents,
+                                  const fs::path& like) {
   GRAFT_RETURN_IF_ERROR(CheckWritable(path));
   const fs::path target = FollowLinks(path);
-  if (IsStream(target)) return WriteStream(path, pieces);
+  if (IsStream(target)) return WriteStream(path, contents);
   std::error_code ignored;
   const fs::path& earlier = fs::exists(target, ignored) ? target : like;
   struct stat info = {};
@@ -160,13 +170,12 @@ absl::Status WriteFileAtomically(const fs::path& path,
     file = open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
   if (file < 0) return WriteError(path);
   if (inherits) CopyAccess(earlier, info, file);
-  absl::Status status;
-  if (!WriteAll(file, pieces) || fsync(file) != 0 ||
-      (nameless && !GiveName(file, draft)) ||
-      rename(draft.c_str(), target.c_str()) != 0) {
+  absl::Status status = WriteAll(path, file, contents);
+  if (status.ok() &&
+      (fsync(file) != 0 || (nameless && !GiveName(file, draft)) ||
+       rename(draft.c_str(), target.c_str()) != 0))
     status = WriteError(path);
-    unlink(draft.c_str());
-  }
+  if (!status.ok()) unlink(draft.c_str());
   close(file);
   return status;
 }

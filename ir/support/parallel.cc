@@ -16,6 +16,7 @@
 #include <thread>
 #include <vector>
 
+#include "graft/ir/support/host_pool.h"
 #include "graft/ir/support/interrupt.h"
 
 namespace graft {
@@ -220,7 +221,14 @@ int ThreadCount() {
 
 void ParallelFor(size_t count, absl::FunctionRef<void(size_t)> task) {
   Loop loop{count, task};
-  count > 1 && ThreadCount() > 1 ? Pool::Get().Run(loop) : loop.Work();
+  const size_t workers = std::min<size_t>(count, ThreadCount());
+  if (workers < 2) {
+    loop.Work();
+  } else if (const HostPool* host = HostPool::Current()) {
+    host->Share(workers, [&] { loop.Work(); });
+  } else {
+    Pool::Get().Run(loop);
+  }
   if (loop.error) std::rethrow_exception(loop.error);
 }
 

@@ -12,6 +12,7 @@ from ._kernels import (
 from ._model import Model, Pin, explain, verify
 from ._plan import Plan
 from ._session import Session
+from ._splice import splice
 
 __all__ = [
     "Decoder",
@@ -25,6 +26,7 @@ __all__ = [
     "explain",
     "generate",
     "linear_attention",
+    "splice",
     "varlen_attention",
     "verify",
 ]

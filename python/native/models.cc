@@ -323,6 +323,13 @@ struct Decoder {
   Handle<graft_decoder> handle;
 };
 
+std::string Splice(const nb::bytes& path, const nb::bytes& output,
+                   const Request& request) {
+  return Make(graft_onnx_splice, graft_string_free, path.c_str(),
+              output.c_str(), Options(request).get())
+      .get();
+}
+
 }  // namespace
 
 nb::object ToPython(Handle<graft_model> model) {
@@ -333,6 +340,7 @@ void BindModels(nb::module_& module) {
   module.def("load_checkpoint", LoadCheckpoint);
   module.def("find_graph", FindGraph);
   module.def("cache_folder", CacheFolder);
+  module.def("splice", Splice);
   nb::class_<Model>(module, "Model")
       .def(nb::init<const nb::bytes&>())
       .def(nb::init<const nb::bytes&, const nb::bytes&, const Operands&>())

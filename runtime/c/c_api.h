@@ -134,6 +134,10 @@ graft_status graft_model_optimise(graft_model* model,
 // What optimising would decide, as the JSON of `graft explain --json`.
 graft_status graft_model_explain(const graft_model* model,
                                  const graft_options* options, char** json);
+// Writes the ONNX file at `path` to `output` with standard Attention ops, as
+// `graft opt` does, and gives its JSON. Of the options, the arms count.
+graft_status graft_onnx_splice(const char* path, const char* output,
+                               const graft_options* options, char** json);
 // Checks each site's arms against fp64, and gives the JSON of `graft verify
 // --json`. A site that fails is no error. Inputs are as for graft_session_run;
 // without any, they are made up.

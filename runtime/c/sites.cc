@@ -2,11 +2,11 @@
 #include <algorithm>
 
 #include "graft/ir/attribute_printer.h"
+#include "graft/passes/cut_site.h"
 #include "graft/passes/gate/selection.h"
 #include "graft/passes/recognition/recognise.h"
 #include "graft/runtime/c/arguments.h"
 #include "graft/runtime/c/builder.h"
-#include "graft/runtime/c/cut_site.h"
 #include "graft/runtime/c/errors.h"
 #include "graft/runtime/json.h"
 #include "graft/runtime/optimise.h"

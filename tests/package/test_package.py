@@ -64,6 +64,7 @@ C_FUNCTIONS = {
     "graft_model_output_name",
     "graft_model_save",
     "graft_model_verify",
+    "graft_onnx_splice",
     "graft_plan_free",
     "graft_plan_kernel",
     "graft_plan_workspace_bytes",
@@ -119,7 +120,8 @@ def test_the_shared_library_exports_only_its_interface(library):
         "cuflash::flash_attention_backward",
         "cuflash::flash_attention_forward",
     ]
-    assert names == sorted([*C_FUNCTIONS, *overloads, "cuflash::get_error_string"])
+    others = ["cuflash::get_error_string", "CreateEpFactories", "ReleaseEpFactory"]
+    assert names == sorted([*C_FUNCTIONS, *overloads, *others])
 
 
 def test_the_shared_library_needs_no_nvidia_library_to_load(library):

@@ -68,7 +68,7 @@ def test_help_and_version(graft):
         (["verify", TINY_LLAMA, "--size", "past=999999999"], "cannot make up"),
         (["verify", TINY_LLAMA, "--size", "new=3", "--inputs", "x"], "excludes"),
         (["verify", TINY_LLAMA, "--inputs", "absent"], "cannot read absent"),
-        (["opt", TINY_LLAMA, "-o", "m.onnx"], "ends in .gir or .dot"),
+        (["opt", TINY_LLAMA, "-o", "m.pb"], "ends in .gir, .onnx or .dot"),
         (["opt", TINY_LLAMA, "-o", "absent/m.dot"], "cannot write absent/"),
         (["opt", TINY_LLAMA, "-o", "absent/m.gir"], "cannot write absent/"),
         (["run", TINY_LLAMA, "--inputs", TINY_LLAMA, "--outputs", "o"], "safetensors"),

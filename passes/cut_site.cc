@@ -1,4 +1,4 @@
-#include "graft/runtime/c/cut_site.h"
+#include "graft/passes/cut_site.h"
 
 #include <algorithm>
 #include <map>
@@ -6,7 +6,7 @@
 #include "graft/ir/folding_builder.h"
 #include "graft/ir/support/status.h"
 
-namespace graft::c {
+namespace graft {
 namespace {
 
 // More nodes around a site than any one op of an embedder stands for.
@@ -116,4 +116,4 @@ absl::StatusOr<CutSite> Cut(const Graph& graph,
   return SiteCutter(graph, users, held).Run(site);
 }
 
-}  // namespace graft::c
+}  // namespace graft

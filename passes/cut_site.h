@@ -6,7 +6,7 @@
 
 #include "graft/passes/site.h"
 
-namespace graft::c {
+namespace graft {
 
 struct CutSite {
   // Its inputs and outputs are numbered as the next two.
@@ -23,4 +23,4 @@ absl::StatusOr<CutSite> Cut(const Graph& graph,
                             const std::vector<std::vector<int>>& users,
                             const Site& site, const std::set<Value>& held);
 
-}  // namespace graft::c
+}  // namespace graft
