@@ -1,5 +1,6 @@
 """From a checkpoint's config and headers to a graph."""
 
+import functools
 import json
 
 import graft
@@ -128,6 +129,25 @@ def test_a_branch_on_the_prompts_length_leaves_a_graph_for_one_token(
 ):
     folder, model = make_model("llama")
     change_mlp(monkeypatch, lambda x: torch.stack(list(x.unbind(1)), 1))
+    check_logits(folder, model)
+
+
+def test_a_state_need_not_start_as_zeros(make_model, monkeypatch):
+    folder, model = make_model("llama")
+    forward = type(model).forward
+
+    @functools.wraps(forward)
+    def with_earlier_tokens(self, input_ids, **named):
+        key = "cache" if "cache" in named else "past_key_values"
+        earlier = torch.full_like(input_ids[:, :1], 7).repeat(1, 3)
+        if named.get(key) is not None:
+            earlier = named[key].earlier
+        tokens = torch.cat([earlier, input_ids], 1)
+        output = forward(self, (tokens[:, :-3] + input_ids) % 32, **named)
+        (output.get("cache") or output.past_key_values).earlier = tokens[:, -3:]
+        return output
+
+    monkeypatch.setattr(type(model), "forward", with_earlier_tokens)
     check_logits(folder, model)
 
 

@@ -4,6 +4,7 @@ The graph comes from the model's definition in transformers. No weight is read.
 """
 
 import contextlib
+import gc
 import logging
 import threading
 import warnings
@@ -59,6 +60,16 @@ def quiet() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """A trace keeps nearly all that it makes, so looking for cycles only costs time."""
+    with contextlib.ExitStack() as undo:
+        if gc.isenabled():
+            undo.callback(gc.enable)
+            gc.disable()
+        yield
+
+
 def trace(folder: Path, dtype: str | None = None, *, name: str | None = None) -> Model:
     """`name` is for messages."""
     name = name or str(folder)
@@ -71,7 +82,7 @@ def trace(folder: Path, dtype: str | None = None, *, name: str | None = None) ->
     weights = {eager.tracer.memory.read(x): key for key, x in tensors.items()}
     keep = partial(kept_graph, weights=weights)
     try:
-        with ALONE, quiet():
+        with ALONE, quiet(), without_collection():
             model = loaded(
                 eager, name, config, tensors, DTYPES[dtype] if dtype else None
             )

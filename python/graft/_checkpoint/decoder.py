@@ -2,9 +2,8 @@
 
 import contextlib
 import inspect
-import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 from unittest import mock
@@ -18,6 +17,7 @@ from .._builder import Value, sources
 from .._traceable import traceable
 from .eager import Eager
 from .lengths import Untraceable
+from .starts import scalar_of
 from .state import MODULES, Slot, State
 
 # The rows of the call that finds the state: a size that its tensors rarely have.
@@ -101,12 +101,13 @@ def drop_dead_slots(traced: Traced, slots: list[Slot]) -> None:
 
 def mask_numbers(traced: Traced) -> set[int]:
     """The integers that the graph computes with, and their neighbours."""
-    found = (
-        re.fullmatch(r"i\d+\[\] \[-?(\d+)\]", str(x.attributes.get("value")))
-        for x in sources(traced.outputs.values())
-        if x.op == "constant"
-    )
-    return {int(match[1]) + gap for match in found if match for gap in (-1, 0, 1)}
+    nodes = sources(traced.outputs.values())
+    found = (scalar_of(x) for x in nodes if x.op == "constant" and x.dtype[0] == "i")
+    return {abs(int(x)) + gap for x in found if x for gap in (-1, 0, 1)}
+
+
+def parameters_of(values: Iterable[Value]) -> set[Value]:
+    return {x for x in sources(values) if x.op == "parameter"}
 
 
 def numbers(traced: Traced) -> list[int]:
@@ -118,6 +119,7 @@ class Caller:
         self._eager, self._model = eager, model
         self._parameters = set(inspect.signature(model.forward).parameters)
         self._inputs: dict[str, Value] = {}
+        self._first_weights: set[Value] = set()
 
     def probe(self) -> tuple[str, State] | None:
         """The state with its argument's name, unless the model has none."""
@@ -126,12 +128,15 @@ class Caller:
         if not names:
             return None
         arguments = self._arguments(PROBE_BATCH, 1, 1) | {"use_cache": True}
-        cache = self._run(arguments).get(names[0])
+        output = self._run(arguments)
+        cache = output.get(names[0])
+        logits = self._eager.tracer.memory.read(output.logits)
+        self._first_weights = parameters_of([logits]) - set(self._inputs.values())
         if cache is None:
             # It returns none, and fills the one that it is given.
             cache = DynamicCache(config=self._model.config)
             self._run(arguments | {names[0]: cache})
-        state = State(self._model, cache, PROBE_BATCH)
+        state = State(self._eager, self._model, cache, PROBE_BATCH)
         return (names[0], state) if state.slots else None
 
     def without_state(self) -> Traced:
@@ -154,8 +159,7 @@ class Caller:
         ]
 
         def call() -> Traced:
-            copies = [self._eager.traced(torch.clone, (x,), {}) for x in tensors]
-            cache = state.install(copies, sizes["past"], self._eager)
+            cache = state.install(tensors, sizes["past"])
             output = self._call(arguments | {argument: cache, "use_cache": True})
             after = zip(
                 state.slots,
@@ -170,6 +174,8 @@ class Caller:
             self._eager.lengths.as_if_first = True
             if numbers(call()) != numbers(traced):
                 raise Untraceable(f"{line} treats a first call apart")
+        if self._first_weights - parameters_of(traced.outputs.values()):
+            raise Untraceable("its first call reads weights that no later one does")
         drop_dead_slots(traced, state.slots)
         for window in state.windows - mask_numbers(traced):
             # In transformers, a prompt then sees further back than a step.

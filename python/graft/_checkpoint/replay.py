@@ -60,8 +60,16 @@ class Recording:
 
 
 def twin(tensor: FakeTensor) -> FakeTensor:
+    """As FakeTensor's constructor makes it, in a fraction of the time."""
     with in_kernel_invocation_manager(tensor.fake_mode):
-        return FakeTensor(tensor.fake_mode, tensor, tensor.fake_device)
+        made = torch.Tensor._make_subclass(
+            FakeTensor,
+            tensor,
+            dispatch_device=True,
+            device_for_backend_keys=tensor.fake_device,
+        )
+    vars(made).update(vars(tensor))
+    return made
 
 
 class Replayer:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,8 +12,10 @@ import torch
 from torch._subclasses import FakeTensor
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from .._builder import Value
 from .eager import Eager
 from .lengths import Untraceable
+from .starts import start_of
 
 # The attributes, keys and indices that lead from the cache to one of its parts.
 Path: TypeAlias = tuple[str | int, ...]
@@ -109,6 +112,8 @@ class Slot:
     dtype: torch.dtype
     # A number, "batch" or "past" for each axis.
     shape: list[int | str]
+    # What it holds at first. The graph's state is less by that, and so starts as zeros.
+    start: int = 0
 
     @property
     def name(self) -> str:
@@ -134,23 +139,28 @@ class Slot:
         return not self.grows and "conv_states" not in self.path
 
 
-def slot_of(path: Path, tensor: torch.Tensor, batch: int) -> Slot:
+def slot_of(path: Path, tensor: torch.Tensor, value: Value, batch: int) -> Slot:
     shape: list[int | str] = list(tensor.shape)
     shape[shape.index(batch)] = "batch"
     if path[-1] in ("keys", "values") or "compressed_states" in path:
         shape[-2] = "past"
-    return Slot(path, tensor.dtype, shape)
+        return Slot(path, tensor.dtype, shape)
+    start = start_of(value)
+    if math.isnan(start) or (start and tensor.is_floating_point()):
+        raise Untraceable("it has a state that does not start as zeros")
+    return Slot(path, tensor.dtype, shape, int(start))
 
 
 class State:
     """From the cache after a first call on one token in each of `batch` rows."""
 
-    def __init__(self, model: Any, cache: Any, batch: int) -> None:
+    def __init__(self, eager: Eager, model: Any, cache: Any, batch: int) -> None:
+        self._eager = eager
         self._modules = dict(model.named_modules())
         self._cache = cache
         self._spare = spare_rows(model.config)
         self.slots = [
-            slot_of(path, x, batch)
+            slot_of(path, x, eager.tracer.memory.read(x), batch)
             for path, x in self._leaves(cache).items()
             if isinstance(x, torch.Tensor) and batch in x.shape
         ]
@@ -171,9 +181,11 @@ class State:
         windowed = (x for x in layers if isinstance(x, DynamicSlidingWindowLayer))
         return {x.sliding_window for x in windowed if x.keys is not None}
 
-    def install(self, tensors: list[Any], past: Any, eager: Eager) -> Any:
+    def install(self, tensors: list[Any], past: Any) -> Any:
         """Gives the cache for a call. Its other tensors are not known."""
-        given = {slot.path: x for slot, x in zip(self.slots, tensors, strict=True)}
+        eager = self._eager
+        pairs = zip(self.slots, tensors, strict=True)
+        given = {slot.path: self._shifted(x, slot.start) for slot, x in pairs}
         self._numbers = {}
         for path, x in leaves(self._cache):
             tensor = isinstance(x, torch.Tensor)
@@ -211,7 +223,13 @@ class State:
                     f"its state {slot.name} neither keeps its type nor gains a row "
                     "for each token"
                 )
-        return [found[slot.path] for slot in self.slots]
+        return [self._shifted(found[x.path], -x.start) for x in self.slots]
+
+    def _shifted(self, x: torch.Tensor, by: int) -> Any:
+        """A copy, which the model may write."""
+        if by:
+            return self._eager.traced(torch.add, (x, by), {})
+        return self._eager.traced(torch.clone, (x,), {})
 
     @functools.cached_property
     def _known(self) -> set[Path]:
