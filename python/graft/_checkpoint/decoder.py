@@ -130,8 +130,9 @@ class Caller:
         arguments = self._arguments(PROBE_BATCH, 1, 1) | {"use_cache": True}
         output = self._run(arguments)
         cache = output.get(names[0])
-        logits = self._eager.tracer.memory.read(output.logits)
-        self._first_weights = parameters_of([logits]) - set(self._inputs.values())
+        read = self._eager.tracer.memory.read
+        learned = parameters_of(map(read, self._model.parameters()))
+        self._first_weights = learned & parameters_of([read(output.logits)])
         if cache is None:
             # It returns none, and fills the one that it is given.
             cache = DynamicCache(config=self._model.config)

@@ -14,13 +14,9 @@ def scalar_of(value: Value) -> float | None:
 
 def fill_of(value: Value) -> float | None:
     """Its every element; NaN for other constants, and None if it is no constant."""
-    waiting = [value]
-    while waiting:
-        node = waiting.pop()
-        if node.op == "parameter":
-            return None
-        waiting += node.operands
     first, *rest = sources([value])
+    if any(x.op == "parameter" for x in (first, *rest)):
+        return None
     scalar = scalar_of(first)
     return (
         scalar if scalar is not None and all(x.op in MOVES for x in rest) else math.nan
