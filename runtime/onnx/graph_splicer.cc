@@ -30,6 +30,8 @@ GraphSplicer::GraphSplicer(const GraphMap& map, Names& names)
 
 absl::Status GraphSplicer::Write(const PlacedSite& site,
                                  const SizeSources& sources) {
+  const Region& arm = site.arm.body;
+  const std::vector<Type> taken = arm.types(arm.parameters());
   std::vector<Value> arguments;
   for (const std::string& name : site.operands) {
     const auto [entry, added] = parameters_.try_emplace(name);
@@ -37,7 +39,8 @@ absl::Status GraphSplicer::Write(const PlacedSite& site,
     if (added) entry->second = builder_.Input(name, named.type);
     if (IsModerate(map_.graph.body, named.value))
       facts_.moderate.insert(entry->second);
-    arguments.push_back(entry->second);
+    arguments.push_back(
+        builder_.ReshapeTo(entry->second, taken[arguments.size()].shape));
   }
   const auto respell =
       [&](int, const Node& node) -> std::optional<std::vector<Value>> {
@@ -47,8 +50,10 @@ absl::Status GraphSplicer::Write(const PlacedSite& site,
     builder_.Fail(output.status());
     return std::vector(node.types.size(), output.value_or(Value{}));
   };
-  const std::vector<Value> results =
-      builder_.Inline(site.arm.body, arguments, respell);
+  std::vector<Value> results = builder_.Inline(arm, arguments, respell);
+  for (size_t i = 0; i < results.size(); ++i)
+    results[i] = builder_.ReshapeTo(results[i],
+                                    map_.values.at(site.results[i]).type.shape);
   GRAFT_RETURN_IF_ERROR(builder_.status());
   writer_.sources = sources;
   for (size_t i = 0; i < results.size(); ++i) {

@@ -20,6 +20,14 @@ class SitePlacer {
       held_.insert(named.value);
       names_.try_emplace(named.value, name);
     }
+    // What a node reshapes into its output is there too.
+    for (const auto& [value, name] : std::map(names_)) {
+      const Node& node = body_.node(value);
+      if (node.Is<Reshape>() &&
+          map.makers[node.operands[0].node] == map.makers[value.node] &&
+          held_.insert(node.operands[0]).second)
+        names_[node.operands[0]] = name;
+    }
     for (int i = 0; i < map.proto->node_size(); ++i) {
       for (const std::string_view name : NamesRead(map.proto->node(i)))
         readers_[name].push_back(i);
@@ -99,8 +107,9 @@ class SitePlacer {
     for (;;) {
       const auto left_out = std::ranges::find_if(site.interior, is_left_out);
       if (left_out == site.interior.end()) return absl::OkStatus();
-      for (const std::string& name : placed.results)
-        held.erase(map_.values.at(name).value);
+      std::erase_if(held, [&](Value value) {
+        return std::ranges::count(placed.results, names_.at(value)) > 0;
+      });
       if (!Connect(site, held, placed).ok())
         return Unimplemented("other nodes need the shape of {}",
                              body_.nodes[*left_out].name);

@@ -18,7 +18,8 @@ struct PlacedSite {
   // The fields below hold only if this admits the site.
   Decision decision;
 
-  // Arm 1. Its inputs and outputs are those values, in their order.
+  // Arm 1. Its inputs and outputs are those values, in their order, but may
+  // have other shapes.
   Graph arm;
   std::vector<std::string> operands;
   std::vector<std::string> results;

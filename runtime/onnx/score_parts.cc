@@ -104,10 +104,18 @@ class ScoreSplitter {
                    b_.Apply(Fn::kAdd, {left.operands[1], node.operands[1]})});
   }
 
+  // Masks with one fill are joined first, which is cheaper.
+  Value Where(Value kept, Value mask, Value fill) {
+    const Node inner = b_.region().node(mask);
+    if (!inner.Is(Fn::kSelect) || inner.operands[2] != fill)
+      return b_.Apply(Fn::kSelect, {kept, mask, fill});
+    return Where(b_.Apply(Fn::kAnd, {inner.operands[0], kept}),
+                 inner.operands[1], fill);
+  }
+
   ScoreParts Fill(ScoreParts parts, Value kept, double fill) {
     kept = AsRank4(b_, kept);
-    parts.mask =
-        b_.Apply(Fn::kSelect, {kept, MaskOf(parts), b_.Scalar(dtype_, fill)});
+    parts.mask = Where(kept, MaskOf(parts), b_.Scalar(dtype_, fill));
     if (fill == ScoreParts::kHidden || (fill <= kAbsorbing && !IsHalf(query_)))
       return parts;
     const Shape& shape = b_.type(kept).shape;

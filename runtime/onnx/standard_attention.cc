@@ -130,10 +130,18 @@ class AttentionSpeller {
     return b_.ReshapeTo(x, {shape[0], shape_[kHeads], shape[2], shape[3]});
   }
 
+  // It raises the two sides of a select, which are smaller than its result.
+  Value Raised(Value mask) {
+    const Node node = b_.region().node(mask);
+    if (!node.Is(Fn::kSelect)) return b_.Apply(Fn::kMax, mask, kLowF32);
+    return b_.Apply(Fn::kSelect, {node.operands[0], Raised(node.operands[1]),
+                                  Raised(node.operands[2])});
+  }
+
   // Such an op stands for a graph whose -inf were all one absorbing fill.
   void AverageEmptyRows() {
     const Value hidden = mask_;
-    mask_ = b_.Apply(Fn::kMax, mask_, kLowF32);
+    mask_ = Raised(mask_);
     if (IsHalf(dtype_)) highest_fill_ = std::max(highest_fill_, kLowF32);
     const Value* length = op_.Find(AttentionInput::kKeyLength, operands_);
     if (length == nullptr) return;

@@ -150,6 +150,10 @@ SAYABLE = {
         + filled("keep", -1e4, "r")
     ),
     "bias": site("t = Add (bias, s)"),
+    "a bias that is assigned to": site(
+        "place = Constant <value = int64[1,1] {1}> ()\n row = Gather (bias, first)\n"
+        "g = ScatterND (bias, place, row)\n t = Add (s, g)"
+    ),
     "softcap": site(
         number("c", 5.0) + "r = Div (s, c)\n h = Tanh (r)\n g = Mul (h, c)\n"
         "t = Where (causal, g, inf)"
