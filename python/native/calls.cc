@@ -1,5 +1,6 @@
 // Calls into the library and back: the GIL, errors, signals and exit.
 #include <pthread.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -51,7 +52,7 @@ void EndCalls() {
 int WantsInterrupt(void* /*context*/) {
   if (ProcessActivity().exiting) return 1;
   // Only the main thread runs signal handlers, so no other waits for the GIL.
-  if (gettid() != getpid()) return 0;
+  if (syscall(SYS_gettid) != getpid()) return 0;
   return Detached::Attached([] {
     return PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0 ? 1 : 0;
   });
