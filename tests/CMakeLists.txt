@@ -54,7 +54,8 @@ if(GRAFT_HAVE_CUDA)
   target_sources(calls_test PRIVATE backends/cuda/candidates_test.cc
     backends/cuda/varlen_stream_test.cc backends/cuda/workspace_test.cc)
   graft_test(compiler_test runtime backends/cuda/compiler_test.cc
-    backends/cuda/flash_variants_test.cc backends/cuda/kernel_cache_test.cc)
+    backends/cuda/flash_variants_test.cc backends/cuda/kernel_cache_test.cc
+    backends/cuda/waiting_test.cc)
   target_sources(library_test PRIVATE runtime/c/cuflash_test.cc)
 
   set(two_kernels "${CMAKE_CURRENT_BINARY_DIR}/two_kernels.cc")
