@@ -23,9 +23,6 @@ graft_ship_licences("" "${GRAFT_DEPS_DIR}/cuda-headers/licenses")
 graft_ship_licences(libstdc++ "${GRAFT_DEPS_DIR}/toolchain/share/licenses/libstdc++")
 
 install(TARGETS graft_kernels DESTINATION graft COMPONENT python)
-# The one library that is not static. For manylinux, auditwheel adds it instead.
-file(REAL_PATH "${GRAFT_HIGHWAY}" highway)
-install(FILES "${highway}" DESTINATION graft RENAME libhwy.so.1 COMPONENT highway)
 set_target_properties(graft_library PROPERTIES INSTALL_RPATH "$ORIGIN")
 set_target_properties(graft PROPERTIES INSTALL_RPATH "$ORIGIN/..")
 set_target_properties(graft graft_library PROPERTIES BUILD_WITH_INSTALL_RPATH ON)

@@ -1,6 +1,10 @@
 # Older releases of Highway install no CMake package.
-find_library(GRAFT_HIGHWAY hwy REQUIRED)
 find_path(GRAFT_HIGHWAY_INCLUDE hwy/highway.h REQUIRED)
+if(GRAFT_OWN_TOOLCHAIN)
+  include("${PROJECT_SOURCE_DIR}/cmake/toolchain/highway.cmake")
+else()
+  find_library(GRAFT_HIGHWAY hwy REQUIRED)
+endif()
 
 graft_sources(sources . *)
 graft_layer(cpu ${sources}
