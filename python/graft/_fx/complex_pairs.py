@@ -1,13 +1,13 @@
 """Complex tensors, whose values have a last axis for the real and imaginary parts."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._builder import Value
 from . import indexing  # noqa: F401
 from .layout import RESHAPES
-from .rules import COMPLEX_RULES, RULES, Call, Rule, rule
+from .rules import COMPLEX_RULES, RULES, Call, rule
 from .sizes import Untranslatable
 
 MOVES = "permute transpose.int slice.Tensor select.int expand index.Tensor"
@@ -44,7 +44,9 @@ def reshaped(c: Call, x: Value, *_: Any, **__: Any) -> Value:
     return x
 
 
-def moved(move: Rule, c: Call, x: Value, *where: Any, **options: Any) -> Value:
+def moved(
+    move: Callable[..., Any], c: Call, x: Value, *where: Any, **options: Any
+) -> Value:
     return paired(c, *(move(c, part(x, i), *where, **options) for i in (0, 1)))
 
 

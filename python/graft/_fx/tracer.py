@@ -252,7 +252,7 @@ class Tracer(TorchDispatchMode):
             type = self.type(results[0])
             return View(base, lambda x: self.builder.opaque(str(op), [x], type), None)
         rule = rule_for(op, args, results)
-        undo = not args[0].is_complex() and look_up(WRITE_BACKS, op)
+        undo = look_up({} if args[0].is_complex() else WRITE_BACKS, op)
         call = Call(self.builder, self.sizes, op.overloadpacket.__name__, args, results)
 
         def replay(x: Value) -> Value:
