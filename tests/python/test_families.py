@@ -1,0 +1,33 @@
+"""A tiny checkpoint for each kind of state. scripts/check_families.py checks all."""
+
+import graft
+import pytest
+
+pytest.importorskip("transformers")
+
+import check_families
+import tiny_checkpoints
+
+
+@pytest.mark.parametrize(
+    ("family", "kinds"),
+    [
+        ("gpt_oss", ["growing", "windowed"]),
+        ("lfm2", ["growing", "recurrent"]),
+        ("mamba2", ["recurrent"]),
+        # Its state of token ids starts as the stop token, not as zeros.
+        ("qwen4_exp_text", ["growing", "recurrent"]),
+    ],
+)
+def test_a_family_gives_transformers_logits(
+    family, kinds, device, tmp_path, monkeypatch
+):
+    if family not in tiny_checkpoints.CLASSES:
+        pytest.skip(f"this transformers has no {family}")
+    monkeypatch.setenv("GRAFT_CACHE_DIR", str(tmp_path / "cache"))
+    folder = tmp_path / family
+    tiny_checkpoints.save(family, folder)
+    wanted = tiny_checkpoints.answers(family, folder)
+    error, found = check_families.compared(graft.Model(folder), wanted, device)
+    assert error <= check_families.TOLERANCE
+    assert found == kinds
