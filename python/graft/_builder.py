@@ -107,6 +107,10 @@ class Value:
         return read_type(self.builder.handle.type(self.number))
 
     @property
+    def type(self) -> str:
+        return self.dtype + written(self.shape)
+
+    @property
     def dtype(self) -> str:
         return self._type[0]
 

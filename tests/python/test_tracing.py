@@ -173,7 +173,12 @@ def test_a_graph_ends_where_the_code_would_take_another_branch(make_model, monke
 def test_a_question_about_a_first_call_is_harmless_if_both_ways_agree(
     make_model, monkeypatch
 ):
-    on_keys(monkeypatch, lambda keys, past: keys if past else keys.clone())
+    def add_a_padded_count(keys, past):
+        added = torch.ones(keys.shape[-2] - past)
+        added = torch.nn.functional.pad(added, (past, 0), value=1.0) if past else added
+        return keys + added.cumsum(0)[:, None] / 8
+
+    on_keys(monkeypatch, add_a_padded_count)
     check_logits(*make_model("llama"))
 
 

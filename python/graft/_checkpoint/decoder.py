@@ -17,7 +17,7 @@ from .._builder import Value, sources
 from .._traceable import traceable
 from .eager import Eager
 from .lengths import Untraceable
-from .starts import scalar_of
+from .starts import agree_without_past, scalar_of
 from .state import MODULES, Slot, State
 
 # The rows of the call that finds the state: a size that its tensors rarely have.
@@ -110,10 +110,6 @@ def parameters_of(values: Iterable[Value]) -> set[Value]:
     return {x for x in sources(values) if x.op == "parameter"}
 
 
-def numbers(traced: Traced) -> list[int]:
-    return [value.number for value in traced.outputs.values()]
-
-
 class Caller:
     def __init__(self, eager: Eager, model: Any) -> None:
         self._eager, self._model = eager, model
@@ -173,7 +169,8 @@ class Caller:
         traced = call()
         if line := self._eager.lengths.asks_if_first:
             self._eager.lengths.as_if_first = True
-            if numbers(call()) != numbers(traced):
+            first, later = (list(x.outputs.values()) for x in (call(), traced))
+            if not agree_without_past(first, later):
                 raise Untraceable(f"{line} treats a first call apart")
         if self._first_weights - parameters_of(traced.outputs.values()):
             raise Untraceable("its first call reads weights that no later one does")

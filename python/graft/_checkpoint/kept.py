@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from .. import _native
-from .._builder import LARGEST_SIZE, Builder, Value, sources, written
+from .._builder import LARGEST_SIZE, Builder, Value, sources
 from .decoder import Traced
 from .lengths import LEAST, Untraceable
 
@@ -15,13 +15,9 @@ GATHERED_BYTES = 1 << 28
 PROMPT_CHUNK = 512
 
 
-def type_of(value: Value) -> str:
-    return value.dtype + written(value.shape)
-
-
 def add_input(builder: Builder, name: str, like: Value, longest: int) -> Value:
     if name != "attention_mask" or longest == LARGEST_SIZE:
-        return builder.input(name, type_of(like))
+        return builder.input(name, like.type)
     # The decoder takes the range of the mask's length as the most that it may hold.
     mask = builder.input(name, f"{like.dtype}[batch,total]")
     return mask.slice(1, 0, like.shape[1])
@@ -70,7 +66,7 @@ def kept_graph(traced: Traced, weights: Mapping[Value, str]) -> _native.Model:
             where = node.name.rpartition(" at ")[2]
             raise Untraceable(f"Graft has no rule for {target} ({where})")
         if node in weights:
-            values[node] = builder.input(weights[node], type_of(node))
+            values[node] = builder.input(weights[node], node.type)
         elif node.op == "parameter":
             raise Untraceable("it keeps state that is no sequence's own")
         else:

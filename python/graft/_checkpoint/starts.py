@@ -1,9 +1,13 @@
-"""What a state holds before the first token. The decoder starts each as zeros."""
+"""The first call, which the decoder makes with an empty past and states of zeros."""
 
 import math
+import re
+from collections.abc import Sequence
 
-from .._builder import Value, sources
+from .._builder import LARGEST_SIZE, Builder, Value, sources, written
+from .lengths import LEAST
 
+PAST = re.compile(r'"past"|\bpast\b')
 MOVES = ("broadcast", "cast", "reshape", "slice", "transpose")
 
 
@@ -45,3 +49,19 @@ def column(value: Value, index: int) -> float | None:
 def start_of(after_one_token: Value) -> float:
     """A state of the last few tokens still has what it started with, at its front."""
     return column(after_one_token, 0) or 0
+
+
+def agree_without_past(one: Sequence[Value], other: Sequence[Value]) -> bool:
+    """Whether they are the same values, once the builder has folded an empty past."""
+    builder = Builder({x: (least, LARGEST_SIZE) for x, least in LEAST.items()})
+    values: dict[Value, Value] = {}
+    for node in sources([*one, *other]):
+        operands = [values[x] for x in node.operands]
+        if node.op == "parameter":
+            values[node] = builder.input(node.name, PAST.sub("0", node.type))
+        elif node.op == "constant":
+            values[node] = builder.repeat(node, operands, "")
+        else:
+            fields = {k: PAST.sub("0", written(x)) for k, x in node.attributes.items()}
+            values[node] = builder.node(node.op, operands, **fields)
+    return [values[x].number for x in one] == [values[x].number for x in other]
