@@ -96,16 +96,6 @@ def source_files(name: str) -> list[Path]:
     return sorted(x for x in files if x.is_file() and ".onnx" not in x.suffixes)
 
 
-def stop_tokens(name: str, config: Any, tokenizer: Any) -> set[int]:
-    try:
-        generation = transformers.GenerationConfig.from_pretrained(name)
-    except OSError:
-        generation = transformers.GenerationConfig.from_model_config(config)
-    named = [generation.eos_token_id, tokenizer.eos_token_id]
-    lists = [ids if isinstance(ids, list) else [ids] for ids in named]
-    return {token for ids in lists for token in ids if token is not None}
-
-
 def longest_sequence(config: Any) -> int | None:
     """Scaled rotary embeddings reach further than max_position_embeddings says."""
     text = config.get_text_config()
@@ -123,8 +113,3 @@ def longest_sequence(config: Any) -> int | None:
             original = scaling.get("original_max_position_embeddings") or stated
             lengths.append(original * (scaling.get("factor") or 1))
     return int(max(lengths))
-
-
-def has_experts(config: Any) -> bool:
-    fields = config.get_text_config().to_dict().items()
-    return any("expert" in key and isinstance(n, int) and n > 1 for key, n in fields)

@@ -1,13 +1,20 @@
 """`graft chat`. With GRAFT_CHAT_MODEL set, also on that pretrained model."""
 
-import importlib.util
 import io
+import itertools
 import json
 import os
+import re
+import shutil
+import signal
 import subprocess
+import sys
 
 import pytest
 from graft import _chat
+from graft._hub import Source
+from graft._text import Printer
+from graft._tokenizer import KeptTokenizer, tokenizer_of
 
 PROMPT = [5, 17, 9, 3, 22, 8]
 
@@ -93,25 +100,135 @@ def folder(tmp_path, monkeypatch):
     return path
 
 
-def test_a_folder_is_exported_once_and_again_when_it_changes(folder, chat, tmp_path):
+def test_a_folder_is_traced_once_and_its_settings_are_never_stale(folder, chat):
     expected = by_transformers(folder, "wé3 wé7", 9)
     assert len(expected.split()) > 2
     first = chat(folder, "wé3 wé7", "--max-new", 9)
-    assert first.out == expected + "\n" and "Exporting" in first.err
-    second = chat(folder, "-", "--max-new", 9, stdin="\ufeffwé3 wé7\r\n")
-    assert second.out == first.out and "Exporting" not in second.err
+    assert first.out == expected + "\n" and "Tracing" in first.err
+    second = chat(folder, "--max-new", 9, "-", stdin="\ufeffwé3 wé7\r\n")
+    assert second.out == first.out and len(second.err.splitlines()) == 1
     stop = int(expected.split()[0].removeprefix("wé")) + 3
     # The vocabulary ends before the other one.
     (folder / "generation_config.json").write_text(f'{{"eos_token_id": [99, {stop}]}}')
     third = chat(folder, "wé3 wé7")
-    assert third.out == "\n" and "Exporting" in third.err
-    (kept,) = tmp_path.glob("cache/exports/*/*/model.onnx")
-    assert kept.parents[1].stat().st_mode & 0o077 == 0
+    assert third.out == "\n" and "Tracing" not in third.err
 
 
-def test_the_command_names_a_missing_model_or_extra():
-    installed = importlib.util.find_spec("transformers") is not None
-    cause = "not a folder with a config.json" if installed else "with [chat]"
+def test_a_warm_start_imports_little_and_needs_no_hub(folder, chat, tmp_path):
+    expected = chat(folder, "wé3", "--max-new", 5).out
+    repository = tmp_path / "hub" / "models--some--name"
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs" / "main").write_text("a" * 40)
+    shutil.copytree(
+        folder, repository / "snapshots" / ("a" * 40), copy_function=os.symlink
+    )
+    script = """if True:
+        import sys, graft.__main__
+        status = graft.__main__.main()
+        slow = {"torch", "transformers", "numpy", "huggingface_hub.file_download"}
+        sys.exit(status or " ".join(slow & set(sys.modules)) or 0)"""
+    result = subprocess.run(
+        [sys.executable, "-c", script, "chat", "some/name", "wé3", "--max-new=5"],
+        env=os.environ | {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert (result.returncode, result.stdout) == (0, expected), result.stderr
+
+
+def test_sampling_follows_the_generation_config_unless_flags_say(make_model, chat):
+    folder, model = make_model("llama")
+
+    def answer(*flags):
+        return chat(folder, words(PROMPT), *flags).out
+
+    settings = folder / "generation_config.json"
+    edit_json(settings, max_new_tokens=12, repetition_penalty=3.0)
+    model.generation_config.repetition_penalty = 3.0
+    penalised = answer()
+    assert penalised == f" {greedy_words(model, PROMPT, 12)}\n"
+    assert answer("--repetition-penalty", 1) != penalised
+    sampled = answer("--temperature", 5, "--top-k", 9)
+    edit_json(settings, do_sample=True, temperature=5.0, top_k=9)
+    assert answer() == sampled != penalised
+    assert answer("--temperature", 0) == answer("--min-p", 1) == penalised
+
+
+# It leaves "w7" out of earlier answers, as a template does with a model's thoughts.
+TURNS = """{% for m in messages %} w{{ ['system', 'user', 'assistant'].index(m.role) }}
+{{ m.content.split() | reject('eq', 'w7') | join(' ') }} {% endfor %} w2"""
+
+
+def conversation_by_transformers(folder, model, messages, count):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+    return greedy_words(model, prompt["input_ids"], count)
+
+
+def test_a_conversation_keeps_its_cache_and_forgets_when_full(make_model, chat):
+    folder, model = make_model("llama", template=TURNS, max_position_embeddings=40)
+    lines = ["w5 w6", "w9", "w11 w12 w13", "w14", "w15"]
+    flags = ("--max-new", 8, "--system", "w4")
+    printed = chat(folder, *flags, stdin="\ufeff" + "\r\n\r\n".join(lines))
+    messages = [{"role": "system", "content": "w4"}]
+    notes = [x for x in printed.err.splitlines() if " tokens" in x]
+    for line, answer in zip(lines, printed.out.splitlines(), strict=True):
+        if full := re.search(r"is full: forgetting the oldest (\d)", notes[0]):
+            del messages[1 : 1 + 2 * int(full[1])], notes[0]
+        del notes[0]
+        messages.append({"role": "user", "content": line})
+        assert answer == conversation_by_transformers(folder, model, messages, 8)
+        messages.append({"role": "assistant", "content": answer})
+    assert "w7" in printed.out.splitlines()[0].split()[:-1] and "is full" in printed.err
+    assert int(re.search(r"(\d+) of the prompt's", printed.err)[1]) >= 6
+    assert "holds 40" in chat(folder, stdin="w5 " * 40, code=2).err
+
+
+def test_ctrl_c_stops_an_answer_and_the_conversation_goes_on(
+    make_model, chat, monkeypatch
+):
+    folder, model = make_model("llama", template=TURNS)
+    put, count = Printer.put, itertools.count(1)
+
+    def interrupting(printer, token):
+        put(printer, token)
+        if next(count) == 3:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(Printer, "put", interrupting)
+    monkeypatch.setattr(_chat, "CONVERSATION_TOKENS", 1)
+    # The second message outgrows the first decoder.
+    long = words(50 * PROMPT)
+    printed = chat(folder, "--max-new", 6, stdin=f"w5\n{long}\n")
+    first, second = printed.out.splitlines()
+    said = [("user", "w5"), ("assistant", first), ("user", long)]
+    messages = [{"role": role, "content": text} for role, text in said]
+    assert first == conversation_by_transformers(folder, model, messages[:1], 3)
+    assert second == conversation_by_transformers(folder, model, messages, 6)
+
+
+def test_a_tokenizer_without_its_json_is_kept_and_a_python_one_runs(make_model, chat):
+    import transformers
+
+    folder, _ = make_model("llama")
+    (folder / "tokenizer.json").unlink()
+    (folder / "vocab.json").write_text('{"a": 0, "b": 1, "ab": 2, "Ġ": 3}')
+    (folder / "merges.txt").write_text("#version: 0.2\na b\n")
+    for kind, is_kept in (("GPT2Tokenizer", True), ("ByT5Tokenizer", False)):
+        fields = {"tokenizer_class": kind, "add_prefix_space": True}
+        (folder / "tokenizer_config.json").write_text(json.dumps(fields))
+        own = transformers.AutoTokenizer.from_pretrained(folder)
+        assert type(own).__name__ == kind
+        for _ in range(2):
+            tokenizer = tokenizer_of(Source(folder))[1]
+            assert tokenizer.encode_text("ab a")[0] == own("ab a").input_ids
+        assert isinstance(tokenizer, KeptTokenizer) == is_kept
+
+
+def test_the_command_names_a_missing_model():
+    cause = "not a folder with a config.json"
     command = ["graft", "chat", "./nowhere", "Hello"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 2 and cause in result.stderr
@@ -195,12 +312,10 @@ def test_a_models_own_code_is_never_run(make_model, chat, tmp_path, auto):
 def test_what_cannot_run_gets_one_line(make_model, chat):
     def refusal(*arguments):
         printed = chat(*arguments, code=2)
-        (line,) = (x for x in printed.err.splitlines() if "Exporting" not in x)
+        lines = printed.err.splitlines()
+        (line,) = (x for x in lines if not x.startswith(("Tracing", "Reading")))
         return line
 
-    layers = dict(num_hidden_layers=2, layer_types=["conv", "full_attention"])
-    assert "only a KV cache" in refusal(make_model("lfm2", **layers)[0], "w5")
-    assert "only a KV cache" in refusal(make_model("mamba")[0], "w5")
     template = "{{ raise_exception('no system') if messages[1] else 'w1' }}"
     folder, _ = make_model("llama", template=template)
     assert "template says: no system" in refusal(folder, "w5", "--system", "w6")
