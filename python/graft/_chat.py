@@ -1,6 +1,7 @@
 """`graft chat`: its flags, and the loop over the user's messages."""
 
 import argparse
+import contextlib
 import signal
 import sys
 
@@ -85,16 +86,18 @@ def chat(options: argparse.Namespace) -> None:
         raise Error(f"--system: {source.name} has no chat template")
     if facts.not_followed and options.temperature != 0:
         say(f"Not followed in the generation config: {', '.join(facts.not_followed)}")
-    context = Context(options, facts)
-    conversation = Conversation(options, facts, tokenizer, context)
-    if text is None:
-        context.start_loading(source, CONVERSATION_TOKENS)
-        context.wait()
-        converse(conversation)
-    else:
-        guess = len(text + (options.system or "")) // 3 + TEMPLATE_TOKENS
-        context.start_loading(source, guess + max_new(options, facts))
-        conversation.answer(text)
+    with contextlib.closing(Context(options, facts)) as context:
+        conversation = Conversation(options, facts, tokenizer, context)
+        if text is None:
+            context.start_loading(source, CONVERSATION_TOKENS)
+            # At a terminal, a model that cannot load says so before anything is typed.
+            if sys.stdin.isatty():
+                context.wait()
+            converse(conversation)
+        else:
+            guess = len(text + (options.system or "")) // 3 + TEMPLATE_TOKENS
+            context.start_loading(source, guess + max_new(options, facts))
+            conversation.answer(text)
 
 
 def main(arguments: list[str]) -> int:

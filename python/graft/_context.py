@@ -11,9 +11,6 @@ from ._hub import Source
 from ._model import Model
 from ._tokenizer import Facts
 
-# Each token of a part copies the weights of its experts.
-PROMPT_CHUNK_WITH_EXPERTS = 4
-
 
 def open_decoder(model: Model, device: str, **settings: Any) -> tuple[Decoder, str]:
     """With where it runs, and why if that is not the GPU."""
@@ -33,10 +30,10 @@ def common_length(first: list[int], second: list[int]) -> int:
 
 
 class Context:
-    """It holds at most `limit` tokens, and takes memory for them as they come."""
+    """It takes memory for tokens as they come."""
 
     def __init__(self, options: argparse.Namespace, facts: Facts) -> None:
-        self.limit: int | None = min(
+        self._limit: int | None = min(
             filter(None, (facts.longest, options.capacity)), default=None
         )
         self.where = ""
@@ -44,7 +41,6 @@ class Context:
         self._facts = facts
         self._model: Model | None = None
         self._decoder: Decoder | None = None
-        self._capacity = 0
         self._loader: threading.Thread | None = None
         self._failure: BaseException | None = None
 
@@ -69,34 +65,44 @@ class Context:
             if not ready.is_kept:
                 self.wait()
 
-    def wait(self) -> None:
+    def close(self) -> None:
         if self._loader is not None:
             self._loader.join()
+
+    def wait(self) -> None:
+        self.close()
         if self._failure is not None:
             raise self._failure
 
     def _reserve(self, tokens: int) -> Decoder:
-        tokens = min(tokens, self.limit or tokens)
-        if self._decoder is None or tokens > self._capacity:
+        tokens = min(tokens, self._limit or tokens)
+        if self._decoder is None or tokens > self._decoder.capacity:
             assert self._model is not None
             self._decoder = None
-            capacity = capacity_for(tokens)
-            self._capacity = min(capacity, self.limit or capacity)
-            settings = {"arm": self._options.arm, "capacity": self._capacity}
-            if self._facts.has_experts:
-                settings["prompt_chunk"] = PROMPT_CHUNK_WITH_EXPERTS
+            capacity = min(capacity_for(tokens), self._limit or capacity_for(tokens))
             self._decoder, self.where = open_decoder(
-                self._model, self._options.device, **settings
+                self._model,
+                self._options.device,
+                arm=self._options.arm,
+                capacity=capacity,
             )
+            # A graph may hold fewer tokens than its config says.
+            if self._decoder.capacity < capacity:
+                self._limit = self._decoder.capacity
         return self._decoder
 
-    def hold(self, prompt: list[int], room: int) -> tuple[Decoder, int]:
-        """A decoder with just these tokens and room for more, and how many it read."""
+    def make_room(self, tokens: int) -> int | None:
+        """As far as the limit allows, which it returns if there is one."""
         self.wait()
-        decoder = self._reserve(len(prompt) + room)
+        self._reserve(tokens)
+        return self._limit
+
+    def hold(self, prompt: list[int]) -> tuple[Decoder, int]:
+        """The decoder with just these tokens, and how many of them it had."""
+        decoder = self._reserve(len(prompt))
         (held,) = decoder.sequences
         kept = common_length(held, prompt[:-1])
         if kept < len(held):
             decoder.roll_back(kept)
         decoder.feed(prompt[kept:])
-        return decoder, len(prompt) - kept
+        return decoder, kept

@@ -54,15 +54,20 @@ class Conversation:
         messages = [{"role": x, "content": y} for x, y in [*said, ("user", text)]]
         return encode_chat(self._tokenizer, messages)
 
-    def _prompt(self, text: str) -> list[int]:
-        """A full context forgets down to half, so that it is not read at each turn."""
-        prompt, limit = self._encode(self._turns, text), self._context.limit
+    def _prompt(self, text: str) -> tuple[list[int], int]:
+        """With the most tokens of its answer.
+
+        A full context forgets down to half, so that it is not read at each turn.
+        """
+        prompt = self._encode(self._turns, text)
         if not prompt:
             raise Error(f"{self._options.model} makes no tokens of the prompt")
-        if limit is None or len(prompt) + min(self._max_new, limit // 4 or 1) <= limit:
-            return prompt
+        limit = self._context.make_room(len(prompt) + self._max_new)
+        if limit is None:
+            return prompt, self._max_new
+        is_full = len(prompt) + min(self._max_new, limit // 4 or 1) > limit
         dropped = 0
-        while dropped < len(self._turns) and len(prompt) > limit // 2:
+        while is_full and dropped < len(self._turns) and len(prompt) > limit // 2:
             dropped += 1
             prompt = self._encode(self._turns[dropped:], text)
         if len(prompt) >= limit:
@@ -73,13 +78,12 @@ class Conversation:
                 f"{dropped} of {len(self._turns)} turns."
             )
             del self._turns[:dropped]
-        return prompt
+        return prompt, min(self._max_new, limit - len(prompt))
 
-    def _stream(self, prompt: list[int], printer: Printer) -> str:
+    def _stream(self, prompt: list[int], count: int, printer: Printer) -> str:
         """Prints the answer, and returns a line about it."""
-        limit, stop = self._context.limit, set(self._facts.stop)
-        count = min(self._max_new, limit - len(prompt)) if limit else self._max_new
-        decoder, read = self._context.hold(prompt, count)
+        stop = set(self._facts.stop)
+        decoder, cached = self._context.hold(prompt)
 
         # The decoder takes no stop token from outside its vocabulary, as some are.
         def show(_sequence: int, token: int) -> bool:
@@ -96,18 +100,18 @@ class Conversation:
         if len(tokens) < count or stop & set(tokens[-1:]):
             cut = ""
         speed = f"{rate:.0f} a second on {self._context.where}"
-        reuse = f"; {len(prompt) - read} of the prompt's {len(prompt)} were cached"
+        reuse = f"; {cached} of the prompt's {len(prompt)} were cached"
         return f"{len(tokens)} tokens{cut}; {speed}{reuse if self._turns else ''}"
 
     def answer(self, text: str) -> None:
         """Ctrl-C stops it, and what was printed is then the answer."""
-        prompt = self._prompt(text)
+        prompt, count = self._prompt(text)
         if self._is_raw:
             printer = Printer(self._tokenizer, prompt, self._facts.boundaries)
         else:
             printer = Printer(self._tokenizer)
         try:
-            summary = self._stream(prompt, printer)
+            summary = self._stream(prompt, count, printer)
         except KeyboardInterrupt:
             summary = None
         printer.end()

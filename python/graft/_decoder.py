@@ -103,6 +103,12 @@ class Decoder:
             return handle.sequences()
 
     @property
+    def capacity(self) -> int:
+        """As was asked for, unless the model has a limit or a size of its own."""
+        with self._alone() as handle:
+            return handle.capacity()
+
+    @property
     def state(self) -> list[StateTensor]:
         """What it holds for the sequences; with an encoder, after `encode`."""
         with self._alone() as handle:

@@ -80,11 +80,6 @@ def tokens_in(*settings: int | list[int] | None) -> list[int]:
     return sorted({token for ids in lists for token in ids if token is not None})
 
 
-def has_experts(config: Any) -> bool:
-    fields = config.get_text_config().to_dict().items()
-    return any("expert" in key and isinstance(n, int) and n > 1 for key, n in fields)
-
-
 def template_of(tokenizer: Any) -> str | None:
     if not hasattr(tokenizer, "chat_template"):
         # Mistral's own library writes the turns in code.
@@ -108,7 +103,6 @@ def read(source: Source) -> tuple[Facts, OwnTokenizer]:
     facts = Facts(
         dtype=DTYPES.get(str(config.dtype)),
         longest=_pretrained.longest_sequence(config),
-        has_experts=has_experts(config),
         stop=tokens_in(generation.eos_token_id, tokenizer.eos_token_id),
         max_new=generation.max_new_tokens,
         sampling=sampling_of(generation),

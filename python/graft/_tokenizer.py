@@ -25,7 +25,6 @@ class Facts(NamedTuple):
 
     dtype: str | None
     longest: int | None
-    has_experts: bool
     stop: list[int]
     max_new: int | None
     sampling: dict[str, Any]  # Empty for a greedy model.

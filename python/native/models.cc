@@ -317,6 +317,8 @@ struct Decoder {
     Call(graft_decoder_roll_back, handle.get(), sequence, length);
   }
 
+  int64_t Capacity() const { return graft_decoder_capacity(handle.get()); }
+
   void Reset() const { Call(graft_decoder_reset, handle.get()); }
 
   size_t batch;
@@ -369,6 +371,7 @@ void BindModels(nb::module_& module) {
       .def("sequences", &Decoder::Sequences)
       .def("encoder_inputs", &Decoder::EncoderInputs)
       .def("state", &Decoder::State)
+      .def("capacity", &Decoder::Capacity)
       .def("encode", &Decoder::Encode)
       .def("encode_tokens", &Decoder::GiveEach<graft_decoder_encode_tokens>)
       .def("feed", &Decoder::GiveEach<graft_decoder_feed>)

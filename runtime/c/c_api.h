@@ -273,6 +273,9 @@ const char* graft_decoder_encoder_input(const graft_decoder* decoder,
 // Null past the last. It holds until the decoder is freed.
 const graft_state_tensor* graft_decoder_state(const graft_decoder* decoder,
                                               size_t index);
+// The tokens that it holds of each sequence: those of its options, unless the
+// model has a limit or a size of its own.
+int64_t graft_decoder_capacity(const graft_decoder* decoder);
 // Runs the encoder on a row for each sequence, and empties the sequences.
 // Unless they are then fed, they get the prompt of the generation config.
 // Inputs are as for graft_session_run; an attention_mask may be left out.

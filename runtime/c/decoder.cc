@@ -214,6 +214,10 @@ const graft_state_tensor* graft_decoder_state(const graft_decoder* decoder,
              : nullptr;
 }
 
+int64_t graft_decoder_capacity(const graft_decoder* decoder) {
+  return decoder != nullptr ? decoder->decoder.stats().capacity : 0;
+}
+
 graft_status graft_decoder_encode(graft_decoder* decoder,
                                   const char* const* input_names,
                                   const DLTensor* inputs, size_t input_count) {

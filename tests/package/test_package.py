@@ -37,6 +37,7 @@ C_FUNCTIONS = {
     "graft_checkpoint_find",
     "graft_checkpoint_keep",
     "graft_checkpoint_load",
+    "graft_decoder_capacity",
     "graft_decoder_create",
     "graft_decoder_encode",
     "graft_decoder_encode_tokens",
