@@ -129,7 +129,7 @@ def compare(path: Path, scratch: Path, arguments: argparse.Namespace) -> dict[st
         "spliced": onnxruntime.InferenceSession(scratch, options(arguments)),
         "provider": graft.onnxruntime.session(model, options(arguments)),
     }
-    row = {
+    row: dict[str, Any] = {
         "model": path.name if path.is_dir() else f"{path.parent.name}/{path.stem}",
         "sites": len(sites),
         "spliced": sum(site["spliced"] for site in sites),

@@ -9,6 +9,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import graft
 import peers
@@ -40,7 +41,7 @@ def main() -> None:
     plan = graft.Plan(graft.attention, q, k, v)
     room, out = plan.new_workspace(), torch.empty_like(q)
     sdpa = torch.nn.functional.scaled_dot_product_attention
-    calls = {
+    calls: dict[str, Callable[[], Any]] = {
         "Planned, with workspace and out": lambda: plan(
             q, k, v, workspace=room, out=out
         ),

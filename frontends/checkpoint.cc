@@ -150,7 +150,9 @@ absl::Status KeepGraph(const Graph& graph, const std::filesystem::path& path) {
 }
 
 bool IsKept(const std::filesystem::path& path) {
-  const std::string text = ReadFile(path).value_or("");
+  const absl::StatusOr<std::string> file = ReadFile(path);
+  if (!file.ok()) return false;
+  const std::string& text = *file;
   const size_t end = text.find('\n');
   const size_t space = text.find(' ', kSeal.size());
   if (end == std::string::npos || space > end) return false;

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import jinja2
+import jinja2.exceptions
 import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
@@ -29,7 +30,7 @@ class Variables(jinja2.utils.Namespace):
 
     def __setitem__(self, name: str, value: Any) -> None:
         if str(name).startswith("_"):
-            raise jinja2.sandbox.SecurityError(f"a namespace cannot hold {name}")
+            raise jinja2.exceptions.SecurityError(f"a namespace cannot hold {name}")
         super().__setitem__(name, value)
 
 

@@ -135,7 +135,7 @@ def outcomes(tokenizer: Tokenizer, facts: Facts) -> list[object]:
         lambda: facts.template and tokenizer.encode_chat(turns),
     ):
         try:
-            results.append(attempt())  # type: ignore[no-untyped-call]
+            results.append(attempt())
         except Exception:  # A template may refuse, and a vocabulary may lack a word.
             results.append(None)
     return results
