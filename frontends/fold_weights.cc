@@ -69,7 +69,7 @@ AxisLine FirstLine(const Extents& shape, ElementRun run) {
 
 // `read` takes a line, writes some of its first elements, and says how many.
 template <class ReadLine>
-SharedReader ReaderOfLines(DType dtype, Extents shape, ReadLine read) {
+SharedReader ReaderOfLines(DType dtype, Extents shape, const ReadLine& read) {
   if (shape.empty()) shape = {1};
   return Shared([=](ElementRun run, char* to) {
     while (run.count > 0) {

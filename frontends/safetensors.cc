@@ -95,7 +95,7 @@ absl::StatusOr<TensorMap> Decode(const FileRange& file, TensorMaker make) {
 
 // Keeps a mapping alive for one tensor, and then gives back that tensor's
 // pages: those of a weight that has been converted no longer count.
-std::shared_ptr<const void> PagesOf(std::shared_ptr<const char> mapping,
+std::shared_ptr<const void> PagesOf(const std::shared_ptr<const char>& mapping,
                                     const FileRange& range) {
   const int64_t page = sysconf(_SC_PAGESIZE);
   const int64_t first = (range.offset + page - 1) / page * page;

@@ -19,6 +19,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 CLANG_TIDY = [sys.executable, str(Path(sys.executable).with_name("clang-tidy"))]
+# nanobind's own definition, which clang-tidy would take for a subtraction.
+NOT_OURS = "-DNB_BACKEND_PYPI=nanobind-backend"
 
 
 @dataclass
@@ -41,7 +43,7 @@ def read_groups(build: Path, wanted: set[Path]) -> list[Group]:
             includes = (x for x in read_lines(unit) if x.startswith("#include"))
             members = [Path(line.split('"')[1]) for line in includes]
         if sources := [path for path in map(Path.resolve, members) if path in left]:
-            words = shlex.split(entry["command"])
+            words = [x for x in shlex.split(entry["command"]) if x != NOT_OURS]
             groups.append(Group(sources, ["--", *words[1 : words.index("-o")]]))
             left -= set(sources)
     # clang-tidy guesses the flags of a source that this configuration leaves out.

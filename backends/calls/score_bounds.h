@@ -1,5 +1,5 @@
 // Interval arithmetic on the terms of a score program. The CPU and CUDA kernels
-// both compile this file. The functions have their names in the IR.
+// both compile this file.
 #pragma once
 
 #include "graft/backends/calls/params.h"
@@ -42,6 +42,7 @@ inline bool Is(Bounds x, double value) {
   return x.low == value && x.high == value;
 }
 
+// NOLINTBEGIN(readability-identifier-naming): they have the IR's names.
 inline Bounds select_of(Bounds condition, Bounds a, Bounds b) {
   return condition.low == 1 ? a : condition.high == 0 ? b : Hull(a, b);
 }
@@ -158,6 +159,7 @@ inline Bounds max_of(Bounds a, Bounds b) {
 }
 
 }  // namespace real
+// NOLINTEND(readability-identifier-naming)
 
 // What a term does to earlier ones.
 enum Operation : unsigned char {

@@ -202,7 +202,7 @@ struct Plan {
   }
 
   DirectCall call;
-  DLDevice device = {};
+  DLDevice device = {kDLCPU, 0};
   Handle<graft_plan> handle{nullptr, graft_plan_free};
 };
 

@@ -51,9 +51,10 @@ absl::Status AddInput(graft_builder* builder, const char* name,
   return absl::OkStatus();
 }
 
-absl::Status AddConstant(graft_builder* builder, const char* name,
-                         std::shared_ptr<DLManagedTensorVersioned> tensor,
-                         graft_value* value) {
+absl::Status AddConstant(
+    graft_builder* builder, const char* name,
+    const std::shared_ptr<DLManagedTensorVersioned>& tensor,
+    graft_value* value) {
   GRAFT_RETURN_IF_ERROR(NotNull(
       {{"builder", builder}, {"tensor", tensor.get()}, {"value", value}}));
   if (tensor->version.major != DLPACK_MAJOR_VERSION)

@@ -188,6 +188,7 @@ class ScoreSplitter {
       return found->second;
     const Node node = b_.region().node(value);
     std::vector<std::optional<ScoreParts>> of;
+    of.reserve(node.operands.size());
     for (const Value operand : node.operands) of.push_back(Split(operand));
     const auto count = std::ranges::count_if(
         of, [](const auto& parts) { return parts.has_value(); });

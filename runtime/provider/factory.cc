@@ -11,16 +11,17 @@ OrtStatus* ListDevices(OrtEpFactory* factory,
                        OrtEpDevice** devices, size_t room,
                        size_t* listed) noexcept {
   *listed = 0;
-  for (size_t i = 0; i < count && room > 0; ++i) {
-    if (Ort::ConstHardwareDevice(hardware[i]).Type() !=
-        OrtHardwareDeviceType_CPU)
-      continue;
-    OrtStatus* status = Ort::GetEpApi().CreateEpDevice(
-        factory, hardware[i], nullptr, nullptr, devices);
-    *listed = status == nullptr ? 1 : 0;
-    return status;
-  }
-  return nullptr;
+  return ToHost([&] {
+    for (size_t i = 0; i < count && *listed == 0 && room > 0; ++i) {
+      if (Ort::ConstHardwareDevice(hardware[i]).Type() !=
+          OrtHardwareDeviceType_CPU)
+        continue;
+      Ort::ThrowOnError(Ort::GetEpApi().CreateEpDevice(
+          factory, hardware[i], nullptr, nullptr, devices));
+      *listed = 1;
+    }
+    return absl::OkStatus();
+  });
 }
 
 OrtStatus* CreateProvider(OrtEpFactory*, const OrtHardwareDevice* const*,

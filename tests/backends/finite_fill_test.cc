@@ -45,10 +45,9 @@ class FiniteFillTest : public DeviceTest {
     });
     set("k", [&](int64_t i, double x) {
       if (i % kWidth != 0 || scores == Scores::kOrdinary) return coarse(x);
-      if (scores == Scores::kSunken)
-        return i / kWidth % n < n - 9 ? -256.0 : 0.0;
-      return i / kWidth % n % (n - 1) == 0 ? 128.0 + i / kWidth % n / 2 * 2
-                                           : 0.0;
+      const int64_t key = i / kWidth % n;
+      if (scores == Scores::kSunken) return key < n - 9 ? -256.0 : 0.0;
+      return key % (n - 1) == 0 ? 128.0 + (key - key % 2) : 0.0;
     });
     set("kept",
         [&](int64_t i, double) { return i >= n / 2 + 7 && i < n + n / 3; });
