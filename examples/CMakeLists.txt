@@ -21,6 +21,7 @@ example(gate_test.cc graft::passes)
 example(decode_loop.cc graft::runtime)
 example(serve_requests.cc graft::runtime)
 example(from_c.c graft::graft)
+example(build_graph.c graft::graft)
 
 # It needs CUDA's runtime library, but not nvcc.
 set(roots "${CUDAToolkit_ROOT}" "$ENV{CUDA_HOME}" /usr/local/cuda)

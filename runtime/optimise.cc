@@ -6,11 +6,14 @@
 
 #include "graft/backends/catalog.h"
 #include "graft/backends/fusion.h"
+#include "graft/ir/decoder_names.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 #include "graft/passes/stages.h"
+#include "graft/runtime/decoder.h"
 #include "graft/runtime/json.h"
 #include "graft/runtime/session.h"
+#include "graft/runtime/state_json.h"
 #include "graft/runtime/stretch.h"
 #include "graft/runtime/verify.h"
 
@@ -97,6 +100,17 @@ absl::StatusOr<std::vector<Remark>> OtherFusions(
   return remarks;
 }
 
+StateTable StateOf(const Graph& graph, const OptimiseOptions& options) {
+  if (FindCachePairs(graph).empty()) return {};
+  DecoderOptions decoder{.arm = options.arm};
+  if (options.capacity < kMaxSymbolValue) decoder.capacity = options.capacity;
+  const Value ids = FindDecoderInput(graph, kInputIds);
+  if (ids.valid() && graph.body.type(ids).rank() > 0)
+    decoder.batch =
+        graph.body.type(ids).shape[0].Evaluate(options.sizes).value_or(1);
+  return DescribeState({graph}, decoder).value_or(StateTable());
+}
+
 }  // namespace
 
 absl::StatusOr<FuseOptions> FuseOptionsFor(const std::string& target) {
@@ -138,10 +152,12 @@ std::string Explanation::ToJson() const {
                    {"node", entry.node},
                    {"reason", entry.reason}});
   }
-  return Dump({{"target", target},
-               {"sites", sites},
-               {"fusions", FusionsJson(fusions)},
-               {"unsupported", ops}});
+  Json report = {{"target", target},
+                 {"sites", sites},
+                 {"fusions", FusionsJson(fusions)},
+                 {"unsupported", ops}};
+  if (!state.empty()) report["state"] = StateAsJson(state);
+  return Dump(report);
 }
 
 absl::StatusOr<Explanation> OptimiseFor(Graph& graph,
@@ -169,6 +185,7 @@ absl::StatusOr<Explanation> OptimiseFor(Graph& graph,
   GRAFT_ASSIGN_OR_RETURN(result.fusions,
                          OtherFusions(optimised, pipeline, options));
   result.unsupported = UnsupportedOps({&optimised});
+  result.state = StateOf(graph, options);
   if (origin != nullptr) origin->AttachTo(optimised);
   graph = std::move(optimised);
   return result;

@@ -8,6 +8,7 @@
 
 #include "graft/ir/opaque_ops.h"
 #include "graft/passes/pipeline.h"
+#include "graft/passes/state_table.h"
 
 namespace graft {
 
@@ -32,6 +33,7 @@ struct Explanation {
   // keep them: each plan makes its own.
   std::vector<Remark> fusions;
   std::vector<UnsupportedOp> unsupported;  // With any, the graph cannot run.
+  StateTable state;  // Empty unless the decoder takes the graph as it is.
 
   // As docs/command-line.md describes it. Bytes that are not UTF-8 are
   // replaced.

@@ -46,6 +46,7 @@ SANITIZED = {
         "LinearAttentionTest.RandomOptions*/cuda",
         "OpsTest.StructuralOps*/cuda",
         "SampleTest.PicksWhat*/cuda",
+        "StateTest.WindowsSlideWithinOneRecording/cuda",
         "VarlenDecodeTest.*/cuda",
         "VarlenTest.RandomDirectCalls*/cuda",
         "WeightedSumTest.MatchesTheReference/cuda",

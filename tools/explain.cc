@@ -5,11 +5,9 @@
 
 #include "graft/frontends/model_file.h"
 #include "graft/frontends/open_files.h"
-#include "graft/ir/decoder_names.h"
 #include "graft/ir/support/file.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
-#include "graft/runtime/decoder.h"
 #include "graft/tools/commands.h"
 #include "graft/tools/drawing.h"
 #include "graft/tools/opt_onnx.h"
@@ -23,26 +21,12 @@ namespace {
 struct Optimised : Explanation {
   Graph graph;
   InputFiles files;
-  StateTable state;
 
   int64_t fused() const {
     return std::count_if(remarks.begin(), remarks.end(),
                          [](const Remark& remark) { return remark.fused(); });
   }
 };
-
-// Empty for a graph that the decoder does not take as it is.
-StateTable StateOf(const Graph& graph, const Arguments& arguments,
-                   const VerifyOptions& request) {
-  if (FindCachePairs(graph).empty()) return {};
-  DecoderOptions options{.arm = request.arm};
-  options.capacity = arguments.capacity.value_or(options.capacity);
-  const Value ids = FindDecoderInput(graph, kInputIds);
-  if (ids.valid() && graph.body.type(ids).rank() > 0)
-    options.batch =
-        graph.body.type(ids).shape[0].Evaluate(request.sizes).value_or(1);
-  return DescribeState({graph}, options).value_or(StateTable());
-}
 
 absl::StatusOr<Optimised> LoadAndOptimise(const Arguments& arguments) {
   GRAFT_ASSIGN_OR_RETURN(const VerifyOptions request, ParseRequest(arguments));
@@ -55,12 +39,11 @@ absl::StatusOr<Optimised> LoadAndOptimise(const Arguments& arguments) {
       .observer = Dumper(arguments)};
   GRAFT_ASSIGN_OR_RETURN(ChosenModel model, OpenChosenModel(arguments));
   options.inputs = model.inputs;
-  StateTable state = StateOf(model.graph, arguments, request);
   GRAFT_ASSIGN_OR_RETURN(
       Explanation explanation,
       model.files.Checked(OptimiseFor(model.graph, options)));
   return Optimised{std::move(explanation), std::move(model.graph),
-                   std::move(model.files), std::move(state)};
+                   std::move(model.files)};
 }
 
 std::string Choice(const PhaseOutcome& outcome) {
@@ -176,9 +159,7 @@ void PrintUnsupported(const std::vector<UnsupportedOp>& ops) {
 
 absl::Status Report(const Optimised& result, const Arguments& arguments) {
   if (arguments.json) {
-    Json report = Json::parse(result.ToJson());
-    if (!result.state.empty()) report["state"] = StateAsJson(result.state);
-    PrintJson(report);
+    fmt::print("{}\n", result.ToJson());
   } else {
     PrintSites(result, arguments.all);
     PrintFusions(result.fusions, arguments.all);

@@ -10,10 +10,10 @@
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 #include "graft/runtime/decoder.h"
+#include "graft/runtime/state_json.h"
 #include "graft/runtime/verify/sample_inputs.h"
 #include "graft/tools/commands.h"
 #include "graft/tools/output.h"
-#include "graft/tools/state_list.h"
 
 namespace graft::tools {
 namespace {

@@ -6,19 +6,6 @@
 
 namespace graft::tools {
 
-Json StateAsJson(const StateTable& table) {
-  Json list = Json::array();
-  for (const StateTensor& tensor : table) {
-    list.push_back({{"name", tensor.name},
-                    {"kind", Name(tensor.kind)},
-                    {"type", tensor.type.ToString()},
-                    {"bytes", tensor.bytes}});
-    if (tensor.kind == StateKind::kWindowed)
-      list.back()["window"] = tensor.window;
-  }
-  return list;
-}
-
 void PrintState(const StateTable& table, bool all) {
   if (table.empty()) return;
   const auto kind_of = [](const StateTensor& tensor) {

@@ -223,6 +223,10 @@ def test_decoding_examples_agree_with_the_command(prefix, examples, example):
     assert printed.splitlines()[-1].split() == expected.strip().split(",")
 
 
+def test_builder_example(examples):
+    assert float(run(examples / "build_graph").stdout) == 1 / 64
+
+
 def test_serving_example(examples):
     printed = run(examples / "serve_requests").stdout
     assert "request 0 leaves; 24 blocks are free" in printed

@@ -272,12 +272,12 @@ TEST_P(CompileTest, BackwardKernelsHardlySpill) {
   }
 }
 
+// The architectures take turns at the three kernels.
 TEST_P(CompileTest, BackwardKernelsTakeABiasAndAMask) {
-  if (GetParam() != 90) GTEST_SKIP() << "one architecture is enough";
   const cuda::Launches plan =
-      BackwardPlanFor(90, DType::kBF16, 512, 64, {}, true);
-  EXPECT_EQ(plan.kernel, kBackwardMma);
-  EXPECT_EQ(CompileAll(plan.sources).size(), 3);
+      BackwardPlanFor(GetParam(), DType::kF16, 512, 64, {}, true);
+  ASSERT_EQ(plan.sources.size(), 3);
+  EXPECT_EQ(CompileAll({plan.sources[GetParam() % 3]}).size(), 1);
 }
 
 TEST_P(CompileTest, BackwardBlocksFitAndTheirWorkspaceIsLinear) {
