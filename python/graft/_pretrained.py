@@ -12,6 +12,11 @@ from ._errors import Error
 KEY_VALUE_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
 
 
+def needs_own_code(name: str) -> Error:
+    message = f"{name} needs Python code of its own, which Graft never runs"
+    return Error(message, "unsupported")
+
+
 def without_own_code(name: str, load: Any, source: Any, **settings: Any) -> Any:
     """Left to itself, transformers asks whether to run the code, and then does."""
     try:
@@ -19,8 +24,7 @@ def without_own_code(name: str, load: Any, source: Any, **settings: Any) -> Any:
     except ValueError as error:
         if "trust_remote_code" not in str(error):
             raise
-        message = f"{name} needs Python code of its own, which Graft never runs"
-        raise Error(message, "unsupported") from None
+        raise needs_own_code(name) from None
 
 
 def is_shape(name: str) -> bool:
@@ -44,8 +48,8 @@ def check_cache(name: str, config: Any) -> None:
     layers = transformers.DynamicCache(config=config).layers
     if any(type(layer).__name__ not in KEY_VALUE_LAYERS for layer in layers):
         raise Error(
-            f"{name} cannot run: it has layers whose state is not keys and values "
-            "(as recurrent and convolutional ones), and Graft keeps only a KV cache",
+            f"{name} cannot be exported: it has layers whose state is not keys and "
+            "values, as recurrent ones. Graft takes the checkpoint itself",
             "unsupported",
         )
 

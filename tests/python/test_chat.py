@@ -42,7 +42,9 @@ def greedy_words(model, prompt, count):
     import torch
 
     ids = torch.tensor([prompt])
-    tokens = model.generate(ids, max_new_tokens=count, do_sample=False)
+    # Without a mask, it would take w0 for padding.
+    settings = dict(attention_mask=torch.ones_like(ids), do_sample=False)
+    tokens = model.generate(ids, max_new_tokens=count, **settings)
     return words(tokens[0, len(prompt) :].tolist())
 
 
@@ -154,9 +156,9 @@ def test_sampling_follows_the_generation_config_unless_flags_say(make_model, cha
     assert answer("--temperature", 0) == answer("--min-p", 1) == penalised
 
 
-# It leaves "w7" out of earlier answers, as a template does with a model's thoughts.
+# It leaves "w17" out of earlier answers, as a template does with a model's thoughts.
 TURNS = """{% for m in messages %} w{{ ['system', 'user', 'assistant'].index(m.role) }}
-{{ m.content.split() | reject('eq', 'w7') | join(' ') }} {% endfor %} w2"""
+{{ m.content.split() | reject('eq', 'w17') | join(' ') }} {% endfor %} w2"""
 
 
 def conversation_by_transformers(folder, model, messages, count):
@@ -181,7 +183,8 @@ def test_a_conversation_keeps_its_cache_and_forgets_when_full(make_model, chat):
         messages.append({"role": "user", "content": line})
         assert answer == conversation_by_transformers(folder, model, messages, 8)
         messages.append({"role": "assistant", "content": answer})
-    assert "w7" in printed.out.splitlines()[0].split()[:-1] and "is full" in printed.err
+    assert "w17" in printed.out.splitlines()[0].split()[:-1]
+    assert "is full" in printed.err
     assert int(re.search(r"(\d+) of the prompt's", printed.err)[1]) >= 6
     assert "holds 40" in chat(folder, stdin="w5 " * 40, code=2).err
 

@@ -25,12 +25,13 @@ def as_if_on_gpu(*shape):
 
 def attend_on_many_streams():
     """More streams than Graft keeps a workspace for, each with split keys."""
-    from graft import _native
+    from graft import _arrays, _native
 
+    _arrays.operand = lambda name, x, written: as_if_on_gpu(*x)
+    call = _native.Call("attention", ["out"], None)
+    tokens = dict(query=1, key=4096, value=4096, out=1)
     for stream in [*range(100, 200), 100, 199]:
-        tokens = dict(query=1, key=4096, value=4096, output=1)
-        operands = {name: as_if_on_gpu(1, 2, n, 64) for name, n in tokens.items()}
-        _native.attention(operands, None, stream)
+        call.run({name: (1, 2, n, 64) for name, n in tokens.items()}, stream)
     print("done")
 
 

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from transformers.models.auto.auto_factory import _get_model_class
 
 from .._errors import Error
+from .._pretrained import needs_own_code
 from .eager import Eager
 
 # Those of a model with a head for tokens, the plainest first.
@@ -57,6 +58,8 @@ def model_classes(name: str, config: Any) -> list[tuple[Any, Any]]:
         raise Error(f"{name} cannot run: it has an encoder", "unsupported")
     mappings = (getattr(transformers, x, {}) for x in MAPPINGS)
     found = [_get_model_class(config, x) for x in mappings if type(config) in x]
+    if not found and getattr(config, "auto_map", None):
+        raise needs_own_code(name)
     if not found:
         raise Error(
             f"{name} cannot run: transformers has no causal language model of the "

@@ -63,8 +63,8 @@ def example_cache(model: Any, batch: int, length: int) -> list[Any]:
     tensors = flatten(cache)
     if not tensors or any(x is None or x.ndim != 4 for x in tensors):
         raise Error(
-            f"{name} cannot run: it has layers that keep no keys and values, and "
-            "Graft keeps only a KV cache",
+            f"{name} cannot be exported: it has layers that keep no keys and values. "
+            "Graft takes the checkpoint itself",
             "unsupported",
         )
     return [tensor.contiguous() for tensor in tensors]
