@@ -223,6 +223,7 @@ class CudaExecutable : public Executable {
         sources.push_back(std::move(source));
       replayable_ = replayable_ && launcher.replayable;
     }
+    first_kernel_.push_back(sources.size());
     for (const std::string& name : program_.live) {
       if (program_.symbols.contains(name))
         live_positions_.push_back(SymbolPosition(program_, name));
@@ -331,7 +332,8 @@ class CudaExecutable : public Executable {
   absl::Status LaunchFirst(size_t instructions, const SymbolValues& sizes) {
     for (size_t i = 0; i < instructions; ++i) {
       context_.instruction = static_cast<int>(i + 1);
-      context_.kernels = std::span(kernels_).subspan(first_kernel_[i]);
+      context_.kernels = std::span(kernels_).subspan(
+          first_kernel_[i], first_kernel_[i + 1] - first_kernel_[i]);
       GRAFT_RETURN_IF_ERROR(In(program_.instructions[i].label,
                                launchers_[i].launch(context_, sizes)));
     }
@@ -380,7 +382,7 @@ class CudaExecutable : public Executable {
   Buffer workspace_;
   LaunchContext context_;
   std::vector<Launcher> launchers_;
-  std::vector<size_t> first_kernel_;
+  std::vector<size_t> first_kernel_;  // Of each instruction, and their end.
   std::vector<Kernel> kernels_;
   std::vector<Int64>
       on_device_;  // What `sizes_` holds once queued work is done.

@@ -132,6 +132,24 @@ TEST_P(FiniteFillTest, TilesWithoutWeightAreNotRead) {
   });
 }
 
+TEST_P(FiniteFillTest, ASurveyedSiteMayComeBeforeOtherKernels) {
+  const auto layers = [&](int64_t batch) {
+    return ParseGraph(fmt::format(
+        R"(graph(%q: f16[{0},2,{1},{2}], %k: f16[{0},1,{1},{2}],
+                 %v: f16[{0},1,{1},{2}], %kept: bool[{0},1,1,{1}]) {{
+          %first = attention(%q, %k, %v, %kept) {{inputs=[mask]}}
+          %second = attention(%first, %k, %v, %kept) {{inputs=[mask]}}
+          %out = neg(%second)
+          return %out }})",
+        batch, length(), kWidth));
+  };
+  const TensorMap inputs = InputsFor(layers(2), Scores::kOrdinary);
+  Session session = Must(Session::Create(layers(2 * copies()), OpenAnother(),
+                                         {ArmPolicy::kFused}));
+  EXPECT_TRUE(Near(RunOnce(session, inputs), Expected(layers(2), inputs)[0],
+                   reference::Tolerance(DType::kF16)));
+}
+
 GRAFT_ON_BOTH_BACKENDS(FiniteFillTest);
 
 }  // namespace
