@@ -113,12 +113,16 @@ def maker_of(x: Array) -> Callable[[], Array]:
     return partial(torch.empty_like, pattern, memory_format=torch.contiguous_format)
 
 
-def stream_of(x: Array) -> int:
+def current_stream(x: Array) -> Callable[[], int]:
+    """What gives PyTorch's stream on the device of `x`, or 0 on the CPU."""
     if not getattr(x, "is_cuda", False):
-        return 0
+        return int
     # What Inductor calls. torch.cuda.current_stream takes longer than a launch.
-    stream: int = sys.modules["torch"]._C._cuda_getCurrentRawStream(x.get_device())
-    return stream
+    return partial(sys.modules["torch"]._C._cuda_getCurrentRawStream, x.get_device())
+
+
+def stream_of(x: Array) -> int:
+    return current_stream(x)()
 
 
 def from_result(

@@ -7,7 +7,7 @@ work on PyTorch's current stream, and can be captured into a CUDA graph.
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from . import _arrays, _autograd, _native
+from . import _arrays, _native
 from ._arrays import Array
 from ._errors import Error
 
@@ -17,13 +17,7 @@ Runner: TypeAlias = Callable[[_native.Call, Tensors, Sequence[str]], None]
 
 
 def queue(call: _native.Call, tensors: Tensors, written: Sequence[str]) -> None:
-    touched = _autograd.check(tensors, written)
-    try:
-        call.run(tensors, _arrays.stream_of(tensors["query"]))
-    except BaseException as raised:
-        _autograd.note_writes(touched, raised)
-        raise
-    _autograd.note_writes(touched)
+    call.run(tensors, _arrays.stream_of(tensors["query"]))
 
 
 def call(

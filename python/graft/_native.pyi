@@ -32,8 +32,21 @@ class Call:
 class Plan:
     def kernel(self) -> str: ...
     def workspace_bytes(self) -> int: ...
-    def launch(self, tensors: dict[str, Any], stream: int, /) -> None: ...
     def check(self, tensors: dict[str, Any], stream: int, /) -> None: ...
+
+class Launcher:
+    def __init__(
+        self,
+        plan: Plan,
+        positional: list[str],
+        tensors: list[str],
+        results: list[tuple[str, Callable[[], Any]]],
+        workspace: Callable[[], Any],
+        stream: Callable[[], int],
+        option: Callable[[str, Any], None],
+        /,
+    ) -> None: ...
+    def __call__(self, *tensors: Any, **named: Any) -> Any: ...
 
 class Model:
     @overload

@@ -180,6 +180,23 @@ struct DirectCall {
   Settings settings;
 };
 
+Given GivenIn(const nb::dict& tensors) {
+  Given given;
+  given.reserve(tensors.size());
+  for (const auto& [name, x] : tensors) {
+    if (!x.is_none())
+      given.emplace_back(nb::borrow<nb::str>(name).c_str(), nb::borrow(x));
+  }
+  return given;
+}
+
+void Run(const DirectCall& call, const nb::dict& tensors, uintptr_t stream) {
+  const Given given = GivenIn(tensors);
+  Writes(given, call.written).Make([&] {
+    call.function({given, call.written}, call.settings, {LaunchOn(stream)});
+  });
+}
+
 struct Plan {
   // In the aligned part of the tensor "workspace".
   graft_launch LaunchIn(const Tensors& tensors, uintptr_t stream) const {
@@ -207,13 +224,102 @@ struct Plan {
 };
 
 Plan MakePlan(const DirectCall& call, const nb::dict& given) {
-  const Tensors tensors(given, call.written);
+  const Given present = GivenIn(given);
+  const Tensors tensors(present, call.written);
   Plan plan{call};
   call.function(tensors, call.settings, {.to_plan = &plan.handle});
   plan.device = tensors["query"]->device;
-  plan.call.written.emplace_back("workspace");
   return plan;
 }
+
+// A plan with the signature of its Python function.
+class Launcher {
+ public:
+  using Names = std::vector<std::string>;
+  using Makers = std::vector<std::tuple<std::string, nb::object>>;
+
+  // `results` and `workspace` make what a launch is not given. `option` is told
+  // the name and value of any argument that is none of `tensors`.
+  Launcher(const Plan& plan, Names positional, Names tensors, Makers results,
+           nb::object workspace, nb::object stream, nb::object option)
+      : plan_(plan),
+        positional_(std::move(positional)),
+        tensors_(std::move(tensors)),
+        results_(std::move(results)),
+        workspace_(std::move(workspace)),
+        stream_(std::move(stream)),
+        option_(std::move(option)) {}
+
+  nb::object operator()(const nb::args& args, const nb::kwargs& named) const {
+    Given given = Bind(args, named);
+    const Writes writes(given, plan_.call.written);
+    nb::object result = ResultsIn(given);
+    GivenOrMade(given, "workspace", workspace_);
+    writes.Make([&] {
+      const Tensors tensors(given, plan_.call.written);
+      const auto stream = nb::cast<uintptr_t>(Evaluate(stream_));
+      plan_.call.function(
+          tensors, plan_.call.settings,
+          {plan_.LaunchIn(tensors, stream), plan_.handle.get()});
+    });
+    return result;
+  }
+
+ private:
+  [[noreturn]] void RefuseArguments() const {
+    std::string text = "a launch takes ";
+    for (const std::string& name : positional_) text += name + ", ";
+    throw nb::type_error((text + "once each").c_str());
+  }
+
+  Given Bind(const nb::args& args, const nb::kwargs& named) const {
+    if (args.size() > positional_.size()) RefuseArguments();
+    const std::span by_place(positional_.data(), args.size());
+    Given given;
+    given.reserve(args.size() + named.size() + results_.size() + 1);
+    for (size_t i = 0; i < by_place.size(); ++i) {
+      if (nb::object x = args[i]; !x.is_none())
+        given.emplace_back(by_place[i], std::move(x));
+    }
+    for (const auto& [key, x] : named) {
+      const std::string_view name = nb::borrow<nb::str>(key).c_str();
+      if (std::ranges::count(by_place, name) > 0) RefuseArguments();
+      if (std::ranges::count(tensors_, name) == 0) {
+        Evaluate(option_, key, x);
+      } else if (!x.is_none()) {
+        given.emplace_back(name, nb::borrow(x));
+      }
+    }
+    return given;
+  }
+
+  static nb::object GivenOrMade(Given& given, std::string_view name,
+                                nb::handle make) {
+    const auto found =
+        std::ranges::find(given, name, &Given::value_type::first);
+    return found != given.end()
+               ? found->second
+               : given.emplace_back(name, Evaluate(make)).second;
+  }
+
+  nb::object ResultsIn(Given& given) const {
+    if (results_.size() == 1)
+      return GivenOrMade(given, std::get<0>(results_[0]),
+                         std::get<1>(results_[0]));
+    nb::list all;
+    for (const auto& [name, make] : results_)
+      all.append(GivenOrMade(given, name, make));
+    return nb::tuple(all);
+  }
+
+  const Plan& plan_;
+  Names positional_;
+  Names tensors_;
+  Makers results_;
+  nb::object workspace_;
+  nb::object stream_;
+  nb::object option_;
+};
 
 }  // namespace
 
@@ -229,11 +335,7 @@ void BindKernels(nb::module_& module) {
           },
           nb::arg("function"), nb::arg("written"), nb::arg("kernel").none(),
           nb::arg("settings"))
-      .def("run",
-           [](const DirectCall& call, const nb::dict& given, uintptr_t stream) {
-             call.function({given, call.written}, call.settings,
-                           {LaunchOn(stream)});
-           })
+      .def("run", Run)
       .def("plan", MakePlan);
   nb::class_<Plan>(module, "Plan")
       .def("kernel",
@@ -242,17 +344,17 @@ void BindKernels(nb::module_& module) {
            [](const Plan& p) {
              return graft_plan_workspace_bytes(p.handle.get());
            })
-      .def("launch",
-           [](const Plan& p, const nb::dict& given, uintptr_t stream) {
-             const Tensors tensors(given, p.call.written);
-             p.call.function(tensors, p.call.settings,
-                             {p.LaunchIn(tensors, stream), p.handle.get()});
-           })
       .def("check", [](const Plan& p, const nb::dict& given, uintptr_t stream) {
-        const Tensors tensors(given, p.call.written);
+        const Given present = GivenIn(given);
+        const Tensors tensors(present, p.call.written);
         const graft_launch launch = p.LaunchIn(tensors, stream);
         Call(graft_varlen_attention_status, p.handle.get(), &launch);
       });
+  nb::class_<Launcher>(module, "Launcher")
+      .def(nb::init<const Plan&, Launcher::Names, Launcher::Names,
+                    Launcher::Makers, nb::object, nb::object, nb::object>(),
+           nb::keep_alive<1, 2>())
+      .def("__call__", &Launcher::operator());
 }
 
 }  // namespace graft::python

@@ -28,12 +28,10 @@ const DLPackExchangeAPI* ExchangeOf(nb::handle type) {
   return api;
 }
 
-Operand Converted(nb::handle name, nb::handle value, bool written) {
-  const nb::object operand =
-      CallPython(nb::module_::import_("graft._arrays").attr("operand"),
-                 nb::make_tuple(name, value, written));
-  if (!operand.is_valid()) throw nb::python_error();
-  return nb::cast<Operand>(operand);
+Operand Converted(const char* name, nb::handle value, bool written) {
+  return nb::cast<Operand>(
+      Evaluate(nb::module_::import_("graft._arrays").attr("operand"), name,
+               value, written));
 }
 
 }  // namespace
@@ -42,20 +40,21 @@ Tensors::Tensors(const Operands& operands) {
   for (const auto& [name, operand] : operands) Add(name.c_str(), operand);
 }
 
-Tensors::Tensors(const nb::dict& given, std::span<const std::string> written) {
+Tensors::Tensors(const Given& given, std::span<const std::string> written) {
   names_.reserve(given.size());
   tensors_.reserve(given.size());
   for (const auto& [key, value] : given) {
-    if (value.is_none()) continue;
-    const char* name = nb::borrow<nb::str>(key).c_str();
+    const char* name = key.data();  // NOLINT(*-stringview-data-usage)
     if (const DLPackExchangeAPI* api = ExchangeOf(value.type())) {
       names_.push_back(name);
       if (api->dltensor_from_py_object_no_sync(value.ptr(),
                                                &tensors_.emplace_back()) != 0)
         throw nb::python_error();
     } else {
-      Add(name, converted_.emplace_back(Converted(
-                    key, value, std::ranges::count(written, name) > 0)));
+      Add(name,
+          converted_.emplace_back(Converted(
+              name, value,
+              key == "workspace" || std::ranges::count(written, key) > 0)));
     }
   }
 }

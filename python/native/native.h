@@ -10,6 +10,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <memory>
 #include <span>
 #include <string_view>
@@ -64,6 +65,14 @@ class Detached {
 // anywhere in it. Null if it raises.
 nb::object CallPython(nb::handle function, const nb::tuple& arguments);
 
+// As CallPython, but throws what the function raises.
+template <class... Arguments>
+nb::object Evaluate(nb::handle function, const Arguments&... arguments) {
+  nb::object result = CallPython(function, nb::make_tuple(arguments...));
+  if (!result.is_valid()) throw nb::python_error();
+  return result;
+}
+
 // Raises what a signal handler or a callback has raised, or else graft.Error
 // with the thread's last message.
 void Check(graft_status status);
@@ -98,12 +107,42 @@ Handle<T> Make(Create create, void (*free)(T*), Arguments... arguments) {
 using Operand = std::tuple<nb::ndarray<nb::ro>, std::optional<uint8_t>>;
 using Operands = std::map<std::string, Operand>;
 
+// Arrays and tensors themselves, none of them None. A name ends with a zero.
+using Given = std::vector<std::pair<std::string_view, nb::object>>;
+
+// Refuses what PyTorch's own functions refuse when they are given `out=`.
+class Writes {
+ public:
+  Writes(const Given& tensors, std::span<const std::string> written);
+
+  // Then a backward pass refuses the old values. A refused call has written
+  // nothing; an interrupted one may have.
+  template <class Work>
+  void Make(Work work) const {
+    try {
+      work();
+    } catch (const nb::python_error& raised) {
+      NoteUnlessRefused(raised);
+      throw;
+    }
+    Note();
+  }
+
+ private:
+  struct PyTorch;
+
+  void Note() const;
+  void NoteUnlessRefused(const nb::python_error& raised) const;
+
+  const PyTorch* torch_;
+  nb::list written_;
+};
+
 // Views of operands, which must outlive this.
 class Tensors {
  public:
   explicit Tensors(const Operands& operands);
-  // Of arrays and tensors themselves; None is left out.
-  Tensors(const nb::dict& given, std::span<const std::string> written);
+  Tensors(const Given& given, std::span<const std::string> written);
 
   // Null if there is none of that name.
   const DLTensor* operator[](std::string_view name) const;

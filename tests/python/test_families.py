@@ -22,8 +22,9 @@ import tiny_checkpoints
 def test_a_family_gives_transformers_logits(
     family, kinds, device, tmp_path, monkeypatch
 ):
-    if family not in tiny_checkpoints.CLASSES:
-        pytest.skip(f"this transformers has no {family}")
+    if family == "qwen4_exp_text":
+        # Earlier releases loop over the keys that each token picks.
+        pytest.importorskip("transformers", minversion="5.27")
     monkeypatch.setenv("GRAFT_CACHE_DIR", str(tmp_path / "cache"))
     folder = tmp_path / family
     tiny_checkpoints.save(family, folder)

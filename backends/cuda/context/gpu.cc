@@ -94,9 +94,16 @@ absl::StatusOr<Gpu*> Gpu::Open(int ordinal, int as_sm) {
   return entry.get();
 }
 
-Gpu::Scope::Scope(const Gpu& gpu) { Driver().cuCtxPushCurrent(gpu.context_); }
+Gpu::Scope::Scope(const Gpu& gpu) {
+  CUcontext current = nullptr;
+  Driver().cuCtxGetCurrent(&current);
+  pushed_ = current != gpu.context_;
+  if (pushed_) Driver().cuCtxPushCurrent(gpu.context_);
+}
 
-Gpu::Scope::~Scope() { Driver().cuCtxPopCurrent(nullptr); }
+Gpu::Scope::~Scope() {
+  if (pushed_) Driver().cuCtxPopCurrent(nullptr);
+}
 
 absl::StatusOr<Buffer> Gpu::Allocate(int64_t bytes) const {
   const Scope scope(*this);

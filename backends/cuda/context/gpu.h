@@ -67,6 +67,9 @@ class Gpu {
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;
     ~Scope();
+
+   private:
+    bool pushed_;
   };
 
   const DeviceInfo& info() const { return info_; }

@@ -9,6 +9,7 @@ import torch
 from torch._guards import detect_fake_mode
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_flatten, tree_flatten_with_path, tree_unflatten
 
 from .. import _native
@@ -132,6 +133,8 @@ def tracer_for(inputs: Mapping[str, Any], axes: Axes, shape_env: Any) -> Tracer:
     return Tracer(sizes, Builder(ranges))
 
 
+# PyTorch's other kernels branch on the lengths, to pad them.
+@sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH])
 def translate(module: torch.nn.Module, inputs: Any, axes: Axes) -> _native.Model:
     """Weights on the meta device become inputs, under their names in the module."""
     program = export(module, inputs, axes)

@@ -120,6 +120,11 @@ int cuCtxPopCurrent_v2(void) {
   return kOk;
 }
 
+int cuCtxGetCurrent(size_t* context) {
+  *context = depth > 0 ? contexts[depth] + 1 : 0;
+  return kOk;
+}
+
 int cuCtxGetDevice(int* gpu) { return cuDeviceGet(gpu, contexts[depth]); }
 
 int cuMemAlloc_v2(void** memory, size_t bytes) {
