@@ -163,7 +163,7 @@ def sanitizer_shards(programs: dict[Path, list[str]]) -> list[Shard]:
 def pytorch_shards() -> list[Shard]:
     paths = [ROOT / name for name in PYTORCH_TESTS]
     files = [x for path in paths for x in sorted(path.glob("test_*.py")) or [path]]
-    pytest = [sys.executable, "-m", "pytest", "-q"]
+    pytest = [sys.executable, "-m", "pytest", "-q", "-k", "not cpu"]
     settings = {"OMP_NUM_THREADS": "2"}
     return [
         Shard("pytorch", file.name, [*pytest, str(file), "--junit-xml="], settings)
@@ -276,8 +276,8 @@ def main() -> int:
     plain = [x for item in programs.items() for x in plain_shards(*item)]
     # The sanitizer's shards are long, so they do not come last; but the kernels that
     # they need should be in the cache by then.
-    shards = [x for x in plain if x.name.endswith("/cuda")]
-    shards += pytorch_shards() if options.pytorch else []
+    shards = pytorch_shards() if options.pytorch else []
+    shards += [x for x in plain if x.name.endswith("/cuda")]
     shards += sanitizer_shards(programs)
     shards += [x for x in plain if not x.name.endswith("/cuda")]
     if options.retry:
