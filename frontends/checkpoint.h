@@ -11,9 +11,6 @@ namespace graft {
 // file that takes the checkpoint's tensors as inputs. By default it is the
 // newest that the Python package has kept for such a checkpoint, in its own
 // types; NotFound if there is none.
-//
-// The safetensors are mapped. They may be replaced or deleted, but not written,
-// while the model or a session or decoder of it lives.
 absl::StatusOr<Graph> LoadCheckpoint(const std::filesystem::path& folder,
                                      const std::filesystem::path& graph = {});
 

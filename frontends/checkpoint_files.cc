@@ -35,9 +35,9 @@ absl::StatusOr<std::filesystem::path> FindWeights(
                          kWholeWeights, kShardIndex);
 }
 
-absl::StatusOr<TensorMap> MapShards(const std::filesystem::path& folder,
-                                    const std::filesystem::path& index,
-                                    InputFiles& files) {
+absl::StatusOr<TensorMap> OpenShards(const std::filesystem::path& folder,
+                                     const std::filesystem::path& index,
+                                     InputFiles& files) {
   GRAFT_ASSIGN_OR_RETURN(const nlohmann::json json, ReadJsonObject(index));
   const auto places = json.find("weight_map");
   if (places == json.end() || !places->is_object())
@@ -48,7 +48,7 @@ absl::StatusOr<TensorMap> MapShards(const std::filesystem::path& folder,
     GRAFT_ASSIGN_OR_RETURN(const std::filesystem::path path,
                            In(index.string(), FileIn(folder, item.value())));
     if (!shards.contains(path)) {
-      GRAFT_ASSIGN_OR_RETURN(shards[path], MapSafetensors(path, files));
+      GRAFT_ASSIGN_OR_RETURN(shards[path], OpenSafetensors(path, files));
     }
     tensors.insert(shards[path].extract(item.key()));
   }
@@ -83,8 +83,8 @@ absl::StatusOr<CheckpointFiles> OpenCheckpointFiles(
                          FindWeights(folder, config));
   GRAFT_ASSIGN_OR_RETURN(checkpoint.tensors,
                          weights.extension() == ".json"
-                             ? MapShards(folder, weights, files)
-                             : MapSafetensors(weights, files));
+                             ? OpenShards(folder, weights, files)
+                             : OpenSafetensors(weights, files));
   return checkpoint;
 }
 

@@ -8,6 +8,7 @@
 #include "graft/ir/file_range.h"
 #include "graft/ir/origin.h"
 #include "graft/ir/support/digest.h"
+#include "graft/ir/support/parallel.h"
 #include "graft/ir/support/progress.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
@@ -62,6 +63,7 @@ absl::StatusOr<Graph> OpenModel(const std::filesystem::path& path,
 }
 
 absl::Status ReadWeights(const Graph& graph, const InputFiles& files) {
+  constexpr int64_t kSmallTensorBytes = 2 << 20;
   std::vector<const Tensor*> tensors;
   std::set<const void*> seen;
   int64_t bytes = 0;
@@ -75,8 +77,15 @@ absl::Status ReadWeights(const Graph& graph, const InputFiles& files) {
   if (graph.origin != nullptr)
     std::ranges::for_each(graph.origin->tensors, add);
   Progress progress("Reading weights", bytes);
-  for (const Tensor* tensor : tensors)
-    progress.Advance(std::ssize(tensor->bytes()));
+  const auto read = [&](const Tensor* x) {
+    progress.Advance(std::ssize(x->bytes()));
+  };
+  // The threads share a large tensor, and take a small one each.
+  const auto small = std::ranges::partition(tensors, [](const Tensor* x) {
+    return x->byte_size() > kSmallTensorBytes;
+  });
+  std::for_each(tensors.begin(), small.begin(), read);
+  ParallelFor(small.size(), [&](size_t i) { read(small[i]); });
   return files.CheckUnchanged();
 }
 

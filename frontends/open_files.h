@@ -18,10 +18,6 @@ absl::StatusOr<Graph> OpenModel(const std::filesystem::path& path,
 absl::StatusOr<TensorMap> OpenSafetensors(const std::filesystem::path& path,
                                           InputFiles& files);
 
-// The tensors lie in a mapping of the file, which must then not be written.
-absl::StatusOr<TensorMap> MapSafetensors(const std::filesystem::path& path,
-                                         InputFiles& files);
-
 // As LoadCheckpoint.
 absl::StatusOr<Graph> OpenCheckpoint(const std::filesystem::path& folder,
                                      const std::filesystem::path& graph,
@@ -37,7 +33,7 @@ absl::StatusOr<SavedText> SaveConstants(const Graph& graph,
                                         const std::filesystem::path& path);
 
 // Reads the constants of an opened graph, or of one made from it, and checks
-// the files. The graph is then independent of all but the mapped ones.
+// the files. The graph is then independent of them.
 absl::Status ReadWeights(const Graph& graph, const InputFiles& files);
 
 }  // namespace graft

@@ -1,9 +1,5 @@
 #include "graft/frontends/safetensors.h"
 
-#include <absl/functional/function_ref.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstring>
 #include <nlohmann/json.hpp>
@@ -37,11 +33,7 @@ absl::StatusOr<Extents> ReadCounts(const Json& entry, const char* key) {
   return list->get<Extents>();
 }
 
-using TensorMaker =
-    absl::FunctionRef<absl::StatusOr<Tensor>(const FileRange&, DType, Extents)>;
-
-absl::StatusOr<Tensor> ReadTensor(const Json& entry, const FileRange& data,
-                                  TensorMaker make) {
+absl::StatusOr<Tensor> ReadTensor(const Json& entry, const FileRange& data) {
   const auto dtype = entry.find("dtype");
   if (dtype == entry.end() || !dtype->is_string())
     return InvalidArgument("has no dtype");
@@ -60,11 +52,12 @@ absl::StatusOr<Tensor> ReadTensor(const Json& entry, const FileRange& data,
     return InvalidArgument("data_offsets [{}] are outside the {} bytes of data",
                            Join(offsets, ", "), data.size);
   }
-  return make(data.Part(offsets[0], offsets[1] - offsets[0]),
-              static_cast<DType>(name - kDTypeNames.begin()), std::move(shape));
+  return data.Part(offsets[0], offsets[1] - offsets[0])
+      .AsTensor(static_cast<DType>(name - kDTypeNames.begin()),
+                std::move(shape));
 }
 
-absl::StatusOr<TensorMap> Decode(const FileRange& file, TensorMaker make) {
+absl::StatusOr<TensorMap> Decode(const FileRange& file) {
   uint64_t header_size = 0;
   constexpr int64_t kStart = sizeof(header_size);
   if (file.size < kStart)
@@ -88,23 +81,9 @@ absl::StatusOr<TensorMap> Decode(const FileRange& file, TensorMaker make) {
     GRAFT_ASSIGN_OR_RETURN(
         result[item.key()],
         In("tensor " + Quote(item.key()),
-           ReadTensor(item.value(), file.Part(end, file.size - end), make)));
+           ReadTensor(item.value(), file.Part(end, file.size - end))));
   }
   return result;
-}
-
-// Keeps a mapping alive for one tensor, and then gives back that tensor's
-// pages: those of a weight that has been converted no longer count.
-std::shared_ptr<const void> PagesOf(const std::shared_ptr<const char>& mapping,
-                                    const FileRange& range) {
-  const int64_t page = sysconf(_SC_PAGESIZE);
-  const int64_t first = (range.offset + page - 1) / page * page;
-  const int64_t end = (range.offset + range.size) / page * page;
-  return {mapping.get(), [mapping, first, end](const char* data) {
-            if (first < end)
-              madvise(const_cast<char*>(data) + first, end - first,
-                      MADV_DONTNEED);
-          }};
 }
 
 }  // namespace
@@ -112,28 +91,7 @@ std::shared_ptr<const void> PagesOf(const std::shared_ptr<const char>& mapping,
 absl::StatusOr<TensorMap> OpenSafetensors(const std::filesystem::path& path,
                                           InputFiles& files) {
   GRAFT_ASSIGN_OR_RETURN(const FileRange file, FileRange::Open(path, files));
-  const auto defer = [](const FileRange& range, DType dtype, Extents shape) {
-    return range.AsTensor(dtype, std::move(shape));
-  };
-  return files.Checked(In(path.string(), Decode(file, defer)));
-}
-
-absl::StatusOr<TensorMap> MapSafetensors(const std::filesystem::path& path,
-                                         InputFiles& files) {
-  GRAFT_ASSIGN_OR_RETURN(const FileRange file, FileRange::Open(path, files));
-  std::shared_ptr<const char> mapping;
-  if (file.size > 0) {
-    GRAFT_ASSIGN_OR_RETURN(mapping, file.file->Map());
-  }
-  const auto view = [&](const FileRange& range, DType dtype, Extents shape) {
-    if (range.offset % SizeOf(dtype) != 0)
-      return range.AsTensor(dtype, std::move(shape));
-    return Tensor::FromBytes(
-        dtype, std::move(shape),
-        {mapping.get() + range.offset, static_cast<size_t>(range.size)},
-        PagesOf(mapping, range));
-  };
-  return In(path.string(), Decode(file, view));
+  return files.Checked(In(path.string(), Decode(file)));
 }
 
 absl::StatusOr<TensorMap> ReadSafetensors(const std::filesystem::path& path) {

@@ -35,8 +35,6 @@ class InputFile {
   void Read(int64_t offset, std::span<char> to) const;
   // Up to `count` bytes from `offset` on.
   std::string Text(int64_t offset, int64_t count) const;
-  // All of a file on disk, read-only. It must not be written while this lives.
-  absl::StatusOr<std::shared_ptr<const char>> Map() const;
   absl::Status CheckUnchanged() const;
   // Gives the descriptor back. Each later call opens the file by its name.
   void Close();

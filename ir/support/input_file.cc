@@ -1,5 +1,4 @@
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -94,19 +93,6 @@ std::string InputFile::Text(int64_t offset, int64_t count) const {
   std::string text(std::max<int64_t>(std::min(count, size() - offset), 0), 0);
   Read(offset, text);
   return text;
-}
-
-absl::StatusOr<std::shared_ptr<const char>> InputFile::Map() const {
-  const bool reopens = descriptor_ < 0;
-  const int file = reopens ? OpenToRead(path_) : descriptor_;
-  if (file < 0) return ReadError(path_, errno);
-  void* pages = mmap(nullptr, size(), PROT_READ, MAP_PRIVATE, file, 0);
-  const int error = errno;
-  if (reopens) close(file);
-  if (pages == MAP_FAILED) return ReadError(path_, error);
-  return std::shared_ptr<const char>(
-      static_cast<char*>(pages),
-      [bytes = size()](char* data) { munmap(data, bytes); });
 }
 
 absl::Status InputFile::CheckUnchanged() const {

@@ -151,9 +151,8 @@ void graft_string_free(char* text);
 // Checkpoints
 
 // A Hugging Face checkpoint's folder, with the .gir file `graph`, or with null
-// the graph that is kept for it. GRAFT_NOT_FOUND if there is none. Its
-// safetensors are mapped, and must not be written while the model or any
-// session or decoder of it lives. A decoder follows its generation config.
+// the graph that is kept for it. GRAFT_NOT_FOUND if there is none. A decoder
+// follows its generation config.
 graft_status graft_checkpoint_load(const char* folder, const char* graph,
                                    graft_model** model);
 // The path at which the checkpoint's graph of this `name` is kept, for

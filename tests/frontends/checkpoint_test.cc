@@ -72,6 +72,18 @@ TEST_F(CheckpointTest, BindsTheKeptGraphAndLeavesATransposeAsAView) {
   ExpectComputes(loaded, kept);
 }
 
+TEST_F(CheckpointTest, AModelOutlivesAFileThatIsWrittenInPlace) {
+  const Graph kept = Linear();
+  Keep(kept);
+  const Graph loaded = Must(LoadModel(folder_.path()));
+  const std::filesystem::path file = folder_.path() / "model.safetensors";
+  const std::string zeros(file_size(file), '\0');
+  std::fstream(file, std::ios::in | std::ios::out) << zeros;
+  ExpectComputes(loaded, kept);
+  resize_file(file, 0);
+  ExpectComputes(loaded, kept);
+}
+
 TEST_F(CheckpointTest, AFineTuneInLinkedShardsSharesTheGraph) {
   const Graph kept = Linear();
   Keep(kept);
