@@ -45,25 +45,23 @@ class Context:
         self._failure: BaseException | None = None
 
     def start_loading(self, source: Source, tokens: int) -> None:
-        """First-time work is done now, and the rest while the caller goes on."""
+        """Reading takes all cores. Planning takes one, so the caller goes on."""
         wanted, own = self._options.dtype, self._facts.dtype
         # PyTorch's f16 would overflow in sums that Graft's conversion keeps in f32.
         converts = wanted == "f16" and own != "f16"
         traced = None if converts or wanted == own else wanted
         with _graphs.ready(source, traced) as ready:
+            dtype = wanted if converts else None
+            self._model = Model(ready.folder, graph=ready.graph, dtype=dtype)
 
-            def load() -> None:
-                try:
-                    dtype = wanted if converts else None
-                    self._model = Model(ready.folder, graph=ready.graph, dtype=dtype)
-                    self._reserve(tokens)
-                except BaseException as error:
-                    self._failure = error
+        def plan() -> None:
+            try:
+                self._reserve(tokens)
+            except BaseException as error:
+                self._failure = error
 
-            self._loader = threading.Thread(target=load, daemon=True)
-            self._loader.start()
-            if not ready.is_kept:
-                self.wait()
+        self._loader = threading.Thread(target=plan, daemon=True)
+        self._loader.start()
 
     def close(self) -> None:
         if self._loader is not None:
