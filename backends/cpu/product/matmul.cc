@@ -32,6 +32,9 @@ constexpr int64_t kStreams = 4;
 constexpr int64_t kLongestDot = 4096;
 // A panel stays in the L1 cache, and a task's sums in the L2 cache.
 constexpr int64_t kPanelDepth = 128;
+// So few rows wait for memory, which narrow strips read faster in fewer runs.
+constexpr int64_t kShallowPanelRows = 24;
+constexpr int64_t kShallowPanelDepth = 32;
 constexpr int64_t kTileRows = 264;
 constexpr int64_t kTileColumns = 512;
 // Down to this many rows, tiles shrink to give each thread several.
@@ -212,7 +215,7 @@ struct Workspace {
 
   // For a product with this many `rows`.
   Panel PanelOf(const Operand& b, Span depth, Span columns, int64_t rows) {
-    const Matrix values = panel.Take(Padded(depth.count), kTile);
+    const Matrix values = panel.Take(Padded(depth.count), kPanelPitch);
     Panel result{values.data, depth.size(), Padded(columns.count)};
     if (b.by_columns()) {
       Transpose(Right(b.Transposed(), columns, depth).InPlace(), values);
@@ -372,13 +375,13 @@ class StreamedProduct {
 
 // Many rows: a panel of the right side is widened once for all rows of a tile,
 // while the next is on its way from main memory.
-void MultiplyTile(const Operands& x, Span rows, Span columns, int64_t k) {
+void MultiplyTile(const Operands& x, Span rows, Span columns,
+                  const Cut& depths) {
   static const std::vector<float> kOnes(kTileRows + kLanes, 1);
   Workspace& space = Workspace::Get();
   Matrix sums = x.c.InPlace(rows.first, columns.first);
   const bool in_place = sums.data != nullptr && columns.count % kLanes == 0;
   if (!in_place) sums = space.sums.Take(rows.count, columns.count + kLanes);
-  const Cut depths(k, CeilDiv(k, kPanelDepth), kLanes);
   const auto panel_at = [&](int64_t done) {
     return Span{columns.first + done,
                 std::min<int64_t>(kTile, columns.count - done)};
@@ -442,12 +445,17 @@ void Multiply(const TensorRef& left, const TensorRef& right,
   const Batch batch(left, right, output);
   if (batch.m <= kFewRows) return StreamedProduct(batch).Run();
   const std::pair<Cut, Cut> tiles = ChooseTiles(batch);
+  const bool shallow = batch.m <= kShallowPanelRows &&
+                       !batch[0].b.by_columns() && StripWidth() < kTile;
+  const Cut depths(batch.k,
+                   CeilDiv(batch.k, shallow ? kShallowPanelDepth : kPanelDepth),
+                   kLanes);
   const int64_t across = tiles.second.size();
   const int64_t each = tiles.first.size() * across;
   RunTasks(batch.count * each, batch.work(), [&](size_t i) {
     const auto task = static_cast<int64_t>(i);
     MultiplyTile(batch[task / each], tiles.first[task % each / across],
-                 tiles.second[task % across], batch.k);
+                 tiles.second[task % across], depths);
   });
 }
 

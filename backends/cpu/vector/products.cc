@@ -37,10 +37,11 @@ class ListedRows {
   int64_t column_;
 };
 
-// With each row it fetches two cache lines of one of the runs ahead.
+// With each row it fetches a cache line of one of the runs ahead, or two if the
+// strip is wider than that.
 class PanelRows {
  public:
-  static constexpr int64_t kFetchedBytes = 128;
+  static constexpr int64_t kFetchedBytes = kWide * kN > kLanes ? 128 : 64;
 
   // It takes those lines off `ahead`.
   PanelRows(const Panel& panel, int64_t column, Runs& ahead)
@@ -61,9 +62,9 @@ class PanelRows {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): it may be past the matrix.
     const auto* lines = reinterpret_cast<const char*>(ahead_);
     __builtin_prefetch(lines, 0, 2);
-    __builtin_prefetch(lines + kFetchedBytes / 2, 0, 2);
+    if constexpr (kFetchedBytes > 64) __builtin_prefetch(lines + 64, 0, 2);
     ahead_ += step_;
-    row_ += kTile;
+    row_ += kPanelPitch;
   }
 
  protected:
@@ -126,7 +127,8 @@ HWY_NOINLINE void MultiplyBlock(const BlockStart& at, const Right& given) {
     for (int j = 0; j < kVectors * kN; j += kLanes)
       __builtin_prefetch(at.c[i] + j, 1, 3);
   }
-  for (int64_t k = 0, depth = at.depth; k < depth; ++k, b.Next()) {
+  _Pragma("GCC unroll 4") for (int64_t k = 0, depth = at.depth; k < depth;
+                               ++k, b.Next()) {
     V right[kVectors];
     GRAFT_UNROLL
     for (int j = 0; j < kVectors; ++j) right[j] = b.At(j * kN);
@@ -227,6 +229,8 @@ void CopyRows(const Rows& from, Matrix to) {
 
 int64_t Target() { return HWY_TARGET; }
 
+int StripWidth() { return kWide * kN; }
+
 void Widen(DType dtype, const void* from, int64_t count, float* to) {
   if (dtype == DType::kBool) return ConvertRun<Bool8, float>(from, count, to);
   VisitRowType(dtype,
@@ -285,6 +289,7 @@ HWY_AFTER_NAMESPACE();
 namespace graft::cpu {
 
 HWY_EXPORT(Target);
+HWY_EXPORT(StripWidth);
 HWY_EXPORT(Widen);
 HWY_EXPORT(Narrow);
 HWY_EXPORT(Fill);
@@ -297,6 +302,8 @@ std::string InstructionSet() {
   const int64_t target = HWY_DYNAMIC_DISPATCH(Target)();
   return target == HWY_AVX3 ? "AVX-512" : hwy::TargetName(target);
 }
+
+int StripWidth() { return HWY_DYNAMIC_DISPATCH(StripWidth)(); }
 
 void Widen(DType dtype, const void* from, int64_t stride, int64_t count,
            float* to) {

@@ -112,9 +112,14 @@ struct Runs {
   int64_t bytes = 0;  // Of each.
 };
 
+// An odd number of cache lines, so that a strip of a panel uses every set.
+inline constexpr int kPanelPitch = kTile + kLanes;
+// The columns of a panel that one pass over it multiplies.
+int StripWidth();
+
 // Up to kTile columns of a matrix, which stay in the L1 cache.
 struct Panel {
-  float* values = nullptr;  // Its rows are kTile apart.
+  float* values = nullptr;  // Its rows are kPanelPitch apart.
   int depth = 0;
   int64_t width = 0;  // A multiple of kLanes.
   // If there are any, `values` are still to be widened from these rows. That
