@@ -23,6 +23,12 @@ example(serve_requests.cc graft::runtime)
 example(from_c.c graft::graft)
 example(build_graph.c graft::graft)
 
+# It is only compiled, since ONNX Runtime's library is the user's to link.
+if(EXISTS "${GRAFT_ONNXRUNTIME_INCLUDE_DIR}/onnxruntime_c_api.h")
+  add_library(onnxruntime_host OBJECT onnxruntime_host.c)
+  target_include_directories(onnxruntime_host SYSTEM PRIVATE "${GRAFT_ONNXRUNTIME_INCLUDE_DIR}")
+endif()
+
 # It needs CUDA's runtime library, but not nvcc.
 set(roots "${CUDAToolkit_ROOT}" "$ENV{CUDA_HOME}" /usr/local/cuda)
 find_path(CUDART_INCLUDE cuda_runtime.h HINTS ${roots} PATH_SUFFIXES include)

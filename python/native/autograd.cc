@@ -68,7 +68,7 @@ Writes::Writes(const Given& tensors, std::span<const std::string> written)
 }
 
 void Writes::Note() const {
-  if (written_.size() > 0) Evaluate(torch_->increment_version, written_);
+  if (!written_.empty()) Evaluate(torch_->increment_version, written_);
 }
 
 void Writes::NoteUnlessRefused(const nb::python_error& raised) const {

@@ -133,9 +133,7 @@ def tracer_for(inputs: Mapping[str, Any], axes: Axes, shape_env: Any) -> Tracer:
     return Tracer(sizes, Builder(ranges))
 
 
-# PyTorch's other kernels branch on the lengths, to pad them.
-@sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH])
-def translate(module: torch.nn.Module, inputs: Any, axes: Axes) -> _native.Model:
+def graph_of(module: torch.nn.Module, inputs: Any, axes: Axes) -> _native.Model:
     """Weights on the meta device become inputs, under their names in the module."""
     program = export(module, inputs, axes)
     nodes = list(program.graph.nodes)
@@ -162,3 +160,9 @@ def translate(module: torch.nn.Module, inputs: Any, axes: Axes) -> _native.Model
     check_guards(fake_mode.shape_env, tracer.sizes)
     add_outputs(tracer, program, results[nodes[-1]])
     return tracer.builder.handle.model()
+
+
+def translate(module: torch.nn.Module, inputs: Any, axes: Axes) -> _native.Model:
+    # PyTorch's other kernels branch on the lengths, to pad them.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+        return graph_of(module, inputs, axes)
