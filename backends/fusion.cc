@@ -18,6 +18,13 @@ std::vector<FusedKernel> BuiltinFusedKernels() {
   std::vector<FusedKernel> kernels;
   for (size_t i = 0; i < EnumNames(Fused::Kind{}).size(); ++i) {
     const auto kind = static_cast<Fused::Kind>(i);
+    if (kind == Fused::Kind::kPacked || kind == Fused::Kind::kExperts) {
+      kernels.push_back({.name = "cpu_" + std::string(Name(kind)),
+                         .kind = kind,
+                         .backend = Backend::kCpu,
+                         .bandwidth_share = 1});
+      continue;
+    }
     kernels.push_back({.name = std::string(Name(kind)),
                        .kind = kind,
                        .bandwidth_share = BandwidthShare(kind),

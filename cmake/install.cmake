@@ -12,7 +12,7 @@ set(passes_targets graft_ir graft_passes)
 
 if(GRAFT_BUILD_RUNTIME)
   list(APPEND entry_headers
-    frontends/checkpoint.h
+    frontends/checkpoint.h frontends/quantise_weights.h
     frontends/model_file.h frontends/safetensors.h ir/support/status.h
     runtime/attention_plan.h runtime/compat/gpu_cuda_attention.h
     runtime/decoder.h

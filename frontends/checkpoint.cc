@@ -2,9 +2,12 @@
 
 #include <absl/strings/ascii.h>
 
+#include <nlohmann/json.hpp>
+
 #include "graft/frontends/checkpoint_files.h"
 #include "graft/frontends/fold_weights.h"
 #include "graft/frontends/open_files.h"
+#include "graft/frontends/quantised/pack_weights.h"
 #include "graft/ir/decoder_names.h"
 #include "graft/ir/support/digest.h"
 #include "graft/ir/support/status.h"
@@ -75,10 +78,8 @@ bool IsGivenByDecoder(std::string_view input) {
          input.starts_with(kPastPrefix);
 }
 
-// Makes constants of the inputs that are tensors, and gives their nodes.
-absl::StatusOr<std::vector<int>> BindTensors(Region& body,
-                                             const TensorMap& tensors) {
-  std::vector<int> weights;
+// Makes constants of the inputs that are tensors.
+absl::Status BindTensors(Region& body, const TensorMap& tensors) {
   for (const Value input : body.parameters()) {
     Node& node = body.nodes[input.node];
     if (IsGivenByDecoder(node.name)) continue;
@@ -91,9 +92,20 @@ absl::StatusOr<std::vector<int>> BindTensors(Region& body,
                              node.types[0].ToString());
     }
     node.op = Constant{tensor->second};
-    weights.push_back(input.node);
   }
-  return weights;
+  return absl::OkStatus();
+}
+
+std::vector<int> NodesOf(const Region& body, const TensorMap& tensors) {
+  std::set<const void*> own;
+  for (const auto& [name, tensor] : tensors) own.insert(tensor.identity());
+  std::vector<int> nodes;
+  for (int id = 0; id < std::ssize(body.nodes); ++id) {
+    const auto* constant = body.nodes[id].As<Constant>();
+    if (constant != nullptr && own.contains(constant->value.identity()))
+      nodes.push_back(id);
+  }
+  return nodes;
 }
 
 }  // namespace
@@ -108,9 +120,12 @@ absl::StatusOr<Graph> OpenCheckpoint(const std::filesystem::path& folder,
     GRAFT_ASSIGN_OR_RETURN(path, NewestGraph(folder, checkpoint));
   }
   GRAFT_ASSIGN_OR_RETURN(Graph model, OpenModel(path, files));
-  GRAFT_ASSIGN_OR_RETURN(
-      const std::vector<int> weights,
+  GRAFT_RETURN_IF_ERROR(
       In(folder.string(), BindTensors(model.body, checkpoint.tensors)));
+  quantised::PackedTensors packed;
+  GRAFT_ASSIGN_OR_RETURN(
+      model.body, quantised::PackQuantised(std::move(model.body), packed));
+  const std::vector<int> weights = NodesOf(model.body, checkpoint.tensors);
   model.body = FoldWeights(std::move(model.body), weights);
   model.origin = nullptr;
   return model;
@@ -122,6 +137,23 @@ absl::StatusOr<Graph> LoadCheckpoint(const std::filesystem::path& folder,
   GRAFT_ASSIGN_OR_RETURN(Graph model, OpenCheckpoint(folder, graph, files));
   GRAFT_RETURN_IF_ERROR(ReadWeights(model, files));
   return model;
+}
+
+absl::StatusOr<std::string> DescribeCheckpoint(
+    const std::filesystem::path& folder) {
+  InputFiles files;
+  GRAFT_ASSIGN_OR_RETURN(const CheckpointFiles checkpoint,
+                         OpenCheckpointFiles(folder, files));
+  nlohmann::json tensors = nlohmann::json::object();
+  for (const auto& [name, tensor] : checkpoint.tensors) {
+    tensors[name] = {{"dtype", Name(tensor.dtype())},
+                     {"shape", tensor.shape()},
+                     {"quantised", tensor.quantised() != nullptr}};
+  }
+  return nlohmann::json{{"settings", nlohmann::json::parse(checkpoint.settings)},
+                        {"tensors", tensors},
+                        {"tokenizer", checkpoint.tokenizer_digest}}
+      .dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
 absl::StatusOr<std::filesystem::path> KeptGraphPath(

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "graft/frontends/checkpoint_files.h"
+#include "graft/frontends/gguf_file.h"
 #include "graft/frontends/json_file.h"
 #include "graft/ir/support/log.h"
 #include "graft/ir/support/status.h"
@@ -192,6 +194,21 @@ absl::StatusOr<GenerationConfig> FindGenerationConfig(
     if (std::filesystem::exists(place, ignored)) return ReadConfig(place);
   }
   return GenerationConfig();
+}
+
+absl::StatusOr<GenerationConfig> GenerationConfigOf(
+    const std::filesystem::path& checkpoint) {
+  if (std::error_code ignored; is_directory(checkpoint, ignored))
+    return FindGenerationConfig(checkpoint / kConfigFile);
+  InputFiles files;
+  GRAFT_ASSIGN_OR_RETURN(GgufFile file, OpenGguf(checkpoint, files));
+  GenerationConfig config;
+  for (const char* role : {"eos", "eot", "eom"}) {
+    const nlohmann::json& token =
+        file.metadata[fmt::format("tokenizer.ggml.{}_token_id", role)];
+    if (token.is_number_integer()) config.stop.push_back(token);
+  }
+  return config;
 }
 
 }  // namespace graft

@@ -10,4 +10,8 @@ namespace graft {
 absl::StatusOr<GenerationConfig> FindGenerationConfig(
     const std::filesystem::path& file);
 
+// That of a checkpoint's folder, or the stop tokens that a GGUF file names.
+absl::StatusOr<GenerationConfig> GenerationConfigOf(
+    const std::filesystem::path& checkpoint);
+
 }  // namespace graft

@@ -4,6 +4,7 @@
 
 #include "graft/frontends/checkpoint_files.h"
 #include "graft/frontends/generation_config.h"
+#include "graft/frontends/gguf_file.h"
 #include "graft/frontends/open_files.h"
 #include "graft/ir/decoder_names.h"
 #include "graft/ir/support/status.h"
@@ -92,10 +93,10 @@ absl::StatusOr<GenerativeModel> LoadGenerativeModel(
   std::error_code ignored;
   const bool is_folder = std::filesystem::is_directory(path, ignored);
   GenerativeModel model;
-  if (!graph.empty() || (HasSafetensors(path) && !FindDecoderFile(path).ok())) {
+  if (!graph.empty() || IsGguf(path) || (HasSafetensors(path) && !FindDecoderFile(path).ok())) {
     GRAFT_ASSIGN_OR_RETURN(model.decoder, LoadConverted(path, convert, graph));
     GRAFT_ASSIGN_OR_RETURN(model.config,
-                           FindGenerationConfig(path / kConfigFile));
+                           GenerationConfigOf(path));
     return model;
   }
   std::filesystem::path file = path;

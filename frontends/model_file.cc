@@ -2,6 +2,7 @@
 
 #include <absl/strings/ascii.h>
 
+#include "graft/frontends/checkpoint_files.h"
 #include "graft/frontends/onnx/importer.h"
 #include "graft/frontends/open_files.h"
 #include "graft/frontends/safetensors.h"
@@ -49,8 +50,7 @@ absl::StatusOr<Graph> OpenText(const std::filesystem::path& path,
 absl::StatusOr<Graph> OpenModel(const std::filesystem::path& path,
                                 InputFiles& files, const StandIn& stand_in,
                                 const TensorMap& weights) {
-  std::error_code ignored;
-  if (!files.is_in_memory() && std::filesystem::is_directory(path, ignored))
+  if (!files.is_in_memory() && IsCheckpoint(path))
     return OpenCheckpoint(path, {}, files);
   if (Extension(path) == ".onnx")
     return files.Checked(ImportOnnx(path, files, stand_in, weights));
@@ -58,7 +58,7 @@ absl::StatusOr<Graph> OpenModel(const std::filesystem::path& path,
     return files.Checked(OpenText(path, files, weights));
   return InvalidArgument(
       "{}: a model's name ends in .onnx or .gir, unless it is a checkpoint's "
-      "folder",
+      "folder or a .gguf file",
       path.string());
 }
 
@@ -80,11 +80,13 @@ absl::Status ReadWeights(const Graph& graph, const InputFiles& files) {
   const auto read = [&](const Tensor* x) {
     progress.Advance(std::ssize(x->bytes()));
   };
-  // The threads share a large tensor, and take a small one each.
-  const auto small = std::ranges::partition(tensors, [](const Tensor* x) {
-    return x->byte_size() > kSmallTensorBytes;
-  });
-  std::for_each(tensors.begin(), small.begin(), read);
+  // The largest come first, as making one may take as much memory again. The
+  // threads share a large tensor, and take a small one each.
+  std::ranges::stable_sort(tensors, std::greater<>(), &Tensor::byte_size);
+  const std::span small(std::ranges::find_if(tensors, [](const Tensor* x) {
+    return x->byte_size() <= kSmallTensorBytes;
+  }), tensors.end());
+  std::for_each_n(tensors.begin(), tensors.size() - small.size(), read);
   ParallelFor(small.size(), [&](size_t i) { read(small[i]); });
   return files.CheckUnchanged();
 }

@@ -270,6 +270,9 @@ struct Decomposition {
   std::vector<Value> operator()(const LinearAttention& op) const {
     return DecomposeLinear(builder, op, node.operands);
   }
+  std::vector<Value> operator()(const Dequantize& op) const {
+    return {DecomposeDequantize(builder, op, node.operands)};
+  }
   std::vector<Value> operator()(const Fused&) const {
     return builder.Inline(node.regions[0], node.operands, inner);
   }

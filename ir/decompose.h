@@ -21,6 +21,9 @@ Value PerHeadProduct(Builder& builder, HeadOrder order, Value left,
 std::vector<Value> DecomposeVarlen(Builder& builder, const VarlenAttention& op,
                                    std::span<const Value> operands);
 
+Value DecomposeDequantize(Builder& builder, const Dequantize& op,
+                          std::span<const Value> operands);
+
 // Adds the decomposition of a node that has one, whose operands are values of
 // the builder. What it adds may have decompositions too; `inner` rewrites
 // those.

@@ -20,6 +20,9 @@ enum class Fusion : uint8_t {
   kEpilogues,    // What follows one, such as a bias or a gate, in its launch.
   kAppend,       // Rotary and the cache append, in decode attention's launch.
   kAddmm,        // A bias and a residual, in the product of many rows.
+  kPacked,       // Quantised weights, read by their product as they are stored.
+  kNarrowing,    // Its rows in 8 bits, if the format's own runtime does that.
+  kExperts,      // Matrices that indices choose, read where they lie.
 #define GRAFT_FUSION(enumerator, folder) enumerator,
 #include "graft/ir/fusions.def"
 #undef GRAFT_FUSION
@@ -28,7 +31,7 @@ enum class Fusion : uint8_t {
 constexpr auto EnumNames(Fusion) {
   return std::array{
       "chains",    "projections", "siblings", "prologues",
-      "epilogues", "append",      "addmm",
+      "epilogues", "append",      "addmm", "packed", "narrowing", "experts",
 #define GRAFT_FUSION(enumerator, folder) #folder,
 #include "graft/ir/fusions.def"
 #undef GRAFT_FUSION
@@ -40,7 +43,7 @@ using Fusions = std::set<Fusion>;
 Fusions AllFusions();
 
 // What its one region computes, which is also its decomposition. A kernel works
-// out each element of a result from the operands, and, but in an addmm, every
+// out each element of a result from the operands, and, unless its kind says otherwise, every
 // op of the region rounds as it would alone. Planning trusts only those that it
 // made itself, and decomposes any that a graph comes with.
 struct Fused {
@@ -56,6 +59,10 @@ struct Fused {
     // Rows times constant weights, plus a bias, a residual or both. The sum is
     // rounded once.
     kAddmm,
+    // Rows times a dequantized matrix, whose elements are not rounded.
+    kPacked,
+    // Rows times the matrices that indices choose, which may be packed too.
+    kExperts,
 #define GRAFT_FUSION(enumerator, folder) enumerator,
 #include "graft/ir/fusions.def"
 #undef GRAFT_FUSION
@@ -77,6 +84,8 @@ constexpr auto EnumNames(Fused::Kind) {
       "projection",
       "append",
       "addmm",
+      "packed",
+      "experts",
 #define GRAFT_FUSION(enumerator, folder) #folder,
 #include "graft/ir/fusions.def"
 #undef GRAFT_FUSION

@@ -172,7 +172,8 @@ std::vector<std::string> NamesBeside(const Region& region, NameUses& uses) {
   // inputs bind by name, and pins name attention or a product.
   const auto rank = [](const Node& node) {
     if (node.Is<Parameter>()) return 0;
-    if (node.Is<Softmax>() || node.HasDecomposition()) return 1;
+    if (node.Is<Softmax>() || (node.HasDecomposition() && !node.IsWeights()))
+      return 1;
     return node.Is<MatMul>() ? 2 : 3;
   };
   std::vector<std::string> names(region.nodes.size());
@@ -209,6 +210,11 @@ std::vector<Type> Region::types(std::span<const Value> values) const {
   result.reserve(values.size());
   for (const Value value : values) result.push_back(type(value));
   return result;
+}
+
+const Node& Region::BehindLayout(Value value) const {
+  while (node(value).IsLayout()) value = node(value).operands[0];
+  return node(value);
 }
 
 std::vector<Value> Region::parameters() const {

@@ -14,6 +14,7 @@
 
 #include "graft/ir/attention.h"
 #include "graft/ir/control.h"
+#include "graft/ir/dequantize.h"
 #include "graft/ir/elementwise.h"
 #include "graft/ir/fused.h"
 #include "graft/ir/linear_attention.h"
@@ -67,7 +68,7 @@ using Op = std::variant<Parameter, Constant, Size, Iota, Elementwise, Cast,
                         Reshape, Transpose, Broadcast, Slice, Concat, Gather,
                         Scatter, TopK, Reduce, CumSum, Softmax, MatMul,
                         Attention, VarlenAttention, LinearAttention, Sample,
-                        Branch, Opaque, Fused, Measure, If, Loop>;
+                        Branch, Opaque, Fused, Measure, If, Loop, Dequantize>;
 
 // Result `index` of a node of the same region.
 struct Value {
@@ -91,6 +92,8 @@ struct Region {
   std::vector<Type> types(std::span<const Value> values) const;
   std::vector<Value> parameters() const;
   std::vector<Value> ResultsOf(int node) const;
+  // The node that layout ops have taken the value's elements from.
+  const Node& BehindLayout(Value value) const;
 };
 
 struct Node {
@@ -115,6 +118,8 @@ struct Node {
   bool IsLayout() const {
     return Is<Reshape>() || Is<Transpose>() || Is<Broadcast>() || Is<Slice>();
   }
+  // What a product's weights are, as a model stores them.
+  bool IsWeights() const { return Is<Constant>() || Is<Dequantize>(); }
   bool IsControl() const { return Is<Measure>() || Is<If>() || Is<Loop>(); }
   // Whether the op is a FastOp.
   bool HasDecomposition() const;

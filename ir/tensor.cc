@@ -19,6 +19,8 @@ namespace {
 constexpr int64_t kPieceElements = 1 << 16;
 // A thread fills a huge page at a time, so that no two wait for one.
 constexpr int64_t kHugePageBytes = 2 << 20;
+// Large blocks bypass the heap, which would keep them after they are freed.
+constexpr int64_t kLeastMappedBytes = kHugePageBytes / 8;
 
 absl::Status CheckByteSize(DType dtype, const Extents& shape, int64_t bytes) {
   const Type type{dtype, Shape(shape.begin(), shape.end())};
@@ -39,9 +41,8 @@ absl::Status CheckByteSize(DType dtype, const Extents& shape, int64_t bytes) {
                          needed, bytes);
 }
 
-// Large blocks bypass the heap, which would keep them after they are freed.
 std::shared_ptr<char> AllocateElements(int64_t bytes) {
-  if (bytes < kHugePageBytes / 8) {
+  if (bytes < kLeastMappedBytes) {
     constexpr std::align_val_t kCacheLine{64};
     return {static_cast<char*>(operator new(bytes, kCacheLine)),
             [=](char* data) { operator delete(data, kCacheLine); }};
@@ -98,10 +99,16 @@ class Tensor::Source {
  public:
   Source(int64_t bytes, Fetch fetch)
       : bytes_(bytes), fetch_(std::make_shared<Fetch>(std::move(fetch))) {}
+  explicit Source(std::function<Tensor()> make) : make_(std::move(make)) {}
 
   const char* All() {
     if (const char* data = fetched_) return data;
     const std::scoped_lock lock(mutex_);
+    if (make_ != nullptr) {
+      made_ = make_();
+      make_ = nullptr;
+      return fetched_ = made_.bytes().data();
+    }
     if (fetch_ == nullptr) return fetched_;
     memory_ = AllocateElements(bytes_);
     ForEachPart(bytes_, kHugePageBytes, [&](int64_t first, int64_t count) {
@@ -118,9 +125,12 @@ class Tensor::Source {
   }
 
   Residence residence;
+  std::shared_ptr<const Quantised> quantised;
 
  private:
-  int64_t bytes_;
+  int64_t bytes_ = 0;
+  std::function<Tensor()> make_;
+  Tensor made_;
   std::mutex mutex_;
   std::shared_ptr<const Fetch> fetch_;
   std::shared_ptr<char> memory_;
@@ -143,9 +153,11 @@ bool NextIndex(std::span<int64_t> index, std::span<const int64_t> shape) {
 
 Tensor::Tensor(DType dtype, Extents shape)
     : dtype_(dtype), shape_(std::move(shape)), size_(Product(shape_)) {
-  auto words = std::make_shared<std::vector<uint64_t>>(byte_size() / 8 + 1);
-  data_ = mutable_data_ = words->data();
-  owner_ = std::move(words);
+  std::shared_ptr<char> memory = AllocateElements(byte_size());
+  if (byte_size() < kLeastMappedBytes)
+    std::memset(memory.get(), 0, byte_size());
+  data_ = mutable_data_ = memory.get();
+  owner_ = std::move(memory);
 }
 
 Tensor Tensor::FromDoubles(DType dtype, Extents shape,
@@ -194,6 +206,23 @@ absl::StatusOr<Tensor> Tensor::Deferred(DType dtype, Extents shape,
   tensor.deferred_ = source.get();
   tensor.owner_ = std::move(source);
   return tensor;
+}
+
+Tensor Tensor::Lazy(DType dtype, Extents shape, std::function<Tensor()> make,
+                    std::shared_ptr<const Quantised> quantised) {
+  auto source = std::make_shared<Source>(std::move(make));
+  source->quantised = std::move(quantised);
+  Tensor tensor;
+  tensor.dtype_ = dtype;
+  tensor.size_ = Product(shape);
+  tensor.shape_ = std::move(shape);
+  tensor.deferred_ = source.get();
+  tensor.owner_ = std::move(source);
+  return tensor;
+}
+
+const Quantised* Tensor::quantised() const {
+  return deferred_ != nullptr ? deferred_->quantised.get() : nullptr;
 }
 
 absl::StatusOr<Tensor> Tensor::Resident(DType dtype, Extents shape,
@@ -264,6 +293,13 @@ Tensor Tensor::CastLater(DType dtype) const {
     }
   };
   return Deferred(dtype, shape_, size_ * SizeOf(dtype), fetch).value();
+}
+
+Tensor Tensor::CopyLater(DType dtype, Extents shape) const {
+  const auto fetch = [from = *this](int64_t offset, std::span<char> to) {
+    from.Peek(offset, to);
+  };
+  return Deferred(dtype, std::move(shape), byte_size(), fetch).value();
 }
 
 Magnitudes Tensor::Measure() const {

@@ -22,6 +22,8 @@ struct Magnitudes {
   bool all_finite = true;
 };
 
+class Quantised;  // ir/quantised.h
+
 // Copies share their elements, so fill a tensor before handing it on.
 class Tensor {
  public:
@@ -46,6 +48,13 @@ class Tensor {
   // It then fetches all `byte_size` bytes, once, and lets go of `fetch`.
   static absl::StatusOr<Tensor> Deferred(DType dtype, Extents shape,
                                          int64_t byte_size, Fetch fetch);
+
+  // A deferred tensor whose elements come all at once, as those of the tensor
+  // that `make` gives. With `quantised`, they are what its codes stand for.
+  static Tensor Lazy(DType dtype, Extents shape, std::function<Tensor()> make,
+                     std::shared_ptr<const Quantised> quantised = nullptr);
+  // Null for any other tensor.
+  const Quantised* quantised() const;
 
   // Where a deferred tensor's elements already lie on a GPU.
   struct Residence {
@@ -80,8 +89,10 @@ class Tensor {
   void SetInt(int64_t index, int64_t value);
   std::vector<double> ToDoubles() const;
   Tensor Cast(DType dtype) const;
-  // These leave a deferred tensor unfetched. The first gives another.
+  // These leave a deferred tensor unfetched. The first two give another.
   Tensor CastLater(DType dtype) const;
+  // The same bytes. Those of a deferred tensor are fetched for the copy alone.
+  Tensor CopyLater(DType dtype, Extents shape) const;
   Magnitudes Measure() const;
   double LargestFinite() const { return Measure().largest_finite; }
 

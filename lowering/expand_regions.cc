@@ -68,7 +68,7 @@ bool HasRowChain(const Instruction& instruction) {
 absl::StatusOr<Program> ExpandRegions(Program program) {
   for (Instruction& instruction : std::exchange(program.instructions, {})) {
     const auto* fused = std::get_if<FusedRegion>(&instruction.op);
-    if (fused == nullptr || HasRowChain(instruction)) {
+    if (fused == nullptr || fused->product || HasRowChain(instruction)) {
       program.instructions.push_back(std::move(instruction));
     } else if (fused->kind == Fused::Kind::kAppend) {
       GRAFT_RETURN_IF_ERROR(AddAppend(instruction, *fused, program));

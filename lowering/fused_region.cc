@@ -87,7 +87,45 @@ FusedRegion KernelFormOf(const Node& node, std::vector<Value>& operands) {
     fused.bundles = BundlesOf(fused.region);
   if (fused.kind == Fused::Kind::kAppend) SplitOffAttention(fused, operands);
   if (fused.kind == Fused::Kind::kAddmm) fused.addmm = InputsOfAddmm(fused);
+  if (fused.kind == Fused::Kind::kPacked || fused.kind == Fused::Kind::kExperts)
+    fused.product =
+        MatchWeightProduct(fused.region, fused.region.results[0].node);
   return fused;
+}
+
+ProductViews ViewsOfProduct(const FusedRegion& fused,
+                            std::span<const View> parameters, View result) {
+  const WeightProduct& product = *fused.product;
+  const auto given = [&](Value x) { return parameters[fused.PositionOf(x)]; };
+  View rows = given(product.rows);
+  if (product.weights_first) {
+    rows = rows.WithAxisLast(rows.rank() - 2);
+    result = result.WithAxisLast(result.rank() - 2);
+  }
+  // Matrices that lie side by side get an axis before the last two.
+  const auto insert_axis = [](View& view, const Dim& extent, const Dim& stride) {
+    view.shape.insert(view.shape.end() - 2, extent);
+    view.strides.insert(view.strides.end() - 2, stride);
+  };
+  const Dim columns =
+      product.packed ? Dim(product.packed->rows)
+                     : given(product.weights[0]).shape[product.along_last ? 1 : 2];
+  result.shape.back() = columns;
+  insert_axis(result, product.choices.shape.back(),
+              result.strides.back() * columns);
+  insert_axis(rows, 1, 0);
+  Shape shape = result.shape;
+  shape.back() = rows.shape.back();
+  ProductViews views{{rows.BroadcastTo(shape)}, result};
+  for (const Value part : product.weights) views.inputs.push_back(given(part));
+  if (!product.packed && product.along_last)
+    views.inputs.back() = views.inputs.back().WithAxisLast(1);
+  if (!product.gather) return views;
+  View indices = given(product.indices);
+  indices.shape = product.choices.shape;
+  indices.strides = product.choices.strides;
+  views.inputs.push_back(indices.BroadcastTo({shape.begin(), shape.end() - 2}));
+  return views;
 }
 
 Value OperandBehind(const Node& node, Value parameter) {

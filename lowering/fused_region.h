@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "graft/ir/graph.h"
+#include "graft/ir/weight_product.h"
 
 namespace graft {
 
@@ -31,6 +31,7 @@ struct FusedRegion {
   std::vector<Bundle> bundles;
   Attention attention;
   AddmmInputs addmm;
+  std::optional<WeightProduct> product;  // Of packed weights, or of experts.
 
   // Among the region's parameters.
   size_t PositionOf(Value parameter) const {
@@ -42,6 +43,19 @@ struct FusedRegion {
 // For a fused op that FuseKernels made. `operands` gets the operand of the node
 // behind each parameter of the result.
 FusedRegion KernelFormOf(const Node& node, std::vector<Value>& operands);
+
+// What the kernel of such a product reads, and where it writes. `parameters`
+// and `result` are those of its region.
+struct ProductViews {
+  // Rows [..., m, depth]; the operands of the dequantize, or else a stack
+  // [experts, depth, n]; and any indices [...].
+  std::vector<View> inputs;
+  View output;  // [..., m, n]
+};
+
+// Its indices must be dense.
+ProductViews ViewsOfProduct(const FusedRegion& fused,
+                            std::span<const View> parameters, View result);
 
 // The operand of a node that a parameter of its region stands for.
 Value OperandBehind(const Node& node, Value parameter);

@@ -49,7 +49,8 @@ class Lowerer {
           Place(options_.outputs[i], body.type(body.results[i])));
     }
     for (const Node& node : body.nodes) {
-      if (node.Is<Opaque>() || node.Is<Branch>() || node.IsControl())
+      if (node.Is<Opaque>() || node.Is<Branch>() || node.IsControl() ||
+          node.Is<Dequantize>())
         return Unimplemented("{}: no backend runs this op", node.ToString());
       checks_.CheckNode(body, node);
       GRAFT_RETURN_IF_ERROR(CheckLengths(node));
@@ -168,6 +169,8 @@ class Lowerer {
       return LowerAppend(std::move(fused), std::move(inputs));
     if (op.kind == Fused::Kind::kAddmm)
       return {LowerAddmm(std::move(fused), std::move(inputs))};
+    if (fused.product)
+      return {LowerProduct(std::move(fused), std::move(inputs))};
     std::vector<View> results(node_->types.size());
     for (int i = 0; i < std::ssize(results); ++i) results[i] = NewResult(i);
     if (op.kind == Fused::Kind::kProjection) AlignRows(fused, inputs);
@@ -186,6 +189,20 @@ class Lowerer {
     const View result = NewResult();
     return Emit(std::move(fused), std::move(inputs),
                 HasAlignedRows(result) ? result : NewScratch(ResultType()));
+  }
+
+  View LowerProduct(FusedRegion fused, std::vector<View> inputs) {
+    if (fused.product->gather) {
+      View& indices = inputs[fused.PositionOf(fused.product->indices)];
+      const std::optional<View> flat =
+          indices.Reshaped({ElementCount(indices.shape)});
+      if (!flat || (flat->shape[0] != 1 && flat->strides[0] != 1))
+        indices = Copy(indices, NewDense({indices.dtype, indices.shape}));
+    }
+    View result = NewResult();
+    ProductViews views = ViewsOfProduct(fused, inputs, result);
+    Emit(std::move(fused), std::move(views.inputs), views.output);
+    return result;
   }
 
   // The launch writes the last key and value, and reads the caches whole.
@@ -219,6 +236,13 @@ class Lowerer {
     program_.buffers.push_back({.bytes = std::max<int64_t>(bytes, 0)});
     return {static_cast<int>(program_.buffers.size() - 1), type.dtype, 0,
             type.shape, DenseStrides(room)};
+  }
+
+  // Without gaps, though its strides may then follow a live symbol.
+  View NewDense(const Type& type) {
+    View view = NewScratch(type);
+    view.strides = DenseStrides(type.shape);
+    return view;
   }
 
   // Where the current node's result is wanted, if it is an output.
@@ -458,6 +482,7 @@ class Lowerer {
   static View LowerOp(const Measure&) { return {}; }
   static View LowerOp(const If&) { return {}; }
   static View LowerOp(const Loop&) { return {}; }
+  static View LowerOp(const Dequantize&) { return {}; }
 
   // The ops along an axis, and those on each element.
   template <class T>

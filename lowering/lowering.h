@@ -34,7 +34,7 @@ absl::StatusOr<Program> Lower(const Graph& graph,
 bool HasRowChain(const Instruction& instruction);
 
 // The same work, with the ops of its region in place of each other fused
-// instruction.
+// instruction that is no WeightProduct.
 absl::StatusOr<Program> ExpandRegions(Program program);
 
 }  // namespace graft

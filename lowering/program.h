@@ -41,6 +41,7 @@ using InstructionOp =
 //                                  outputs its results. With attention, that
 //                                  op's operands follow, the query being only a
 //                                  shape, and its result is the first output.
+//                                  With a product, they are ProductViews.
 struct Instruction {
   InstructionOp op;
   std::string label;

@@ -30,7 +30,8 @@ absl::StatusOr<std::vector<Remark>> FuseKernels(
 // A pin of a kind must name some node of the model, and no kernel.
 absl::Status CheckFusionPins(const Graph& model, const ArmRequest& request);
 
-// `graph` with the arm that each Branch has for the phase in its place. Unlike
+// `graph` with the arm that each Branch has for the phase in its place, and
+// with primitives for each dequantize outside a fused op. Unlike
 // ResolveBranches, it takes the choices on trust.
 absl::StatusOr<Graph> InlineArms(const Graph& graph, const std::string& phase);
 

@@ -103,7 +103,6 @@ class Passage {
   }
 
   absl::Status Inline() {
-    if (out_.fusions.empty()) return absl::OkStatus();
     return Take(InlineArms(out_.graph, phase_.name));
   }
 

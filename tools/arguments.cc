@@ -2,6 +2,7 @@
 #include <absl/strings/str_split.h>
 
 #include "graft/frontends/open_files.h"
+#include "graft/frontends/quantise_weights.h"
 #include "graft/ir/storage.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
@@ -128,6 +129,9 @@ PassObserver Dumper(const Arguments& arguments) {
 }
 
 absl::StatusOr<Graph> WithPrecision(Graph graph, const Arguments& arguments) {
+  if (arguments.weights) {
+    GRAFT_ASSIGN_OR_RETURN(graph, QuantiseWeights(graph, *arguments.weights));
+  }
   return Pipeline{.precision = EnumFromName<DType>(arguments.dtype),
                   .observer = Dumper(arguments)}
       .Convert(std::move(graph));

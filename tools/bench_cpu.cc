@@ -95,9 +95,12 @@ class CpuReport {
     std::vector<Row> table = {
         {"", "prompt", "tokens/s", "a token", "tokens/s"}};
     for (const ArmPolicy arm : {ArmPolicy::kDecomposed, ArmPolicy::kFused}) {
+      // Arm 0 of these would hide all other times.
+      ArmRequest request = arm;
+      request.pins = {{"packed:*", ArmPolicy::kFused}, {"experts:*", ArmPolicy::kFused}};
       GRAFT_ASSIGN_OR_RETURN(
           const bench::Generation run,
-          In(arguments.model, bench::MeasureCpuGeneration(model, arm, context,
+          In(arguments.model, bench::MeasureCpuGeneration(model, request, context,
                                                           arguments.max_new)));
       json_["prompt"] = run.prompt_tokens;
       json_["arms"].push_back({{"arm", Name(arm)},

@@ -23,6 +23,7 @@ struct Arguments {
   std::vector<std::string> kernels;
   std::vector<std::string> sizes;
   std::string dtype;
+  std::optional<std::string> weights;
   std::optional<int64_t> capacity;
   std::optional<std::string> inputs;
   std::string output;
@@ -82,7 +83,7 @@ absl::StatusOr<std::shared_ptr<Device>> ChosenDevice(
 // All but those of --no-fusion.
 Fusions ChosenFusions(const Arguments& arguments);
 
-// The model in the precision that --dtype asks for.
+// The model in the precision that --weights and --dtype ask for.
 absl::StatusOr<Graph> WithPrecision(Graph graph, const Arguments& arguments);
 
 // MODEL and --inputs, in the precision that --dtype asks for.

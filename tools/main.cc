@@ -150,7 +150,7 @@ class CommandLine {
         ->trigger_on_parse()
         ->type_name("IDS");
     app->get_option("model")->description(
-        "A .onnx or .gir file, a checkpoint, or a folder as Optimum writes it");
+        "A .onnx, .gir or .gguf file, a checkpoint, or a folder as Optimum writes it");
     app->add_option("--max-new", a_.max_new, "The most tokens to add to each")
         ->check(CLI::Range(int64_t{0}, kMaxSymbolValue))
         ->capture_default_str();
@@ -202,9 +202,13 @@ class CommandLine {
 
   CLI::Option* AddSource(CLI::App* app) {
     CLI::Option* model = app->add_option(
-        "model", a_.model, "A .onnx or .gir file, or a checkpoint");
+        "model", a_.model, "A .onnx, .gir or .gguf file, or a checkpoint");
     app->add_option("--graph", a_.graph,
                     "A .gir file for the checkpoint, in place of the kept one")
+        ->needs(model);
+    app->add_option("--weights", a_.weights,
+                    "Quantise float weights: int8, fp8, int4, or int4:N for "
+                    "groups of N (default: 128)")
         ->needs(model);
     return model;
   }

@@ -20,6 +20,7 @@ absl::Status CheckSpliceFlags(const Arguments& arguments) {
   }
   for (const auto& [flag, given] :
        {std::pair{"--dtype", !arguments.dtype.empty()},
+        {"--weights", arguments.weights.has_value()},
         {"--capacity", arguments.capacity.has_value()},
         {"--inputs", arguments.inputs.has_value()},
         {"--size", !arguments.sizes.empty()},

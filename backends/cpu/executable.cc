@@ -10,6 +10,7 @@
 #include "graft/backends/cpu/linear/linear_attention.h"
 #include "graft/backends/cpu/ops/ops.h"
 #include "graft/backends/cpu/product/matmul.h"
+#include "graft/backends/cpu/product/weight_product.h"
 #include "graft/backends/cpu/relayout.h"
 #include "graft/backends/cpu/sample/sample.h"
 #include "graft/ir/support/status.h"
@@ -61,7 +62,8 @@ class InstructionRunner {
     SampleRows(op, in_, op.offset.Evaluate(sizes_).value_or(0), out_);
   }
 
-  void operator()(const FusedRegion&) {
+  void operator()(const FusedRegion& fused) {
+    if (fused.product) return Note(MultiplyWeights(fused, in_, out_));
     if (chain_ != nullptr) return chain_->Run(in_, out_);
     status_ = Internal("{}: the CPU runs such a fused op through ExpandRegions",
                        instruction_.label);

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "graft/backends/reference/control.h"
+#include "graft/backends/reference/dequantize.h"
 #include "graft/backends/reference/sample.h"
 #include "graft/ir/support/interrupt.h"
 #include "graft/ir/support/status.h"
@@ -174,6 +175,10 @@ class Element {
       }
     }
     return row_[0];
+  }
+
+  double Of(const Dequantize& op, const Extents&, int64_t flat) {
+    return Dequantized(op, in_, flat);
   }
 
   double Of(const Sample& op, const Extents&, int64_t row) {

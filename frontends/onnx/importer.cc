@@ -277,7 +277,8 @@ class ImportRound {
     if (lowering == nullptr && control == nullptr)
       return Unimplemented("{}", kUnknownOp);
     GRAFT_RETURN_IF_ERROR(CheckNotTooOld(node, scope.opset));
-    GRAFT_RETURN_IF_ERROR(CheckNoneIsForeign(inputs, "input"));
+    if (lowering == nullptr || !lowering->takes_foreign)
+      GRAFT_RETURN_IF_ERROR(CheckNoneIsForeign(inputs, "input"));
     return lowering != nullptr ? AddOp(*lowering, bound, inputs, scope)
                                : AddControlOp(control, bound, inputs, scope);
   }
@@ -290,6 +291,7 @@ class ImportRound {
           return InvalidArgument("input {} is a sequence", node.inputs.size());
         node.sequence = input.sequence;
       }
+      if (input.foreign) node.foreign[node.inputs.size()] = input.foreign.get();
       node.inputs.push_back(input.tensor);
     }
     NodeContext context(std::move(node), scope.builder, scope.solver, tensors_);
@@ -408,10 +410,18 @@ absl::StatusOr<Graph> ImportWith(const pb::ModelProto& model,
   return other.ok() ? std::move(other) : std::move(graph);
 }
 
+absl::StatusOr<Graph> Packed(absl::StatusOr<Graph> graph, TensorReader& tensors) {
+  GRAFT_RETURN_IF_ERROR(graph.status());
+  GRAFT_ASSIGN_OR_RETURN(
+      graph->body,
+      quantised::PackQuantised(std::move(graph->body), *tensors.packed()));
+  return graph;
+}
+
 absl::StatusOr<Graph> ImportStrictly(const pb::ModelProto& model,
                                      const InputShapes& shapes,
                                      TensorReader& tensors) {
-  return ImportWith(model, shapes, tensors, {});
+  return Packed(ImportWith(model, shapes, tensors, {}), tensors);
 }
 
 absl::StatusOr<Graph> Import(const std::filesystem::path& path,
@@ -434,7 +444,7 @@ absl::StatusOr<Graph> ImportModel(std::shared_ptr<const pb::ModelProto> model,
   absl::StatusOr<Graph> graph = ImportStrictly(*model, shapes, tensors);
   if (absl::IsUnimplemented(graph.status())) {
     OpaqueWriter opaque(*model);
-    return ImportWith(*model, shapes, tensors, {&opaque});
+    return Packed(ImportWith(*model, shapes, tensors, {&opaque}), tensors);
   }
   if (graph.ok())
     AttachOrigin(std::move(model), tensors, ImportStrictly, *graph);

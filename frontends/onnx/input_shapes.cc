@@ -64,16 +64,22 @@ void AttachOrigin(std::shared_ptr<const pb::ModelProto> model,
       }))
     return;
   std::vector<const pb::TensorProto*> protos;
+  TensorReader::Known unread;
   for (const auto& [proto, tensor] : tensors.known()) {
-    protos.push_back(proto);
-    origin.tensors.push_back(tensor);
+    if (tensors.IsPacked(tensor)) {
+      unread[proto] = tensor;
+    } else {
+      protos.push_back(proto);
+      origin.tensors.push_back(tensor);
+    }
   }
-  origin.import = [model = std::move(model), protos, import](
-                      const InputShapes& shapes,
-                      const std::vector<Tensor>& given) {
-    TensorReader::Known known;
+  tensors.packed()->sealed = true;
+  origin.import = [model = std::move(model), protos, unread, import,
+                   packed = tensors.packed()](const InputShapes& shapes,
+                                              const std::vector<Tensor>& given) {
+    TensorReader::Known known = unread;
     for (size_t i = 0; i < protos.size(); ++i) known[protos[i]] = given[i];
-    TensorReader reader(model, std::move(known));
+    TensorReader reader(model, std::move(known), packed);
     return import(*model, shapes, reader);
   };
   origin.AttachTo(graph);

@@ -43,6 +43,8 @@ struct BoundNode {
   std::optional<Sequence> sequence;  // Input 0, if it is one.
   std::vector<bool> outputs;         // Whether each has a name.
   std::string name;                  // No other node has it.
+  // By input: the type of one that the IR has none for. Its value is its bytes.
+  std::map<size_t, const pb::TypeProto*> foreign;
 };
 
 // Like the builder, the members that return a Value leave an error in it and
@@ -78,6 +80,11 @@ class NodeContext {
     return i < node_.inputs.size() ? node_.inputs[i] : Value{};
   }
   bool has(size_t input) const { return this->input(input).valid(); }
+  const pb::TypeProto* foreign(size_t input) const {
+    const auto found = node_.foreign.find(input);
+    return found == node_.foreign.end() ? nullptr : found->second;
+  }
+  TensorReader& tensors() { return tensors_; }
   // Holds a sequence input on entry, and a sequence result on return.
   std::optional<Sequence>& sequence() { return node_.sequence; }
 
@@ -195,6 +202,7 @@ struct Lowering {
   int required_inputs = 1;
   std::function<Result(NodeContext&)> lower;
   bool takes_sequence = false;  // As input 0.
+  bool takes_foreign = false;
 };
 
 // By op type, after "DOMAIN." outside the default domain.
@@ -227,5 +235,9 @@ Lowerings GroupQueryLowerings();
 Lowerings PackedLowerings();
 Lowerings PositionBiasLowerings();
 Lowerings FusedLowerings();
+Lowerings QuantisingLowerings();
+Lowerings IntegerLowerings();
+Lowerings BlockedLowerings();
+Lowerings ExpertLowerings();
 
 }  // namespace graft::onnx

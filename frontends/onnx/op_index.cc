@@ -124,7 +124,7 @@ const Lowering* FindLowering(const pb::NodeProto& node) {
           ConvLowerings,        TransposedLowerings,   PoolLowerings,
           SamplingLowerings,    RoiAlignLowerings,     ResizeLowerings,
           AttentionLowerings,   MultiHeadLowerings,    GroupQueryLowerings,
-          PackedLowerings,      PositionBiasLowerings, FusedLowerings})
+          PackedLowerings,      PositionBiasLowerings, FusedLowerings, QuantisingLowerings, IntegerLowerings, BlockedLowerings, ExpertLowerings})
       all.merge(some());
     return all;
   }();

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "graft/frontends/onnx/chosen_product.h"
 #include "graft/frontends/onnx/formula.h"
 #include "graft/ir/support/text.h"
 
@@ -45,19 +46,12 @@ Result Gemm(NodeContext& c) {
                   dtype);
 }
 
-// Multiplies by every group and then picks, which copies no weights.
 Result GroupedMatMul(NodeContext& c) {
-  Builder& b = c.builder();
   const Value x = c.input(0);
   if (c.rank(x) != 2 || c.rank(c.input(1)) != 3 || c.rank(c.input(2)) != 2)
     return InvalidArgument("takes inputs of ranks 2, 3 and 2");
-  const Value groups = c.Fit(c.input(2), 0, c.extent(x, 0));
-  const Value all = c.MatMul(x, TransposedIf(c, c.input(1), "transB"));
-  const Value picked =
-      b.Add(Gather{}, {all, groups, c.Coordinate(c.shape(groups), 0)});
-  return c.has(3) ? c.Apply(Fn::kAdd,
-                            {picked, b.Add(Gather{}, {c.input(3), groups})})
-                  : picked;
+  return MultiplyChosen(c, c.WithAxis(x, 1), TransposedIf(c, c.input(1), "transB"),
+                        c.input(3), c.Fit(c.input(2), 0, c.extent(x, 0)));
 }
 
 // Gaussian elimination with partial pivoting, a column at a time.
@@ -265,9 +259,25 @@ class Einsum {
     return b_.ReshapeTo(b_.Permute(term.value, order), std::move(shape));
   }
 
+  // If `chosen` is matrices that were gathered from a stack, `other` is repeated
+  // for each, so that the product need not copy them side by side.
+  void KeepApart(const Term& chosen, Term& other) {
+    const Node& node = b_.region().node(chosen.value);
+    if (!node.Is<Gather>() || node.As<Gather>()->axis != 0 ||
+        node.operands.size() != 2 || c_.rank(node.operands[0]) != 3)
+      return;
+    const std::string choices = chosen.labels.substr(0, chosen.labels.size() - 2);
+    const std::string lacking = Partition(choices, other.labels).second;
+    if (lacking.empty()) return;
+    other.labels.insert(0, lacking);
+    other.value = b_.Add(Broadcast{ExtentsOf(other.labels)}, {other.value});
+  }
+
   Term Contract(Term left, Term right, const std::string& later) {
     left = Summed(left, later + right.labels);
     right = Summed(right, later + left.labels);
+    KeepApart(left, right);
+    KeepApart(right, left);
     const auto [shared, rows] = Partition(left.labels, right.labels);
     const auto [batch, inner] = Partition(shared, later);
     const std::string columns = Partition(right.labels, shared).second;

@@ -74,6 +74,22 @@ int32_t ToElementType(DType dtype) {
   return kElementTypes[static_cast<size_t>(dtype)];
 }
 
+std::optional<quantised::NumberType> NarrowType(int64_t onnx_type) {
+  using enum quantised::NumberType::Kind;
+  static const std::map<int64_t, quantised::NumberType> kTypes = {
+      {pb::TensorProto::UINT2, {kUnsigned, 2}},
+      {pb::TensorProto::INT2, {kSigned, 2}},
+      {pb::TensorProto::UINT4, {kUnsigned, 4}},
+      {pb::TensorProto::INT4, {kSigned, 4}},
+      {pb::TensorProto::FLOAT4E2M1, {kE2M1, 4}},
+      {pb::TensorProto::FLOAT8E8M0, {kE8M0}},
+      {pb::TensorProto::FLOAT8E5M2, {kE5M2}},
+      {pb::TensorProto::FLOAT8E4M3FNUZ, {kE4M3Fnuz}},
+      {pb::TensorProto::FLOAT8E5M2FNUZ, {kE5M2Fnuz}}};
+  const auto found = kTypes.find(onnx_type);
+  return found == kTypes.end() ? std::nullopt : std::optional(found->second);
+}
+
 absl::Status TensorReader::Replace(const pb::GraphProto& graph,
                                    TensorMap weights) {
   for (const pb::TensorProto& proto : graph.initializer()) {
@@ -94,6 +110,8 @@ absl::Status TensorReader::Replace(const pb::GraphProto& graph,
 }
 
 absl::StatusOr<Tensor> TensorReader::Read(const pb::TensorProto& proto) {
+  if (proto.has_data_type())
+    GRAFT_RETURN_IF_ERROR(ToDType(proto.data_type()).status());
   if (const auto found = read_.find(&proto); found != read_.end())
     return found->second;
   GRAFT_ASSIGN_OR_RETURN(Tensor tensor, Decode(proto));
@@ -127,6 +145,13 @@ absl::StatusOr<Tensor> TensorReader::Decode(const pb::TensorProto& proto) {
 }
 
 absl::StatusOr<Tensor> TensorReader::ReadBytes(const pb::TensorProto& proto) {
+  if (const auto found = read_.find(&proto); found != read_.end())
+    return found->second;
+  GRAFT_ASSIGN_OR_RETURN(Tensor tensor, DecodeBytes(proto));
+  return read_[&proto] = std::move(tensor);
+}
+
+absl::StatusOr<Tensor> TensorReader::DecodeBytes(const pb::TensorProto& proto) {
   const auto whole = [](const FileRange& range) {
     return range.AsTensor(DType::kU8, {range.size});
   };
@@ -137,7 +162,10 @@ absl::StatusOr<Tensor> TensorReader::ReadBytes(const pb::TensorProto& proto) {
   if (const auto found = raw_.find(&proto); found != raw_.end())
     return whole(found->second);
   const auto bytes = std::make_shared<std::string>(
-      proto.has_raw_data() ? proto.raw_data() : proto.SerializeAsString());
+      proto.has_raw_data() ? proto.raw_data()
+      : NarrowType(proto.data_type())
+          ? std::string(proto.int32_data().begin(), proto.int32_data().end())
+          : proto.SerializeAsString());
   return Tensor::FromBytes(DType::kU8, {std::ssize(*bytes)}, *bytes, bytes);
 }
 

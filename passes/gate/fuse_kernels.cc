@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "graft/ir/decompose.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 #include "graft/passes/gate/launches.h"
@@ -20,6 +21,20 @@ bool HoldsNode(const Region& region, const SitePin& pin) {
   });
 }
 
+bool HasDequantize(const Region& region) {
+  return std::ranges::any_of(region.nodes, &Node::Is<Dequantize>);
+}
+
+Builder::Rewriter Dequantizer(Builder& builder) {
+  return [&](int, const Node& node) -> std::optional<std::vector<Value>> {
+    if (!node.Is<Dequantize>()) return std::nullopt;
+    builder.set_default_name(node.name);
+    std::vector<Value> results = Decompose(builder, node);
+    builder.set_default_name("");
+    return results;
+  };
+}
+
 // One fused op, on the parameters of arm 0.
 absl::StatusOr<Region> FusedArm(const Group& group, const std::string& name) {
   const Region& original = group.site.original;
@@ -30,15 +45,28 @@ absl::StatusOr<Region> FusedArm(const Group& group, const std::string& name) {
       arm.AddNode({Fused{group.kind}, operands, name, {original}}));
 }
 
+std::string DescribeOp(const Region& region, const Node& node) {
+  const auto* op = node.As<Dequantize>();
+  if (op == nullptr) return std::string(OpName(node.op));
+  const int64_t bits = region.type(node.operands[0]).shape.end()[-3].offset();
+  return fmt::format("dequantize ({} in groups of {}{})",
+                     op->codebook == Codebook::kInteger
+                         ? fmt::format("int{}", bits)
+                         : std::string(Name(op->codebook)),
+                     std::min(op->group, op->depth),
+                     op->narrows ? ", 8-bit rows" : "");
+}
+
 // Such as "bf16[1,1,64], of 2 matmul, mul".
 std::string Summarise(const Region& region) {
-  std::vector<std::pair<std::string_view, int>> counts;
+  std::vector<std::pair<std::string, int>> counts;
   for (const Node& node : region.nodes) {
     if (node.operands.empty() || node.IsLayout()) continue;
-    const auto found = std::ranges::find(counts, OpName(node.op),
-                                         &decltype(counts)::value_type::first);
+    const std::string name = DescribeOp(region, node);
+    const auto found =
+        std::ranges::find(counts, name, &decltype(counts)::value_type::first);
     if (found == counts.end()) {
-      counts.emplace_back(OpName(node.op), 1);
+      counts.emplace_back(name, 1);
     } else {
       ++found->second;
     }
@@ -46,7 +74,7 @@ std::string Summarise(const Region& region) {
   return fmt::format("{}, of {}", region.type(region.results[0]).ToString(),
                      Join(counts, ", ", [](const auto& count) {
                        return count.second == 1
-                                  ? std::string(count.first)
+                                  ? count.first
                                   : fmt::format("{} {}", count.second,
                                                 count.first);
                      }));
@@ -63,7 +91,11 @@ class KernelFuser {
   absl::StatusOr<std::vector<Remark>> Run(Graph& result) {
     const GroupRules rules = Rules();
     GRAFT_ASSIGN_OR_RETURN(std::vector<Group> matched,
-                           MatchGroups(graph_.body, rules));
+                           GroupWeightProducts(graph_.body, rules));
+    GRAFT_RETURN_IF_ERROR(Emit(std::move(matched)));
+    DeclineWeightProducts();
+    GRAFT_RETURN_IF_ERROR(ExposeToChains());
+    GRAFT_ASSIGN_OR_RETURN(matched, MatchGroups(graph_.body, rules));
     GRAFT_RETURN_IF_ERROR(Emit(std::move(matched)));
     GRAFT_RETURN_IF_ERROR(Emit(FindGroups(graph_.body, rules)));
     if (rules.fusions.contains(Fusion::kProjections)) {
@@ -90,6 +122,8 @@ class KernelFuser {
     rules.attention_kernels =
         require(Fusion::kAppend, Fused::Kind::kAppend).attention_kernels;
     require(Fusion::kAddmm, Fused::Kind::kAddmm);
+    require(Fusion::kPacked, Fused::Kind::kPacked);
+    require(Fusion::kExperts, Fused::Kind::kExperts);
 #define GRAFT_FUSION(enumerator, folder) \
   require(Fusion::enumerator, Fused::Kind::enumerator);
 #include "graft/ir/fusions.def"
@@ -142,6 +176,36 @@ class KernelFuser {
     }
     if (emissions.empty()) return absl::OkStatus();
     GRAFT_ASSIGN_OR_RETURN(graph_, EmitBranches(graph_, emissions));
+    return absl::OkStatus();
+  }
+
+  void DeclineWeightProducts() {
+    for (int id = 0; id < std::ssize(graph_.body.nodes); ++id) {
+      const std::optional<WeightProduct> product =
+          FindWeightProduct(graph_.body, id);
+      if (!product || options_.Offered(KindOf(*product)) != nullptr) continue;
+      const Node& node = graph_.body.nodes[id];
+      const Decision decision{
+          Reason::kNoKernel,
+          fmt::format("{} has no kernel for it, so the weights are {} at each "
+                      "use",
+                      Name(options_.device.backend),
+                      product->packed ? "dequantised" : "copied"),
+          "none is needed for the right answer; the CPU has such a kernel"};
+      remarks_.push_back({node.name,
+                          std::string(Name(KindOf(*product))),
+                          node.types[0].ToString() + ", of matmul",
+                          {{phase_.name, decision}}});
+    }
+  }
+
+  // What no product has taken is dequantised by generated kernels.
+  absl::Status ExposeToChains() {
+    if (!HasDequantize(graph_.body)) return absl::OkStatus();
+    Builder builder;
+    GRAFT_ASSIGN_OR_RETURN(graph_,
+                           Rewrite(graph_, builder, Dequantizer(builder)));
+    graph_ = WithDistinctNames(std::move(graph_));
     return absl::OkStatus();
   }
 
@@ -209,14 +273,18 @@ absl::Status CheckFusionPins(const Graph& model, const ArmRequest& request) {
 }
 
 absl::StatusOr<Graph> InlineArms(const Graph& graph, const std::string& phase) {
+  if (!HasDequantize(graph.body) &&
+      std::ranges::none_of(graph.body.nodes, &Node::Is<Branch>))
+    return graph;
   Builder builder;
+  const Builder::Rewriter dequantizer = Dequantizer(builder);
   return Rewrite(
       graph, builder,
-      [&](int, const Node& node) -> std::optional<std::vector<Value>> {
+      [&](int id, const Node& node) -> std::optional<std::vector<Value>> {
         const auto* branch = node.As<Branch>();
-        if (branch == nullptr) return std::nullopt;
+        if (branch == nullptr) return dequantizer(id, node);
         return builder.Inline(node.regions[ChoiceFor(*branch, phase).arm],
-                              node.operands);
+                              node.operands, dequantizer);
       });
 }
 

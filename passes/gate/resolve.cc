@@ -48,7 +48,7 @@ class Resolver {
         return builder_.Inline(node.regions[chosen.empty() ? 0 : 1],
                                node.operands, RewriterFor(chosen));
       }
-      if (!node.HasDecomposition()) return std::nullopt;
+      if (!node.HasDecomposition() || node.IsWeights()) return std::nullopt;
       Node pinned = node;
       std::visit(
           [&](auto& op) {

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "graft/ir/weight_product.h"
 #include "graft/passes/site.h"
 
 namespace graft {
@@ -30,6 +31,12 @@ std::vector<Group> FindGroups(const Region& body, const GroupRules& rules);
 // then the addmms.
 absl::StatusOr<std::vector<Group>> MatchGroups(const Region& body,
                                                const GroupRules& rules);
+
+// The product at that node, if a kernel for packed weights or experts takes it.
+std::optional<WeightProduct> FindWeightProduct(const Region& body, int matmul);
+Fused::Kind KindOf(const WeightProduct& product);
+absl::StatusOr<std::vector<Group>> GroupWeightProducts(const Region& body,
+                                                       const GroupRules& rules);
 
 // Whether the node is a product with a constant matrix, as it is or transposed.
 bool MultipliesWeights(const Region& body, const Node& node);

@@ -154,6 +154,11 @@ class Converter {
       return inner ? std::optional(b_.Add(node.op, {*inner}, node.name))
                    : std::nullopt;
     }
+    if (const auto* packed = node.As<Dequantize>()) {
+      Dequantize narrow = *packed;
+      narrow.to = half_;
+      return b_.Add(narrow, node.operands, node.name);
+    }
     if (!node.Is<Constant>()) return std::nullopt;
     const auto [entry, added] = weights_.try_emplace(value);
     if (added) {
@@ -201,7 +206,7 @@ class Converter {
     const Value value = node.operands[i];
     if (node.Is<Opaque>() || node.Is<VarlenAttention>())
       return As(value, body_.type(body_.nodes[id].operands[i]).dtype);
-    if (node.IsLayout() || node.Is<Cast>()) return value;
+    if (node.IsLayout() || node.Is<Cast>() || node.Is<Dequantize>()) return value;
     if (node.Is<Gather>())
       return angle_[id] ? value : AsWeight(value).value_or(value);
     const bool product = node.Is<MatMul>() || (node.IsAttention() && i < 3);

@@ -58,16 +58,15 @@ class RegionWatcher {
     return results;
   }
 
-  const Node& BehindLayout(Value value) const {
-    while (b_.region().node(value).IsLayout())
-      value = b_.region().node(value).operands[0];
-    return b_.region().node(value);
+  bool AreWeights(Value value) const {
+    const Node& node = b_.region().BehindLayout(value);
+    return node.Is<Gather>() ? AreWeights(node.operands[0]) : node.IsWeights();
   }
 
   bool MayOverflow(const Node& cast) const {
     return (cast.As<Cast>()->checked || casts_ == WatchedCasts::kAll) &&
            IsFloat(b_.type(cast.operands[0]).dtype) &&
-           !BehindLayout(cast.operands[0]).Is<Softmax>();
+           !b_.region().BehindLayout(cast.operands[0]).Is<Softmax>();
   }
 
   // Finite where a whole row is. A mean reads the row once, and stores none of
@@ -89,7 +88,7 @@ class RegionWatcher {
     Value rows = b_.Apply(Fn::kNot, {IsFinite(RowMeans(result))});
     for (size_t i = 0; i < node.operands.size(); ++i) {
       // Only finite weights are narrowed.
-      if (node.Is<MatMul>() && BehindLayout(node.operands[i]).Is<Constant>())
+      if (node.Is<MatMul>() && AreWeights(node.operands[i]))
         continue;
       Value means = RowMeans(node.operands[i]);
       if (i == 1)

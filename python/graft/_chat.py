@@ -26,7 +26,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         epilog="What no flag sets, the model's generation config does.",
     )
     add = parser.add_argument
-    add("model", help="a name on huggingface.co, or a folder")
+    add("model", help="a folder, a GGUF file, or a name on huggingface.co")
     add("prompt", nargs="?", help="one text, or - for all of stdin; default: converse")
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--system", metavar="TEXT", help="a system message")
@@ -43,6 +43,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--seed", type=int, default=0, metavar="S", help="default: %(default)s")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     add("--dtype", choices=["f32", "f16", "bf16"], help="default: the model's own")
+    add("--weights", metavar="FORMAT", help="quantise to int8, fp8, int4 or int4:N")
     add("--arm", choices=["auto", "decomposed", "fused"], default="auto")
     add("--update", action="store_true", help="take the Hub's newest commit")
     options = parser.parse_intermixed_args(arguments)

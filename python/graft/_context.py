@@ -52,7 +52,10 @@ class Context:
         traced = None if converts or wanted == own else wanted
         with _graphs.ready(source, traced) as ready:
             dtype = wanted if converts else None
-            self._model = Model(ready.folder, graph=ready.graph, dtype=dtype)
+            quantise = self._options.weights
+            self._model = Model(
+                ready.folder, graph=ready.graph, dtype=dtype, quantise=quantise
+            )
 
         def plan() -> None:
             try:

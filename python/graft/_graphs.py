@@ -11,13 +11,11 @@ from . import _native, _store
 from ._errors import Error
 from ._hub import CONFIG, SAFETENSORS, Source
 
-TRACING = ("torch", "transformers")
-
 
 class Ready(NamedTuple):
     """What the library loads. Unless `is_kept`, some of it is soon deleted."""
 
-    folder: Path
+    folder: Path  # Or a GGUF file.
     graph: Path
     is_kept: bool
 
@@ -31,12 +29,11 @@ def scratch(stack: contextlib.ExitStack, what: str, why: object) -> Path:
 
 def convert(source: Source, target: Path) -> None:
     """Makes `target` a checkpoint with the same settings, and with safetensors."""
-    _store.require(source.name, *TRACING)
+    _store.require(source.name, *source.libraries)
     with _store.working(f"Converting {source.name} to safetensors. This is done once."):
         from ._checkpoint import files
 
-        shards = files.convert_pickles(source.folder, target)
-    places = {key: shard.name for shard in shards for key in files.headers([shard])}
+        places = files.convert_pickles(source.folder, target)
     (target / SAFETENSORS[1]).write_text(json.dumps({"weight_map": places}))
     for name in (CONFIG, "generation_config.json"):
         (target / name).symlink_to(source.folder.resolve() / name)
@@ -108,8 +105,9 @@ def graph_of(
     for other in _store.usable(path) if path else ():
         if is_kept if other == path else find(folder, other.stem)[1]:
             return other, True
-    _store.require(source.name, *TRACING)
-    source.fetch("generation_config.json")
+    _store.require(source.name, *source.libraries)
+    if not source.is_gguf:
+        source.fetch("generation_config.json")
     with _store.working(f"Tracing {source.name}. This is done once."):
         from . import _checkpoint
 
@@ -132,7 +130,7 @@ def graph_of(
 def ready(source: Source, dtype: str | None = None) -> Iterator[Ready]:
     """Does whatever is still to be done. `dtype` is the type to trace in."""
     with contextlib.ExitStack() as stack:
-        folder, has_weights = source.folder, True
+        folder, has_weights = source.path, True
         weights = source.weights()
         if weights[0].suffix == ".bin":
             folder, has_weights = converted(source, weights, stack)

@@ -3,16 +3,20 @@
 import json
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from . import _store
+from . import _native, _store
 from ._errors import Error, reason
 
 CONFIG = "config.json"
 SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
 PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+# A repository and the path of a GGUF file in it, or its quantisation as in llama.cpp.
+HUB_GGUF = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+\.gguf)|:([\w.-]+))", re.ASCII)
+GGUF_PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 FILE_TYPES = (".onnx", ".gir", ".json", ".safetensors", ".bin", ".pt", ".pth", ".gguf")
 
 
@@ -26,8 +30,37 @@ def is_hub_name(source: object) -> bool:
     )
 
 
+def hub_gguf(source: object) -> re.Match[str] | None:
+    """A path that starts in a folder here comes first."""
+    if not isinstance(source, str) or os.path.lexists(source.partition("/")[0]):
+        return None
+    return HUB_GGUF.fullmatch(source) if ".." not in source.split("/") else None
+
+
+def is_gguf(source: str | os.PathLike[str]) -> bool:
+    name = os.fsdecode(source)
+    return bool(hub_gguf(source)) or (
+        name.lower().endswith(".gguf") and not os.path.isdir(name)
+    )
+
+
 def is_checkpoint(source: str | os.PathLike[str]) -> bool:
-    return is_hub_name(source) or os.path.isfile(Path(os.fsdecode(source), CONFIG))
+    return (
+        is_hub_name(source)
+        or is_gguf(source)
+        or os.path.isfile(Path(os.fsdecode(source), CONFIG))
+    )
+
+
+def describe(checkpoint: Path) -> dict[str, Any]:
+    """As graft_checkpoint_describe."""
+    return dict(json.loads(_native.describe_checkpoint(os.fsencode(checkpoint))))
+
+
+def with_tag(files: Iterable[str], tag: str) -> list[str]:
+    """The GGUF files of that quantisation, by their first parts."""
+    ending = re.compile(rf"(^|[-./]){re.escape(tag)}(-00001-of-\d+)?\.gguf$", re.I)
+    return sorted(x for x in files if ending.search(x) and "mmproj" not in x)
 
 
 def is_checkpoint_alone(source: str | os.PathLike[str]) -> bool:
@@ -57,41 +90,75 @@ def cached_snapshot(name: str) -> Path | None:
         commit = (repository / "refs" / "main").read_text().strip()
     except OSError:
         return None
-    snapshot = repository / "snapshots" / commit
-    return snapshot if (snapshot / CONFIG).is_file() else None
+    return repository / "snapshots" / commit
 
 
 class Source:
-    """A checkpoint, whose `folder` has at least its config.json.
+    """A checkpoint. Its `path` is a GGUF file in `folder`, or else that folder, which
+    has at least its config.json.
 
     A name stands for the commit that was downloaded last, or with `update` for the
     newest. Only what is missing is asked of the Hub.
     """
 
     def __init__(self, source: str | os.PathLike[str], *, update: bool = False) -> None:
-        self.name = os.fsdecode(source)
+        self.name = self._repository = os.fsdecode(source)
         self.commit: str | None = None
-        if not is_hub_name(source):
-            self.folder = Path(self.name)
-            if not (self.folder / CONFIG).is_file():
+        self.is_gguf = is_gguf(source)
+        # What reading it for the first time needs.
+        self.libraries = ("torch", "transformers") + ("gguf",) * self.is_gguf
+        named = hub_gguf(source)
+        if not named and not is_hub_name(source):
+            self.path = Path(self.name)
+            self.folder = self.path.parent if self.is_gguf else self.path
+            if not self.is_gguf and not (self.folder / CONFIG).is_file():
                 raise Error(f"{self.name} is not a folder with a {CONFIG}", "not_found")
             return
         _store.require(f"{self.name} is no file or folder; the Hub", "huggingface_hub")
-        snapshot = None if update else cached_snapshot(self.name)
-        self.folder = snapshot or self._download(CONFIG).parent
-        self.commit = self.folder.name
+        self._repository = named[1] if named else self.name
+        snapshot = None if update else cached_snapshot(self._repository)
+        first = (named[2] or self._tagged(named[3], snapshot)) if named else CONFIG
+        if snapshot is None or not (snapshot / first).is_file():
+            snapshot = self._download(first).parents[first.count("/")]
+        self.folder, self.commit = snapshot, snapshot.name
+        self.path = snapshot / first if named else snapshot
+        if part := GGUF_PART.search(first):
+            for number in range(1, int(part[2]) + 1):
+                self.fetch(f"{first[: part.start()]}-{number:05}-of-{part[2]}.gguf")
+
+    def _tagged(self, tag: str, snapshot: Path | None) -> str:
+        if snapshot is not None:
+            held = (str(x.relative_to(snapshot)) for x in snapshot.rglob("*.gguf"))
+            if len(found := with_tag(held, tag)) == 1:
+                return found[0]
+        import huggingface_hub
+
+        try:
+            files = huggingface_hub.list_repo_files(self._repository)
+        except Exception as error:  # It also raises those of its HTTP client.
+            what = f"{self.name} is no file, and the Hub does not list its files"
+            raise Error(f"{what}: {reason(error)}", "not_found") from error
+        if len(found := with_tag(files, tag)) == 1:
+            return found[0]
+        listed = ", ".join(found or [x for x in files if x.endswith(".gguf")])
+        raise Error(
+            f"{self._repository} has {len(found)} GGUF files of {tag}; name one as "
+            f"{self._repository}/FILE, of: {listed or 'none'}",
+            "not_found",
+        )
 
     def _download(self, file: str) -> Path:
         import huggingface_hub
 
+        download = huggingface_hub.hf_hub_download
         try:
-            return Path(
-                huggingface_hub.hf_hub_download(self.name, file, revision=self.commit)
-            )
+            return Path(download(self._repository, file, revision=self.commit))
         except Exception as error:  # It also raises those of its HTTP client.
             what = f"cannot download {file} of {self.name}"
             if self.commit is None:
                 what = f"{self.name} is no file or folder, and the Hub does not give it"
+                if "gguf" in self.name.lower() and not self.is_gguf:
+                    what += f" (name a GGUF file in it, as {self.name}:Q4_K_M)"
             raise Error(f"{what}: {reason(error)}", "not_found") from error
 
     def fetch(self, file: str) -> bool:
@@ -125,6 +192,8 @@ class Source:
 
     def weights(self) -> list[Path]:
         """The files that hold them, which are downloaded if they are not there."""
+        if self.is_gguf:
+            return [self.path]
         lists = self._weight_lists()
         found = next((x for x in lists if (self.folder / x).is_file()), None)
         if found is None and self.commit is not None:

@@ -62,39 +62,37 @@ def is_module(x: object) -> bool:
     return torch is not None and isinstance(x, torch.nn.Module)
 
 
-def opened(
-    source: Path | Module,
+def in_memory(
+    source: Module | _native.Model,
     inputs: Examples,
     axes: Mapping[str, Mapping[int, str]] | None,
-    graph: Path | None,
 ) -> _native.Model:
-    if is_module(source):
-        if inputs is None:
-            raise Error("a module needs example inputs")
-        from ._fx import modules
-
-        return modules.translate(source, inputs, axes or {})
-    if inputs is not None or axes is not None:
-        raise Error("example inputs and axes are only for a PyTorch module")
     if isinstance(source, _native.Model):
         return source
+    if inputs is None:
+        raise Error("a module needs example inputs")
+    from ._fx import modules
+
+    return modules.translate(source, inputs, axes or {})
+
+
+def from_files(source: Path, graph: Path | None, quantise: str | None) -> _native.Model:
     path = encoded(source)
-    if graph is not None:
-        return _native.load_checkpoint(path, encoded(graph))
-    if not _hub.is_checkpoint(source):
-        return _native.Model(path)
+    if graph is not None or not _hub.is_checkpoint(source):
+        return _native.load(path, None if graph is None else encoded(graph), quantise)
     with _graphs.ready(_hub.Source(source)) as ready:
-        return _native.load_checkpoint(encoded(ready.folder), encoded(ready.graph))
+        return _native.load(encoded(ready.folder), encoded(ready.graph), quantise)
 
 
 class Model:
     """A graph from a .onnx or .gir file, a checkpoint, or a module and example inputs.
 
-    A checkpoint is a folder or a name on the Hugging Face Hub. Its graph is traced
-    once and kept, unless a folder is given one as `graph`.
+    A checkpoint is a folder, a GGUF file, or the name of one on the Hugging Face Hub.
+    Its graph is traced once and kept, unless it is given one as `graph`.
 
     `axes` names the sizes of a module's inputs that vary, as {"x": {0: "batch"}}.
-    `dtype` converts the graph to half precision.
+    `dtype` converts the graph to half precision, and `quantise` its weights to "int4",
+    "int4:N", "int8" or "fp8".
 
     With `data`, those are the file's bytes, and no file is opened. `weights` then stand
     in for the initializers of their names. They are used where they lie, on the host or
@@ -108,6 +106,7 @@ class Model:
         *,
         axes: Mapping[str, Mapping[int, str]] | None = None,
         dtype: Literal["f16", "bf16"] | None = None,
+        quantise: str | None = None,
         graph: Path | None = None,
         data: bytes | None = None,
         weights: Mapping[str, Array] | None = None,
@@ -119,14 +118,20 @@ class Model:
         self._lock = threading.Lock()
         # Sessions and decoders keep these alive too.
         self._weights: Mapping[str, Array] = {}
-        if data is None:
-            self._handle = opened(path, inputs, axes, graph)
+        if not is_module(path) and (inputs is not None or axes is not None):
+            raise Error("example inputs and axes are only for a PyTorch module")
+        if is_module(path) or isinstance(path, _native.Model):
+            self._handle = in_memory(path, inputs, axes)
+        elif data is None:
+            self._handle, quantise = from_files(path, graph, quantise), None
         else:
             from . import _arrays
 
             self._weights = _arrays.settled(weights or {})
             operands = _arrays.operands(self._weights)
             self._handle = _native.Model(encoded(path), data, operands)
+        if quantise is not None:
+            self._handle.quantise(quantise)
         if dtype is not None:
             self._handle.convert(*HALVES[dtype])
         self.input_names: list[str] = self._handle.input_names()

@@ -4,10 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
 from ._errors import Error
 
+DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # The layers of transformers' cache that hold keys and values, and nothing else.
 KEY_VALUE_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
 

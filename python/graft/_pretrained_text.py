@@ -7,10 +7,10 @@ import transformers
 
 from . import _pretrained
 from ._errors import Error
-from ._hub import Source
+from ._hub import Source, describe
 from ._tokenizer import Facts, Messages
 
-DTYPES = {"torch.float16": "f16", "torch.bfloat16": "bf16", "torch.float32": "f32"}
+DTYPE_NAMES = {dtype: name for name, dtype in _pretrained.DTYPES.items()}
 # What transformers takes where a model that samples does not say.
 SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}
 NEUTRAL = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": 1}
@@ -87,10 +87,8 @@ def template_of(tokenizer: Any) -> str | None:
     return str(tokenizer.get_chat_template()) if tokenizer.chat_template else None
 
 
-def read(source: Source) -> tuple[Facts, OwnTokenizer]:
-    transformers.logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
+def of_folder(source: Source) -> tuple[Any, Any, Any]:
+    """The config, the tokenizer and the generation config."""
     name = source.name
     load = transformers.AutoConfig.from_pretrained
     config = _pretrained.without_own_code(name, load, source.folder)
@@ -98,10 +96,30 @@ def read(source: Source) -> tuple[Facts, OwnTokenizer]:
         raise Error(f"{name} has an encoder; only causal language models chat")
     load = transformers.AutoTokenizer.from_pretrained
     tokenizer = _pretrained.without_own_code(name, load, name, revision=source.commit)
-    generation = generation_config(source, config)
+    return config, tokenizer, generation_config(source, config)
+
+
+def of_gguf(source: Source) -> tuple[Any, Any, Any]:
+    from ._gguf import config, tokenizer
+
+    description = describe(source.path)
+    settings = config.config_of(source.name, description)
+    settings.dtype = _pretrained.DTYPES[config.own_dtype(description)]
+    # The file states its whole length, which no factor stretches.
+    settings.rope_parameters = None
+    loaded, stop = tokenizer.load(source.name, source.path)
+    generation = transformers.GenerationConfig(eos_token_id=tokens_in(*stop))
+    return settings, loaded, generation
+
+
+def read(source: Source) -> tuple[Facts, OwnTokenizer]:
+    transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    config, tokenizer, generation = (of_gguf if source.is_gguf else of_folder)(source)
     roles = ("bos", "eos", "pad", "unk")
     facts = Facts(
-        dtype=DTYPES.get(str(config.dtype)),
+        dtype=DTYPE_NAMES.get(config.dtype),
         longest=_pretrained.longest_sequence(config),
         stop=tokens_in(generation.eos_token_id, tokenizer.eos_token_id),
         max_new=generation.max_new_tokens,

@@ -16,7 +16,7 @@ from ._errors import Error
 
 PACKAGE = Path(__file__).parent
 # The code that decides what an entry holds.
-SOURCES: tuple[str, ...] = ("_checkpoint/*.py", "_fx/*.py")
+SOURCES: tuple[str, ...] = ("_checkpoint/*.py", "_fx/*.py", "_gguf/*.py")
 SOURCES += ("_builder.py", "_pretrained*.py", "_tokenizer.py", "_traceable.py")
 LIBRARIES = ("tokenizers", "torch", "transformers")
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from . import _store
-from ._hub import CONFIG, Source, read_json
+from ._hub import CONFIG, Source, describe, read_json
 
 if TYPE_CHECKING:
     from ._template import Template
@@ -80,19 +80,26 @@ class KeptTokenizer:
         return str(self._core.decode(tokens, skip_special_tokens=skips_special))
 
 
-def entry_of(folder: Path) -> Path | None:
+def entry_of(source: Source) -> Path | None:
     """Fine-tunes share one, since it goes by the files' contents."""
-    cache = _store.cache_folder()
+    cache, folder = _store.cache_folder(), source.folder
     if cache is None:
         return None
-    files = [x for x in folder.iterdir() if INGREDIENTS.search(x.name)]
-    files += folder.glob("additional_chat_templates/*")
-    key = _store.digest(
-        part
-        for file in sorted(filter(Path.is_file, files))
-        for part in (os.fsencode(file.name), file.read_bytes())
-    )
-    label = str(read_json(folder / CONFIG).get("model_type"))
+    if source.is_gguf:
+        whole = describe(source.path)
+        types = sorted({(x["dtype"], x["quantised"]) for x in whole["tensors"].values()})
+        parts = [repr((whole["settings"], whole["tokenizer"], types)).encode()]
+        label = str(whole["settings"]["architecture"])
+    else:
+        files = [x for x in folder.iterdir() if INGREDIENTS.search(x.name)]
+        files += folder.glob("additional_chat_templates/*")
+        parts = [
+            part
+            for file in sorted(filter(Path.is_file, files))
+            for part in (os.fsencode(file.name), file.read_bytes())
+        ]
+        label = str(read_json(folder / CONFIG).get("model_type"))
+    key = _store.digest(parts)
     return cache / "tokenizers" / _store.entry_name(label, key) / _store.maker()
 
 
@@ -143,11 +150,11 @@ def outcomes(tokenizer: Tokenizer, facts: Facts) -> list[object]:
 
 def tokenizer_of(source: Source) -> tuple[Facts, Tokenizer]:
     _store.require(source.name, "jinja2", "tokenizers")
-    before = entry_of(source.folder)
+    before = entry_of(source)
     for path in _store.usable(before) if before else ():
         if kept := read_entry(path):
             return kept
-    _store.require(source.name, "torch", "transformers")
+    _store.require(source.name, *source.libraries)
     with _store.working(f"Reading the tokenizer of {source.name} with transformers."):
         from . import _pretrained_text
 
@@ -159,7 +166,7 @@ def tokenizer_of(source: Source) -> tuple[Facts, Tokenizer]:
     tokenizer = KeptTokenizer(facts, definition)
     if outcomes(tokenizer, facts) != outcomes(own, facts):
         return facts, own
-    entry = entry_of(source.folder)
+    entry = entry_of(source)
     # A snapshot only gains files. A user's own may have been edited meanwhile.
     if entry is not None and (source.commit is not None or entry == before):
         write_entry(entry, facts, definition)

@@ -53,8 +53,6 @@ std::vector<std::string> ListNames(NameAt name_at, const T* owner) {
 }
 
 struct Model {
-  explicit Model(const nb::bytes& path)
-      : handle(Make(graft_model_load, graft_model_free, path.c_str())) {}
   explicit Model(Handle<graft_model> made) : handle(std::move(made)) {}
   Model(const nb::bytes& name, const nb::bytes& bytes, const Operands& operands)
       : handle(FromMemory(name, bytes, Tensors(operands))) {}
@@ -84,6 +82,10 @@ struct Model {
     Call(graft_model_convert, handle.get(), DLDataType{code, bits, 1});
   }
 
+  void Quantise(const std::string& weights) const {
+    Call(graft_model_quantise, handle.get(), weights.c_str());
+  }
+
   void Optimise(const Request& request) const {
     Call(graft_model_optimise, handle.get(), Options(request).get());
   }
@@ -105,9 +107,15 @@ struct Model {
   Handle<graft_model> handle;
 };
 
-Model LoadCheckpoint(const nb::bytes& folder, const nb::bytes& graph) {
-  return Model(Make(graft_checkpoint_load, graft_model_free, folder.c_str(),
-                    graph.c_str()));
+Model Load(const nb::bytes& path, const std::optional<nb::bytes>& graph,
+           const std::optional<std::string>& weights) {
+  return Model(Make(graft_model_load_quantised, graft_model_free, path.c_str(),
+                    graph ? graph->c_str() : nullptr,
+                    weights ? weights->c_str() : nullptr));
+}
+
+std::string DescribeCheckpoint(const nb::bytes& folder) {
+  return Make(graft_checkpoint_describe, graft_string_free, folder.c_str()).get();
 }
 
 // The path, and whether the graph is there.
@@ -339,18 +347,19 @@ nb::object ToPython(Handle<graft_model> model) {
 }
 
 void BindModels(nb::module_& module) {
-  module.def("load_checkpoint", LoadCheckpoint);
+  module.def("load", Load, nb::arg(), nb::arg().none(), nb::arg().none());
+  module.def("describe_checkpoint", DescribeCheckpoint);
   module.def("find_graph", FindGraph);
   module.def("cache_folder", CacheFolder);
   module.def("splice", Splice);
   nb::class_<Model>(module, "Model")
-      .def(nb::init<const nb::bytes&>())
       .def(nb::init<const nb::bytes&, const nb::bytes&, const Operands&>())
       .def("input_names", &Model::Names<graft_model_input_name>)
       .def("output_names", &Model::Names<graft_model_output_name>)
       .def("save", &Model::Save)
       .def("keep", &Model::Keep)
       .def("convert", &Model::Convert)
+      .def("quantise", &Model::Quantise)
       .def("optimise", &Model::Optimise)
       .def("explain", &Model::Explain)
       .def("verify", &Model::Verify);

@@ -104,8 +104,13 @@ typedef struct {
   const uint64_t* seed;
 } graft_options;
 
-// A .onnx or .gir file, or the folder of a checkpoint whose graph is kept.
+// A .onnx or .gir file, or a checkpoint whose graph is kept: a folder or a .gguf file.
 graft_status graft_model_load(const char* path, graft_model** model);
+// Likewise, with float weights quantised as they are read. `weights` is "int4",
+// "int4:N", "int8" or "fp8". `graph` is null, or as for graft_checkpoint_load.
+graft_status graft_model_load_quantised(const char* path, const char* graph,
+                                        const char* weights,
+                                        graft_model** model);
 // The bytes of such a file, whose `name` says which. It opens no file. Each
 // weight stands in for the initializer of its name, or for a tensor of a .gir's
 // weights file. It is used where it lies, on the host or dense on a GPU, so it
@@ -127,6 +132,8 @@ const char* graft_model_output_name(const graft_model* model, size_t index);
 
 // Puts products, weights and the KV cache in f16 or bf16. It undoes optimising.
 graft_status graft_model_convert(graft_model* model, DLDataType dtype);
+// Quantises the weights of a loaded model, as graft_model_load_quantised does.
+graft_status graft_model_quantise(graft_model* model, const char* weights);
 // Adds fused arms and selects among them. Sessions and decoders do this
 // themselves; it serves to save the result, or to select by measurement.
 graft_status graft_model_optimise(graft_model* model,
@@ -150,11 +157,14 @@ void graft_string_free(char* text);
 
 // Checkpoints
 
-// A Hugging Face checkpoint's folder, with the .gir file `graph`, or with null
+// A Hugging Face checkpoint's folder or a GGUF file, with the .gir file `graph`, or with null
 // the graph that is kept for it. GRAFT_NOT_FOUND if there is none. A decoder
 // follows its generation config.
 graft_status graft_checkpoint_load(const char* folder, const char* graph,
                                    graft_model** model);
+// Its settings and its tensors, as JSON for graft_string_free. Quantised weights
+// are listed as the float ones that they stand for, which is how a graph takes them.
+graft_status graft_checkpoint_describe(const char* folder, char** json);
 // The path at which the checkpoint's graph of this `name` is kept, for
 // graft_string_free, and whether an undamaged one is there.
 graft_status graft_checkpoint_find(const char* folder, const char* name,

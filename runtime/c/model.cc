@@ -3,6 +3,8 @@
 #include "graft/frontends/checkpoint_files.h"
 #include "graft/frontends/generation_config.h"
 #include "graft/frontends/model_file.h"
+#include "graft/frontends/open_files.h"
+#include "graft/frontends/quantise_weights.h"
 #include "graft/ir/decoder_names.h"
 #include "graft/ir/support/text.h"
 #include "graft/passes/convert_precision.h"
@@ -15,14 +17,39 @@
 namespace graft::c {
 namespace {
 
+absl::Status Load(const char* path, const char* graph, const char* weights,
+                  graft_model** model) {
+  GRAFT_RETURN_IF_ERROR(ClearOutput("model", model));
+  GRAFT_RETURN_IF_ERROR(NotNull({{"path", path}}));
+  InputFiles files;
+  GRAFT_ASSIGN_OR_RETURN(Graph opened, graph != nullptr
+                                           ? OpenCheckpoint(path, graph, files)
+                                           : OpenModel(path, files));
+  if (weights != nullptr) {
+    GRAFT_ASSIGN_OR_RETURN(opened, QuantiseWeights(opened, weights));
+  }
+  GRAFT_RETURN_IF_ERROR(ReadWeights(opened, files));
+  *model = NewModel(std::move(opened));
+  if (IsCheckpoint(path)) {
+    (*model)->config = GenerationConfigOf(path);
+  } else if (NeedsEncoder((*model)->graph)) {
+    (*model)->config = FindGenerationConfig(path);
+  }
+  return absl::OkStatus();
+}
+
 absl::Status LoadFolder(const char* folder, const char* graph,
                         graft_model** model) {
   GRAFT_RETURN_IF_ERROR(ClearOutput("model", model));
   GRAFT_RETURN_IF_ERROR(NotNull({{"folder", folder}}));
-  GRAFT_ASSIGN_OR_RETURN(Graph bound, LoadCheckpoint(folder, TextOr(graph)));
-  *model = NewModel(std::move(bound));
-  (*model)->config =
-      FindGenerationConfig(std::filesystem::path(folder) / kConfigFile);
+  return Load(folder, TextOr(graph).c_str(), nullptr, model);
+}
+
+absl::Status DescribeFolder(const char* folder, char** json) {
+  GRAFT_RETURN_IF_ERROR(ClearOutput("json", json));
+  GRAFT_RETURN_IF_ERROR(NotNull({{"folder", folder}}));
+  GRAFT_ASSIGN_OR_RETURN(const std::string text, DescribeCheckpoint(folder));
+  *json = NewString(text);
   return absl::OkStatus();
 }
 
@@ -46,18 +73,6 @@ absl::Status Keep(const graft_model* graph, const char* path) {
 absl::Status NameCacheFolder(char** path) {
   GRAFT_RETURN_IF_ERROR(ClearOutput("path", path));
   *path = NewString(CacheFolder().string());
-  return absl::OkStatus();
-}
-
-absl::Status Load(const char* path, graft_model** model) {
-  GRAFT_RETURN_IF_ERROR(ClearOutput("model", model));
-  GRAFT_RETURN_IF_ERROR(NotNull({{"path", path}}));
-  if (std::error_code ignored; std::filesystem::is_directory(path, ignored))
-    return LoadFolder(path, nullptr, model);
-  GRAFT_ASSIGN_OR_RETURN(Graph graph, LoadModel(path));
-  *model = NewModel(std::move(graph));
-  if (NeedsEncoder((*model)->graph))
-    (*model)->config = FindGenerationConfig(path);
   return absl::OkStatus();
 }
 
@@ -92,6 +107,14 @@ absl::Status ConvertModel(graft_model* model, DLDataType wanted) {
   if (!IsHalf(dtype))
     return InvalidArgument("dtype {} is not f16 or bf16", Name(dtype));
   GRAFT_ASSIGN_OR_RETURN(model->graph, ConvertPrecision(model->graph, dtype));
+  return absl::OkStatus();
+}
+
+absl::Status QuantiseModel(graft_model* model, const char* weights) {
+  GRAFT_RETURN_IF_ERROR(NotNull({{"model", model}, {"weights", weights}}));
+  GRAFT_ASSIGN_OR_RETURN(Graph graph, QuantiseWeights(model->graph, weights));
+  GRAFT_RETURN_IF_ERROR(ReadWeights(graph, {}));
+  model->graph = std::move(graph);
   return absl::OkStatus();
 }
 
@@ -149,7 +172,17 @@ const char* NameAt(const std::vector<std::string>& names, size_t index) {
 using graft::c::Guard;
 
 graft_status graft_model_load(const char* path, graft_model** model) {
-  return Guard([&] { return graft::c::Load(path, model); });
+  return Guard([&] { return graft::c::Load(path, nullptr, nullptr, model); });
+}
+
+graft_status graft_model_load_quantised(const char* path, const char* graph,
+                                        const char* weights,
+                                        graft_model** model) {
+  return Guard([&] { return graft::c::Load(path, graph, weights, model); });
+}
+
+graft_status graft_model_quantise(graft_model* model, const char* weights) {
+  return Guard([&] { return graft::c::QuantiseModel(model, weights); });
 }
 
 graft_status graft_model_load_memory(const char* name, const void* bytes,
@@ -209,6 +242,10 @@ void graft_string_free(char* text) { delete[] text; }
 graft_status graft_checkpoint_load(const char* folder, const char* graph,
                                    graft_model** model) {
   return Guard([&] { return graft::c::LoadFolder(folder, graph, model); });
+}
+
+graft_status graft_checkpoint_describe(const char* folder, char** json) {
+  return Guard([&] { return graft::c::DescribeFolder(folder, json); });
 }
 
 graft_status graft_checkpoint_find(const char* folder, const char* name,

@@ -6,6 +6,7 @@
 #include <bit>
 
 #include "graft/ir/support/status.h"
+#include "graft/runtime/decode/part_limit.h"
 
 namespace graft {
 namespace {
@@ -39,7 +40,9 @@ absl::Status StepRunner::Prepare() {
         encoder_, In("encoder", Encoder::Create(*model_.encoder, outputs,
                                                 options_, *device_)));
   }
-  GRAFT_RETURN_IF_ERROR(PlanForParts(options_.prompt_chunk));
+  GRAFT_RETURN_IF_ERROR(PlanForParts(
+      std::min(options_.prompt_chunk,
+               MostTokensOfPart(step_.graph, options_, device_->info()))));
   GRAFT_RETURN_IF_ERROR(PlanOpening(RowLayout::kEqual, options_.prompt_chunk));
   // Both sets of plans are made now, so that no later call compiles.
   if (options_.batch > 1) GRAFT_RETURN_IF_ERROR(PreparePadded());

@@ -26,6 +26,9 @@ ArmRequest Eager(ArmRequest request) {
 double ToleranceOf(const Region& region) {
   double tolerance = 0;
   for (const Node& node : region.nodes) {
+    // A group's largest element keeps 8 bits, as one of bf16 does.
+    if (const auto* op = node.As<Dequantize>(); op != nullptr && op->narrows)
+      tolerance = std::max(tolerance, reference::Tolerance(DType::kBF16));
     if (!node.operands.empty())
       tolerance =
           std::max(tolerance, reference::Tolerance(node.types[0].dtype));

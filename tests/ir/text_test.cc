@@ -51,6 +51,9 @@ TEST(TextTest, EveryOpRoundTrips) {
         ParseGraph(
             "graph(%x: f32[n]) { %o = fused(%x) {kind=projection} "
             "region (%a: f32[n]) { %b = exp(%a) return %b, %a } return %o#1 }"),
+        ParseGraph(
+            "graph(%c: u8[1,2,4,16,4], %s: f16[1,2,16]) { %o = dequantize(%c, "
+            "%s) {rows=9, depth=50, zero=8, inputs=[scales]} return %o }"),
         ParseGraph(R"(
           graph(%x: f32[n], %i: i64[], %c: bool[]) {
             %m = measure(%i) {size=m}

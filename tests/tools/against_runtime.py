@@ -5,11 +5,14 @@ import onnxruntime
 from driver import make_model
 
 
-def runtime(model):
+def runtime(model, optimise=True):
     model.ir_version = 10
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     options.intra_op_num_threads = 1
+    if not optimise:
+        levels = onnxruntime.GraphOptimizationLevel
+        options.graph_optimization_level = levels.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 

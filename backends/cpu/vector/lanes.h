@@ -15,6 +15,7 @@
 #undef GRAFT_NATIVE_HALF
 #define GRAFT_NATIVE_HALF \
   (HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_NEON)
+#define GRAFT_LAMBDA HWY_ATTR __attribute__((always_inline))
 #define GRAFT_UNROLL _Pragma("GCC unroll 32")
 
 HWY_BEFORE_NAMESPACE();
@@ -48,6 +49,11 @@ HWY_INLINE V Load(const BFloat16* from) {
 HWY_INLINE V Load(const int8_t* from) {
   return hn::ConvertTo(
       kD, hn::PromoteTo(Like<int32_t>(), hn::LoadU(Like<int8_t>(), from)));
+}
+
+HWY_INLINE V Load(const uint8_t* from) {
+  return hn::ConvertTo(
+      kD, hn::PromoteTo(Like<int32_t>(), hn::LoadU(Like<uint8_t>(), from)));
 }
 
 HWY_INLINE V Load(const Bool8* from) {

@@ -12,8 +12,6 @@
 // Only after that.
 #include "graft/backends/cpu/vector/lanes.h"
 
-#define GRAFT_LAMBDA HWY_ATTR __attribute__((always_inline))
-
 HWY_BEFORE_NAMESPACE();
 namespace graft::cpu::HWY_NAMESPACE {
 namespace {

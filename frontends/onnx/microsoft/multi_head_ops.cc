@@ -244,6 +244,17 @@ Result DecoderMultiHeadAttention(NodeContext& c) {
 // beams.
 template <size_t Inputs>
 Result ProjectingAttention(NodeContext& c) {
+  GRAFT_RETURN_IF_ERROR(
+      c.AllowOnly({"do_rotary", "mask_filter_value", "num_heads",
+                   "past_present_share_buffer", "qkv_hidden_sizes",
+                   "rotary_embedding_dim", "scale", "unidirectional"},
+                  Inputs));
+  return AttendToProjections(c, c.MatMul(c.input(0), c.input(1)));
+}
+
+}  // namespace
+
+Result AttendToProjections(NodeContext& c, Value all) {
   enum : uint8_t {
     kBias = 2,
     kPadding,
@@ -252,12 +263,6 @@ Result ProjectingAttention(NodeContext& c) {
     kPastLength,
     kBeams = 8
   };
-  GRAFT_RETURN_IF_ERROR(
-      c.AllowOnly({"do_rotary", "mask_filter_value", "num_heads",
-                   "past_present_share_buffer", "qkv_hidden_sizes",
-                   "rotary_embedding_dim", "scale", "unidirectional"},
-                  Inputs));
-  Value all = c.MatMul(c.input(0), c.input(1));
   if (c.has(kBias)) all = c.Apply(Fn::kAdd, {all, c.input(kBias)});
   Extras extras{.padding = c.input(kPadding),
                 .bias = c.input(kScoreBias),
@@ -279,8 +284,6 @@ Result ProjectingAttention(NodeContext& c) {
         c.Join({c.WithAxis(present[0], 0), c.WithAxis(present[1], 0)}, 0)};
   return y;
 }
-
-}  // namespace
 
 Lowerings MultiHeadLowerings() {
   return {

@@ -25,4 +25,7 @@ Value PositionsFrom(NodeContext& c, Value first, const Dim& count, int64_t rank,
 // on.
 Value WriteTokens(NodeContext& c, Value cache, Value added, Value first);
 
+// The Attention op from its first product on, which is `all`.
+Result AttendToProjections(NodeContext& c, Value all);
+
 }  // namespace graft::onnx

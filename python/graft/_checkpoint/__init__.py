@@ -11,25 +11,25 @@ import warnings
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-import torch
 import transformers
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from .. import _pretrained
+from .. import _hub, _pretrained
 from .._errors import Error, reason
+from .._fx.sizes import DTYPES
 from .._model import Model
 from .decoder import Caller
 from .eager import Eager
-from .files import SAFETENSORS, headers, shards
 from .kept import kept_graph
 from .lengths import Lengths, Untraceable, model_line
-from .loading import loaded
+from .loading import Loading, loaded
 from .ways import fastest
 
 __all__ = ["trace"]
 
-DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+TORCH_DTYPES = {name: dtype for dtype, name in DTYPES.items()}
 # A trace changes settings of the whole process while it runs.
 ALONE = threading.Lock()
 
@@ -70,22 +70,51 @@ def without_collection() -> Iterator[None]:
         yield
 
 
-def trace(folder: Path, dtype: str | None = None, *, name: str | None = None) -> Model:
-    """`name` is for messages."""
-    name = name or str(folder)
-    config = _pretrained.without_own_code(
-        name, transformers.AutoConfig.from_pretrained, folder
-    )
+def float_config(name: str, folder: Path) -> Any:
+    """The library presents quantised weights as the floats that they stand for."""
+    load = transformers.AutoConfig.from_pretrained
+    config = _pretrained.without_own_code(name, load, folder)
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    return config
+
+
+def from_gguf(
+    eager: Eager, name: str, config: Any, tensors: Any, dtype: Any, settings: Any
+) -> Any:
+    from .._gguf.weights import Weights, scale_frequencies
+
+    named = Weights(name, settings["architecture"], config, tensors)
+    with Loading(eager):
+        weights = named.state_dict()
+    model = loaded(eager, name, config, weights, dtype)
+    if factors := settings.get("rope_freqs.weight"):
+        scale_frequencies(model, factors)
+    return model
+
+
+def trace(path: Path, dtype: str | None = None, *, name: str | None = None) -> Model:
+    """`path` is a folder or a GGUF file, and `name` is for messages."""
+    name = name or str(path)
+    description = _hub.describe(path)
+    if _hub.is_gguf(path):
+        from .._gguf.config import config_of, own_dtype
+
+        config, dtype = config_of(name, description), dtype or own_dtype(description)
+        load: Any = partial(from_gguf, settings=description["settings"])
+    else:
+        config, load = float_config(name, path), loaded
     eager = Eager(Lengths(_pretrained.longest_sequence(config)))
-    files = shards(folder, getattr(config, "transformers_weights", None) or SAFETENSORS)
-    tensors = {key: eager.input(*header) for key, header in headers(files).items()}
+    tensors = {
+        key: eager.input(x["shape"], TORCH_DTYPES[x["dtype"]])
+        for key, x in description["tensors"].items()
+    }
     weights = {eager.tracer.memory.read(x): key for key, x in tensors.items()}
     keep = partial(kept_graph, weights=weights)
     try:
         with ALONE, quiet(), without_collection():
-            model = loaded(
-                eager, name, config, tensors, DTYPES[dtype] if dtype else None
-            )
+            wanted = TORCH_DTYPES[dtype] if dtype else None
+            model = load(eager, name, config, tensors, wanted)
             return Model(fastest(Caller(eager, model), eager.lengths, keep))
     except Error:
         raise

@@ -1,18 +1,11 @@
 """The graph to keep: what the outputs of a trace need, and nothing else."""
 
-import math
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from .. import _native
 from .._builder import LARGEST_SIZE, Builder, Value, sources
 from .decoder import Traced
 from .lengths import LEAST, Untraceable
-
-FLOAT_BYTES = {"f16": 2, "bf16": 2, "f32": 4}
-# What one gather may hold, if the decoder's default part of a prompt would need more.
-GATHERED_BYTES = 1 << 28
-PROMPT_CHUNK = 512
 
 
 def add_input(builder: Builder, name: str, like: Value, longest: int) -> Value:
@@ -23,27 +16,8 @@ def add_input(builder: Builder, name: str, like: Value, longest: int) -> Value:
     return mask.slice(1, 0, like.shape[1])
 
 
-def gathered_bytes(gather: Value) -> int:
-    """For each token, if it gathers for each; or else 0."""
-    rows, *rest = gather.shape or (1,)
-    picks = re.fullmatch(r"(?:(\d+)\*)?batch\*new", str(rows))
-    extents = [x for x in rest if isinstance(x, int)]
-    if not picks or extents != rest or gather.dtype not in FLOAT_BYTES:
-        return 0
-    return int(picks[1] or 1) * math.prod(extents) * FLOAT_BYTES[gather.dtype]
-
-
-def most_new_tokens(nodes: Sequence[Value]) -> int:
-    """Each token copies its experts' weights, so a prompt may need small parts."""
-    each = max([1, *(gathered_bytes(x) for x in nodes if x.op == "gather")])
-    fitting = max(GATHERED_BYTES // each, 2)
-    return fitting if fitting < PROMPT_CHUNK else LARGEST_SIZE
-
-
-def symbols_of(traced: Traced, nodes: Sequence[Value]) -> dict[str, tuple[int, int]]:
+def symbols_of(traced: Traced) -> dict[str, tuple[int, int]]:
     symbols = {x: (least, LARGEST_SIZE) for x, least in LEAST.items()}
-    if len(traced.outputs) > 1:
-        symbols["new"] = (1, most_new_tokens(nodes))
     if traced.longest == LARGEST_SIZE:
         return symbols
     if "attention_mask" in traced.inputs:
@@ -55,7 +29,7 @@ def symbols_of(traced: Traced, nodes: Sequence[Value]) -> dict[str, tuple[int, i
 
 def kept_graph(traced: Traced, weights: Mapping[Value, str]) -> _native.Model:
     nodes = sources(traced.outputs.values(), set(traced.inputs.values()))
-    builder = Builder(symbols_of(traced, nodes))
+    builder = Builder(symbols_of(traced))
     longest = traced.longest
     values = {
         x: add_input(builder, key, x, longest) for key, x in traced.inputs.items()

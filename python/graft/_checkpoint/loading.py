@@ -73,17 +73,6 @@ def model_classes(name: str, config: Any) -> list[tuple[Any, Any]]:
     ]
 
 
-def check_unquantised(name: str, config: Any) -> None:
-    for part in (config, config.get_text_config()):
-        if settings := getattr(part, "quantization_config", None):
-            method = dict(settings).get("quant_method", "an unnamed method")
-            raise Error(
-                f"{name} cannot run: it is quantised with {method}, and Graft reads "
-                "only floating-point weights",
-                "unsupported",
-            )
-
-
 def check_complete(name: str, report: dict[str, Any]) -> None:
     """transformers puts random numbers in the place of weights that it cannot load."""
     if missing := sorted(report["missing_keys"]):
@@ -99,7 +88,6 @@ def check_complete(name: str, report: dict[str, Any]) -> None:
 def loaded(
     eager: Eager, name: str, config: Any, weights: dict[str, Any], dtype: Any
 ) -> Any:
-    check_unquantised(name, config)
     dtype = dtype or config.dtype or "auto"
     # Other threads would escape the tracer. A kernel from the Hub is remote code.
     settings = {"HF_DEACTIVATE_ASYNC_LOAD": "1", "USE_HUB_KERNELS": "0"}

@@ -1,0 +1,1 @@
+"""What llama.cpp's converter made of a model, undone for transformers."""
