@@ -18,7 +18,8 @@ std::vector<FusedKernel> BuiltinFusedKernels() {
   std::vector<FusedKernel> kernels;
   for (size_t i = 0; i < EnumNames(Fused::Kind{}).size(); ++i) {
     const auto kind = static_cast<Fused::Kind>(i);
-    if (kind == Fused::Kind::kPacked || kind == Fused::Kind::kExperts) {
+    if (kind == Fused::Kind::kPackedProduct ||
+        kind == Fused::Kind::kExpertProduct) {
       kernels.push_back({.name = "cpu_" + std::string(Name(kind)),
                          .kind = kind,
                          .backend = Backend::kCpu,

@@ -150,9 +150,10 @@ absl::StatusOr<std::string> DescribeCheckpoint(
                      {"shape", tensor.shape()},
                      {"quantised", tensor.quantised() != nullptr}};
   }
-  return nlohmann::json{{"settings", nlohmann::json::parse(checkpoint.settings)},
-                        {"tensors", tensors},
-                        {"tokenizer", checkpoint.tokenizer_digest}}
+  return nlohmann::json{
+      {"settings", nlohmann::json::parse(checkpoint.settings)},
+      {"tensors", tensors},
+      {"tokenizer", checkpoint.tokenizer_digest}}
       .dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 

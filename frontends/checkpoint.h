@@ -7,10 +7,10 @@
 
 namespace graft {
 
-// The model of a folder with a config.json and safetensors, or of a GGUF file. `graph` is a `.gir`
-// file that takes the checkpoint's tensors as inputs. By default it is the
-// newest that the Python package has kept for such a checkpoint, in its own
-// types; NotFound if there is none.
+// The model of a folder with a config.json and safetensors, or of a GGUF file.
+// `graph` is a `.gir` file that takes the checkpoint's tensors as inputs. By
+// default it is the newest that the Python package has kept for such a
+// checkpoint, in its own types; NotFound if there is none.
 absl::StatusOr<Graph> LoadCheckpoint(const std::filesystem::path& folder,
                                      const std::filesystem::path& graph = {});
 

@@ -60,7 +60,8 @@ absl::StatusOr<TensorMap> OpenShards(const std::filesystem::path& folder,
 }
 
 std::string Dumped(const nlohmann::json& settings) {
-  return settings.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+  return settings.dump(-1, ' ', false,
+                       nlohmann::json::error_handler_t::replace);
 }
 
 absl::StatusOr<CheckpointFiles> OpenGgufCheckpoint(

@@ -93,10 +93,10 @@ absl::StatusOr<GenerativeModel> LoadGenerativeModel(
   std::error_code ignored;
   const bool is_folder = std::filesystem::is_directory(path, ignored);
   GenerativeModel model;
-  if (!graph.empty() || IsGguf(path) || (HasSafetensors(path) && !FindDecoderFile(path).ok())) {
+  if (!graph.empty() || IsGguf(path) ||
+      (HasSafetensors(path) && !FindDecoderFile(path).ok())) {
     GRAFT_ASSIGN_OR_RETURN(model.decoder, LoadConverted(path, convert, graph));
-    GRAFT_ASSIGN_OR_RETURN(model.config,
-                           GenerationConfigOf(path));
+    GRAFT_ASSIGN_OR_RETURN(model.config, GenerationConfigOf(path));
     return model;
   }
   std::filesystem::path file = path;

@@ -34,9 +34,10 @@ class GgufHeader {
   std::string_view Bytes(uint64_t count) {
     if (count > static_cast<uint64_t>(file_.size - position_))
       status_.Update(InvalidArgument("is cut short, or its header is damaged"));
-    if (status_.ok() && position_ + static_cast<int64_t>(count) > kMaxGgufHeaderBytes)
-      status_.Update(InvalidArgument("its header is above the limit of {} bytes",
-                                     kMaxGgufHeaderBytes));
+    if (status_.ok() &&
+        position_ + static_cast<int64_t>(count) > kMaxGgufHeaderBytes)
+      status_.Update(InvalidArgument(
+          "its header is above the limit of {} bytes", kMaxGgufHeaderBytes));
     if (!status_.ok()) return {};
     const int64_t first = position_;
     position_ += static_cast<int64_t>(count);
@@ -77,20 +78,33 @@ class GgufHeader {
  private:
   nlohmann::json ReadScalar(uint32_t type) {
     switch (type) {
-      case 0: return Read<uint8_t>();
-      case 1: return Read<int8_t>();
-      case 2: return Read<uint16_t>();
-      case 3: return Read<int16_t>();
-      case 4: return Read<uint32_t>();
-      case 5: return Read<int32_t>();
-      case 6: return Read<float>();
-      case 7: return Read<uint8_t>() != 0;
-      case kGgufString: return Text();
-      case 10: return Read<uint64_t>();
-      case 11: return Read<int64_t>();
-      case 12: return Read<double>();
+      case 0:
+        return Read<uint8_t>();
+      case 1:
+        return Read<int8_t>();
+      case 2:
+        return Read<uint16_t>();
+      case 3:
+        return Read<int16_t>();
+      case 4:
+        return Read<uint32_t>();
+      case 5:
+        return Read<int32_t>();
+      case 6:
+        return Read<float>();
+      case 7:
+        return Read<uint8_t>() != 0;
+      case kGgufString:
+        return Text();
+      case 10:
+        return Read<uint64_t>();
+      case 11:
+        return Read<int64_t>();
+      case 12:
+        return Read<double>();
       default:
-        status_.Update(InvalidArgument("its metadata has a value of type {}", type));
+        status_.Update(
+            InvalidArgument("its metadata has a value of type {}", type));
         return nullptr;
     }
   }
@@ -114,15 +128,18 @@ absl::StatusOr<Tensor> TensorOfEntry(const GgufEntry& entry,
   Dim bytes = ElementCount({entry.shape.begin(), entry.shape.end()}) *
               SizeOf(plain.value_or(DType::kU8));
   if (!plain) {
-    GRAFT_ASSIGN_OR_RETURN(bytes, quantised::BlockedBytes(entry.type, entry.shape));
+    GRAFT_ASSIGN_OR_RETURN(bytes,
+                           quantised::BlockedBytes(entry.type, entry.shape));
   }
   const auto offset = static_cast<int64_t>(entry.offset);
   if (!bytes.valid() || offset < 0 || offset > data.size ||
       !Range{0, data.size - offset}.Contains(bytes.offset()))
-    return InvalidArgument("lies past the end of the file, which is cut short or damaged");
+    return InvalidArgument(
+        "lies past the end of the file, which is cut short or damaged");
   const FileRange own = data.Part(offset, bytes.offset());
   if (plain) return own.AsTensor(*plain, entry.shape);
-  GRAFT_ASSIGN_OR_RETURN(const Tensor blocks, own.AsTensor(DType::kU8, {own.size}));
+  GRAFT_ASSIGN_OR_RETURN(const Tensor blocks,
+                         own.AsTensor(DType::kU8, {own.size}));
   return quantised::FromBlocks(entry.type, blocks, DType::kF32, entry.shape,
                                /*narrows=*/true);
 }
@@ -130,12 +147,15 @@ absl::StatusOr<Tensor> TensorOfEntry(const GgufEntry& entry,
 absl::StatusOr<GgufFile> DecodeGguf(const FileRange& file) {
   GgufHeader header(file);
   if (header.Bytes(4) != "GGUF") return InvalidArgument("is not a GGUF file");
-  if (const auto version = header.Read<uint32_t>(); version != 2 && version != 3)
-    return Unimplemented("is GGUF version {}, not little-endian 2 or 3", version);
+  if (const auto version = header.Read<uint32_t>();
+      version != 2 && version != 3)
+    return Unimplemented("is GGUF version {}, not little-endian 2 or 3",
+                         version);
   auto tensors = header.Read<uint64_t>();
   GgufFile result{nlohmann::json::object()};
   Digest tokenizer;
-  for (auto keys = header.Read<uint64_t>(); keys-- > 0 && header.status().ok();) {
+  for (auto keys = header.Read<uint64_t>();
+       keys-- > 0 && header.status().ok();) {
     const int64_t first = header.position();
     const std::string key(header.Text());
     result.metadata[key] = header.ReadValue(header.Read<uint32_t>());
@@ -144,7 +164,8 @@ absl::StatusOr<GgufFile> DecodeGguf(const FileRange& file) {
   result.tokenizer_digest = tokenizer.Hex();
   std::vector<GgufEntry> entries;
   while (tensors-- > 0 && header.status().ok()) {
-    GgufEntry& entry = entries.emplace_back(GgufEntry{std::string(header.Text())});
+    GgufEntry& entry =
+        entries.emplace_back(GgufEntry{std::string(header.Text())});
     const auto rank = header.Read<uint32_t>();
     if (rank > kMaxRank || entries.size() > kMaxNodes)
       return InvalidArgument("its list of tensors is damaged");
@@ -156,7 +177,8 @@ absl::StatusOr<GgufFile> DecodeGguf(const FileRange& file) {
   GRAFT_RETURN_IF_ERROR(header.status());
   const nlohmann::json stated =
       result.metadata.value("general.alignment", nlohmann::json(32));
-  if (!stated.is_number_integer() || !std::has_single_bit(stated.get<uint32_t>()))
+  if (!stated.is_number_integer() ||
+      !std::has_single_bit(stated.get<uint32_t>()))
     return InvalidArgument("general.alignment is not a power of two");
   const int64_t start =
       std::min(RoundUp(header.position(), stated.get<uint32_t>()), file.size);
@@ -186,19 +208,22 @@ bool IsGguf(const std::filesystem::path& path) {
 absl::StatusOr<GgufFile> OpenGguf(const std::filesystem::path& path,
                                   InputFiles& files) {
   GRAFT_ASSIGN_OR_RETURN(GgufFile whole, OpenGgufPart(path, files));
-  const nlohmann::json parts = whole.metadata.value("split.count", nlohmann::json());
+  const nlohmann::json parts =
+      whole.metadata.value("split.count", nlohmann::json());
   if (!parts.is_number_unsigned() || parts <= 1) return whole;
   const auto ending = [&](uint64_t part) {
     return fmt::format("-{:05}-of-{:05}.gguf", part, parts.get<uint64_t>());
   };
   std::string stem = path.string();
   if (!stem.ends_with(ending(1))) {
-    return InvalidArgument("{}: is one of {} parts; name the first, which ends in {}",
-                           stem, parts.dump(), ending(1));
+    return InvalidArgument(
+        "{}: is one of {} parts; name the first, which ends in {}", stem,
+        parts.dump(), ending(1));
   }
   stem.resize(stem.size() - ending(1).size());
   for (uint64_t part = 2; part <= parts.get<uint64_t>(); ++part) {
-    GRAFT_ASSIGN_OR_RETURN(GgufFile more, OpenGgufPart(stem + ending(part), files));
+    GRAFT_ASSIGN_OR_RETURN(GgufFile more,
+                           OpenGgufPart(stem + ending(part), files));
     whole.tensors.merge(more.tensors);
   }
   return whole;

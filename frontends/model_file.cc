@@ -83,9 +83,11 @@ absl::Status ReadWeights(const Graph& graph, const InputFiles& files) {
   // The largest come first, as making one may take as much memory again. The
   // threads share a large tensor, and take a small one each.
   std::ranges::stable_sort(tensors, std::greater<>(), &Tensor::byte_size);
-  const std::span small(std::ranges::find_if(tensors, [](const Tensor* x) {
-    return x->byte_size() <= kSmallTensorBytes;
-  }), tensors.end());
+  const std::span small(
+      std::ranges::find_if(
+          tensors,
+          [](const Tensor* x) { return x->byte_size() <= kSmallTensorBytes; }),
+      tensors.end());
   std::for_each_n(tensors.begin(), tensors.size() - small.size(), read);
   ParallelFor(small.size(), [&](size_t i) { read(small[i]); });
   return files.CheckUnchanged();

@@ -8,8 +8,8 @@
 namespace graft {
 
 // Reads a `.onnx` or a `.gir` file. The result is verified, and has its own
-// copy of the weights, so the files may change afterwards. A folder or a `.gguf` file is loaded
-// as by LoadCheckpoint.
+// copy of the weights, so the files may change afterwards. A folder or a
+// `.gguf` file is loaded as by LoadCheckpoint.
 absl::StatusOr<Graph> LoadModel(const std::filesystem::path& path,
                                 const StandIn& stand_in = nullptr);
 

@@ -36,13 +36,15 @@ absl::StatusOr<int64_t> GroupOf(std::string_view format) {
 struct WeightUses {
   std::set<const void*> multiplied;
   std::set<const void*> looked_up;
-  std::set<const void*> routing;  // Their product's greatest results are picked.
+  std::set<const void*>
+      routing;  // Their product's greatest results are picked.
   bool quantised = false;
 
   void Note(const Region& region) {
     const auto note = [&](Value value, std::set<const void*>& set) {
       const Node* source = &region.BehindLayout(value);
-      while (source->Is<Cast>()) source = &region.BehindLayout(source->operands[0]);
+      while (source->Is<Cast>())
+        source = &region.BehindLayout(source->operands[0]);
       if (const auto* constant = source->As<Constant>())
         set.insert(constant->value.identity());
     };
@@ -91,8 +93,9 @@ absl::StatusOr<Graph> QuantiseWeights(const Graph& graph,
   };
   // Other tables may hold positions or angles.
   const auto for_lookups = [&](const Tensor& table, int64_t axis) {
-    return uses.multiplied.contains(table.identity()) ? for_products(table, axis)
-                                                      : std::nullopt;
+    return uses.multiplied.contains(table.identity())
+               ? for_products(table, axis)
+               : std::nullopt;
   };
   quantised::PackedTensors tensors;
   GRAFT_ASSIGN_OR_RETURN(

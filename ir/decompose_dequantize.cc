@@ -56,8 +56,8 @@ class Unpacker {
     if (bits < 8) {
       Extents shifts;
       for (int shift = 0; shift < 8; shift += bits) shifts.push_back(shift);
-      const Value by = b_.Add(
-          Constant{Tensor::FromInts(DType::kU8, {8 / bits, 1}, shifts)});
+      const Value by =
+          b_.Add(Constant{Tensor::FromInts(DType::kU8, {8 / bits, 1}, shifts)});
       x = b_.Apply(Fn::kBitAnd, b_.Apply(Fn::kShr, {x, by}), (1 << bits) - 1);
     }
     return b_.ReshapeTo(x, {panels_, width_, chunks_ * kChunkCodes});
@@ -67,8 +67,9 @@ class Unpacker {
     const int low = LowBits(bits_);
     Value codes = Plane(0, low);
     if (low < bits_) {
-      codes = b_.Apply(
-          Fn::kBitOr, {codes, b_.Apply(Fn::kShl, Plane(low, bits_ - low), low)});
+      codes =
+          b_.Apply(Fn::kBitOr,
+                   {codes, b_.Apply(Fn::kShl, Plane(low, bits_ - low), low)});
     }
     codes = First(codes, 2, op_.depth);
     if (op_.codebook == Codebook::kInteger)

@@ -88,9 +88,9 @@ absl::StatusOr<Type> Dequantize::Infer(OperandTypes operands) const {
     const DType dtype = operands[i + 1].dtype;
     if (operands[i + 1].shape != shape || dtype == DType::kBool ||
         SizeOf(dtype) > (IsFloat(dtype) ? 4 : 1)) {
-      return InvalidArgument("the {} are {}, not {} of 8-bit integers or floats",
-                             Name(inputs[i]), operands[i + 1].ToString(),
-                             ToString(shape));
+      return InvalidArgument(
+          "the {} are {}, not {} of 8-bit integers or floats", Name(inputs[i]),
+          operands[i + 1].ToString(), ToString(shape));
     }
     if (to == DType::kI32 &&
         (inputs[i] != GroupInput::kZeros || IsFloat(dtype)))

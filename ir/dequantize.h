@@ -48,9 +48,7 @@ inline constexpr int kStepCodes = 4;
 inline constexpr int kChunkSteps = kChunkCodes / kStepCodes;
 
 // A code's low bits lie in a first plane, and any others in a second.
-constexpr int LowBits(int bits) {
-  return bits == 8 ? 8 : bits >= 4 ? 4 : 2;
-}
+constexpr int LowBits(int bits) { return bits == 8 ? 8 : bits >= 4 ? 4 : 2; }
 
 constexpr bool IsCodeWidth(int64_t bits) {
   return bits >= 2 && bits <= 8 && bits != 7;
@@ -62,8 +60,8 @@ constexpr bool IsCodeWidth(int64_t bits) {
 //
 // The codes are u8[..., panels, chunks, bits, width, 4], and row r is number
 // r % width of panel r / width. A plane of b bits takes b lines of a chunk:
-// code 4 * s + j is in byte j of its line s / (8 / b), from bit b * (s % (8 / b))
-// on. The other inputs are [..., panels, groups, width].
+// code 4 * s + j is in byte j of its line s / (8 / b), from bit b * (s % (8 /
+// b)) on. The other inputs are [..., panels, groups, width].
 struct Dequantize {
   static constexpr std::string_view kName = "dequantize";
   static constexpr int kArity = kVariadic;

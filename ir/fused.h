@@ -20,9 +20,10 @@ enum class Fusion : uint8_t {
   kEpilogues,    // What follows one, such as a bias or a gate, in its launch.
   kAppend,       // Rotary and the cache append, in decode attention's launch.
   kAddmm,        // A bias and a residual, in the product of many rows.
-  kPacked,       // Quantised weights, read by their product as they are stored.
-  kNarrowing,    // Its rows in 8 bits, if the format's own runtime does that.
-  kExperts,      // Matrices that indices choose, read where they lie.
+  // Quantised weights, read by their product as they are stored.
+  kPackedProducts,
+  kNarrowing,  // Its rows in 8 bits, if the format's own runtime does that.
+  kExpertProducts,  // Matrices that indices choose, read where they lie.
 #define GRAFT_FUSION(enumerator, folder) enumerator,
 #include "graft/ir/fusions.def"
 #undef GRAFT_FUSION
@@ -30,8 +31,9 @@ enum class Fusion : uint8_t {
 
 constexpr auto EnumNames(Fusion) {
   return std::array{
-      "chains",    "projections", "siblings", "prologues",
-      "epilogues", "append",      "addmm", "packed", "narrowing", "experts",
+      "chains",    "projections",     "siblings", "prologues",
+      "epilogues", "append",          "addmm",    "packed_products",
+      "narrowing", "expert_products",
 #define GRAFT_FUSION(enumerator, folder) #folder,
 #include "graft/ir/fusions.def"
 #undef GRAFT_FUSION
@@ -43,9 +45,9 @@ using Fusions = std::set<Fusion>;
 Fusions AllFusions();
 
 // What its one region computes, which is also its decomposition. A kernel works
-// out each element of a result from the operands, and, unless its kind says otherwise, every
-// op of the region rounds as it would alone. Planning trusts only those that it
-// made itself, and decomposes any that a graph comes with.
+// out each element of a result from the operands, and, unless its kind says
+// otherwise, every op of the region rounds as it would alone. Planning trusts
+// only those that it made itself, and decomposes any that a graph comes with.
 struct Fused {
   enum class Kind : uint8_t {
     // One result. Its reductions run along rows as long as the result's.
@@ -60,9 +62,9 @@ struct Fused {
     // rounded once.
     kAddmm,
     // Rows times a dequantized matrix, whose elements are not rounded.
-    kPacked,
+    kPackedProduct,
     // Rows times the matrices that indices choose, which may be packed too.
-    kExperts,
+    kExpertProduct,
 #define GRAFT_FUSION(enumerator, folder) enumerator,
 #include "graft/ir/fusions.def"
 #undef GRAFT_FUSION
@@ -80,12 +82,8 @@ struct Fused {
 
 constexpr auto EnumNames(Fused::Kind) {
   return std::array{
-      "chain",
-      "projection",
-      "append",
-      "addmm",
-      "packed",
-      "experts",
+      "chain", "projection",     "append",
+      "addmm", "packed_product", "expert_product",
 #define GRAFT_FUSION(enumerator, folder) #folder,
 #include "graft/ir/fusions.def"
 #undef GRAFT_FUSION

@@ -56,7 +56,8 @@ bool FindChoices(View operand, const Shape& matrices, WeightProduct& product) {
   if (!height.is_constant() || !width.is_constant() || height == 0 ||
       width == 0 || operand.rank() == kMaxRank)
     return false;
-  if (!product.weights_first) operand = operand.WithAxisLast(operand.rank() - 2);
+  if (!product.weights_first)
+    operand = operand.WithAxisLast(operand.rank() - 2);
   const auto runs = [](const View& view, int axis, const Dim& extent,
                        const Dim& stride) {
     return view.shape[axis] == extent &&
@@ -133,6 +134,11 @@ std::optional<WeightProduct> MatchWeightProduct(const Region& region,
   if (!region.nodes[matmul].Is<MatMul>()) return std::nullopt;
   std::optional<WeightProduct> product = MatchSide(region, matmul, 1);
   return product ? product : MatchSide(region, matmul, 0);
+}
+
+bool MultipliesWeights(const Region& region, int node) {
+  const std::optional<WeightProduct> product = MatchWeightProduct(region, node);
+  return product && region.BehindLayout(product->weights[0]).Is<Constant>();
 }
 
 }  // namespace graft

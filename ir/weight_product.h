@@ -11,7 +11,7 @@
 namespace graft {
 
 struct WeightProduct {
-  std::vector<int> nodes;  // In order. The last is the matmul.
+  std::vector<int> nodes;      // In order. The last is the matmul.
   bool weights_first = false;  // They are its left operand.
   Value rows;                  // The other one, before any cast from i8.
   // A stack of matrices, or else the operands of `packed`, before any gather.
@@ -30,5 +30,8 @@ struct WeightProduct {
 // Looks at shapes and layouts alone, so `weights` need not be constants.
 std::optional<WeightProduct> MatchWeightProduct(const Region& region,
                                                 int matmul);
+
+// Whether the node is such a product, of matrices that the model holds.
+bool MultipliesWeights(const Region& region, int node);
 
 }  // namespace graft

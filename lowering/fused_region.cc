@@ -87,7 +87,8 @@ FusedRegion KernelFormOf(const Node& node, std::vector<Value>& operands) {
     fused.bundles = BundlesOf(fused.region);
   if (fused.kind == Fused::Kind::kAppend) SplitOffAttention(fused, operands);
   if (fused.kind == Fused::Kind::kAddmm) fused.addmm = InputsOfAddmm(fused);
-  if (fused.kind == Fused::Kind::kPacked || fused.kind == Fused::Kind::kExperts)
+  if (fused.kind == Fused::Kind::kPackedProduct ||
+      fused.kind == Fused::Kind::kExpertProduct)
     fused.product =
         MatchWeightProduct(fused.region, fused.region.results[0].node);
   return fused;
@@ -103,13 +104,15 @@ ProductViews ViewsOfProduct(const FusedRegion& fused,
     result = result.WithAxisLast(result.rank() - 2);
   }
   // Matrices that lie side by side get an axis before the last two.
-  const auto insert_axis = [](View& view, const Dim& extent, const Dim& stride) {
+  const auto insert_axis = [](View& view, const Dim& extent,
+                              const Dim& stride) {
     view.shape.insert(view.shape.end() - 2, extent);
     view.strides.insert(view.strides.end() - 2, stride);
   };
   const Dim columns =
-      product.packed ? Dim(product.packed->rows)
-                     : given(product.weights[0]).shape[product.along_last ? 1 : 2];
+      product.packed
+          ? Dim(product.packed->rows)
+          : given(product.weights[0]).shape[product.along_last ? 1 : 2];
   result.shape.back() = columns;
   insert_axis(result, product.choices.shape.back(),
               result.strides.back() * columns);

@@ -1,37 +1,25 @@
 #include "graft/lowering/lowering.h"
 
-#include <map>
 #include <set>
 
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
+#include "graft/lowering/emitter.h"
+#include "graft/lowering/lower_fused.h"
 #include "graft/lowering/memory_plan.h"
 
 namespace graft {
 namespace {
-
-View Place(const Placement& placement, const Type& type) {
-  return {
-      placement.buffer, type.dtype, placement.offset, type.shape,
-      placement.strides.empty() ? DenseStrides(type.shape) : placement.strides};
-}
 
 Shape WithMatrix(Shape batch, const Dim& rows, const Dim& columns) {
   batch.insert(batch.end(), {rows, columns});
   return batch;
 }
 
-bool HasAlignedRows(const View& view) {
-  const Dim rows = ElementCount({view.shape.begin(), view.shape.end() - 1});
-  const std::optional<View> matrix = view.Reshaped({rows, view.shape.back()});
-  return matrix && view.VectorWidth() * SizeOf(view.dtype) == kPieceBytes &&
-         (rows == 1 || matrix->strides[0] == view.shape.back());
-}
-
-class Lowerer {
+class Lowerer : Emitter {
  public:
   Lowerer(const Graph& graph, const LoweringOptions& options)
-      : graph_(graph), options_(options) {}
+      : Emitter(graph, options) {}
 
   absl::StatusOr<Program> Run() {
     const Region& body = graph_.body;
@@ -66,15 +54,6 @@ class Lowerer {
   }
 
  private:
-  const View& ViewOf(Value value) const {
-    return views_[value.node][value.index];
-  }
-  const View& Operand(size_t i) const { return ViewOf(node_->operands[i]); }
-  int CurrentId() const {
-    return static_cast<int>(node_ - graph_.body.nodes.data());
-  }
-  const Type& ResultType() const { return node_->types[0]; }
-
   void Require(const Dim& non_negative, const std::string& otherwise) {
     checks_.Require(*node_, non_negative, otherwise);
   }
@@ -148,146 +127,7 @@ class Lowerer {
     Demand(body.results);
   }
 
-  // A projection reads rows that it does not stage in aligned pieces.
-  void AlignRows(const FusedRegion& fused, std::vector<View>& inputs) {
-    const Value rows =
-        fused.region.nodes[fused.bundles[0].products[0]].operands[0];
-    const Type& type = fused.region.type(rows);
-    if (IsStaged(type)) return;
-    View& view = inputs[fused.PositionOf(rows)];
-    if (view.VectorWidth() * SizeOf(type.dtype) != kPieceBytes)
-      view = Copy(view, NewScratch(type));
-  }
-
-  std::vector<View> LowerOp(const Fused& op) {
-    std::vector<Value> operands;
-    FusedRegion fused = KernelFormOf(*node_, operands);
-    std::vector<View> inputs;
-    inputs.reserve(operands.size());
-    for (const Value operand : operands) inputs.push_back(ViewOf(operand));
-    if (op.kind == Fused::Kind::kAppend)
-      return LowerAppend(std::move(fused), std::move(inputs));
-    if (op.kind == Fused::Kind::kAddmm)
-      return {LowerAddmm(std::move(fused), std::move(inputs))};
-    if (fused.product)
-      return {LowerProduct(std::move(fused), std::move(inputs))};
-    std::vector<View> results(node_->types.size());
-    for (int i = 0; i < std::ssize(results); ++i) results[i] = NewResult(i);
-    if (op.kind == Fused::Kind::kProjection) AlignRows(fused, inputs);
-    Emit(std::move(fused), std::move(inputs), results[0],
-         {results.begin() + 1, results.end()});
-    return results;
-  }
-
-  // All but its weights are matrices of aligned rows.
-  View LowerAddmm(FusedRegion fused, std::vector<View> inputs) {
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      if (i != fused.addmm.weights && !HasAlignedRows(inputs[i]))
-        inputs[i] =
-            Copy(inputs[i], NewScratch({inputs[i].dtype, inputs[i].shape}));
-    }
-    const View result = NewResult();
-    return Emit(std::move(fused), std::move(inputs),
-                HasAlignedRows(result) ? result : NewScratch(ResultType()));
-  }
-
-  View LowerProduct(FusedRegion fused, std::vector<View> inputs) {
-    if (fused.product->gather) {
-      View& indices = inputs[fused.PositionOf(fused.product->indices)];
-      const std::optional<View> flat =
-          indices.Reshaped({ElementCount(indices.shape)});
-      if (!flat || (flat->shape[0] != 1 && flat->strides[0] != 1))
-        indices = Copy(indices, NewDense({indices.dtype, indices.shape}));
-    }
-    View result = NewResult();
-    ProductViews views = ViewsOfProduct(fused, inputs, result);
-    Emit(std::move(fused), std::move(views.inputs), views.output);
-    return result;
-  }
-
-  // The launch writes the last key and value, and reads the caches whole.
-  std::vector<View> LowerAppend(FusedRegion fused, std::vector<View> inputs) {
-    const Region& region = node_->regions[0];
-    const std::vector<Value>& operands =
-        region.node(region.results[0]).operands;
-    std::vector<View> results = {NewResult()};
-    std::vector<View> tokens;
-    inputs.push_back(Place({results[0].buffer}, region.type(operands[0])));
-    for (const int i : {1, 2}) {
-      const View& past =
-          ViewOf(OperandBehind(*node_, region.node(operands[i]).operands[0]));
-      inputs.push_back(results.emplace_back(BeginConcat(past, 2, i)));
-      tokens.push_back(results[i].Sliced({2, past.shape[2], 1}));
-    }
-    for (size_t i = 3; i < operands.size(); ++i)
-      inputs.push_back(ViewOf(OperandBehind(*node_, operands[i])));
-    Emit(std::move(fused), std::move(inputs), results[0], std::move(tokens));
-    return results;
-  }
-
-  View NewScratch(const Type& type) {
-    Shape room = type.shape;
-    for (Dim& extent : room) {
-      if (UsesAny(extent, options_.live))
-        extent = std::max<int64_t>(extent.Bounds(graph_.symbols).max, 0);
-    }
-    const int64_t bytes =
-        (ElementCount(room) * SizeOf(type.dtype)).Bounds(graph_.symbols).max;
-    program_.buffers.push_back({.bytes = std::max<int64_t>(bytes, 0)});
-    return {static_cast<int>(program_.buffers.size() - 1), type.dtype, 0,
-            type.shape, DenseStrides(room)};
-  }
-
-  // Without gaps, though its strides may then follow a live symbol.
-  View NewDense(const Type& type) {
-    View view = NewScratch(type);
-    view.strides = DenseStrides(type.shape);
-    return view;
-  }
-
-  // Where the current node's result is wanted, if it is an output.
-  const View* Destination(int result = 0) const {
-    const auto found = destinations_.find({CurrentId(), result});
-    return found == destinations_.end() ? nullptr : &found->second;
-  }
-
-  View NewResult(int result = 0) {
-    const View* wanted = Destination(result);
-    return wanted != nullptr && !input_views_.contains(wanted->buffer)
-               ? *wanted
-               : NewScratch(node_->types[result]);
-  }
-
-  // If only a transpose of whole rows reads the result, it is laid out so that
-  // the transpose is dense. Merging attention's heads then copies nothing.
-  View NewResultForReader() {
-    const std::vector<int>& users = users_[CurrentId()];
-    if (users.size() != 1 || users[0] == kReturned || node_->types.size() != 1)
-      return NewResult();
-    const Node& reader = graph_.body.nodes[users[0]];
-    const auto* op = reader.As<Transpose>();
-    if (op == nullptr || op->order.back() != std::ssize(op->order) - 1)
-      return NewResult();
-    std::vector<int64_t> back(op->order.size());
-    for (int axis = 0; axis < std::ssize(back); ++axis)
-      back[op->order[axis]] = axis;
-    return NewScratch(reader.types[0]).Transposed(back);
-  }
-
-  View Emit(InstructionOp op, std::vector<View> inputs, const View& output,
-            std::vector<View> more_outputs = {}) {
-    if (ElementCount(output.shape) == 0) return output;
-    program_.instructions.push_back({std::move(op), node_->ToString(),
-                                     std::move(inputs), output, false,
-                                     std::move(more_outputs)});
-    for (const View& view : program_.instructions.back().Views())
-      checks_.NoteSymbols(view.offset);
-    return output;
-  }
-
-  View Copy(const View& from, const View& to) {
-    return from == to ? to : Emit(Reshape{}, {from}, to);
-  }
+  std::vector<View> LowerOp(const Fused&) { return LowerFused(*this); }
 
   View LowerOp(const Parameter&) {
     const Placement& placement = options_.inputs[next_input_++];
@@ -319,25 +159,6 @@ class Lowerer {
   }
 
   View LowerOp(const Slice& op) { return Operand(0).Sliced(op); }
-
-  bool IsWholeInput(const View& view) const {
-    const auto found = input_views_.find(view.buffer);
-    return found == input_views_.end() || found->second == view;
-  }
-
-  // Room for a result that starts with `first`, which is already there if the
-  // result is wanted in its place. Only a whole input may be joined on to: the
-  // rest of one may still be read.
-  View BeginConcat(const View& first, int64_t axis, int result = 0) {
-    const Slice start{axis, 0, first.shape[axis]};
-    const View* wanted = Destination(result);
-    View whole = wanted != nullptr && wanted->Sliced(start) == first &&
-                         IsWholeInput(first)
-                     ? *wanted
-                     : NewResult(result);
-    Copy(first, whole.Sliced(start));
-    return whole;
-  }
 
   View LowerOp(const Concat& op) {
     View result = BeginConcat(Operand(0), op.axis);
@@ -423,18 +244,6 @@ class Lowerer {
     Require(kMaxSymbolValue - Operand(0).shape[1],
             "the vocabulary is too large");
     return Emit(op, Operands(), NewResult());
-  }
-
-  // Where an instruction can turn `operand` into `result`: in the operand's own
-  // memory if the result is wanted there and nothing else reads it, or else in
-  // a copy.
-  View ToUpdate(Value operand, int result) {
-    const View& view = ViewOf(operand);
-    const bool in_place = Destination(result) != nullptr &&
-                          *Destination(result) == view &&
-                          graph_.body.node(operand).Is<Parameter>() &&
-                          users_[operand.node].size() == 1;
-    return in_place ? view : Copy(view, NewResult(result));
   }
 
   View LowerOp(const Scatter& op) {
@@ -525,18 +334,8 @@ class Lowerer {
       program_.instructions[i].commits = true;
   }
 
-  const Graph& graph_;
-  const LoweringOptions& options_;
-  Program program_;
-  const Node* node_ = nullptr;
-  // Empty until a node is lowered.
-  std::vector<std::vector<View>> views_{graph_.body.nodes.size()};
   std::set<int> by_column_;  // Constants.
-  std::vector<std::vector<int>> users_ = FindUsers(graph_.body);
   size_t next_input_ = 0;
-  std::map<int, View> input_views_;  // By buffer.
-  std::map<Value, View> destinations_;
-  SizeChecks checks_{graph_.symbols};
 };
 
 }  // namespace

@@ -102,9 +102,7 @@ class Passage {
     return absl::OkStatus();
   }
 
-  absl::Status Inline() {
-    return Take(InlineArms(out_.graph, phase_.name));
-  }
+  absl::Status Inline() { return Take(InlineArms(out_.graph, phase_.name)); }
 
  private:
   absl::Status Take(absl::StatusOr<Graph> graph) {

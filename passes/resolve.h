@@ -16,8 +16,9 @@ std::map<std::string, Dim> FixedSymbols(const SymbolRanges& ranges);
 
 // A copy for one phase on one device, with no Branch left. Arm 1 is inlined
 // where it was chosen and one of `kernels` admits it here; arm 0 elsewhere. An
-// attention op that remains names its kernel; other fast ops are decomposed, but for dequantize, which FuseKernels looks for.
-// Sizes that the phase fixes become constants.
+// attention op that remains names its kernel; other fast ops are decomposed,
+// but for dequantize, which FuseKernels looks for. Sizes that the phase fixes
+// become constants.
 absl::StatusOr<Resolved> ResolveBranches(
     const Graph& graph, const Phase& phase, const DeviceInfo& device,
     const std::vector<KernelEnvelope>& kernels);

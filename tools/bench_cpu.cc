@@ -97,11 +97,12 @@ class CpuReport {
     for (const ArmPolicy arm : {ArmPolicy::kDecomposed, ArmPolicy::kFused}) {
       // Arm 0 of these would hide all other times.
       ArmRequest request = arm;
-      request.pins = {{"packed:*", ArmPolicy::kFused}, {"experts:*", ArmPolicy::kFused}};
+      request.pins = {{"packed_product:*", ArmPolicy::kFused},
+                      {"expert_product:*", ArmPolicy::kFused}};
       GRAFT_ASSIGN_OR_RETURN(
           const bench::Generation run,
-          In(arguments.model, bench::MeasureCpuGeneration(model, request, context,
-                                                          arguments.max_new)));
+          In(arguments.model, bench::MeasureCpuGeneration(
+                                  model, request, context, arguments.max_new)));
       json_["prompt"] = run.prompt_tokens;
       json_["arms"].push_back({{"arm", Name(arm)},
                                {"fused_sites", run.fused_sites},
@@ -147,8 +148,10 @@ class CpuReport {
 
   static int64_t WeightBytes(const Graph& model) {
     int64_t bytes = 0;
+    std::set<const void*> seen;
     for (const Node& node : model.body.nodes) {
-      if (const auto* constant = node.As<Constant>())
+      const auto* constant = node.As<Constant>();
+      if (constant != nullptr && seen.insert(constant->value.identity()).second)
         bytes += constant->value.byte_size();
     }
     return bytes;

@@ -192,10 +192,10 @@ absl::Status Optimise(const Arguments& arguments) {
                            Printable(arguments.output));
   }
   GRAFT_ASSIGN_OR_RETURN(const Optimised result, LoadAndOptimise(arguments));
-  // A .gir file may be optimised in place, which loses nothing but by --dtype.
+  // A .gir file may be optimised in place, unless that rounds its weights.
   std::error_code ignored;
   const bool in_place =
-      !draws && arguments.dtype.empty() &&
+      !draws && arguments.dtype.empty() && !arguments.weights &&
       absl::EndsWithIgnoreCase(arguments.model, ".gir") &&
       std::filesystem::equivalent(arguments.model, arguments.output, ignored);
   if (!in_place) GRAFT_RETURN_IF_ERROR(CheckOutput(arguments, result.files));

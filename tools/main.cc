@@ -150,7 +150,8 @@ class CommandLine {
         ->trigger_on_parse()
         ->type_name("IDS");
     app->get_option("model")->description(
-        "A .onnx, .gir or .gguf file, a checkpoint, or a folder as Optimum writes it");
+        "A .onnx, .gir or .gguf file, a checkpoint, or a folder as Optimum "
+        "writes it");
     app->add_option("--max-new", a_.max_new, "The most tokens to add to each")
         ->check(CLI::Range(int64_t{0}, kMaxSymbolValue))
         ->capture_default_str();

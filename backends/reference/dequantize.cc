@@ -36,7 +36,8 @@ double Dequantized(const Dequantize& op, std::span<const Array> operands,
   const int64_t panel = flat / op.depth / op.rows * own[0] + row / width;
   const auto plane = [&](int64_t first_line, int64_t its_bits) {
     const int64_t bit = k % 32 / 4 * its_bits;
-    const int64_t line = (panel * own[1] + k / 32) * bits + first_line + bit / 8;
+    const int64_t line =
+        (panel * own[1] + k / 32) * bits + first_line + bit / 8;
     const double byte = codes.values[(line * width + row % width) * 4 + k % 4];
     return (static_cast<int>(byte) >> bit % 8) % (1 << its_bits);
   };

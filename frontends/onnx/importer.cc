@@ -410,7 +410,8 @@ absl::StatusOr<Graph> ImportWith(const pb::ModelProto& model,
   return other.ok() ? std::move(other) : std::move(graph);
 }
 
-absl::StatusOr<Graph> Packed(absl::StatusOr<Graph> graph, TensorReader& tensors) {
+absl::StatusOr<Graph> Packed(absl::StatusOr<Graph> graph,
+                             TensorReader& tensors) {
   GRAFT_RETURN_IF_ERROR(graph.status());
   GRAFT_ASSIGN_OR_RETURN(
       graph->body,

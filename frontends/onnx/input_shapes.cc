@@ -75,8 +75,9 @@ void AttachOrigin(std::shared_ptr<const pb::ModelProto> model,
   }
   tensors.packed()->sealed = true;
   origin.import = [model = std::move(model), protos, unread, import,
-                   packed = tensors.packed()](const InputShapes& shapes,
-                                              const std::vector<Tensor>& given) {
+                   packed = tensors.packed()](
+                      const InputShapes& shapes,
+                      const std::vector<Tensor>& given) {
     TensorReader::Known known = unread;
     for (size_t i = 0; i < protos.size(); ++i) known[protos[i]] = given[i];
     TensorReader reader(model, std::move(known), packed);

@@ -239,5 +239,7 @@ Lowerings QuantisingLowerings();
 Lowerings IntegerLowerings();
 Lowerings BlockedLowerings();
 Lowerings ExpertLowerings();
+Lowerings LinearAttentionLowerings();
+Lowerings CausalConvLowerings();
 
 }  // namespace graft::onnx

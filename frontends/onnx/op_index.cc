@@ -116,15 +116,17 @@ const Lowering* FindLowering(const pb::NodeProto& node) {
   static const Lowerings kAll = [] {
     Lowerings all;
     for (const auto some :
-         {ElementwiseLowerings, ActivationLowerings,   LayoutLowerings,
-          IndexingLowerings,    SelectionLowerings,    SequenceLowerings,
-          ReductionLowerings,   RunningLowerings,      SuppressionLowerings,
-          NormLowerings,        ProductLowerings,      RecurrentLowerings,
-          RandomLowerings,      SignalLowerings,       PadLowerings,
-          ConvLowerings,        TransposedLowerings,   PoolLowerings,
-          SamplingLowerings,    RoiAlignLowerings,     ResizeLowerings,
-          AttentionLowerings,   MultiHeadLowerings,    GroupQueryLowerings,
-          PackedLowerings,      PositionBiasLowerings, FusedLowerings, QuantisingLowerings, IntegerLowerings, BlockedLowerings, ExpertLowerings})
+         {ElementwiseLowerings, ActivationLowerings,      LayoutLowerings,
+          IndexingLowerings,    SelectionLowerings,       SequenceLowerings,
+          ReductionLowerings,   RunningLowerings,         SuppressionLowerings,
+          NormLowerings,        ProductLowerings,         RecurrentLowerings,
+          RandomLowerings,      SignalLowerings,          PadLowerings,
+          ConvLowerings,        TransposedLowerings,      PoolLowerings,
+          SamplingLowerings,    RoiAlignLowerings,        ResizeLowerings,
+          AttentionLowerings,   MultiHeadLowerings,       GroupQueryLowerings,
+          PackedLowerings,      PositionBiasLowerings,    FusedLowerings,
+          QuantisingLowerings,  IntegerLowerings,         BlockedLowerings,
+          ExpertLowerings,      LinearAttentionLowerings, CausalConvLowerings})
       all.merge(some());
     return all;
   }();

@@ -50,8 +50,9 @@ Result GroupedMatMul(NodeContext& c) {
   const Value x = c.input(0);
   if (c.rank(x) != 2 || c.rank(c.input(1)) != 3 || c.rank(c.input(2)) != 2)
     return InvalidArgument("takes inputs of ranks 2, 3 and 2");
-  return MultiplyChosen(c, c.WithAxis(x, 1), TransposedIf(c, c.input(1), "transB"),
-                        c.input(3), c.Fit(c.input(2), 0, c.extent(x, 0)));
+  return MultiplyChosen(c, c.WithAxis(x, 1),
+                        TransposedIf(c, c.input(1), "transB"), c.input(3),
+                        c.Fit(c.input(2), 0, c.extent(x, 0)));
 }
 
 // Gaussian elimination with partial pivoting, a column at a time.
@@ -259,14 +260,15 @@ class Einsum {
     return b_.ReshapeTo(b_.Permute(term.value, order), std::move(shape));
   }
 
-  // If `chosen` is matrices that were gathered from a stack, `other` is repeated
-  // for each, so that the product need not copy them side by side.
+  // If `chosen` is matrices that were gathered from a stack, `other` is
+  // repeated for each, so that the product need not copy them side by side.
   void KeepApart(const Term& chosen, Term& other) {
     const Node& node = b_.region().node(chosen.value);
     if (!node.Is<Gather>() || node.As<Gather>()->axis != 0 ||
         node.operands.size() != 2 || c_.rank(node.operands[0]) != 3)
       return;
-    const std::string choices = chosen.labels.substr(0, chosen.labels.size() - 2);
+    const std::string choices =
+        chosen.labels.substr(0, chosen.labels.size() - 2);
     const std::string lacking = Partition(choices, other.labels).second;
     if (lacking.empty()) return;
     other.labels.insert(0, lacking);

@@ -43,7 +43,9 @@ class TensorReader {
   // One that has what another has read, in place of the model's files.
   TensorReader(std::shared_ptr<const void> model, Known known,
                Packed packed = std::make_shared<quantised::PackedTensors>())
-      : model_(std::move(model)), read_(std::move(known)), packed_(std::move(packed)) {}
+      : model_(std::move(model)),
+        read_(std::move(known)),
+        packed_(std::move(packed)) {}
 
   // Each weight stands in for the initializer of its name.
   absl::Status Replace(const pb::GraphProto& graph, TensorMap weights);
@@ -56,7 +58,9 @@ class TensorReader {
   const Known& known() const { return read_; }
 
   // Only a packed form of the tensor is needed, so it need not be read itself.
-  void NotePacked(const Tensor& tensor) { only_packed_.insert(tensor.identity()); }
+  void NotePacked(const Tensor& tensor) {
+    only_packed_.insert(tensor.identity());
+  }
   bool IsPacked(const Tensor& tensor) const {
     return only_packed_.contains(tensor.identity());
   }

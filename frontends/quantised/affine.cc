@@ -39,7 +39,8 @@ std::optional<CodeFormat> FormatAlong(const Affine& affine, int64_t axis) {
   CodeFormat format{
       .codebook = *codebook,
       .bits = IsCodeWidth(type.bits) ? type.bits : type.bits + 1,
-      .zero = affine.zero + (type.kind == Kind::kSigned ? 1 << (type.bits - 1) : 0)};
+      .zero = affine.zero +
+              (type.kind == Kind::kSigned ? 1 << (type.bits - 1) : 0)};
   for (const auto& [input, field] : InputsOf(affine)) {
     if (!*field) continue;
     const Field::Axis& along = (*field)->axes[axis];
@@ -132,7 +133,8 @@ class AffineReader {
     return 8 * words;
   }
 
-  // The rows go side by side, as those of a transposed matrix share cache lines.
+  // The rows go side by side, as those of a transposed matrix share cache
+  // lines.
   void ReadCodes(std::span<const int64_t> rows, const CodedRow* to) const {
     const Field& codes = affine_.codes;
     const uint8_t* bytes = BytesOf(codes);
@@ -202,9 +204,9 @@ int64_t OwnAxis(const Affine& affine) {
 bool Affine::IsPackable() const { return OwnAxis(*this) >= 0; }
 
 absl::StatusOr<Tensor> TensorOf(const Affine& affine, DType dtype) {
-  std::string key = fmt::format("[{}] {} {} {}", Join(affine.shape, ","),
-                                affine.zero, affine.codes.Key(),
-                                affine.groups ? affine.groups->identity() : nullptr);
+  std::string key = fmt::format(
+      "[{}] {} {} {}", Join(affine.shape, ","), affine.zero, affine.codes.Key(),
+      affine.groups ? affine.groups->identity() : nullptr);
   const auto check = [&](const Field& field, std::string_view what) {
     return field.Covers(affine.shape)
                ? absl::OkStatus()
@@ -220,7 +222,8 @@ absl::StatusOr<Tensor> TensorOf(const Affine& affine, DType dtype) {
   }
   if (!affine.IsPackable()) {
     return Unimplemented(
-        "weights of [{}] cannot be packed: codes have up to 8 bits, and a group "
+        "weights of [{}] cannot be packed: codes have up to 8 bits, and a "
+        "group "
         "is a whole row or a multiple of 16",
         Join(affine.shape, ","));
   }
@@ -228,10 +231,9 @@ absl::StatusOr<Tensor> TensorOf(const Affine& affine, DType dtype) {
   const auto along = [=](int64_t axis) -> std::optional<RowSource> {
     const std::optional<CodeFormat> format = FormatAlong(affine, axis);
     if (!format) return std::nullopt;
-    return RowSource{*format, affine.narrows, fmt::format("{}@{}", key, axis),
-                     order, [=] {
-                       return RowReader(AffineReader(affine, axis, *format, order));
-                     }};
+    return RowSource{
+        *format, affine.narrows, fmt::format("{}@{}", key, axis), order,
+        [=] { return RowReader(AffineReader(affine, axis, *format, order)); }};
   };
   return AsTensor({key, along}, OwnAxis(affine), dtype, affine.shape);
 }

@@ -98,7 +98,8 @@ Field Runs(const Tensor& words, int64_t bits, int64_t rows_block = 1,
           {{words.shape()[1] * 32, rows_block}, {bits, block}}};
 }
 
-Field TransposedRuns(const Tensor& words, int64_t bits, int64_t rows_block = 1) {
+Field TransposedRuns(const Tensor& words, int64_t bits,
+                     int64_t rows_block = 1) {
   return Runs(WithWords(words, true, std::identity()), bits, rows_block);
 }
 
@@ -111,8 +112,8 @@ absl::StatusOr<int64_t> BlockOf(int64_t extent, int64_t count,
       CeilDiv(extent, stated.get<int64_t>()) == count)
     return stated.get<int64_t>();
   if (count > 0 && extent % count == 0) return extent / count;
-  return InvalidArgument("{} scales do not divide {} weights into groups", count,
-                         extent);
+  return InvalidArgument("{} scales do not divide {} weights into groups",
+                         count, extent);
 }
 
 // What GPTQ and AWQ share.
@@ -132,7 +133,8 @@ struct Grouped {
         x.bits * x.rows() == x.zeros.shape()[1] * 32)
       return x;
     return InvalidArgument("qzeros {} do not fit scales {}",
-                           x.zeros.type().ToString(), x.scales.type().ToString());
+                           x.zeros.type().ToString(),
+                           x.scales.type().ToString());
   }
   int64_t rows() const { return scales.shape()[1]; }
 };
@@ -149,7 +151,8 @@ Field GptqZeros(const Grouped& x, bool less_one, int64_t group) {
   const Extents shape = x.scales.shape();
   const Tensor zeros = Tensor::Lazy(DType::kU8, shape, [=] {
     Tensor all = Widened(Runs(x.zeros, x.bits), shape);
-    for (int64_t i = 0; i < all.size(); ++i) all.SetInt(i, (all.GetInt(i) + 1) % 8);
+    for (int64_t i = 0; i < all.size(); ++i)
+      all.SetInt(i, (all.GetInt(i) + 1) % 8);
     return all;
   });
   return Field::Of(zeros, {group, 1});
@@ -160,23 +163,25 @@ absl::Status ReadGptq(const Json& settings, Module& module) {
                                   Word(settings, "format", "gptq").c_str());
   if ((format != "gptq" && format != "gptq_v2") ||
       Setting(settings, "is_marlin_format") == true)
-    return Unimplemented("GPTQ's format {} is not gptq or gptq_v2", Quote(format));
+    return Unimplemented("GPTQ's format {} is not gptq or gptq_v2",
+                         Quote(format));
   GRAFT_ASSIGN_OR_RETURN(const Grouped x, Grouped::Of(module));
   if (x.bits != 2 && x.bits != 3 && x.bits != 4 && x.bits != 8)
     return Unimplemented("GPTQ has 2, 3, 4 or 8 bits here, not {}", x.bits);
   if (x.words.shape()[1] != x.rows())
-    return InvalidArgument("qweight {} does not have the {} columns of the scales",
-                           x.words.type().ToString(), x.rows());
+    return InvalidArgument(
+        "qweight {} does not have the {} columns of the scales",
+        x.words.type().ToString(), x.rows());
   const int64_t depth = x.words.shape()[0] * 32 / x.bits;
   GRAFT_ASSIGN_OR_RETURN(
       const int64_t group,
       BlockOf(depth, x.scales.shape()[0], Setting(settings, "group_size")));
-  return module.Give("weight",
-                     {.shape = {x.rows(), depth},
-                      .codes = TransposedRuns(x.words, x.bits),
-                      .scales = Field::Of(x.scales, {group, 1}).Transposed(),
-                      .zeros = GptqZeros(x, format == "gptq", group).Transposed(),
-                      .groups = module.Take("g_idx")});
+  return module.Give(
+      "weight", {.shape = {x.rows(), depth},
+                 .codes = TransposedRuns(x.words, x.bits),
+                 .scales = Field::Of(x.scales, {group, 1}).Transposed(),
+                 .zeros = GptqZeros(x, format == "gptq", group).Transposed(),
+                 .groups = module.Take("g_idx")});
 }
 
 // AWQ has the even columns in the low half of a word, and the odd ones above.
@@ -196,8 +201,9 @@ absl::Status ReadAwq(const Json& settings, Module& module) {
   GRAFT_ASSIGN_OR_RETURN(const Grouped x, Grouped::Of(module));
   if (x.bits != 4) return Unimplemented("AWQ has 4 bits, not {}", x.bits);
   if (x.words.shape()[1] != x.zeros.shape()[1])
-    return InvalidArgument("qweight {} does not have the {} columns of the scales",
-                           x.words.type().ToString(), x.rows());
+    return InvalidArgument(
+        "qweight {} does not have the {} columns of the scales",
+        x.words.type().ToString(), x.rows());
   const int64_t depth = x.words.shape()[0];
   GRAFT_ASSIGN_OR_RETURN(
       const int64_t group,
@@ -212,7 +218,8 @@ absl::Status ReadAwq(const Json& settings, Module& module) {
                       .zeros = columns(x.zeros, group)});
 }
 
-// For all the weights, for each row, or for each block. Bytes are powers of two.
+// For all the weights, for each row, or for each block. Bytes are powers of
+// two.
 absl::StatusOr<Field> Grid(const Tensor& numbers, NumberType type,
                            const Extents& shape, const Json& stated) {
   Extents grid = numbers.size() == 1 ? Extents() : numbers.shape();
@@ -223,12 +230,11 @@ absl::StatusOr<Field> Grid(const Tensor& numbers, NumberType type,
   Extents blocks(shape.size());
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     const size_t back = shape.size() - axis;
-    GRAFT_ASSIGN_OR_RETURN(
-        blocks[axis],
-        BlockOf(shape[axis], grid[axis],
-                stated.is_array() && back <= stated.size()
-                    ? stated[stated.size() - back]
-                    : Json()));
+    GRAFT_ASSIGN_OR_RETURN(blocks[axis],
+                           BlockOf(shape[axis], grid[axis],
+                                   stated.is_array() && back <= stated.size()
+                                       ? stated[stated.size() - back]
+                                       : Json()));
   }
   return Field::Dense(numbers, type, grid, blocks);
 }
@@ -272,7 +278,8 @@ absl::Status ReadBytes(const Json& settings, Module& module) {
   const Json stated_blocks = StatedBlocks(settings);
   // Despite its name, it multiplies.
   const std::optional<Tensor> inverse = module.Take("_scale_inv");
-  const Tensor scales = inverse ? *inverse : module.Take(kScale).value_or(Tensor());
+  const Tensor scales =
+      inverse ? *inverse : module.Take(kScale).value_or(Tensor());
   const std::optional<Tensor> codes = module.Take("");
   if (!codes || codes->shape().size() < 2 ||
       (codes->dtype() != DType::kF8E4M3 &&
@@ -281,10 +288,12 @@ absl::Status ReadBytes(const Json& settings, Module& module) {
                          codes ? codes->type().ToString() : "missing");
   }
   Affine affine{codes->shape(), Field::Of(*codes)};
-  GRAFT_ASSIGN_OR_RETURN(affine.scales, Scales(scales, affine.shape, stated_blocks));
+  GRAFT_ASSIGN_OR_RETURN(affine.scales,
+                         Scales(scales, affine.shape, stated_blocks));
   if (const std::optional<Tensor> zeros = module.Take("_zero_point")) {
-    GRAFT_ASSIGN_OR_RETURN(affine.zeros, Grid(*zeros, NumberType::Of(zeros->dtype()),
-                                              affine.shape, stated_blocks));
+    GRAFT_ASSIGN_OR_RETURN(
+        affine.zeros, Grid(*zeros, NumberType::Of(zeros->dtype()), affine.shape,
+                           stated_blocks));
   }
   affine.groups = module.Take("_g_idx");
   return module.Give("", affine);
@@ -297,9 +306,11 @@ absl::Status ReadPackedFp4(const Tensor& bytes, const Tensor& scales,
   GRAFT_ASSIGN_OR_RETURN(affine.scales, Scales(scales, shape));
   if (const std::optional<Tensor> global = module.Take("_global_scale")) {
     if (global->size() != 1)
-      return InvalidArgument("the global scale is {}", global->type().ToString());
+      return InvalidArgument("the global scale is {}",
+                             global->type().ToString());
     const auto invert = [global] {
-      return Tensor::FromDoubles(DType::kF32, {1, 1}, {1 / global->GetDouble(0)});
+      return Tensor::FromDoubles(DType::kF32, {1, 1},
+                                 {1 / global->GetDouble(0)});
     };
     affine.outer_scales = Field::Of(Tensor::Lazy(DType::kF32, {1, 1}, invert));
   }
@@ -312,12 +323,14 @@ absl::Status ReadPacked(const Json& settings, Module& module) {
   if (!scales || packed.shape().size() != 2 || packed.size() == 0)
     return InvalidArgument("is {} with {} scales", packed.type().ToString(),
                            scales ? "its" : "no");
-  if (packed.dtype() == DType::kU8) return ReadPackedFp4(packed, *scales, module);
+  if (packed.dtype() == DType::kU8)
+    return ReadPackedFp4(packed, *scales, module);
   const std::optional<Tensor> size = module.Take("_shape");
   if (packed.dtype() != DType::kI32 || !size || size->size() != 2 ||
       size->GetInt(0) != packed.shape()[0] ||
       !Range{1, kMaxSymbolValue}.Contains(size->GetInt(1)))
-    return InvalidArgument("weight_shape does not fit {}", packed.type().ToString());
+    return InvalidArgument("weight_shape does not fit {}",
+                           packed.type().ToString());
   const Extents shape = {size->GetInt(0), size->GetInt(1)};
   std::set<int64_t> widths;
   for (const Json& scheme : SchemesOf(settings)) {
@@ -328,8 +341,9 @@ absl::Status ReadPacked(const Json& settings, Module& module) {
     }
   }
   if (widths.size() != 1)
-    return Unimplemented("no one num_bits of the config packs {} weights in {} words",
-                         shape[1], packed.shape()[1]);
+    return Unimplemented(
+        "no one num_bits of the config packs {} weights in {} words", shape[1],
+        packed.shape()[1]);
   const int64_t bits = *widths.begin();
   Affine affine{.shape = shape,
                 .codes = Runs(packed, bits),
@@ -346,16 +360,19 @@ absl::Status ReadPacked(const Json& settings, Module& module) {
             .Transposed();
     affine.zero = 0;
   } else if (zeros) {
-    GRAFT_ASSIGN_OR_RETURN(affine.zeros, Grid(*zeros, NumberType::Of(zeros->dtype()),
-                                              shape, StatedBlocks(settings)));
+    GRAFT_ASSIGN_OR_RETURN(affine.zeros,
+                           Grid(*zeros, NumberType::Of(zeros->dtype()), shape,
+                                StatedBlocks(settings)));
   }
   return module.Give("", affine);
 }
 
 // The experts of gpt-oss, whose float form is transposed.
 absl::Status ReadMxfp4(const Json&, Module& module) {
-  GRAFT_ASSIGN_OR_RETURN(const Tensor blocks, module.Need("_blocks", DType::kU8, 4));
-  GRAFT_ASSIGN_OR_RETURN(const Tensor scales, module.Need("_scales", DType::kU8, 3));
+  GRAFT_ASSIGN_OR_RETURN(const Tensor blocks,
+                         module.Need("_blocks", DType::kU8, 4));
+  GRAFT_ASSIGN_OR_RETURN(const Tensor scales,
+                         module.Need("_scales", DType::kU8, 3));
   const Extents& own = blocks.shape();
   const Extents shape = {own[0], own[1], own[2] * own[3] * 2};
   GRAFT_ASSIGN_OR_RETURN(const Field grid, Scales(scales, shape));
@@ -410,7 +427,8 @@ absl::Status PresentAsFloats(const Json& settings, TensorMap& tensors) {
     std::vector<std::string> prefixes;
     for (const auto& [name, tensor] : tensors) {
       if (reader.method != method || !name.ends_with(reader.suffix)) continue;
-      const std::string prefix = name.substr(0, name.size() - reader.suffix.size());
+      const std::string prefix =
+          name.substr(0, name.size() - reader.suffix.size());
       // Those of activations and of the cache stand beside no weight.
       if (reader.suffix != kScale || tensors.contains(prefix))
         prefixes.push_back(prefix);

@@ -22,7 +22,8 @@ float HalfAt(Bytes bytes) {
 }
 
 // Fills bits kFrom and up of `count` codes, the lower ones first. Each run of
-// kRun bytes has kRun codes in its lowest kBits bits, the next above, and so on.
+// kRun bytes has kRun codes in its lowest kBits bits, the next above, and so
+// on.
 template <int kBits, int kRun, int kFrom = 0>
 void Deal(Bytes from, int count, uint8_t* codes) {
   constexpr uint64_t kMask = 0x0101010101010101U * ((1U << kBits) - 1);
@@ -94,8 +95,8 @@ void ReadWithMinima(Bytes block, const CodedRow& to) {
     for (int i = 0; i < 4; ++i) {
       const int own = block[4 + 4 * part + i];
       numbers[i] = static_cast<float>(own % 64);
-      numbers[4 + i] =
-          static_cast<float>((own >> 6 << 4) + (block[12 + i] >> 4 * part & 15));
+      numbers[4 + i] = static_cast<float>((own >> 6 << 4) +
+                                          (block[12 + i] >> 4 * part & 15));
     }
   }
   Deal<4, 32>(block + (kBits == 5 ? 48 : 16), 256, to.codes);
@@ -126,7 +127,9 @@ struct BlockFormat {
   CodeFormat format;
   void (*read)(Bytes block, const CodedRow& to);
 
-  int64_t elements() const { return std::max(format.group, format.outer_group); }
+  int64_t elements() const {
+    return std::max(format.group, format.outer_group);
+  }
 };
 
 const std::vector<BlockFormat>& BlockFormats() {
@@ -151,9 +154,15 @@ const std::vector<BlockFormat>& BlockFormats() {
       {"q4_k", 144, {kInt, 4, 32, 256, 0, kBoth}, ReadWithMinima<4>},
       {"q5_k", 176, {kInt, 5, 32, 256, 0, kBoth}, ReadWithMinima<5>},
       {"q6_k", 210, {kInt, 6, 16, 256, 32, kNested}, ReadQ6K},
-      {"iq4_nl", 18, {Codebook::kIq4, 4, 32, 0, 0, kPlain}, ReadSmall<4, false>},
+      {"iq4_nl",
+       18,
+       {Codebook::kIq4, 4, 32, 0, 0, kPlain},
+       ReadSmall<4, false>},
       {"iq4_xs", 136, {Codebook::kIq4, 4, 32, 256, 0, kNested}, ReadIq4Xs},
-      {"mxfp4", 17, {Codebook::kE2M1, 4, 32, 0, 0, {{kScales, DType::kBF16}}}, ReadMxfp4},
+      {"mxfp4",
+       17,
+       {Codebook::kE2M1, 4, 32, 0, 0, {{kScales, DType::kBF16}}},
+       ReadMxfp4},
   };
   return kAll;
 }
@@ -164,7 +173,8 @@ absl::StatusOr<const BlockFormat*> FormatNamed(std::string_view name) {
   if (found != all.end()) return &*found;
   return Unimplemented(
       "the GGUF format {} is not supported; those that are: {}", Quote(name),
-      Join(all, ", ", [](const BlockFormat& x) { return std::string(x.name); }));
+      Join(all, ", ",
+           [](const BlockFormat& x) { return std::string(x.name); }));
 }
 
 void ReadRow(const BlockFormat& format, Bytes from, int64_t blocks,
@@ -183,12 +193,13 @@ void ReadRow(const BlockFormat& format, Bytes from, int64_t blocks,
 
 std::string GgmlTypeName(int64_t number) {
   static constexpr std::array kNames = {
-      "f32",     "f16",    "q4_0",    "q4_1",  "",       "",      "q5_0",  "q5_1",
-      "q8_0",    "q8_1",   "q2_k",    "q3_k",  "q4_k",   "q5_k",  "q6_k",  "q8_k",
-      "iq2_xxs", "iq2_xs", "iq3_xxs", "iq1_s", "iq4_nl", "iq3_s", "iq2_s", "iq4_xs",
-      "i8",      "i16",    "i32",     "i64",   "f64",    "iq1_m", "bf16",  "",
-      "",        "",       "tq1_0",   "tq2_0", "",       "",      "",      "mxfp4",
-      "nvfp4",   "q1_0",   "q2_0"};
+      "f32",   "f16",   "q4_0",    "q4_1",   "",        "",      "q5_0",
+      "q5_1",  "q8_0",  "q8_1",    "q2_k",   "q3_k",    "q4_k",  "q5_k",
+      "q6_k",  "q8_k",  "iq2_xxs", "iq2_xs", "iq3_xxs", "iq1_s", "iq4_nl",
+      "iq3_s", "iq2_s", "iq4_xs",  "i8",     "i16",     "i32",   "i64",
+      "f64",   "iq1_m", "bf16",    "",       "",        "",      "tq1_0",
+      "tq2_0", "",      "",        "",       "mxfp4",   "nvfp4", "q1_0",
+      "q2_0"};
   return number >= 0 && number < std::ssize(kNames) && *kNames[number] != 0
              ? kNames[number]
              : std::to_string(number);
@@ -212,8 +223,8 @@ absl::StatusOr<Tensor> FromBlocks(std::string_view format, const Tensor& bytes,
                                   bool narrows) {
   GRAFT_ASSIGN_OR_RETURN(const int64_t needed, BlockedBytes(format, shape));
   if (bytes.byte_size() != needed) {
-    return InvalidArgument("[{}] in {} takes {} bytes, not {}", Join(shape, ","),
-                           format, needed, bytes.byte_size());
+    return InvalidArgument("[{}] in {} takes {} bytes, not {}",
+                           Join(shape, ","), format, needed, bytes.byte_size());
   }
   if (needed == 0) return Tensor(dtype, shape);
   const BlockFormat* blocks = *FormatNamed(format);
@@ -223,7 +234,9 @@ absl::StatusOr<Tensor> FromBlocks(std::string_view format, const Tensor& bytes,
     copy.data();
     return [=](std::span<const int64_t> rows, const CodedRow* to) {
       for (const int64_t row : rows)
-        ReadRow(*blocks, static_cast<Bytes>(copy.data()) + row * count * blocks->bytes, count, *to++);
+        ReadRow(*blocks,
+                static_cast<Bytes>(copy.data()) + row * count * blocks->bytes,
+                count, *to++);
     };
   };
   const RowSource source{

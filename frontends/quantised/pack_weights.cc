@@ -40,7 +40,8 @@ class Packer {
       }
       // A product keeps its name, which remarks and pins use.
       b_.set_default_name(node.name + ".weights");
-      if (node.Is<MatMul>() && !PackOperand(id, 1, node)) PackOperand(id, 0, node);
+      if (node.Is<MatMul>() && !PackOperand(id, 1, node))
+        PackOperand(id, 0, node);
       const Value picked = node.Is<Gather>() ? PackGather(id) : Value{};
       b_.set_default_name("");
       copies_.push_back(picked.valid() ? std::vector{picked}
@@ -76,8 +77,10 @@ class Packer {
     for (const auto& [input, dtype] : format.inputs)
       packed.op.inputs.push_back(input);
     const absl::StatusOr<std::vector<Tensor>> parts = Remember(
-        tensors_, fmt::format("{} {} {} {}", x.key, Join(leading, ""), rows, depth),
-        [&] { return PackInPanels({x.sources, x.place, leading, rows, depth}); });
+        tensors_,
+        fmt::format("{} {} {} {}", x.key, Join(leading, ""), rows, depth), [&] {
+          return PackInPanels({x.sources, x.place, leading, rows, depth});
+        });
     b_.Fail(parts.status());
     for (const Tensor& part : parts.value_or(std::vector<Tensor>()))
       packed.operands.push_back(b_.Add(Constant{part}));
@@ -127,8 +130,8 @@ class Packer {
     if (!x || shape[axis] != body_.type(operand).shape.end()[-1 - side])
       return false;
     const Dim count = ElementCount({shape.begin(), shape.end() - 2});
-    Value weights =
-        Dequantized(Pack(*x, value, axis, count != 1), count == 1 ? Value{} : b_.Add(Iota{count}));
+    Value weights = Dequantized(Pack(*x, value, axis, count != 1),
+                                count == 1 ? Value{} : b_.Add(Iota{count}));
     weights = b_.ReshapeTo(side == 1 ? SwapLast(weights) : weights, shape);
     node.operands[side] =
         stretched ? b_.Add(body_.node(operand).op, {weights}) : weights;
@@ -161,9 +164,11 @@ class Packer {
     const Value stack = body_.nodes[gather].operands[0];
     const auto known = summed_axes_.find(gather);
     const bool multiplied = known != summed_axes_.end();
-    for (const int64_t axis : multiplied ? Extents{known->second} : Extents{2, 1}) {
-      const std::optional<Arrangement> x = Arrange(
-          body_, stack, axis, multiplied ? rules_.for_products : rules_.for_lookups);
+    for (const int64_t axis :
+         multiplied ? Extents{known->second} : Extents{2, 1}) {
+      const std::optional<Arrangement> x =
+          Arrange(body_, stack, axis,
+                  multiplied ? rules_.for_products : rules_.for_lookups);
       if (!x) continue;
       const Value matrices =
           InOrder(Dequantized(Pack(*x, stack, axis, true), indices, wrap), *x);
@@ -206,7 +211,8 @@ class Packer {
   std::map<int, int64_t> SummedAxes() const {
     std::map<int, int64_t> axes;
     for (int id = 0; id < std::ssize(body_.nodes); ++id) {
-      const std::optional<WeightProduct> product = MatchWeightProduct(body_, id);
+      const std::optional<WeightProduct> product =
+          MatchWeightProduct(body_, id);
       if (product && product->gather)
         axes[*product->gather] = product->along_last ? 2 : 1;
     }
@@ -221,7 +227,8 @@ class Packer {
   std::vector<std::vector<Value>> copies_;
 };
 
-// A model that is imported again gets the tensors that were read the first time.
+// A model that is imported again gets the tensors that were read the first
+// time.
 absl::Status KeepExpanded(Region& region, PackedTensors& tensors) {
   constexpr int64_t kNotableBytes = 64 << 20;
   for (Node& node : region.nodes) {
@@ -239,7 +246,8 @@ absl::Status KeepExpanded(Region& region, PackedTensors& tensors) {
     };
     GRAFT_ASSIGN_OR_RETURN(
         const std::vector<Tensor> kept,
-        Remember(tensors, value.quantised()->key + value.type().ToString(), keep));
+        Remember(tensors, value.quantised()->key + value.type().ToString(),
+                 keep));
     value = kept[0];
   }
   return absl::OkStatus();
@@ -247,7 +255,8 @@ absl::Status KeepExpanded(Region& region, PackedTensors& tensors) {
 
 }  // namespace
 
-absl::StatusOr<Region> PackWeights(const Region& body, const PackingRules& rules,
+absl::StatusOr<Region> PackWeights(const Region& body,
+                                   const PackingRules& rules,
                                    PackedTensors& tensors) {
   return Packer(body, rules, tensors).Run();
 }

@@ -20,7 +20,8 @@ struct PackingRules {
   SourceOf for_lookups;
 };
 
-absl::StatusOr<Region> PackWeights(const Region& body, const PackingRules& rules,
+absl::StatusOr<Region> PackWeights(const Region& body,
+                                   const PackingRules& rules,
                                    PackedTensors& tensors);
 
 // For the constants that have Tensor::quantised. One that cannot be packed

@@ -66,11 +66,13 @@ void ForEachPanel(const Matrices& matrices, const Visit& visit) {
   ParallelFor(CeilDiv(panels, each), [&](size_t task) {
     PanelBuffer buffer(matrices.sources[0].format, matrices.depth);
     const int64_t first = static_cast<int64_t>(task) * each;
-    for (int64_t panel = first; panel < std::min(first + each, panels); ++panel) {
+    for (int64_t panel = first; panel < std::min(first + each, panels);
+         ++panel) {
       const int64_t top = panel / across * matrices.rows;
       const int64_t row = top + panel % across * kPanelRows;
-      visit(panel, buffer.Read(matrices, readers, row,
-                               std::min(row + kPanelRows, top + matrices.rows)));
+      visit(panel,
+            buffer.Read(matrices, readers, row,
+                        std::min(row + kPanelRows, top + matrices.rows)));
     }
   });
 }
@@ -92,7 +94,8 @@ void WritePlane(const std::array<uint32_t, kChunkSteps>& steps, uint32_t* to) {
 template <int kBits>
 void WriteCodes(const uint8_t* codes, int64_t chunks, uint32_t* to) {
   constexpr int kLow = LowBits(kBits);
-  for (; chunks-- > 0; codes += kChunkCodes, to += int64_t{kBits} * kPanelRows) {
+  for (; chunks-- > 0;
+       codes += kChunkCodes, to += int64_t{kBits} * kPanelRows) {
     std::array<uint32_t, kChunkSteps> steps;
     std::memcpy(steps.data(), codes, kChunkCodes);
     WritePlane<kLow, 0>(steps, to);
@@ -110,10 +113,10 @@ class Packing {
                       {panels, CeilDiv(matrices_.depth, kChunkCodes),
                        format.bits, kPanelRows, kStepCodes}});
     for (const auto& [input, dtype] : format.inputs) {
-      parts_.push_back({dtype,
-                        {panels,
-                         CeilDiv(matrices_.depth, format.SpanOf(input)), kPanelRows},
-                        input});
+      parts_.push_back(
+          {dtype,
+           {panels, CeilDiv(matrices_.depth, format.SpanOf(input)), kPanelRows},
+           input});
     }
     for (Part& part : parts_) {
       part.shape.insert(part.shape.begin(), matrices_.leading.begin(),

@@ -19,7 +19,8 @@ struct Matrices {
   int64_t depth = 0;
 };
 
-// The codes, then the format's inputs. All are made when one is first looked at.
+// The codes, then the format's inputs. All are made when one is first looked
+// at.
 std::vector<Tensor> PackInPanels(Matrices matrices);
 
 // A tensor of what the codes stand for, which reads them along `axis` if its

@@ -77,7 +77,8 @@ void ToInt4(std::span<const float> row, int64_t group, const CodedRow& to) {
     const auto [least, most] = std::ranges::minmax(x);
     Line line{least, most / kTopNibble - least / kTopNibble};
     for (int i = 0; i < kRefits; ++i) line = Refit(x, line);
-    line = {RoundTo(DType::kBF16, line.least), RoundTo(DType::kBF16, line.scale)};
+    line = {RoundTo(DType::kBF16, line.least),
+            RoundTo(DType::kBF16, line.scale)};
     const float inverse = line.Inverse();
     uint8_t* codes = to.codes + first;
     for (const float weight : x) {
@@ -89,7 +90,8 @@ void ToInt4(std::span<const float> row, int64_t group, const CodedRow& to) {
   }
 }
 
-void ToBytes(std::span<const float> row, Codebook codebook, const CodedRow& to) {
+void ToBytes(std::span<const float> row, Codebook codebook,
+             const CodedRow& to) {
   const float top = codebook == Codebook::kE4M3 ? 448 : 127;
   float largest = 0;
   for (const float weight : row) largest = std::max(largest, std::abs(weight));
@@ -127,9 +129,10 @@ RowSource Rounded(const Tensor& weights, int64_t axis, const CodeFormat& format,
       }
     };
   };
-  return {format, false,
-          fmt::format("{} {} {} {}", weights.identity(), depth, inner, format.bits),
-          nullptr, open};
+  return {
+      format, false,
+      fmt::format("{} {} {} {}", weights.identity(), depth, inner, format.bits),
+      nullptr, open};
 }
 
 }  // namespace
@@ -145,7 +148,8 @@ RowSource RoundedToInt4(const Tensor& weights, int64_t axis, int64_t group) {
                  });
 }
 
-RowSource RoundedToBytes(const Tensor& weights, int64_t axis, Codebook codebook) {
+RowSource RoundedToBytes(const Tensor& weights, int64_t axis,
+                         Codebook codebook) {
   return Rounded(weights, axis,
                  {.codebook = codebook,
                   .bits = 8,

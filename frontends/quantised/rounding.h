@@ -9,6 +9,7 @@ namespace graft::quantised {
 RowSource RoundedToInt4(const Tensor& weights, int64_t axis, int64_t group);
 
 // Codes of 8 bits, integers or fp8, with a scale for each row.
-RowSource RoundedToBytes(const Tensor& weights, int64_t axis, Codebook codebook);
+RowSource RoundedToBytes(const Tensor& weights, int64_t axis,
+                         Codebook codebook);
 
 }  // namespace graft::quantised

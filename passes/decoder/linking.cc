@@ -26,11 +26,34 @@ bool IsCrossCache(const std::string& name) {
 
 bool IsAny(const std::string&) { return true; }
 
+// A state may have any other pair of names that start so, as `past_conv.0` and
+// `present_conv.0` do.
+Graph WithUsualStateNames(Graph graph) {
+  constexpr std::string_view kPast = "past";
+  for (const Value input : graph.body.parameters()) {
+    std::string& name = graph.body.nodes[input.node].name;
+    if (!name.starts_with(kPast) || name.size() <= kPast.size() + 1 ||
+        name.starts_with(kPastPrefix))
+      continue;
+    const auto present = std::ranges::find(
+        graph.result_names, "present" + name.substr(kPast.size()));
+    const std::string usual =
+        std::string(kPastPrefix) + name.substr(kPast.size() + 1);
+    if (present == graph.result_names.end() ||
+        graph.FindParameter(usual).valid())
+      continue;
+    name = usual;
+    *present = PresentName(usual);
+  }
+  return graph;
+}
+
 // Other outputs, such as attention weights, would keep attention from fusing.
 Graph WithDecoderOutputs(Graph graph) {
-  return WithOutputs(std::move(graph), [](const std::string& name) {
-    return name == kLogits || name.starts_with(kPresentPrefix);
-  });
+  return WithOutputs(
+      WithUsualStateNames(std::move(graph)), [](const std::string& name) {
+        return name == kLogits || name.starts_with(kPresentPrefix);
+      });
 }
 
 absl::Status SplitMerged(LinkedModel& model) {

@@ -49,12 +49,11 @@ std::string DescribeOp(const Region& region, const Node& node) {
   const auto* op = node.As<Dequantize>();
   if (op == nullptr) return std::string(OpName(node.op));
   const int64_t bits = region.type(node.operands[0]).shape.end()[-3].offset();
-  return fmt::format("dequantize ({} in groups of {}{})",
-                     op->codebook == Codebook::kInteger
-                         ? fmt::format("int{}", bits)
-                         : std::string(Name(op->codebook)),
-                     std::min(op->group, op->depth),
-                     op->narrows ? ", 8-bit rows" : "");
+  return fmt::format(
+      "dequantize ({} in groups of {}{})",
+      op->codebook == Codebook::kInteger ? fmt::format("int{}", bits)
+                                         : std::string(Name(op->codebook)),
+      std::min(op->group, op->depth), op->narrows ? ", 8-bit rows" : "");
 }
 
 // Such as "bf16[1,1,64], of 2 matmul, mul".
@@ -122,8 +121,8 @@ class KernelFuser {
     rules.attention_kernels =
         require(Fusion::kAppend, Fused::Kind::kAppend).attention_kernels;
     require(Fusion::kAddmm, Fused::Kind::kAddmm);
-    require(Fusion::kPacked, Fused::Kind::kPacked);
-    require(Fusion::kExperts, Fused::Kind::kExperts);
+    require(Fusion::kPackedProducts, Fused::Kind::kPackedProduct);
+    require(Fusion::kExpertProducts, Fused::Kind::kExpertProduct);
 #define GRAFT_FUSION(enumerator, folder) \
   require(Fusion::enumerator, Fused::Kind::enumerator);
 #include "graft/ir/fusions.def"

@@ -21,10 +21,9 @@ bool IsAdmitted(const Region& body, const WeightProduct& product) {
         return body.node(part).Is<Constant>();
       }))
     return false;
-  return floats ||
-         (body.type(product.rows).dtype == DType::kI8 &&
-          op.codebook == Codebook::kInteger && op.group >= op.depth &&
-          op.depth <= kMaxIntegerDepth);
+  return floats || (body.type(product.rows).dtype == DType::kI8 &&
+                    op.codebook == Codebook::kInteger && op.group >= op.depth &&
+                    op.depth <= kMaxIntegerDepth);
 }
 
 // Other products may share all but the matmul, so only that leaves the graph.
@@ -47,7 +46,8 @@ absl::StatusOr<Site> SiteOfProduct(const Region& body,
 }  // namespace
 
 Fused::Kind KindOf(const WeightProduct& product) {
-  return product.gather ? Fused::Kind::kExperts : Fused::Kind::kPacked;
+  return product.gather ? Fused::Kind::kExpertProduct
+                        : Fused::Kind::kPackedProduct;
 }
 
 std::optional<WeightProduct> FindWeightProduct(const Region& body, int matmul) {
@@ -60,8 +60,9 @@ absl::StatusOr<std::vector<Group>> GroupWeightProducts(
   std::vector<Group> groups;
   for (int id = 0; id < std::ssize(body.nodes); ++id) {
     const std::optional<WeightProduct> product = FindWeightProduct(body, id);
-    if (!product || !rules.fusions.contains(product->gather ? Fusion::kExperts
-                                                            : Fusion::kPacked))
+    if (!product ||
+        !rules.fusions.contains(product->gather ? Fusion::kExpertProducts
+                                                : Fusion::kPackedProducts))
       continue;
     GRAFT_ASSIGN_OR_RETURN(Site site, SiteOfProduct(body, *product));
     for (Node& node : site.original.nodes) {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "graft/ir/weight_product.h"
+
 namespace graft::recognition {
 namespace {
 
@@ -27,7 +29,8 @@ Distances::Distances(const Region& region) {
     constant[id] = computed == 0 && !node.Is<Parameter>();
     if (node.Is<MatMul>()) {
       int& since = since_product[id];
-      since = computed == 2          ? 0
+      since = computed == 2 && !MultipliesWeights(region, static_cast<int>(id))
+                  ? 0
               : since <= kMixesHeads ? kMixesHeads
                                      : kMaxNodes;
       until_product[id] = 0;

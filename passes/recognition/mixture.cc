@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "graft/ir/weight_product.h"
 #include "graft/passes/recognition/visibility.h"
 #include "graft/passes/recognition/weights.h"
 
@@ -349,8 +350,10 @@ class MixtureMatcher {
       if (!term.product) continue;
       const bool routes =
           (own.value.vars() & own.query.vars() & ~own.key.vars()) != 0;
-      if (!p_.region.node(own.key.value).Is<Constant>() ||
-          (!routes && !term.denominator.segments.empty()))
+      const bool are_weights =
+          p_.region.node(own.key.value).Is<Constant>() ||
+          MultipliesWeights(p_.region, f_[*term.product].tensor.node);
+      if (!are_weights || (!routes && !term.denominator.segments.empty()))
         return std::nullopt;
     }
     return p_.Stop(Reason::kNoContraction, p_.skipped[0],

@@ -206,7 +206,8 @@ class Converter {
     const Value value = node.operands[i];
     if (node.Is<Opaque>() || node.Is<VarlenAttention>())
       return As(value, body_.type(body_.nodes[id].operands[i]).dtype);
-    if (node.IsLayout() || node.Is<Cast>() || node.Is<Dequantize>()) return value;
+    if (node.IsLayout() || node.Is<Cast>() || node.Is<Dequantize>())
+      return value;
     if (node.Is<Gather>())
       return angle_[id] ? value : AsWeight(value).value_or(value);
     const bool product = node.Is<MatMul>() || (node.IsAttention() && i < 3);

@@ -88,8 +88,7 @@ class RegionWatcher {
     Value rows = b_.Apply(Fn::kNot, {IsFinite(RowMeans(result))});
     for (size_t i = 0; i < node.operands.size(); ++i) {
       // Only finite weights are narrowed.
-      if (node.Is<MatMul>() && AreWeights(node.operands[i]))
-        continue;
+      if (node.Is<MatMul>() && AreWeights(node.operands[i])) continue;
       Value means = RowMeans(node.operands[i]);
       if (i == 1)
         means = b_.Add(Reduce{Reduction::kMean, b_.type(means).rank() - 2},

@@ -87,7 +87,9 @@ def entry_of(source: Source) -> Path | None:
         return None
     if source.is_gguf:
         whole = describe(source.path)
-        types = sorted({(x["dtype"], x["quantised"]) for x in whole["tensors"].values()})
+        types = sorted(
+            {(x["dtype"], x["quantised"]) for x in whole["tensors"].values()}
+        )
         parts = [repr((whole["settings"], whole["tokenizer"], types)).encode()]
         label = str(whole["settings"]["architecture"])
     else:

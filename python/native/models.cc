@@ -115,7 +115,8 @@ Model Load(const nb::bytes& path, const std::optional<nb::bytes>& graph,
 }
 
 std::string DescribeCheckpoint(const nb::bytes& folder) {
-  return Make(graft_checkpoint_describe, graft_string_free, folder.c_str()).get();
+  return Make(graft_checkpoint_describe, graft_string_free, folder.c_str())
+      .get();
 }
 
 // The path, and whether the graph is there.

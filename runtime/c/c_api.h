@@ -104,7 +104,8 @@ typedef struct {
   const uint64_t* seed;
 } graft_options;
 
-// A .onnx or .gir file, or a checkpoint whose graph is kept: a folder or a .gguf file.
+// A .onnx or .gir file, or a checkpoint whose graph is kept: a folder or a
+// .gguf file.
 graft_status graft_model_load(const char* path, graft_model** model);
 // Likewise, with float weights quantised as they are read. `weights` is "int4",
 // "int4:N", "int8" or "fp8". `graph` is null, or as for graft_checkpoint_load.
@@ -157,13 +158,14 @@ void graft_string_free(char* text);
 
 // Checkpoints
 
-// A Hugging Face checkpoint's folder or a GGUF file, with the .gir file `graph`, or with null
-// the graph that is kept for it. GRAFT_NOT_FOUND if there is none. A decoder
-// follows its generation config.
+// A Hugging Face checkpoint's folder or a GGUF file, with the .gir file
+// `graph`, or with null the graph that is kept for it. GRAFT_NOT_FOUND if there
+// is none. A decoder follows its generation config.
 graft_status graft_checkpoint_load(const char* folder, const char* graph,
                                    graft_model** model);
-// Its settings and its tensors, as JSON for graft_string_free. Quantised weights
-// are listed as the float ones that they stand for, which is how a graph takes them.
+// Its settings and its tensors, as JSON for graft_string_free. Quantised
+// weights are listed as the float ones that they stand for, which is how a
+// graph takes them.
 graft_status graft_checkpoint_describe(const char* folder, char** json);
 // The path at which the checkpoint's graph of this `name` is kept, for
 // graft_string_free, and whether an undamaged one is there.

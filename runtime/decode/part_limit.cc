@@ -11,13 +11,14 @@ namespace {
 // Of the copy that one product makes.
 constexpr int64_t kMostCopiedBytes = 1 << 28;
 
-bool ReadsExpertsInPlace(const DecoderOptions& options, const DeviceInfo& device) {
+bool ReadsExpertsInPlace(const DecoderOptions& options,
+                         const DeviceInfo& device) {
   const KernelFusionOptions kernels{device, BuiltinFusedKernels()};
-  return kernels.Offered(Fused::Kind::kExperts) != nullptr &&
-         options.fusions.contains(Fusion::kExperts) &&
+  return kernels.Offered(Fused::Kind::kExpertProduct) != nullptr &&
+         options.fusions.contains(Fusion::kExpertProducts) &&
          options.arm.policy != ArmPolicy::kDecomposed &&
          std::ranges::none_of(options.arm.pins, [](const SitePin& pin) {
-           return pin.FusedKind() == Fused::Kind::kExperts &&
+           return pin.FusedKind() == Fused::Kind::kExpertProduct &&
                   pin.policy == ArmPolicy::kDecomposed;
          });
 }
@@ -41,7 +42,8 @@ int64_t MostTokensOfPart(const Graph& step, const DecoderOptions& options,
         node.Is<Dequantize>() ||
         (node.Is<Gather>() && body.BehindLayout(node.operands[0]).IsWeights());
     if (!copies || in_place[id]) continue;
-    const Dim bytes = ElementCount(node.types[0].shape) * SizeOf(node.types[0].dtype);
+    const Dim bytes =
+        ElementCount(node.types[0].shape) * SizeOf(node.types[0].dtype);
     if (bytes.Uses(kNewSymbol))
       each = std::max(each, bytes.Evaluate({{kNewSymbol, 1}}).value_or(1));
   }

@@ -2,6 +2,7 @@
 #include "graft/ir/storage.h"
 #include "graft/tests/support/devices.h"
 #include "graft/tests/support/every_op.h"
+#include "graft/tests/support/packed_case.h"
 
 namespace graft::test {
 namespace {
@@ -64,6 +65,22 @@ TEST_P(OpsTest, NarrowIntegersWrap) {
     Check(EveryFunction(dtype), 0);
   for (const DType dtype : {DType::kU8, DType::kI16, DType::kU32})
     Check(EveryStructuralOp(dtype), 0);
+}
+
+TEST_P(OpsTest, WeightsAreDequantisedWithoutAKernel) {
+  Random random(1);
+  for (int number = 0; number < 2 * kCodeFormats; ++number) {
+    const PackedCase c = PackedCase::Make(number);
+    SessionOptions options;
+    options.fusions.erase(Fusion::kPackedProducts);
+    options.fusions.erase(Fusion::kExpertProducts);
+    const TensorMap inputs = c.Inputs(3, random);
+    Session session =
+        Must(Session::CreateFor(c.graph, inputs, device(), options));
+    EXPECT_TRUE(Near(Must(session.Run(inputs)).at("y"),
+                     Expected(c.graph, inputs, {{"n", 3}})[0], c.Tolerance()))
+        << "case " << number;
+  }
 }
 
 TEST_P(OpsTest, CastsRoundExactly) {

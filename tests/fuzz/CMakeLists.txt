@@ -1,7 +1,7 @@
 graft_layer(fuzzing targets.cc USES graft::runtime)
 
 if(GRAFT_BUILD_FUZZERS)
-  foreach(target Gir Onnx Safetensors)
+  foreach(target Gguf Gir Onnx Safetensors)
     string(TOLOWER "fuzz_${target}" name)
     add_executable(${name} fuzzer.cc)
     graft_configure(${name})

@@ -46,5 +46,36 @@ TEST(FuzzTest, MutantsLoadOrAreRefused) {
             0);
 }
 
+// A table in Q8_0, and a list among the metadata.
+std::string SmallGguf() {
+  std::string bytes = "GGUF";
+  const auto add = [&](auto... numbers) {
+    (bytes.append(reinterpret_cast<const char*>(&numbers), sizeof(numbers)),
+     ...);
+  };
+  const auto add_text = [&](std::string_view text) {
+    add(text.size());
+    bytes += text;
+  };
+  add(3, int64_t{1}, int64_t{1});
+  add_text("list");
+  add(9, 8, int64_t{1});
+  add_text("entry");
+  add_text("table");
+  add(2, int64_t{32}, int64_t{2}, 8, int64_t{0});
+  bytes.resize(128 + 2 * 34, 1);
+  return bytes;
+}
+
+TEST(FuzzTest, QuantisedMutantsLoadOrAreRefused) {
+  EXPECT_GT(CountMutantsThatLoad(fuzz::Gguf, SmallGguf(), 1000), 0);
+  EXPECT_GT(CountMutantsThatLoad(fuzz::Gir, R"(
+    graph(%x: f32[n,20], %c: u8[1,1,4,16,4], %s: f16[1,2,16]) {
+      %w = dequantize(%c, %s) {rows=9, depth=20, group=16, zero=8, inputs=[scales]}
+      %t = transpose(%w) {order=[1,0]}  %y = matmul(%x, %t)  return %y })",
+                                 300),
+            0);
+}
+
 }  // namespace
 }  // namespace graft::test

@@ -1,9 +1,10 @@
-"""Writes the fuzzers' first inputs into FOLDER/gir, /onnx and /safetensors.
+"""Writes the fuzzers' first inputs into a folder of FOLDER for each target.
 
 They come from the onnx package's node tests, and the graphs in Graft's own tests.
 """
 
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -13,7 +14,7 @@ TESTS = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(TESTS / "tools"))
 
 from driver import DTYPES, Graft, floats  # noqa: E402
-from test_onnx_node_tests import CASES, prepared  # noqa: E402
+from test_onnx_node_tests import CASES, with_constant_settings  # noqa: E402
 
 MOST_BYTES = 16 << 10
 
@@ -23,9 +24,10 @@ def main():
     gir, onnx, tensors = (root / name for name in ("gir", "onnx", "safetensors"))
     for folder in (gir, onnx, tensors):
         folder.mkdir(parents=True, exist_ok=True)
+    shutil.copytree(TESTS / "python/gguf_samples", root / "gguf", dirs_exist_ok=True)
     kinds = set()
     for case in CASES:
-        model, _ = prepared(case)
+        model, _ = with_constant_settings(case)
         if model.ByteSize() > MOST_BYTES:
             continue
         path = Graft(onnx).save(model, f"{case.name}.onnx")

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "graft/frontends/gguf_file.h"
 #include "graft/frontends/onnx/importer.h"
 #include "graft/frontends/safetensors.h"
 #include "graft/ir/support/interrupt.h"
@@ -112,6 +113,18 @@ bool Exercise(const absl::StatusOr<Graph>& graph) {
 }  // namespace
 
 bool Gir(std::string_view bytes) { return Exercise(Parse(bytes)); }
+
+bool Gguf(std::string_view bytes) {
+  InputFiles files;
+  const absl::StatusOr<GgufFile> file = OpenGguf(AsFile(bytes), files);
+  if (!Accepted(file)) return false;
+  for (const auto& [name, tensor] : file->tensors) {
+    Require(tensor.size() <= 8 * std::ssize(bytes) &&
+                std::ssize(tensor.ToDoubles()) == tensor.size(),
+            "a tensor lies within its file");
+  }
+  return true;
+}
 
 bool Onnx(std::string_view bytes) {
   InputFiles files;

@@ -206,7 +206,7 @@ def test_no_branch_is_baked_in(make_model, monkeypatch, change, sentence):
     [
         ({"num_hidden_layers": 2}, "lacks 9 of its weights, as model.layers.1"),
         ({"vocab_size": 33}, r"lm_head.weight of shape \[32, 32\].* needs \[33, 32\]"),
-        ({"quantization_config": {"quant_method": "awq"}}, "is quantised with awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised with .hqq"),
         ({"model_type": "own", "auto_map": {"AutoConfig": "a.B"}}, "code of its own"),
         ({"model_type": "vit"}, "no causal language model of the type vit"),
         ({"sliding_window": 4}, "a window of 4 tokens, and its mask has none"),

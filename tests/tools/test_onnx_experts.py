@@ -16,7 +16,10 @@ def routed(tokens):
 
 
 def kernels(graft, path):
-    return [x["kernel"] for x in graft.json("explain", path, "--target", "cpu")["fusions"]]
+    """Nothing in these models may be taken for attention."""
+    report = graft.json("explain", path, "--target", "cpu")
+    assert report["sites"] == []
+    return [x["kernel"] for x in report["fusions"]]
 
 
 @pytest.mark.parametrize("tokens", [1, 11])
@@ -42,8 +45,10 @@ def test_float_experts(graft, tokens, attributes):
     }
     op = contrib("MoE", "x,r,w1,b1,w2,b2", **attributes)
     shapes = {"x": ["n", WIDTH], "r": ["n", EXPERTS]}
-    path = compare(graft, make_model([op], routed(tokens), weights, shapes), routed(tokens))
-    assert kernels(graft, path).count("cpu_experts") == 2
+    path = compare(
+        graft, make_model([op], routed(tokens), weights, shapes), routed(tokens)
+    )
+    assert kernels(graft, path).count("cpu_expert_product") == 2
 
 
 @pytest.mark.parametrize("bits", [2, 4, 8])
@@ -71,9 +76,22 @@ def test_quantised_experts(graft, bits, block, zeros):
     (exact,) = runtime(floating).run(None, inputs)
     path = graft.save(model)
     assert_close(graft.run(path, inputs), "y", [exact])
-    assert kernels(graft, path).count("cpu_experts") == 2
+    assert kernels(graft, path).count("cpu_expert_product") == 2
     # ONNX Runtime reads the same weights, though it may round the rows to 8 bits.
     assert np.abs(runtime(model).run(None, inputs)[0] - exact).max() < 0.03
+
+
+def test_experts_that_are_prepacked_for_cuda_are_refused(graft):
+    """Only their shapes show it."""
+    weights = {}
+    for i, (n, k) in enumerate([(WIDTH, WIDTH), (WIDTH, WIDTH // 2)]):
+        weights |= {
+            f"w{i}": codes(EXPERTS, k, n // 2),
+            f"s{i}": scales(EXPERTS, n, k // 32),
+        }
+    op = contrib("QMoE", "x,r,w0,s0,,w1,s1", block_size=32, **SWIGLU)
+    path = graft.save(make_model([op], routed(2), weights))
+    assert "prepacked" in graft.error(*graft.run_arguments(path, routed(2)))
 
 
 SPELLINGS = {
@@ -121,7 +139,7 @@ def test_a_product_reads_only_the_chosen_matrices(graft, spelling):
     model, inputs = chosen_model(spelling, 9)
     path = graft.save(model)
     assert_matches_reference(graft.run(path, inputs), model, inputs)
-    assert "cpu_experts" in kernels(graft, path)
+    assert "cpu_expert_product" in kernels(graft, path)
     exact = graft.outputs()["y"]
     rounded = graft.run(path, inputs, "--weights", "int8")["y"]
     assert 1e-4 < np.abs(rounded - exact).max() < 0.05

@@ -51,10 +51,8 @@ INT4 = helper.make_tensor("w", TensorProto.INT4, [32, 32], np.arange(1024) % 7)
 HIDDEN = "float[b,n,32] x, " + QKV
 AROUND_ATTENTION = {
     "inferred": (
-        parse(
-            "i = QuantizeLinear(q, c) a = DequantizeLinear(i, c)" + ATTEND, c=floats()
-        ),
-        {"QuantizeLinear": "u8[b,2,n,16]", "DequantizeLinear": "f32[b,2,n,16]"},
+        parse("a = ai.onnx.ml.Binarizer(q)" + ATTEND),
+        {"ai.onnx.ml.Binarizer": "f32[b,2,n,16]"},
     ),
     "declared": (
         parse("a = my.Turn(v)" + ATTEND, values="float[b,2,m,16] a"),
@@ -71,16 +69,15 @@ AROUND_ATTENTION = {
     ),
     "int4": (
         parse(
-            "d = DequantizeLinear(w, c) h = MatMul(x, d)" + HEADS + ATTEND,
+            "d = Cast<to=1>(w) h = MatMul(x, d)" + HEADS + ATTEND,
             HIDDEN,
             w=INT4,
-            c=floats(),
         ),
-        {"DequantizeLinear": "f32[32,32]"},
+        {"Cast": "f32[32,32]"},
     ),
     "contrib": (
         parse(
-            "h = com.microsoft.MatMulNBits<K=32, N=32, bits=4, block_size=32>(x, w, c)"
+            "h = com.microsoft.MatMulNBits<K=32, N=32, weight_prepacked=1>(x, w, c)"
             + HEADS
             + ATTEND,
             HIDDEN,
@@ -122,14 +119,13 @@ AROUND_ATTENTION = {
     "in a branch": (
         parse(
             """a = If(c) <then_branch = f () => (t) {
-                 d = DequantizeLinear(w, one) m = ReduceMax(d) t = Mul(q, m) },
+                 d = Cast<to=1>(w) m = ReduceMax(d) t = Mul(q, m) },
                else_branch = g () => (e) { e = Neg(q) }>"""
             + ATTEND,
             "bool c, " + QKV,
             w=INT4,
-            one=floats(),
         ),
-        {"DequantizeLinear": "f32[32,32]"},
+        {"Cast": "f32[32,32]"},
     ),
 }
 

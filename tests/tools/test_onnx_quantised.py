@@ -31,8 +31,9 @@ def contrib(op, inputs, outputs="y", **attributes):
 
 def packed_products(graft, path):
     """How many a kernel takes on the CPU."""
-    fusions = graft.json("explain", path, "--target", "cpu")["fusions"]
-    return sum(x["kernel"] == "cpu_packed" for x in fusions)
+    report = graft.json("explain", path, "--target", "cpu")
+    assert report["sites"] == []
+    return sum(x["kernel"] == "cpu_packed_product" for x in report["fusions"])
 
 
 def compare(graft, model, inputs, tolerance=2e-5):
@@ -354,14 +355,19 @@ def test_a_damaged_n_bit_product_is_refused(graft, change, message):
 def test_weights_stay_packed(graft):
     def peak(n):
         model, inputs = n_bit_model(40, n=n, k=4096, block=128)
-        halves = [onnx.compose.add_prefix(model, f"{i}", rename_inputs=False) for i in range(8)]
+        halves = [
+            onnx.compose.add_prefix(model, f"{i}", rename_inputs=False)
+            for i in range(8)
+        ]
         for other in halves[1:]:
             for part in ("node", "initializer", "output"):
                 getattr(halves[0].graph, part).extend(getattr(other.graph, part))
         path = graft.folder / f"{n}.onnx"
         onnx.save(halves[0], path, save_as_external_data=True, location=f"{n}.data")
         size = (graft.folder / f"{n}.data").stat().st_size / 2**20
-        return size, graft.peak_megabytes(*graft.run_arguments(path, inputs)[:-1], "cpu")
+        return size, graft.peak_megabytes(
+            *graft.run_arguments(path, inputs)[:-1], "cpu"
+        )
 
     (_, base), (size, used) = peak(16), peak(4096)
     assert used - base < 1.3 * size

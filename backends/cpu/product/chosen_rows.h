@@ -34,9 +34,8 @@ struct ChosenRows {
       while (end < std::ssize(rows) && rows[end].matrix == rows[first].matrix)
         ++end;
       const int64_t count = end - first;
-      const int64_t each =
-          std::min(most, RoundUp(CeilDiv(count, CeilDiv(count, most)),
-                                 kHighestBlock));
+      const int64_t each = std::min(
+          most, RoundUp(CeilDiv(count, CeilDiv(count, most)), kHighestBlock));
       for (int64_t at = first; at < end; at += each)
         parts.push_back(Part(at, std::min(each, end - at)));
     }

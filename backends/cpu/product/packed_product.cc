@@ -50,9 +50,10 @@ class PackedProduct {
       std::fill(rows[count], rows[count + (count > 1 ? kHighestBlock : 0)], 0);
 
     std::vector<ChosenRows>& parts = own;
-    chosen_.Split(std::clamp(kTaskRowBytes / (narrows_ ? layout_.depth() : 1024),
-                             kLeastTaskRows, kMostTaskRows),
-                  parts);
+    chosen_.Split(
+        std::clamp(kTaskRowBytes / (narrows_ ? layout_.depth() : 1024),
+                   kLeastTaskRows, kMostTaskRows),
+        parts);
     const int64_t unit = narrows_ || count == 1 ? 2 : kTilePanels;
     const int64_t units = CeilDiv(panels_, unit);
     const int64_t wanted = ThreadCount() * (count == 1 ? 1 : kTasksEach);
@@ -81,8 +82,8 @@ class PackedProduct {
   };
 
   void Prepare(int64_t row) const {
-    float* wide =
-        narrows_ ? Space::Get().row.Take(1, layout_.depth()).data : values_[row];
+    float* wide = narrows_ ? Space::Get().row.Take(1, layout_.depth()).data
+                           : values_[row];
     chosen_.Load(row, op_.depth, wide);
     std::fill(wide + op_.depth, wide + layout_.depth(), 0);
     if (narrows_) {
@@ -127,7 +128,8 @@ class PackedProduct {
         std::memcpy(part.Target(row, first), sums[row], count * sizeof(float));
       } else {
         for (int64_t j = 0; j < count; ++j)
-          std::memcpy(part.Target(row, first + j), sums[row] + j, sizeof(float));
+          std::memcpy(part.Target(row, first + j), sums[row] + j,
+                      sizeof(float));
       }
     }
   }
@@ -163,7 +165,8 @@ class PackedProduct {
     Space& space = Space::Get();
     const Matrix sums = space.sums.Take(x.count + kHighestBlock, kTile);
     const Matrix room = RoomFor(2);
-    const Matrix bytes = space.unpacked.Take(2, layout_.depth() * kPanelRows / 4);
+    const Matrix bytes =
+        space.unpacked.Take(2, layout_.depth() * kPanelRows / 4);
     for (int64_t tile = first; tile < end; tile += kTilePanels) {
       const int64_t panels = std::min(kTilePanels, end - tile);
       for (int64_t i = 0; i < panels; i += 2) {
@@ -197,8 +200,7 @@ class PackedProduct {
       for (int64_t chunk = 0; chunk < layout_.chunks; chunk += kTileChunks) {
         const int64_t chunks = std::min(kTileChunks, layout_.chunks - chunk);
         for (int64_t i = 0; i < panels; ++i) {
-          AsFloats(layout_, opened[i], chunk, chunks,
-                   values + i * kPanelRows);
+          AsFloats(layout_, opened[i], chunk, chunks, values + i * kPanelRows);
         }
         const int64_t done = chunk * kChunkCodes;
         const int64_t depth = std::min(chunks * kChunkCodes, op_.depth - done);

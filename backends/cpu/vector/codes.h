@@ -179,17 +179,17 @@ struct Dot {
 
   static HWY_INLINE Ints Add(Ints sum, Words w, Ints x) {
     if constexpr (kByteBits == 8) {
-      const auto even =
-          GRAFT_X86(madd_epi16)(hn::And(w, hn::Set(kU, 0x00ff00ff)).raw,
-                                GRAFT_X86(srai_epi16)(
-                                    GRAFT_X86(slli_epi16)(x.raw, 8), 8));
+      const auto even = GRAFT_X86(madd_epi16)(
+          hn::And(w, hn::Set(kU, 0x00ff00ff)).raw,
+          GRAFT_X86(srai_epi16)(GRAFT_X86(slli_epi16)(x.raw, 8), 8));
       const auto odd = GRAFT_X86(madd_epi16)(GRAFT_X86(srli_epi16)(w.raw, 8),
                                              GRAFT_X86(srai_epi16)(x.raw, 8));
       return InOrder(hn::Add(sum, hn::Add(Ints{even}, Ints{odd})));
     }
     const Ints pairs{GRAFT_X86(maddubs_epi16)(w.raw, x.raw)};
-    return InOrder(kSumsInHalves ? Ints{GRAFT_X86(add_epi16)(sum.raw, pairs.raw)}
-                                 : hn::Add(sum, Widened(pairs)));
+    return InOrder(kSumsInHalves
+                       ? Ints{GRAFT_X86(add_epi16)(sum.raw, pairs.raw)}
+                       : hn::Add(sum, Widened(pairs)));
   }
   static HWY_INLINE Ints Total(Ints sum) {
     return kSumsInHalves ? Widened(sum) : sum;

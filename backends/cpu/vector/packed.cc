@@ -57,7 +57,8 @@ HWY_INLINE void FetchAhead(const uint8_t* chunk) {
 template <int64_t kBytes>
 HWY_INLINE void FetchAhead(const Columns& columns, int64_t chunk) {
   FetchAhead<kBytes>(columns.of[0].codes + chunk * kBytes);
-  if (kN == kPanelRows) FetchAhead<kBytes>(columns.of[1].codes + chunk * kBytes);
+  if (kN == kPanelRows)
+    FetchAhead<kBytes>(columns.of[1].codes + chunk * kBytes);
 }
 
 // Calls `add(chunk, step)` for all steps, `fold()` at least after each chunk,
@@ -100,8 +101,8 @@ HWY_NOINLINE void DotFloats(const PackedLayout& layout, const Codes codes,
     for (int i = 0; i < 2 * kStepCodes; ++i) {
       const int byte = i / 2;
       sums[i % 2][byte] = hn::MulAdd(
-          codes.Value(columns.of[i % 2].codes + chunk * Codes::kChunkBytes, step,
-                      byte),
+          codes.Value(columns.of[i % 2].codes + chunk * Codes::kChunkBytes,
+                      step, byte),
           All(x[(chunk * kChunkSteps + step) * kStepCodes + byte]),
           sums[i % 2][byte]);
     }
@@ -112,10 +113,11 @@ HWY_NOINLINE void DotFloats(const PackedLayout& layout, const Codes codes,
       const V sum = hn::Add(hn::Add(sums[j][0], sums[j][1]),
                             hn::Add(sums[j][2], sums[j][3]));
       const PackedPanel& panel = columns.of[j];
-      totals[j] = hn::Add(
-          totals[j], hn::MulAdd(sum, Load(panel.scales + group * kPanelRows),
-                                hn::Mul(Load(panel.offsets + group * kPanelRows),
-                                        All(group_sums[2 * group]))));
+      totals[j] =
+          hn::Add(totals[j],
+                  hn::MulAdd(sum, Load(panel.scales + group * kPanelRows),
+                             hn::Mul(Load(panel.offsets + group * kPanelRows),
+                                     All(group_sums[2 * group]))));
       GRAFT_UNROLL
       for (V& part : sums[j]) part = All(0);
     }
@@ -185,7 +187,8 @@ HWY_NOINLINE void DotBytes(const PackedLayout& layout, const Codes codes,
       const Ints offsets =
           hn::Mul(hn::ConvertTo(kI, Load(columns.of[i % 2].offsets)),
                   hn::Set(kI, static_cast<int32_t>(rows.sums[i / 2][0])));
-      totals[i] = hn::BitCast(kD, hn::Add(kFolds ? sums[i] : parts[i], offsets));
+      totals[i] =
+          hn::BitCast(kD, hn::Add(kFolds ? sums[i] : parts[i], offsets));
     }
   }
   GRAFT_UNROLL
@@ -213,7 +216,8 @@ void MultiplyUnpacked(const PackedLayout& layout, const PanelPair& panels,
   });
 }
 
-// Calls `visit(i, numbers)` for each vector of an input, spread over the groups.
+// Calls `visit(i, numbers)` for each vector of an input, spread over the
+// groups.
 template <class Visit>
 HWY_INLINE void ForEachVector(const GroupNumbers::Input& input, int64_t groups,
                               const Visit& visit) {
@@ -221,8 +225,7 @@ HWY_INLINE void ForEachVector(const GroupNumbers::Input& input, int64_t groups,
   const auto read = [&]<class S>(S) GRAFT_LAMBDA {
     const auto* data = static_cast<const S*>(input.data);
     for (int64_t group = 0, at = 0; group < groups; ++at) {
-      const int64_t end =
-          at + 1 == input.count ? groups : group + input.groups;
+      const int64_t end = at + 1 == input.count ? groups : group + input.groups;
       const S* numbers = data + at * kPanelRows;
       __builtin_prefetch(numbers + input.count * kPanelRows, 0, 2);
       for (; group < end; ++group) {
@@ -250,9 +253,10 @@ void FindFactors(const PackedLayout& layout, const GroupNumbers& numbers,
     if (input(inner).data == nullptr) std::fill_n(to, size, 1);
     ForEachVector(input(inner), layout.groups,
                   [&](int64_t i, V x) GRAFT_LAMBDA { Store(x, to + i); });
-    ForEachVector(input(outer), layout.groups, [&](int64_t i, V x) GRAFT_LAMBDA {
-      Store(hn::Mul(Load(to + i), x), to + i);
-    });
+    ForEachVector(input(outer), layout.groups,
+                  [&](int64_t i, V x) GRAFT_LAMBDA {
+                    Store(hn::Mul(Load(to + i), x), to + i);
+                  });
   };
   multiply(kScales, kOuterScales, scales);
   const ByteScale bytes = ByteScaleOf(layout.codebook);
@@ -376,9 +380,10 @@ void AsFloats(const PackedLayout& layout, const PackedPanel& panel,
         float* target = to + i * kChunkCodes * kPanelPitch + lane;
         GRAFT_UNROLL
         for (int k = 0; k < kChunkCodes; ++k) {
-          const int64_t at = (k < kHalfChunk ? group : second) * kPanelRows + lane;
-          Store(hn::MulAdd(codes.Value(chunk + lane * kStepCodes, k / kStepCodes,
-                                       k % kStepCodes),
+          const int64_t at =
+              (k < kHalfChunk ? group : second) * kPanelRows + lane;
+          Store(hn::MulAdd(codes.Value(chunk + lane * kStepCodes,
+                                       k / kStepCodes, k % kStepCodes),
                            Load(panel.scales + at), Load(panel.offsets + at)),
                 target + int64_t{k} * kPanelPitch);
         }

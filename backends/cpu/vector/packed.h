@@ -21,7 +21,9 @@ struct PackedLayout {
   int64_t groups = 0;  // With any that hold only the padding of a chunk.
 
   int64_t depth() const { return chunks * kChunkCodes; }
-  int64_t panel_bytes() const { return chunks * bits * kPanelRows * kStepCodes; }
+  int64_t panel_bytes() const {
+    return chunks * bits * kPanelRows * kStepCodes;
+  }
 };
 
 // The inputs of a dequantize op for one panel.

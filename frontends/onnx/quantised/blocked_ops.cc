@@ -24,8 +24,8 @@ absl::StatusOr<NumberType> StatedCodes(const NodeContext& c) {
   return Unimplemented("bits is {}, not 2, 4 or 8", bits);
 }
 
-// Numbers in row-major order, whose rows start at whole bytes. An input may have
-// any shape, but no more or fewer of them.
+// Numbers in row-major order, whose rows start at whole bytes. An input may
+// have any shape, but no more or fewer of them.
 absl::StatusOr<Field> Exactly(const Stored& stored, NumberType type,
                               const Extents& grid, const Extents& blocks,
                               std::string_view what) {
@@ -34,7 +34,8 @@ absl::StatusOr<Field> Exactly(const Stored& stored, NumberType type,
   if (bytes == stored.data.byte_size())
     return Field::Dense(stored.data, type, grid, blocks, /*aligned=*/true);
   return InvalidArgument("the {} are {}, not [{}] numbers of {} bits", what,
-                         stored.data.type().ToString(), Join(grid, ","), type.bits);
+                         stored.data.type().ToString(), Join(grid, ","),
+                         type.bits);
 }
 
 absl::StatusOr<Affine> NBitWeights(NodeContext& c, const Stored& codes) {
@@ -47,15 +48,16 @@ absl::StatusOr<Affine> NBitWeights(NodeContext& c, const Stored& codes) {
   Affine affine{.shape = {n, k},
                 .narrows = c.Int("accuracy_level", 0) == kInt8Accuracy};
   const Extents grid = {n, CeilDiv(k, block)};
-  GRAFT_ASSIGN_OR_RETURN(affine.codes,
-                         Exactly(codes, type, {n, grid[1] * block}, {}, "codes"));
-  GRAFT_ASSIGN_OR_RETURN(affine.scales,
-                         Exactly(scales, scales.type, grid, {1, block}, "scales"));
+  GRAFT_ASSIGN_OR_RETURN(
+      affine.codes, Exactly(codes, type, {n, grid[1] * block}, {}, "codes"));
+  GRAFT_ASSIGN_OR_RETURN(
+      affine.scales, Exactly(scales, scales.type, grid, {1, block}, "scales"));
   if (c.has(3)) {
     GRAFT_ASSIGN_OR_RETURN(const Stored zeros, ConstantInput(c, 3));
     GRAFT_ASSIGN_OR_RETURN(
-        affine.zeros, Exactly(zeros, zeros.type.is_integer() ? type : zeros.type,
-                              grid, {1, block}, "zero points"));
+        affine.zeros,
+        Exactly(zeros, zeros.type.is_integer() ? type : zeros.type, grid,
+                {1, block}, "zero points"));
   } else {
     affine.zero = int64_t{1} << (type.bits - 1);
   }
@@ -69,7 +71,8 @@ absl::StatusOr<Affine> NBitWeights(NodeContext& c, const Stored& codes) {
 Result MatMulNBits(NodeContext& c) {
   if (c.Flag("weight_prepacked")) {
     return Unimplemented(
-        "weight_prepacked is a layout of one provider's own; export without it");
+        "weight_prepacked is a layout of one provider's own; export without "
+        "it");
   }
   GRAFT_ASSIGN_OR_RETURN(const Stored codes, ConstantInput(c, 1));
   const Formula x = Formula::Input(c, 0);
@@ -80,7 +83,8 @@ Result MatMulNBits(NodeContext& c) {
   // Empty codes stand for a product that is left out.
   if (codes.data.size() > 0) {
     GRAFT_ASSIGN_OR_RETURN(const Affine affine, NBitWeights(c, codes));
-    GRAFT_ASSIGN_OR_RETURN(const Value weights, WeightsOf(c, affine, x.dtype()));
+    GRAFT_ASSIGN_OR_RETURN(const Value weights,
+                           WeightsOf(c, affine, x.dtype()));
     y = x.Like(LowerAs(c, "MatMul", {x, c.MoveAxis(weights, 0, 1)}));
   }
   return Value(c.has(5) ? y + c.input(5) : y);
@@ -90,8 +94,10 @@ Result GatherBlockQuantized(NodeContext& c) {
   GRAFT_ASSIGN_OR_RETURN(const Stored codes, ConstantInput(c, 0));
   GRAFT_ASSIGN_OR_RETURN(const Stored scales, ConstantInput(c, 2));
   const size_t rank = codes.shape.size();
-  GRAFT_ASSIGN_OR_RETURN(const int64_t picked, ToAxis(c.Int("gather_axis", 0), rank));
-  GRAFT_ASSIGN_OR_RETURN(const int64_t axis, ToAxis(c.Int("quantize_axis", 1), rank));
+  GRAFT_ASSIGN_OR_RETURN(const int64_t picked,
+                         ToAxis(c.Int("gather_axis", 0), rank));
+  GRAFT_ASSIGN_OR_RETURN(const int64_t axis,
+                         ToAxis(c.Int("quantize_axis", 1), rank));
   // Bytes hold several codes of the last axis, whose zero is in the middle.
   const bool in_bytes = c.foreign(0) == nullptr && codes.type.is_integer();
   GRAFT_ASSIGN_OR_RETURN(const NumberType type,
@@ -101,7 +107,8 @@ Result GatherBlockQuantized(NodeContext& c) {
   affine.codes = Field::Dense(codes.data, type, affine.shape);
   Extents blocks(rank, 1);
   blocks[axis] = c.Int("block_size", 128);
-  if (blocks[axis] <= 0) blocks[axis] = std::max<int64_t>(affine.shape[axis], 1);
+  if (blocks[axis] <= 0)
+    blocks[axis] = std::max<int64_t>(affine.shape[axis], 1);
   for (size_t i = 0; i < rank; ++i) {
     if (scales.shape.size() != rank ||
         (scales.shape[i] != 1 &&
@@ -113,11 +120,13 @@ Result GatherBlockQuantized(NodeContext& c) {
   affine.scales = scales.AsField(blocks);
   if (c.has(3)) {
     GRAFT_ASSIGN_OR_RETURN(const Stored zeros, ConstantInput(c, 3));
-    affine.zeros = Field::Dense(zeros.data, type, scales.shape, blocks, in_bytes);
+    affine.zeros =
+        Field::Dense(zeros.data, type, scales.shape, blocks, in_bytes);
   } else if (in_bytes) {
     affine.zero = int64_t{1} << (type.bits - 1);
   }
-  GRAFT_ASSIGN_OR_RETURN(const Value table, WeightsOf(c, affine, scales.data.dtype()));
+  GRAFT_ASSIGN_OR_RETURN(const Value table,
+                         WeightsOf(c, affine, scales.data.dtype()));
   return c.builder().Add(Gather{picked, true}, {table, c.input(1)});
 }
 
@@ -141,27 +150,33 @@ Result MatMulBnb4(NodeContext& c) {
   if (book != 0 && book != 1) return Unimplemented("quant_type is {}", book);
   if (codes.data.byte_size() != CeilDiv(n * k, 2) ||
       scales.data.size() != CeilDiv(n * k, block))
-    return InvalidArgument("the codes or scales are not those of [{},{}]", n, k);
+    return InvalidArgument("the codes or scales are not those of [{},{}]", n,
+                           k);
   const DType dtype = c.dtype(c.input(0));
   const auto expand = [=] {
     Tensor weights(dtype, {n, k});
     const auto* bytes = static_cast<const uint8_t*>(codes.data.data());
     for (int64_t i = 0; i < n * k; ++i) {
-      weights.SetDouble(i, kBnbValues[book][bytes[i / 2] >> (1 - i % 2) * 4 & 15] *
-                               scales.data.GetDouble(i / block));
+      weights.SetDouble(i,
+                        kBnbValues[book][bytes[i / 2] >> (1 - i % 2) * 4 & 15] *
+                            scales.data.GetDouble(i / block));
     }
     return weights;
   };
-  const Value weights = c.builder().Add(Constant{Tensor::Lazy(dtype, {n, k}, expand)});
-  return LowerAs(c, "MatMul",
-                 {c.input(0), c.Int("transB", 1) != 0 ? c.MoveAxis(weights, 0, 1) : weights});
+  const Value weights =
+      c.builder().Add(Constant{Tensor::Lazy(dtype, {n, k}, expand)});
+  return LowerAs(
+      c, "MatMul",
+      {c.input(0),
+       c.Int("transB", 1) != 0 ? c.MoveAxis(weights, 0, 1) : weights});
 }
 
 }  // namespace
 
 Lowerings BlockedLowerings() {
   return {
-      {"com.microsoft.GatherBlockQuantized", {3, GatherBlockQuantized, false, true}},
+      {"com.microsoft.GatherBlockQuantized",
+       {3, GatherBlockQuantized, false, true}},
       {"com.microsoft.MatMulBnb4", {3, MatMulBnb4}},
       {"com.microsoft.MatMulNBits", {3, MatMulNBits}},
   };

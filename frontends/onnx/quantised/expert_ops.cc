@@ -8,6 +8,10 @@
 namespace graft::onnx {
 namespace {
 
+constexpr std::string_view kPrepacked =
+    "the experts' weights are prepacked for one provider; export them with "
+    "weights_prepacked=0, or for the CPU";
+
 struct ExpertLayer {
   Value weights;  // [experts, n, k]
   Value bias;
@@ -23,9 +27,10 @@ Formula SwiGlu(NodeContext& c, Formula gate, Formula linear) {
     return now && std::isfinite(limit) ? x.Apply(Fn::kMin, limit) : x;
   };
   gate = limited(gate, !late);
-  gate = limited(gate.Like(LowerWith(c, "Swish", {gate},
-                                     {{"alpha", c.Float("activation_alpha", 1)}})),
-                 late);
+  gate =
+      limited(gate.Like(LowerWith(c, "Swish", {gate},
+                                  {{"alpha", c.Float("activation_alpha", 1)}})),
+              late);
   if (std::isfinite(limit)) linear = linear.Clamped(-limit, limit);
   return gate * (linear + c.Float("activation_beta", 0));
 }
@@ -34,14 +39,15 @@ Formula SwiGlu(NodeContext& c, Formula gate, Formula linear) {
 Result ExpertActivation(NodeContext& c, Formula first, Formula third) {
   GRAFT_ASSIGN_OR_RETURN(
       const std::string kind,
-      c.Choice("activation_type",
-               {"relu", "relu2", "gelu", "silu", "swiglu", "geglu", "identity"}));
+      c.Choice("activation_type", {"relu", "relu2", "gelu", "silu", "swiglu",
+                                   "geglu", "identity"}));
   if (kind.ends_with("glu") && !third.valid()) {
     // Without a third layer, ONNX Runtime takes fusion 0 to be interleaved.
     const bool halves = c.Int("swiglu_fusion", 0) == 2;
     const Dim width = FloorDiv(first.extent(2), 2);
     const auto part = [&](const Dim& start) {
-      return first.Like(c.builder().Add(Slice{2, start, width, halves ? 1 : 2}, {first}));
+      return first.Like(
+          c.builder().Add(Slice{2, start, width, halves ? 1 : 2}, {first}));
     };
     third = part(halves ? width : 1);
     first = part(0);
@@ -72,22 +78,25 @@ Result Mixture(NodeContext& c, const ExpertLayers& layers, Value shares) {
   if (count < 1 || count > experts.Bounds({}).max)
     return InvalidArgument("k is {}, of {} experts", count, experts.ToString());
   const Value chosen = c.builder().Add(TopK{1, count}, {logits});
-  Formula share(c, c.TakeAlong(shares.valid() ? of_tokens(shares, "router_weights")
-                                              : c.builder().Add(Softmax{1}, {logits}),
-                               chosen, 1));
+  Formula share(
+      c, c.TakeAlong(shares.valid() ? of_tokens(shares, "router_weights")
+                                    : c.builder().Add(Softmax{1}, {logits}),
+                     chosen, 1));
   if (c.Flag("normalize_routing_weights"))
     share = share / c.Reduced(share, Reduction::kSum, {1});
   const auto through = [&](const ExpertLayer& layer, Value x) {
     if (!layer.weights.valid()) return input.Like(Value{});
-    return input.Like(c.Widened(
-        MultiplyChosen(c, x, c.MoveAxis(layer.weights, 2, 1), layer.bias, chosen)));
+    return input.Like(c.Widened(MultiplyChosen(
+        c, x, c.MoveAxis(layer.weights, 2, 1), layer.bias, chosen)));
   };
   const Value x = input.Reshaped({tokens, 1, shape.back()});
   GRAFT_ASSIGN_OR_RETURN(
       const Value hidden,
       ExpertActivation(c, through(layers[0], x), through(layers[2], x)));
-  const Formula y = through(layers[1], c.builder().CastTo(hidden, input.dtype()));
-  return Value((y * c.WithAxis(share, 2)).Summed(1).As(input.dtype()).Reshaped(shape));
+  const Formula y =
+      through(layers[1], c.builder().CastTo(hidden, input.dtype()));
+  return Value(
+      (y * c.WithAxis(share, 2)).Summed(1).As(input.dtype()).Reshaped(shape));
 }
 
 Result Moe(NodeContext& c) {
@@ -103,7 +112,8 @@ Result Moe(NodeContext& c) {
     for (ExpertLayer& layer : layers) {
       if (!layer.weights.valid()) continue;
       const Shape own = c.shape(layer.weights);
-      layer.weights = c.builder().ReshapeTo(layer.weights, {own[0], own[2], own[1]});
+      layer.weights =
+          c.builder().ReshapeTo(layer.weights, {own[0], own[2], own[1]});
     }
   }
   return Mixture(c, layers, {});
@@ -115,11 +125,13 @@ absl::StatusOr<quantised::Field> OfBlocks(const Stored& numbers,
                                           const Extents& shape,
                                           const Extents& blocks) {
   Extents grid(3);
-  for (size_t i = 0; i < grid.size(); ++i) grid[i] = CeilDiv(shape[i], blocks[i]);
+  for (size_t i = 0; i < grid.size(); ++i)
+    grid[i] = CeilDiv(shape[i], blocks[i]);
   // Rows of one zero point are packed together.
   const bool flat = numbers.shape.size() == 2;
-  const int64_t bytes = flat ? grid[0] * CeilDiv(grid[1] * grid[2] * type.bits, 8)
-                             : grid[0] * grid[1] * CeilDiv(grid[2] * type.bits, 8);
+  const int64_t bytes =
+      flat ? grid[0] * CeilDiv(grid[1] * grid[2] * type.bits, 8)
+           : grid[0] * grid[1] * CeilDiv(grid[2] * type.bits, 8);
   if (bytes != numbers.data.byte_size()) {
     return InvalidArgument("scales or zero points of [{}] do not fit [{}]",
                            Join(numbers.shape, ","), Join(shape, ","));
@@ -133,18 +145,22 @@ Result QuantisedExperts(NodeContext& c, size_t layer) {
   constexpr size_t kFirstZeros = 11;
   constexpr size_t kFirstGlobalScale = 15;
   const size_t first = 2 + 3 * layer;
-  GRAFT_ASSIGN_OR_RETURN(const std::string kind, c.Choice("quant_type", {"int", "fp8"}));
+  GRAFT_ASSIGN_OR_RETURN(const std::string kind,
+                         c.Choice("quant_type", {"int", "fp8"}));
   GRAFT_ASSIGN_OR_RETURN(const Stored codes, ConstantInput(c, first));
   const bool integers = kind == "int";
   const int64_t bits = c.Int(fmt::format("fc{}_expert_weight_bits", layer + 1),
                              c.Int("expert_weight_bits", 4));
-  if (codes.shape.size() != 3 || codes.data.size() == 0 || codes.type.bits != 8 ||
-      codes.type.is_integer() != integers || !IsCodeWidth(bits))
+  if (codes.shape.size() != 3 || codes.data.size() == 0 ||
+      codes.type.bits != 8 || codes.type.is_integer() != integers ||
+      !IsCodeWidth(bits))
     return InvalidArgument("input {} is not a stack of such codes", first);
-  const auto type = integers ? quantised::NumberType::Unsigned(bits) : codes.type;
+  const auto type =
+      integers ? quantised::NumberType::Unsigned(bits) : codes.type;
   quantised::Affine affine{
       {codes.shape[0], codes.shape[1], codes.shape[2] * 8 / type.bits}};
-  affine.codes = quantised::Field::Dense(codes.data, type, affine.shape, {}, true);
+  affine.codes =
+      quantised::Field::Dense(codes.data, type, affine.shape, {}, true);
   const int64_t block = std::min(c.Int("block_size", 0), kMaxSymbolValue);
   Extents blocks = {1, integers ? 1 : block, block};
   size_t scale_input = first + 1;
@@ -153,11 +169,17 @@ Result QuantisedExperts(NodeContext& c, size_t layer) {
     if (!integers) scale_input = kFirstGlobalScale + layer % 2;
   }
   GRAFT_ASSIGN_OR_RETURN(const Stored scales, ConstantInput(c, scale_input));
+  // Exports for CUDA do not say so, but their weights are [experts, k, n].
+  if (integers && scales.shape.size() > 1 &&
+      scales.shape[1] != affine.shape[1] && scales.shape[1] == affine.shape[2])
+    return Unimplemented("{}", kPrepacked);
   GRAFT_ASSIGN_OR_RETURN(affine.scales,
                          OfBlocks(scales, scales.type, affine.shape, blocks));
   if (c.has(kFirstZeros + layer)) {
-    GRAFT_ASSIGN_OR_RETURN(const Stored zeros, ConstantInput(c, kFirstZeros + layer));
-    GRAFT_ASSIGN_OR_RETURN(affine.zeros, OfBlocks(zeros, type, affine.shape, blocks));
+    GRAFT_ASSIGN_OR_RETURN(const Stored zeros,
+                           ConstantInput(c, kFirstZeros + layer));
+    GRAFT_ASSIGN_OR_RETURN(affine.zeros,
+                           OfBlocks(zeros, type, affine.shape, blocks));
   } else if (integers) {
     affine.zero = int64_t{1} << (bits - 1);
   }
@@ -167,10 +189,8 @@ Result QuantisedExperts(NodeContext& c, size_t layer) {
 
 Result QMoe(NodeContext& c) {
   constexpr size_t kRouterWeights = 14;
-  if (c.Int("weights_prepacked", -1) == 1) {
-    return Unimplemented(
-        "weights_prepacked is a layout of one provider's own; export without it");
-  }
+  if (c.Int("weights_prepacked", -1) == 1)
+    return Unimplemented("{}", kPrepacked);
   ExpertLayers layers;
   for (size_t i = 0; i < layers.size(); ++i) {
     if (i == 2 && !c.has(2 + 3 * i)) continue;

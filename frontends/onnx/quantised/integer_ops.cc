@@ -27,13 +27,14 @@ struct RightSide {
   bool transposed = false;
 };
 
-// A packed product takes rows of i8, so what their zero point adds is worked out
-// apart, from a row of ones.
+// A packed product takes rows of i8, so what their zero point adds is worked
+// out apart, from a row of ones.
 Result IntegerProduct(NodeContext& c, Value a, Value a_zero, RightSide b) {
   if (!c.has(b.codes)) return InvalidArgument("input {} is missing", b.codes);
   a_zero = ByRow(c, a_zero);
-  GRAFT_ASSIGN_OR_RETURN(const std::optional<Value> packed,
-                         IntegerWeights(c, b.codes, b.zero, b.transposed ? 1 : 0));
+  GRAFT_ASSIGN_OR_RETURN(
+      const std::optional<Value> packed,
+      IntegerWeights(c, b.codes, b.zero, b.transposed ? 1 : 0));
   const auto oriented = [&](Value x) {
     return b.transposed ? c.MoveAxis(x, 0, 1) : x;
   };
@@ -53,8 +54,9 @@ Result IntegerProduct(NodeContext& c, Value a, Value a_zero, RightSide b) {
   if (shift == 0 && !a_zero.valid()) return Value(product);
   const Formula ones(c, c.Filled({DType::kI8, {1, rows.extent(-1)}}, 1));
   const Formula sums = ones.As(DType::kI32).Times(weights);
-  const Formula rest = a_zero.valid() ? shift - sums.Like(a_zero).As(DType::kI32)
-                                      : sums.Like(shift);
+  const Formula rest = a_zero.valid()
+                           ? shift - sums.Like(a_zero).As(DType::kI32)
+                           : sums.Like(shift);
   return Value(product + rest * sums);
 }
 
@@ -70,8 +72,7 @@ Formula Scaled(NodeContext& c, Value sums, Value a_scale, Value b_scale) {
 Result QLinearMatMul(NodeContext& c) {
   GRAFT_ASSIGN_OR_RETURN(const Value sums,
                          IntegerProduct(c, c.input(0), c.input(2), {3, 5}));
-  const Formula scale =
-      Formula::WideInput(c, 4) / Formula::WideInput(c, 6);
+  const Formula scale = Formula::WideInput(c, 4) / Formula::WideInput(c, 6);
   return Quantized(c, Scaled(c, sums, c.input(1), scale), c.input(7),
                    c.dtype(c.input(7)));
 }
@@ -83,14 +84,16 @@ Value Biased(NodeContext& c, Formula y, size_t bias) {
 Result MatMulIntegerToFloat(NodeContext& c) {
   GRAFT_ASSIGN_OR_RETURN(const Value sums,
                          IntegerProduct(c, c.input(0), c.input(4), {1, 5}));
-  return c.builder().CastTo(Biased(c, Scaled(c, sums, c.input(2), c.input(3)), 6),
-                            c.dtype(c.input(2)));
+  return c.builder().CastTo(
+      Biased(c, Scaled(c, sums, c.input(2), c.input(3)), 6),
+      c.dtype(c.input(2)));
 }
 
 Result DynamicQuantizeMatMul(NodeContext& c) {
   const Value a = LowerWith(c, "DynamicQuantizeLinear", {c.input(0)}, {});
   GRAFT_RETURN_IF_ERROR(c.builder().status());
-  const std::vector<Value> scale_and_zero = std::exchange(c.further_outputs(), {});
+  const std::vector<Value> scale_and_zero =
+      std::exchange(c.further_outputs(), {});
   GRAFT_ASSIGN_OR_RETURN(const Value sums,
                          IntegerProduct(c, a, scale_and_zero[1], {1, 3}));
   return Biased(c, Scaled(c, sums, scale_and_zero[0], c.input(2)), 4);
@@ -99,12 +102,13 @@ Result DynamicQuantizeMatMul(NodeContext& c) {
 Result QGemm(NodeContext& c) {
   const Value a = c.Flag("transA") ? c.MoveAxis(c.input(0), 0, 1) : c.input(0);
   GRAFT_ASSIGN_OR_RETURN(
-      const Value sums, IntegerProduct(c, a, c.input(2), {3, 5, c.Flag("transB")}));
+      const Value sums,
+      IntegerProduct(c, a, c.input(2), {3, 5, c.Flag("transB")}));
   const Formula scale = Formula::Input(c, 4) * c.Float("alpha", 1);
   const Value total = Biased(c, {c, sums}, 6);
   if (!c.has(7)) return Value(Scaled(c, total, c.input(1), scale));
-  return Quantized(c, Scaled(c, total, c.input(1), scale / c.input(7)), c.input(8),
-                   c.dtype(c.input(0)));
+  return Quantized(c, Scaled(c, total, c.input(1), scale / c.input(7)),
+                   c.input(8), c.dtype(c.input(0)));
 }
 
 Result QAttention(NodeContext& c) {
@@ -153,11 +157,11 @@ Result QLinearConv(NodeContext& c) {
   const Formula sums =
       IntegerConvolution(c, c.MoveAxis(c.input(0), channels, 1), c.input(2),
                          c.input(3), c.input(5), c.input(8));
-  const Formula scale = Formula::Input(c, 1) * ByFilter(c, c.input(4), rank, 1) /
-                        c.input(6);
-  return c.MoveAxis(
-      Quantized(c, sums.As(DType::kF32) * scale, c.input(7), c.dtype(c.input(7))),
-      1, channels);
+  const Formula scale =
+      Formula::Input(c, 1) * ByFilter(c, c.input(4), rank, 1) / c.input(6);
+  return c.MoveAxis(Quantized(c, sums.As(DType::kF32) * scale, c.input(7),
+                              c.dtype(c.input(7))),
+                    1, channels);
 }
 
 }  // namespace

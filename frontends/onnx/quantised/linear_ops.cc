@@ -68,8 +68,9 @@ Result DequantizePacked(NodeContext& c) {
   if (!IsArithmeticFloat(dtype))
     return InvalidArgument("cannot dequantise to {}", Name(dtype));
   GRAFT_ASSIGN_OR_RETURN(
-      Tensor weights, quantised::FromBlocks(format, bytes.data, dtype,
-                                            c.IntList("shape"), /*narrows=*/false));
+      Tensor weights,
+      quantised::FromBlocks(format, bytes.data, dtype, c.IntList("shape"),
+                            /*narrows=*/false));
   c.tensors().NotePacked(bytes.data);
   return c.builder().Add(Constant{std::move(weights)});
 }
@@ -85,8 +86,8 @@ Lowering BetweenScales(const std::string& type, size_t operands) {
   return {2, [type, operands](NodeContext& c) -> Result {
             std::vector<Value> inputs(operands);
             for (size_t i = 0; i < operands; ++i) {
-              GRAFT_ASSIGN_OR_RETURN(inputs[i],
-                                     Dequantized(c, 3 * i, 3 * i + 1, 3 * i + 2));
+              GRAFT_ASSIGN_OR_RETURN(
+                  inputs[i], Dequantized(c, 3 * i, 3 * i + 1, 3 * i + 2));
             }
             const int64_t last = c.rank(inputs[0]) - 1;
             const bool moves = c.Flag("channels_last");
@@ -100,19 +101,22 @@ Lowering BetweenScales(const std::string& type, size_t operands) {
 Result QLinearSoftmax(NodeContext& c) {
   GRAFT_ASSIGN_OR_RETURN(const Value x, Dequantized(c, 0, 1, 2));
   const bool flattens = c.Int("opset", 13) < 13;
-  GRAFT_ASSIGN_OR_RETURN(const int64_t axis, ToAxis(c.Int("axis", -1), c.rank(x)));
+  GRAFT_ASSIGN_OR_RETURN(const int64_t axis,
+                         ToAxis(c.Int("axis", -1), c.rank(x)));
   const Shape shape = c.shape(x);
   Shape rows(shape.begin(), shape.begin() + axis);
   rows.push_back(ElementCount({shape.begin() + axis, shape.end()}));
   Builder& b = c.builder();
-  const Value y = b.Add(Softmax{axis}, {b.ReshapeTo(x, flattens ? rows : shape)});
+  const Value y =
+      b.Add(Softmax{axis}, {b.ReshapeTo(x, flattens ? rows : shape)});
   return Requantized(c, b.ReshapeTo(y, shape), 3, c.dtype(c.input(0)));
 }
 
 Result QLinearConcat(NodeContext& c) {
   std::vector<Value> parts;
   for (size_t i = 2; i < c.inputs().size(); i += 3) {
-    GRAFT_ASSIGN_OR_RETURN(parts.emplace_back(), Dequantized(c, i, i + 1, i + 2));
+    GRAFT_ASSIGN_OR_RETURN(parts.emplace_back(),
+                           Dequantized(c, i, i + 1, i + 2));
   }
   return Requantized(c, LowerAs(c, "Concat", parts), 0, c.dtype(c.input(2)));
 }
@@ -120,7 +124,8 @@ Result QLinearConcat(NodeContext& c) {
 Result QLinearWhere(NodeContext& c) {
   GRAFT_ASSIGN_OR_RETURN(const Value x, Dequantized(c, 1, 2, 3));
   GRAFT_ASSIGN_OR_RETURN(const Value y, Dequantized(c, 4, 5, 6));
-  return Requantized(c, Formula(c, x).If(c.input(0), y), 7, c.dtype(c.input(1)));
+  return Requantized(c, Formula(c, x).If(c.input(0), y), 7,
+                     c.dtype(c.input(1)));
 }
 
 Result QEmbedLayerNormalization(NodeContext& c) {
@@ -128,11 +133,10 @@ Result QEmbedLayerNormalization(NodeContext& c) {
   constexpr size_t kFirstScale = 8;
   std::vector<Value> inputs = {c.input(0), c.input(1)};
   for (size_t i = 0; i < kTables; ++i) {
-    GRAFT_ASSIGN_OR_RETURN(
-        inputs.emplace_back(),
-        c.has(2 + i)
-            ? Dequantized(c, 2 + i, kFirstScale + i, kFirstScale + kTables + i)
-            : Value{});
+    GRAFT_ASSIGN_OR_RETURN(inputs.emplace_back(),
+                           c.has(2 + i) ? Dequantized(c, 2 + i, kFirstScale + i,
+                                                      kFirstScale + kTables + i)
+                                        : Value{});
   }
   inputs.push_back(c.input(2 + kTables));
   return LowerAs(c, "com.microsoft.EmbedLayerNormalization", inputs);
@@ -152,9 +156,10 @@ Result DynamicQuantizeLstm(NodeContext& c) {
       return numbers.Reshaped(
           {numbers.extent(0), 1, c.rank(numbers) > 1 ? numbers.extent(1) : 1});
     };
-    inputs[i] = ((Formula::Input(c, i).As(DType::kF32) - of_columns(scale + 1)) *
-                 of_columns(scale))
-                    .Moved(2, 1);
+    inputs[i] =
+        ((Formula::Input(c, i).As(DType::kF32) - of_columns(scale + 1)) *
+         of_columns(scale))
+            .Moved(2, 1);
   }
   return LowerAs(c, "LSTM", inputs);
 }

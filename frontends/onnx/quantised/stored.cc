@@ -59,31 +59,35 @@ absl::StatusOr<std::optional<Affine>> PackableOf(NodeContext& c, size_t codes,
 
 }  // namespace
 
-absl::StatusOr<std::optional<Stored>> StoredInput(NodeContext& c, size_t input) {
+absl::StatusOr<std::optional<Stored>> StoredInput(NodeContext& c,
+                                                  size_t input) {
   if (!c.has(input)) return std::nullopt;
   const std::optional<Tensor> data =
       ConstantBehind(c.builder().region(), c.input(input));
   const pb::TypeProto* foreign = c.foreign(input);
   if (foreign == nullptr) {
-    const std::optional<Extents> shape = ConstantExtents(c.shape(c.input(input)));
+    const std::optional<Extents> shape =
+        ConstantExtents(c.shape(c.input(input)));
     if (!data || !shape || data->quantised() != nullptr) return std::nullopt;
     return Stored{*data, quantised::NumberType::Of(data->dtype()), *shape};
   }
   const auto type = NarrowType(foreign->tensor_type().elem_type());
   if (!data || !type) {
-    return Unimplemented("input {} is {}, which is {}", input,
-                         DescribeType(*foreign),
-                         type ? "supported only as an initializer" : "not supported");
+    return Unimplemented(
+        "input {} is {}, which is {}", input, DescribeType(*foreign),
+        type ? "supported only as an initializer" : "not supported");
   }
   Stored stored{*data, *type};
   Shape extents;
   for (const auto& dim : foreign->tensor_type().shape().dim())
     extents.push_back(stored.shape.emplace_back(dim.dim_value()));
-  GRAFT_RETURN_IF_ERROR(InferTypes(Parameter{{DType::kF32, extents}}, {}).status());
+  GRAFT_RETURN_IF_ERROR(
+      InferTypes(Parameter{{DType::kF32, extents}}, {}).status());
   if (CeilDiv(Product(stored.shape) * type->bits, 8) <= data->byte_size())
     return stored;
   return InvalidArgument("input {} has only {} bytes for {} numbers of {} bits",
-                         input, data->byte_size(), ToString(extents), type->bits);
+                         input, data->byte_size(), ToString(extents),
+                         type->bits);
 }
 
 absl::StatusOr<Stored> ConstantInput(NodeContext& c, size_t input) {
@@ -110,17 +114,20 @@ Result WeightsOf(NodeContext& c, const Affine& affine, DType dtype) {
   return c.builder().Add(Constant{std::move(weights)});
 }
 
-Result Aligned(NodeContext& c, Value numbers, Value x, Granularity granularity) {
+Result Aligned(NodeContext& c, Value numbers, Value x,
+               Granularity granularity) {
   const Formula given(c, numbers);
   if (ElementCount(given.shape()) == 1) return Value(given.Reshaped({}));
-  GRAFT_ASSIGN_OR_RETURN(const int64_t axis, ToAxis(granularity.axis, c.rank(x)));
+  GRAFT_ASSIGN_OR_RETURN(const int64_t axis,
+                         ToAxis(granularity.axis, c.rank(x)));
   Shape shape = c.shape(x);
   const Dim extent = shape[axis];
   if (granularity.block <= 0) {
     shape.assign(shape.size(), 1);
     shape[axis] = extent;
-    return Value(given.Like(c.Expect(numbers, {extent}, "a scale or a zero point"))
-                     .Reshaped(shape));
+    return Value(
+        given.Like(c.Expect(numbers, {extent}, "a scale or a zero point"))
+            .Reshaped(shape));
   }
   const int64_t block = std::min(granularity.block, kMaxSymbolValue);
   shape[axis] = FloorDiv(extent + block - 1, block);
@@ -133,7 +140,8 @@ Result Dequantized(NodeContext& c, size_t codes, size_t scale, size_t zero,
   if (!c.has(codes) || !c.has(scale))
     return InvalidArgument("input {} is missing", c.has(codes) ? scale : codes);
   // Powers of two are the only scales without a type of their own.
-  DType dtype = c.foreign(scale) != nullptr ? DType::kF32 : c.dtype(c.input(scale));
+  DType dtype =
+      c.foreign(scale) != nullptr ? DType::kF32 : c.dtype(c.input(scale));
   if (const int64_t stated = c.Int("output_dtype", 0); stated != 0) {
     GRAFT_ASSIGN_OR_RETURN(dtype, ToDType(stated));
   }
@@ -144,7 +152,8 @@ Result Dequantized(NodeContext& c, size_t codes, size_t scale, size_t zero,
   if (packable) return WeightsOf(c, *packable, dtype);
   GRAFT_ASSIGN_OR_RETURN(const Value given, PlainInput(c, codes));
   Formula x = Formula(c, given).As(DType::kF32);
-  for (const auto& [input, fn] : {std::pair(zero, Fn::kSub), {scale, Fn::kMul}}) {
+  for (const auto& [input, fn] :
+       {std::pair(zero, Fn::kSub), {scale, Fn::kMul}}) {
     if (!c.has(input)) continue;
     GRAFT_ASSIGN_OR_RETURN(Value numbers, PlainInput(c, input));
     GRAFT_ASSIGN_OR_RETURN(
@@ -163,10 +172,10 @@ Value Quantized(NodeContext& c, Value x, Value zero, DType to) {
   return y.As(to);
 }
 
-absl::StatusOr<std::optional<Value>> IntegerWeights(NodeContext& c, size_t codes,
-                                                    size_t zero, int64_t axis) {
-  if (c.rank(c.input(codes)) != 2 ||
-      (c.has(zero) && c.rank(c.input(zero)) > 1))
+absl::StatusOr<std::optional<Value>> IntegerWeights(NodeContext& c,
+                                                    size_t codes, size_t zero,
+                                                    int64_t axis) {
+  if (c.rank(c.input(codes)) != 2 || (c.has(zero) && c.rank(c.input(zero)) > 1))
     return std::nullopt;
   GRAFT_ASSIGN_OR_RETURN(const std::optional<Affine> packable,
                          PackableOf(c, codes, std::nullopt, zero, {1 - axis}));

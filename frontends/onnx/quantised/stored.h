@@ -47,7 +47,8 @@ Result Aligned(NodeContext& c, Value numbers, Value x, Granularity granularity);
 
 // Input `codes` less input `zero`, with rows along `axis`, as a packed i32
 // constant. Nothing if they are not constants that allow it.
-absl::StatusOr<std::optional<Value>> IntegerWeights(NodeContext& c, size_t codes,
-                                                    size_t zero, int64_t axis);
+absl::StatusOr<std::optional<Value>> IntegerWeights(NodeContext& c,
+                                                    size_t codes, size_t zero,
+                                                    int64_t axis);
 
 }  // namespace graft::onnx

@@ -114,7 +114,9 @@ def qwen_experts(s: Settings, fields: Fields) -> Fields:
         "num_experts": s("expert_count"),
         "num_experts_per_tok": s("expert_used_count"),
         "moe_intermediate_size": s("expert_feed_forward_length", own),
-        "shared_expert_intermediate_size": s("expert_shared_feed_forward_length", shared),
+        "shared_expert_intermediate_size": s(
+            "expert_shared_feed_forward_length", shared
+        ),
         "norm_topk_prob": s("expert_weights_norm", s("architecture") != "qwen2moe"),
     }
 

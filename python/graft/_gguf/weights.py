@@ -69,7 +69,9 @@ class Weights:
             x = self._experts(key)
         else:
             suffixes = (".weight", ".bias")
-            name = self._names.get_name(key.replace("dt_bias", "dt_proj.bias"), suffixes)
+            name = self._names.get_name(
+                key.replace("dt_bias", "dt_proj.bias"), suffixes
+            )
             if name is None:
                 raise Error(f"{self._name}: the gguf package has no name for {key}")
             if name not in self._tensors and not name.endswith(suffixes):

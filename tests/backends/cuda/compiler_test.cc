@@ -22,6 +22,7 @@
 #include "graft/tests/support/fusion_case.h"
 #include "graft/tests/support/gpu_program.h"
 #include "graft/tests/support/layered_decoder.h"
+#include "graft/tests/support/packed_case.h"
 
 namespace graft::test {
 namespace {
@@ -293,6 +294,18 @@ TEST_P(CompileTest, BackwardBlocksFitAndTheirWorkspaceIsLinear) {
         }
       }
     }
+  }
+}
+
+TEST(CompilerTest, WeightsThatAreDequantised) {
+  for (const int number : {0, 2, 4, 5}) {
+    Graph graph = PackedCase::Make(number).graph;
+    graph.symbols["n"] = {1, 8};
+    const std::vector<cuda::KernelSource> sources = SourcesFor(graph, 90);
+    EXPECT_GT(sources.size(), 1);
+    ParallelFor(sources.size(), [&](size_t i) {
+      EXPECT_OK(cuda::Compile(sources[i].text, {90})) << sources[i].text;
+    });
   }
 }
 

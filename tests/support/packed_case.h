@@ -1,0 +1,28 @@
+// Random products with packed weights and chosen experts.
+#pragma once
+
+#include "graft/ir/graph.h"
+#include "graft/tests/support/testing.h"
+
+namespace graft::test {
+
+// The rows are `x`, and with experts `i` chooses some for each. The symbol `n`
+// counts them.
+struct PackedCase {
+  Graph graph;
+  DType dtype = DType::kF32;
+  int64_t experts = 0;
+
+  // Cases of consecutive numbers take the codebooks and widths in turn.
+  static PackedCase Make(int number);
+
+  // Each 16 elements of a row are multiples of 1/127 of their largest, so to
+  // narrow them loses nothing.
+  TensorMap Inputs(int64_t rows, Random& random) const;
+  // That of each output, from the rounding of the weights and the result.
+  double Tolerance() const { return reference::Tolerance(dtype); }
+};
+
+inline constexpr int kCodeFormats = 9;
+
+}  // namespace graft::test
