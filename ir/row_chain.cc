@@ -23,8 +23,17 @@ bool IsRowOp(const Region& region, const Node& node) {
   if (!node.Is<Elementwise>() && !node.Is<Cast>() && !node.Is<Reduce>())
     return false;
   const Type& operand = region.type(node.operands.back());
-  if (!fits_f32(node.types[0].dtype) ||
-      !(fits_f32(operand.dtype) || operand.dtype == DType::kBool))
+  const DType from = operand.dtype;
+  const DType to = node.types[0].dtype;
+  const auto is_byte = [](DType dtype) {
+    return IsInteger(dtype) && SizeOf(dtype) == 1;
+  };
+  if (node.Is<Cast>() && !fits_f32(from)) {
+    return from == DType::kI32
+               ? to == DType::kF32
+               : fits_f32(to) && (is_byte(from) || from == DType::kBool);
+  }
+  if (!fits_f32(from) || !(fits_f32(to) || is_byte(to) || to == DType::kBool))
     return false;
   const auto* reduce = node.As<Reduce>();
   return reduce == nullptr || ((reduce->kind == Reduction::kSum ||

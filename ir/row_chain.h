@@ -8,8 +8,8 @@ namespace graft {
 // Whether a few rows of this length fit a cache.
 bool IsRowLength(const Dim& length);
 
-// An elementwise op or a cast that computes in f32, or a sum or mean of such
-// rows.
+// An elementwise op that computes in f32, a cast that f32 can carry, or a sum
+// or mean of such rows.
 bool IsRowOp(const Region& region, const Node& node);
 
 // The length of the rows for which some op gives one element each, or else 1.

@@ -157,9 +157,12 @@ Value Hyperbolic(NodeContext&, Builder& b, Value x) {
 Value Round(NodeContext&, Builder& b, Value x) {
   const Value below = b.Apply(Fn::kFloor, {x});
   const Value fraction = b.Apply(Fn::kSub, {x, below});
-  const Value odd = b.Apply(Fn::kNe, b.Apply(Fn::kRem, below, 2), 0);
-  const Value up = b.Apply(Fn::kSelect, {odd, b.Apply(Fn::kGe, fraction, 0.5),
-                                         b.Apply(Fn::kGt, fraction, 0.5)});
+  const Value half = b.Apply(Fn::kMul, below, 0.5);
+  const Value odd = b.Apply(Fn::kSub, {half, b.Apply(Fn::kFloor, {half})});
+  const Value tipped =
+      b.Apply(Fn::kSelect, {b.Apply(Fn::kEq, fraction, 0.5),
+                            b.Apply(Fn::kAdd, {fraction, odd}), fraction});
+  const Value up = b.Apply(Fn::kGt, tipped, 0.5);
   return b.Apply(Fn::kSelect, {up, b.Apply(Fn::kCeil, {x}), below});
 }
 

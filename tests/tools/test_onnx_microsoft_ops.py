@@ -366,6 +366,7 @@ def test_generate(graft, attention, room):
 
 def test_each_op_in_the_manual_is_tested():
     files = ("microsoft_ops", "microsoft_attention", "fused_ops")
+    files += ("quantised", "integer_ops", "experts", "linear_attention")
     tests = "".join(
         (ROOT / f"tests/tools/test_onnx_{name}.py").read_text("utf-8") for name in files
     )

@@ -17,6 +17,7 @@ TYPES = {helper.np_dtype_to_tensor_dtype(dtype) for dtype in DTYPES.values()}
 # The inputs that the manual wants constant. A test that is refused for one runs
 # again with it as an initializer.
 FIXED = {
+    "DequantizePacked": (0,),
     "DFT": (2,),
     "Pad": (3,),
     "Resize": (1, 2, 3),

@@ -1,6 +1,7 @@
 #include <absl/container/inlined_vector.h>
 
 #include <array>
+#include <cstring>
 #include <mutex>
 
 #include "graft/backends/cpu/ops/ops.h"
@@ -61,6 +62,16 @@ void Map(Inputs inputs, const TensorRef& output, const Compute& compute) {
             [&](int64_t begin, int64_t end) {
               MapRange<T>(inputs, output, begin, end, compute);
             });
+}
+
+// The sums of a product of bytes get their zero points so.
+void AddWords(const Operands<int32_t>& x, int32_t* to, int64_t count) {
+  std::array<uint32_t, kLanes> sums;
+  for (int64_t first = 0; first < count; first += kLanes) {
+    for (int i = 0; i < kLanes; ++i)
+      sums[i] = static_cast<uint32_t>(x[0][first + i]) + x[1][first + i];
+    std::memcpy(to + first, sums.data(), sizeof(sums));
+  }
 }
 
 // Moves neither cursor. `offset` is added to the source, in elements, and
@@ -205,6 +216,8 @@ void CastElements(const TensorRef& input, const TensorRef& output) {
 }
 
 void Apply(Fn fn, Inputs inputs, const TensorRef& output) {
+  if (fn == Fn::kAdd && output.dtype == DType::kI32)
+    return Map<int32_t>(inputs, output, AddWords);
   VisitComputeType(inputs.back().dtype, [&]<class T>(T) {
     if constexpr (std::is_same_v<T, double> || std::is_same_v<T, uint64_t>) {
       Map<T>(inputs, output, [&](const Operands<T>& x, T* to, int64_t count) {

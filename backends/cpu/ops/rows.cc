@@ -63,8 +63,10 @@ auto Sum(std::span<T> row) {
 template <class T>
 int64_t Extreme(std::span<T> row, Reduction kind) {
   if constexpr (std::is_same_v<T, float>) {
-    if (kind != Reduction::kMin && !row.empty())
-      return FindGreatest(row.data(), std::ssize(row));
+    if (!row.empty()) {
+      return FindGreatest(row.data(), std::ssize(row),
+                          kind == Reduction::kMin ? -1 : 1);
+    }
   }
   int64_t best = 0;
   for (int64_t i = 1; i < std::ssize(row) && !std::isnan(row[best]); ++i) {

@@ -31,10 +31,11 @@ void StoreRun(DType dtype, void* data, int64_t stride, int64_t count,
   });
 }
 
-// Of the four types that kernels compute in.
+// Of the types that kernels compute in.
 template <class T>
 inline constexpr DType kDTypeOf = std::is_same_v<T, float>      ? DType::kF32
                                   : std::is_same_v<T, double>   ? DType::kF64
+                                  : std::is_same_v<T, int32_t>  ? DType::kI32
                                   : std::is_same_v<T, uint64_t> ? DType::kU64
                                                                 : DType::kI64;
 
@@ -74,6 +75,8 @@ class Cursor {
     Transfer(to, [&](T* part, int64_t count) {
       if constexpr (std::is_same_v<T, float>) {
         Widen(dtype_, data(), stride(), count, part);
+      } else if (dtype_ == kDTypeOf<T> && stride() == 1) {
+        std::copy_n(static_cast<const T*>(data()), count, part);
       } else {
         LoadRun(dtype_, data(), stride(), count, part);
       }

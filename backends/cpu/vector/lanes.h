@@ -56,6 +56,20 @@ HWY_INLINE V Load(const uint8_t* from) {
       kD, hn::PromoteTo(Like<int32_t>(), hn::LoadU(Like<uint8_t>(), from)));
 }
 
+HWY_INLINE V Load(const int32_t* from) {
+  return hn::ConvertTo(kD, hn::LoadU(Like<int32_t>(), from));
+}
+
+// It truncates and saturates, and NaN gives 0.
+template <class Byte>
+  requires(std::is_integral_v<Byte> && sizeof(Byte) == 1)
+HWY_INLINE void Store(V x, Byte* to) {
+  x = hn::IfThenElseZero(hn::Eq(x, x), x);
+  x = hn::Min(hn::Max(x, All(INT8_MIN)), All(UINT8_MAX));
+  hn::StoreU(hn::DemoteTo(Like<Byte>(), hn::ConvertTo(Like<int32_t>(), x)),
+             Like<Byte>(), to);
+}
+
 HWY_INLINE V Load(const Bool8* from) {
   const V bytes = Load(reinterpret_cast<const int8_t*>(from));
   return hn::IfThenZeroElse(hn::Eq(bytes, All(0)), All(1));

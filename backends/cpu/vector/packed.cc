@@ -126,11 +126,11 @@ HWY_NOINLINE void DotFloats(const PackedLayout& layout, const Codes codes,
   for (const int j : {0, 1}) Store(totals[j], columns.to[j]);
 }
 
-// One row fetches ahead. More find their codes in the cache.
+// Unless it `fetches` ahead, the codes are in the cache.
 template <int kRows, class Dot, class Codes>
 HWY_NOINLINE void DotBytes(const PackedLayout& layout, const Codes codes,
                            const Columns columns, const PreparedRows rows,
-                           int64_t pitch) {
+                           int64_t pitch, bool fetches) {
   constexpr int kSums = 2 * kRows;
   // Unless they are sums of halves, `parts` need no second set of registers.
   constexpr bool kFolds = Dot::kSumsInHalves;
@@ -143,7 +143,8 @@ HWY_NOINLINE void DotBytes(const PackedLayout& layout, const Codes codes,
     parts[i] = sums[i] = hn::Zero(kI);
   }
   const auto add = [&](int64_t chunk, int step) GRAFT_LAMBDA {
-    if (kRows == 1 && step == 0) FetchAhead<Codes::kChunkBytes>(columns, chunk);
+    if (step == 0 && (kRows == 1 || fetches))
+      FetchAhead<Codes::kChunkBytes>(columns, chunk);
     const int64_t first = chunk * Codes::kChunkBytes;
     const Words w[2] = {codes.Bytes(columns.of[0].codes + first, step),
                         codes.Bytes(columns.of[1].codes + first, step)};
@@ -209,7 +210,8 @@ void MultiplyUnpacked(const PackedLayout& layout, const PanelPair& panels,
       const PreparedRows rows{x.values.From(row), x.sums.From(row), 0, x.exact};
       ForEachPass(panels, to[row], kPanelRows, [&](const Columns& at) HWY_ATTR {
         (whole ? DotBytes<kByteRows, Dot, Codes<8>>
-               : DotBytes<2, Dot, Codes<8>>)(layout, codes, at, rows, to.pitch);
+               : DotBytes<2, Dot, Codes<8>>)(layout, codes, at, rows, to.pitch,
+                                             row == 0 && layout.bits == 8);
       });
       row += whole ? kByteRows : 2;
     }
@@ -329,7 +331,7 @@ void StreamBytes(const PackedLayout& layout, const PanelPair& panels,
     if constexpr (Codes::kAreIntegers) {
       VisitDot<Codes::kByteBits>([&]<class Dot>(Dot) HWY_ATTR {
         ForEachPass(panels, to, apart, [&](const Columns& at) HWY_ATTR {
-          DotBytes<1, Dot>(layout, codes, at, x, 0);
+          DotBytes<1, Dot>(layout, codes, at, x, 0, true);
         });
       });
     }

@@ -233,6 +233,8 @@ int StripWidth() { return kWide * kN; }
 
 void Widen(DType dtype, const void* from, int64_t count, float* to) {
   if (dtype == DType::kBool) return ConvertRun<Bool8, float>(from, count, to);
+  if (dtype == DType::kU8) return ConvertRun<uint8_t, float>(from, count, to);
+  if (dtype == DType::kI32) return ConvertRun<int32_t, float>(from, count, to);
   VisitRowType(dtype,
                [&]<class S>(S) { ConvertRun<S, float>(from, count, to); });
 }
@@ -242,6 +244,8 @@ void Narrow(DType dtype, void* to, int64_t count, const float* from) {
   if (dtype == DType::kBF16)
     return ConvertRun<float, BFloat16>(from, count, to);
   if (dtype == DType::kBool) return ConvertRun<float, Bool8>(from, count, to);
+  if (dtype == DType::kU8) return ConvertRun<float, uint8_t>(from, count, to);
+  if (dtype == DType::kI8) return ConvertRun<float, int8_t>(from, count, to);
   ConvertRun<float, float>(from, count, to);
 }
 
@@ -307,7 +311,8 @@ int StripWidth() { return HWY_DYNAMIC_DISPATCH(StripWidth)(); }
 
 void Widen(DType dtype, const void* from, int64_t stride, int64_t count,
            float* to) {
-  const bool known = IsRowType(dtype) || dtype == DType::kBool;
+  const bool known = IsRowType(dtype) || dtype == DType::kBool ||
+                     dtype == DType::kU8 || dtype == DType::kI32;
   const int64_t whole =
       stride == 0 || (known && stride == 1) ? count / kLanes * kLanes : 0;
   if (whole > 0 && stride == 0)
@@ -322,8 +327,8 @@ void Widen(DType dtype, const void* from, int64_t stride, int64_t count,
 
 void Narrow(DType dtype, void* to, int64_t stride, int64_t count,
             const float* from) {
-  const bool known =
-      IsHalf(dtype) || dtype == DType::kF32 || dtype == DType::kBool;
+  const bool known = IsHalf(dtype) || dtype == DType::kF32 ||
+                     (SizeOf(dtype) == 1 && !IsFloat(dtype));
   const int64_t whole = known && stride == 1 ? count / kLanes * kLanes : 0;
   if (whole > 0) HWY_DYNAMIC_DISPATCH(Narrow)(dtype, to, whole, from);
   if (whole == count) return;

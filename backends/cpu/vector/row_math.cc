@@ -308,23 +308,24 @@ double Total(const float* x, int64_t count) {
   return total;
 }
 
-int64_t FindGreatest(const float* x, int64_t count) {
+int64_t FindGreatest(const float* x, int64_t count, float sign) {
   V peak = All(kHidden);
   int64_t end = 0;
   for (; end + kN <= count; end += kN) {
-    const V value = Load(x + end);
+    const V value = hn::Mul(Load(x + end), All(sign));
     if (!hn::AllTrue(kD, hn::Eq(value, value))) break;
     peak = hn::Max(peak, value);
   }
   float greatest = hn::GetLane(hn::MaxOfLanes(kD, peak));
   for (int64_t i = end; i < count; ++i) {
     if (std::isnan(x[i])) return i;
-    greatest = std::max(greatest, x[i]);
+    greatest = std::max(greatest, x[i] * sign);
   }
+  const float found = greatest * sign;
   int64_t at = 0;
-  while (at < end && hn::AllFalse(kD, hn::Eq(Load(x + at), All(greatest))))
+  while (at < end && hn::AllFalse(kD, hn::Eq(Load(x + at), All(found))))
     at += kN;
-  while (x[at] != greatest) ++at;
+  while (x[at] != found) ++at;
   return at;
 }
 
@@ -409,8 +410,8 @@ double Total(const float* x, int64_t count) {
   return HWY_DYNAMIC_DISPATCH(Total)(x, count);
 }
 
-int64_t FindGreatest(const float* x, int64_t count) {
-  return HWY_DYNAMIC_DISPATCH(FindGreatest)(x, count);
+int64_t FindGreatest(const float* x, int64_t count, float sign) {
+  return HWY_DYNAMIC_DISPATCH(FindGreatest)(x, count, sign);
 }
 
 void Normalise(int64_t count, float* x) {

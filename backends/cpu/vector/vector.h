@@ -171,8 +171,9 @@ void AddCompensated(int64_t count, const float* addend, float* sum,
 
 // Along a row of any length. Sums are taken in f64.
 double Total(const float* x, int64_t count);
-// The first NaN, else the first of the greatest; `count` is positive.
-int64_t FindGreatest(const float* x, int64_t count);
+// The first NaN, else the first of the greatest, or with a sign of -1 of the
+// least; `count` is positive.
+int64_t FindGreatest(const float* x, int64_t count, float sign = 1);
 // In place, on a row that has room for Padded(count) entries.
 void Normalise(int64_t count, float* x);
 

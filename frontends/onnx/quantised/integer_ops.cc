@@ -49,15 +49,21 @@ Result IntegerProduct(NodeContext& c, Value a, Value a_zero, RightSide b) {
   const Value weights = oriented(*packed);
   const double shift = own == DType::kU8 ? 128 : 0;
   Formula rows(c, a);
-  if (shift != 0) rows = (rows - shift).As(DType::kI8);
-  const Formula product = rows.As(DType::kI32).Times(weights);
-  if (shift == 0 && !a_zero.valid()) return Value(product);
-  const Formula ones(c, c.Filled({DType::kI8, {1, rows.extent(-1)}}, 1));
-  const Formula sums = ones.As(DType::kI32).Times(weights);
-  const Formula rest = a_zero.valid()
-                           ? shift - sums.Like(a_zero).As(DType::kI32)
-                           : sums.Like(shift);
-  return Value(product + rest * sums);
+  if (shift != 0) rows = (rows.As(DType::kF32) - shift).As(DType::kI8);
+  if (shift == 0 && !a_zero.valid())
+    return Value(rows.As(DType::kI32).Times(weights));
+  Shape shape = rows.shape();
+  const Dim count = ElementCount({shape.begin(), shape.end() - 1});
+  const Value ones = c.Filled({DType::kI8, {1, shape.back()}}, 1);
+  const Formula all =
+      rows.Like(c.Join({rows.Reshaped({count, shape.back()}), ones}, 0))
+          .As(DType::kI32)
+          .Times(weights);
+  shape.back() = all.extent(1);
+  const Formula rest = a_zero.valid() ? shift - all.Like(a_zero).As(DType::kI32)
+                                      : all.Like(shift);
+  return Value(all.Part(0, 0, count).Reshaped(shape) +
+               rest * all.Part(0, count, 1));
 }
 
 Result MatMulInteger(NodeContext& c) {

@@ -60,6 +60,18 @@ TEST_P(CpuChainTest, ANormAndAnActivationAreOneEach) {
             2);
 }
 
+TEST_P(CpuChainTest, ComparisonsAndCastsOfBytesAreInIt) {
+  Random random(3);
+  const Graph graph = ParseGraph(R"(graph(%x: f32[n,40], %i: i32[n,40]) {
+    %large = constant() {value=f32[] [200]}
+    %w = cast(%i) {to=f32}  %root = sqrt(%w)  %wide = mul(%x, %large)
+    %less = lt(%x, %w)  %p = select(%less, %wide, %root)
+    %u = cast(%p) {to=u8}  %back = cast(%u) {to=f32}
+    %d = sub(%wide, %back)  %y = cast(%d) {to=i8}
+    return %y })");
+  EXPECT_EQ(ExpectBitsOfUnfused(graph, random, {67, 1}), 1);
+}
+
 TEST_P(CpuChainTest, AChainMayEndInAReductionOrHaveRowsOfAnyLength) {
   Random random(2);
   const Graph graph =
