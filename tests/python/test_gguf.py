@@ -7,6 +7,7 @@ import graft
 import numpy as np
 import pytest
 from graft import _chat, _hub
+from graft._tokenizer import tokenizer_of
 
 pytest.importorskip("transformers")
 gguf = pytest.importorskip("gguf")
@@ -70,6 +71,9 @@ def write(path, kinds=None, *, rounded=False, settings=None, extra=None, **optio
     writer.add_tokenizer_pre((settings or {}).get("split", "gpt-2"))
     writer.add_token_list([*(chr(65 + i) for i in range(39)), "AB"])
     writer.add_token_types([1] * 40)
+    writer.add_bos_token_id(30)
+    if "starts" in (settings or {}):
+        writer.add_add_bos_token(settings["starts"] == "yes")
     writer.add_token_merges(["A B"])
     shapes = {
         "token_embd": (40, 64),
@@ -146,6 +150,22 @@ def test_chat_takes_the_files_own_tokenizer(tmp_path, capfd):
     write(path, settings={"split": "new-way"})
     assert _chat.main([str(path), "CABD", *flags]) == 2
     assert "splits text as new-way" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("settings", "first"),
+    [
+        ({"split": "qwen2"}, []),
+        ({"split": "qwen2", "starts": "yes"}, [30]),
+        ({"split": "llama-bpe"}, [30]),
+        ({"split": "llama-bpe", "starts": "no"}, []),
+    ],
+    ids=str,
+)
+def test_a_text_starts_as_in_llama_cpp(tmp_path, settings, first):
+    source = _hub.Source(write(tmp_path / "a.gguf", settings=settings))
+    for _ in ("made", "kept"):
+        assert tokenizer_of(source)[1].encode_text("CAB")[0] == [*first, 2, 39]
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,11 @@ from .._errors import Error, reason
 
 # Ways to split a text for which transformers takes GPT-2's. That is right for the
 # first, and the second split off each digit before it.
-LIKE_GPT2 = ("gpt-2", "phi-2", "mpt", "olmo", "jais", "trillion")
+LIKE_GPT2 = ("gpt-2", "phi-2")
 BY_DIGIT = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone")
+# With these, llama.cpp starts a text with its start token, unless the file says not to.
+STARTED = ("llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "midm-2.0")
+STARTED += ("jina-v5-nano", "lfm2", "pixtral", "tekken")
 
 
 def end_of_turn(tokenizer: Any) -> int | None:
@@ -45,5 +48,7 @@ def load(name: str, file: Path) -> tuple[Any, list[int | None]]:
         ways, core = tokenizers.pre_tokenizers, tokenizer.backend_tokenizer
         digits = ways.Digits(individual_digits=True)
         core.pre_tokenizer = ways.Sequence([digits, core.pre_tokenizer])
+    usual = split in STARTED or metadata.get("tokenizer.ggml.model") == "llama"
+    tokenizer.add_bos_token = bool(metadata.get("tokenizer.ggml.add_bos_token", usual))
     named = [metadata.get(f"tokenizer.ggml.{x}_token_id") for x in ("eot", "eom")]
     return tokenizer, [*named, end_of_turn(tokenizer)]
