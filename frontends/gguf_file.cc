@@ -7,6 +7,7 @@
 
 #include "graft/frontends/quantised/ggml_blocks.h"
 #include "graft/ir/file_range.h"
+#include "graft/ir/graph.h"
 #include "graft/ir/support/arithmetic.h"
 #include "graft/ir/support/digest.h"
 #include "graft/ir/support/text.h"
@@ -52,7 +53,7 @@ class GgufHeader {
   T Read() {
     T number = {};
     const std::string_view bytes = Bytes(sizeof(T));
-    if (!bytes.empty()) std::memcpy(&number, bytes.data(), sizeof(T));
+    if (!bytes.empty()) std::memcpy(&number, bytes.data(), bytes.size());
     return number;
   }
   std::string_view Text() { return Bytes(Read<uint64_t>()); }

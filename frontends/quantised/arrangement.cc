@@ -91,7 +91,7 @@ class Arranger {
   }
 
   template <class Move>
-  static Found Moved(Found x, const Extents& description, Move move) {
+  static Found Moved(Found x, const Extents& description, const Move& move) {
     if (!x) return x;
     x->place = [place = std::move(x->place), move](int64_t row) {
       return place(move(row));

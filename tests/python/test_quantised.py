@@ -6,14 +6,18 @@ import graft
 import numpy as np
 import pytest
 
-transformers = pytest.importorskip("transformers")
+pytest.importorskip("transformers")
 
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 TOKENS = [5, 17, 9, 3, 22, 8, 1, 30]
 SIZES = dict(hidden_size=128, intermediate_size=256, head_dim=32, initializer_range=0.1)
 EXPERTS = dict(num_experts=3, num_experts_per_tok=2, moe_intermediate_size=128)
+# Schemes of compressed-tensors.
+INTEGERS = ["W3A16", "W4A16", "W4A16_ASYM", "W7A16", "W8A16", "W8A8"]
+FLOATS = ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4A16", "MXFP4A16", "MXFP8A16"]
 
 
 def last_logits(model, device="cpu", **options):
@@ -171,8 +175,7 @@ def test_mxfp4_experts(make_model, device):
 
 @pytest.mark.parametrize(
     "scheme",
-    "W3A16 W4A16 W4A16_ASYM W7A16 W8A16 W8A8 FP8 FP8_DYNAMIC FP8_BLOCK NVFP4A16 "
-    "MXFP4A16 MXFP8A16".split(),
+    [*INTEGERS, *FLOATS],
 )
 def test_compressed_tensors(make_model, device, scheme):
     compressors = pytest.importorskip("compressed_tensors.compressors")

@@ -85,6 +85,17 @@ def test_n_bit_products(graft, rows, settings):
     assert packed_products(graft, path) == 1
 
 
+def test_packed_weights_serve_a_model_that_is_imported_again(graft):
+    product, inputs = n_bit_model(5)
+    weights = {x.name: onnx.numpy_helper.to_array(x) for x in product.graph.initializer}
+    inputs["one"] = floats(1, 1, 70)
+    shapes = {"x": [1, "rows", 200], "one": [1, "rows", 70]}
+    nodes = [*product.graph.node, node("Mul", "y,one", "z")]
+    model = make_model(nodes, inputs, weights, shapes)
+    expected = runtime(model).run(None, inputs)
+    assert_close(graft.run(graft.save(model), inputs), "z", expected)
+
+
 def unpacked(x, bits):
     parts = [x >> shift & 2**bits - 1 for shift in range(0, 8, bits)]
     return np.stack(parts, -1).reshape(*x.shape[:-1], -1).astype(np.float32)

@@ -122,7 +122,7 @@ def qwen_experts(s: Settings, fields: Fields) -> Fields:
 
 
 def gemma_scale(fields: Fields, layers_of_27b: int) -> Fields:
-    """The file does not have it, so llama.cpp too knows the one exception by its size."""
+    """The file lacks it, so llama.cpp too knows the one exception by its size."""
     by_width = fields["hidden_size"] // fields["num_attention_heads"]
     is_27b = fields["num_hidden_layers"] == layers_of_27b
     return {"query_pre_attn_scalar": by_width if is_27b else fields["head_dim"]}

@@ -14,8 +14,8 @@ from .._errors import Error, reason
 LIKE_GPT2 = ("gpt-2", "phi-2")
 BY_DIGIT = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone")
 # With these, llama.cpp starts a text with its start token, unless the file says not to.
-STARTED = ("llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "midm-2.0")
-STARTED += ("jina-v5-nano", "lfm2", "pixtral", "tekken")
+STARTED = ["llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "midm-2.0"]
+STARTED += ["jina-v5-nano", "lfm2", "pixtral", "tekken"]
 
 
 def end_of_turn(tokenizer: Any) -> int | None:

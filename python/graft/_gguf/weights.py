@@ -1,4 +1,4 @@
-"""A GGUF file's tensors as the weights of transformers' model. They are fake tensors."""
+"""A GGUF file's tensors, which are fake, as the weights of transformers' model."""
 
 import re
 from collections.abc import Mapping
@@ -116,7 +116,7 @@ class Weights:
         return x
 
     def _of_delta_net(self, part: str, x: Any) -> Any:
-        """The file has a value head for each key head in turn, not a key head's together."""
+        """The file takes the key heads in turn, and the model keeps each together."""
         config = self._config
         keys, values = config.linear_num_key_heads, config.linear_num_value_heads
         wide = part in ("attn_qkv", "attn_gate", "ssm_conv1d", "ssm_out")
