@@ -29,7 +29,7 @@ Tensor RandomBytes(Random& random, Extents shape, int most) {
 Dequantize RandomOp(Random& random, Codebook codebook, int bits) {
   using enum GroupInput;
   Dequantize op{codebook, random.Int(1, 100), random.Int(1, 300),
-                random.Pick<int64_t>({16, 32, 32, 96, 320})};
+                random.Pick<int64_t>({16, 32, 32, 96, 160, 320})};
   op.inputs = {kScales};
   if (random.OneIn(3)) op.inputs.push_back(kMinima);
   if (random.OneIn(3)) {

@@ -44,6 +44,17 @@ def test_a_weight_that_is_not_finite_shows(graft, format):
     assert np.flatnonzero(lost).tolist() == [3]
 
 
+@pytest.mark.parametrize("format", ["int8", "int4:16384", "int4:4128"])
+def test_a_long_row_of_one_sign_loses_no_digits(graft, format):
+    """A kernel may sum the codes' offset apart, which then cancels."""
+    inputs = {"x": np.abs(floats(1, 16384))}
+    model = make_model([node("MatMul", "x,w")], inputs, {"w": floats(16384, 32)})
+    flags = ["--inputs", "in", "--weights", format, "--device", "cpu"]
+    graft.run_arguments(path := graft.save(model), inputs)
+    (product,) = graft.json("verify", path, *flags)["fusions"]
+    assert product["arms"][1]["relative_error"] < product["tolerance"]
+
+
 def test_a_saved_graph_is_quantised_once_and_never_in_place(graft):
     tokens = ["--tokens", "5,17,42", "--max-new", "8"]
     wanted = graft("generate", TINY_LLAMA, *tokens, "--weights", "int4").stdout

@@ -3,6 +3,7 @@
 #include "graft/backends/cpu/product/packed_product.h"
 
 #include <cstring>
+#include <numeric>
 
 #include "graft/backends/cpu/vector/packed.h"
 #include "graft/backends/cpu/vector/tasks.h"
@@ -18,6 +19,19 @@ constexpr int64_t kTilePanels = kTile / kPanelRows;
 // Dequantised, these fill the L1 cache.
 constexpr int64_t kTileChunks = 4;
 
+// Longer groups are cut. Their two sums, which cancel, would lose digits, and
+// so would a narrowed row with one scale.
+constexpr int64_t kLongestGroup = 128;
+
+PackedLayout LayoutOf(const Dequantize& op, const TensorRef& codes) {
+  int64_t group = op.group;
+  if (group > kLongestGroup && op.to != DType::kI32)
+    group = group >= op.depth ? kLongestGroup : std::gcd(group, kLongestGroup);
+  return {op.codebook, static_cast<int>(codes.shape.end()[-3]),
+          CeilDiv(op.depth, kChunkCodes), group,
+          CeilDiv(RoundUp(op.depth, kChunkCodes), group)};
+}
+
 class PackedProduct {
  public:
   PackedProduct(const ChosenRows& chosen, const Dequantize& op,
@@ -26,12 +40,9 @@ class PackedProduct {
         op_(op),
         weights_(weights),
         panels_(CeilDiv(op.rows, kPanelRows)),
-        layout_{op.codebook, static_cast<int>(weights[0].shape.end()[-3]),
-                CeilDiv(op.depth, kChunkCodes), op.group,
-                CeilDiv(RoundUp(op.depth, kChunkCodes), op.group)},
+        layout_(LayoutOf(op, weights[0])),
         exact_(op.to == DType::kI32),
-        narrows_(exact_ || (op.narrows && op.codebook != Codebook::kE4M3 &&
-                            op.group <= kLongestNarrowGroup)) {}
+        narrows_(exact_ || (op.narrows && op.codebook != Codebook::kE4M3)) {}
 
   void Run() {
     thread_local Scratch values;
@@ -104,7 +115,7 @@ class PackedProduct {
       const int64_t count = input.shape.end()[-2];
       numbers.inputs[static_cast<size_t>(op_.inputs[i])] = {
           input.At(panel * count * kPanelRows), input.dtype, count,
-          op_.SpanOf(op_.inputs[i]) / op_.group};
+          op_.SpanOf(op_.inputs[i]) / layout_.group};
     }
     FindFactors(layout_, numbers, room[0], room[1], room[2]);
     return {static_cast<const uint8_t*>(weights_[0].data) +

@@ -10,9 +10,6 @@
 
 namespace graft::cpu {
 
-// One scale for more elements of a row would cost too many of their digits.
-inline constexpr int64_t kLongestNarrowGroup = 256;
-
 struct PackedLayout {
   Codebook codebook = Codebook::kInteger;
   int bits = 0;
