@@ -1,6 +1,8 @@
 """Quantised checkpoints, and float ones that are quantised as they load."""
 
 import json
+import subprocess
+import sys
 
 import graft
 import numpy as np
@@ -241,6 +243,28 @@ def test_a_float_model_is_quantised(make_model, device, format, error):
         logits, last_logits(model, device, arm="decomposed"), atol=1e-4
     )
     assert packed_count(model) == (8, 0)
+
+
+PEAK = """
+import re, sys, graft
+decoder = graft.Decoder(sys.argv[1], capacity=256, device="cpu", arm=sys.argv[2])
+decoder.feed([i % 31 for i in range(200)])
+peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
+print(int(peak) >> 10, *decoder.generate(3)[0])
+"""
+
+
+def test_experts_that_are_copied_take_a_prompt_in_small_parts(make_model):
+    sizes = SIZES | dict(intermediate_size=4096, num_local_experts=3)
+    folder, _ = make_model("mixtral", **sizes, num_experts_per_tok=2)
+    graft.Model(folder)
+    fused, copied = (
+        subprocess.check_output([sys.executable, "-c", PEAK, folder, arm]).split()
+        for arm in ("auto", "decomposed")
+    )
+    assert fused[1:] == copied[1:]
+    # In one part, the first product alone would copy 1,600 MB.
+    assert int(fused[0]) < 200 < int(copied[0]) < 800
 
 
 def test_routers_stay_floats(make_model):

@@ -92,15 +92,6 @@ def test_the_inputs_are_the_tensors_of_the_checkpoint(make_model):
     check_logits(folder, model)
 
 
-def test_large_experts_take_a_prompt_in_small_parts(make_model, monkeypatch, tmp_path):
-    folder, model = make_model("mixtral", num_local_experts=4, num_experts_per_tok=2)
-    # Two experts' gate and up weights, for three tokens.
-    monkeypatch.setattr(_checkpoint.kept, "GATHERED_BYTES", 2 * 64 * 32 * 4 * 3)
-    _checkpoint.trace(folder).save(path := tmp_path / "kept.gir")
-    assert "symbol new in [1, 3]" in path.read_text()
-    check_logits(folder, model)
-
-
 def test_weights_without_their_prefix_load_in_another_type(make_model):
     folder, model = make_model("llama", tie_word_embeddings=True)
     edit_weights(
@@ -222,7 +213,8 @@ def test_a_checkpoint_that_cannot_run_gets_a_sentence(make_model, fields, senten
 def test_pickled_weights_are_converted_and_run_no_code(make_model, tmp_path):
     folder, model = make_model("llama", tie_word_embeddings=True)
     torch.save(model.state_dict(), folder / "pytorch_model.bin")
-    (written,) = _checkpoint.files.convert_pickles(folder, tmp_path)
+    (name,) = set(_checkpoint.files.convert_pickles(folder, tmp_path).values())
+    written = tmp_path / name
     torch.testing.assert_close(safetensors.torch.load_file(written), model.state_dict())
     torch.save({"weight": print}, folder / "pytorch_model.bin")
     with pytest.raises(graft.Error, match=r"cannot read .*pytorch_model\.bin"):
