@@ -11,6 +11,7 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 import safetensors.torch  # noqa: E402
 from graft import _checkpoint  # noqa: E402
+from graft._checkpoint.files import convert_pickles  # noqa: E402
 from graft._fx.tracer import Tracer  # noqa: E402
 from transformers.models.llama.modeling_llama import LlamaMLP  # noqa: E402
 
@@ -213,9 +214,9 @@ def test_a_checkpoint_that_cannot_run_gets_a_sentence(make_model, fields, senten
 def test_pickled_weights_are_converted_and_run_no_code(make_model, tmp_path):
     folder, model = make_model("llama", tie_word_embeddings=True)
     torch.save(model.state_dict(), folder / "pytorch_model.bin")
-    (name,) = set(_checkpoint.files.convert_pickles(folder, tmp_path).values())
+    (name,) = set(convert_pickles(folder, tmp_path).values())
     written = tmp_path / name
     torch.testing.assert_close(safetensors.torch.load_file(written), model.state_dict())
     torch.save({"weight": print}, folder / "pytorch_model.bin")
     with pytest.raises(graft.Error, match=r"cannot read .*pytorch_model\.bin"):
-        _checkpoint.files.convert_pickles(folder, tmp_path)
+        convert_pickles(folder, tmp_path)
