@@ -20,8 +20,8 @@ CAPACITY = 2048
 
 
 class Side(NamedTuple):
-    start: Callable[[list[int]], Any]  # From a prompt to its last logits.
-    step: Callable[[int], Any]
+    reset: Callable[[], Any]
+    feed: Callable[[list[int]], Any]  # It gives the last logits.
 
 
 def with_graft(model: Path) -> Side:
@@ -31,11 +31,7 @@ def with_graft(model: Path) -> Side:
         decoder.feed(tokens)
         return decoder.logits()
 
-    def start(prompt: list[int]) -> Any:
-        decoder.reset()
-        return feed(prompt)
-
-    return Side(start, lambda token: feed([token]))
+    return Side(decoder.reset, feed)
 
 
 def with_llama_cpp(model: Path, threads: int, flash: bool) -> Side:
@@ -55,11 +51,7 @@ def with_llama_cpp(model: Path, threads: int, flash: bool) -> Side:
         logits = llama_cpp.llama_get_logits_ith(llama.ctx, -1)
         return np.ctypeslib.as_array(logits, (llama.n_vocab(),))
 
-    def start(prompt: list[int]) -> Any:
-        llama.reset()
-        return feed(prompt)
-
-    return Side(start, lambda token: feed([token]))
+    return Side(llama.reset, feed)
 
 
 def with_genai(folder: Path, threads: int) -> Side:
@@ -77,20 +69,17 @@ def with_genai(folder: Path, threads: int) -> Side:
         generator.append_tokens(tokens)
         return generator.get_logits()
 
-    def start(prompt: list[int]) -> Any:
-        generator.rewind_to(0)
-        return feed(prompt)
-
-    return Side(start, lambda token: feed([token]))
+    return Side(lambda: generator.rewind_to(0), feed)
 
 
 def turn(side: Side, prompt: list[int], steps: list[int]) -> tuple[float, float, Any]:
     """Tokens a second in the prompt and after it, and the last logits."""
     began = time.perf_counter()
-    side.start(prompt)
+    side.reset()
+    side.feed(prompt)
     fed = time.perf_counter()
     for token in steps:
-        logits = side.step(token)
+        logits = side.feed([token])
     seconds = time.perf_counter() - fed
     return len(prompt) / (fed - began), len(steps) / seconds, np.ravel(logits).copy()
 

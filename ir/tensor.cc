@@ -101,6 +101,17 @@ class Tensor::Source {
       : bytes_(bytes), fetch_(std::make_shared<Fetch>(std::move(fetch))) {}
   explicit Source(std::function<Tensor()> make) : make_(std::move(make)) {}
 
+  static Tensor TensorOf(std::shared_ptr<Source> source, DType dtype,
+                         Extents shape) {
+    Tensor tensor;
+    tensor.dtype_ = dtype;
+    tensor.size_ = Product(shape);
+    tensor.shape_ = std::move(shape);
+    tensor.deferred_ = source.get();
+    tensor.owner_ = std::move(source);
+    return tensor;
+  }
+
   const char* All() {
     if (const char* data = fetched_) return data;
     const std::scoped_lock lock(mutex_);
@@ -199,26 +210,14 @@ absl::StatusOr<Tensor> Tensor::Deferred(DType dtype, Extents shape,
                                         int64_t byte_size, Fetch fetch) {
   GRAFT_RETURN_IF_ERROR(CheckByteSize(dtype, shape, byte_size));
   auto source = std::make_shared<Source>(byte_size, std::move(fetch));
-  Tensor tensor;
-  tensor.dtype_ = dtype;
-  tensor.size_ = Product(shape);
-  tensor.shape_ = std::move(shape);
-  tensor.deferred_ = source.get();
-  tensor.owner_ = std::move(source);
-  return tensor;
+  return Source::TensorOf(std::move(source), dtype, std::move(shape));
 }
 
 Tensor Tensor::Lazy(DType dtype, Extents shape, std::function<Tensor()> make,
                     std::shared_ptr<const Quantised> quantised) {
   auto source = std::make_shared<Source>(std::move(make));
   source->quantised = std::move(quantised);
-  Tensor tensor;
-  tensor.dtype_ = dtype;
-  tensor.size_ = Product(shape);
-  tensor.shape_ = std::move(shape);
-  tensor.deferred_ = source.get();
-  tensor.owner_ = std::move(source);
-  return tensor;
+  return Source::TensorOf(std::move(source), dtype, std::move(shape));
 }
 
 const Quantised* Tensor::quantised() const {

@@ -28,9 +28,6 @@ struct NumberType {
   static NumberType Unsigned(int64_t bits) {
     return {Kind::kUnsigned, static_cast<int>(bits)};
   }
-  static NumberType Signed(int64_t bits) {
-    return {Kind::kSigned, static_cast<int>(bits)};
-  }
 
   bool is_integer() const { return kind <= Kind::kSigned; }
   // The narrowest type that holds each number.

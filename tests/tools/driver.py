@@ -62,6 +62,10 @@ def node(op, inputs, outputs="y", **attributes):
     return helper.make_node(op, names, outputs.split(","), **attributes)
 
 
+def contrib(op, inputs, outputs="y", **attributes):
+    return node(op, inputs, outputs, domain="com.microsoft", **attributes)
+
+
 def make_model(nodes, inputs, constants=None, shapes=None, opset=21):
     """The outputs are the last node's. `shapes` overrides the inputs' own."""
     declared = [

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 from against_runtime import assert_close, runtime
-from driver import assert_matches_reference, floats, make_model, node
-from test_onnx_quantised import codes, compare, contrib, scales, unpacked
+from driver import assert_matches_reference, contrib, floats, make_model, node
+from test_onnx_quantised import codes, compare, scales, unpacked
 
 EXPERTS, WIDTH, INNER = 5, 64, 96
 SWIGLU = {"activation_type": "swiglu", "swiglu_fusion": 1}

@@ -6,7 +6,7 @@ Most have no CPU kernel there, so they are compared with what they replace.
 import numpy as np
 import pytest
 from against_runtime import assert_close, check, runtime
-from driver import floats, ints, make_model, node
+from driver import contrib, floats, ints, make_model, node
 
 VALUES = {
     "image": floats(2, 5, 3, 8),
@@ -26,10 +26,6 @@ FIRST, LAST = {"perm": [0, 3, 1, 2]}, {"perm": [0, 2, 3, 1]}
 PADDED = {"pads": [1] * 4}
 
 
-def fused(op, inputs, outputs="y", **attributes):
-    return node(op, inputs, outputs, domain="com.microsoft", **attributes)
-
-
 def model_of(nodes, shapes=None):
     names = {name for op in nodes for name in op.input}
     inputs = {name: x for name, x in VALUES.items() if name in names}
@@ -47,12 +43,12 @@ def group_norm(x):
 
 REPLACED = [
     (
-        [fused("GroupNorm", "image,gain,shift", groups=2, activation=1)],
+        [contrib("GroupNorm", "image,gain,shift", groups=2, activation=1)],
         [*group_norm("image"), node("Sigmoid", "normed", "s"), node("Mul", "s,normed")],
     ),
     (
         [
-            fused(
+            contrib(
                 "GroupNorm",
                 "planes,gain,shift",
                 groups=4,
@@ -65,7 +61,7 @@ REPLACED = [
     ),
     (
         [
-            fused(
+            contrib(
                 "SkipGroupNorm",
                 "image,gain,shift,other,bias",
                 "y,s",
@@ -81,19 +77,19 @@ REPLACED = [
     ),
     (
         [
-            fused(
+            contrib(
                 "SkipGroupNorm", "image,gain,shift,time", "n,y", groups=2, activation=0
             )
         ],
         [node("Unsqueeze", "time,axes", "t"), node("Add", "image,t")],
     ),
-    ([fused("BiasAdd", "tokens,bias,tokens")], [node("Sum", "tokens,bias,tokens")]),
+    ([contrib("BiasAdd", "tokens,bias,tokens")], [node("Sum", "tokens,bias,tokens")]),
     (
-        [fused("BiasDropout", "image,bias,other")],
+        [contrib("BiasDropout", "image,bias,other")],
         [node("Sum", "image,bias,other")],
     ),
     (
-        [fused("BiasSplitGelu", "tokens,bias")],
+        [contrib("BiasSplitGelu", "tokens,bias")],
         [
             node("Add", "tokens,bias", "sum"),
             node("Split", "sum", "a,b", axis=2, num_outputs=2),
@@ -102,16 +98,16 @@ REPLACED = [
         ],
     ),
     (
-        [fused("SwiGLU", "image,other", activation_alpha=1.5)],
-        [fused("QuickGelu", "image", "gate", alpha=1.5), node("Mul", "gate,other")],
+        [contrib("SwiGLU", "image,other", activation_alpha=1.5)],
+        [contrib("QuickGelu", "image", "gate", alpha=1.5), node("Mul", "gate,other")],
     ),
     (
-        [fused("GemmFastGelu", "tokens,matrix,bias")],
-        [node("MatMul", "tokens,matrix", "a"), fused("FastGelu", "a,bias")],
+        [contrib("GemmFastGelu", "tokens,matrix,bias")],
+        [node("MatMul", "tokens,matrix", "a"), contrib("FastGelu", "a,bias")],
     ),
     (
         [
-            fused(
+            contrib(
                 "FusedMatMulActivation",
                 "tokens,matrix",
                 activation="Softmax",
@@ -121,11 +117,11 @@ REPLACED = [
         [node("MatMul", "tokens,matrix", "a"), node("Softmax", "a", axis=1)],
     ),
     (
-        [fused("BiasSoftmax", "image,rows", axis=3, is_inner_broadcast=1)],
+        [contrib("BiasSoftmax", "image,rows", axis=3, is_inner_broadcast=1)],
         [node("Add", "image,rows", "a"), node("Softmax", "a")],
     ),
     (
-        [fused("BiasSoftmax", "image,columns", axis=2, is_inner_broadcast=0)],
+        [contrib("BiasSoftmax", "image,columns", axis=2, is_inner_broadcast=0)],
         [
             node("Add", "image,columns", "a"),
             node("Reshape", "a,flat", "b"),
@@ -136,7 +132,7 @@ REPLACED = [
     (
         [
             node("Transpose", "kernel", "w", **LAST),
-            fused("NhwcConv", "image,w,bias", **PADDED),
+            contrib("NhwcConv", "image,w,bias", **PADDED),
         ],
         [
             node("Transpose", "image", "a", **FIRST),
@@ -145,7 +141,7 @@ REPLACED = [
         ],
     ),
     (
-        [fused("NhwcFusedConv", "image,kernel,,other", activation="Relu", **PADDED)],
+        [contrib("NhwcFusedConv", "image,kernel,,other", activation="Relu", **PADDED)],
         [
             node("Transpose", "image", "a", **FIRST),
             node("Conv", "a,kernel", "b", **PADDED),
@@ -172,7 +168,7 @@ def test_gives_what_it_replaces(graft, ours, theirs):
 def convolution(activation, *parameters):
     listed = {"activation_params": parameters} if parameters else {}
     names = "planes,kernel,bias,planes"
-    return fused("FusedConv", names, activation=activation, **listed, **PADDED)
+    return contrib("FusedConv", names, activation=activation, **listed, **PADDED)
 
 
 NATIVE = [
@@ -180,8 +176,8 @@ NATIVE = [
     convolution("Clip", -0.5, 1.0),
     convolution("LeakyRelu", 0.3),
     convolution("HardSigmoid", 0.3, 0.4),
-    fused("FusedGemm", "time,matrix,bias", activation="Relu", transB=1, beta=2.0),
-    fused(
+    contrib("FusedGemm", "time,matrix,bias", activation="Relu", transB=1, beta=2.0),
+    contrib(
         "FusedGemm",
         "time,matrix",
         activation="Selu",
@@ -189,9 +185,9 @@ NATIVE = [
         activation_alpha=1.2,
         activation_gamma=0.7,
     ),
-    fused("TransposeMatMul", "tokens,matrix", transB=1, alpha=0.5),
-    fused("GridSample", "planes,grid", mode="bicubic"),
-    fused("Trilu", "tokens", upper=0),
+    contrib("TransposeMatMul", "tokens,matrix", transB=1, alpha=0.5),
+    contrib("GridSample", "planes,grid", mode="bicubic"),
+    contrib("Trilu", "tokens", upper=0),
 ]
 
 
@@ -204,7 +200,7 @@ def test_gives_what_its_kernel_does(graft, op):
 def test_clamped_gate(graft):
     x = VALUES["tokens"]
     gate, linear = np.minimum(x[..., :4], 0.5), np.clip(x[..., 4:], -0.5, 0.5)
-    op = fused("SwiGLU", "x", limit=0.5, activation_beta=1.0)
+    op = contrib("SwiGLU", "x", limit=0.5, activation_beta=1.0)
     check(graft, op, {"x": x}, expected=[gate / (1 + np.exp(-gate)) * (linear + 1)])
 
 
@@ -221,7 +217,7 @@ def test_relative_position_bias(graft, both_ways):
     ]
     bucket = np.searchsorted(edges, distance, "right") - 1
     want = table[bucket + both_ways * buckets * (ahead > 0)].transpose(2, 0, 1)
-    op = fused(
+    op = contrib(
         "RelativePositionBias",
         "table,n,n",
         max_distance=128,
@@ -239,5 +235,5 @@ def test_gated_relative_position_bias(graft):
     logits = (heads @ weights["w"] + weights["b"]).reshape(2, 2, 5, 2, 3).sum(-1)
     update, reset = np.split(1 / (1 + np.exp(-logits)), 2, -1)
     want = (update * (reset * weights["gain"] - 1) + 2) * weights["places"]
-    op = fused("GatedRelativePositionBias", "x,bias,places,w,b,gain", num_heads=2)
+    op = contrib("GatedRelativePositionBias", "x,bias,places,w,b,gain", num_heads=2)
     check(graft, op, {"x": query}, weights, {"x": ["n", "t", 8]}, expected=[want])

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 from against_runtime import runtime
-from driver import floats, make_model
-from test_onnx_quantised import codes, contrib, scales
+from driver import contrib, floats, make_model
+from test_onnx_quantised import codes, scales
 
 INPUTS = {
     "a": codes(2, 5, 32),

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 from against_runtime import check, runtime
-from driver import floats, make_model, node
-from test_onnx_quantised import contrib
+from driver import contrib, floats, make_model, node
 
 BATCH, WIDTH, VALUES = 2, 8, 12
 

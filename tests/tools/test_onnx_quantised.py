@@ -8,7 +8,15 @@ import numpy as np
 import onnx
 import pytest
 from against_runtime import assert_close, runtime
-from driver import DEVICE, assert_matches_reference, floats, ints, make_model, node
+from driver import (
+    DEVICE,
+    assert_matches_reference,
+    contrib,
+    floats,
+    ints,
+    make_model,
+    node,
+)
 from onnxruntime import quantization
 from onnxruntime.quantization import matmul_nbits_quantizer as nbits
 
@@ -23,10 +31,6 @@ def codes(*shape, dtype=np.uint8):
 
 def scales(*shape, dtype=np.float32):
     return ((np.abs(floats(*shape)) + 0.5) / 64).astype(dtype)
-
-
-def contrib(op, inputs, outputs="y", **attributes):
-    return node(op, inputs, outputs, domain="com.microsoft", **attributes)
 
 
 def packed_products(graft, path):

@@ -14,7 +14,6 @@ from .encoder_decoder import config_name, export_with_encoder
 from .onnx_file import OPSETS, data_name
 from .publish import check_target
 
-DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # Far above what the exporter folds into constants or keeps in the graph.
 DRAWN_ELEMENTS = 1 << 16
 
@@ -36,7 +35,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "model",
         help="a name on huggingface.co, a folder, or a config .json for random weights",
     )
-    parser.add_argument("--dtype", choices=DTYPES, default="f32")
+    parser.add_argument("--dtype", choices=_pretrained.DTYPES, default="f32")
     parser.add_argument(
         "--attention", choices=["sdpa", "eager"], help="default: the model's own"
     )
@@ -44,7 +43,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 def load_model(options: argparse.Namespace) -> Any:
     torch.manual_seed(0)
-    dtype = DTYPES[options.dtype]
+    dtype = _pretrained.DTYPES[options.dtype]
     return _pretrained.load_model(options.model, dtype, options.attention)
 
 
