@@ -25,10 +25,12 @@ struct Column {
 
 // Of a function like the sigmoid, however it is spelled.
 bool IsSquashed(Formula& f, Expr x) {
+  // First, since the bounds of a stack of experts cost a read of all of it.
+  if (std::ranges::none_of(f.TermsOf(x),
+                           [&](Expr at) { return IsExponential(f[at]); }))
+    return false;
   const Interval range = f.Bounds(x);
-  return range.min >= 0 && std::isfinite(range.max) &&
-         std::ranges::any_of(f.TermsOf(x),
-                             [&](Expr at) { return IsExponential(f[at]); });
+  return range.min >= 0 && std::isfinite(range.max);
 }
 
 // Takes one `x` out of `terms`, if there is one.

@@ -49,6 +49,40 @@ TEST(MixtureTest, PartsCountByTheirKeysEvenBesideALowFill) {
   EXPECT_THAT(Fused(SplitCache("-1e9"), given), Gives({5.5}));
 }
 
+// A router's softmax leads to the products of its experts, as attention's does
+// to the values.
+TEST(MixtureTest, TheWeightsOfExpertsAreNotRead) {
+  Graph graph = ParseGraph(
+      R"(graph(%x: f32[n,16], %router: f32[16,4], %stack: f32[4,16,16]) {
+      %logits = matmul(%x, %router)
+      %p = softmax(%logits) {axis=1}
+      %top = topk(%p) {axis=1, count=2}
+      %chosen = reshape(%top) {shape=[2*n]}
+      %token = reshape(%x) {shape=[n,1,16]}
+      %copies = broadcast(%token) {shape=[n,2,16]}
+      %rows = reshape(%copies) {shape=[2*n,16,1]}
+      %experts = gather(%stack, %chosen) {axis=0, wrap=true}
+      %each = matmul(%experts, %rows)
+      %outputs = reshape(%each) {shape=[n,2,16]}
+      %tokens = iota() {length=n}
+      %column = reshape(%tokens) {shape=[n,1]}
+      %kept = gather(%p, %column, %top) {axis=0, wrap=true}
+      %total = reduce(%kept) {kind=sum, axis=1}
+      %normalised = div(%kept, %total)
+      %shares = reshape(%normalised) {shape=[n,2,1]}
+      %terms = mul(%outputs, %shares)
+      %y = reduce(%terms) {kind=sum, axis=1}
+      return %y })");
+  bool read = false;
+  graph.body.nodes[graph.body.parameters()[2].node].op =
+      Constant{Tensor::Lazy(DType::kF32, {4, 16, 16}, [&] {
+        read = true;
+        return Tensor(DType::kF32, {4, 16, 16});
+      })};
+  ASSERT_OK(FuseAttention(graph, WithAnyKernels()));
+  EXPECT_FALSE(read);
+}
+
 TEST(MixtureTest, CacheIsReadWhereItLies) {
   const std::string text = SplitCache("-inf");
   const std::string joined =
