@@ -71,11 +71,20 @@ def auto_class(config: Any) -> Any:
     return transformers.AutoModelForImageTextToText
 
 
+def exact_attention(config: Any) -> str | None:
+    """None for the model's own. Some releases of transformers drop a softcap in that."""
+    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    return "eager" if capped else None
+
+
 def load_model(name: str, dtype: Any, attention: str | None) -> Any:
     config = load_config(name)
     auto = auto_class(config)
     # A configuration may name a kernel on the Hub here, which is code too.
-    settings = {"dtype": dtype, "attn_implementation": attention}
+    settings = {
+        "dtype": dtype,
+        "attn_implementation": attention or exact_attention(config),
+    }
     if is_shape(name):
         model = without_own_code(name, auto.from_config, config, **settings)
         model.tie_weights()

@@ -38,6 +38,14 @@ def test_a_converted_model_gives_the_logits_of_its_original(name, device):
     np.testing.assert_allclose(logits, WANTED[name], atol=1e-4)
 
 
+def test_a_softcap_stays_where_transformers_would_choose_sdpa(monkeypatch):
+    from transformers.models.gemma2 import Gemma2PreTrainedModel
+
+    monkeypatch.setattr(Gemma2PreTrainedModel, "_supports_sdpa", True)
+    logits = last_logits(SAMPLES / "gemma2.gguf")
+    np.testing.assert_allclose(logits, WANTED["gemma2"], atol=1e-4)
+
+
 def test_every_architecture_has_a_sample():
     from graft._gguf.config import ARCHITECTURES
 

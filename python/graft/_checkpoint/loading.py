@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from transformers.models.auto.auto_factory import _get_model_class
 
 from .._errors import Error
-from .._pretrained import needs_own_code
+from .._pretrained import exact_attention, needs_own_code
 from .eager import Eager
 
 # Those of a model with a head for tokens, the plainest first.
@@ -98,7 +98,7 @@ def loaded(
                 config=its_config,
                 state_dict=dict(weights),
                 dtype=dtype,
-                attn_implementation=None,
+                attn_implementation=exact_attention(its_config),
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
             )

@@ -37,7 +37,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--dtype", choices=_pretrained.DTYPES, default="f32")
     parser.add_argument(
-        "--attention", choices=["sdpa", "eager"], help="default: the model's own"
+        "--attention",
+        choices=["sdpa", "eager"],
+        help="default: the model's own, or eager for a softcap",
     )
 
 
