@@ -42,6 +42,13 @@ class Executable {
     return absl::UnimplementedError(
         "only a GPU's instructions can be profiled");
   }
+  // Runs those same instructions once. After each, `look` may read the
+  // program's buffers.
+  using Look = absl::FunctionRef<absl::Status(size_t instruction,
+                                              std::span<void* const> buffers)>;
+  virtual absl::Status Trace(const SymbolValues&, Look) {
+    return absl::UnimplementedError("only a GPU's instructions can be traced");
+  }
 };
 
 // A place in a device's queue, to read results while later work runs.
@@ -77,7 +84,7 @@ class Device {
   virtual absl::StatusOr<Buffer> Allocate(int64_t bytes) = 0;
   // A tensor's elements, for reading. Asking again gives the same memory.
   virtual absl::StatusOr<Buffer> Share(const Tensor& tensor) = 0;
-  // Likewise for a matrix, column after column. Only fused programs ask.
+  // Likewise for matrices, each column after column. Only fused programs ask.
   virtual absl::StatusOr<Buffer> ShareTransposed(const Tensor&) {
     return absl::UnimplementedError("the device keeps weights as they are");
   }

@@ -5,9 +5,13 @@
 namespace graft {
 namespace {
 
+// The tensor cores take both half types.
+constexpr int kHalfProductsSince = 80;
+
 double BandwidthShare(Fused::Kind kind) {
   // What `graft bench step --profile` shows on an H100.
-  if (kind == Fused::Kind::kProjection) return 0.9;
+  if (kind == Fused::Kind::kProjection || kind == Fused::Kind::kAppend)
+    return 0.9;
   // An addmm is the library's product, as in arm 0. The rest are generated.
   return kind == Fused::Kind::kAddmm ? 1 : 0.6;
 }
@@ -23,20 +27,33 @@ std::vector<FusedKernel> BuiltinFusedKernels() {
       kernels.push_back({.name = "cpu_" + std::string(Name(kind)),
                          .kind = kind,
                          .backend = Backend::kCpu,
-                         .bandwidth_share = 1});
+                         .bandwidth_share = 1,
+                         .integers = true});
+      kernels.push_back({.name = std::string(Name(kind)),
+                         .kind = kind,
+                         .bandwidth_share = 1,
+                         .min_sm = kHalfProductsSince});
       continue;
+    }
+    if (kind == Fused::Kind::kProjection) {
+      kernels.push_back({.name = std::string(Name(kind)),
+                         .kind = kind,
+                         .bandwidth_share = BandwidthShare(kind),
+                         .max_rows = kMaxProjectionRows,
+                         .by_column = true,
+                         .min_sm = kHalfProductsSince});
     }
     kernels.push_back({.name = std::string(Name(kind)),
                        .kind = kind,
                        .bandwidth_share = BandwidthShare(kind),
-                       .max_rows = kMaxProjectionRows,
+                       .max_rows = kFewRows,
                        .by_column = true,
                        .attention_kernels = {std::string(kFlashDecode),
                                              std::string(kFlashGeneral)}});
     kernels.push_back({.name = "cpu_region",
                        .kind = kind,
                        .backend = Backend::kCpu,
-                       .max_rows = kMaxProjectionRows,
+                       .max_rows = kFewRows,
                        .attention_kernels = {std::string(kCpuFlash)}});
   }
   kernels.push_back({.name = "cpu_chain",

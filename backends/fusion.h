@@ -7,10 +7,11 @@
 
 namespace graft {
 
-inline constexpr int kMaxProjectionRows = 8;
+inline constexpr int kMaxProjectionRows = 128;
 
-// A GPU has a kernel for each kind. The CPU runs a fused op through its region,
-// op by op, which saves nothing but checks the same program without a GPU.
+// A device takes the first of a kind that it can run. For most kinds the CPU's
+// goes through the region, op by op, which saves nothing but checks the same
+// program without a GPU.
 std::vector<FusedKernel> BuiltinFusedKernels();
 
 }  // namespace graft

@@ -11,6 +11,7 @@
 #include "graft/backends/cpu/vector/vector.h"
 #include "graft/backends/device.h"
 #include "graft/backends/reference/reference.h"
+#include "graft/bench/clock.h"
 #include "graft/ir/support/arithmetic.h"
 #include "graft/ir/support/parallel.h"
 #include "graft/ir/support/status.h"
@@ -27,11 +28,6 @@ constexpr int64_t kCpuRotatedBytes = 512 << 20;
 constexpr int64_t kMostCopies = 4096;
 constexpr std::chrono::milliseconds kDuration(150);
 constexpr int kLeastCalls = 3;
-
-double MicrosecondsSince(Clock::time_point start) {
-  return std::chrono::duration<double, std::micro>(Clock::now() - start)
-      .count();
-}
 
 class HostRotation {
  public:

@@ -1,9 +1,11 @@
 // Times whole decode steps beside a read of their weights and caches.
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <random>
 #include <set>
 
+#include "graft/bench/clock.h"
 #include "graft/bench/harness.h"
 #include "graft/bench/suites.h"
 #include "graft/ir/support/status.h"
@@ -16,6 +18,7 @@ namespace {
 
 constexpr int64_t kTimedTokens = 64;
 constexpr int kRounds = 7;
+constexpr int kPromptRounds = 3;
 // A larger read streams at the same rate, and might not fit beside the model.
 constexpr int64_t kMaxReadBytes = int64_t{2} << 30;
 
@@ -25,7 +28,8 @@ int64_t BytesOf(const Instruction& instruction, const Program& program,
                 const SymbolValues& sizes) {
   std::set<size_t> tables;
   if (std::holds_alternative<Gather>(instruction.op)) tables = {0, 1};
-  if (const auto* fused = std::get_if<FusedRegion>(&instruction.op)) {
+  const auto* fused = std::get_if<FusedRegion>(&instruction.op);
+  if (fused != nullptr && !fused->product) {
     for (const Node& node : fused->region.nodes) {
       if (node.Is<Gather>()) tables.insert(fused->PositionOf(node.operands[0]));
     }
@@ -50,6 +54,24 @@ int64_t BytesOf(const Instruction& instruction, const Program& program,
   return total;
 }
 
+// Of its experts, by the indices that an instruction has just read; else 1.
+absl::StatusOr<double> ChosenShare(const Instruction& instruction,
+                                   std::span<void* const> buffers,
+                                   const SymbolValues& sizes, Device& device) {
+  const auto* fused = std::get_if<FusedRegion>(&instruction.op);
+  if (fused == nullptr || fused->kind != Fused::Kind::kExpertProduct) return 1;
+  const TensorRef view = instruction.inputs.back().Resolve(buffers, sizes);
+  int64_t count = 1;  // They are dense.
+  for (size_t axis = 0; axis < view.shape.size(); ++axis)
+    count += (view.shape[axis] - 1) * view.strides[axis];
+  Tensor indices(view.dtype, {count});
+  GRAFT_RETURN_IF_ERROR(
+      device.Read(indices.mutable_data(), view.data, indices.byte_size()));
+  const std::vector<double> all = indices.ToDoubles();
+  return static_cast<double>(std::set(all.begin(), all.end()).size()) /
+         static_cast<double>(instruction.inputs[1].shape[0].offset());
+}
+
 // The same for the launches that do the same work in each layer.
 std::string KernelOf(const Instruction& instruction) {
   const auto* fused = std::get_if<FusedRegion>(&instruction.op);
@@ -58,10 +80,16 @@ std::string KernelOf(const Instruction& instruction) {
         "{} {}", instruction.label.substr(instruction.label.rfind(' ') + 1),
         ToString(instruction.output.shape));
   }
-  if (fused->kind == Fused::Kind::kChain)
-    return "chain " + ToString(instruction.output.shape);
   if (fused->kind == Fused::Kind::kAppend)
     return fmt::format("append and {}", fused->attention.kernel);
+  if (fused->product) {
+    return fmt::format("{} {} to {}", Name(fused->kind),
+                       instruction.inputs[0].shape.back().ToString(),
+                       instruction.output.shape.back().ToString());
+  }
+  if (fused->kind != Fused::Kind::kProjection)
+    return fmt::format("{} {}", Name(fused->kind),
+                       ToString(instruction.output.shape));
   const Region& region = fused->region;
   std::vector<std::string> columns;
   Dim depth;
@@ -75,7 +103,8 @@ std::string KernelOf(const Instruction& instruction) {
 }
 
 struct Timed {
-  double time = 0;                // Of a step.
+  double time = 0;  // Of a step.
+  double prompt_time = std::numeric_limits<double>::infinity();
   std::vector<Tokens> sequences;  // Which every round gave.
 };
 
@@ -88,8 +117,16 @@ absl::StatusOr<Timed> TimeSteps(Decoder decoder, int64_t length) {
     for (int64_t& token : prompt)
       token = static_cast<int64_t>(random() % vocabulary);
   }
-  GRAFT_RETURN_IF_ERROR(decoder.FeedEach(prompts));
   Timed result;
+  // A batch's prompts take too long to repeat.
+  for (int round = prompts.size() == 1 ? kPromptRounds : 1; round > 0;
+       --round) {
+    GRAFT_RETURN_IF_ERROR(decoder.Reset());
+    const auto start = std::chrono::steady_clock::now();
+    GRAFT_RETURN_IF_ERROR(decoder.FeedEach(prompts));
+    GRAFT_RETURN_IF_ERROR(decoder.Logits().status());
+    result.prompt_time = std::min(result.prompt_time, MicrosecondsSince(start));
+  }
   std::array<double, kRounds> times = {};
   for (int round = 0; round < kRounds; ++round) {
     // The first token stays, so that each round runs the very same steps.
@@ -100,9 +137,7 @@ absl::StatusOr<Timed> TimeSteps(Decoder decoder, int64_t length) {
     GRAFT_RETURN_IF_ERROR(decoder.Generate(1).status());
     const auto start = std::chrono::steady_clock::now();
     GRAFT_RETURN_IF_ERROR(decoder.Generate(kTimedTokens).status());
-    times[round] = std::chrono::duration<double, std::micro>(
-                       std::chrono::steady_clock::now() - start)
-                       .count();
+    times[round] = MicrosecondsSince(start);
     if (round > 0 && decoder.sequences() != result.sequences)
       return absl::DataLossError("the same steps gave other tokens");
     result.sequences = decoder.sequences();
@@ -134,7 +169,10 @@ absl::StatusOr<StepResult> MeasureStep(int gpu, const Graph& model,
   GRAFT_ASSIGN_OR_RETURN(Decoder decoder,
                          Decoder::Create(model, device, options));
   GRAFT_ASSIGN_OR_RETURN(Timed timed, TimeSteps(std::move(decoder), length));
-  StepResult result{.context = length + kTimedTokens / 2, .time = timed.time};
+  StepResult result{.context = length + kTimedTokens / 2,
+                    .time = timed.time,
+                    .prompt_tokens = length * options.batch,
+                    .prompt_time = timed.prompt_time};
   GRAFT_ASSIGN_OR_RETURN(
       result.checked_tokens,
       CheckGreedyTokens(model, device, timed.sequences, length));
@@ -143,11 +181,20 @@ absl::StatusOr<StepResult> MeasureStep(int gpu, const Graph& model,
                          DecoderModel::From({model}, options));
   GRAFT_ASSIGN_OR_RETURN(const std::unique_ptr<StepRunner> runner,
                          StepRunner::Create(proved, device, options));
-  const Program& program = runner->decode_program();
+  const Program& program = runner->decode_plan().program();
+  for (Tokens& sequence : timed.sequences) sequence.resize(result.context);
+  GRAFT_ASSIGN_OR_RETURN(const SymbolValues sizes,
+                         runner->PrepareLastStep(timed.sequences));
+  std::vector<double> shares(program.instructions.size(), 1);
+  GRAFT_RETURN_IF_ERROR(runner->decode_plan().Trace(
+      sizes, [&](size_t i, std::span<void* const> buffers) -> absl::Status {
+        GRAFT_ASSIGN_OR_RETURN(shares[i], ChosenShare(program.instructions[i],
+                                                      buffers, sizes, *device));
+        return absl::OkStatus();
+      }));
   std::vector<double> times;
   if (settings.profile) {
-    for (Tokens& sequence : timed.sequences) sequence.resize(result.context);
-    GRAFT_ASSIGN_OR_RETURN(times, runner->ProfileLastStep(timed.sequences));
+    GRAFT_ASSIGN_OR_RETURN(times, runner->decode_plan().Profile(sizes));
   }
   times.resize(program.instructions.size());
   for (size_t i = 0; i < times.size(); ++i) {
@@ -155,8 +202,9 @@ absl::StatusOr<StepResult> MeasureStep(int gpu, const Graph& model,
     auto kernel = std::ranges::find(result.kernels, name, &KernelProfile::name);
     if (kernel == result.kernels.end())
       kernel = result.kernels.insert(kernel, {name});
-    const int64_t bytes = BytesOf(program.instructions[i], program,
-                                  runner->SizesOfStep(result.context - 1));
+    const int64_t bytes =
+        std::llround(shares[i] * static_cast<double>(BytesOf(
+                                     program.instructions[i], program, sizes)));
     ++kernel->launches;
     kernel->time += times[i];
     kernel->bytes += bytes;

@@ -125,10 +125,12 @@ struct KernelProfile {
 };
 
 struct StepResult {
-  int64_t context = 0;      // The mean over the timed steps.
-  double time = 0;          // Microseconds a greedy step, by the host's clock.
-  int64_t bytes = 0;        // Of weights and caches.
-  double bytes_per_us = 0;  // Of a kernel that only reads.
+  int64_t context = 0;  // The mean over the timed steps.
+  double time = 0;      // Microseconds a greedy step, by the host's clock.
+  int64_t prompt_tokens = 0;
+  double prompt_time = 0;      // For all of those.
+  int64_t bytes = 0;           // Of weights, chosen experts and caches.
+  double bytes_per_us = 0;     // Of a kernel that only reads.
   int64_t checked_tokens = 0;  // Of those that the timed steps gave.
   std::vector<KernelProfile> kernels;
 };

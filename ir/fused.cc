@@ -9,8 +9,14 @@ Fusions AllFusions() {
   return all;
 }
 
+bool HasFewRows(const Type& rows) {
+  const Dim count = ElementCount({rows.shape.begin(), rows.shape.end() - 1});
+  return count.is_constant() && Range{1, kFewRows}.Contains(count.offset());
+}
+
 bool IsStaged(const Type& rows) {
-  return ElementCount(rows.shape).offset() * SizeOf(rows.dtype) <= 32 << 10;
+  return HasFewRows(rows) &&
+         ElementCount(rows.shape).offset() * SizeOf(rows.dtype) <= 32 << 10;
 }
 
 bool IsStreamable(const Type& weights) {

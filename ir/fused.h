@@ -52,8 +52,9 @@ struct Fused {
   enum class Kind : uint8_t {
     // One result. Its reductions run along rows as long as the result's.
     kChain,
-    // Products of the same rows with constant weights. The results that need
-    // no product are values of the prologue that others read.
+    // Products of the same rows with constant weights, which may be packed as
+    // those of a kPackedProduct. The results that need no product are values of
+    // the prologue that others read.
     kProjection,
     // Attention of one query over caches that grow by one token. The results
     // are its output, the keys and the values.
@@ -96,6 +97,13 @@ inline constexpr int kMaxFusedOutputs = 8;
 // A projection reads memory in aligned pieces of this size.
 inline constexpr int64_t kPieceBytes = 16;
 
+inline constexpr int64_t kFewRows = 8;
+// One warp holds a row of this length in its registers.
+inline constexpr int64_t kMaxWarpRow = 1024;
+
+// Whether they are a fixed number, up to kFewRows.
+bool HasFewRows(const Type& rows);
+
 // Whether a projection keeps these rows in shared memory, which a prologue
 // needs.
 bool IsStaged(const Type& rows);
@@ -115,11 +123,15 @@ struct FusedKernel {
   // only on request.
   std::optional<double> bandwidth_share;
   // Of a projection: its rows, and whether it reads weights stored by column.
+  // One of more than kFewRows also takes packed weights, and a count that
+  // varies.
   int64_t max_rows = 0;
   bool by_column = false;
   std::set<std::string> attention_kernels;  // Those that can append.
   // Of a chain: it takes only what IsRowChain does (ir/row_chain.h).
   bool rows_only = false;
+  bool integers = false;  // Of a packed or expert product: it takes rows of i8.
+  int min_sm = 0;
 };
 
 }  // namespace graft

@@ -12,6 +12,15 @@ Dim LastExtent(const Type& type) {
 
 }  // namespace
 
+bool IsShortSum(const Region& region, const Node& node) {
+  const auto* op = node.As<Reduce>();
+  if (op == nullptr || op->kind != Reduction::kSum ||
+      !IsFloat(node.types[0].dtype))
+    return false;
+  const Dim& terms = region.type(node.operands[0]).shape[op->axis];
+  return terms.is_constant() && Range{2, 16}.Contains(terms.offset());
+}
+
 bool IsRowLength(const Dim& length) {
   return length.is_constant() && Range{2, 16384}.Contains(length.offset());
 }

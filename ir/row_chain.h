@@ -5,6 +5,10 @@
 
 namespace graft {
 
+// Whether the node sums so few floats that a thread can take all the terms, as
+// of the experts that a token has chosen.
+bool IsShortSum(const Region& region, const Node& node);
+
 // Whether a few rows of this length fit a cache.
 bool IsRowLength(const Dim& length);
 

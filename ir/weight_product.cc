@@ -136,6 +136,15 @@ std::optional<WeightProduct> MatchWeightProduct(const Region& region,
   return product ? product : MatchSide(region, matmul, 0);
 }
 
+Value PackedWeightsOf(const Region& region, const Node& matmul) {
+  const Node& right = region.node(matmul.operands[1]);
+  const auto* turn = right.As<Transpose>();
+  return turn != nullptr && turn->order == Extents{1, 0} &&
+                 region.node(right.operands[0]).Is<Dequantize>()
+             ? right.operands[0]
+             : Value{};
+}
+
 bool MultipliesWeights(const Region& region, int node) {
   const std::optional<WeightProduct> product = MatchWeightProduct(region, node);
   return product && region.BehindLayout(product->weights[0]).Is<Constant>();

@@ -31,6 +31,9 @@ struct WeightProduct {
 std::optional<WeightProduct> MatchWeightProduct(const Region& region,
                                                 int matmul);
 
+// The dequantize of a matmul whose right operand is that, transposed; or none.
+Value PackedWeightsOf(const Region& region, const Node& matmul);
+
 // Whether the node is such a product, of matrices that the model holds.
 bool MultipliesWeights(const Region& region, int node);
 

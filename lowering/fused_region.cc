@@ -80,6 +80,20 @@ void SplitOffAttention(FusedRegion& fused, std::vector<Value>& operands) {
 
 }  // namespace
 
+const Dequantize* FusedRegion::PackingOf(int matmul) const {
+  const Value packed = PackedWeightsOf(region, region.nodes[matmul]);
+  return packed.valid() ? region.node(packed).As<Dequantize>() : nullptr;
+}
+
+std::vector<size_t> FusedRegion::WeightsOf(int matmul) const {
+  const Value packed = PackedWeightsOf(region, region.nodes[matmul]);
+  if (!packed.valid()) return {PositionOf(region.nodes[matmul].operands[1])};
+  std::vector<size_t> positions;
+  for (const Value operand : region.node(packed).operands)
+    positions.push_back(PositionOf(operand));
+  return positions;
+}
+
 FusedRegion KernelFormOf(const Node& node, std::vector<Value>& operands) {
   FusedRegion fused{node.As<Fused>()->kind, node.regions[0]};
   operands = node.operands;

@@ -38,6 +38,10 @@ struct FusedRegion {
     const std::vector<Value> all = region.parameters();
     return std::find(all.begin(), all.end(), parameter) - all.begin();
   }
+  // Of a product of a projection: its dequantize if any, and the positions of
+  // that op's operands or else of the matrix.
+  const Dequantize* PackingOf(int matmul) const;
+  std::vector<size_t> WeightsOf(int matmul) const;
 };
 
 // For a fused op that FuseKernels made. `operands` gets the operand of the node

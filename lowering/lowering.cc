@@ -79,6 +79,9 @@ class Lowerer : Emitter {
       if (graph_.body.node(weights).Is<Constant>() &&
           IsStreamable(graph_.body.type(weights)))
         by_column_.insert(weights.node);
+      if (graph_.body.node(weights).Is<Transpose>() && node.Is<Fused>() &&
+          graph_.body.BehindLayout(weights).Is<Constant>())
+        turned_.insert(weights.node);
     };
     if (node.Is<MatMul>()) note(node.operands[1]);
     if (!node.Is<Fused>()) return;
@@ -87,6 +90,12 @@ class Lowerer : Emitter {
       if (inner.Is<MatMul>() && region.node(inner.operands[1]).Is<Parameter>())
         note(OperandBehind(node, inner.operands[1]));
     }
+    if (node.As<Fused>()->kind != Fused::Kind::kExpertProduct) return;
+    const std::optional<WeightProduct> product =
+        MatchWeightProduct(region, region.results[0].node);
+    if (!product || product->along_last) return;
+    const Value stack = OperandBehind(node, product->weights[0]);
+    if (graph_.body.node(stack).Is<Constant>()) by_column_.insert(stack.node);
   }
 
   // These wait for a reader, so that what they take is not held for long.
@@ -135,16 +144,32 @@ class Lowerer : Emitter {
   }
 
   View LowerOp(const Constant& op) {
-    const bool transposed = by_column_.contains(CurrentId());
-    program_.buffers.push_back({.kind = BufferPlan::Kind::kConstant,
-                                .constant = op.value,
-                                .transposed = transposed});
-    return Place({static_cast<int>(program_.buffers.size() - 1), 0,
-                  transposed ? Shape{1, ResultType().shape[0]} : Shape{}},
-                 ResultType());
+    return Store(op.value, ResultType(), by_column_.contains(CurrentId()));
   }
 
-  View LowerOp(const Transpose& op) { return Operand(0).Transposed(op.order); }
+  View Store(const Tensor& constant, const Type& type, bool transposed) {
+    program_.buffers.push_back({.kind = BufferPlan::Kind::kConstant,
+                                .constant = constant,
+                                .transposed = transposed});
+    Shape strides = DenseStrides(type.shape);
+    if (transposed) {
+      strides.end()[-2] = 1;
+      strides.back() = type.shape.end()[-2];
+    }
+    return Place({static_cast<int>(program_.buffers.size() - 1), 0, strides},
+                 type);
+  }
+
+  View LowerOp(const Transpose& op) {
+    const Node& matrix = graph_.body.node(node_->operands[0]);
+    // Weights that products take both ways round are stored both ways.
+    const bool both = turned_.contains(CurrentId()) &&
+                      by_column_.contains(node_->operands[0].node);
+    return (both ? Store(matrix.As<Constant>()->value, matrix.types[0], false)
+                 : Operand(0))
+        .Transposed(op.order);
+  }
+
   View LowerOp(const Broadcast& op) { return Operand(0).BroadcastTo(op.shape); }
 
   View LowerOp(const Reshape& op) {
@@ -335,6 +360,7 @@ class Lowerer : Emitter {
   }
 
   std::set<int> by_column_;  // Constants.
+  std::set<int> turned_;  // Transposes of constants, which fused products read.
   size_t next_input_ = 0;
 };
 

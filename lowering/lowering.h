@@ -20,7 +20,8 @@ struct LoweringOptions {
   // written once everything else has run.
   std::vector<Placement> outputs;
   LiveSymbols live;
-  // Stores the constant matrices that a projection could stream by column.
+  // Stores the constant matrices that a projection or a product of experts
+  // could stream by column.
   bool weights_by_column = false;
   std::vector<SizeCheck> checks;  // Besides those of the graph's own ops.
 };

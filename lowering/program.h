@@ -63,7 +63,7 @@ struct BufferPlan {
   Tensor constant;
   int64_t bytes = 0;         // Of scratch, at the largest sizes.
   int64_t arena_offset = 0;  // Of scratch.
-  bool transposed = false;   // The constant, a matrix, is stored by column.
+  bool transposed = false;   // The constant's matrices are stored by column.
 };
 
 // Symbols that mostly go up by 1 from each launch to the next. No stride

@@ -39,6 +39,9 @@ class Plan {
   absl::StatusOr<std::vector<double>> Profile(const SymbolValues& sizes) {
     return executable_->Profile(sizes);
   }
+  absl::Status Trace(const SymbolValues& sizes, Executable::Look look) {
+    return executable_->Trace(sizes, look);
+  }
 
   const Program& program() const { return program_; }
   int fused_sites() const { return fused_sites_; }

@@ -3,7 +3,8 @@ include(GoogleTest)
 
 graft_layer(testing
   support/attention_case.cc support/every_op.cc support/fusion_case.cc
-  support/packed_case.cc support/random_control.cc support/testing.cc
+  support/packed_case.cc support/product_case.cc support/random_control.cc
+  support/testing.cc
   USES graft::reference GTest::gmock GTest::gtest_main)
 target_compile_definitions(graft_testing PRIVATE
   "GRAFT_EXAMPLES=\"${PROJECT_SOURCE_DIR}/examples\"")

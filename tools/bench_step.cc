@@ -90,6 +90,8 @@ absl::Status BenchStep(const DeviceInfo& gpu, const Arguments& arguments) {
          bench::MeasureStep(gpu.ordinal, model.graph,
                             {{.arm = request.arm,
                               .capacity = arguments.capacity.value_or(1),
+                              .prompt_chunk = arguments.prompt_chunk.value_or(
+                                  DecoderOptions().prompt_chunk),
                               .batch = arguments.batch,
                               .fusions = ChosenFusions(arguments)},
                              arguments.context,
@@ -112,6 +114,8 @@ absl::Status BenchStep(const DeviceInfo& gpu, const Arguments& arguments) {
                {"read_us", read},
                {"graft_us", result.time},
                {"launches", launches},
+               {"prompt_tokens", result.prompt_tokens},
+               {"prompt_us", result.prompt_time},
                {"checked_tokens", result.checked_tokens},
                {"kernels", kernels}});
     return absl::OkStatus();
@@ -121,11 +125,12 @@ absl::Status BenchStep(const DeviceInfo& gpu, const Arguments& arguments) {
       "{:.0f} us in {} launches, {:.0f} tokens/s\n"
       "{:.0f} us to read its {:.0f} MB of weights and cache; the step takes "
       "{:.2f} times that\n"
-      "{} of its tokens were checked against the model with nothing fused\n",
+      "{} of its tokens were checked against the model with nothing fused\n"
+      "{:.1f} ms for the {} tokens before them\n",
       gpu.name, arguments.batch, result.context, result.time, launches,
       1e6 * static_cast<double>(arguments.batch) / result.time, read,
       static_cast<double>(result.bytes) / 1e6, result.time / read,
-      result.checked_tokens);
+      result.checked_tokens, result.prompt_time / 1e3, result.prompt_tokens);
   if (arguments.profile) PrintProfile(result);
   return absl::OkStatus();
 }

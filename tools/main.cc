@@ -168,11 +168,15 @@ class CommandLine {
     app->add_option("--seed", a_.seed, "Prompt i draws with this seed plus i")
         ->type_name("UINT")
         ->default_str("0");
+    AddPromptChunk(app);
+    AddCapacity(app, "Tokens that the KV cache holds (default: enough)");
+    AddDump(app);
+  }
+
+  void AddPromptChunk(CLI::App* app) {
     app->add_option("--prompt-chunk", a_.prompt_chunk,
                     "Feed prompts in parts of this many tokens (default: 512)")
         ->check(CLI::Range(int64_t{1}, kMaxSymbolValue));
-    AddCapacity(app, "Tokens that the KV cache holds (default: enough)");
-    AddDump(app);
   }
 
   void AddBenchStep(CLI::App* bench) {
@@ -184,6 +188,7 @@ class CommandLine {
         ->check(CLI::Range(int64_t{1}, kMaxSymbolValue))
         ->capture_default_str();
     AddCapacity(app, "Tokens that the KV cache holds (default: enough)");
+    AddPromptChunk(app);
     app->add_flag("--random-weights", a_.random_weights,
                   "Make up the weights that a .onnx file keeps in another");
     app->add_flag("--profile", a_.profile,

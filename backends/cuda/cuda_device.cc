@@ -13,7 +13,7 @@
 #include "graft/backends/cuda/libraries/blas.h"
 #include "graft/backends/cuda/libraries/cudnn_attention.h"
 #include "graft/backends/cuda/planner.h"
-#include "graft/backends/cuda/product/projection.h"
+#include "graft/backends/cuda/product/transpose.h"
 #include "graft/ir/support/status.h"
 
 namespace graft::cuda {
@@ -42,7 +42,7 @@ class CudaDevice : public Device {
 
   absl::StatusOr<Buffer> ShareTransposed(const Tensor& matrix) override {
     return Remembered(
-        matrix, matrix.shape()[0], [&]() -> absl::StatusOr<Buffer> {
+        matrix, matrix.shape().end()[-2], [&]() -> absl::StatusOr<Buffer> {
           GRAFT_ASSIGN_OR_RETURN(const Buffer rows, Upload(matrix));
           GRAFT_ASSIGN_OR_RETURN(Buffer columns,
                                  gpu_.Allocate(matrix.byte_size()));
@@ -295,6 +295,17 @@ class CudaExecutable : public Executable {
     return times;
   }
 
+  absl::Status Trace(const SymbolValues& sizes, Look look) override {
+    const Gpu::Scope scope(device_.gpu());
+    GRAFT_RETURN_IF_ERROR(SendSizes(sizes).status());
+    for (size_t i = 0;
+         i < launchers_.size() && !program_.instructions[i].commits; ++i) {
+      GRAFT_RETURN_IF_ERROR(LaunchOne(i, sizes));
+      GRAFT_RETURN_IF_ERROR(look(i, buffers_));
+    }
+    return Wait();
+  }
+
  private:
   static constexpr int kProfileRuns = 3;
   // Fewer launches are quicker one by one.
@@ -329,14 +340,17 @@ class CudaExecutable : public Executable {
     return values;
   }
 
+  absl::Status LaunchOne(size_t i, const SymbolValues& sizes) {
+    context_.instruction = static_cast<int>(i + 1);
+    context_.kernels = std::span(kernels_).subspan(
+        first_kernel_[i], first_kernel_[i + 1] - first_kernel_[i]);
+    return In(program_.instructions[i].label,
+              launchers_[i].launch(context_, sizes));
+  }
+
   absl::Status LaunchFirst(size_t instructions, const SymbolValues& sizes) {
-    for (size_t i = 0; i < instructions; ++i) {
-      context_.instruction = static_cast<int>(i + 1);
-      context_.kernels = std::span(kernels_).subspan(
-          first_kernel_[i], first_kernel_[i + 1] - first_kernel_[i]);
-      GRAFT_RETURN_IF_ERROR(In(program_.instructions[i].label,
-                               launchers_[i].launch(context_, sizes)));
-    }
+    for (size_t i = 0; i < instructions; ++i)
+      GRAFT_RETURN_IF_ERROR(LaunchOne(i, sizes));
     return absl::OkStatus();
   }
 

@@ -8,6 +8,8 @@
 #include "graft/backends/cuda/libraries/blas.h"
 #include "graft/backends/cuda/planner.h"
 #include "graft/backends/cuda/product/projection.h"
+#include "graft/backends/cuda/product/read_ahead.h"
+#include "graft/backends/cuda/product/weight_product.h"
 #include "graft/backends/cuda/sample/sample.h"
 #include "graft/ir/support/status.h"
 #include "graft/lowering/memory_plan.h"
@@ -18,50 +20,19 @@ namespace {
 // Enough rounds of blocks to even out; a larger instruction loops instead.
 constexpr int64_t kMaxWaves = 4;
 
-// `dim` for sizing a launch: at its largest over the live symbols' ranges.
-int64_t Bound(const Dim& dim, const Program& program,
-              const SymbolValues& sizes) {
-  if (program.live.empty()) return dim.Evaluate(sizes).value_or(0);
-  SymbolRanges ranges = program.symbols;
-  for (const auto& [name, value] : sizes) {
-    if (!program.live.contains(name)) ranges[name] = {value, value};
-  }
-  return dim.Bounds(ranges).max;
-}
-
-InstructionParams ParamsOf(const Instruction& instruction, size_t inputs,
-                           const LaunchContext& context,
-                           const ReadAhead& ahead = {}) {
-  static_assert(kMaxFusedInputs <= kMaxInstructionInputs &&
-                kMaxFusedOutputs <= kMaxInstructionOutputs);
-  const auto address = [&](const View& view) {
-    return TensorRef{context.buffers[view.buffer], view.dtype}.At(
-        view.offset.offset());
-  };
-  InstructionParams params{.outputs = {address(instruction.output)},
-                           .sizes = context.sizes,
-                           .fault = context.fault,
-                           .instruction = context.instruction,
-                           .ahead_bytes = ahead.bytes};
-  if (ahead.bytes > 0)
-    std::ranges::transform(ahead.starts, params.ahead, address);
-  std::transform(instruction.inputs.begin(),
-                 instruction.inputs.begin() + inputs, params.inputs, address);
-  std::transform(instruction.more_outputs.begin(),
-                 instruction.more_outputs.end(), params.outputs + 1, address);
-  return params;
-}
-
 Launcher GeneratedLauncher(GeneratedKernel generated,
                            const Instruction& instruction,
                            const Program& program,
                            const ReadAhead& ahead = {}) {
   return {
       {std::move(generated.source)},
-      [&instruction, &program, ahead, blocks = generated.blocks](
-          const LaunchContext& context, const SymbolValues& sizes) {
-        const int64_t most = kMaxWaves * context.gpu->info().multiprocessors *
-                             context.kernels[0].blocks_per_multiprocessor;
+      [&instruction, &program, ahead, blocks = generated.blocks,
+       loops = generated.loops](const LaunchContext& context,
+                                const SymbolValues& sizes) {
+        const int64_t most =
+            !loops ? INT32_MAX
+                   : kMaxWaves * context.gpu->info().multiprocessors *
+                         context.kernels[0].blocks_per_multiprocessor;
         return context.Launch(
             0, std::clamp<int64_t>(Bound(blocks, program, sizes), 0, most),
             ParamsOf(instruction, instruction.inputs.size(), context, ahead));
@@ -277,6 +248,8 @@ absl::StatusOr<Launcher> MakeLauncher(const Instruction& instruction,
     return GeneratedLauncher(GenerateProjection(instruction, program, gpu),
                              instruction, program,
                              ReadAheadOf(instruction, program, gpu));
+  if (fused != nullptr && fused->product)
+    return WeightProductLauncher(instruction, program, gpu);
   if (std::holds_alternative<Attention>(instruction.op) ||
       std::holds_alternative<LinearAttention>(instruction.op) ||
       std::holds_alternative<VarlenAttention>(instruction.op) ||

@@ -12,6 +12,9 @@
 namespace graft {
 namespace {
 
+// Of the bandwidth, for a library's product of as few rows as a projection has.
+constexpr double kLibraryShare = 0.8;
+
 bool HoldsNode(const Region& region, const SitePin& pin) {
   return std::ranges::any_of(region.nodes, [&](const Node& node) {
     return (!node.Is<Parameter>() && pin.Names(node.name)) ||
@@ -93,7 +96,7 @@ class KernelFuser {
                            GroupWeightProducts(graph_.body, rules));
     GRAFT_RETURN_IF_ERROR(Emit(std::move(matched)));
     DeclineWeightProducts();
-    GRAFT_RETURN_IF_ERROR(ExposeToChains());
+    GRAFT_RETURN_IF_ERROR(ExposeToChains(rules));
     GRAFT_ASSIGN_OR_RETURN(matched, MatchGroups(graph_.body, rules));
     GRAFT_RETURN_IF_ERROR(Emit(std::move(matched)));
     GRAFT_RETURN_IF_ERROR(Emit(FindGroups(graph_.body, rules)));
@@ -109,7 +112,7 @@ class KernelFuser {
 
  private:
   GroupRules Rules() const {
-    GroupRules rules{options_.fusions};
+    GroupRules rules{.fusions = options_.fusions, .symbols = graph_.symbols};
     const auto require = [&](Fusion fusion, Fused::Kind kind) {
       const FusedKernel* kernel = options_.Offered(kind);
       if (kernel == nullptr) rules.fusions.erase(fusion);
@@ -121,7 +124,8 @@ class KernelFuser {
     rules.attention_kernels =
         require(Fusion::kAppend, Fused::Kind::kAppend).attention_kernels;
     require(Fusion::kAddmm, Fused::Kind::kAddmm);
-    require(Fusion::kPackedProducts, Fused::Kind::kPackedProduct);
+    rules.integer_products =
+        require(Fusion::kPackedProducts, Fused::Kind::kPackedProduct).integers;
     require(Fusion::kExpertProducts, Fused::Kind::kExpertProduct);
 #define GRAFT_FUSION(enumerator, folder) \
   require(Fusion::enumerator, Fused::Kind::enumerator);
@@ -144,7 +148,11 @@ class KernelFuser {
     const FusedKernel& kernel = *options_.Offered(group.kind);
     PhaseOutcome outcome{.phase = phase_.name, .kernel = kernel.name};
     if (kernel.bandwidth_share) {
-      outcome.decomposed_us = CostOf(launches, options_.device);
+      // Otherwise arm 0 runs kernels of the same make.
+      outcome.decomposed_us = CostOf(launches, options_.device,
+                                     group.kind == Fused::Kind::kProjection
+                                         ? kLibraryShare
+                                         : *kernel.bandwidth_share);
       outcome.fused_us = CostOf(LaunchesOf(group.site.fused, phase_.typical),
                                 options_.device, *kernel.bandwidth_share);
     }
@@ -182,13 +190,17 @@ class KernelFuser {
     for (int id = 0; id < std::ssize(graph_.body.nodes); ++id) {
       const std::optional<WeightProduct> product =
           FindWeightProduct(graph_.body, id);
-      if (!product || options_.Offered(KindOf(*product)) != nullptr) continue;
+      if (!product) continue;
       const Node& node = graph_.body.nodes[id];
+      const FusedKernel* kernel = options_.Offered(KindOf(*product));
+      if (kernel != nullptr &&
+          (kernel->integers || IsFloat(node.types[0].dtype)))
+        continue;
       const Decision decision{
           Reason::kNoKernel,
           fmt::format("{} has no kernel for it, so the weights are {} at each "
                       "use",
-                      Name(options_.device.backend),
+                      options_.device.ToString(),
                       product->packed ? "dequantised" : "copied"),
           "none is needed for the right answer; the CPU has such a kernel"};
       remarks_.push_back({node.name,
@@ -198,18 +210,28 @@ class KernelFuser {
     }
   }
 
-  // What no product has taken is dequantised by generated kernels.
-  absl::Status ExposeToChains() {
-    if (!HasDequantize(graph_.body)) return absl::OkStatus();
+  // What no product takes is dequantised by generated kernels.
+  absl::Status ExposeToChains(const GroupRules& rules) {
+    const Region& body = graph_.body;
+    if (!HasDequantize(body)) return absl::OkStatus();
+    std::set<int> projected;
+    for (int id = 0; id < std::ssize(body.nodes); ++id) {
+      if (IsProjection(body, id, rules))
+        projected.insert(PackedWeightsOf(body, body.nodes[id]).node);
+    }
     Builder builder;
-    GRAFT_ASSIGN_OR_RETURN(graph_,
-                           Rewrite(graph_, builder, Dequantizer(builder)));
+    const Builder::Rewriter dequantizer = Dequantizer(builder);
+    GRAFT_ASSIGN_OR_RETURN(
+        graph_, Rewrite(graph_, builder, [&](int id, const Node& node) {
+          return projected.contains(id) ? std::nullopt : dequantizer(id, node);
+        }));
     graph_ = WithDistinctNames(std::move(graph_));
     return absl::OkStatus();
   }
 
   void DeclineProduct(const Node& product, int64_t max_rows) {
     const Type& weights = graph_.body.type(product.operands[1]);
+    if (!IsHalf(weights.dtype)) max_rows = std::min(max_rows, kFewRows);
     const Decision decision =
         IsStreamable(weights)
             ? Decision{Reason::kRows,
@@ -243,7 +265,7 @@ const FusedKernel* KernelFusionOptions::Offered(Fused::Kind kind) const {
       });
   const auto found = std::ranges::find_if(kernels, [&](const FusedKernel& k) {
     return k.kind == kind && k.backend == device.backend &&
-           (k.bandwidth_share || requested);
+           k.min_sm <= device.sm && (k.bandwidth_share || requested);
   });
   return found == kernels.end() ? nullptr : &*found;
 }

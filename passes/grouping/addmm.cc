@@ -9,14 +9,14 @@ bool IsStrided(const Node& node) {
   return node.IsLayout() && !node.Is<Reshape>();
 }
 
-bool CanTakeAddends(const Region& body, const Node& node,
-                    const GroupRules& rules) {
+bool CanTakeAddends(const Region& body, int id, const GroupRules& rules) {
+  const Node& node = body.nodes[id];
   if (!MultipliesWeights(body, node)) return false;
   const Type& weights = body.type(node.operands[1]);
   return IsStreamable(weights) && weights.shape[1].offset() > 0 &&
          weights.shape[1].offset() * SizeOf(weights.dtype) % kPieceBytes == 0 &&
          !IsStrided(body.node(node.operands[0])) &&
-         !IsProjection(body, node, rules.max_rows);
+         !IsProjection(body, id, rules);
 }
 
 }  // namespace
@@ -24,7 +24,7 @@ bool CanTakeAddends(const Region& body, const Node& node,
 std::vector<int> MatchAddmm(const Region& body,
                             const std::vector<std::vector<int>>& users,
                             int first, const GroupRules& rules) {
-  if (!CanTakeAddends(body, body.nodes[first], rules)) return {};
+  if (!CanTakeAddends(body, first, rules)) return {};
   const Dim& columns = body.nodes[first].types[0].shape.back();
   std::vector<int> nodes = {first};
   size_t kept = 0;

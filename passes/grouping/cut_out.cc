@@ -71,12 +71,23 @@ class RegionCutter {
                                 .types = {type}});
   }
 
+  // Other products may share these nodes, so they are members of no group.
+  Value CopyWeights(Value value) {
+    Node node = body_.node(value);
+    for (Value& operand : node.operands)
+      operand = node.Is<Dequantize>() ? Read(operand) : CopyWeights(operand);
+    return Add(std::move(node));
+  }
+
   Value Copy(Value value) {
     if (!IsInside(value)) return Read(value);
     if (const auto found = copies_.find(value); found != copies_.end())
       return found->second;
     Node node = body_.node(value);
-    for (size_t i = 0; i < node.operands.size(); ++i) {
+    const bool packed =
+        node.Is<MatMul>() && PackedWeightsOf(body_, node).valid();
+    if (packed) node.operands[1] = CopyWeights(node.operands[1]);
+    for (size_t i = 0; i < node.operands.size() - packed; ++i) {
       Value& operand = node.operands[i];
       const bool in_memory =
           i == 0 && (node.Is<Gather>() ||
@@ -100,7 +111,9 @@ class RegionCutter {
 Group CutOutGroup(const Region& body, const GroupRules& rules,
                   const Drafts& drafts, int group) {
   const Draft& draft = drafts.all[group];
-  return {draft.kind, RegionCutter(body, rules, drafts, group).Cut(draft)};
+  Site site = RegionCutter(body, rules, drafts, group).Cut(draft);
+  LimitNarrowing(site.original, rules);
+  return {draft.kind, std::move(site)};
 }
 
 }  // namespace graft::grouping

@@ -60,6 +60,9 @@ std::vector<int> MatchAddmm(const Region& body,
                             const std::vector<std::vector<int>>& users,
                             int first, const GroupRules& rules);
 
+// Keeps a kernel from narrowing the rows, unless the rules allow it.
+void LimitNarrowing(Region& region, const GroupRules& rules);
+
 // Copies the ops of a group out of the graph.
 Group CutOutGroup(const Region& body, const GroupRules& rules,
                   const Drafts& drafts, int group);

@@ -15,6 +15,8 @@ namespace {
 // An inlined op is written out once for each route to it.
 constexpr size_t kMaxRoutes = 12;
 constexpr size_t kMaxParts = 4;
+// And once for each term of the short sums on that route.
+constexpr int64_t kMaxTerms = 64;
 
 // How a launch gets at a value.
 struct Use {
@@ -24,6 +26,7 @@ struct Use {
   // The axes whose coordinates differ between the threads of a row's team.
   unsigned varying = 0;
   std::vector<int> moves;  // The ops on the route that move elements.
+  int64_t terms = 1;
 
   bool operator==(const Use&) const = default;
 };
@@ -38,7 +41,7 @@ unsigned LastAxis(const Shape& shape) {
 unsigned VaryingAxes(const Node& node, const Shape& operand, unsigned result) {
   const Shape& shape = node.types[0].shape;
   unsigned axes = 0;
-  if (const auto* reduce = node.As<Reduce>()) return Bit(reduce->axis);
+  if (const auto* reduce = node.As<Reduce>()) return result | Bit(reduce->axis);
   if (const auto* transpose = node.As<Transpose>()) {
     for (size_t axis = 0; axis < shape.size(); ++axis) {
       if ((result >> axis & 1) != 0) axes |= Bit(transpose->order[axis]);
@@ -97,6 +100,15 @@ class Grower {
                       : IsPointwise(body_, node) || IsRowReduction(body_, node);
   }
 
+  // 1 but for a sum that each thread works out by itself.
+  int64_t TermsOf(const Node& node) const {
+    if (rows_only_ || !IsShortSum(body_, node)) return 1;
+    return body_.type(node.operands[0]).shape[node.As<Reduce>()->axis].offset();
+  }
+  bool NeedsTeam(const Node& node) const {
+    return node.Is<Reduce>() && TermsOf(node) == 1;
+  }
+
   // Whether a value has one element for each element or each row of a chain.
   static bool Spans(const Shape& shape, const Draft& draft) {
     const Dim length = shape.empty() ? 1 : shape.back();
@@ -142,6 +154,7 @@ class Grower {
                                     use.varying);
           if (!node.Is<Elementwise>() && !node.Is<Cast>())
             use.moves.push_back(id);
+          use.terms *= TermsOf(node);
         }
         Note(node.operands[i], std::move(use));
       }
@@ -254,7 +267,11 @@ class Grower {
          !fusions_.contains(Fusion::kChains)) ||
         (rows_only_ && !Spans(node.types[0].shape, draft)) ||
         (shared && !CanExport(node, uses, draft)) ||
-        (node.Is<Reduce>() && !CanReduce(node, uses, draft)))
+        std::ranges::any_of(uses,
+                            [&](const Use& use) {
+                              return use.terms * TermsOf(node) > kMaxTerms;
+                            }) ||
+        (NeedsTeam(node) && !CanReduce(node, uses, draft)))
       return false;
     if (shared) {
       std::erase_if(uses, other);
@@ -279,7 +296,7 @@ class Grower {
            .rows = ElementCount({shape.begin(), shape.end() - !shape.empty()}),
            .length = shape.empty() ? 1 : shape.back()});
       uses = {RowsOf({id}, drafts_.owner[id])};
-      if (node.Is<Reduce>() && !CanReduce(node, uses, drafts_.all.back())) {
+      if (NeedsTeam(node) && !CanReduce(node, uses, drafts_.all.back())) {
         drafts_.all.pop_back();
         drafts_.owner[id] = kNone;
         Note(node.operands[0], {.position = id});
@@ -288,8 +305,9 @@ class Grower {
     }
     Draft& draft = drafts_.all[drafts_.owner[id]];
     draft.members.push_back(id);
-    if (const auto* reduce = node.As<Reduce>())
-      draft.length = body_.type(node.operands[0]).shape[reduce->axis];
+    if (NeedsTeam(node))
+      draft.length =
+          body_.type(node.operands[0]).shape[node.As<Reduce>()->axis];
     PassOn(id, uses);
   }
 
@@ -308,7 +326,8 @@ class Grower {
 bool IsPointwise(const Region& body, const Node& node) {
   const auto* concat = node.As<Concat>();
   if (concat == nullptr)
-    return node.Is<Elementwise>() || node.Is<Cast>() || node.Is<Gather>();
+    return node.Is<Elementwise>() || node.Is<Cast>() || node.Is<Gather>() ||
+           IsShortSum(body, node);
   return node.operands.size() <= kMaxParts &&
          !body.node(node.operands[0]).Is<Parameter>() &&
          std::all_of(node.operands.begin(), node.operands.end(), [&](Value v) {

@@ -20,6 +20,8 @@ struct GroupRules {
   int64_t max_rows = 0;                     // Of a projection.
   std::set<std::string> attention_kernels;  // Those that can append.
   bool rows_only = false;                   // Chains must pass IsRowChain.
+  bool integer_products = false;            // Of packed weights with i8.
+  SymbolRanges symbols;
 };
 
 // Chains, projections and appends, in the order of their positions. Layout ops,
@@ -41,8 +43,8 @@ absl::StatusOr<std::vector<Group>> GroupWeightProducts(const Region& body,
 // Whether the node is a product with a constant matrix, as it is or transposed.
 bool MultipliesWeights(const Region& body, const Node& node);
 
-// Whether such a product has few enough rows for a projection.
-bool IsProjection(const Region& body, const Node& node, int64_t max_rows);
+// Whether the node is a product that a projection takes.
+bool IsProjection(const Region& body, int id, const GroupRules& rules);
 
 // The rows of a product's result.
 Dim RowsOfProduct(const Node& product);

@@ -19,11 +19,21 @@ Dim RowsOfProduct(const Node& product) {
   return ElementCount({shape.begin(), shape.end() - 1});
 }
 
-bool IsProjection(const Region& body, const Node& node, int64_t max_rows) {
-  return MultipliesWeights(body, node) &&
-         IsStreamable(body.type(node.operands[1])) &&
-         RowsOfProduct(node).is_constant() &&
-         Range{1, max_rows}.Contains(RowsOfProduct(node).offset());
+bool IsProjection(const Region& body, int id, const GroupRules& rules) {
+  const Node& node = body.nodes[id];
+  if (!node.Is<MatMul>() || !rules.fusions.contains(Fusion::kProjections))
+    return false;
+  const Type& weights = body.type(node.operands[1]);
+  if (!IsStreamable(weights) ||
+      !Range{1, rules.max_rows}.Contains(
+          RowsOfProduct(node).Bounds(rules.symbols).max))
+    return false;
+  const bool tiles = rules.max_rows > kFewRows;
+  if (MultipliesWeights(body, node))
+    return HasFewRows(node.types[0]) || (tiles && IsHalf(weights.dtype));
+  return tiles && rules.fusions.contains(Fusion::kPackedProducts) &&
+         PackedWeightsOf(body, node).valid() &&
+         weights.shape[0].offset() % 8 == 0 && FindWeightProduct(body, id);
 }
 
 namespace grouping {
@@ -39,7 +49,7 @@ class ProjectionFinder {
   ProjectionFinder(const Region& body, const GroupRules& rules)
       : body_(body),
         fusions_(rules.fusions),
-        max_rows_(rules.max_rows),
+        rules_(rules),
         users_(FindUsers(body)) {
     drafts_.owner.assign(body.nodes.size(), kNone);
   }
@@ -52,7 +62,7 @@ class ProjectionFinder {
       ready_.push_back(node.IsLayout()         ? ready_[node.operands[0].node]
                        : given || IsFree(node) ? kNone
                                                : id);
-      if (IsProjection(body_, node, max_rows_)) {
+      if (IsProjection(body_, id, rules_)) {
         AddProduct(id);
       } else if (fusions_.contains(Fusion::kEpilogues)) {
         AddToEpilogue(id);
@@ -69,12 +79,35 @@ class ProjectionFinder {
     drafts_.all[group].inputs += inputs;
   }
 
+  // Empty for plain weights. Siblings have the same.
+  std::vector<int64_t> FormatOf(Value packed) const {
+    if (!packed.valid()) return {};
+    const Node& node = body_.node(packed);
+    const Dequantize& op = *node.As<Dequantize>();
+    std::vector<int64_t> format = {
+        static_cast<int64_t>(op.codebook),
+        op.group,
+        op.outer_group,
+        op.zero,
+        op.narrows,
+        body_.type(node.operands[0]).shape[2].offset()};
+    for (size_t i = 0; i < op.inputs.size(); ++i) {
+      format.push_back(static_cast<int64_t>(op.inputs[i]));
+      format.push_back(
+          static_cast<int64_t>(body_.type(node.operands[i + 1]).dtype));
+    }
+    return format;
+  }
+
   void AddProduct(int id) {
     const Value input = body_.nodes[id].operands[0];
-    int& group = by_input_.try_emplace(input, kNone).first->second;
+    const Value packed = PackedWeightsOf(body_, body_.nodes[id]);
+    const int inputs = packed.valid() ? InputsOf(body_, body_.node(packed)) : 1;
+    int& group =
+        by_input_.try_emplace({input, FormatOf(packed)}, kNone).first->second;
     if (group == kNone || !fusions_.contains(Fusion::kSiblings) ||
         drafts_.all[group].bundles.size() == kMaxSiblings ||
-        !drafts_.all[group].HasRoomFor(1)) {
+        !drafts_.all[group].HasRoomFor(inputs)) {
       const Shape& shape = body_.type(input).shape;
       group = static_cast<int>(drafts_.all.size());
       drafts_.all.push_back(
@@ -84,7 +117,7 @@ class ProjectionFinder {
            .rows = ElementCount({shape.begin(), shape.end() - 1}),
            .length = shape.back()});
     }
-    Join(id, group, 1);
+    Join(id, group, inputs);
     drafts_.all[group].bundles.push_back({id});
     product_of_[id] = id;
   }
@@ -184,12 +217,12 @@ class ProjectionFinder {
 
   const Region& body_;
   const Fusions& fusions_;
-  int64_t max_rows_;
+  const GroupRules& rules_;
   const std::vector<std::vector<int>> users_;
   Drafts drafts_;
   // The position after which each node's value can be had.
   std::vector<int> ready_;
-  std::map<Value, int> by_input_;
+  std::map<std::pair<Value, std::vector<int64_t>>, int> by_input_;
   std::map<int, int> product_of_;  // A product of each member's bundle.
 };
 

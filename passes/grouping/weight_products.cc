@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "graft/ir/support/status.h"
-#include "graft/passes/grouping/groups.h"
+#include "graft/passes/grouping/draft.h"
 
 namespace graft {
 namespace {
@@ -13,6 +13,8 @@ constexpr int64_t kMaxIntegerDepth = 1 << 15;
 bool IsAdmitted(const Region& body, const WeightProduct& product) {
   const DType dtype = body.nodes[product.nodes.back()].types[0].dtype;
   const bool floats = IsHalf(dtype) || dtype == DType::kF32;
+  const Dim elements = ElementCount(body.type(product.weights[0]).shape);
+  if (!elements.is_constant() || elements == 0) return false;
   if (!product.packed)
     return floats && body.BehindLayout(product.weights[0]).Is<Constant>();
   const Dequantize& op = *product.packed;
@@ -45,6 +47,13 @@ absl::StatusOr<Site> SiteOfProduct(const Region& body,
 
 }  // namespace
 
+void grouping::LimitNarrowing(Region& region, const GroupRules& rules) {
+  for (Node& node : region.nodes) {
+    if (auto* op = std::get_if<Dequantize>(&node.op))
+      op->narrows = op->narrows && rules.fusions.contains(Fusion::kNarrowing);
+  }
+}
+
 Fused::Kind KindOf(const WeightProduct& product) {
   return product.gather ? Fused::Kind::kExpertProduct
                         : Fused::Kind::kPackedProduct;
@@ -60,15 +69,13 @@ absl::StatusOr<std::vector<Group>> GroupWeightProducts(
   std::vector<Group> groups;
   for (int id = 0; id < std::ssize(body.nodes); ++id) {
     const std::optional<WeightProduct> product = FindWeightProduct(body, id);
-    if (!product ||
+    if (!product || IsProjection(body, id, rules) ||
+        (!rules.integer_products && !IsFloat(body.nodes[id].types[0].dtype)) ||
         !rules.fusions.contains(product->gather ? Fusion::kExpertProducts
                                                 : Fusion::kPackedProducts))
       continue;
     GRAFT_ASSIGN_OR_RETURN(Site site, SiteOfProduct(body, *product));
-    for (Node& node : site.original.nodes) {
-      if (auto* op = std::get_if<Dequantize>(&node.op))
-        op->narrows = op->narrows && rules.fusions.contains(Fusion::kNarrowing);
-    }
+    grouping::LimitNarrowing(site.original, rules);
     groups.push_back({KindOf(*product), std::move(site)});
   }
   return groups;

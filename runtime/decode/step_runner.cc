@@ -282,15 +282,11 @@ absl::Status StepRunner::CatchUp(std::span<const Tokens> sequences,
   return status;
 }
 
-absl::StatusOr<std::vector<double>> StepRunner::ProfileLastStep(
+absl::StatusOr<SymbolValues> StepRunner::PrepareLastStep(
     std::span<const Tokens> sequences) {
   GRAFT_RETURN_IF_ERROR(CatchUp(sequences, Longest(sequences)));
   const int64_t past = cached_ - 1;
   Forget(0);
-  return plans_->decode->plan().Profile(SizesOfStep(past));
-}
-
-SymbolValues StepRunner::SizesOfStep(int64_t past) const {
   SymbolValues sizes = {{kPastSymbol, past}, {kNewSymbol, 1}, {kLastSymbol, 1}};
   for (const auto& [name, held] : step_.windows)
     sizes[held.rows] = std::min(past, held.reach);

@@ -59,14 +59,11 @@ class StepRunner {
   // index in it included.
   absl::Status End(std::span<const Tokens> sequences);
 
-  // What each launch adds to the time of the step that ends these sequences.
-  absl::StatusOr<std::vector<double>> ProfileLastStep(
+  // Forgets the sequences, but leaves the device ready to repeat the step that
+  // ends them, at the sizes that it gives. Windows are at their reach.
+  absl::StatusOr<SymbolValues> PrepareLastStep(
       std::span<const Tokens> sequences);
-  // Those of a step after so many columns, but that windows are at their reach.
-  SymbolValues SizesOfStep(int64_t past) const;
-  const Program& decode_program() const {
-    return plans_->decode->plan().program();
-  }
+  Plan& decode_plan() { return plans_->decode->plan(); }
 
   // Whether queued work is done later.
   bool runs_behind() const { return markers_[0] != nullptr; }

@@ -71,7 +71,7 @@ TEST(GroupsTest, EachFusionCanBeSwitchedOff) {
   EXPECT_EQ(Launches(graph, Without(Fusion::kSiblings)), "pppappppp");
   EXPECT_EQ(Launches(graph, Without(Fusion::kPrologues)), "cpapcppcp");
   EXPECT_EQ(Launches(graph, Without(Fusion::kAppend)), "..pcc...pppp");
-  EXPECT_EQ(Launches(graph, Without(Fusion::kProjections)), "c...a..c..c.c.");
+  EXPECT_EQ(Launches(graph, Without(Fusion::kProjections)), "c...amc..cmc.");
   const Graph bias = ParseGraph(R"(graph(%x: f32[1,4], %b: f32[2]) {
     %w = constant() {value=f32[4,2] [1, 2, 3, 4, 5, 6, 7, 8]}
     %p = matmul(%x, %w)  %s = add(%p, %b)  %y = tanh(%s)  return %y })");
@@ -86,11 +86,11 @@ constexpr std::pair<const char*, const char*> kAddends[] = {
     {"%y = add(%r, %p)", "m"},
     {"%s = add(%p, %r)  %y = add(%b, %s)", "m"},
     {"%s = add(%p, %b)  %t = add(%s, %r)  %y = add(%t, %r)", "m."},
-    {"%f = reshape(%p) {shape=[99,24]}  %g = reshape(%r) {shape=[99,24]}"
+    {"%f = reshape(%p) {shape=[129,24]}  %g = reshape(%r) {shape=[129,24]}"
      "%s = add(%f, %b)  %y = add(%s, %g)",
      "m"},
     {"%c = slice(%wide) {axis=2, start=1, length=24}"
-     "%f = reshape(%p) {shape=[99,24]}  %g = reshape(%c) {shape=[99,24]}"
+     "%f = reshape(%p) {shape=[129,24]}  %g = reshape(%c) {shape=[129,24]}"
      "%y = add(%f, %g)",
      ".m"},
     {"%y = add(%p, %p)", ".."},
@@ -99,11 +99,11 @@ constexpr std::pair<const char*, const char*> kAddends[] = {
 TEST(GroupsTest, AProductOfManyRowsAddsOneBiasAndOneResidual) {
   Random random(1);
   for (const auto& [tail, launches] : kAddends)
-    EXPECT_EQ(Launches(ProductThen(DType::kF16, 33, tail, random)), launches)
+    EXPECT_EQ(Launches(ProductThen(DType::kF16, 43, tail, random)), launches)
         << tail;
   const char* biased = kAddends[0].first;
   EXPECT_EQ(Launches(ProductThen(DType::kF16, 2, biased, random)), "p");
-  EXPECT_EQ(Launches(ProductThen(DType::kF16, 33, biased, random),
+  EXPECT_EQ(Launches(ProductThen(DType::kF16, 43, biased, random),
                      Without(Fusion::kAddmm)),
             "..");
 }
@@ -123,6 +123,21 @@ TEST(GroupsTest, AReductionThatEachElementWouldRepeatIsStored) {
   EXPECT_EQ(Launches(ParseGraph(R"(graph(%x: f32[64,64]) {
     %m = reduce(%x) {kind=max, axis=0}  %y = sub(%x, %m)  return %y })")),
             "..");
+}
+
+// The outputs of the chosen experts, mixed by their shares and then projected.
+constexpr const char* kMixture = R"(graph(%x: f32[N,6,64], %p: f32[N,6,1]) {
+  %w = exp(%p)  %total = reduce(%w) {kind=sum, axis=1}  %share = div(%w, %total)
+  %terms = mul(%x, %share)  %sum = reduce(%terms) {kind=sum, axis=1}
+  %most = reduce(%sum) {kind=max, axis=2}  %y = sub(%sum, %most)  return %y })";
+
+TEST(GroupsTest, ShortSumsJoinAChainWhileTheirTermsAreFew) {
+  EXPECT_EQ(Launches(ParseGraph(Replaced(kMixture, "N", "3"))), "c");
+  EXPECT_EQ(Launches(ParseGraph(R"(graph(%x: f32[8,8,8,8]) {
+    %a = reduce(%x) {kind=sum, axis=0}  %b = reduce(%a) {kind=sum, axis=1}
+    %c = reduce(%b) {kind=sum, axis=2}  %d = reduce(%c) {kind=sum, axis=3}
+    return %d })")),
+            "cc");
 }
 
 Fusions RandomFusions(Random& random) {
@@ -248,14 +263,34 @@ TEST_P(FusionTest, ProjectionsOfManyShapes) {
   }
 }
 
+TEST_P(FusionTest, TiedWeightsServeBothWaysRound) {
+  Random random(9);
+  for (const int64_t rows : {2, 20}) {
+    Builder b;
+    const Value x = b.Input("x", {DType::kF16, {rows, 40}});
+    const Value weights =
+        b.Add(Constant{random.Values(DType::kF16, {40, 24}, 0.2)});
+    const Value code = b.Add(MatMul{}, {x, weights});
+    Check(Must(b.Finish(
+              {{"y", b.Add(MatMul{}, {code, b.Permute(weights, {1, 0})})}})),
+          random);
+  }
+}
+
 TEST_P(FusionTest, AddmmsOfEachType) {
   Random random(6);
   for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
     for (const auto& [tail, launches] : kAddends) {
       SCOPED_TRACE(tail);
-      Check(ProductThen(dtype, 33, tail, random), random);
+      Check(ProductThen(dtype, 43, tail, random), random);
     }
   }
+}
+
+TEST_P(FusionTest, ShortSums) {
+  Random random(8);
+  for (const char* rows : {"1", "700"})
+    Check(ParseGraph(Replaced(kMixture, "N", rows)), random);
 }
 
 TEST_P(FusionTest, LargeChainsAndCopies) {

@@ -134,8 +134,25 @@ TEST(PipelineTest, AProductThatIsNoProjectionSaysWhy) {
         .phases.at(0)
         .decision;
   };
-  EXPECT_EQ(last({.batch = 9}).text, "a projection takes 1 to 8 rows, not 9");
+  EXPECT_EQ(last({.batch = 129}).text,
+            "a projection takes 1 to 128 rows, not 129");
+  EXPECT_EQ(last({.dtype = DType::kF32, .batch = 9}).text,
+            "a projection takes 1 to 8 rows, not 9");
   EXPECT_EQ(last({.hidden = 60}).reason, Reason::kWeights);
+}
+
+// A share of the bandwidth that is charged to one arm alone outweighs a launch
+// once the operands are large.
+TEST(PipelineTest, LargeLayersFuseByCostAsSmallOnesDo) {
+  for (const LayerShape& shape : std::vector<LayerShape>{
+           {.past = 200'000},
+           {.batch = 64, .past = 30'000},
+           {.hidden = 1024, .inner = 4096, .extra_norms = true}}) {
+    for (const Remark& remark :
+         Must(Planned(OneLayer(shape), TypicalGpu(90))).fusions)
+      EXPECT_EQ(remark.phases.at(0).arm, 1)
+          << remark.kind << " " << remark.phases[0].decision.text;
+  }
 }
 
 TEST(PipelineTest, ArmZeroIsChargedForTheLaunchesThatItMakes) {

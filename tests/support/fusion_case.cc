@@ -145,7 +145,8 @@ Graph RandomFusable(DType dtype, Random& random) {
       case 5:
         return b.Apply(
             Fn::kSub,
-            {x, b.Add(Reduce{random.Pick({Reduction::kMax, Reduction::kMean}),
+            {x, b.Add(Reduce{random.Pick({Reduction::kMax, Reduction::kMean,
+                                          Reduction::kSum}),
                              random.Int(0, 1)},
                       {x})});
       case 6: {

@@ -48,7 +48,8 @@ Dequantize RandomOp(Random& random, Codebook codebook, int bits) {
 
 // With a first axis of the extents in `leading`, if any.
 std::vector<Tensor> RandomOperands(Random& random, const Dequantize& op,
-                                   int bits, const Extents& leading) {
+                                   int bits, const Extents& leading,
+                                   Random& types, double scale = 0.25) {
   const auto shape = [&](Extents own) {
     own.insert(own.begin(), CeilDiv(op.rows, kPanelRows));
     own.insert(own.begin(), leading.begin(), leading.end());
@@ -65,23 +66,26 @@ std::vector<Tensor> RandomOperands(Random& random, const Dequantize& op,
   for (const GroupInput input : op.inputs) {
     const Extents own =
         shape({CeilDiv(op.depth, op.SpanOf(input)), kPanelRows});
-    const DType dtype = random.Pick({DType::kF32, DType::kF16, DType::kBF16});
-    operands.push_back(input == GroupInput::kZeros && random.OneIn(2)
+    const DType dtype = types.Pick({DType::kF32, DType::kF16, DType::kBF16});
+    const bool scales =
+        input == GroupInput::kScales || input == GroupInput::kMinima;
+    operands.push_back(input == GroupInput::kZeros && types.OneIn(2)
                            ? RandomBytes(random, own, (1 << bits) - 1)
-                           : random.Values(dtype, own, 0.25));
+                           : random.Values(dtype, own, scales ? scale : 0.25));
   }
   return operands;
 }
 
-}  // namespace
-
-PackedCase PackedCase::Make(int number) {
+template <class Adjust>
+PackedCase MakeCase(int number, Adjust adjust) {
   Random random(number);
   const auto [codebook, bits] = kFormats[number % kCodeFormats];
-  const DType dtype = random.OneIn(4) ? DType::kBF16 : DType::kF32;
+  const DType drawn = random.OneIn(4) ? DType::kBF16 : DType::kF32;
   const int64_t experts = random.OneIn(3) ? random.Int(1, 4) : 0;
   Dequantize op = RandomOp(random, codebook, bits);
-  op.to = dtype;
+  op.to = drawn;
+  adjust(op);
+  const DType dtype = op.to;
   Builder b;
   const Dim n = Dim::Symbol("n");
   const Value x = b.Input("x", {dtype, {n, 1, 1, op.depth}});
@@ -89,14 +93,50 @@ PackedCase PackedCase::Make(int number) {
       experts > 0 ? b.Input("i", {DType::kI64, {n, 2}}) : Value{};
   std::vector<Value> parts;
   for (const Tensor& part : RandomOperands(
-           random, op, bits, Extents(experts > 0 ? 1 : 0, experts))) {
+           random, op, bits, Extents(experts > 0 ? 1 : 0, experts), random)) {
     const Value all = b.Add(Constant{part});
     parts.push_back(experts > 0 ? b.Add(Gather{}, {all, indices}) : all);
   }
   const Value weights = b.Permute(
       b.Add(op, parts), experts > 0 ? Extents{0, 1, 3, 2} : Extents{1, 0});
   return {Must(b.Finish({{"y", b.Add(MatMul{}, {x, weights})}})), dtype,
-          experts};
+          experts, op.narrows};
+}
+
+}  // namespace
+
+PackedCase PackedCase::Make(int number) {
+  return MakeCase(number, [](Dequantize&) {});
+}
+
+PackedCase PackedCase::Make(int number, DType dtype, int64_t columns,
+                            int64_t depth) {
+  return MakeCase(number, [&](Dequantize& op) {
+    op.to = dtype;
+    op.rows = columns;
+    op.depth = depth;
+  });
+}
+
+Value PackedMatrix(Builder& b, int number, DType dtype, int64_t depth,
+                   int64_t columns, Random& random) {
+  Random format(number);
+  const auto [codebook, bits] = kFormats[number % kCodeFormats];
+  Dequantize op = RandomOp(format, codebook, bits);
+  op.rows = columns;
+  op.depth = depth;
+  op.to = dtype;
+  op.narrows = false;
+  if (number == kLongGroups) {
+    op.group = 128;
+    op.outer_group = 256;
+  }
+  const double largest = std::abs(ValueOfCode(codebook, (1 << bits) - 2));
+  std::vector<Value> parts;
+  for (const Tensor& part : RandomOperands(random, op, bits, {}, format,
+                                           3 / largest / std::sqrt(depth)))
+    parts.push_back(b.Add(Constant{part}));
+  return b.Permute(b.Add(op, parts), {1, 0});
 }
 
 TensorMap PackedCase::Inputs(int64_t rows, Random& random) const {

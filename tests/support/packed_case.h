@@ -1,7 +1,7 @@
 // Random products with packed weights and chosen experts.
 #pragma once
 
-#include "graft/ir/graph.h"
+#include "graft/ir/builder.h"
 #include "graft/tests/support/testing.h"
 
 namespace graft::test {
@@ -12,9 +12,13 @@ struct PackedCase {
   Graph graph;
   DType dtype = DType::kF32;
   int64_t experts = 0;
+  bool narrows = false;
 
   // Cases of consecutive numbers take the codebooks and widths in turn.
   static PackedCase Make(int number);
+  // With these in place of random ones.
+  static PackedCase Make(int number, DType dtype, int64_t columns,
+                         int64_t depth);
 
   // Each 16 elements of a row are multiples of 1/127 of their largest, so to
   // narrow them loses nothing.
@@ -24,5 +28,13 @@ struct PackedCase {
 };
 
 inline constexpr int kCodeFormats = 9;
+
+// The number of a format with four bits in groups of 128.
+inline constexpr int kLongGroups = 1000 * kCodeFormats;
+
+// A matrix [depth, columns] in a format that `number` picks, whose products
+// with normal rows are about normal too.
+Value PackedMatrix(Builder& b, int number, DType dtype, int64_t depth,
+                   int64_t columns, Random& random);
 
 }  // namespace graft::test

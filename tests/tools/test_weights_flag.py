@@ -85,9 +85,15 @@ def test_each_product_is_verified(graft, flags):
     assert all("int8" in x["description"] for x in products)
 
 
-def test_a_gpu_says_that_it_has_no_kernel(graft):
+@pytest.mark.parametrize("sm", [75, 80])
+def test_a_gpu_has_kernels_from_sm_80_on(graft, sm):
     report = graft.json(
-        "explain", TINY_LLAMA, "--weights", "int4", "--target", "cuda:sm_90"
+        "explain", TINY_LLAMA, "--weights", "int4", "--target", f"cuda:sm_{sm}"
     )
-    codes = {x["code"] for x in report["fusions"] if x["kind"] == "packed_product"}
-    assert codes == {"no_kernel"}
+    packed = [x for x in report["fusions"] if x["kind"] == "packed_product"]
+    if sm == 75:
+        assert {x["code"] for x in packed} == {"no_kernel"}
+        return
+    assert {(x["phase"], x["arm"]) for x in packed} == {("prompt", 1)}
+    projections = [x for x in report["fusions"] if x["kind"] == "projection"]
+    assert [(x["phase"], x["arm"]) for x in projections] == [("decode", 1)] * 9

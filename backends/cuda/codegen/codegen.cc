@@ -5,6 +5,7 @@
 
 #include "graft/backends/cuda/codegen/instruction_params.h"
 #include "graft/backends/cuda/codegen/region_writer.h"
+#include "graft/ir/row_chain.h"
 #include "graft/ir/support/status.h"
 
 namespace graft::cuda {
@@ -98,7 +99,14 @@ class Generator {
   }
 
   GeneratedKernel operator()(const TopK& op) {
-    return Rows(op.kName, RowThreads(), Number(op.count) + ",");
+    const View& row = instruction_.inputs[0];
+    const int64_t length = row.shape.back().Bounds(symbols_).max;
+    const std::string count = Number(op.count) + ",";
+    if (!IsFloat(row.dtype) || SizeOf(row.dtype) > 4 ||
+        !Range{1, kMaxWarpRow}.Contains(length))
+      return Rows(op.kName, RowThreads(), count);
+    return Rows("short_topk", 32, count,
+                fmt::format("<{}>", CeilDiv(length, 32)));
   }
   GeneratedKernel operator()(const Reduce& op) {
     return Rows(Name(op.kind), RowThreads());
@@ -117,7 +125,8 @@ class Generator {
     for (int id = 0; id < std::ssize(op.region.nodes); ++id) {
       const Node& node = op.region.nodes[id];
       if (node.Is<MatMul>()) return Addmm(op, id);
-      if (const auto* reduce = node.As<Reduce>())
+      const auto* reduce = node.As<Reduce>();
+      if (reduce != nullptr && !IsShortSum(op.region, node))
         return ChainByRows(
             op.region,
             op.region.type(node.operands[0]).shape[reduce->axis].offset());
@@ -291,13 +300,14 @@ class Generator {
   }
 
   GeneratedKernel Rows(std::string_view name, int threads,
-                       std::string_view arguments = "") {
+                       std::string_view arguments = "",
+                       std::string_view constants = "") {
     const Shape rows(out_.shape.begin(), out_.shape.end() - 1);
     BeginLoop(ElementCount(rows), "blockIdx.x", "gridDim.x");
     Coordinates at = Split(rows, "i");
     at.emplace_back("x");
-    Line("row::{}_of({},{}", name, Number(instruction_.inputs[0].shape.back()),
-         arguments);
+    Line("row::{}_of{}({},{}", name, constants,
+         Number(instruction_.inputs[0].shape.back()), arguments);
     Line("    [&](Int64 x) {{ return {}; }},", Widened(0, at));
     Line("    [&](Int64 x, auto value) {{ {} }});", Store(at, "value"));
     return End(threads, ElementCount(rows));

@@ -7,9 +7,9 @@ namespace graft::cuda {
 
 struct GeneratedKernel {
   KernelSource source;
-  // Blocks that would finish the instruction in one round. Fewer take more
-  // rounds.
+  // Blocks that would finish the instruction in one round.
   Dim blocks;
+  bool loops = true;  // Any fewer will do, in more rounds.
 };
 
 // For a chain, or any single op that has no kernel of its own. The kernel takes

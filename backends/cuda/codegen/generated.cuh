@@ -120,6 +120,32 @@ void topk_of(Int64 length, Int64 count, Read read, Write write) {
   }
 }
 
+// The same by one warp, for a row of at most `32 * kSlots` floats. Each becomes
+// a key that is larger if it comes first.
+template <int kSlots, class Read, class Write>
+void short_topk_of(Int64 length, Int64 count, Read read, Write write) {
+  UInt64 keys[kSlots];
+#pragma unroll
+  for (int slot = 0; slot < kSlots; ++slot) {
+    const unsigned i = 32 * slot + threadIdx.x;
+    const float x = i < length ? read(i) : 0;
+    const unsigned bits = x == 0 ? 0 : __float_as_uint(x);
+    const unsigned order = x != x ? ~0U : bits >> 31 ? ~bits : bits | 1U << 31;
+    keys[slot] = i < length ? UInt64{order} << 32 | ~i : 0;
+  }
+  UInt64 last = 0;
+  for (Int64 rank = 0; rank < count; ++rank) {
+    UInt64 best = 0;
+#pragma unroll
+    for (UInt64& key : keys) {
+      if (key == last) key = 0;
+      best = max(best, key);
+    }
+    last = MaxAcrossLanes(best);
+    if (threadIdx.x == 0) write(rank, Int64{~static_cast<unsigned>(last)});
+  }
+}
+
 template <class Read, class Write>
 void softmax_of(Int64 length, Read read, Write write) {
   const auto most = RowMax(length, read);

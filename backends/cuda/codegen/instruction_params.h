@@ -16,19 +16,11 @@ struct InstructionParams {
   void* outputs[kMaxInstructionOutputs];  // NOLINT(modernize-avoid-c-arrays)
   attention::Int64* sizes;  // The symbols' values, in the order of their names.
   attention::Fault* fault;
+  void* workspace;
   int instruction;  // From 1.
   // Two runs of a later instruction's weights, for the L2 cache.
   int ahead_bytes;       // Of each.
   const void* ahead[2];  // NOLINT(modernize-avoid-c-arrays)
-};
-
-inline constexpr int kTransposeSide = 32;
-
-struct TransposeLaunch {
-  const void* from;
-  void* to;
-  attention::Int64 rows;
-  attention::Int64 columns;
 };
 
 }  // namespace graft::cuda

@@ -27,9 +27,12 @@ KernelSource EntrySource(const Entry& entry, const ConfigText& config) {
               "#include \"graft/backends/cuda/{}.cuh\"\n"
               "using namespace graft;\nusing namespace graft::cuda;\n"
               "struct Config {{\n{}}};\n"
-              "extern \"C\" __global__ void __launch_bounds__({}, {})\n"
+              "extern \"C\" __global__ void __launch_bounds__({}, {}){}\n"
               "kernel(const __grid_constant__ {} launch) {{ {}(launch); }}\n",
               entry.header, config.text(), entry.threads, entry.resident,
+              entry.cluster > 1
+                  ? fmt::format(" __cluster_dims__({})", entry.cluster)
+                  : "",
               entry.launch, entry.function),
           entry.threads, entry.shared_bytes};
 }

@@ -36,6 +36,7 @@ struct Entry {
   int threads = 0;
   int resident = 1;  // Blocks that must fit a multiprocessor's registers.
   int shared_bytes = 0;
+  int cluster = 1;  // Blocks in one, which needs sm_90.
 };
 
 KernelSource EntrySource(const Entry& entry, const ConfigText& config = {});

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "graft/ir/row_chain.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 
@@ -170,6 +171,7 @@ Term RegionWriter::Compute(int id, const Place& at) {
   if (node.Is<Iota>()) return at[0];
   if (node.Is<Gather>()) return Pick(id, at);
   if (node.Is<Concat>()) return Choose(node, at);
+  if (IsShortSum(region_, node)) return AddUp(node, at);
   if (node.Is<Reduce>()) return Fold(node, at);
   Place operands;
   for (size_t i = 0; i < node.operands.size(); ++i)
@@ -285,6 +287,20 @@ std::string RegionWriter::ElementFunction(Value value, const Place& at) {
   const Term term = Element(value, at);
   return fmt::format("[&](int x, int slot) {{\n{}  return {}; }}",
                      std::exchange(element_, std::move(outer)).code, term.text);
+}
+
+Term RegionWriter::AddUp(const Node& node, Place at) {
+  const int64_t axis = node.As<Reduce>()->axis;
+  const int64_t terms = region_.type(node.operands[0]).shape[axis].offset();
+  Term sum = {
+      fmt::format("decltype(Widen({}()))()", DeviceType(node.types[0].dtype))};
+  for (int64_t i = 0; i < terms; ++i) {
+    at[axis] = {fmt::format("{}LL", i)};
+    const Term term = Element(node.operands[0], at);
+    sum = {ApplySource(Fn::kAdd, {sum.text, term.text}),
+           sum.varies || term.varies};
+  }
+  return Rounded(node, sum.text, sum.varies);
 }
 
 Term RegionWriter::Fold(const Node& node, Place at) {

@@ -73,6 +73,7 @@ class RegionWriter {
   std::string Hold(size_t input, const Place& at);
   Term Pick(int id, const Place& at);
   Term Choose(const Node& node, const Place& at);
+  Term AddUp(const Node& node, Place at);
   Term Fold(const Node& node, Place at);
   Place OperandPlace(const Node& node, size_t operand, const Place& at);
   std::string ElementFunction(Value value, const Place& at);

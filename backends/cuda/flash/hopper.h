@@ -2,15 +2,11 @@
 #pragma once
 
 #include "graft/backends/cuda/codegen/kernel_text.h"
+#include "graft/backends/cuda/codegen/warpgroup_text.h"
 #include "graft/backends/cuda/flash/flash_config.h"
 #include "graft/backends/cuda/flash/launch.h"
 
 namespace graft::cuda {
-
-// Config::MultiplyKeys and Config::MultiplyValues: one warpgroup instruction
-// each, for 64 rows of that many columns.
-std::string KeyProductSource(DType dtype, int keys);
-std::string ValueProductSource(DType dtype, int channels);
 
 // Describes [batch, head, token, channel] of a half type to TMA, in
 // boxes of one panel; false if that cannot address it. The kernel takes index 0

@@ -26,6 +26,22 @@ struct Launcher {
   bool replayable = true;
 };
 
+// What an instruction brings into the L2 cache before it starts: two runs of
+// memory.
+struct ReadAhead {
+  std::array<View, 2> starts;
+  int bytes = 0;  // Of each.
+};
+
+// `dim` for sizing a launch: at its largest over the live symbols' ranges.
+int64_t Bound(const Dim& dim, const Program& program,
+              const SymbolValues& sizes);
+
+// With the instruction's first `inputs`.
+InstructionParams ParamsOf(const Instruction& instruction, size_t inputs,
+                           const LaunchContext& context,
+                           const ReadAhead& ahead = {});
+
 // The index of a symbol in LaunchContext::sizes.
 inline int64_t SymbolPosition(const Program& program, const std::string& name) {
   return std::distance(program.symbols.begin(), program.symbols.find(name));

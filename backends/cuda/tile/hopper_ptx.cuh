@@ -55,6 +55,21 @@ void SignalThreadsOf(int id) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
 }
 
+// A barrier for all the threads of a cluster.
+inline void SyncCluster() {
+  asm volatile(
+      "barrier.cluster.arrive.release;\n"
+      "barrier.cluster.wait.acquire;" ::
+          : "memory");
+}
+
+// The same place in the shared memory of that block.
+template <class T>
+T* InBlockOfCluster(T* own, int block) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(block));
+  return own;
+}
+
 // Has TMA fetch the box of a tensor map that starts at these
 // coordinates, innermost first. Its bytes arrive at the barrier.
 inline void CopyBox(unsigned to, const void* map, int x, int y, int z, int w,

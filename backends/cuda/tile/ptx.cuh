@@ -73,20 +73,32 @@ void CopyChunk(char* tile, unsigned offset, const char* from, bool valid) {
 }
 
 // The same for 16 bytes that are read once, and so should leave the L2 cache
-// first. `more` is a constant, or differs among the lanes.
-inline void StreamChunk(char* tile, unsigned offset, const char* from,
-                        bool valid, unsigned more = 0) {
+// first. `more` is a constant, or differs among the lanes. With `kInRuns`, the
+// cache fetches all the 256 bytes around them: an H200 reaches its bandwidth
+// only if it is asked for that much at once.
+template <bool kInRuns = false>
+void StreamChunk(char* tile, unsigned offset, const char* from, bool valid,
+                 unsigned more = 0) {
 #if __CUDA_ARCH__ >= 800
   UInt64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   // ptxas 13.0 emits an illegal instruction for a hinted copy whose address it
   // takes as a register plus a uniform one. An exclusive or with the thread's
   // second index, which is zero, keeps the address whole.
-  asm volatile(
-      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
-          ((SharedAddress(tile) + offset) ^ threadIdx.y) + more),
-      "l"(from), "r"(valid ? 16 : 0), "l"(policy)
-      : "memory");
+  const unsigned to = ((SharedAddress(tile) + offset) ^ threadIdx.y) + more;
+  if constexpr (kInRuns) {
+    asm volatile(
+        "cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, "
+        "%3;" ::"r"(to),
+        "l"(from), "r"(valid ? 16 : 0), "l"(policy)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::
+            "r"(to),
+        "l"(from), "r"(valid ? 16 : 0), "l"(policy)
+        : "memory");
+  }
 #else
   CopyChunk<16>(tile, offset + more, from, valid);
 #endif
@@ -216,6 +228,16 @@ unsigned PackPair(float low, float high) {
   return pair;
 }
 
+#if __CUDA_ARCH__ >= 890
+// The low two bytes, of fp8, as two f16.
+inline unsigned WidenFloat8Pair(unsigned word) {
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;"
+      : "=r"(word)
+      : "h"(static_cast<unsigned short>(word)));
+  return word;
+}
+#endif
+
 // Bytes `kFirst` and `kFirst + 2` of a word of int8 or fp8, exactly, as two
 // f16.
 template <class Byte, int kFirst>
@@ -227,9 +249,7 @@ unsigned WidenAlternateBytes(unsigned word) {
     asm("sub.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x64806480));
   } else {
 #if __CUDA_ARCH__ >= 890
-    const auto bytes = static_cast<unsigned short>(
-        __byte_perm(word, 0, 0x3120) >> 16 * kFirst);
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+    pair = WidenFloat8Pair(__byte_perm(word, 0, 0x3120) >> 16 * kFirst);
 #else
     // The fields move into place, 2^8 too small; only NaN carries into bit 14.
     const unsigned high = word << 8 * (1 - kFirst);

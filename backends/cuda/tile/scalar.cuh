@@ -359,6 +359,16 @@ float MaxAcrossLanes(float x) {
   return AcrossLanes<kLanes>(x, [](float a, float b) { return fmaxf(a, b); });
 }
 
+inline UInt64 MaxAcrossLanes(UInt64 x) {
+#if __CUDA_ARCH__ >= 800
+  const unsigned high = __reduce_max_sync(kAllLanes, unsigned(x >> 32));
+  return UInt64{high} << 32 |
+         __reduce_max_sync(kAllLanes, x >> 32 == high ? unsigned(x) : 0);
+#else
+  return AcrossLanes(x, [](UInt64 a, UInt64 b) { return max(a, b); });
+#endif
+}
+
 // The sum of `x` over this lane and those before it.
 template <class T>
 T PrefixSum(T x) {

@@ -22,7 +22,7 @@
 #include "graft/tests/support/fusion_case.h"
 #include "graft/tests/support/gpu_program.h"
 #include "graft/tests/support/layered_decoder.h"
-#include "graft/tests/support/packed_case.h"
+#include "graft/tests/support/product_case.h"
 
 namespace graft::test {
 namespace {
@@ -192,12 +192,38 @@ TEST_P(CompileTest, FusedKernelsDoNotSpill) {
   std::vector<cuda::KernelSource> sources =
       SourcesFor(DecoderLayers(shape, random), sm, kernel, AllFusions());
   std::erase_if(sources, [](const cuda::KernelSource& source) {
-    return !absl::StrContains(source.text, "Project<") &&
+    return !absl::StrContains(source.text, "ProjectColumns<") &&
            !absl::StrContains(source.text, "FlashAndAppend<");
   });
   EXPECT_EQ(sources.size(), 6);
   // The others differ from these three only in sizes and arithmetic.
   sources.resize(3);
+  for (const std::string& log : CompileAll(sources))
+    EXPECT_THAT(log, testing::HasSubstr(" 0 bytes spill stores"));
+}
+
+TEST_P(CompileTest, ProductsDoNotSpill) {
+  using enum DType;
+  const int sm = GetParam();
+  if (sm != 86 && sm != 90)
+    GTEST_SKIP() << "the others have the code of these two";
+  Random random(sm);
+  std::vector<Graph> graphs = {
+      GatedCase{kBF16, 1, 4096, 32, 0}.Build(random),
+      GatedCase{kF32, 2, 576, 32, sm == 90 ? 4 : 3}.Build(random),
+      GatedCase{kBF16, 128, 2048, 32}.Build(random),
+      GatedCase{kF16, 32, 1024, 32, 2}.Build(random),
+      ExpertsCase{sm == 90 ? kBF16 : kF32, 4, 2, 520, 64, true}.Build(random),
+      PackedCase::Make(sm == 90 ? 2 : 5, kBF16, 64, 512).graph};
+  std::vector<cuda::KernelSource> sources;
+  for (Graph& graph : graphs) {
+    graph.symbols["n"] = {1, 300};
+    for (cuda::KernelSource& source : SourcesFor(graph, sm, "", AllFusions())) {
+      if (absl::StrContains(source.text, "cuda/product/"))
+        sources.push_back(std::move(source));
+    }
+  }
+  EXPECT_GE(sources.size(), 11);
   for (const std::string& log : CompileAll(sources))
     EXPECT_THAT(log, testing::HasSubstr(" 0 bytes spill stores"));
 }

@@ -1,0 +1,179 @@
+// Products of packed weights, of experts and of wide batches, against fp64.
+#include "graft/tests/support/devices.h"
+#include "graft/tests/support/product_case.h"
+
+namespace graft::test {
+namespace {
+
+using enum DType;
+
+class ProductTest : public DeviceTest {
+ protected:
+  Session Planned(const Graph& graph, const SymbolRanges& bounds = {}) {
+    return Must(Session::Create(graph, device(),
+                                {.arm = ArmPolicy::kFused, .bounds = bounds}));
+  }
+
+  // The kinds of the fusions that took their arm 1, on a GPU that has all.
+  void ExpectKinds(const Session& session, const std::string& kind,
+                   int count) const {
+    if (!on_gpu() || as_sm() == 75) return;
+    EXPECT_EQ(std::ranges::count_if(session.fusions(),
+                                    [&](const Remark& remark) {
+                                      return remark.kind == kind &&
+                                             remark.phases[0].arm == 1;
+                                    }),
+              count);
+  }
+
+  // A run on NaN leaves that wherever the next one does not write.
+  static void Check(Session& session, const Graph& graph,
+                    const TensorMap& inputs, double tolerance) {
+    const Tensor& x = inputs.at("x");
+    TensorMap poisoned = inputs;
+    poisoned.at("x") = Tensor::FromDoubles(x.dtype(), x.shape(), {kNan});
+    EXPECT_THAT(Must(session.Run(poisoned)).at("y").ToDoubles(),
+                testing::Each(testing::IsNan()));
+    const TensorMap outputs = Must(session.Run(inputs));
+    const auto expected = Expected(graph, inputs, {{"n", x.shape()[0]}});
+    for (size_t i = 0; i < expected.size(); ++i)
+      EXPECT_TRUE(
+          Near(outputs.at(graph.result_names[i]), expected[i], tolerance))
+          << graph.result_names[i] << " with " << x.shape()[0] << " rows";
+  }
+
+  void Check(const GatedCase& c) {
+    SCOPED_TRACE(fmt::format("{} {} x {} x {} in format {}", Name(c.dtype),
+                             c.rows.ToString(), c.depth, c.columns,
+                             c.format.value_or(-1)));
+    Random random(c.depth);
+    const Graph graph = c.Build(random);
+    Session session = Planned(graph);
+    ExpectKinds(session, "projection", 1);
+    for (const int64_t rows :
+         c.rows.is_constant() ? Extents{1} : Extents{40, 3, 0})
+      Check(session, graph, random.InputsFor(graph, {{"n", rows}}),
+            reference::Tolerance(c.dtype));
+  }
+
+  // An older architecture differs in little, so it takes every third case.
+  int Stride() const { return on_gpu() && as_sm() == 0 ? 1 : 3; }
+};
+
+TEST_P(ProductTest, PackedWeightsAtAnyNumberOfRows) {
+  for (int number = 0; number < 3 * kCodeFormats;
+       number += Stride() + (Stride() > 1)) {
+    SCOPED_TRACE(number);
+    const DType dtype = std::array{kF32, kBF16, kF16}[number / kCodeFormats];
+    const PackedCase c =
+        number < kCodeFormats
+            ? PackedCase::Make(number)
+            : PackedCase::Make(number, dtype, 20 + number, 8 * number);
+    Session session = Planned(c.graph, {{"n", {0, 300}}});
+    ExpectKinds(session, c.experts > 0 ? "expert_product" : "packed_product",
+                1);
+    Random random(number);
+    for (const int64_t rows : {0, 1, 13, 70, c.experts > 0 ? 100 : 300}) {
+      TensorMap inputs = c.Inputs(rows, random);
+      if (!c.narrows)
+        inputs.at("x") = random.Values(c.dtype, inputs.at("x").shape());
+      Check(session, c.graph, inputs, c.Tolerance());
+    }
+  }
+}
+
+TEST_P(ProductTest, PackedProjectionsOfFewRows) {
+  for (int format = 0; format < 2 * kCodeFormats;
+       format += Stride() + (Stride() > 1))
+    Check({std::array{kBF16, kF16, kF32, kBF16}[format % 4], 1 + format % 8,
+           format % 2 == 0 ? 1000 + 8 * format : 72, 37, format});
+  // Whole stages, and groups as long as a warp holds.
+  for (const int rows : {1, 24, 128})
+    Check({kBF16, rows, 2048, 1100, kLongGroups});
+  // A block takes several tiles, each of several parts.
+  Check({kBF16, 1, 2056, 1500, 1});
+}
+
+TEST_P(ProductTest, PackedProjectionsOfManyRows) {
+  for (int format = 0; format < kCodeFormats; format += Stride())
+    Check({std::array{kBF16, kF16, kF32}[format % 3], 9 + 14 * format,
+           520 + 64 * format, 70, format});
+  // Wide enough for warpgroups.
+  for (int format = 0; format < kCodeFormats; format += Stride())
+    Check(
+        {format % 4 == 3 ? kF16 : kBF16, 16 + 14 * format, 136, 3000, format});
+  Check({kF32, 2, 4200, 30, 0});
+  Check({kBF16, Dim::Symbol("n"), 264, 50, 4});
+}
+
+TEST_P(ProductTest, EachCodeOfAByteHasItsValue) {
+  for (const Codebook codebook : {Codebook::kE4M3, Codebook::kInteger}) {
+    for (const DType dtype : {kBF16, kF16}) {
+      // All the codes of a column are its number.
+      Tensor codes(kU8, {16, 1, 8, kPanelRows, kStepCodes});
+      for (int64_t i = 0; i < codes.size(); ++i)
+        codes.SetInt(i, i / 512 * kPanelRows + i / kStepCodes % kPanelRows);
+      Builder b;
+      const Value x = b.Input("x", {dtype, {1, kChunkCodes}});
+      const Value weights = b.Add(Dequantize{.codebook = codebook,
+                                             .rows = 256,
+                                             .depth = kChunkCodes,
+                                             .to = dtype},
+                                  {b.Add(Constant{codes})});
+      const Graph graph = Must(
+          b.Finish({{"y", b.Add(MatMul{}, {x, b.Permute(weights, {1, 0})})}}));
+      const TensorMap inputs = {
+          {"x",
+           Tensor::FromDoubles(dtype, {1, kChunkCodes}, {1.0 / kChunkCodes})}};
+      EXPECT_TRUE(Near(Must(Planned(graph).Run(inputs)).at("y"),
+                       Expected(graph, inputs)[0], 0));
+    }
+  }
+}
+
+TEST_P(ProductTest, PlainProjectionsOfManyRows) {
+  Check({kBF16, 9, 2056, 75});
+  Check({kF16, 33, 1024, 130});
+  Check({kF16, 128, 520, 70});
+  Check({kF16, 16, 72, 3000});
+  Check({kF16, 40, 136, 9001});
+  Check({kBF16, 100, 8, 1});
+  Check({kF16, Dim::Symbol("n"), 600, 50});
+}
+
+TEST_P(ProductTest, PlainExpertsInEitherLayout) {
+  for (const ExpertsCase& c :
+       std::vector<ExpertsCase>{{kBF16, 5, 2, 264, 70, true},
+                                {kF16, 40, 3, 72, 130, false},
+                                {kF32, 3, 2, 520, 17, true},
+                                {kF32, 4, 1, 37, 21, false},
+                                {kF16, 4500, 2, 9, 3, true}}) {
+    SCOPED_TRACE(c.depth);
+    Random random(c.depth);
+    const Graph graph = c.Build(random);
+    Session session = Planned(graph, {{"n", {0, 150}}});
+    ExpectKinds(session, "expert_product", 1);
+    for (const int64_t tokens : {1, 12, 150, 0})
+      Check(session, graph, c.Inputs(tokens, random),
+            reference::Tolerance(c.dtype));
+  }
+}
+
+TEST_P(ProductTest, ABadExpertIsAnErrorThatLeavesTheSessionSound) {
+  const ExpertsCase c{kBF16, 5, 2, 64, 16, true};
+  Random random(1);
+  const Graph graph = c.Build(random);
+  Session session = Planned(graph, {{"n", {1, 30}}});
+  for (const int64_t tokens : {2, 30}) {
+    TensorMap inputs = c.Inputs(tokens, random);
+    inputs.at("i").SetInt(3, 5);
+    EXPECT_ERROR(session.Run(inputs), "index 5 is outside an axis of 5");
+    Check(session, graph, c.Inputs(tokens, random),
+          reference::Tolerance(c.dtype));
+  }
+}
+
+GRAFT_ON_EVERY_ARCHITECTURE(ProductTest);
+
+}  // namespace
+}  // namespace graft::test
