@@ -149,6 +149,7 @@ def test_a_file_in_parts(tmp_path):
 
 
 def test_chat_takes_the_files_own_tokenizer(tmp_path, capfd):
+    pytest.importorskip("transformers", minversion="5.18")
     path = write(tmp_path / "a model, é.GGUF", ["Q8_0"])
     flags = ["--max-new", "5", "--device", "cpu"]
     assert _chat.main([str(path), "CABD", *flags]) == 0
@@ -171,6 +172,7 @@ def test_chat_takes_the_files_own_tokenizer(tmp_path, capfd):
     ids=str,
 )
 def test_a_text_starts_as_in_llama_cpp(tmp_path, settings, first):
+    pytest.importorskip("transformers", minversion="5.18")
     source = _hub.Source(write(tmp_path / "a.gguf", settings=settings))
     for _ in ("made", "kept"):
         assert tokenizer_of(source)[1].encode_text("CAB")[0] == [*first, 2, 39]

@@ -33,6 +33,8 @@ def end_of_turn(tokenizer: Any) -> int | None:
 
 def load(name: str, file: Path) -> tuple[Any, list[int | None]]:
     """With the tokens that end an answer."""
+    if not hasattr(gguf_tokenizer_mapping, "GGUF_PRE_TOKENIZER_SPLITS"):
+        raise Error(f"the tokenizer of {name} needs transformers 5.18 or later")
     metadata, _ = read_gguf_metadata(str(file))
     split = metadata.get("tokenizer.ggml.pre")
     known = (*gguf_tokenizer_mapping.GGUF_PRE_TOKENIZER_SPLITS, *LIKE_GPT2, *BY_DIGIT)
