@@ -202,11 +202,14 @@ TEST_P(CompileTest, FusedKernelsDoNotSpill) {
     EXPECT_THAT(log, testing::HasSubstr(" 0 bytes spill stores"));
 }
 
-TEST_P(CompileTest, ProductsDoNotSpill) {
+// The other architectures have the code of these two.
+using ProductCompileTest = CompileTest;
+INSTANTIATE_TEST_SUITE_P(, ProductCompileTest, testing::Values(86, 90),
+                         testing::PrintToStringParamName());
+
+TEST_P(ProductCompileTest, KernelsDoNotSpill) {
   using enum DType;
   const int sm = GetParam();
-  if (sm != 86 && sm != 90)
-    GTEST_SKIP() << "the others have the code of these two";
   Random random(sm);
   std::vector<Graph> graphs = {
       GatedCase{kBF16, 1, 4096, 32, 0}.Build(random),
