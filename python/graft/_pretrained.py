@@ -72,7 +72,7 @@ def auto_class(config: Any) -> Any:
 
 
 def exact_attention(config: Any) -> str | None:
-    """None for the model's own. Some releases of transformers drop a softcap in that."""
+    """None for the default, in which some releases of transformers drop a softcap."""
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     return "eager" if capped else None
 
