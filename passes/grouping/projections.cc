@@ -47,15 +47,13 @@ constexpr size_t kMaxBundled = 2;
 class ProjectionFinder {
  public:
   ProjectionFinder(const Region& body, const GroupRules& rules)
-      : body_(body),
-        fusions_(rules.fusions),
-        rules_(rules),
-        users_(FindUsers(body)) {
+      : body_(body), rules_(rules), users_(FindUsers(body)) {
     drafts_.owner.assign(body.nodes.size(), kNone);
   }
 
   Drafts Run() {
-    if (!fusions_.contains(Fusion::kProjections)) return std::move(drafts_);
+    if (!rules_.fusions.contains(Fusion::kProjections))
+      return std::move(drafts_);
     for (int id = 0; id < std::ssize(body_.nodes); ++id) {
       const Node& node = body_.nodes[id];
       const bool given = node.Is<Parameter>() || node.Is<Constant>();
@@ -64,7 +62,7 @@ class ProjectionFinder {
                                                : id);
       if (IsProjection(body_, id, rules_)) {
         AddProduct(id);
-      } else if (fusions_.contains(Fusion::kEpilogues)) {
+      } else if (rules_.fusions.contains(Fusion::kEpilogues)) {
         AddToEpilogue(id);
       }
     }
@@ -105,7 +103,7 @@ class ProjectionFinder {
     const int inputs = packed.valid() ? InputsOf(body_, body_.node(packed)) : 1;
     int& group =
         by_input_.try_emplace({input, FormatOf(packed)}, kNone).first->second;
-    if (group == kNone || !fusions_.contains(Fusion::kSiblings) ||
+    if (group == kNone || !rules_.fusions.contains(Fusion::kSiblings) ||
         drafts_.all[group].bundles.size() == kMaxSiblings ||
         !drafts_.all[group].HasRoomFor(inputs)) {
       const Shape& shape = body_.type(input).shape;
@@ -216,7 +214,6 @@ class ProjectionFinder {
   }
 
   const Region& body_;
-  const Fusions& fusions_;
   const GroupRules& rules_;
   const std::vector<std::vector<int>> users_;
   Drafts drafts_;
