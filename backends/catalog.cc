@@ -35,7 +35,9 @@ KernelEnvelope General() {
   for (size_t i = 0; i < EnumNames(Feature{}).size(); ++i)
     kernel.features.insert(static_cast<Feature>(i));
   for (const Feature feature :
-       {Feature::kState, Feature::kDeterministic, Feature::kNoLogSumExp})
+       {Feature::kState, Feature::kDeterministic, Feature::kNoLogSumExp,
+        Feature::kDecay, Feature::kChannelDecay, Feature::kDelta,
+        Feature::kLatent, Feature::kKeyList})
     kernel.features.erase(feature);
   return kernel;
 }
@@ -56,6 +58,14 @@ KernelEnvelope Linear(std::string_view name, const KernelCost& cost) {
   if (cost.tensor_cores) kernel.sm.min = 80;
   kernel.features = {Feature::kCausal, Feature::kValueDim, Feature::kState};
   kernel.cost = cost;
+  return kernel;
+}
+
+KernelEnvelope Recurrent(std::string_view name, const KernelCost& cost) {
+  KernelEnvelope kernel = Linear(name, cost);
+  kernel.kind = AttentionKind::kRecurrent;
+  kernel.features = {Feature::kValueDim, Feature::kState, Feature::kDecay,
+                     Feature::kChannelDecay, Feature::kDelta};
   return kernel;
 }
 
@@ -137,6 +147,12 @@ std::vector<KernelEnvelope> BuiltinKernels() {
                            {DType::kF32, 193, 191232}};
   const KernelEnvelope recurrent =
       Linear(kLinearRecurrent, {2, 0.5, 0.02, false});
+  const KernelEnvelope tokens =
+      Recurrent(kRecurrenceTokens, {1, 0.9, 0.1, false});
+  KernelEnvelope in_chunks =
+      Recurrent(kRecurrenceChunked, {3, 0.4, 0.08, true, 32});
+  in_chunks.dtypes = {DType::kBF16};
+  in_chunks.head_dim_step = 8;
   const KernelEnvelope backward =
       Backward(kBackwardGeneral, General(), {4, 0.4, 0.1, false});
   return {decode,
@@ -149,6 +165,8 @@ std::vector<KernelEnvelope> BuiltinKernels() {
           linear_hopper,
           chunked,
           recurrent,
+          in_chunks,
+          tokens,
           Backward(kBackwardMma, prompt, {4, 0.4, 0.26, true}),
           Backward(kBackwardHopper, hopper, {4, 0.5, 0.43, true}),
           Backward(kBackwardCudnn, cudnn, {8, 0.15, 0.5, true}),
@@ -156,6 +174,7 @@ std::vector<KernelEnvelope> BuiltinKernels() {
           backward,
           OnCpu(kCpuFlash, General()),
           OnCpu(kCpuLinear, recurrent),
+          OnCpu(kCpuRecurrence, tokens),
           OnCpu(kCpuBackward, backward)};
 }
 

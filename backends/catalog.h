@@ -18,6 +18,8 @@ inline constexpr std::string_view kCudnnPadded = "cudnn_padded";
 inline constexpr std::string_view kLinearHopper = "linear_hopper";
 inline constexpr std::string_view kLinearChunked = "linear_chunked";
 inline constexpr std::string_view kLinearRecurrent = "linear_recurrent";
+inline constexpr std::string_view kRecurrenceChunked = "recurrence_chunked";
+inline constexpr std::string_view kRecurrenceTokens = "recurrence_tokens";
 inline constexpr std::string_view kBackwardHopper = "backward_hopper";
 inline constexpr std::string_view kBackwardMma = "backward_mma";
 inline constexpr std::string_view kBackwardTf32 = "backward_tf32";
@@ -25,9 +27,13 @@ inline constexpr std::string_view kBackwardGeneral = "backward_general";
 inline constexpr std::string_view kBackwardCudnn = "backward_cudnn";
 inline constexpr std::string_view kCpuFlash = "cpu_flash";
 inline constexpr std::string_view kCpuLinear = "cpu_linear";
+inline constexpr std::string_view kCpuRecurrence = "cpu_recurrence";
 inline constexpr std::string_view kCpuBackward = "cpu_backward";
 
 inline constexpr int64_t kMaxHeadDim = 256;
+// Of the flash kernels that split a head's channels among their warps.
+inline constexpr int64_t kMaxWideHeadDim = 576;
+inline constexpr int64_t kMaxWideValueDim = 512;
 inline constexpr int64_t kMaxBackwardHeadDim = 128;
 inline constexpr int64_t kMaxDecodeQueries = 16;
 

@@ -1,5 +1,6 @@
 #include "graft/ir/attention.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "graft/ir/support/status.h"
@@ -8,7 +9,7 @@ namespace graft {
 namespace {
 
 absl::Status CheckInput(AttentionInput input, const Type& type,
-                        const Shape& scores) {
+                        const Shape& scores, const Dim& kv_heads) {
   const auto require = [&](bool holds, const std::string& wanted) {
     return holds ? absl::OkStatus()
                  : InvalidArgument("{} is {}, not {}", Name(input),
@@ -30,6 +31,14 @@ absl::Status CheckInput(AttentionInput input, const Type& type,
                      "i32 or i64 of shape [] or " + ToString({scores[0]}));
     case AttentionInput::kSide:
       return require(type.rank() == 4, "of rank 4");
+    case AttentionInput::kKeyList:
+      return require((type.dtype == DType::kI32 || type.dtype == DType::kI64) &&
+                         type.rank() == 4 && type.shape[0] == scores[0] &&
+                         (type.shape[1] == 1 || type.shape[1] == kv_heads) &&
+                         type.shape[2] == scores[2],
+                     fmt::format("i32 or i64 of shape [{},1 or {},{},n]",
+                                 scores[0].ToString(), kv_heads.ToString(),
+                                 scores[2].ToString()));
     case AttentionInput::kSinks:
     case AttentionInput::kAlibi:
       break;
@@ -51,6 +60,25 @@ absl::Status CheckAttributes(const Attention& op) {
   return absl::OkStatus();
 }
 
+// A list says all that there is to say about which keys a query sees.
+absl::Status CheckBesideList(const Attention& op) {
+  const auto has = [&](AttentionInput input) {
+    return std::ranges::find(op.inputs, input) != op.inputs.end();
+  };
+  if (!has(AttentionInput::kKeyList)) return absl::OkStatus();
+  for (const auto& [what, present] :
+       {std::pair("a bias", has(AttentionInput::kBias)),
+        {"a mask", has(AttentionInput::kMask)},
+        {"alibi", has(AttentionInput::kAlibi)},
+        {"a score program", !op.program.empty()},
+        {"causal", op.causal},
+        {"a window", op.window > 0},
+        {"empty rows that average", op.averages_empty_rows()}}) {
+    if (present) return InvalidArgument("key_list does not go with {}", what);
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<Type> Attention::Infer(OperandTypes operands) const {
@@ -59,17 +87,20 @@ absl::StatusOr<Type> Attention::Infer(OperandTypes operands) const {
                            operands.size());
   }
   GRAFT_RETURN_IF_ERROR(CheckAttributes(*this));
+  GRAFT_RETURN_IF_ERROR(CheckBesideList(*this));
   const Type& q = operands[0];
   const Type& k = operands[1];
   const Type& v = operands[2];
   if (q.rank() != 4 || k.rank() != 4 || v.rank() != 4 || !IsFloat(q.dtype) ||
-      k != Type{q.dtype, {q.shape[0], k.shape[1], k.shape[2], q.shape[3]}} ||
+      k != Type{q.dtype,
+                {q.shape[0], k.shape[1], k.shape[2],
+                 q.shape[3] - (latent ? v.shape[3] : 0)}} ||
       v != Type{q.dtype, {q.shape[0], k.shape[1], k.shape[2], v.shape[3]}}) {
     return InvalidArgument(
         "query {}, key {} and value {} are not one float type with shapes "
-        "[batch,heads,queries,d], [batch,kv_heads,keys,d] and "
+        "[batch,heads,queries,d], [batch,kv_heads,keys,d{}] and "
         "[batch,kv_heads,keys,dv]",
-        q.ToString(), k.ToString(), v.ToString());
+        q.ToString(), k.ToString(), v.ToString(), latent ? "-dv" : "");
   }
   if (!DivideExactly(q.shape[1], k.shape[1])) {
     return InvalidArgument("{} KV heads do not divide {} query heads",
@@ -80,7 +111,8 @@ absl::StatusOr<Type> Attention::Infer(OperandTypes operands) const {
     if (inputs[i] != AttentionInput::kSide &&
         Find(inputs[i], operands) != &operands[3 + i])
       return InvalidArgument("{} is given twice", Name(inputs[i]));
-    GRAFT_RETURN_IF_ERROR(CheckInput(inputs[i], operands[3 + i], scores));
+    GRAFT_RETURN_IF_ERROR(
+        CheckInput(inputs[i], operands[3 + i], scores, k.shape[1]));
   }
   GRAFT_RETURN_IF_ERROR(CheckScoreProgram(program, Sides(operands), scores));
   return Type{q.dtype, {q.shape[0], q.shape[1], q.shape[2], v.shape[3]}};

@@ -20,10 +20,15 @@ enum class AttentionInput : uint8_t {
   kSinks,      // f32 [heads]: one more logit in the denominator.
   kAlibi,      // f32 [heads]: adds slope * (key - position).
   kSide,       // Rank 4, any type, for the score program. It may repeat.
+  // i32 or i64 [batch, 1 or kv_heads, queries, n]: the keys that each query
+  // sees. One that is listed twice counts twice, and an entry that names no
+  // live key, such as -1, is skipped. Only sinks and a key length go with it.
+  kKeyList,
 };
 
 constexpr auto EnumNames(AttentionInput) {
-  return std::array{"bias", "mask", "key_length", "sinks", "alibi", "side"};
+  return std::array{"bias",  "mask", "key_length", "sinks",
+                    "alibi", "side", "key_list"};
 }
 
 // The KV head that query head h reads.
@@ -74,6 +79,9 @@ struct Attention {
   // each row's denominator, then what rounding took from it. Beside a low fill
   // that rest is all that tells rows apart. A row of -inf gives -inf and 0.
   bool log_sum_exp = false;
+  // A key is its value followed by its row of the key operand, which is
+  // [batch, kv_heads, keys, d - dv].
+  bool latent = false;
 
   static constexpr auto Attributes() {
     return std::tuple{Attribute{"scale", &Attention::scale},
@@ -88,6 +96,7 @@ struct Attention {
                       Attribute{"head_order", &Attention::head_order},
                       Attribute{"empty_row", &Attention::empty_row},
                       Attribute{"log_sum_exp", &Attention::log_sum_exp},
+                      Attribute{"latent", &Attention::latent},
                       Attribute{"kernel", &Attention::kernel}};
   }
   // The type of the output, and the types of all results.

@@ -19,9 +19,12 @@ class AttentionDecomposer {
         dtype_(query_.dtype == DType::kF64 ? DType::kF64 : DType::kF32) {}
 
   Value Scores() {
-    const Value products = PerHeadProduct(
-        b_, op_.head_order, b_.CastTo(operands_[0], dtype_),
-        b_.Permute(b_.CastTo(operands_[1], dtype_), {0, 1, 3, 2}));
+    const Value keys = op_.latent
+                           ? b_.Add(Concat{3}, {operands_[2], operands_[1]})
+                           : operands_[1];
+    const Value products =
+        PerHeadProduct(b_, op_.head_order, b_.CastTo(operands_[0], dtype_),
+                       b_.Permute(b_.CastTo(keys, dtype_), {0, 1, 3, 2}));
     const Value scores = Modify(products);
     return Input(AttentionInput::kKeyLength) == nullptr
                ? scores
@@ -126,6 +129,24 @@ class AttentionDecomposer {
     return b_.Add(Broadcast{b_.type(scores).shape}, {terms.back()});
   }
 
+  // How often the list names each key, for each head.
+  Value TimesListed(Value list) {
+    Shape shape = b_.type(list).shape;
+    const Value ones = b_.Add(Broadcast{shape}, {b_.Scalar(dtype_, 1)});
+    list = b_.CastTo(list, DType::kI64);
+    const Value spare = b_.Add(Size{keys_});
+    const Value named = b_.Apply(Fn::kAnd, {b_.Apply(Fn::kGe, list, 0),
+                                            b_.Apply(Fn::kLt, {list, spare})});
+    shape[3] = keys_ + 1;
+    const Value counts =
+        b_.Add(Scatter{3, ScatterKind::kAdd},
+               {b_.Add(Broadcast{shape}, {b_.Scalar(dtype_, 0)}),
+                b_.Apply(Fn::kSelect, {named, list, spare}), ones});
+    return ForEachHead(b_, op_.head_order,
+                       b_.Add(Slice{.axis = 3, .length = keys_}, {counts}),
+                       query_.shape[1]);
+  }
+
   Value Modify(Value scores) {
     const Dim& queries = query_.shape[2];
     const Value first =
@@ -147,6 +168,12 @@ class AttentionDecomposer {
       scores = b_.Apply(Fn::kAdd, {scores, b_.CastTo(*bias, dtype_)});
     if (const Value* mask = Input(AttentionInput::kMask))
       scores = Where(*mask, scores, op_.mask_fill);
+    if (const Value* list = Input(AttentionInput::kKeyList)) {
+      const Value times = TimesListed(*list);
+      scores = Where(b_.Apply(Fn::kGt, times, 0),
+                     b_.Apply(Fn::kAdd, {scores, b_.Apply(Fn::kLog, {times})}),
+                     -kInfinity);
+    }
     scores = RunProgram(scores, position);
     if (op_.causal)
       scores = Where(b_.Apply(Fn::kLe, ahead, 0), scores, -kInfinity);
@@ -217,6 +244,18 @@ Value PerHeadProduct(Builder& b, HeadOrder order, Value left, Value right) {
   right = b.ReshapeTo(
       right, {r[0], grouped ? r[1] : 1, grouped ? 1 : r[1], r[2], r[3]});
   return b.ReshapeTo(b.Add(MatMul{}, {left, right}), {l[0], l[1], l[2], r[3]});
+}
+
+Value ForEachHead(Builder& b, HeadOrder order, Value x, const Dim& heads) {
+  Shape shape = b.type(x).shape;
+  if (shape[1] == heads) return x;
+  Shape split = shape;
+  const auto copies =
+      split.insert(split.begin() + (order == HeadOrder::kGrouped ? 2 : 1), 1);
+  x = b.ReshapeTo(x, split);
+  *copies = FloorDiv(heads, shape[1]);
+  shape[1] = heads;
+  return b.ReshapeTo(b.Add(Broadcast{split}, {x}), shape);
 }
 
 Value LogSumExp(Builder& b, Value scores) {

@@ -18,6 +18,9 @@ std::vector<Value> DecomposeLinear(Builder& builder, const LinearAttention& op,
 Value PerHeadProduct(Builder& builder, HeadOrder order, Value left,
                      Value right);
 
+// [batch, kv_heads, ...] with each of those once for each head that reads it.
+Value ForEachHead(Builder& builder, HeadOrder order, Value x, const Dim& heads);
+
 std::vector<Value> DecomposeVarlen(Builder& builder, const VarlenAttention& op,
                                    std::span<const Value> operands);
 

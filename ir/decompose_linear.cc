@@ -16,11 +16,50 @@ Value CausalMask(Builder& b, const Dim& queries, const Dim& keys) {
   return b.Apply(Fn::kLe, {b.Add(Iota{keys}), position});
 }
 
-}  // namespace
+std::vector<Value> DecomposeRecurrence(Builder& b, const LinearAttention& op,
+                                       std::span<const Value> operands) {
+  const Type value = b.type(operands[2]);
+  const Shape& v = value.shape;
+  const Shape keys = {v[0], v[1], v[2], b.type(operands[0]).shape[3]};
+  const DType dtype = AtLeastF32(value.dtype);
+  const auto wide = [&](size_t i) { return b.CastTo(operands[i], dtype); };
+  const auto gate = [&](size_t i) {
+    Shape shape = b.type(operands[i]).shape;
+    shape.resize(4, 1);
+    return b.ReshapeTo(wide(i), shape);
+  };
+  const auto filled = [&](const Shape& shape, double x) {
+    return b.Add(Broadcast{shape}, {b.Scalar(dtype, x)});
+  };
+  const Value q = ForEachHead(b, op.head_order, wide(0), v[1]);
+  const Value k = ForEachHead(b, op.head_order, wide(1), v[1]);
+  const bool carried = operands.size() > op.state_operand();
+  const Value state = carried ? wide(op.state_operand())
+                              : filled({v[0], v[1], keys[3], v[3]}, 0);
+  const Value decay =
+      op.has_decay()
+          ? b.Add(Broadcast{keys},
+                  {b.Apply(Fn::kExp, {gate(LinearAttention::kDecayOperand)})})
+          : filled(keys, 1);
+  Value erase = filled(keys, 0);
+  Value written = wide(2);
+  if (op.has_beta()) {
+    const Value beta = gate(op.beta_operand());
+    erase = b.Apply(Fn::kMul, {k, beta});
+    written = b.Apply(Fn::kMul, {written, beta});
+  }
+  std::vector<Value> results =
+      b.AddNode({Recurrence{}, {state, decay, erase, k, written, q}});
+  results.resize(2);
+  results[0] = b.CastTo(b.Apply(Fn::kMul, results[0], op.scale), value.dtype);
+  results[1] = b.CastTo(results[1], DType::kF32);
+  results.resize(carried ? 2 : 1);
+  return results;
+}
 
 // The normaliser rides along as one more channel of the values, all ones.
-std::vector<Value> DecomposeLinear(Builder& b, const LinearAttention& op,
-                                   std::span<const Value> operands) {
+std::vector<Value> DecomposeNormalised(Builder& b, const LinearAttention& op,
+                                       std::span<const Value> operands) {
   const Type query = b.type(operands[0]);
   const Shape v = b.type(operands[2]).shape;
   const DType dtype = query.dtype == DType::kF64 ? DType::kF64 : DType::kF32;
@@ -64,6 +103,14 @@ std::vector<Value> DecomposeLinear(Builder& b, const LinearAttention& op,
   const Value state = b.CastTo(all, DType::kF32);
   return {output, channels(state, 0, v[3]),
           b.ReshapeTo(channels(state, v[3], 1), features)};
+}
+
+}  // namespace
+
+std::vector<Value> DecomposeLinear(Builder& builder, const LinearAttention& op,
+                                   std::span<const Value> operands) {
+  return op.is_recurrence() ? DecomposeRecurrence(builder, op, operands)
+                            : DecomposeNormalised(builder, op, operands);
 }
 
 }  // namespace graft

@@ -24,6 +24,11 @@ enum class Fusion : uint8_t {
   kPackedProducts,
   kNarrowing,  // Its rows in 8 bits, if the format's own runtime does that.
   kExpertProducts,  // Matrices that indices choose, read where they lie.
+  // A short convolution, norms and gates, in the launch of a recurrence's
+  // token.
+  kRecurrence,
+  kLatent,    // Products between a cache and attention move to the query side.
+  kKeyLists,  // Attention reads only the keys that indices name.
 #define GRAFT_FUSION(enumerator, folder) enumerator,
 #include "graft/ir/fusions.def"
 #undef GRAFT_FUSION
@@ -31,9 +36,10 @@ enum class Fusion : uint8_t {
 
 constexpr auto EnumNames(Fusion) {
   return std::array{
-      "chains",    "projections",     "siblings", "prologues",
-      "epilogues", "append",          "addmm",    "packed_products",
-      "narrowing", "expert_products",
+      "chains",    "projections",     "siblings",   "prologues",
+      "epilogues", "append",          "addmm",      "packed_products",
+      "narrowing", "expert_products", "recurrence", "latent",
+      "key_lists",
 #define GRAFT_FUSION(enumerator, folder) #folder,
 #include "graft/ir/fusions.def"
 #undef GRAFT_FUSION
@@ -66,6 +72,9 @@ struct Fused {
     kPackedProduct,
     // Rows times the matrices that indices choose, which may be packed too.
     kExpertProduct,
+    // One token of a recurrence, with what leads to its operands and what
+    // follows its output. The results are that, and the state.
+    kRecurrence,
 #define GRAFT_FUSION(enumerator, folder) enumerator,
 #include "graft/ir/fusions.def"
 #undef GRAFT_FUSION
@@ -83,8 +92,8 @@ struct Fused {
 
 constexpr auto EnumNames(Fused::Kind) {
   return std::array{
-      "chain", "projection",     "append",
-      "addmm", "packed_product", "expert_product",
+      "chain",          "projection",     "append",     "addmm",
+      "packed_product", "expert_product", "recurrence",
 #define GRAFT_FUSION(enumerator, folder) #folder,
 #include "graft/ir/fusions.def"
 #undef GRAFT_FUSION

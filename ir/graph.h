@@ -64,11 +64,12 @@ struct Branch {
 
 // Later releases add alternatives. Test for an op with Node::As, or give a
 // visitor a catch-all.
-using Op = std::variant<Parameter, Constant, Size, Iota, Elementwise, Cast,
-                        Reshape, Transpose, Broadcast, Slice, Concat, Gather,
-                        Scatter, TopK, Reduce, CumSum, Softmax, MatMul,
-                        Attention, VarlenAttention, LinearAttention, Sample,
-                        Branch, Opaque, Fused, Measure, If, Loop, Dequantize>;
+using Op =
+    std::variant<Parameter, Constant, Size, Iota, Elementwise, Cast, Reshape,
+                 Transpose, Broadcast, Slice, Concat, Gather, Scatter, TopK,
+                 Reduce, CumSum, Softmax, MatMul, Attention, VarlenAttention,
+                 LinearAttention, Sample, Branch, Opaque, Fused, Measure, If,
+                 Loop, Dequantize, Recurrence>;
 
 // Result `index` of a node of the same region.
 struct Value {

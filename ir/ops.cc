@@ -156,6 +156,27 @@ absl::StatusOr<Type> CumSum::Infer(OperandTypes operands) const {
   return operands[0];
 }
 
+absl::StatusOr<std::vector<Type>> Recurrence::Infer(
+    OperandTypes operands) const {
+  const Type& state = operands[kState];
+  const Type& value = operands[kValue];
+  if (state.rank() != 4 || value.rank() != 4 ||
+      (state.dtype != DType::kF32 && state.dtype != DType::kF64)) {
+    return InvalidArgument("state {} and value {} are not f32 or f64 of rank 4",
+                           state.ToString(), value.ToString());
+  }
+  const Shape& s = state.shape;
+  for (int i = kDecay; i < kArity; ++i) {
+    const Type wanted{state.dtype,
+                      {s[0], s[1], value.shape[2], s[i == kValue ? 3 : 2]}};
+    if (operands[i] != wanted) {
+      return InvalidArgument("operand {} is {}, not {}", i,
+                             operands[i].ToString(), wanted.ToString());
+    }
+  }
+  return std::vector{value, state};
+}
+
 absl::StatusOr<Type> Softmax::Infer(OperandTypes operands) const {
   GRAFT_RETURN_IF_ERROR(CheckAxis(axis, operands[0]));
   if (!IsFloat(operands[0].dtype))

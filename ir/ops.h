@@ -231,6 +231,20 @@ struct CumSum {
   absl::StatusOr<Type> Infer(OperandTypes operands) const;
 };
 
+// recurrence(state, decay, erase, key, value, query) takes a matrix S through
+// the tokens in their order:
+//   S = diag(decay) S;  S = S + key (value - S^T erase)^T;  output = S^T query.
+// The state is [batch, heads, d, dv], the value [batch, heads, tokens, dv] and
+// the others [batch, heads, tokens, d], all f32 or all f64. The results are the
+// output, which is shaped like the value, and the last state.
+struct Recurrence {
+  static constexpr std::string_view kName = "recurrence";
+  static constexpr int kArity = 6;
+  enum Operand : uint8_t { kState, kDecay, kErase, kKey, kValue, kQuery };
+
+  absl::StatusOr<std::vector<Type>> Infer(OperandTypes operands) const;
+};
+
 // A row that is all -inf gives NaN.
 struct Softmax {
   static constexpr std::string_view kName = "softmax";

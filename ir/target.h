@@ -71,6 +71,12 @@ enum class Feature : uint8_t {
   kDeterministic,
   kNoLogSumExp,
   kLogSumExp,  // As a result of the op.
+  kLatent,
+  kKeyList,
+  // Of a recurrence: a decay for each head, one for each channel, and beta.
+  kDecay,
+  kChannelDecay,
+  kDelta,
 };
 
 constexpr auto EnumNames(Feature) {
@@ -79,7 +85,9 @@ constexpr auto EnumNames(Feature) {
       "sinks",     "bias",          "mask",           "capacity_kv",
       "value_dim", "packed",        "paged_kv",       "quantised_kv",
       "rotary",    "kept_prefix",   "score_program",  "offset",
-      "state",     "deterministic", "no_log_sum_exp", "log_sum_exp"};
+      "state",     "deterministic", "no_log_sum_exp", "log_sum_exp",
+      "latent",    "key_list",      "decay",          "channel_decay",
+      "delta"};
 }
 
 // What is unusual about a problem. A kernel takes each unless it says
@@ -91,21 +99,23 @@ enum class Quirk : uint8_t {
   kNanGuard,
   kRowsWithoutKeys,  // Possibly: no keys, or more causal queries than keys.
   kVaryingBatch,
-  kHugeBatch,  // More than 65,535 batch entries or heads.
+  kHugeBatch,     // More than 65,535 batch entries or heads.
+  kRaggedLatent,  // Latent values whose width is no multiple of 16.
 };
 
 constexpr auto EnumNames(Quirk) {
   return std::array{
       "tiled_heads", "scale_not_positive", "window_without_causal",
       "nan_guard",   "rows_without_keys",  "varying_batch",
-      "huge_batch"};
+      "huge_batch",  "ragged_latent"};
 }
 
-// kBackward is the gradients of softmax attention; no graph holds it.
-enum class AttentionKind : uint8_t { kSoftmax, kLinear, kBackward };
+// kBackward is the gradients of softmax attention; no graph holds it. kLinear
+// is the normalised rule of linear attention, and kRecurrent the others.
+enum class AttentionKind : uint8_t { kSoftmax, kLinear, kBackward, kRecurrent };
 
 constexpr auto EnumNames(AttentionKind) {
-  return std::array{"softmax", "linear", "backward"};
+  return std::array{"softmax", "linear", "backward", "recurrent"};
 }
 
 // time = launch_us * launches + max(bytes / bandwidth, flops / rate), each
@@ -150,6 +160,7 @@ struct KernelEnvelope {
   std::optional<KernelCost> cost;
   std::set<Quirk> refuses;
   std::vector<SharedMemoryNeed> shared_memory;
+  int64_t max_value_dim = INT32_MAX;  // Where values must be narrower still.
 };
 
 }  // namespace graft

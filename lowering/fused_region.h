@@ -25,13 +25,14 @@ struct AddmmInputs {
 struct FusedRegion {
   Fused::Kind kind = Fused::Kind::kChain;
   // That of an append ends at the query, the last key and the last value of
-  // `attention`.
+  // `attention`. That of a recurrence holds the op, as node `recurrence`.
   Region region;
   // Results outside the bundles are values of the prologue.
   std::vector<Bundle> bundles;
   Attention attention;
   AddmmInputs addmm;
   std::optional<WeightProduct> product;  // Of packed weights, or of experts.
+  int recurrence = -1;
 
   // Among the region's parameters.
   size_t PositionOf(Value parameter) const {

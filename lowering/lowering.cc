@@ -298,16 +298,24 @@ class Lowerer : Emitter {
 
   std::vector<View> LowerOp(const LinearAttention& op) {
     std::vector<View> inputs = Operands();
-    std::vector<View> results = {NewResult()};
+    std::vector<View> results = {NewResultForReader()};
     for (int result = 1; result < std::ssize(node_->types); ++result) {
       // An instruction with an empty output does not run.
       Require(Max(inputs[0].shape[2] - 1, inputs[1].shape[2] * -1),
               "keys cannot be added to the state without a query");
-      results.push_back(ToUpdate(node_->operands[2 + result], result));
-      inputs[2 + result] = results.back();
+      const size_t operand = op.state_operand() + result - 1;
+      inputs[operand] =
+          results.emplace_back(ToUpdate(node_->operands[operand], result));
     }
     Emit(op, std::move(inputs), results[0]);
     return results;
+  }
+
+  std::vector<View> LowerOp(const Recurrence& op) {
+    std::vector<View> inputs = Operands();
+    const View state = inputs[Recurrence::kState] =
+        ToUpdate(node_->operands[Recurrence::kState], 1);
+    return {Emit(op, std::move(inputs), NewResult()), state};
   }
 
   // Refused before they get here.

@@ -18,7 +18,7 @@ namespace graft {
 using InstructionOp =
     std::variant<Reshape, Size, Iota, Cast, Elementwise, Gather, Scatter, TopK,
                  Reduce, CumSum, Softmax, MatMul, Attention, VarlenAttention,
-                 LinearAttention, Sample, FusedRegion>;
+                 LinearAttention, Recurrence, Sample, FusedRegion>;
 
 // One launch.
 //   Reshape                        copies in row-major order.
@@ -36,7 +36,8 @@ using InstructionOp =
 //   Attention                      likewise; its log-sum-exp, if it gives one,
 //                                  is also its last input.
 //   VarlenAttention                likewise, but it appends in place.
-//   LinearAttention                likewise, but it updates its sums in place.
+//   LinearAttention, Recurrence    likewise, but they update their state in
+//                                  place.
 //   FusedRegion                    inputs are the region's parameters, and the
 //                                  outputs its results. With attention, that
 //                                  op's operands follow, the query being only a

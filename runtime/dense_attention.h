@@ -28,6 +28,8 @@ struct FlashArguments {
   // `inputs` is ignored. `kernel` may name one; `cudnn` runs only then, since
   // it makes a plan for each shape.
   Attention options;
+
+  TensorRef key_list;  // [batch, 1 or kv_heads, queries, n]
 };
 
 // Likewise for the `linear_attention` op.
@@ -35,12 +37,17 @@ struct LinearArguments {
   TensorRef query;
   TensorRef key;
   TensorRef value;
-  // Both or neither: the f32 sums over earlier keys, updated in place.
-  TensorRef state;       // [batch, kv_heads, d, dv]
+  // Optional, f32 and updated in place. The normalised rule takes both or
+  // neither, and the others no normaliser.
+  TensorRef state;       // [batch, heads of the values, d, dv]
   TensorRef normaliser;  // [batch, kv_heads, d]
   TensorRef output;
 
   LinearAttention options;
+
+  // Those that the rule has.
+  TensorRef decay;  // [batch, heads, tokens], or with an axis of d: logarithms.
+  TensorRef beta;   // [batch, heads, tokens]
 };
 
 // For the gradients of a call with FlashArguments that has no optional input

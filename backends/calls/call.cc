@@ -96,6 +96,10 @@ Call MakeCall(const Attention& op, std::span<const TensorRef> operands,
   p.alibi = ToTable(input(AttentionInput::kAlibi));
   p.bias = ToStrided(input(AttentionInput::kBias));
   p.mask = ToStrided(input(AttentionInput::kMask));
+  p.latent = op.latent;
+  if (const TensorRef* list = op.Find(AttentionInput::kKeyList, operands))
+    p.list = {ToStrided(*list), Narrow(list->shape[3]), true,
+              list->dtype == DType::kI64};
   for (const TensorRef& tensor : op.Sides(operands)) {
     Side& side = p.sides[call.side_dtypes.size()];
     side.at = ToStrided(tensor);
@@ -106,9 +110,9 @@ Call MakeCall(const Attention& op, std::span<const TensorRef> operands,
   return call;
 }
 
-LinearCall MakeCall(const LinearAttention& op,
-                    std::span<const TensorRef> operands,
-                    const TensorRef& output) {
+LinearCall MakeLinearCall(const LinearAttention& op,
+                          std::span<const TensorRef> operands,
+                          const TensorRef& output) {
   const Call dense = MakeCall(Attention{.head_order = op.head_order},
                               operands.first(3), output, {});
   const Params& p = dense.params;
@@ -131,6 +135,36 @@ LinearCall MakeCall(const LinearAttention& op,
            .epsilon = static_cast<float>(op.epsilon),
            .causal = op.causal},
           dense.dtype};
+}
+
+RecurrentCall MakeRecurrentCall(const LinearAttention& op,
+                                std::span<const TensorRef> operands,
+                                const TensorRef& output) {
+  const auto gate = [&](bool present, size_t i) {
+    return present ? Gate{ToStrided(operands[i]), ToTable(operands[i]).format}
+                   : Gate{};
+  };
+  const Extents& q = operands[0].shape;
+  const Extents& v = operands[2].shape;
+  return {{.query = ToStrided(operands[0]),
+           .key = ToStrided(operands[1]),
+           .value = ToStrided(operands[2]),
+           .output = ToStrided(output),
+           .state = operands.size() > op.state_operand()
+                        ? ToStrided(operands.back())
+                        : Strided{},
+           .decay = gate(op.has_decay(), LinearAttention::kDecayOperand),
+           .beta = gate(op.has_beta(), op.beta_operand()),
+           .batch = Narrow(v[0]),
+           .heads = Narrow(v[1]),
+           .query_heads = Narrow(q[1]),
+           .key_heads = Narrow(operands[1].shape[1]),
+           .tokens = Narrow(v[2]),
+           .head_dim = Narrow(q[3]),
+           .value_dim = Narrow(v[3]),
+           .scale = static_cast<float>(op.scale),
+           .tiled_heads = op.head_order == HeadOrder::kTiled},
+          output.dtype};
 }
 
 }  // namespace graft::attention

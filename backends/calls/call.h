@@ -5,6 +5,7 @@
 
 #include "graft/backends/calls/linear_params.h"
 #include "graft/backends/calls/params.h"
+#include "graft/backends/calls/recurrent_params.h"
 #include "graft/backends/tensor_ref.h"
 #include "graft/ir/attention.h"
 #include "graft/ir/linear_attention.h"
@@ -35,6 +36,11 @@ struct LinearCall {
   DType dtype = DType::kF32;
 };
 
+struct RecurrentCall {
+  RecurrentParams params;
+  DType dtype = DType::kF32;
+};
+
 // A rank-4 tensor. Axes of extent 1 get stride 0, which broadcasts them.
 Strided ToStrided(const TensorRef& tensor);
 // A scalar or a vector, or absent.
@@ -49,8 +55,12 @@ absl::Status CheckOutput(std::string_view name, const TensorRef& given,
 // The call for an `attention` op on operands that it accepts.
 Call MakeCall(const Attention& op, std::span<const TensorRef> operands,
               const TensorRef& output, const SymbolValues& sizes);
-LinearCall MakeCall(const LinearAttention& op,
-                    std::span<const TensorRef> operands,
-                    const TensorRef& output);
+// For the normalised rule, and for the others.
+LinearCall MakeLinearCall(const LinearAttention& op,
+                          std::span<const TensorRef> operands,
+                          const TensorRef& output);
+RecurrentCall MakeRecurrentCall(const LinearAttention& op,
+                                std::span<const TensorRef> operands,
+                                const TensorRef& output);
 
 }  // namespace graft::attention

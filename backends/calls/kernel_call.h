@@ -15,10 +15,19 @@ struct KernelCall {
   }
 
   std::variant<attention::Call, attention::VarlenCall, attention::LinearCall,
-               attention::BackwardCall>
+               attention::BackwardCall, attention::RecurrentCall>
       of;
   // One whose envelope admits the call. A device runs that one, or refuses.
   std::string kernel;
 };
+
+// The call of either family of linear attention.
+inline KernelCall CallOf(const LinearAttention& op,
+                         std::span<const TensorRef> operands,
+                         const TensorRef& output) {
+  if (op.is_recurrence())
+    return {attention::MakeRecurrentCall(op, operands, output), op.kernel};
+  return {attention::MakeLinearCall(op, operands, output), op.kernel};
+}
 
 }  // namespace graft

@@ -95,6 +95,20 @@ struct Side {
   int last[4] = {};  // NOLINT(modernize-avoid-c-arrays)
 };
 
+// The keys that each query sees, by [batch, KV head, query, entry].
+struct KeyList {
+  Strided at;
+  int length = 0;
+  bool present = false;  // An empty list has no address.
+  bool wide = false;
+
+  Indices Of(int batch, int kv_head, int query) const {
+    const Int64 first = batch * at.batch + kv_head * at.head + query * at.token;
+    return {static_cast<const char*>(at.data) + first * (wide ? 8 : 4),
+            static_cast<int>(at.channel), wide};
+  }
+};
+
 struct Params {
   Strided query;
   Strided key;
@@ -126,6 +140,7 @@ struct Params {
   bool averages_empty_rows =
       false;  // Under kEmptyIsMean, or beside kNanIsZero.
   bool zero_sink = false;
+  bool latent = false;   // As Attention::latent.
   Indices kept_prefix;   // By request.
   int fixed_prefix = 0;  // In place of `kept_prefix`.
   Table sinks;
@@ -135,6 +150,7 @@ struct Params {
   Strided log_sum_exp;  // See StoreLogSumExp.
   Strided bias;
   Strided mask;
+  KeyList list;
   Preparation preparation;
   Side sides[kSides];  // NOLINT(modernize-avoid-c-arrays)
 };

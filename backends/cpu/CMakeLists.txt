@@ -14,7 +14,7 @@ target_link_libraries(graft_cpu PRIVATE
   "$<BUILD_INTERFACE:${GRAFT_HIGHWAY}>" $<INSTALL_INTERFACE:hwy>)
 # Unoptimised, GCC refuses Highway's AVX-512 code, so Debug builds optimise these.
 set_source_files_properties(vector/products.cc vector/row_math.cc vector/streams.cc
-  vector/packed.cc vector/wide_products.cc
+  vector/packed.cc vector/state_update.cc vector/wide_products.cc
   PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
 # These let the compiler use vectors for score programs, and change no result.
 set_property(SOURCE vector/row_math.cc APPEND PROPERTY

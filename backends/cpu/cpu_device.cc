@@ -31,6 +31,7 @@ void Touch(std::string_view bytes) {
 
 int64_t WorkspaceOf(const attention::Call&) { return 0; }
 int64_t WorkspaceOf(const attention::LinearCall&) { return 0; }
+int64_t WorkspaceOf(const attention::RecurrentCall&) { return 0; }
 int64_t WorkspaceOf(const attention::VarlenCall&) {
   return sizeof(attention::Fault);
 }
@@ -40,6 +41,9 @@ int64_t WorkspaceOf(const attention::BackwardCall& call) {
 
 void RunCall(const attention::Call& call, void*) { Attend(call); }
 void RunCall(const attention::LinearCall& call, void*) { AttendLinearly(call); }
+void RunCall(const attention::RecurrentCall& call, void*) {
+  AttendLinearly(call);
+}
 void RunCall(const attention::VarlenCall& call, void* workspace) {
   *static_cast<attention::Fault*>(workspace) = AttendPacked(call);
 }

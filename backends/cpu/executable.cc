@@ -55,8 +55,11 @@ class InstructionRunner {
   }
 
   void operator()(const LinearAttention& op) const {
-    AttendLinearly(attention::MakeCall(op, in_, out_));
+    if (op.is_recurrence())
+      return AttendLinearly(attention::MakeRecurrentCall(op, in_, out_));
+    AttendLinearly(attention::MakeLinearCall(op, in_, out_));
   }
+  void operator()(const Recurrence&) const { Scan(in_, out_); }
 
   void operator()(const Sample& op) const {
     SampleRows(op, in_, op.offset.Evaluate(sizes_).value_or(0), out_);

@@ -103,7 +103,8 @@ class Planner {
       for (const View& input : instructions_[i].inputs) {
         readers_[input.buffer].push_back(i);
         // These also write to some of their inputs.
-        if (IsOneOf<VarlenAttention, LinearAttention>(instructions_[i]))
+        if (IsOneOf<VarlenAttention, LinearAttention, Recurrence>(
+                instructions_[i]))
           writers_[input.buffer].push_back(i);
       }
     }

@@ -31,8 +31,8 @@ set(GRAFT_HAVE_CUDA ON CACHE INTERNAL "")
 file(GLOB kernel_files RELATIVE "${PROJECT_SOURCE_DIR}" CONFIGURE_DEPENDS
      */*.cuh */launch.h tile/*.h codegen/instruction_params.h
      "${PROJECT_SOURCE_DIR}/fusions/*/*.cuh")
-foreach(shared checks linear_params params sample_rules score_bounds
-               tile_bounds)
+foreach(shared checks linear_params params recurrent_params sample_rules
+               score_bounds tile_bounds)
   list(APPEND kernel_files backends/calls/${shared}.h)
 endforeach()
 list(TRANSFORM kernel_files PREPEND "${PROJECT_SOURCE_DIR}/"

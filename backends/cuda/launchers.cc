@@ -162,7 +162,7 @@ absl::StatusOr<KernelCall> CallOf(const Instruction& instruction,
     return KernelCall{attention::MakeCall(*op, inputs, output, sizes),
                       op->kernel};
   if (const auto* op = std::get_if<LinearAttention>(&instruction.op))
-    return KernelCall{attention::MakeCall(*op, inputs, output), op->kernel};
+    return graft::CallOf(*op, inputs, output);
   const auto& op = std::get<VarlenAttention>(instruction.op);
   GRAFT_ASSIGN_OR_RETURN(attention::VarlenCall packed,
                          attention::MakeInstructionCall(op, inputs, output));
@@ -229,7 +229,7 @@ absl::StatusOr<Launcher> AttentionLauncher(const Instruction& whole,
     const InstructionParams append = ParamsOf(
         whole, whole.inputs.size() - instruction.inputs.size(), context);
     LaunchContext appending = context;
-    appending.append = &append;
+    appending.fused = &append;
     return queue(call, appending);
   };
   return Launcher{.sources = std::move(plan.sources),

@@ -40,6 +40,12 @@ struct FamilyPlanner {
     return PlanLinear(call, kernel, gpu, options.linear);
   }
   absl::StatusOr<Launches> operator()(
+      const attention::RecurrentCall& call) const {
+    return kernel == kRecurrenceChunked
+               ? PlanChunks(call, gpu, options.recurrence)
+               : PlanTokens(call, gpu, options.recurrence);
+  }
+  absl::StatusOr<Launches> operator()(
       const attention::BackwardCall& call) const {
     return PlanBackward(call, kernel, gpu, options.backward);
   }

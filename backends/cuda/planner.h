@@ -4,6 +4,7 @@
 #include "graft/backends/cuda/backward/backward.h"
 #include "graft/backends/cuda/flash/flash.h"
 #include "graft/backends/cuda/linear/linear.h"
+#include "graft/backends/cuda/recurrence/recurrence.h"
 
 namespace graft::cuda {
 
@@ -14,6 +15,7 @@ struct PlanOptions {
   DenseOptions dense;
   LinearTuning linear;
   BackwardTuning backward;
+  RecurrenceOptions recurrence;
 };
 
 // A Refusal if that kernel does not take the call.

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 
 #include "graft/backends/reference/reference.h"
 #include "graft/ir/support/interrupt.h"
@@ -63,18 +64,21 @@ double Score(const Attention& op, std::span<const Array> operands,
   if (op.causal && key > row.position) return -kInfinity;
   if (op.window > 0 && key <= row.position - op.window && key >= op.kept_prefix)
     return -kInfinity;
-  const Array& k = operands[1];
-  const int64_t width = k.shape[3];
+  const Array& q = operands[0];
   const double* left =
-      &operands[0].values[((row.batch * operands[0].shape[1] + row.head) *
-                               operands[0].shape[2] +
-                           row.query) *
-                          width];
-  const double* right =
-      &k.values[((row.batch * k.shape[1] + row.kv_head) * k.shape[2] + key) *
-                width];
+      q.values.data() +
+      ((row.batch * q.shape[1] + row.head) * q.shape[2] + row.query) *
+          q.shape[3];
   double score = 0;
-  for (int64_t d = 0; d < width; ++d) score += left[d] * right[d];
+  const auto multiply = [&](const Array& k) {
+    const double* right =
+        k.values.data() +
+        ((row.batch * k.shape[1] + row.kv_head) * k.shape[2] + key) *
+            k.shape[3];
+    for (int64_t d = 0; d < k.shape[3]; ++d) score += *left++ * right[d];
+  };
+  if (op.latent) multiply(operands[2]);
+  multiply(operands[1]);
   score *= op.scale;
   if (op.softcap > 0) score = op.softcap * std::tanh(score / op.softcap);
   if (const Array* slopes = op.Find(AttentionInput::kAlibi, operands)) {
@@ -86,6 +90,21 @@ double Score(const Attention& op, std::span<const Array> operands,
   if (mask != nullptr && mask->At({row.batch, row.head, row.query, key}) == 0)
     score = op.mask_fill;
   return RunProgram(op, operands, row, key, score);
+}
+
+// The keys of a row: those of its list that are live, or else all of them.
+std::vector<int64_t> KeysOf(const Attention& op,
+                            std::span<const Array> operands, const Row& row,
+                            int64_t live) {
+  const Array* list = op.Find(AttentionInput::kKeyList, operands);
+  std::vector<int64_t> keys(list == nullptr ? operands[2].shape[2] : 0);
+  std::iota(keys.begin(), keys.end(), 0);
+  for (int64_t i = 0; list != nullptr && i < list->shape[3]; ++i) {
+    const double key = list->At({row.batch, row.kv_head, row.query, i});
+    if (key >= 0 && key < static_cast<double>(live))
+      keys.push_back(static_cast<int64_t>(key));
+  }
+  return keys;
 }
 
 // A row's greatest logit, and the sum of exp(logit - greatest).
@@ -156,9 +175,13 @@ absl::StatusOr<Array> Attend(const Attention& op,
     row.position =
         keys - q[2] + row.query + op.offset.Evaluate(sizes).value_or(0);
     // Keys beyond the live length are hidden, and their values count as zero.
-    std::vector<double> scores(v.shape[2], -kInfinity);
-    for (int64_t key = 0; key < keys; ++key)
-      scores[key] = Score(op, operands, row, key);
+    std::vector<int64_t> seen = KeysOf(op, operands, row, keys);
+    // One hidden key stands for none, whose softmax is the same.
+    if (seen.empty() && v.shape[2] > 0) seen = {keys};
+    std::vector<double> scores(seen.size(), -kInfinity);
+    for (size_t j = 0; j < seen.size(); ++j) {
+      if (seen[j] < keys) scores[j] = Score(op, operands, row, seen[j]);
+    }
     const double sink = sinks != nullptr ? sinks->At({row.head}) : -kInfinity;
     if (log_sum_exp != nullptr) {
       std::ranges::copy(LogSumExp(scores, sink),
@@ -167,11 +190,11 @@ absl::StatusOr<Array> Attend(const Attention& op,
     const std::vector<double> weights =
         Weights(scores, sink, keys, op.empty_row);
     const int64_t first = (row.batch * v.shape[1] + row.kv_head) * v.shape[2];
-    for (int64_t key = 0; key < v.shape[2]; ++key) {
+    for (size_t j = 0; j < seen.size(); ++j) {
       for (int64_t d = 0; d < width; ++d) {
         out.values[i * width + d] +=
-            weights[key] *
-            (key < keys ? v.values[(first + key) * width + d] : 0);
+            weights[j] *
+            (seen[j] < keys ? v.values[(first + seen[j]) * width + d] : 0);
       }
     }
   }

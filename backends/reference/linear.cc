@@ -51,6 +51,7 @@ Array Zeros(const Extents& shape) {
 
 std::vector<Array> AttendLinearly(const LinearAttention& op,
                                   std::span<const Array> operands) {
+  if (op.is_recurrence()) return Recur(op, operands);
   const Array q = Features(operands[0]);
   const Array k = Features(operands[1]);
   const Array& v = operands[2];

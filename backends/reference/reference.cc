@@ -327,6 +327,8 @@ absl::StatusOr<std::vector<Array>> EvaluateBinding(
                       EvaluateControl(node, look_up(node.operands), sizes)));
     } else if (const auto* linear = node.As<LinearAttention>()) {
       results = AttendLinearly(*linear, look_up(node.operands));
+    } else if (node.Is<Recurrence>()) {
+      results = Recur(look_up(node.operands));
     } else if (const auto* packed = node.As<VarlenAttention>()) {
       GRAFT_ASSIGN_OR_RETURN(results,
                              AttendPacked(*packed, look_up(node.operands),

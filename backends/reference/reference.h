@@ -57,6 +57,12 @@ absl::StatusOr<std::vector<Array>> AttendPacked(const VarlenAttention& op,
 std::vector<Array> AttendLinearly(const LinearAttention& op,
                                   std::span<const Array> operands);
 
+// The results of a `recurrence`, and of linear attention under a rule that is
+// one.
+std::vector<Array> Recur(std::span<const Array> operands);
+std::vector<Array> Recur(const LinearAttention& op,
+                         std::span<const Array> operands);
+
 // The arithmetic of single elements, whose result has type `dtype`.
 double Apply(Fn fn, DType dtype, double a, double b, double c);
 double ConvertTo(DType dtype, double x, DType from = DType::kF64);

@@ -3,11 +3,12 @@
 #include "graft/frontends/onnx/delegate.h"
 #include "graft/frontends/onnx/formula.h"
 #include "graft/frontends/onnx/regions.h"
+#include "graft/ir/decompose.h"
 
 namespace graft::onnx {
 namespace {
 
-// Each is f32[batch, tokens, heads, width], or invalid. A key's heads, and a
+// Each is [batch, tokens, heads, width], or invalid. A key's heads, and a
 // query's if they are fewer, each serve neighbouring heads of the state.
 struct StateOperands {
   Formula query;
@@ -17,29 +18,58 @@ struct StateOperands {
   Formula beta;   // It may have one head.
 };
 
-// The output [batch, heads, queries, dv] of one token, whose operands are
-// [batch, heads, rows, width].
-Formula Advance(const StateOperands& x, Formula& state) {
-  if (x.decay.valid()) state = state * x.decay.Moved(3, 2).Apply(Fn::kExp);
-  const Formula update =
-      x.beta.valid() ? x.beta * (x.value - x.key.Times(state)) : x.value;
-  state = state + x.key.Moved(3, 2) * update;
-  return x.query.Times(state);
-}
-
-template <class Change>
-StateOperands Changed(StateOperands x, const Change& change) {
-  for (Formula* part : {&x.query, &x.key, &x.value, &x.decay, &x.beta}) {
-    if (part->valid()) *part = change(*part);
-  }
-  return x;
-}
-
 struct Scanned {
   Formula output;  // [batch, tokens, heads, dv]
   Formula state;
   Formula states;  // After each token, if they were asked for.
 };
+
+// [batch, heads, ...] with each head as often as makes `count`.
+Formula Repeated(NodeContext& c, const Formula& x, const Dim& count) {
+  return x.Like(ForEachHead(c.builder(), HeadOrder::kGrouped, x, count));
+}
+
+// The op's operands but the state. It has a state for each head of its output.
+std::vector<Value> OperandsOf(NodeContext& c, const StateOperands& x,
+                              const Dim& outputs) {
+  const Dim batch = x.query.extent(0);
+  const Dim tokens = x.query.extent(1);
+  const DType dtype = x.query.dtype();
+  const auto by_head = [&](const Formula& part, DType type) {
+    return part.Like(c.Fit(c.Fit(part, 0, batch), 1, tokens))
+        .As(type)
+        .Moved(2, 1);
+  };
+  const auto gate = [&](const Formula& part) {
+    return Repeated(c, by_head(part, AtLeastF32(dtype)), outputs);
+  };
+  std::vector<Value> operands = {by_head(x.query, dtype), by_head(x.key, dtype),
+                                 Repeated(c, by_head(x.value, dtype), outputs)};
+  if (x.decay.valid()) operands.push_back(gate(x.decay));
+  if (x.beta.valid())
+    operands.push_back(gate(x.beta).Reshaped({batch, outputs, tokens}));
+  return operands;
+}
+
+// The state after each token, as [batch, tokens, heads, dk, dv].
+absl::StatusOr<Formula> StatesOf(NodeContext& c, const LinearAttention& op,
+                                 const std::vector<Value>& operands) {
+  const Dim tokens = c.extent(operands[0], 2);
+  const auto body = [&](RegionWriter& writer, const Dim& index,
+                        const std::vector<Value>& carried) {
+    NodeContext& in = writer.context();
+    std::vector<Value> token;
+    for (const Value part : std::span(operands).first(op.state_operand()))
+      token.push_back(Formula(in, writer.Capture(part)).Part(2, index, 1));
+    token.push_back(carried[0]);
+    const Value next = in.builder().AddNode({op, token}).back();
+    return Yield{{next}, {in.WithAxis(next, 0)}};
+  };
+  GRAFT_ASSIGN_OR_RETURN(
+      const std::vector<Value> results,
+      AddLoop(c, Formula::OfSize(c, tokens), {}, {operands.back()}, body));
+  return Formula(c, c.Fit(results[1], 0, tokens)).Moved(0, 1);
+}
 
 absl::Status CheckRule(NodeContext& c, const StateOperands& x) {
   GRAFT_ASSIGN_OR_RETURN(
@@ -57,14 +87,13 @@ absl::Status CheckRule(NodeContext& c, const StateOperands& x) {
 }
 
 // `past` is [batch, heads, dk, dv], or invalid for zeros.
-absl::StatusOr<Scanned> Scan(NodeContext& c, StateOperands x, Value past,
+absl::StatusOr<Scanned> Scan(NodeContext& c, const StateOperands& x, Value past,
                              bool keeps_states) {
   GRAFT_RETURN_IF_ERROR(CheckRule(c, x));
   GRAFT_RETURN_IF_ERROR(c.builder().status());
-  const Dim batch = x.query.extent(0);
-  const Dim tokens = x.query.extent(1);
   const Dim heads = x.value.extent(2);
-  const Shape shape = {batch, heads, x.key.extent(3), x.value.extent(3)};
+  const Shape shape = {x.query.extent(0), heads, x.key.extent(3),
+                       x.value.extent(3)};
   if (!ConstantExtents({heads, shape[2], x.query.extent(2), x.key.extent(2)}))
     return Unimplemented("the heads and their width must be constant");
   const int64_t outputs = std::max(heads.offset(), x.query.extent(2).offset());
@@ -75,55 +104,28 @@ absl::StatusOr<Scanned> Scan(NodeContext& c, StateOperands x, Value past,
         outputs % heads.offset() != 0)
       return InvalidArgument("{} heads do not share out {}", own,
                              heads.offset());
-    if (own != count)
-      *part = part->At(2, Formula::Count(c, count) / Dim(count / own));
-  }
-  x = Changed(x, [&](const Formula& part) {
-    const Formula fitted = part.Like(c.Fit(c.Fit(part, 0, batch), 1, tokens));
-    const Dim own = Min(part.extent(2), heads);
-    return fitted
-        .Reshaped(
-            {batch, tokens, own, FloorDiv(part.extent(2), own), part.extent(3)})
-        .Moved(1, 0);
-  });
-  Formula state(c, past.valid() ? c.Expect(past, shape, "the past state")
-                                : c.Filled({DType::kF32, shape}, 0));
-  state = state.As(DType::kF32);
-  GRAFT_RETURN_IF_ERROR(c.builder().status());
-  const auto iterate = [&](NodeContext& in, const StateOperands& token,
-                           Value before) {
-    Formula next(in, before);
-    const Formula output = Advance(token, next);
-    Yield yield{{next}, {in.WithAxis(output, 0)}};
-    if (keeps_states) yield.pieces.push_back(in.WithAxis(next, 0));
-    return yield;
-  };
-  std::vector<Value> results;
-  if (tokens == 1) {
-    const auto first = [](const Formula& part) { return part.Entry(0, 0); };
-    const Yield yield = iterate(c, Changed(x, first), state);
-    results = yield.pieces;
-    results.insert(results.begin(), yield.carried[0]);
-  } else {
-    const auto body = [&](RegionWriter& writer, const Dim& index,
-                          const std::vector<Value>& carried) {
-      const auto at_index = [&](const Formula& part) {
-        return Formula(writer.context(), writer.Capture(part)).Entry(0, index);
-      };
-      return iterate(writer.context(), Changed(x, at_index), carried[0]);
-    };
-    GRAFT_ASSIGN_OR_RETURN(
-        results, AddLoop(c, Formula::OfSize(c, tokens), {}, {state}, body));
   }
   const double stated = c.Float("scale", 0);
-  const double scale = stated != 0 ? stated : 1 / std::sqrt(shape[2].offset());
-  const auto by_batch = [&](Value joined) {
-    return state.Like(c.Fit(joined, 0, tokens)).Moved(0, 1);
+  const LinearAttention op{
+      .update_rule = RuleWith(x.decay.valid(), x.beta.valid()),
+      .scale = stated != 0 ? stated : 1 / std::sqrt(shape[2].offset())};
+  const Formula state(c, past.valid() ? c.Expect(past, shape, "the past state")
+                                      : c.Filled({DType::kF32, shape}, 0));
+  std::vector<Value> operands = OperandsOf(c, x, outputs);
+  operands.push_back(Repeated(c, state.As(DType::kF32), outputs));
+  const std::vector<Value> results = c.builder().AddNode({op, operands});
+  GRAFT_RETURN_IF_ERROR(c.builder().status());
+  const auto distinct = [&](Value copies, int64_t axis) {
+    return state.Like(c.builder().Add(
+        Slice{axis, 0, heads, outputs / heads.offset()}, {copies}));
   };
-  return Scanned{
-      by_batch(results[1]).Reshaped({batch, tokens, outputs, shape[3]}) * scale,
-      state.Like(results[0]),
-      keeps_states ? by_batch(results[2]) : state.Like(Value{})};
+  Scanned scanned{state.Like(results[0]).Moved(1, 2), distinct(results[1], 1),
+                  state.Like(Value{})};
+  if (keeps_states) {
+    GRAFT_ASSIGN_OR_RETURN(const Formula states, StatesOf(c, op, operands));
+    scanned.states = distinct(states, 2);
+  }
+  return scanned;
 }
 
 Result LinearAttentionOp(NodeContext& c) {
@@ -144,9 +146,8 @@ Result LinearAttentionOp(NodeContext& c) {
   const auto split = [&](size_t input, const Dim& count) {
     const Formula x = Formula::Input(c, input);
     if (!x.valid()) return x;
-    return x.As(DType::kF32)
-        .Reshaped({x.extent(0), x.extent(1), count,
-                   FloorDiv(x.extent(2), Max(count, 1))});
+    return x.Reshaped({x.extent(0), x.extent(1), count,
+                       FloorDiv(x.extent(2), Max(count, 1))});
   };
   const Formula query = split(0, queries);
   const Dim keys = FloorDiv(c.extent(c.input(1), 2), Max(query.extent(3), 1));
@@ -207,7 +208,7 @@ Result GatedDeltaNet(NodeContext& c) {
     const Formula x = Formula::Input(c, input);
     if (!x.valid()) return x;
     const int64_t axis = flat ? 1 : 2;
-    return x.As(DType::kF32)
+    return x.As(input < kDecay ? x.dtype() : DType::kF32)
         .Reshaped({batch, tokens, x.extent(axis), x.extent(axis + 1)});
   };
   StateOperands x{by_head(0), by_head(1), by_head(2), by_head(kDecay),
@@ -216,8 +217,9 @@ Result GatedDeltaNet(NodeContext& c) {
   const double epsilon = bounded ? 1e-6 : 1e-12;
   for (Formula* part : {&x.query, &x.key}) {
     if (!c.Flag("qk_l2_norm")) break;
-    const Formula squares(c, c.Reduced(*part * *part, Reduction::kSum, {3}));
-    *part = *part / (squares + epsilon).Apply(Fn::kSqrt);
+    const Formula wide = part->As(DType::kF32);
+    const Formula squares(c, c.Reduced(wide * wide, Reduction::kSum, {3}));
+    *part = (wide / (squares + epsilon).Apply(Fn::kSqrt)).As(part->dtype());
   }
   if (rate == "sigmoid" && x.beta.valid()) x.beta = x.beta.Apply(Fn::kSigmoid);
   if (gate != "none" && x.decay.valid()) {

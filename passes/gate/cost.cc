@@ -35,6 +35,13 @@ double Flops(const AttentionProblem& problem, const KernelCost& cost) {
     return 2 * (rows + count({problem.kv_heads, problem.keys})) *
            count({problem.batch, problem.head_dim, problem.value_dim});
   }
+  if (problem.kind == AttentionKind::kRecurrent) {
+    // The state meets the query, the new value and, in a delta rule, the key.
+    return (problem.features.contains(Feature::kDelta) ? 6 : 4) * tile *
+           std::ceil(count({problem.queries}) / tile) *
+           count({problem.batch, problem.heads, problem.head_dim,
+                  problem.value_dim});
+  }
   // Gradients are five products, where attention itself is two. Their kernels
   // differ in what a short row costs, so the hidden half of a prompt matters.
   const bool halved = problem.features.contains(Feature::kCausal) &&
@@ -58,9 +65,10 @@ struct KeyReads {
 KeyReads ReadsOf(const AttentionProblem& problem, const KernelCost& cost,
                  const DeviceInfo& device) {
   const SymbolValues& sizes = problem.typical;
-  const double head_bytes = Bytes(
-      {problem.dtype, {problem.keys, problem.head_dim + problem.value_dim}},
-      sizes);
+  const Dim row = problem.features.contains(Feature::kLatent)
+                      ? problem.head_dim
+                      : problem.head_dim + problem.value_dim;
+  const double head_bytes = Bytes({problem.dtype, {problem.keys, row}}, sizes);
   KeyReads reads{.heads = Count({problem.batch, problem.kv_heads}, sizes),
                  .rows = Count({problem.heads, problem.queries}, sizes) /
                          std::max(Count({problem.kv_heads}, sizes), 1.0)};
@@ -115,13 +123,20 @@ std::optional<double> FusedCost(const AttentionProblem& problem,
   const KernelCost& cost = *kernel.cost;
   const DeviceSpeed& speed = *device.speed;
   const KeyReads reads = ReadsOf(problem, cost, device);
+  const bool carried = problem.kind == AttentionKind::kRecurrent &&
+                       problem.features.contains(Feature::kState);
+  const double state = Bytes(
+      {DType::kF32,
+       {problem.batch, problem.heads, problem.head_dim, problem.value_dim}},
+      problem.typical);
   // Each tensor has a gradient.
   const double bytes =
+      (carried ? 2 * state : 0) +
       (problem.kind == AttentionKind::kBackward ? 2 : 1) *
-      (reads.bytes + Bytes({problem.dtype,
-                            {problem.batch, problem.heads, problem.queries,
-                             problem.head_dim + problem.value_dim}},
-                           problem.typical));
+          (reads.bytes + Bytes({problem.dtype,
+                                {problem.batch, problem.heads, problem.queries,
+                                 problem.head_dim + problem.value_dim}},
+                               problem.typical));
   const double arithmetic =
       Flops(problem, cost) / cost.flops_share /
       (cost.tensor_cores ? speed.tensor_flops_per_us : speed.core_flops_per_us);

@@ -25,6 +25,8 @@ Feature FeatureOf(AttentionInput input) {
       return Feature::kSinks;
     case AttentionInput::kSide:
       return Feature::kScoreProgram;
+    case AttentionInput::kKeyList:
+      return Feature::kKeyList;
     case AttentionInput::kAlibi:
       break;
   }
@@ -100,11 +102,16 @@ Decision AdmitSizes(const AttentionProblem& problem,
               "bind a kernel with a wider envelope"};
     }
   }
+  if (problem.value_dim.Bounds(problem.ranges).max > kernel.max_value_dim) {
+    return outside(Reason::kHeadDim, "value dim", problem.value_dim,
+                   {kernel.head_dim.min, kernel.max_value_dim});
+  }
   return {};
 }
 
 bool HasQuirk(const AttentionProblem& problem, Quirk quirk) {
   constexpr int64_t kMostGridRows = 65535;
+  constexpr int64_t kLatentStep = 16;
   const auto bounds = [&](const Dim& dim) {
     return dim.Bounds(problem.ranges);
   };
@@ -121,6 +128,9 @@ bool HasQuirk(const AttentionProblem& problem, Quirk quirk) {
              varies(problem.kv_heads);
     case Quirk::kHugeBatch:
       return bounds(Max(problem.batch, problem.heads)).max > kMostGridRows;
+    case Quirk::kRaggedLatent:
+      return problem.features.contains(Feature::kLatent) &&
+             bounds(problem.value_dim).max % kLatentStep != 0;
     default:
       return problem.quirks.contains(quirk);
   }
@@ -236,6 +246,12 @@ AttentionProblem DescribeProblem(const Attention& op, OperandTypes operands) {
   if (!op.program.empty()) problem.features.insert(Feature::kScoreProgram);
   if (op.softcap > 0) problem.features.insert(Feature::kSoftcap);
   if (op.log_sum_exp) problem.features.insert(Feature::kLogSumExp);
+  if (op.latent) problem.features.insert(Feature::kLatent);
+  // Each query is a request of its own, to the keys of its list.
+  if (const Type* list = op.Find(AttentionInput::kKeyList, operands)) {
+    problem.batch = q[0] * std::exchange(problem.queries, 1);
+    problem.keys = list->shape[3];
+  }
   if (q[3] != v[3]) problem.features.insert(Feature::kValueDim);
   for (const auto& [quirk, present] :
        {std::pair(Quirk::kTiledHeads, op.head_order != HeadOrder::kGrouped &&
@@ -296,7 +312,20 @@ AttentionProblem DescribeProblem(const LinearAttention& op,
   AttentionProblem problem =
       DescribeProblem(Attention{.causal = op.causal}, operands.first(3));
   problem.kind = AttentionKind::kLinear;
-  if (operands.size() > 3) problem.features.insert(Feature::kState);
+  if (operands.size() > op.state_operand())
+    problem.features.insert(Feature::kState);
+  if (!op.is_recurrence()) return problem;
+  problem.kind = AttentionKind::kRecurrent;
+  problem.heads = operands[2].shape[1];
+  problem.kv_heads = operands[1].shape[1];
+  problem.features.erase(Feature::kCausal);
+  if (op.has_beta()) problem.features.insert(Feature::kDelta);
+  if (op.has_decay()) {
+    const Type& decay = operands[LinearAttention::kDecayOperand];
+    problem.features.insert(decay.rank() == 4 && decay.shape[3] != 1
+                                ? Feature::kChannelDecay
+                                : Feature::kDecay);
+  }
   return problem;
 }
 

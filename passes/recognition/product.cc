@@ -157,7 +157,7 @@ bool MatchAttentionOp(Probe& probe, SoftmaxMatch& match) {
            input == AttentionInput::kSinks;
   };
   const Shape& k = probe.region.type(node.operands[1]).shape;
-  if (!op.program.empty() || op.log_sum_exp ||
+  if (!op.program.empty() || op.log_sum_exp || op.latent ||
       !std::ranges::all_of(op.inputs, is_plain) || ElementCount(k) == 0 ||
       node.types[0].dtype == DType::kF64)
     return false;

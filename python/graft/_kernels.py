@@ -26,7 +26,7 @@ def call(
     read: Tensors,
     written: Tensors,
     kernel: str | None,
-    **settings: float | None,
+    **settings: float | str | None,
 ) -> None:
     # To the library, zero would mean the default.
     if settings.get("scale") == 0:
@@ -55,6 +55,8 @@ def attention(
     mask: Array | None = None,
     sinks: Array | None = None,
     alibi: Array | None = None,
+    key_list: Array | None = None,
+    latent: bool = False,
     kernel: str | None = None,
     out: Array | None = None,
     log_sum_exp: Array | None = None,
@@ -65,19 +67,23 @@ def attention(
     Keys and values may have fewer heads. The last query is at the position of the
     last key, and a row that sees no key gives zeros. `log_sum_exp`, float32
     [batch, heads, queries], is filled in if it is given.
+
+    `key_list` [batch, 1 or kv_heads, queries, n] names the keys that each query
+    sees, padded with -1. If `latent`, a key is its value followed by its row of `key`.
     """
     out = output_for(query, value) if out is None else out
     call(
         _run,
         "attention",
         dict(query=query, key=key, value=value)
-        | dict(bias=bias, mask=mask, sinks=sinks, alibi=alibi),
+        | dict(bias=bias, mask=mask, sinks=sinks, alibi=alibi, key_list=key_list),
         dict(out=out, log_sum_exp=log_sum_exp),
         kernel,
         causal=bool(causal),
         scale=scale,
         window=window,
         softcap=softcap,
+        latent=bool(latent),
     )
     return out
 
@@ -124,25 +130,38 @@ def linear_attention(
     value: Array,
     *,
     causal: bool = False,
+    update_rule: str = "normalised",
+    decay: Array | None = None,
+    beta: Array | None = None,
+    scale: float | None = None,
     state: Array | None = None,
     normaliser: Array | None = None,
     kernel: str | None = None,
     out: Array | None = None,
     _run: Runner = queue,
 ) -> Array:
-    """Attention with the feature map elu + 1, over [batch, heads, tokens, d].
+    """Linear attention over [batch, heads, tokens, d].
 
-    `state` [batch, kv_heads, d, dv] and `normaliser` [batch, kv_heads, d] are the
-    float32 sums over earlier keys, and are updated in place.
+    The rule "normalised" has the feature map elu + 1. `state` [batch, kv_heads, d, dv]
+    and `normaliser` [batch, kv_heads, d] are its float32 sums over earlier keys, and
+    are updated in place.
+
+    The rules "linear", "gated", "delta" and "gated_delta" are causal recurrences with
+    a `state` for each head of the values. The gated ones take `decay`, logarithms for
+    each token [batch, heads, tokens] or each channel [batch, heads, tokens, d], and the
+    delta rules take `beta` [batch, heads, tokens].
     """
-    out = output_for(query, value) if out is None else out
+    if out is None:
+        out = output_for(query if update_rule == "normalised" else value, value)
     call(
         _run,
         "linear_attention",
-        dict(query=query, key=key, value=value),
+        dict(query=query, key=key, value=value, decay=decay, beta=beta),
         dict(out=out, state=state, normaliser=normaliser),
         kernel,
         causal=bool(causal),
+        update_rule=update_rule,
+        scale=scale,
     )
     return out
 

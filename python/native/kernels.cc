@@ -5,11 +5,11 @@ namespace graft::python {
 namespace {
 
 struct Settings {
-  Text kernel;
+  Text kernel, update_rule;
   double scale, softcap, qk_norm_eps;
   int64_t window, max_seqlen_q, max_seqlen_k;
   bool causal, nondeterministic, rotary_interleaved, batch_invariant,
-      asynchronous;
+      asynchronous, latent;
 };
 
 Settings ReadSettings(const Text& kernel, const nb::kwargs& given) {
@@ -18,6 +18,8 @@ Settings ReadSettings(const Text& kernel, const nb::kwargs& given) {
   const auto read = [&]<class T>(const char* name, T& field) {
     if (given.contains(name)) field = nb::cast<T>(given[name]);
   };
+  read("update_rule", s.update_rule);
+  read("latent", s.latent);
   read("scale", s.scale);
   read("softcap", s.softcap);
   read("qk_norm_eps", s.qk_norm_eps);
@@ -74,7 +76,9 @@ graft_attention_args Forward(const Tensors& t, const Settings& s) {
           .scale = s.scale,
           .softcap = s.softcap,
           .causal = s.causal,
-          .window = s.window};
+          .window = s.window,
+          .key_list = t["key_list"],
+          .latent = s.latent};
 }
 
 void Attention(const Tensors& t, const Settings& s, const Action& action) {
@@ -111,7 +115,11 @@ void Linear(const Tensors& t, const Settings& s, const Action& action) {
                                   .state = t["state"],
                                   .normaliser = t["normaliser"],
                                   .causal = s.causal,
-                                  .kernel = OrNull(s.kernel)};
+                                  .kernel = OrNull(s.kernel),
+                                  .update_rule = OrNull(s.update_rule),
+                                  .decay = t["decay"],
+                                  .beta = t["beta"],
+                                  .scale = s.scale};
   Perform(Functions<graft_linear_args>{graft_linear_attention,
                                        graft_linear_attention_plan,
                                        graft_linear_attention_launch},

@@ -347,6 +347,11 @@ typedef struct {
   int64_t causal;
   int64_t window;      // If positive, hides keys up to position - window.
   const char* kernel;  // By default, the cheapest that admits the call.
+  // Optional, i32 or i64 [batch, 1 or kv_heads, queries, n]: the keys that each
+  // query sees. An entry that names no key, such as -1, is skipped.
+  const DLTensor* key_list;
+  // A key is its value followed by its row of `key`, which has d - dv channels.
+  int64_t latent;
 } graft_attention_args;
 
 graft_status graft_attention(const graft_attention_args* args, void* stream);
@@ -370,18 +375,25 @@ graft_status graft_attention_backward(const graft_attention_args* forward,
                                       const graft_backward_args* args,
                                       void* stream);
 
-// Attention with the feature map elu + 1.
+// Linear attention: with the feature map elu + 1, or under a recurrent rule.
 typedef struct {
   size_t size;
   const DLTensor* query;  // These four are as for graft_attention.
   const DLTensor* key;
   const DLTensor* value;
   const DLTensor* output;
-  // Both or neither: the f32 sums over earlier keys, updated in place.
-  const DLTensor* state;       // [batch, kv_heads, d, dv]
+  // Optional, f32 and updated in place. The normalised rule takes both or
+  // neither, and the others no normaliser.
+  const DLTensor* state;       // [batch, heads of the values, d, dv]
   const DLTensor* normaliser;  // [batch, kv_heads, d]
   int64_t causal;
   const char* kernel;
+  // Null for "normalised", or "linear", "gated", "delta" or "gated_delta".
+  const char* update_rule;
+  // Those that the rule has, as f32 or of the query's type.
+  const DLTensor* decay;  // [batch, heads, tokens], or with an axis of d.
+  const DLTensor* beta;   // [batch, heads, tokens]
+  double scale;           // Of a recurrent rule; 0 means 1 / sqrt(d).
 } graft_linear_args;
 
 graft_status graft_linear_attention(const graft_linear_args* args,

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <variant>
 
+#include "graft/ir/support/text.h"
 #include "graft/runtime/attention_plan.h"
 #include "graft/runtime/c/arguments.h"
 #include "graft/runtime/c/errors.h"
@@ -80,6 +81,11 @@ std::optional<T> UnlessZero(T value) {
   return value != 0 ? std::optional(value) : std::nullopt;
 }
 
+double ScaleFor(const TensorRef& query, double given) {
+  const int64_t width = query.shape.empty() ? 0 : query.shape.back();
+  return UnlessZero(given).value_or(1 / std::sqrt(std::max<int64_t>(width, 1)));
+}
+
 FlashArguments ReadFlash(const graft_attention_args& a, CallTensors& t) {
   FlashArguments call{.query = t.View("query", a.query),
                       .key = t.View("key", a.key),
@@ -93,10 +99,10 @@ FlashArguments ReadFlash(const graft_attention_args& a, CallTensors& t) {
                       .options = {.softcap = a.softcap,
                                   .causal = a.causal != 0,
                                   .window = a.window,
-                                  .kernel = TextOr(a.kernel)}};
-  const int64_t width = call.query.shape.empty() ? 0 : call.query.shape.back();
-  call.options.scale =
-      UnlessZero(a.scale).value_or(1 / std::sqrt(std::max<int64_t>(width, 1)));
+                                  .kernel = TextOr(a.kernel),
+                                  .latent = a.latent != 0},
+                      .key_list = t.View("key_list", a.key_list)};
+  call.options.scale = ScaleFor(call.query, a.scale);
   return call;
 }
 
@@ -115,6 +121,7 @@ absl::StatusOr<ReadCall<BackwardArguments>> CallOf(
   GRAFT_ASSIGN_OR_RETURN(const auto a, ReadRequired("args", args));
   if (f.sinks != nullptr || f.alibi != nullptr)
     return Unimplemented("gradients take no sinks or alibi");
+  if (f.key_list != nullptr) return Unimplemented("gradients take no key_list");
   CallTensors t;
   const FlashArguments flash = ReadFlash(f, t);
   BackwardArguments call{
@@ -147,7 +154,20 @@ absl::StatusOr<ReadCall<LinearArguments>> CallOf(
       .state = t.View("state", a.state),
       .normaliser = t.View("normaliser", a.normaliser),
       .output = t.View("output", a.output),
-      .options = {.causal = a.causal != 0, .kernel = TextOr(a.kernel)}};
+      .options = {.causal = a.causal != 0, .kernel = TextOr(a.kernel)},
+      .decay = t.View("decay", a.decay),
+      .beta = t.View("beta", a.beta)};
+  if (a.update_rule != nullptr) {
+    const std::optional<UpdateRule> rule =
+        EnumFromName<UpdateRule>(a.update_rule);
+    if (!rule) {
+      return InvalidArgument("update_rule '{}' is none of {}", a.update_rule,
+                             Join(EnumNames(UpdateRule{}), ", "));
+    }
+    call.options.update_rule = *rule;
+  }
+  if (call.options.is_recurrence() || a.scale != 0)
+    call.options.scale = ScaleFor(call.query, a.scale);
   GRAFT_ASSIGN_OR_RETURN(Device* const device, t.device());
   return ReadCall<LinearArguments>{device, std::move(call)};
 }

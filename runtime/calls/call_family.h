@@ -29,6 +29,7 @@ struct CallFamily<FlashArguments> {
       {"mask", &A::mask},
       {"sinks", &A::sinks},
       {"alibi", &A::alibi},
+      {"key_list", &A::key_list},
       {"output", &A::output},
       {"log_sum_exp", &A::log_sum_exp},
   });
@@ -42,6 +43,8 @@ struct CallFamily<LinearArguments> {
       {"query", &A::query},
       {"key", &A::key},
       {"value", &A::value},
+      {"decay", &A::decay},
+      {"beta", &A::beta},
       {"state", &A::state},
       {"normaliser", &A::normaliser},
       {"output", &A::output},

@@ -49,7 +49,8 @@ Operands<Attention> OperandsOf(const FlashArguments& a) {
   for (const auto& [input, tensor] : {std::pair(kBias, &a.bias),
                                       {kMask, &a.mask},
                                       {kSinks, &a.sinks},
-                                      {kAlibi, &a.alibi}}) {
+                                      {kAlibi, &a.alibi},
+                                      {kKeyList, &a.key_list}}) {
     if (tensor->present()) add(input, *tensor);
   }
   for (const TensorRef& side : a.sides) add(kSide, side);
@@ -67,11 +68,27 @@ Operands<Attention> OperandsOf(const BackwardArguments& a) {
 
 Operands<LinearAttention> OperandsOf(const LinearArguments& a) {
   Operands<LinearAttention> operands = QueryKeyValue(a);
+  if (a.options.has_decay()) operands.Add("decay", a.decay);
+  if (a.options.has_beta()) operands.Add("beta", a.beta);
   if (a.state.present() || a.normaliser.present()) {
     operands.Add("state", a.state);
-    operands.Add("normaliser", a.normaliser);
+    if (!a.options.is_recurrence()) operands.Add("normaliser", a.normaliser);
   }
   return operands;
+}
+
+absl::Status CheckRule(const LinearArguments& a) {
+  const LinearAttention& op = a.options;
+  for (const auto& [name, tensor, needed, allowed] :
+       {std::tuple("decay", &a.decay, op.has_decay(), op.has_decay()),
+        {"beta", &a.beta, op.has_beta(), op.has_beta()},
+        {"normaliser", &a.normaliser, false, !op.is_recurrence()}}) {
+    if (tensor->present() ? !allowed : needed) {
+      return InvalidArgument("the rule {} takes {} {}", Name(op.update_rule),
+                             needed ? "a" : "no", name);
+    }
+  }
+  return absl::OkStatus();
 }
 
 absl::Status CheckOutput(std::string_view name, const TensorRef& tensor,
@@ -135,8 +152,7 @@ KernelCall BindCall(const FlashArguments& a) {
 }
 
 KernelCall BindCall(const LinearArguments& a) {
-  return {attention::MakeCall(a.options, OperandsOf(a).tensors, a.output),
-          a.options.kernel};
+  return CallOf(a.options, OperandsOf(a).tensors, a.output);
 }
 
 KernelCall BindCall(const BackwardArguments& a) {
@@ -154,6 +170,7 @@ absl::StatusOr<CheckedCall> CheckCall(const FlashArguments& a) {
 }
 
 absl::StatusOr<CheckedCall> CheckCall(const LinearArguments& a) {
+  GRAFT_RETURN_IF_ERROR(CheckRule(a));
   GRAFT_ASSIGN_OR_RETURN(const std::vector<Type> types,
                          OperandsOf(a).CheckedTypes());
   GRAFT_ASSIGN_OR_RETURN(const std::vector<Type> results,

@@ -20,10 +20,10 @@ struct Workspace {
 
 // The running sums of one KV head. A row of them holds a feature's products
 // with the values, then its own total: values get a last channel of ones.
-class Recurrence {
+class RunningSums {
  public:
-  Recurrence(const attention::LinearCall& call, int batch, int kv_head,
-             Workspace& space)
+  RunningSums(const attention::LinearCall& call, int batch, int kv_head,
+              Workspace& space)
       : p_(call.params),
         dtype_(call.dtype),
         batch_(batch),
@@ -187,8 +187,8 @@ void AttendLinearly(const attention::LinearCall& call) {
            static_cast<double>(heads) * tokens * p.head_dim * p.value_dim,
            [&](size_t i) {
              thread_local Workspace space;
-             Recurrence(call, static_cast<int>(i / p.kv_heads),
-                        static_cast<int>(i % p.kv_heads), space)
+             RunningSums(call, static_cast<int>(i / p.kv_heads),
+                         static_cast<int>(i % p.kv_heads), space)
                  .Run();
            });
 }

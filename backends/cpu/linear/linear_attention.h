@@ -6,5 +6,6 @@
 namespace graft::cpu {
 
 void AttendLinearly(const attention::LinearCall& call);
+void AttendLinearly(const attention::RecurrentCall& call);
 
 }  // namespace graft::cpu

@@ -25,6 +25,9 @@ void ReduceRows(Reduction kind, const TensorRef& input,
 void SumUpRows(const TensorRef& input, const TensorRef& output);
 void SoftmaxRows(const TensorRef& input, const TensorRef& output);
 
+// A `recurrence`, whose state it updates in place.
+void Scan(Inputs inputs, const TensorRef& output);
+
 // Along the last axis, which is as long as `gain`.
 void RmsNorm(const TensorRef& input, const TensorRef& gain, double epsilon,
              const TensorRef& output);

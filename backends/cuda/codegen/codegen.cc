@@ -146,6 +146,34 @@ class Generator {
                  {Widened(0, at), Widened(1, at), Store(at, "value")});
   }
 
+  // A thread takes one column of the state through all tokens.
+  GeneratedKernel operator()(const Recurrence&) {
+    using enum Recurrence::Operand;
+    const Shape columns = {out_.shape[0], out_.shape[1], out_.shape[3]};
+    BeginLoop(ElementCount(columns), "blockIdx.x * blockDim.x + threadIdx.x",
+              "gridDim.x * blockDim.x");
+    const Coordinates at = Split(columns, "i");
+    const Coordinates column = {at[0], at[1], "t", at[2]};
+    const auto of_key = [&](size_t i) {
+      return Input(i, {at[0], at[1], "t", "d"});
+    };
+    const std::string each_row =
+        fmt::format("for (Int64 d = 0; d < {}; ++d)",
+                    Number(instruction_.inputs[kState].shape[2]));
+    Line("const auto state = [&](Int64 d) -> auto& {{");
+    Line("  return const_cast<{}&>({}); }};", DeviceType(out_.dtype),
+         Input(kState, {at[0], at[1], "d", at[2]}));
+    Line("for (Int64 t = 0; t < {}; ++t) {{", Number(out_.shape[2]));
+    Line("  auto written = {};", Input(kValue, column));
+    Line("  {} written -= {} * (state(d) *= {});", each_row, of_key(kErase),
+         of_key(kDecay));
+    Line("  decltype(written) sum = 0;");
+    Line("  {} sum += {} * (state(d) += {} * written);", each_row,
+         of_key(kQuery), of_key(kKey));
+    Line("  {} = sum;\n  }}", Output(column));
+    return End(kThreads, RoundedUp(ElementCount(columns), kThreads));
+  }
+
   // These have kernels of their own.
   GeneratedKernel operator()(const Sample&) { return {}; }
   GeneratedKernel operator()(const Attention&) { return {}; }

@@ -68,9 +68,9 @@ absl::Status QueueDense(const Call& call, const FlashConfig& config,
     GRAFT_ASSIGN_OR_RETURN(
         launch.plans, QueueSurvey(call, config, launch, site, survey_memory));
   }
-  if (site.append != nullptr) {
+  if (site.fused != nullptr) {
     GRAFT_RETURN_IF_ERROR(
-        site.Launch(0, grid.blocks, AppendLaunch{launch, *site.append}));
+        site.Launch(0, grid.blocks, AppendLaunch{launch, *site.fused}));
   } else if (grid.waits) {
     GRAFT_RETURN_IF_ERROR(
         site.gpu->Launch(site.kernels[0], grid.blocks, launch, site.stream));

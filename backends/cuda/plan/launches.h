@@ -29,8 +29,8 @@ struct LaunchSite {
   // In a program: where a bad index is reported, and whose it is, from 1.
   attention::Fault* fault = nullptr;
   int instruction = 1;
-  const InstructionParams* append =
-      nullptr;  // For the functions of flash/append.cuh.
+  // For the generated functions of a fused instruction.
+  const InstructionParams* fused = nullptr;
 };
 
 // A KernelPlan before its kernels are loaded. Only cuDNN needs a GPU to make
