@@ -27,17 +27,20 @@ constexpr std::array<KnownGpu, 7> kKnownGpus = {{
 }};
 
 KernelEnvelope General() {
-  KernelEnvelope kernel{.name = std::string(kFlashGeneral),
-                        .sm = {70, INT32_MAX},
-                        .dtypes = {DType::kF16, DType::kBF16, DType::kF32},
-                        .head_dim = {1, kMaxHeadDim},
-                        .cost = KernelCost{2.5, 0.7, 0.15, false, 1, 64}};
+  KernelEnvelope kernel{
+      .name = std::string(kFlashGeneral),
+      .sm = {70, INT32_MAX},
+      .dtypes = {DType::kF16, DType::kBF16, DType::kF32},
+      .head_dim = {1, kMaxWideHeadDim},
+      .cost = KernelCost{2.5, 0.7, 0.15, false, 1, 64},
+      .refuses = {Quirk::kRaggedLatent},
+      .shared_memory = {{DType::kF32, kMaxHeadDim + 1, 90112}},
+      .max_value_dim = kMaxWideValueDim};
   for (size_t i = 0; i < EnumNames(Feature{}).size(); ++i)
     kernel.features.insert(static_cast<Feature>(i));
   for (const Feature feature :
        {Feature::kState, Feature::kDeterministic, Feature::kNoLogSumExp,
-        Feature::kDecay, Feature::kChannelDecay, Feature::kDelta,
-        Feature::kLatent, Feature::kKeyList})
+        Feature::kDecay, Feature::kChannelDecay, Feature::kDelta})
     kernel.features.erase(feature);
   return kernel;
 }
@@ -55,6 +58,7 @@ KernelEnvelope Linear(std::string_view name, const KernelCost& cost) {
   KernelEnvelope kernel = General();
   kernel.name = name;
   kernel.kind = AttentionKind::kLinear;
+  kernel.head_dim.max = kMaxHeadDim;
   if (cost.tensor_cores) kernel.sm.min = 80;
   kernel.features = {Feature::kCausal, Feature::kValueDim, Feature::kState};
   kernel.cost = cost;
@@ -93,7 +97,8 @@ KernelEnvelope OnCpu(std::string_view name, KernelEnvelope kernel) {
   kernel.name = name;
   kernel.backend = Backend::kCpu;
   kernel.sm = {0, 0};
-  kernel.head_dim.max = INT32_MAX;
+  kernel.head_dim.max = kernel.max_value_dim = INT32_MAX;
+  kernel.shared_memory.clear();
   kernel.cost = KernelCost{1, 0.7, 0.6};
   return kernel;
 }
@@ -116,6 +121,7 @@ std::vector<KernelEnvelope> BuiltinKernels() {
   hopper.features.erase(Feature::kQuantisedKv);
 
   KernelEnvelope cudnn = OnTensorCores(kCudnn, {4, 0.7, 0.57, true, 128, 128});
+  cudnn.head_dim.max = kMaxHeadDim;
   cudnn.head_dim_step = 8;
   cudnn.features = {Feature::kCausal, Feature::kWindow, Feature::kValueDim};
   cudnn.library = kCudnn;
@@ -132,7 +138,9 @@ std::vector<KernelEnvelope> BuiltinKernels() {
       OnTensorCores(kFlashTf32, {2.5, 0.7, 0.06, true, 64, 64});
   tf32.dtypes = {DType::kF32};
   tf32.head_dim.max = 128;
-  tf32.features.erase(Feature::kQuantisedKv);
+  for (const Feature feature :
+       {Feature::kQuantisedKv, Feature::kLatent, Feature::kKeyList})
+    tf32.features.erase(feature);
 
   KernelEnvelope linear_hopper =
       Linear(kLinearHopper, {3, 0.65, 0.3, true, 64});

@@ -10,7 +10,8 @@ constexpr int kHalfProductsSince = 80;
 
 double BandwidthShare(Fused::Kind kind) {
   // What `graft bench step --profile` shows on an H100.
-  if (kind == Fused::Kind::kProjection || kind == Fused::Kind::kAppend)
+  if (kind == Fused::Kind::kProjection || kind == Fused::Kind::kAppend ||
+      kind == Fused::Kind::kRecurrence)
     return 0.9;
   // An addmm is the library's product, as in arm 0. The rest are generated.
   return kind == Fused::Kind::kAddmm ? 1 : 0.6;
@@ -49,12 +50,14 @@ std::vector<FusedKernel> BuiltinFusedKernels() {
                        .max_rows = kFewRows,
                        .by_column = true,
                        .attention_kernels = {std::string(kFlashDecode),
-                                             std::string(kFlashGeneral)}});
+                                             std::string(kFlashGeneral),
+                                             std::string(kRecurrenceTokens)}});
     kernels.push_back({.name = "cpu_region",
                        .kind = kind,
                        .backend = Backend::kCpu,
                        .max_rows = kFewRows,
-                       .attention_kernels = {std::string(kCpuFlash)}});
+                       .attention_kernels = {std::string(kCpuFlash),
+                                             std::string(kCpuRecurrence)}});
   }
   kernels.push_back({.name = "cpu_chain",
                      .backend = Backend::kCpu,

@@ -136,7 +136,8 @@ struct FusedKernel {
   // varies.
   int64_t max_rows = 0;
   bool by_column = false;
-  std::set<std::string> attention_kernels;  // Those that can append.
+  // Those that can append, or take a token of a recurrence.
+  std::set<std::string> attention_kernels;
   // Of a chain: it takes only what IsRowChain does (ir/row_chain.h).
   bool rows_only = false;
   bool integers = false;  // Of a packed or expert product: it takes rows of i8.

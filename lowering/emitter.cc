@@ -84,13 +84,39 @@ View Emitter::BeginConcat(const View& first, int64_t axis, int result) {
   return whole;
 }
 
+bool Emitter::IsSoleReadOfInput(Value value) const {
+  for (; users_[value.node].size() == 1;
+       value = graph_.body.node(value).operands[0]) {
+    const Node& node = graph_.body.node(value);
+    if (!node.Is<Reshape>() && !node.Is<Transpose>())
+      return node.Is<Parameter>();
+  }
+  return false;
+}
+
+bool Emitter::IsWantedAt(Value value, View view) const {
+  while (!destinations_.contains(value)) {
+    const auto reader = std::ranges::find_if(users_[value.node], [&](int id) {
+      return id != kReturned && graph_.body.nodes[id].operands[0] == value;
+    });
+    if (reader == users_[value.node].end()) return false;
+    const Node& node = graph_.body.nodes[*reader];
+    const std::optional<View> next =
+        node.Is<Transpose>() ? view.Transposed(node.As<Transpose>()->order)
+        : node.Is<Reshape>() ? view.Reshaped(node.types[0].shape)
+                             : std::nullopt;
+    if (!next) return false;
+    view = *next;
+    value = {*reader};
+  }
+  return destinations_.at(value) == view;
+}
+
 View Emitter::ToUpdate(Value operand, int result) {
   const View& view = ViewOf(operand);
-  const bool in_place = Destination(result) != nullptr &&
-                        *Destination(result) == view &&
-                        graph_.body.node(operand).Is<Parameter>() &&
-                        users_[operand.node].size() == 1;
-  return in_place ? view : Copy(view, NewResult(result));
+  return IsSoleReadOfInput(operand) && IsWantedAt({CurrentId(), result}, view)
+             ? view
+             : Copy(view, NewResult(result));
 }
 
 }  // namespace graft

@@ -60,6 +60,9 @@ class Emitter {
 
  private:
   bool IsWholeInput(const View& view) const;
+  // Both look through reshapes and transposes.
+  bool IsSoleReadOfInput(Value value) const;
+  bool IsWantedAt(Value value, View view) const;
 
   std::vector<std::vector<int>> users_ = FindUsers(graph_.body);
 };

@@ -100,6 +100,8 @@ FusedRegion KernelFormOf(const Node& node, std::vector<Value>& operands) {
   if (fused.kind == Fused::Kind::kProjection)
     fused.bundles = BundlesOf(fused.region);
   if (fused.kind == Fused::Kind::kAppend) SplitOffAttention(fused, operands);
+  if (fused.kind == Fused::Kind::kRecurrence)
+    fused.recurrence = fused.region.results[1].node;
   if (fused.kind == Fused::Kind::kAddmm) fused.addmm = InputsOfAddmm(fused);
   if (fused.kind == Fused::Kind::kPackedProduct ||
       fused.kind == Fused::Kind::kExpertProduct)

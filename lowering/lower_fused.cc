@@ -68,6 +68,15 @@ std::vector<View> LowerAppend(Emitter& e, FusedRegion fused,
   return results;
 }
 
+std::vector<View> LowerToken(Emitter& e, FusedRegion fused,
+                             std::vector<View> inputs) {
+  const Value state = fused.region.nodes[fused.recurrence].operands.back();
+  const View updated = inputs[fused.PositionOf(state)] =
+      e.ToUpdate(OperandBehind(e.node(), state), 1);
+  return {e.Emit(std::move(fused), std::move(inputs), e.NewResult(), {updated}),
+          updated};
+}
+
 }  // namespace
 
 std::vector<View> LowerFused(Emitter& e) {
@@ -79,6 +88,8 @@ std::vector<View> LowerFused(Emitter& e) {
   for (const Value operand : operands) inputs.push_back(e.ViewOf(operand));
   if (op.kind == Fused::Kind::kAppend)
     return LowerAppend(e, std::move(fused), std::move(inputs));
+  if (op.kind == Fused::Kind::kRecurrence)
+    return LowerToken(e, std::move(fused), std::move(inputs));
   if (op.kind == Fused::Kind::kAddmm)
     return {LowerAddmm(e, std::move(fused), std::move(inputs))};
   if (fused.product)

@@ -82,7 +82,7 @@ struct PhaseOutcome {
 // One candidate site.
 struct Remark {
   std::string node;  // As the printed graph names it.
-  // "softmax" or "linear"; for other fusions, a Fused::Kind.
+  // "softmax" or "linear"; for other fusions, a Fused::Kind or a Fusion.
   std::string kind = "softmax";
   std::string description;  // Types, sizes and features, if it was recognised.
   std::vector<PhaseOutcome> phases;

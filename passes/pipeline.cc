@@ -7,6 +7,7 @@
 #include "graft/passes/convert_precision.h"
 #include "graft/passes/expose_overflow.h"
 #include "graft/passes/fuse_kernels.h"
+#include "graft/passes/gate/cache_reads.h"
 #include "graft/passes/hoist_slice.h"
 #include "graft/passes/resolve.h"
 
@@ -86,10 +87,13 @@ class Passage {
     return absl::OkStatus();
   }
 
+  absl::Status Absorb() { return Shorten(Fusion::kLatent); }
+  absl::Status List() { return Shorten(Fusion::kKeyLists); }
+
   absl::Status Group() {
     const KernelFusionOptions options = KernelOptions();
-    GRAFT_ASSIGN_OR_RETURN(out_.fusions,
-                           FuseKernels(out_.graph, phase_, options));
+    GRAFT_RETURN_IF_ERROR(TakeChosenArms(out_.graph, phase_.name));
+    GRAFT_RETURN_IF_ERROR(Note(FuseKernels(out_.graph, phase_, options)));
     const FusedKernel* streams = options.Offered(Fused::Kind::kProjection);
     const bool allowed =
         options.arm.policy != ArmPolicy::kDecomposed ||
@@ -108,6 +112,18 @@ class Passage {
   absl::Status Take(absl::StatusOr<Graph> graph) {
     GRAFT_ASSIGN_OR_RETURN(out_.graph, std::move(graph));
     return absl::OkStatus();
+  }
+
+  absl::Status Note(const absl::StatusOr<std::vector<Remark>>& remarks) {
+    if (remarks.ok())
+      out_.fusions.insert(out_.fusions.end(), remarks->begin(), remarks->end());
+    return remarks.status();
+  }
+
+  absl::Status Shorten(Fusion fusion) {
+    GRAFT_RETURN_IF_ERROR(TakeChosenArms(out_.graph, phase_.name));
+    return Note(ShortenCacheReads(out_.graph, fusion, phase_,
+                                  KernelOptions().device, pipeline_.fuse));
   }
 
   // Without a device of the backend, only primitives are left.
@@ -140,6 +156,8 @@ constexpr std::array kPasses = {
     Pass{"expose-overflow", Period::kOptimise, &Passage::Expose},
     Pass{"watch-overflow", Period::kSpecialise, &Passage::Watch},
     Pass{"resolve-branches", Period::kSpecialise, &Passage::Resolve},
+    Pass{kBranchingPasses[0], Period::kSpecialise, &Passage::Absorb},
+    Pass{kBranchingPasses[1], Period::kSpecialise, &Passage::List},
     Pass{kFuseKernelsPass, Period::kSpecialise, &Passage::Group},
     Pass{"inline-arms", Period::kSpecialise, &Passage::Inline},
 };

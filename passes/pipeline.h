@@ -1,6 +1,7 @@
 // The passes, by name and in order.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <optional>
 #include <string_view>
@@ -55,5 +56,8 @@ struct Pipeline {
 };
 
 inline constexpr std::string_view kFuseKernelsPass = "fuse-kernels";
+// Those that leave a Branch for each of their `fusions`, until the next pass.
+inline constexpr std::array<std::string_view, 3> kBranchingPasses = {
+    "absorb-latent", "list-keys", kFuseKernelsPass};
 
 }  // namespace graft

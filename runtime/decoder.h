@@ -89,11 +89,12 @@ struct DecoderStats {
 // the same tokens.
 struct Precaution {
   enum class Kind : uint8_t {
-    kWholePrompt,  // Each Feed runs the whole sequence, in one part.
-    kRowsApart,    // Each sequence runs on its own.
-    kNoPadding,    // Each does if their lengths differ.
-    kRecompute,    // The cache is computed again at some lengths.
-    kStages,       // The host takes part in each step.
+    kWholePrompt,   // Each Feed runs the whole sequence, in one part.
+    kRowsApart,     // Each sequence runs on its own.
+    kNoPadding,     // Each does if their lengths differ.
+    kRecompute,     // The cache is computed again at some lengths.
+    kStages,        // The host takes part in each step.
+    kTokenByToken,  // A prompt takes a step for each token.
   };
 
   Kind kind = Kind::kWholePrompt;
@@ -101,8 +102,8 @@ struct Precaution {
 };
 
 constexpr auto EnumNames(Precaution::Kind) {
-  return std::array{"whole_prompt", "rows_apart", "no_padding", "recompute",
-                    "stages"};
+  return std::array{"whole_prompt", "rows_apart", "no_padding",
+                    "recompute",    "stages",     "token_by_token"};
 }
 
 // The model has the Hugging Face names: input_ids and logits, and any of

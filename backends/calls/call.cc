@@ -20,6 +20,16 @@ int Narrow(int64_t value) {
   return static_cast<int>(std::clamp<int64_t>(value, -INT32_MAX, INT32_MAX));
 }
 
+void ServeList(const TensorRef& list, Call& call) {
+  Params& p = call.params;
+  p.list = {ToStrided(list), Narrow(list.shape[3]), p.queries,
+            list.dtype == DType::kI64};
+  p.batch = Narrow(call.total_queries);
+  p.queries = call.max_queries = 1;
+  p.mask_fill = -std::numeric_limits<float>::infinity();
+  call.max_keys = p.list.length;
+}
+
 }  // namespace
 
 Strided ToStrided(const TensorRef& tensor) {
@@ -98,8 +108,7 @@ Call MakeCall(const Attention& op, std::span<const TensorRef> operands,
   p.mask = ToStrided(input(AttentionInput::kMask));
   p.latent = op.latent;
   if (const TensorRef* list = op.Find(AttentionInput::kKeyList, operands))
-    p.list = {ToStrided(*list), Narrow(list->shape[3]), true,
-              list->dtype == DType::kI64};
+    ServeList(*list, call);
   for (const TensorRef& tensor : op.Sides(operands)) {
     Side& side = p.sides[call.side_dtypes.size()];
     side.at = ToStrided(tensor);

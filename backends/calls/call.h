@@ -29,6 +29,11 @@ struct Call {
   bool batch_invariant = false;
   ScoreProgram program;
   std::vector<DType> side_dtypes;
+
+  // Of the rows of `params.key`.
+  int key_dim() const {
+    return params.latent ? head_dim - value_dim : head_dim;
+  }
 };
 
 struct LinearCall {

@@ -95,18 +95,15 @@ struct Side {
   int last[4] = {};  // NOLINT(modernize-avoid-c-arrays)
 };
 
-// The keys that each query sees, by [batch, KV head, query, entry].
+// The keys that each query sees, by [batch, KV head, query, entry]. In a call
+// with a list, each query is a request, and its keys are the list's entries.
 struct KeyList {
   Strided at;
   int length = 0;
-  bool present = false;  // An empty list has no address.
+  int queries = 0;  // Of each batch entry; 0 if there is no list.
   bool wide = false;
 
-  Indices Of(int batch, int kv_head, int query) const {
-    const Int64 first = batch * at.batch + kv_head * at.head + query * at.token;
-    return {static_cast<const char*>(at.data) + first * (wide ? 8 : 4),
-            static_cast<int>(at.channel), wide};
-  }
+  bool present() const { return queries > 0; }
 };
 
 struct Params {
@@ -167,7 +164,25 @@ inline Int64 LiveKeys(const Params& p, int index) {
   return p.key_length[index] + p.key_length_offset;
 }
 
+inline Request ListedRequest(const Params& p, int index) {
+  return {index / p.list.queries, index % p.list.queries, 1, p.list.length};
+}
+
+// The key that an entry names, or -1 if that is not live.
+inline int ListedKey(const Params& p, const Request& request, int kv_head,
+                     int entry) {
+  const Strided& at = p.list.at;
+  const Int64 key =
+      Indices{at.data, 1,
+              p.list.wide}[request.index * at.batch + kv_head * at.head +
+                           request.first_token * at.token + entry * at.channel];
+  const Int64 live =
+      p.key_length.data != nullptr ? LiveKeys(p, request.index) : p.keys;
+  return key >= 0 && key < live && key < p.keys ? static_cast<int>(key) : -1;
+}
+
 inline Request FindRequest(const Params& p, int index) {
+  if (p.list.present()) return ListedRequest(p, index);
   Request request{index, 0, p.queries, p.keys, p.fixed_prefix};
   if (p.query_starts.data != nullptr) {
     request.first_token = static_cast<int>(p.query_starts[index]);

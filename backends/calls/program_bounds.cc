@@ -57,6 +57,8 @@ std::optional<DType> ScoreTensorType(const Call& call, int tensor) {
 }
 
 bool MayHideTiles(const Call& call) {
+  // A survey measures whole keys.
+  if (call.params.latent) return false;
   return MayHideFinitely(call) || AnyFloatConstant(call, IsFill) ||
          (IsWorthASurvey(call.params.mask) && IsFill(call.params.mask_fill));
 }

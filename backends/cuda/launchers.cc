@@ -83,6 +83,8 @@ bool FollowsLiveKeys(const Instruction& instruction, const Attention& op,
       op.Find(AttentionInput::kKeyLength, instruction.inputs) != nullptr;
   if (keys.Uses(live) && (own_length || (keys - Dim::Symbol(live)).Uses(live)))
     return false;
+  const View* list = op.Find(AttentionInput::kKeyList, instruction.inputs);
+  if (list != nullptr && list->Uses(live)) return false;
   // A look-up is clamped to the extents that its side has at the launch.
   const std::vector<View> sides = op.Sides(instruction.inputs);
   for (const ScoreTerm& term : op.program) {
@@ -146,11 +148,26 @@ bool OnePlanServes(const Instruction& instruction, const Attention& op,
 Instruction AttentionOf(const Instruction& instruction) {
   const auto* fused = std::get_if<FusedRegion>(&instruction.op);
   if (fused == nullptr) return instruction;
-  return {fused->attention,
-          instruction.label,
-          {instruction.inputs.begin() + std::ssize(fused->region.parameters()),
-           instruction.inputs.end()},
-          instruction.output};
+  const Region& region = fused->region;
+  if (fused->kind == Fused::Kind::kAppend) {
+    return {fused->attention,
+            instruction.label,
+            {instruction.inputs.begin() + std::ssize(region.parameters()),
+             instruction.inputs.end()},
+            instruction.output};
+  }
+  // Only the state is in memory. The other views give their shapes.
+  const auto stand_in = [&](const Type& type) {
+    return View{instruction.output.buffer, type.dtype, 0, type.shape,
+                DenseStrides(type.shape)};
+  };
+  const Node& token = region.nodes[fused->recurrence];
+  Instruction own{*token.As<LinearAttention>(), instruction.label};
+  for (const Type& type : region.types(token.operands))
+    own.inputs.push_back(stand_in(type));
+  own.inputs.back() = instruction.more_outputs[0];
+  own.output = stand_in(token.types[0]);
+  return own;
 }
 
 // The call of an instruction of any attention op.
@@ -186,7 +203,7 @@ absl::StatusOr<KernelCall> BindStep(const Instruction& instruction,
   dense.params.key_length = {context.sizes + SymbolPosition(program, live_keys),
                              0, true};
   dense.params.key_length_offset =
-      static_cast<int>(dense.max_keys - sizes[live_keys]);
+      static_cast<int>(dense.params.keys - sizes[live_keys]);
   return call;
 }
 
@@ -195,14 +212,17 @@ absl::StatusOr<Launcher> AttentionLauncher(const Instruction& whole,
                                            const DeviceInfo& gpu,
                                            Cudnn* cudnn) {
   const Instruction instruction = AttentionOf(whole);
-  const bool appends = std::holds_alternative<FusedRegion>(whole.op);
+  const auto* fused = std::get_if<FusedRegion>(&whole.op);
   GRAFT_ASSIGN_OR_RETURN(
       KernelCall worst,
       CallOf(instruction, WorstInputs(instruction, program),
              WorstCase(instruction.output, program.symbols), {}));
-  PlanOptions options{
-      .dense = {AnyView(instruction, std::not_fn(IsFixed)),
-                appends ? AppendFunctions(whole, program.symbols) : ""}};
+  PlanOptions options{.dense = {AnyView(instruction, std::not_fn(IsFixed))}};
+  if (fused != nullptr && fused->kind == Fused::Kind::kAppend) {
+    options.dense.append_functions = AppendFunctions(whole, program.symbols);
+  } else if (fused != nullptr) {
+    options.recurrence.functions = TokenFunctions(whole, program.symbols);
+  }
   bool replayable = !UsesLiveSymbol(instruction, program);
   std::string live_keys;
   if (const auto* op = std::get_if<Attention>(&instruction.op)) {
@@ -220,17 +240,17 @@ absl::StatusOr<Launcher> AttentionLauncher(const Instruction& whole,
   GRAFT_ASSIGN_OR_RETURN(Launches plan, PlanLaunches(worst, gpu, options));
   const auto launch = [&whole, instruction, &program, queue = plan.queue,
                        live_keys,
-                       appends](const LaunchContext& context,
-                                const SymbolValues& sizes) -> absl::Status {
+                       fused](const LaunchContext& context,
+                              const SymbolValues& sizes) -> absl::Status {
     GRAFT_ASSIGN_OR_RETURN(
         const KernelCall call,
         BindStep(instruction, program, context, sizes, live_keys));
-    if (!appends) return queue(call, context);
-    const InstructionParams append = ParamsOf(
-        whole, whole.inputs.size() - instruction.inputs.size(), context);
-    LaunchContext appending = context;
-    appending.fused = &append;
-    return queue(call, appending);
+    if (fused == nullptr) return queue(call, context);
+    const InstructionParams params =
+        ParamsOf(whole, fused->region.parameters().size(), context);
+    LaunchContext with_params = context;
+    with_params.fused = &params;
+    return queue(call, with_params);
   };
   return Launcher{.sources = std::move(plan.sources),
                   .launch = launch,
@@ -253,7 +273,8 @@ absl::StatusOr<Launcher> MakeLauncher(const Instruction& instruction,
   if (std::holds_alternative<Attention>(instruction.op) ||
       std::holds_alternative<LinearAttention>(instruction.op) ||
       std::holds_alternative<VarlenAttention>(instruction.op) ||
-      (fused != nullptr && fused->kind == Fused::Kind::kAppend))
+      (fused != nullptr && (fused->kind == Fused::Kind::kAppend ||
+                            fused->kind == Fused::Kind::kRecurrence)))
     return AttentionLauncher(instruction, program, gpu, cudnn);
   if (std::holds_alternative<Sample>(instruction.op))
     return SampleLauncher(instruction, program);

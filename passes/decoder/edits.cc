@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "graft/ir/folding_builder.h"
 #include "graft/ir/support/status.h"
+#include "graft/passes/recognition/named_sites.h"
 
 namespace graft {
 
@@ -52,6 +54,32 @@ absl::StatusOr<Graph> WithoutArms(const Graph& graph) {
     return builder.Inline(node.regions[0], node.operands, original);
   };
   return Rewrite(graph, builder, original);
+}
+
+absl::StatusOr<Graph> WithAttentionOps(
+    const Graph& graph, const std::function<bool(const Node&)>& wanted) {
+  const auto is_wanted = [&](const Region& arm) {
+    const Node* node = FindAttention(arm);
+    return node != nullptr && wanted(*node);
+  };
+  const Graph named = WithDistinctNames(graph);
+  std::vector<Emission> emissions;
+  std::set<int> taken;
+  for (Candidate& candidate : FindNamedCandidates(named)) {
+    std::optional<Site>& site = candidate.site;
+    if (site && is_wanted(site->fused) && taken.insert(site->position).second)
+      emissions.push_back({*std::move(site), {}});
+  }
+  if (emissions.empty()) return graph;
+  GRAFT_ASSIGN_OR_RETURN(const Graph branched, EmitBranches(named, emissions));
+  FoldingBuilder b(graph.symbols);
+  return Rewrite(
+      branched, b,
+      [&](int, const Node& branch) -> std::optional<std::vector<Value>> {
+        if (!branch.Is<Branch>() || !is_wanted(branch.regions[1]))
+          return std::nullopt;
+        return b.Inline(branch.regions[1], branch.operands);
+      });
 }
 
 std::set<std::string> SymbolsOfInputs(

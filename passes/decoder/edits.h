@@ -27,6 +27,10 @@ Graph WithOutputs(Graph graph,
 // With the original in place of each Branch or fused op of the body.
 absl::StatusOr<Graph> WithoutArms(const Graph& graph);
 
+// With the fused op in place of each site of attention whose op is wanted.
+absl::StatusOr<Graph> WithAttentionOps(
+    const Graph& graph, const std::function<bool(const Node&)>& wanted);
+
 // The symbols in the types of the inputs whose names are wanted.
 std::set<std::string> SymbolsOfInputs(
     const Graph& graph, const std::function<bool(const std::string&)>& wanted);

@@ -8,7 +8,7 @@
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 #include "graft/passes/decoder/binding.h"
-#include "graft/passes/recognition/named_sites.h"
+#include "graft/passes/decoder/edits.h"
 
 namespace graft {
 namespace {
@@ -39,34 +39,6 @@ bool MayHaveWindow(const Graph& graph) {
     if (edges > 1 || cuts_table || has_window || node.Is<Branch>()) return true;
   }
   return false;
-}
-
-// With attention ops in place of the sites whose op is `wanted`.
-absl::StatusOr<Graph> WithAttentionOps(
-    const Graph& graph, const std::function<bool(const Attention&)>& wanted) {
-  const auto is_wanted = [&](const Region& arm) {
-    const Node* node = FindAttention(arm);
-    return node != nullptr && node->Is<Attention>() &&
-           wanted(*node->As<Attention>());
-  };
-  const Graph named = WithDistinctNames(graph);
-  std::vector<Emission> emissions;
-  std::set<int> taken;
-  for (Candidate& candidate : FindNamedCandidates(named)) {
-    std::optional<Site>& site = candidate.site;
-    if (site && is_wanted(site->fused) && taken.insert(site->position).second)
-      emissions.push_back({*std::move(site), {}});
-  }
-  if (emissions.empty()) return graph;
-  GRAFT_ASSIGN_OR_RETURN(const Graph branched, EmitBranches(named, emissions));
-  FoldingBuilder b(graph.symbols);
-  return Rewrite(
-      branched, b,
-      [&](int, const Node& branch) -> std::optional<std::vector<Value>> {
-        if (!branch.Is<Branch>() || !is_wanted(branch.regions[1]))
-          return std::nullopt;
-        return b.Inline(branch.regions[1], branch.operands);
-      });
 }
 
 // Caches, all that is computed from them row by row, and the attention ops that
@@ -273,8 +245,11 @@ absl::StatusOr<HeldWindows> HoldWindows(Graph& graph, const StateForms& forms,
                  !MayHaveWindow(graph)))
     return HeldWindows();
   GRAFT_ASSIGN_OR_RETURN(
-      Graph explicit_ops, WithAttentionOps(graph, [&](const Attention& op) {
-        return trims || (op.window > 0 && op.window - 1 <= options.most_rows);
+      Graph explicit_ops, WithAttentionOps(graph, [&](const Node& node) {
+        const auto* op = node.As<Attention>();
+        return op != nullptr &&
+               (trims ||
+                (op->window > 0 && op->window - 1 <= options.most_rows));
       }));
   HeldWindows windows;
   std::map<int, Dim> rows;

@@ -54,6 +54,18 @@ double Flops(const AttentionProblem& problem, const KernelCost& cost) {
                 problem.head_dim + problem.value_dim});
 }
 
+// Where two warps share a row's channels, a block has half as many rows.
+KernelCost ForWidth(KernelCost cost, const AttentionProblem& problem) {
+  constexpr double kWidestOnOneWarp = 256;
+  if (problem.kind == AttentionKind::kSoftmax &&
+      Count({problem.value_dim}, problem.typical) > kWidestOnOneWarp) {
+    cost.block_rows /= 2;
+    cost.row_tile =
+        std::min(cost.row_tile, std::max<int64_t>(cost.block_rows, 1));
+  }
+  return cost;
+}
+
 // How the blocks of a kernel read the keys and values.
 struct KeyReads {
   double heads = 0;  // The KV heads of all requests.
@@ -120,7 +132,7 @@ std::optional<double> FusedCost(const AttentionProblem& problem,
                                 const KernelEnvelope& kernel,
                                 const DeviceInfo& device) {
   if (!kernel.cost || !device.speed) return std::nullopt;
-  const KernelCost& cost = *kernel.cost;
+  const KernelCost cost = ForWidth(*kernel.cost, problem);
   const DeviceSpeed& speed = *device.speed;
   const KeyReads reads = ReadsOf(problem, cost, device);
   const bool carried = problem.kind == AttentionKind::kRecurrent &&

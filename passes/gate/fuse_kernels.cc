@@ -123,6 +123,8 @@ class KernelFuser {
         require(Fusion::kProjections, Fused::Kind::kProjection).max_rows;
     rules.attention_kernels =
         require(Fusion::kAppend, Fused::Kind::kAppend).attention_kernels;
+    rules.token_kernels = require(Fusion::kRecurrence, Fused::Kind::kRecurrence)
+                              .attention_kernels;
     require(Fusion::kAddmm, Fused::Kind::kAddmm);
     rules.integer_products =
         require(Fusion::kPackedProducts, Fused::Kind::kPackedProduct).integers;

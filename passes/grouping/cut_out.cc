@@ -81,8 +81,8 @@ class RegionCutter {
 
   Value Copy(Value value) {
     if (!IsInside(value)) return Read(value);
-    if (const auto found = copies_.find(value); found != copies_.end())
-      return found->second;
+    if (const auto found = copies_.find(value.node); found != copies_.end())
+      return {found->second, value.index};
     Node node = body_.node(value);
     const bool packed =
         node.Is<MatMul>() && PackedWeightsOf(body_, node).valid();
@@ -90,11 +90,14 @@ class RegionCutter {
     for (size_t i = 0; i < node.operands.size() - packed; ++i) {
       Value& operand = node.operands[i];
       const bool in_memory =
-          i == 0 && (node.Is<Gather>() ||
+          node.Is<LinearAttention>()
+              ? i + 1 == node.operands.size()
+              : i == 0 &&
+                    (node.Is<Gather>() ||
                      (node.Is<MatMul>() && !IsStaged(body_.type(operand))));
       operand = in_memory ? Read(operand) : Copy(operand);
     }
-    return copies_[value] = Add(std::move(node));
+    return {copies_[value.node] = Add(std::move(node)).node, value.index};
   }
 
   const Region& body_;
@@ -103,7 +106,7 @@ class RegionCutter {
   bool rows_only_;
   Site site_;
   std::map<Value, Value> parameters_;
-  std::map<Value, Value> copies_;
+  std::map<int, int> copies_;
 };
 
 }  // namespace

@@ -55,6 +55,11 @@ int InputsOf(const Region& body, const Node& node);
 // The projections with their siblings and epilogues.
 Drafts FindProjections(const Region& body, const GroupRules& rules);
 
+// The last node of what one block could make of a head's output of the
+// recurrence `token`, such as a gated norm. It may be that op itself.
+int EndOfTokenEpilogue(const Region& body,
+                       const std::vector<std::vector<int>>& users, int token);
+
 // The nodes of the addmm that starts at the product `first`, if there is one.
 std::vector<int> MatchAddmm(const Region& body,
                             const std::vector<std::vector<int>>& users,

@@ -3,6 +3,7 @@
 #include "graft/passes/grouping/groups.h"
 
 #include <algorithm>
+#include <map>
 
 #include "graft/ir/row_chain.h"
 #include "graft/ir/view.h"
@@ -17,6 +18,8 @@ constexpr size_t kMaxRoutes = 12;
 constexpr size_t kMaxParts = 4;
 // And once for each term of the short sums on that route.
 constexpr int64_t kMaxTerms = 64;
+// One block holds the state of a fused token's head in its registers.
+constexpr int64_t kMaxHeadState = int64_t{256} * 128;
 
 // How a launch gets at a value.
 struct Use {
@@ -27,6 +30,7 @@ struct Use {
   unsigned varying = 0;
   std::vector<int> moves;  // The ops on the route that move elements.
   int64_t terms = 1;
+  Dim length;  // Of the row that the team works on.
 
   bool operator==(const Use&) const = default;
 };
@@ -68,6 +72,7 @@ class Grower {
       : body_(body),
         fusions_(rules.fusions),
         attention_kernels_(rules.attention_kernels),
+        token_kernels_(rules.token_kernels),
         rows_only_(rules.rows_only),
         users_(FindUsers(body)),
         drafts_(FindProjections(body, rules)),
@@ -77,6 +82,11 @@ class Grower {
   Drafts Run() {
     const int count = static_cast<int>(body_.nodes.size());
     for (const Value result : body_.results) Note(result, {.position = count});
+    for (int id = 0; id < count; ++id) {
+      if (IsToken(body_.nodes[id]))
+        epilogue_ends_.insert(epilogues_[id] =
+                                  EndOfTokenEpilogue(body_, users_, id));
+    }
     for (int id = count; id-- > 0;) {
       const Node& node = body_.nodes[id];
       if (drafts_.owner[id] != kNone) {
@@ -85,6 +95,8 @@ class Grower {
         PassOn(id, uses_[id]);
       } else if (MayJoin(node)) {
         Place(id);
+      } else if (epilogues_.contains(id)) {
+        AddToken(id);
       } else if (!StartAppend(id)) {
         for (size_t i = 0; i < node.operands.size() - appended_[id]; ++i)
           Note(node.operands[i], {.position = id});
@@ -118,6 +130,7 @@ class Grower {
   }
 
   void Note(Value value, Use use) {
+    if (value.index > 0) return;  // It is always in memory.
     const Shape& shape = body_.type(value).shape;
     unsigned moving = 0;
     for (size_t axis = 0; axis < shape.size(); ++axis)
@@ -139,8 +152,11 @@ class Grower {
 
   // A launch that works out whole rows of `value`.
   Use RowsOf(Value value, int group) const {
-    return {group, drafts_.all[group].position, false,
-            LastAxis(body_.type(value).shape)};
+    const Shape& shape = body_.type(value).shape;
+    return {.group = group,
+            .position = drafts_.all[group].position,
+            .varying = LastAxis(shape),
+            .length = shape.empty() ? 1 : shape.back()};
   }
 
   void PassOn(int id, const std::vector<Use>& uses) {
@@ -196,7 +212,8 @@ class Grower {
     if (op == nullptr || op->log_sum_exp ||
         !fusions_.contains(Fusion::kAppend) ||
         !attention_kernels_.contains(op->kernel) ||
-        op->Find(AttentionInput::kKeyLength, node.operands) != nullptr)
+        op->Find(AttentionInput::kKeyLength, node.operands) != nullptr ||
+        op->Find(AttentionInput::kKeyList, node.operands) != nullptr)
       return false;
     const Shape& shape = body_.type(node.operands[0]).shape;
     const std::vector<Value> results = {node.operands[0],
@@ -211,9 +228,7 @@ class Grower {
                            .position = id,
                            .members = {id},
                            .results = results,
-                           .inputs = 3,
-                           .length = shape[3]});
-    if (node.types[0].shape[3] != shape[3]) drafts_.all.back().length = 0;
+                           .inputs = 3});
     drafts_.owner[id] = group;
     for (const Value result : results) Note(result, RowsOf(result, group));
     for (size_t i = 1; i < node.operands.size(); ++i)
@@ -222,18 +237,54 @@ class Grower {
     return true;
   }
 
+  bool IsToken(const Node& node) const {
+    const auto* op = node.As<LinearAttention>();
+    if (op == nullptr || !op->is_recurrence() || node.types.size() < 2 ||
+        !fusions_.contains(Fusion::kRecurrence) ||
+        !token_kernels_.contains(op->kernel) || node.types[0].shape[2] != 1 ||
+        users_[node.operands.back().node].size() != 1)
+      return false;
+    const std::optional<Extents> state = ConstantExtents(node.types[1].shape);
+    return state && ElementCount(node.types[1].shape) != 0 &&
+           (*state)[3] * ((*state)[2] > 128 ? 256 : 128) <= kMaxHeadState;
+  }
+
+  // It takes over the chain of its epilogue, if that alone reads its output.
+  void AddToken(int id) {
+    const Node& node = body_.nodes[id];
+    const int inputs = static_cast<int>(node.operands.size());
+    int group = drafts_.owner[epilogues_.at(id)];
+    if (group == kNone || drafts_.all[group].kind != Fused::Kind::kChain ||
+        !drafts_.all[group].HasRoomFor(inputs) ||
+        std::ranges::any_of(
+            uses_[id], [&](const Use& use) { return use.group != group; })) {
+      group = static_cast<int>(drafts_.all.size());
+      drafts_.all.push_back({.position = id, .results = {{id}}});
+    }
+    Draft& draft = drafts_.all[group];
+    draft.kind = Fused::Kind::kRecurrence;
+    draft.members.push_back(id);
+    draft.results.push_back({id, 1});
+    draft.inputs += inputs;
+    drafts_.owner[id] = group;
+    for (const Value operand : std::span(node.operands).first(inputs - 1))
+      Note(operand, RowsOf(operand, group));
+    Note(node.operands.back(), {.position = draft.position});
+  }
+
   // A team works a reduction out once for its row.
   bool CanReduce(const Node& node, const std::vector<Use>& uses,
                  const Draft& draft) const {
     const Dim& length =
         body_.type(node.operands[0]).shape[node.As<Reduce>()->axis];
     const bool chain = draft.kind == Fused::Kind::kChain;
-    return std::none_of(uses.begin(), uses.end(),
-                        [](const Use& use) {
-                          return use.in_epilogue || use.varying != 0;
-                        }) &&
-           (length == draft.length || (chain && draft.length == 1)) &&
-           (!chain || ElementCount(node.types[0].shape) == draft.rows);
+    return std::ranges::none_of(uses,
+                                [&](const Use& use) {
+                                  return use.in_epilogue || use.varying != 0 ||
+                                         (!chain && use.length != length);
+                                }) &&
+           (!chain || ((length == draft.length || draft.length == 1) &&
+                       ElementCount(node.types[0].shape) == draft.rows));
   }
 
   // Whether a projection can store, for later launches, a value that its
@@ -286,7 +337,7 @@ class Grower {
   void Place(int id) {
     const Node& node = body_.nodes[id];
     std::vector<Use> uses = std::move(uses_[id]);
-    if (!JoinReader(id, uses)) {
+    if (epilogue_ends_.contains(id) || !JoinReader(id, uses)) {
       const Shape& shape = node.types[0].shape;
       drafts_.owner[id] = static_cast<int>(drafts_.all.size());
       drafts_.all.push_back(
@@ -314,11 +365,14 @@ class Grower {
   const Region& body_;
   const Fusions& fusions_;
   const std::set<std::string>& attention_kernels_;
+  const std::set<std::string>& token_kernels_;
   bool rows_only_;
   const std::vector<std::vector<int>> users_;
   Drafts drafts_;
   std::vector<std::vector<Use>> uses_;
-  std::vector<bool> appended_;  // Concats whose last part attention writes.
+  std::vector<bool> appended_;    // Concats whose last part attention writes.
+  std::map<int, int> epilogues_;  // Where that of each token ends.
+  std::set<int> epilogue_ends_;
 };
 
 }  // namespace
@@ -328,8 +382,11 @@ bool IsPointwise(const Region& body, const Node& node) {
   if (concat == nullptr)
     return node.Is<Elementwise>() || node.Is<Cast>() || node.Is<Gather>() ||
            IsShortSum(body, node);
-  return node.operands.size() <= kMaxParts &&
-         !body.node(node.operands[0]).Is<Parameter>() &&
+  const bool may_append = body.node(node.operands[0]).Is<Parameter>() &&
+                          std::ranges::any_of(body.results, [&](Value result) {
+                            return &body.node(result) == &node;
+                          });
+  return node.operands.size() <= kMaxParts && !may_append &&
          std::all_of(node.operands.begin(), node.operands.end(), [&](Value v) {
            const Dim& extent = body.type(v).shape[concat->axis];
            return extent.is_constant() && extent.offset() > 0;

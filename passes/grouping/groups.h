@@ -19,14 +19,15 @@ struct GroupRules {
   Fusions fusions;
   int64_t max_rows = 0;                     // Of a projection.
   std::set<std::string> attention_kernels;  // Those that can append.
+  std::set<std::string> token_kernels;      // Of recurrences that can fuse.
   bool rows_only = false;                   // Chains must pass IsRowChain.
   bool integer_products = false;            // Of packed weights with i8.
   SymbolRanges symbols;
 };
 
-// Chains, projections and appends, in the order of their positions. Layout ops,
-// scalar constants, sizes and iotas are copied into each region that needs
-// them, and are interior to none.
+// Chains, projections, appends and recurrences, in the order of their
+// positions. Layout ops, scalar constants, sizes and iotas are copied into each
+// region that needs them, and are interior to none.
 std::vector<Group> FindGroups(const Region& body, const GroupRules& rules);
 
 // The groups of the fused ops in ir/fusions.def, each found by its folder, and

@@ -171,7 +171,9 @@ Value FormulaWriter::FromHome(Expr x, const Axes& axes) {
   const std::optional<Element> own = p_.f.AsElement(x);
   if (own) homes.insert(homes.begin(), *own);
   for (const Element& home : homes) {
-    if (const std::optional<Axes> from = p_.explorer.AxesOf(home))
+    // One that repeats `x` along further axes is of no use.
+    const std::optional<Axes> from = p_.explorer.AxesOf(home);
+    if (from && (home.vars() & ~SetOf(Flatten(axes))) == 0)
       return p_.space.Arrange(b_, b_.Capture(home.value), *from, axes);
   }
   const std::optional<Source> part = own ? Storage(*own) : std::nullopt;

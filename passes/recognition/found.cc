@@ -57,8 +57,8 @@ absl::Status SiteMaker::Build(std::vector<Value> roots, ArmBuilder& arm,
   return absl::OkStatus();
 }
 
-Miss SiteMaker::Make(Probe& probe, const std::vector<Value>& results,
-                     int anchor, Found& found) const {
+Miss SiteMaker::Make(Probe& probe, std::vector<Value> results, int anchor,
+                     Found& found) const {
   found.passed = probe.explorer.passed();
   found.chain = {probe.skipped.begin(), probe.skipped.end()};
   for (const int id : found.passed) {
@@ -76,9 +76,13 @@ Miss SiteMaker::Make(Probe& probe, const std::vector<Value>& results,
                       "values");
   }
   found.chain.insert(probe.root);
-  FindShared(region_.ResultsOf(probe.root), found);
-  const absl::Status built =
-      Build(region_.ResultsOf(probe.root), probe.arm, results, found);
+  std::vector<Value> roots = region_.ResultsOf(probe.root);
+  for (const auto& [root, result] : probe.further_results) {
+    roots.push_back(root);
+    results.push_back(result);
+  }
+  FindShared(roots, found);
+  const absl::Status built = Build(std::move(roots), probe.arm, results, found);
   if (built.ok()) return std::nullopt;
   return probe.Stop(Reason::kLayout, anchor,
                     "arm 1 cannot be built: " + Message(built),

@@ -26,7 +26,7 @@ class SiteMaker {
       : region_(region), users_(users) {}
 
   // The site whose arm 1 the probe holds.
-  Miss Make(Probe& probe, const std::vector<Value>& results, int anchor,
+  Miss Make(Probe& probe, std::vector<Value> results, int anchor,
             Found& found) const;
 
   // Makes `found` give the results of `other` too, unless one needs the other.

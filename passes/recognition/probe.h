@@ -62,6 +62,8 @@ struct Probe {
   // What a match leaves behind.
   ArmBuilder arm;
   Value result;  // In `arm`.
+  // Other values of the graph that the site gives, and theirs in `arm`.
+  std::map<Value, Value> further_results;
   std::map<Expr, Axes> given;
   // Products that arm 1 never builds, so nothing else may need them.
   std::vector<int> skipped;

@@ -9,6 +9,7 @@
 #include "graft/passes/recognition/feature_map.h"
 #include "graft/passes/recognition/found.h"
 #include "graft/passes/recognition/linear.h"
+#include "graft/passes/recognition/recurrence.h"
 #include "graft/passes/recognition/softmax_match.h"
 
 namespace graft::recognition {
@@ -77,6 +78,10 @@ class Recogniser {
                   std::vector<int>(region_.nodes.size())} {}
 
   std::vector<Candidate> Run() {
+    // First, since the gates of a recurrence are exponentials and sigmoids too.
+    for (int id = 0; id < std::ssize(region_.nodes); ++id) {
+      if (!claimed_[id] && Sums(region_.nodes[id])) FromStateUpdate(id);
+    }
     for (int id = 0; id < std::ssize(region_.nodes); ++id) {
       const Node& node = region_.nodes[id];
       if (claimed_[id]) continue;
@@ -370,6 +375,51 @@ class Recogniser {
     Record(*std::move(best));
   }
 
+  // An input, or the state that an earlier site gives, which reaches `sum`
+  // linearly within so many ops.
+  Value StateBehind(Value sum, const Dim& count, int steps) const {
+    const Node& node = region_.node(sum);
+    if (ElementCount(region_.type(sum).shape) != count) return {};
+    if (node.Is<Parameter>() || states_.contains(sum.node)) return sum;
+    if (steps == 0 || claimed_[sum.node] ||
+        !(Moves(node) || Scales(node) || Sums(node) || node.Is<MatMul>()))
+      return {};
+    for (const Value operand : node.operands) {
+      const Value state = StateBehind(operand, count, steps - 1);
+      if (state.valid()) return state;
+    }
+    return {};
+  }
+
+  void FromStateUpdate(int id) {
+    constexpr int kMostSteps = 6;
+    const Type& type = region_.nodes[id].types[0];
+    if (type.rank() < 2 || !IsArithmeticFloat(type.dtype)) return;
+    StateUpdate update{StateBehind({id}, ElementCount(type.shape), kMostSteps),
+                       id};
+    if (!update.state.valid()) return;
+    std::optional<Outcome> best;
+    for (const int root :
+         Choose(Reach(id, [](const Node& x) { return Moves(x) || Scales(x); }),
+                [&](const Node& x) { return IsNonEmptyProduct(x); })) {
+      update.dependent = {update.state.node};
+      for (const int earlier : update.dependent) {
+        for (const int user : users_[earlier]) {
+          if (user > earlier && user < root) update.dependent.insert(user);
+        }
+      }
+      Improve(best, Attempt(id, root, [&](Probe& probe, std::vector<int>&) {
+                return MatchRecurrence(probe, update);
+              }));
+      if (best->found) break;
+    }
+    if (!best || (!best->found && best->miss.reason == Reason::kNoContraction))
+      return;
+    if (best->found) states_.insert(id);
+    best->kind = AttentionKind::kRecurrent;
+    Record(*std::move(best));
+  }
+
   // Arm 1 is the op itself, with its masks proved if it has any. Arm 0 is its
   // decomposition.
   void FromAttention(int id) {
@@ -448,6 +498,7 @@ class Recogniser {
   Distances distances_{region_};
   SiteMaker maker_{region_, users_};
   std::vector<Outcome> outcomes_;
+  std::set<int> states_;  // That recurrences give.
   std::set<int> served_;  // The anchors of sites, and their shared nodes.
 };
 

@@ -17,7 +17,8 @@ struct Candidate {
 };
 
 // In graph order: each normalised exponential or sigmoid between two
-// contractions, each normalised product of feature maps, each attention op, and
+// contractions, each normalised product of feature maps, each update of a
+// recurrent state that a query reads, each attention op, and
 // each Branch that is already there. Candidates that one Branch serves have the
 // same site, which lists their names. Other sites do not overlap.
 std::vector<Candidate> FindCandidates(const Graph& graph);

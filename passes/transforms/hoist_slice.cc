@@ -90,10 +90,11 @@ class Hoister {
     if (node.Is<Reshape>())
       return ThroughReshape(body_.type(node.operands[0]).shape, shape, part);
     if (node.Is<MatMul>()) {
-      if (part.axis != std::ssize(shape) - 2 ||
-          !weights_[node.operands[1].node])
+      const int64_t from_end = std::ssize(shape) - part.axis;
+      if (from_end == 1 || !weights_[node.operands[1].node] ||
+          (from_end > 2 && body_.type(node.operands[1]).rank() >= from_end))
         return {};
-      return {Part{body_.type(node.operands[0]).rank() - 2, part.groups},
+      return {Part{body_.type(node.operands[0]).rank() - from_end, part.groups},
               std::nullopt};
     }
     const std::optional<int64_t> axis = OwnAxis(node);

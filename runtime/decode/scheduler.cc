@@ -117,6 +117,8 @@ void Scheduler::ListPrecautions() {
            ? "the first prompt runs in one part, and later ones token by token"
            : "a prompt runs from its start, in one part",
        proved.parts);
+  note(kTokenByToken, "a prompt runs token by token",
+       first().runner->token_by_token());
   if (!shared_) {
     note(kRowsApart, "each sequence runs on its own", proved.rows);
   } else {

@@ -6,6 +6,7 @@
 #include "graft/ir/folding_builder.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
+#include "graft/passes/decoder/unroll_tokens.h"
 #include "graft/runtime/decode/placing_builder.h"
 #include "graft/runtime/plan.h"
 
@@ -320,6 +321,15 @@ LiveSymbols StepGraph::Live() const {
 absl::StatusOr<StepGraph> MakeStepGraph(const BoundDecoder& model,
                                         const StepOptions& options) {
   return StepBuilder(model, options).Build();
+}
+
+absl::StatusOr<StepGraph> UnrollStep(StepGraph step, int64_t tokens,
+                                     Backend backend) {
+  // Only tensor cores gain from bf16.
+  GRAFT_ASSIGN_OR_RETURN(
+      step.graph,
+      UnrollTokens(step.graph, {tokens, backend == Backend::kCuda}));
+  return step;
 }
 
 void DropLogitsReshapes(StepGraph& step) {

@@ -64,6 +64,11 @@ struct StepGraph {
 absl::StatusOr<StepGraph> MakeStepGraph(const BoundDecoder& model,
                                         const StepOptions& options);
 
+// The same for up to `tokens` new columns, from an unpadded step that takes
+// one.
+absl::StatusOr<StepGraph> UnrollStep(StepGraph step, int64_t tokens,
+                                     Backend backend);
+
 // The logits' buffer is dense in any shape, and a reshape would be a copy to
 // it. For a graph whose slice of the last position has been hoisted.
 void DropLogitsReshapes(StepGraph& step);

@@ -62,7 +62,7 @@ absl::StatusOr<StepPlans> MakeStepPlans(StepGraph step, int64_t chunk,
       step, has_prompt ? std::vector{prompt, decode} : std::vector{decode},
       options, device);
   GRAFT_RETURN_IF_ERROR(compiler.Optimise());
-  StepPlans plans;
+  StepPlans plans{.chunk = chunk};
   if (has_prompt) {
     GRAFT_ASSIGN_OR_RETURN(plans.prompt, compiler.PlanFor(prompt, buffers));
   }
@@ -71,6 +71,24 @@ absl::StatusOr<StepPlans> MakeStepPlans(StepGraph step, int64_t chunk,
   GRAFT_ASSIGN_OR_RETURN(plans.decode, compiler.PlanFor(decode, buffers));
   plans.remarks = compiler.remarks();
   return plans;
+}
+
+absl::Status AddPromptPlan(StepGraph step, int64_t chunk,
+                           const DecoderOptions& options,
+                           const std::vector<Buffer>& buffers, Device& device,
+                           StepPlans& plans) {
+  const Phase prompt{kPromptPhase, {{kNewSymbol, {1, chunk}}}};
+  StepCompiler compiler(step, {prompt}, options, device);
+  GRAFT_RETURN_IF_ERROR(compiler.Optimise());
+  GRAFT_ASSIGN_OR_RETURN(plans.prompt, compiler.PlanFor(prompt, buffers));
+  plans.chunk = chunk;
+  // Both graphs have the same sites, in the same order.
+  const std::vector<Remark>& remarks = compiler.remarks();
+  for (size_t i = 0; i < std::min(remarks.size(), plans.remarks.size()); ++i) {
+    std::vector<PhaseOutcome>& phases = plans.remarks[i].phases;
+    phases.insert(phases.begin(), remarks[i].phases[0]);
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::unique_ptr<PlacedPlan>> MakeOpeningPlan(

@@ -15,6 +15,7 @@ struct StepPlans {
   // columns. Like a model without a cache, it counts all but the last as past.
   std::unique_ptr<PlacedPlan> opening;
   int64_t opening_columns = 0;
+  int64_t chunk = 1;  // The most columns that a launch adds.
 };
 
 // For parts of a prompt of up to `chunk` columns. `buffers` are the step's.
@@ -22,6 +23,12 @@ absl::StatusOr<StepPlans> MakeStepPlans(StepGraph step, int64_t chunk,
                                         const DecoderOptions& options,
                                         const std::vector<Buffer>& buffers,
                                         Device& device);
+
+// For a step that UnrollStep has made.
+absl::Status AddPromptPlan(StepGraph step, int64_t chunk,
+                           const DecoderOptions& options,
+                           const std::vector<Buffer>& buffers, Device& device,
+                           StepPlans& plans);
 
 absl::StatusOr<std::unique_ptr<PlacedPlan>> MakeOpeningPlan(
     StepGraph step, int64_t columns, const DecoderOptions& options,

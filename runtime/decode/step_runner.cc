@@ -46,6 +46,7 @@ absl::Status StepRunner::Prepare() {
   GRAFT_RETURN_IF_ERROR(PlanOpening(RowLayout::kEqual, options_.prompt_chunk));
   // Both sets of plans are made now, so that no later call compiles.
   if (options_.batch > 1) GRAFT_RETURN_IF_ERROR(PreparePadded());
+  GRAFT_RETURN_IF_ERROR(DerivePrompt());
   GRAFT_ASSIGN_OR_RETURN(keeper_,
                          StateKeeper::Create(step_, buffers_, *device_));
   GRAFT_ASSIGN_OR_RETURN(picker_, Picker::Create(step_, buffers_, *device_));
@@ -73,18 +74,42 @@ absl::Status StepRunner::PreparePadded() {
   }
   GRAFT_RETURN_IF_ERROR(AllocateBuffers(*step));
   step_.buffers = step->buffers;
-  GRAFT_ASSIGN_OR_RETURN(padded_, MakeStepPlans(*std::move(step), chunk_,
-                                                options_, buffers_, *device_));
+  GRAFT_ASSIGN_OR_RETURN(
+      padded_, MakeStepPlans(*std::move(step), unpadded_.chunk, options_,
+                             buffers_, *device_));
   return PlanOpening(RowLayout::kPadded, options_.prompt_chunk);
 }
 
 absl::Status StepRunner::PlanForParts(int64_t chunk) {
   chunk = std::min(chunk, step_.graph.symbols[kNewSymbol].max);
-  if (chunk == chunk_ && unpadded_.decode != nullptr) return absl::OkStatus();
+  if (chunk == unpadded_.chunk && unpadded_.decode != nullptr)
+    return absl::OkStatus();
   GRAFT_ASSIGN_OR_RETURN(
       unpadded_, MakeStepPlans(step_, chunk, options_, buffers_, *device_));
-  chunk_ = chunk;
   return absl::OkStatus();
+}
+
+// Arm 0 of the whole model is the step as it was exported.
+absl::Status StepRunner::DerivePrompt() {
+  const int64_t most = std::min(options_.prompt_chunk, capacity());
+  if (step_.graph.symbols.at(kNewSymbol).max > 1 || most == 1 || model_.first ||
+      !model_.bound.Has(StateKind::kRecurrent) ||
+      options_.arm.policy == ArmPolicy::kDecomposed)
+    return absl::OkStatus();
+  if (!options_.arm.pins.empty() || !options_.arm.kernel.empty()) {
+    token_by_token_ = "the request names sites or kernels of the step";
+    return absl::OkStatus();
+  }
+  absl::StatusOr<StepGraph> step =
+      UnrollStep(step_, most, device_->info().backend);
+  if (!step.ok()) {
+    token_by_token_ = Message(step.status());
+    return absl::OkStatus();
+  }
+  const int64_t chunk =
+      std::min(most, MostTokensOfPart(step->graph, options_, device_->info()));
+  return AddPromptPlan(*std::move(step), chunk, options_, buffers_, *device_,
+                       unpadded_);
 }
 
 absl::Status StepRunner::PlanOpening(RowLayout rows, int64_t columns) {
@@ -171,8 +196,9 @@ absl::Status StepRunner::SetPrompt(int64_t prompt) {
   // What an opening leaves of a prompt may have to follow token by token.
   const bool whole =
       model_.invariance.parts ||
-      (model_.first && chunk_ < std::min(options_.prompt_chunk, capacity()));
-  if (!whole || prompt <= std::max(chunk_, plans_->opening_columns))
+      (model_.first &&
+       plans_->chunk < std::min(options_.prompt_chunk, capacity()));
+  if (!whole || prompt <= std::max(plans_->chunk, plans_->opening_columns))
     return absl::OkStatus();
   // Powers of two, so that a growing conversation is seldom planned again.
   const auto columns =
@@ -255,7 +281,7 @@ absl::Status StepRunner::QueuePrompt(std::span<const Tokens> sequences) {
   const int64_t mark =
       keeper_->ExpectPrompt(std::max(cached_, unsplit), width).value_or(0);
   while (cached_ < width) {
-    int64_t end = std::clamp(prompt_, cached_ + 1, cached_ + chunk_);
+    int64_t end = std::clamp(prompt_, cached_ + 1, cached_ + plans_->chunk);
     if (cached_ < mark) end = std::min(end, mark);
     // A decode step writes the column after its own, so none is written early.
     GRAFT_RETURN_IF_ERROR(WriteColumns(sequences, cached_, end));

@@ -22,6 +22,9 @@ class StepRunner {
   // Why the sequences must have one length, if they must.
   const Doubt& no_padding() const { return no_padding_; }
 
+  // Why no graph for a prompt is derived from a recurrent step, if none is.
+  const Doubt& token_by_token() const { return token_by_token_; }
+
   // Runs the encoder, and forgets the sequences.
   absl::Status Encode(const Request& request);
   // Null for a model without one.
@@ -93,6 +96,7 @@ class StepRunner {
   absl::Status PreparePadded();
   absl::Status AllocateBuffers(const StepGraph& step);
   absl::Status PlanForParts(int64_t chunk);
+  absl::Status DerivePrompt();
   absl::Status PlanOpening(RowLayout rows, int64_t columns);
 
   absl::Status Align(std::span<const Tokens> sequences);
@@ -112,12 +116,12 @@ class StepRunner {
   const std::shared_ptr<Device> device_;
   DecoderOptions options_;
   StepGraph step_;
-  int64_t chunk_ = 1;  // The most columns that a launch adds.
   std::vector<Buffer> buffers_;
   std::unique_ptr<Encoder> encoder_;
   StepPlans unpadded_;
   StepPlans padded_;
   Doubt no_padding_;
+  Doubt token_by_token_;
   std::unique_ptr<StateKeeper> keeper_;
   std::unique_ptr<Picker> picker_;
   std::array<std::unique_ptr<Marker>, kLookahead> markers_;

@@ -50,21 +50,9 @@ absl::StatusOr<Session> SessionOfFusion(const SiteProbe& probe, int arm,
       device);
 }
 
-}  // namespace
-
-absl::StatusOr<std::vector<SiteReport>> CheckFusions(
-    const Graph& model, const Phase& phase, const VerifyOptions& options,
-    const TrialSetting& setting) {
-  const Phase planned = AsPlanned(model, phase, setting.sizes);
-  const Pipeline pipeline =
-      PipelineFor(setting.device->info(), {.arm = Eager(options.arm),
-                                           .phases = {planned},
-                                           .fusions = options.fusions});
-  Graph optimised = model;
-  GRAFT_RETURN_IF_ERROR(pipeline.Optimise(optimised).status());
-  GRAFT_ASSIGN_OR_RETURN(
-      const Specialised staged,
-      pipeline.Specialise(optimised, planned, kFuseKernelsPass));
+// Those of the fusions from number `first` on.
+absl::StatusOr<std::vector<SiteReport>> CheckBranches(
+    const Specialised& staged, int first, const TrialSetting& setting) {
   const Region& body = staged.graph.body;
   std::map<std::string_view, int> branches;
   for (int id = 0; id < std::ssize(body.nodes); ++id) {
@@ -73,7 +61,7 @@ absl::StatusOr<std::vector<SiteReport>> CheckFusions(
   std::vector<SiteReport> reports;
   reports.reserve(staged.fusions.size());  // The trials point into it.
   std::vector<Trial> trials;
-  for (int i = 0; i < std::ssize(staged.fusions); ++i) {
+  for (int i = first; i < std::ssize(staged.fusions); ++i) {
     const Remark& remark = staged.fusions[i];
     const PhaseOutcome& outcome = remark.phases[0];
     if (outcome.arm == 0) continue;
@@ -93,6 +81,32 @@ absl::StatusOr<std::vector<SiteReport>> CheckFusions(
         return SessionOfFusion(probe, kernel.empty() ? 0 : 1,
                                staged.weights_by_column, setting.device);
       }));
+  return reports;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<SiteReport>> CheckFusions(
+    const Graph& model, const Phase& phase, const VerifyOptions& options,
+    const TrialSetting& setting) {
+  const Phase planned = AsPlanned(model, phase, setting.sizes);
+  const Pipeline pipeline =
+      PipelineFor(setting.device->info(), {.arm = Eager(options.arm),
+                                           .phases = {planned},
+                                           .fusions = options.fusions});
+  Graph optimised = model;
+  GRAFT_RETURN_IF_ERROR(pipeline.Optimise(optimised).status());
+  std::vector<SiteReport> reports;
+  int first = 0;
+  for (const std::string_view pass : kBranchingPasses) {
+    GRAFT_ASSIGN_OR_RETURN(const Specialised staged,
+                           pipeline.Specialise(optimised, planned, pass));
+    if (first == std::ssize(staged.fusions)) continue;
+    GRAFT_ASSIGN_OR_RETURN(const std::vector<SiteReport> own,
+                           CheckBranches(staged, first, setting));
+    reports.insert(reports.end(), own.begin(), own.end());
+    first = static_cast<int>(staged.fusions.size());
+  }
   return reports;
 }
 

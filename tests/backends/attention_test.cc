@@ -95,6 +95,20 @@ TEST_P(AttentionTest, RandomPromptsMatchTheReference) {
   CheckSeeds(GetParam() == std::string("cuda") ? 48 : 10, 0, RandomPrompt);
 }
 
+TEST_P(AttentionTest, WideLatentAndListedHeadsMatchTheReference) {
+  CheckSeeds(GetParam() == std::string("cuda") ? 96 : 16, on_gpu() ? 4 : 16,
+             RandomWideCase);
+}
+
+TEST_P(AttentionTest, AListCountsRepeatsAndSkipsWhatNamesNoKey) {
+  AttentionCase c = FlatCase(DType::kBF16, 3, {1, 4, 100});
+  c.Add(AttentionInput::kKeyList,
+        Tensor::FromInts(
+            DType::kI64, {1, 1, 3, 4},
+            {0, 1, 1, -1, 3, 2, -3, int64_t{1} << 32, -1, -1, -1, -1}));
+  Expect(c, {3, 100, 0});
+}
+
 // There are more tiles of rows than a GPU has multiprocessors, and the scores
 // grow along the keys, so that the running maxima keep moving.
 TEST_P(AttentionTest, ManyRowsWithGrowingScores) {

@@ -16,6 +16,7 @@ struct LinearCase {
   std::vector<Tensor> operands;
   // Queries, keys and values are stored as [batch, tokens, heads, d].
   bool tokens_first = false;
+  bool state_turned = false;  // It is stored as [batch, heads, dv, d].
 
   TensorMap Inputs() const {
     TensorMap inputs;
@@ -34,6 +35,8 @@ struct LinearCase {
                                   ? b.Permute(stored, {0, 2, 1, 3})
                                   : stored);
     }
+    if (state_turned)
+      node.operands.back() = b.Permute(node.operands.back(), {0, 1, 3, 2});
     std::vector<std::pair<std::string, Value>> outputs;
     for (const Value result : b.AddNode(node))
       outputs.emplace_back(std::to_string(outputs.size()), result);
@@ -76,6 +79,61 @@ LinearCase RandomLinearCase(Random& random) {
     c.operands.push_back(
         Positive(random.Values(DType::kF32, {batch, kv_heads, width})));
   }
+  return c;
+}
+
+// Keys have a length of about 1, as a delta rule needs.
+LinearCase RecurrenceCase(Random& random, UpdateRule rule, DType dtype,
+                          const Extents& values, int64_t width) {
+  LinearCase c{{.update_rule = rule, .scale = 0.7}};
+  const auto [batch, heads, tokens] = std::tie(values[0], values[1], values[2]);
+  const double spread = 1 / std::sqrt(static_cast<double>(width));
+  for (const double size : {1.0, spread}) {
+    c.operands.push_back(random.Values(
+        dtype,
+        {batch, random.OneIn(2) ? heads : std::gcd(heads, 2), tokens, width},
+        size));
+  }
+  c.operands.push_back(random.Values(dtype, values));
+  const auto gate = [&](const Extents& shape, auto value) {
+    Tensor x = random.Values(random.Pick({DType::kF32, dtype}), shape);
+    for (int64_t i = 0; i < x.size(); ++i)
+      x.SetDouble(i, value(x.GetDouble(i)));
+    c.operands.push_back(x);
+  };
+  if (c.op.has_decay()) {
+    // From a state that hardly fades to one that a token may wipe out.
+    const double rate = random.Pick({0.003, 0.1, 8.0});
+    gate(random.Pick<Extents>({{batch, heads, tokens},
+                               {batch, heads, tokens, width},
+                               {1, heads, 1}}),
+         [&](double x) { return -rate * x * x; });
+  }
+  if (c.op.has_beta())
+    gate({batch, heads, tokens},
+         [](double x) { return 1 / (1 + std::exp(x)); });
+  return c;
+}
+
+LinearCase RandomRecurrence(Random& random) {
+  const int64_t width = random.OneIn(4)
+                            ? random.Int(1, 256)
+                            : random.Pick({8, 40, 64, 128, 128, 256});
+  const Extents values = {
+      random.Int(1, 2), random.Pick({1, 2, 6}),
+      random.Pick({1, 1, 5, 32, 33, 150}),
+      random.OneIn(4) ? random.Int(1, 256) : random.Pick({24, 64, 128})};
+  LinearCase c =
+      RecurrenceCase(random, RuleWith(!random.OneIn(4), !random.OneIn(3)),
+                     random.Pick({DType::kF16, DType::kBF16, DType::kBF16,
+                                  DType::kBF16, DType::kF32}),
+                     values, width);
+  if (random.OneIn(3)) c.op.head_order = HeadOrder::kTiled;
+  if (random.OneIn(4)) return c;
+  c.state_turned = random.OneIn(3);
+  Extents state = {values[0], values[1], width, values[3]};
+  if (c.state_turned) std::swap(state[2], state[3]);
+  c.operands.push_back(random.Values(DType::kF32, state));
   return c;
 }
 
@@ -226,6 +284,56 @@ TEST_P(LinearAttentionTest, NanQueryStaysInItsRow) {
   c.operands[0].SetDouble(32, kNan);
   for (const ArmRequest& way : WaysToRun(c.ToGraph()))
     ExpectRows(RunPoisoned(c, device(), way).at("0"), {1, kNan, 3});
+}
+
+TEST_P(LinearAttentionTest, RandomRecurrencesMatchTheReference) {
+  ParallelFor(GetParam() == std::string("cuda") ? 96 : 24, [&](size_t seed) {
+    Random random(seed);
+    const LinearCase c = RandomRecurrence(random);
+    for (const ArmRequest& way : WaysToRun(c.ToGraph())) {
+      if (way.kernel.empty() && on_gpu() && seed >= 4) continue;
+      try {
+        ExpectReference(c, OpenAnother(), way);
+      } catch (const std::runtime_error& error) {
+        ADD_FAILURE() << "seed " << seed << ": " << error.what();
+      }
+    }
+  });
+}
+
+// The scan has more blocks than a GPU has multiprocessors, or many chunks.
+TEST_P(LinearAttentionTest, LargeRecurrencesMatchTheReference) {
+  Random random(2);
+  for (const Extents& values : {Extents{25, 6, 70, 48}, {1, 1, 9001, 32}}) {
+    const LinearCase c = RecurrenceCase(random, UpdateRule::kGatedDelta,
+                                        DType::kBF16, values, 32);
+    for (const ArmRequest& way : WaysToRun(c.ToGraph())) {
+      if (!way.kernel.empty()) ExpectReference(c, device(), way);
+    }
+  }
+}
+
+// With one key of length 1, the delta rule moves the state towards the value.
+TEST_P(LinearAttentionTest, RulesByHand) {
+  const double half = std::log(0.5);
+  for (const auto& [rule, rows] :
+       {std::pair(UpdateRule::kLinear, std::vector{4.0, 12.0, 28.0}),
+        {UpdateRule::kGated, {4, 10, 16}},
+        {UpdateRule::kDelta, {2, 5, 10.5}},
+        {UpdateRule::kGatedDelta, {2, 4.5, 8}}}) {
+    LinearCase c = FlatLinearCase(DType::kBF16, 0, {4, 8, 16});
+    c.op = {.update_rule = rule};
+    for (int token = 0; token < 3; ++token)
+      c.operands[0].SetDouble(int64_t{32} * token, 1);
+    c.operands[1] = c.operands[0];
+    if (c.op.has_decay())
+      c.operands.push_back(
+          Tensor::FromDoubles(DType::kF32, {1, 1, 3}, {0, half, -kInfinity}));
+    if (c.op.has_beta())
+      c.operands.push_back(Tensor::FromDoubles(DType::kF32, {1, 1, 1}, {0.5}));
+    for (const ArmRequest& way : WaysToRun(c.ToGraph()))
+      ExpectRows(RunPoisoned(c, device(), way).at("0"), rows);
+  }
 }
 
 GRAFT_ON_EVERY_ARCHITECTURE(LinearAttentionTest);

@@ -30,6 +30,24 @@ Tensor Permuted(const Tensor& tensor, const Extents& order) {
   return result;
 }
 
+// The rest of the cache is NaN.
+void AddRandomLengths(Random& random, AttentionCase& c, const Extents& scores) {
+  Tensor lengths(random.Pick({DType::kI32, DType::kI64}),
+                 random.OneIn(3) ? Extents{} : Extents{scores[0]});
+  for (int64_t i = 0; i < lengths.size(); ++i)
+    lengths.SetInt(i, random.OneIn(6) ? 0 : random.Int(0, scores[3]));
+  c.Add(AttentionInput::kKeyLength, lengths);
+  for (const int operand : {1, 2}) {
+    Tensor& cache = c.operands[operand];
+    const Extents& shape = cache.shape();
+    for (int64_t i = 0; i < cache.size(); ++i) {
+      const int64_t batch = i / (shape[1] * shape[2] * shape[3]);
+      if (i / shape[3] % shape[2] >= lengths.GetInt(batch % lengths.size()))
+        cache.SetDouble(i, kNan);
+    }
+  }
+}
+
 void AddRandomSides(Random& random, AttentionCase& c, const Extents& scores) {
   const auto some_axes = [&] {
     Extents shape = scores;
@@ -47,21 +65,7 @@ void AddRandomSides(Random& random, AttentionCase& c, const Extents& scores) {
   if (random.OneIn(5))
     c.Add(AttentionInput::kAlibi,
           random.Values(DType::kF32, {scores[1]}, 0.01));
-  if (!random.OneIn(2)) return;
-  Tensor lengths(random.Pick({DType::kI32, DType::kI64}),
-                 random.OneIn(3) ? Extents{} : Extents{scores[0]});
-  for (int64_t i = 0; i < lengths.size(); ++i)
-    lengths.SetInt(i, random.OneIn(6) ? 0 : random.Int(0, scores[3]));
-  c.Add(AttentionInput::kKeyLength, lengths);
-  for (const int operand : {1, 2}) {
-    Tensor& cache = c.operands[operand];
-    const Extents& shape = cache.shape();
-    for (int64_t i = 0; i < cache.size(); ++i) {
-      const int64_t batch = i / (shape[1] * shape[2] * shape[3]);
-      if (i / shape[3] % shape[2] >= lengths.GetInt(batch % lengths.size()))
-        cache.SetDouble(i, kNan);
-    }
-  }
+  if (random.OneIn(2)) AddRandomLengths(random, c, scores);
 }
 
 // A mask from index arithmetic, which hides whole tiles; then perhaps a term
@@ -206,6 +210,46 @@ AttentionCase RandomCase(Random& random) {
   c.op.empty_row = static_cast<EmptyRow>(random.Int(0, 3));
   AddRandomSides(random, c, scores);
   if (random.OneIn(4)) AddRandomProgram(random, c, scores);
+  return c;
+}
+
+AttentionCase RandomWideCase(Random& random) {
+  const DType dtype =
+      random.Pick({DType::kF16, DType::kBF16, DType::kBF16, DType::kF32});
+  const bool latent = random.OneIn(2);
+  const bool listed = random.OneIn(3);
+  const int64_t channels = latent || random.OneIn(2)
+                               ? random.Pick({512, 512, 256, 272, 32})
+                               : random.Int(listed ? 1 : 257, 512);
+  const int64_t own = latent ? random.Pick({64, 64, 0, 24})
+                             : random.Pick<int64_t>({channels, 576, 72});
+  const int64_t width = latent ? channels + own : own;
+  const int64_t kv_heads = random.Pick({1, 1, 2});
+  const int64_t group = random.Pick({1, 8, 16, 20, 128});
+  const Extents scores = {random.Int(1, 2), kv_heads * group,
+                          random.Pick({1, 1, 2, group < 16 ? 70 : 3}),
+                          random.Int(1, group > 20 ? 200 : 500)};
+  AttentionCase c{
+      {.scale = 2 / std::sqrt(static_cast<double>(width)),
+       .causal = !listed && random.OneIn(2),
+       .head_order = random.OneIn(4) ? HeadOrder::kTiled : HeadOrder::kGrouped,
+       .empty_row = static_cast<EmptyRow>(random.Int(0, listed ? 1 : 3)),
+       .latent = latent},
+      {random.Values(dtype, {scores[0], scores[1], scores[2], width}),
+       random.Values(dtype, {scores[0], kv_heads, scores[3], own}),
+       random.Values(dtype, {scores[0], kv_heads, scores[3], channels})},
+      static_cast<AttentionCase::Layout>(random.Pick({0, 0, 0, 1}))};
+  if (!listed) {
+    if (random.OneIn(2)) AddRandomSides(random, c, scores);
+    return c;
+  }
+  Tensor list(random.Pick({DType::kI32, DType::kI64}),
+              {scores[0], random.OneIn(2) ? 1 : kv_heads, scores[2],
+               random.Pick({1, 31, 64, 200})});
+  for (int64_t i = 0; i < list.size(); ++i)
+    list.SetInt(i, random.OneIn(5) ? -1 : random.Int(-2, scores[3] + 1));
+  c.Add(AttentionInput::kKeyList, list);
+  if (random.OneIn(3)) AddRandomLengths(random, c, scores);
   return c;
 }
 

@@ -37,6 +37,8 @@ AttentionCase RandomCase(Random& random);
 // The same with several tiles of queries and of keys, and fewer options at
 // once.
 AttentionCase RandomPrompt(Random& random);
+// Wide heads, latent keys or a list of keys, or several of those.
+AttentionCase RandomWideCase(Random& random);
 // A score program, for many heads on one long cache: a second launch merges
 // the splits.
 AttentionCase RandomProgramOnOneCache(Random& random);

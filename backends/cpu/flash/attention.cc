@@ -135,8 +135,12 @@ void AppendAll(const Call& call) {
 attention::Fault Attend(const Call& call) {
   const Params& p = call.params;
   for (int index = 0; index < p.batch; ++index) {
-    if (const int64_t keys = FindRequest(p, index).keys;
-        keys < 0 || keys > p.keys)
+    const Request request = FindRequest(p, index);
+    const int64_t keys = !p.list.present() ? request.keys
+                         : p.key_length.data != nullptr
+                             ? LiveKeys(p, request.index)
+                             : p.keys;
+    if (keys < 0 || keys > p.keys)
       return {.instruction = 1, .index = keys, .extent = p.keys};
   }
   if (p.preparation.new_key.data != nullptr) AppendAll(call);

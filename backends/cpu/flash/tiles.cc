@@ -24,6 +24,8 @@ struct Workspace {
   Scratch queries;
   Scratch scores;
   Scratch sums;
+  Scratch tails;  // The scores of a latent key's own part.
+  std::vector<int> listed;
   RowTile keys;
   RowTile values;
   ScoreEvaluator program;
@@ -43,7 +45,7 @@ class TileLoop {
                p_.bias.data == nullptr && p_.mask.data == nullptr &&
                call.program.empty()),
         surveyed_(MayHideTiles(call)) {
-    space.keys.Describe(call.cache_dtype, call.head_dim, p_.key.channel);
+    space.keys.Describe(call.cache_dtype, call.key_dim(), p_.key.channel);
     space.values.Describe(call.cache_dtype, call.value_dim, p_.value.channel);
     if (few() && space.keys.loadable() && space.values.loadable())
       longest_ = kLongestRun;
@@ -98,13 +100,16 @@ class TileLoop {
     const void** to = rows.Replace(tile.count);
     const int64_t step = cache.token * SizeOf(call_.cache_dtype);
     for (int i = 0; i < tile.count;) {
-      const int key = tile.first + i;
+      const int key = p_.list.present() ? space_.listed[i] : tile.first + i;
       const auto* row = static_cast<const std::byte*>(
           Address(cache, call_.cache_dtype,
                   CacheOffset(p_, cache, block_.request, block_.kv_head, key)));
-      const int run = std::min(
-          tile.count - i,
-          p_.page_size == 0 ? tile.count : p_.page_size - key % p_.page_size);
+      const int run =
+          p_.list.present()
+              ? 1
+              : std::min(tile.count - i,
+                         p_.page_size == 0 ? tile.count
+                                           : p_.page_size - key % p_.page_size);
       for (int j = 0; j < run; ++j) to[i++] = row + j * step;
     }
     return rows;
@@ -186,13 +191,25 @@ class TileLoop {
                        [](float weight) { return weight != 0; });
   }
 
+  void Multiply(Matrix queries, int rows, RowTile& keys, Matrix scores) const {
+    few() ? DotRows(queries, rows, keys.InPlace(), scores)
+          : MultiplyAdd(queries, rows, keys.Transposed(), nullptr, scores);
+  }
+
   void Score(const Tile& run, RowRange rows) {
-    RowTile& keys = Locate(run, p_.key, space_.keys);
     const Matrix queries = queries_.From(rows.first);
     const Matrix scores = scores_.From(rows.first);
-    few()
-        ? DotRows(queries, rows.size(), keys.InPlace(), scores)
-        : MultiplyAdd(queries, rows.size(), keys.Transposed(), nullptr, scores);
+    Multiply(queries, rows.size(),
+             p_.latent ? Locate(run, p_.value, space_.values)
+                       : Locate(run, p_.key, space_.keys),
+             scores);
+    if (p_.latent && call_.key_dim() > 0) {
+      const Matrix tails = space_.tails.Take(rows.size(), scores.pitch);
+      Multiply({queries.data + call_.value_dim, queries.pitch}, rows.size(),
+               Locate(run, p_.key, space_.keys), tails);
+      for (int i = 0; i < rows.size(); ++i)
+        Accumulate(Padded(run.count), tails[i], scores[i]);
+    }
     for (int done = 0; !plain_ && run_scale_ == 0 && done < run.count;
          done += kTile) {
       const Tile tile{run.first + done, std::min(kTile, run.count - done)};
@@ -218,7 +235,18 @@ class TileLoop {
     }
   }
 
-  void Attend(const Tile& run) {
+  // Leaves the live keys among a run of the list's entries, and counts them.
+  int LookUp(const Tile& run) const {
+    space_.listed.clear();
+    for (int entry = run.first; entry < run.first + run.count; ++entry) {
+      const int key = ListedKey(p_, block_.request, block_.kv_head, entry);
+      if (key >= 0) space_.listed.push_back(key);
+    }
+    return static_cast<int>(space_.listed.size());
+  }
+
+  void Attend(Tile run) {
+    if (p_.list.present()) run.count = LookUp(run);
     if (run.count == 0) return;
     const RowRange rows = SeeingRows(run);
     Score(run, rows);

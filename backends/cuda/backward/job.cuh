@@ -18,6 +18,8 @@ struct PairOf : Config {
   static constexpr int kValueDim = kHeadDim;
   static constexpr int kPaddedHeadDim = Config::kPaddedWidths[kPair];
   static constexpr int kPaddedValueDim = kPaddedHeadDim;
+  static constexpr int kKeyDim = kHeadDim;
+  static constexpr int kPaddedKeyDim = kPaddedHeadDim;
   static constexpr int kQueryCopyBytes = Config::kOwnCopyBytes[kPair];
   static constexpr int kCacheCopyBytes = Config::kStreamedCopyBytes[kPair];
 };

@@ -75,25 +75,35 @@ class Generator {
   // Updates that combine go in their order, on one thread for each line.
   GeneratedKernel operator()(const Scatter& op) {
     const bool replaces = op.kind == ScatterKind::kReplace;
+    // The order of such updates does not matter.
+    const bool atomic =
+        out_.dtype == DType::kI32 &&
+        (op.kind == ScatterKind::kMin || op.kind == ScatterKind::kMax);
     Shape spread = instruction_.inputs[1].shape;
-    const Dim length = replaces ? 1 : std::exchange(spread[op.axis], 1);
+    const Dim length =
+        replaces || atomic ? 1 : std::exchange(spread[op.axis], 1);
     BeginLoop(ElementCount(spread), "blockIdx.x * blockDim.x + threadIdx.x",
               "gridDim.x * blockDim.x");
     Coordinates at = Split(spread, "i");
     Coordinates first = at;
     first[op.axis] = "0LL";
-    if (!replaces) at[op.axis] = "x";
+    if (!replaces && !atomic) at[op.axis] = "x";
     Line("for (Int64 x = 0; x < {}; ++x) {{", Number(length));
     Line("  const Int64 entry = Seek(p, {}, {}, true);", Input(0, at),
          Number(out_.shape[op.axis]));
     Line("  if (entry < 0) continue;");
     Line("  auto& target = (&{})[entry * {}];", Output(first),
          Number(out_.strides[op.axis]));
-    Line("  target = {};",
-         replaces ? Input(1, at)
-                  : fmt::format("Narrow<{}>(fn::{}_of(Widen(target), {}))",
-                                DeviceType(out_.dtype), Name(op.kind),
-                                Widened(1, at)));
+    if (atomic) {
+      Line("  atomic{}(&target, {});",
+           op.kind == ScatterKind::kMin ? "Min" : "Max", Input(1, at));
+    } else {
+      Line("  target = {};",
+           replaces ? Input(1, at)
+                    : fmt::format("Narrow<{}>(fn::{}_of(Widen(target), {}))",
+                                  DeviceType(out_.dtype), Name(op.kind),
+                                  Widened(1, at)));
+    }
     Line("}}");
     return End(kThreads, RoundedUp(ElementCount(spread), kThreads));
   }
@@ -412,6 +422,51 @@ std::string AppendFunctions(const Instruction& instruction,
         i == 0 ? ", Store store" : "", row.Definitions(), writer.TakeSizes(),
         row.row_code());
   }
+  return text;
+}
+
+std::string TokenFunctions(const Instruction& instruction,
+                           const SymbolRanges& symbols) {
+  const auto& fused = std::get<FusedRegion>(instruction.op);
+  const Region& region = fused.region;
+  const Node& token = region.nodes[fused.recurrence];
+  const LinearAttention& op = *token.As<LinearAttention>();
+  InstructionWriter writer(instruction, symbols);
+  std::string text;
+  const auto add = [&](std::string_view name, const RegionWriter& row) {
+    text += fmt::format(
+        "  template <class Own> static void {}(const InstructionParams& p, "
+        "Int64 batch, Int64 head, Own own) {{\n{}{}{}  }}\n",
+        name, row.Definitions(), writer.TakeSizes(), row.row_code());
+  };
+  for (size_t i = 0; i < op.state_operand(); ++i) {
+    const Type& type = region.type(token.operands[i]);
+    const Team team = Team::For(
+        32, type.rank() == 4 ? type.shape[3].offset() : 1, DType::kF32, {});
+    RegionWriter row(writer, team);
+    Coordinates head = {"batch", "head"};
+    if (type.rank() == 4) head.emplace_back("0LL");
+    row.WriteRow(token.operands[i], head,
+                 fmt::format("for (int i = 0; i < {}; ++i) own(x + i, "
+                             "Widen(chunk[i]));",
+                             team.width));
+    add(op.has_beta() && i == op.beta_operand()
+            ? "Beta"
+            : std::array{"Query", "Key", "Value", "Decay"}[i],
+        row);
+  }
+  const View& output = instruction.output;
+  RegionWriter row(writer, Team::For(32, output.shape.back().offset(),
+                                     output.dtype, {&output, 1}));
+  row.Bind(fused.recurrence, {"own[x]", true});
+  Coordinates at = writer.Split(
+      {output.shape.begin(), output.shape.end() - 1},
+      fmt::format("(batch * {} + head)", token.types[0].shape[1].offset()));
+  Coordinates element = at;
+  element.emplace_back("x");
+  row.WriteRow(region.results[0], at,
+               fmt::format("chunk.Store(&{});", writer.Output(0, element)));
+  add("Finish", row);
   return text;
 }
 

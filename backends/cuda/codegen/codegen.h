@@ -20,6 +20,9 @@ GeneratedKernel Generate(const Instruction& instruction,
 // The functions that flash/append.cuh wants of its Config.
 std::string AppendFunctions(const Instruction& instruction,
                             const SymbolRanges& symbols);
+// Those that recurrence/fused.cuh wants.
+std::string TokenFunctions(const Instruction& instruction,
+                           const SymbolRanges& symbols);
 
 // Adds 1 to the symbols at these positions.
 KernelSource AdvanceSource(const std::vector<int64_t>& positions);

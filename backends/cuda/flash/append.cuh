@@ -20,7 +20,7 @@ void BeginByAppending(const AppendLaunch& launch, const Work<Config>& work,
   const int warp = threadIdx.x / 32;
   const bool fills_late = read && appends &&
                           tile < work.tile_step() * Config::kStages &&
-                          warp / Config::kRowWarps == tile % Config::kTeams;
+                          warp / Config::kTeamWarps == tile % Config::kTeams;
   if (!fills_late) ring.Fill();
   const int request = work.request.index;
 #pragma unroll 1
@@ -51,7 +51,7 @@ void PrefetchCache(const FlashLaunch& launch) {
   constexpr int kBlockBytes = 64 << 10;
   using Cache = typename Config::Cache;
   constexpr int kBlockKeys =
-      kBlockBytes / ((Config::kHeadDim + Config::kValueDim) * sizeof(Cache));
+      kBlockBytes / ((Config::kKeyDim + Config::kValueDim) * sizeof(Cache));
   const Params& p = launch.params;
   const unsigned piece = blockIdx.x / p.kv_heads;
   const unsigned request = piece / launch.splits / launch.row_tiles;
@@ -72,7 +72,7 @@ void PrefetchCache(const FlashLaunch& launch) {
     for (int channel = 0; channel < width; channel += 128 / sizeof(Cache))
       Prefetch(row + channel * cache.channel);
   };
-  fetch(p.key, Config::kHeadDim);
+  fetch(p.key, Config::kKeyDim);
   fetch(p.value, Config::kValueDim);
 }
 

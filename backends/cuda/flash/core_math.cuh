@@ -29,21 +29,13 @@ class CoreMath {
     return 16 * (group / 2) + 4 * QuadLane() + 2 * (group % 2) + column;
   }
 
-  void Score(const char* keys, Scores<Config>& scores) const {
-#pragma unroll 4
-    for (int channel = 0; channel < Config::kPaddedHeadDim; channel += 4) {
-#pragma unroll
-      for (int half = 0; half < kHalves; ++half) {
-        const float4 q = LoadFour<typename Config::Operand, QueryRows<Config>>(
-            queries_, RowInWarp(half), channel);
-        scores.ForRow(half, [&](float& score, int group, int column) {
-          const float4 k = LoadFour<Cache, KeyRows<Config>>(
-              keys, KeyInTile(group, column), channel);
-          score = fmaf(q.w, k.w,
-                       fmaf(q.z, k.z, fmaf(q.y, k.y, fmaf(q.x, k.x, score))));
-        });
-      }
-    }
+  // Over this warp's part of the channels. Latent keys start with `values`.
+  void Score(const char* keys, Scores<Config>& scores,
+             const char* values = nullptr) const {
+    constexpr int kLatent = kLatentChannels<Config>;
+    ScoreChannels<ValueRows<Config>, 0, kLatent>(values, scores);
+    ScoreChannels<KeyRows<Config>, kLatent, Config::kPaddedHeadDim - kLatent>(
+        keys, scores);
   }
 
   static void Accumulate(const Scores<Config>& weights, const char* values,
@@ -67,12 +59,34 @@ class CoreMath {
   using Cache = typename Config::Cache;
   static constexpr int kHalves = Scores<Config>::kHalves;
 
+  // Of the queries' channels from `kFirst` on.
+  template <class Rows, int kFirst, int kCount>
+  void ScoreChannels(const char* keys, Scores<Config>& scores) const {
+    constexpr int kOwn = kCount / ChannelWarps<Config>();
+#pragma unroll 4
+    for (int i = 0; i < kOwn; i += 4) {
+      const int channel = ChannelPart<Config>() * kOwn + i;
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half) {
+        const float4 q = LoadFour<typename Config::Operand, QueryRows<Config>>(
+            queries_, RowInWarp(half), kFirst + channel);
+        scores.ForRow(half, [&](float& score, int group, int column) {
+          const float4 k =
+              LoadFour<Cache, Rows>(keys, KeyInTile(group, column), channel);
+          score = fmaf(q.w, k.w,
+                       fmaf(q.z, k.z, fmaf(q.y, k.y, fmaf(q.x, k.x, score))));
+        });
+      }
+    }
+  }
+
   static void AddRow(const float (&w)[kHalves], const char* values, int key,
                      Outputs<Config>& outputs) {
 #pragma unroll
     for (int group = 0; group < Outputs<Config>::kGroups; group += 2) {
-      const float4 v =
-          LoadFour<Cache, ValueRows<Config>>(values, key, Channel(group, 0));
+      const float4 v = LoadFour<Cache, ValueRows<Config>>(
+          values, key,
+          ChannelPart<Config>() * kWarpChannels<Config> + Channel(group, 0));
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) {
         outputs.at[group][2 * half] += w[half] * v.x;

@@ -48,6 +48,7 @@ void FinishRows(const FlashLaunch& launch, const Work<Config>& work,
     MergeIfLast(launch, work, partials);
     return;
   }
+  const bool leads = ChannelPart<Config>() == 0;
   unsigned empty_rows = 0;
 #pragma unroll
   for (int half = 0; half < Outputs<Config>::kHalves; ++half) {
@@ -56,7 +57,7 @@ void FinishRows(const FlashLaunch& launch, const Work<Config>& work,
     StateSlice state{.greatest = softmax.greatest(half),
                      .total = softmax.Total(half)};
     const float gain = AddSink(p, work, row, state);
-    if (real && QuadLane() == 0) WriteLogSumExp(p, work, row, state);
+    if (real && leads && QuadLane() == 0) WriteLogSumExp(p, work, row, state);
     const bool averaged = Config::kMeanOfEmptyRows && real && state.total == 0;
     empty_rows |= unsigned{averaged} << RowInWarp(half);
     auto* to = static_cast<typename Config::Element*>(p.output.data) +
@@ -67,7 +68,7 @@ void FinishRows(const FlashLaunch& launch, const Work<Config>& work,
   }
   if constexpr (Config::kMeanOfEmptyRows) {
     empty_rows = __reduce_or_sync(kAllLanes, empty_rows);
-    if (empty_rows != 0) WriteMeans(p, work, first_row, empty_rows);
+    if (leads && empty_rows != 0) WriteMeans(p, work, first_row, empty_rows);
   }
 }
 

@@ -25,7 +25,7 @@ double FilledShare(const FlashConfig& config) {
     return RowPitch(width * static_cast<int>(SizeOf(config.cache_dtype)));
   };
   return static_cast<double>(config.key_bytes()) /
-         (pitch(config.head_dim) + pitch(config.value_dim));
+         (pitch(config.key_dim) + pitch(config.value_dim));
 }
 
 // The workspace holds the counters, then the partial states.
@@ -112,8 +112,10 @@ FlashGrid ChooseFlashGrid(const Call& call, const FlashConfig& config,
       .threads = config.threads(),
       .slots = config.Slots(gpu),
       .filled = FilledShare(config),
-      .computed_bytes_per_us =
-          RowBytesPerUs(config.products) / config.block_rows(),
+      .computed_bytes_per_us = RowBytesPerUs(config.products) /
+                               config.block_rows() *
+                               (config.key_dim + config.value_dim) /
+                               (config.head_dim + config.value_dim),
       // Live lengths may be too short to repay it. Blocks that deal for
       // themselves start on an idle GPU anyway.
       .may_wait = config.dealt_per_lane > 0 ||

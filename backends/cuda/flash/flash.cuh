@@ -11,15 +11,16 @@
 
 namespace graft::cuda {
 
-// Shared memory: the rings, the queries, then a scale for each query. When the
-// keys are done, softmax states take the place of all three.
+// Shared memory: the rings, the queries, a scale for each query, then any parts
+// of scores. When the keys are done, softmax states take the place of all.
 template <class Config>
 struct SharedLayout {
   static constexpr int kQueries = Config::kTeams * TileRing<Config>::kBytes;
   static constexpr int kRowScales =
       kQueries + Config::kBlockRows * QueryRows<Config>::kPitch;
-  static_assert(kRowScales + Config::kBlockRows * sizeof(float) <=
-                Config::kSharedBytes);
+  static constexpr int kScoreParts =
+      kRowScales + Config::kBlockRows * sizeof(float);
+  static_assert(kScoreParts <= Config::kSharedBytes);
   static_assert(Config::kFinishesRows || Config::kTeams * Config::kBlockRows *
                                                  kStateFloats<Config> *
                                                  sizeof(float) <=
@@ -63,6 +64,28 @@ bool Begin(const FlashLaunch& launch, const Work<Config>& work,
   return true;
 }
 
+// Two warps that share their rows each sum half the channels of the scores.
+// This gives both the whole. The team's barriers come between two calls.
+template <class Config>
+void JoinScores(char* memory, Scores<Config>& scores) {
+  constexpr int kFirstBarrier = 8;  // Those below are the teams'.
+  const int warp = threadIdx.x / 32;
+  auto* parts = reinterpret_cast<float4*>(memory);
+#pragma unroll
+  for (int group = 0; group < scores.kGroups; ++group) {
+    const float* x = scores.at[group];
+    parts[group * Config::kThreads + threadIdx.x] = {x[0], x[1], x[2], x[3]};
+  }
+  SyncThreadsOf<64>(kFirstBarrier + (warp & ~Config::kRowWarps));
+#pragma unroll
+  for (int group = 0; group < scores.kGroups; ++group) {
+    const float4 other = parts[group * Config::kThreads +
+                               (threadIdx.x ^ 32 * Config::kRowWarps)];
+    float* x = scores.at[group];
+    x[0] += other.x, x[1] += other.y, x[2] += other.z, x[3] += other.w;
+  }
+}
+
 // `begin(ring)` does what Begin does.
 template <class Config, class Math, class Start>
 void Attend(const FlashLaunch& launch, const Work<Config>& work, Start begin) {
@@ -70,7 +93,7 @@ void Attend(const FlashLaunch& launch, const Work<Config>& work, Start begin) {
   using Layout = SharedLayout<Config>;
   const Params& p = launch.params;
   const int team =
-      Config::kTeams == 1 ? 0 : threadIdx.x / 32 / Config::kRowWarps;
+      Config::kTeams == 1 ? 0 : threadIdx.x / 32 / Config::kTeamWarps;
   const int first_row =
       threadIdx.x / 32 % Config::kRowWarps * Config::kWarpRows;
   TileRing<Config> ring(launch, work, team, shared);
@@ -96,7 +119,13 @@ void Attend(const FlashLaunch& launch, const Work<Config>& work, Start begin) {
     ring.Acquire();
     if (Config::kRowWarps == 1 || tile < seen) {
       Scores<Config> scores;
-      math.Score(ring.keys(), scores);
+      if constexpr (kLatentChannels<Config> > 0) {
+        math.Score(ring.keys(), scores, ring.values());
+      } else {
+        math.Score(ring.keys(), scores);
+      }
+      if constexpr (Config::kChannelWarps > 1)
+        JoinScores<Config>(shared + Layout::kScoreParts, scores);
       [[maybe_unused]] const float scale =
           policy.Apply(first_key, sides, scores);
       if constexpr (Config::kFinishesRows) {
@@ -112,7 +141,7 @@ void Attend(const FlashLaunch& launch, const Work<Config>& work, Start begin) {
   }
   // A team that is a tile short passes that tile's barriers all the same:
   // racecheck reports false hazards between teams whose barrier counts differ.
-  if (Config::kTeams > 1 && Config::kRowWarps > 1 &&
+  if (Config::kTeams > 1 && Config::kTeamWarps > 1 &&
       tile - team < work.tiles.count) {
     ring.Acquire();
     ring.Release();

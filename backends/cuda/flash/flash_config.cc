@@ -36,7 +36,9 @@ void DescribeScores(const Call& call, FlashConfig& config) {
   config.sinks = p.sinks.data != nullptr || p.zero_sink;
   config.bias = p.bias.data != nullptr;
   config.mask = p.mask.data != nullptr;
-  config.key_mask = config.mask && p.mask.head == 0 && p.mask.token == 0;
+  config.listed = p.list.present();
+  config.key_mask =
+      config.listed || (config.mask && p.mask.head == 0 && p.mask.token == 0);
   config.alibi = p.alibi.data != nullptr;
   config.softcap = p.softcap > 0;
   config.fast_tanh = TakesFastTanh(call);
@@ -73,13 +75,16 @@ FlashConfig DescribeFeatures(const Call& call, const FlashOptions& options,
       .bias_dtype = call.bias_dtype,
       .head_dim = call.head_dim,
       .value_dim = call.value_dim,
+      .key_dim = call.key_dim(),
       .products = ProductsOf(options.kernel),
       .prompt = options.kernel == kFlashGeneral
                     ? call.max_queries > kMaxDecodeQueries
                     : options.kernel != kFlashDecode,
       .query_copy_bytes = CopyBytes(p.query, call.dtype, call.head_dim),
       .cache_copy_bytes =
-          std::min(CopyBytes(p.key, call.cache_dtype, call.head_dim),
+          std::min(call.key_dim() == 0
+                       ? 16
+                       : CopyBytes(p.key, call.cache_dtype, call.key_dim()),
                    CopyBytes(p.value, call.cache_dtype, call.value_dim)),
       .output_copy_bytes = CopyBytes(p.output, call.dtype, call.value_dim),
       .page_size = p.page_size,
@@ -95,6 +100,9 @@ FlashConfig DescribeFeatures(const Call& call, const FlashOptions& options,
       .rotary = p.preparation.cos.data != nullptr,
       .append = options.append,
       .mean_of_empty_rows = p.averages_empty_rows};
+  if (call.value_dim > kMaxHeadDim ||
+      (config.hopper() && (p.latent || call.head_dim > kMaxHeadDim)))
+    config.channel_warps = 2;
   config.surveyed = config.prompt && !config.packed &&
                     RepaysSurvey(call, config.products, gpu);
   DescribeScores(call, config);
@@ -116,8 +124,11 @@ void ChoosePromptBlock(const Call& call, const FlashTuning& tuning,
   const bool roomy =
       !wide && !sides && (config.value_dim <= 64 || gpu.sm == 90);
   config.warp_rows = config.finishes_rows() && many_rows && roomy ? 32 : 16;
-  config.row_warps = wide && many_rows ? 2 * kPromptWarps : kPromptWarps;
-  config.tile_keys = config.products == Products::kTf32 ||
+  config.row_warps = wide && many_rows && config.channel_warps == 1
+                         ? 2 * kPromptWarps
+                         : kPromptWarps;
+  config.tile_keys = config.products == Products::kTf32 || config.listed ||
+                             config.channel_warps > 1 ||
                              config.page_size % 64 != 0 || (wide && sides)
                          ? 32
                          : 64;
@@ -130,7 +141,8 @@ int ChooseTileKeys(const FlashConfig& config, int stage_bytes) {
   if (!config.tensor_cores()) return 16;
   // Scores share the registers with queries and outputs.
   const bool crowded = config.head_dim + config.value_dim > 256;
-  const int most = config.page_size % 64 != 0 || crowded ? 32 : 64;
+  const int most =
+      config.page_size % 64 != 0 || config.listed || crowded ? 32 : 64;
   const auto wanted =
       static_cast<unsigned>(stage_bytes / config.teams / config.key_bytes());
   return std::clamp(static_cast<int>(std::bit_floor(wanted)), 16, most);
@@ -167,8 +179,9 @@ void ChooseBlock(const Call& call, const DeviceInfo& gpu, FlashConfig& config) {
       !call.batch_invariant && !doubles_up &&
       int64_t{p.batch} * p.kv_heads > int64_t{2} * gpu.multiprocessors;
   // Few queries fill one block if they can, so that keys are read once.
-  const int64_t most_row_warps =
-      prompt || !config.tensor_cores() ? kPromptWarps : kWarps;
+  const int64_t most_row_warps = prompt || !config.tensor_cores()
+                                     ? kPromptWarps
+                                     : kWarps / config.channel_warps;
   // On ordinary cores, 16 rows of wide outputs would spill.
   config.warp_rows =
       rows <= 8 || (!config.tensor_cores() && config.value_dim > 128) ? 8 : 16;
@@ -188,12 +201,15 @@ void ChooseBlock(const Call& call, const DeviceInfo& gpu, FlashConfig& config) {
       config.key_bytes() >= 512 && !config.append &&
       config.page_size % (whole_requests ? 16 : 32) == 0;
   const bool few_warps = prompt || waves || doubles_up ||
-                         (config.tensor_cores() && config.row_warps == 1 &&
+                         (config.tensor_cores() && config.team_warps() == 1 &&
                           (config.warp_rows == 16 || one_round));
-  const int fitting = stage_bytes / (16 * config.key_bytes());
-  config.teams = std::max(
-      std::min((few_warps ? kWarps / 2 : kWarps) / config.row_warps, fitting),
-      1);
+  // To the nearest, for widths such as 576.
+  const int fitting =
+      (stage_bytes / (8 * config.key_bytes()) + config.channel_warps - 1) / 2;
+  config.teams =
+      std::max(std::min((few_warps ? kWarps / 2 : kWarps) / config.team_warps(),
+                        fitting),
+               1);
   config.tile_keys = ChooseTileKeys(config, stage_bytes);
   const int three_stages =
       3 * config.teams * config.tile_keys * config.key_bytes();
@@ -233,9 +249,13 @@ ConfigText Text(const FlashConfig& c) {
   text.AddIntegers({{"HeadDim", c.head_dim},
                     {"ValueDim", c.value_dim},
                     {"PaddedHeadDim", c.Padded(c.head_dim)},
-                    {"PaddedValueDim", c.Padded(c.value_dim)},
+                    {"PaddedValueDim", c.padded_values()},
+                    {"KeyDim", c.key_dim},
+                    {"PaddedKeyDim", c.Padded(c.key_dim)},
                     {"WarpRows", c.warp_rows},
                     {"RowWarps", c.row_warps},
+                    {"ChannelWarps", c.channel_warps},
+                    {"TeamWarps", c.team_warps()},
                     {"Teams", c.teams},
                     {"Threads", c.threads()},
                     {"BlockRows", c.block_rows()},
@@ -260,6 +280,7 @@ ConfigText Text(const FlashConfig& c) {
                  {"Sinks", c.sinks},
                  {"Bias", c.bias},
                  {"Mask", c.mask},
+                 {"Listed", c.listed},
                  {"KeyMask", c.key_mask},
                  {"Alibi", c.alibi},
                  {"Softcap", c.softcap},
@@ -305,16 +326,26 @@ int FlashConfig::Padded(int width) const {
   return PaddedWidth(products, scaled_cache() ? (width + 31) / 32 * 32 : width);
 }
 
+int FlashConfig::padded_values() const {
+  return channel_warps *
+         Padded(static_cast<int>(CeilDiv(value_dim, channel_warps)));
+}
+
 int FlashConfig::shared_bytes() const {
-  const auto pitch = [&](int width, DType type) {
-    return RowPitch(Padded(width) * static_cast<int>(SizeOf(type)));
+  const auto pitch = [&](int padded, DType type) {
+    return RowPitch(padded * static_cast<int>(SizeOf(type)));
   };
-  const int rings =
-      teams * stages * tile_keys *
-      (pitch(head_dim, cache_dtype) + pitch(value_dim, cache_dtype));
-  const int queries = query_stages * block_rows() * pitch(head_dim, dtype);
-  // Hopper's barriers and descriptions of work, or a scale for each row.
-  const int tiles = rings + queries + (hopper() ? 1024 : 4 * block_rows());
+  const int rings = teams * stages * tile_keys *
+                    (pitch(Padded(key_dim), cache_dtype) +
+                     pitch(padded_values(), cache_dtype));
+  const int queries =
+      query_stages * block_rows() * pitch(Padded(head_dim), dtype);
+  // What warps that share their rows pass on: weights and decays, or scores.
+  const int passed = channel_warps == 1 ? 0
+                     : hopper()         ? block_rows() * (2 * tile_keys + 16)
+                                        : 2 * tile_keys * threads();
+  const int tiles = rings + queries + passed +
+                    (hopper() ? kHopperNoteBytes : 4 * block_rows());
   return finishes_rows()
              ? tiles
              : std::max(tiles, teams * block_rows() * state_bytes());
@@ -322,7 +353,8 @@ int FlashConfig::shared_bytes() const {
 
 int64_t FlashConfig::Slots(const DeviceInfo& gpu) const {
   // Registers allow about twelve warps, or eight of 32 rows.
-  const int by_registers = (warp_rows > 16 ? 256 : 384) / threads();
+  const int by_registers =
+      (warp_rows > 16 || channel_warps > 1 ? 256 : 384) / threads();
   return int64_t{gpu.multiprocessors} *
          std::clamp(by_registers, 1, gpu.BlocksSharing(shared_bytes()));
 }
@@ -345,7 +377,7 @@ FlashConfig ChooseFlashConfig(const Call& call, const FlashOptions& options,
   } else {
     ChooseBlock(call, gpu, config);
     if (tuning.warps > 0)
-      config.teams = std::max(tuning.warps / config.row_warps, 1);
+      config.teams = std::max(tuning.warps / config.team_warps(), 1);
   }
   if (tuning.tile_keys > 0) config.tile_keys = tuning.tile_keys;
   if (tuning.stages > 0) config.stages = tuning.stages;

@@ -48,11 +48,14 @@ struct FlashConfig {
   DType bias_dtype = DType::kF32;
   int head_dim = 0;
   int value_dim = 0;
+  int key_dim = 0;  // As it is stored: a latent key lacks its value's channels.
   Products products = Products::kCores;
   bool prompt = false;  // Shaped for many rows.
-  // A block is `teams` teams of `row_warps` warps, each with `warp_rows` rows.
+  // A block is `teams` teams of `row_warps` warps, each with `warp_rows` rows,
+  // and `channel_warps` times as many if warps share their rows' channels.
   int warp_rows = 16;
   int row_warps = 1;
+  int channel_warps = 1;
   int teams = 1;
   int tile_keys = 16;
   int stages = 1;
@@ -74,7 +77,8 @@ struct FlashConfig {
   bool sinks = false;
   bool bias = false;
   bool mask = false;
-  bool key_mask = false;  // All rows of a request share the mask.
+  bool listed = false;
+  bool key_mask = false;  // All rows of a request share the mask, or a list.
   bool alibi = false;
   bool softcap = false;
   bool fast_tanh = false;
@@ -94,20 +98,24 @@ struct FlashConfig {
   bool hopper() const { return products == Products::kWarpGroups; }
   // Warps write their rows straight from registers.
   bool finishes_rows() const {
-    return prompt && IsHalf(cache_dtype) && tensor_cores();
+    return prompt && IsHalf(cache_dtype) && tensor_cores() &&
+           (channel_warps == 1 || hopper());
   }
 
   // Those that compute. On Hopper, another warpgroup loads.
-  int threads() const { return 32 * row_warps * teams; }
+  int threads() const { return 32 * team_warps() * teams; }
+  int team_warps() const { return row_warps * channel_warps; }
   int block_rows() const { return warp_rows * row_warps; }
   // That a survey makes for a block: on Hopper, one for each warpgroup.
   int plans() const { return hopper() ? row_warps / 4 : 1; }
   bool scaled_cache() const { return SizeOf(cache_dtype) == 1; }
   int Padded(int width) const;
+  int padded_values() const;
+  int warp_channels() const { return padded_values() / channel_warps; }
   int key_bytes() const {
-    return (head_dim + value_dim) * static_cast<int>(SizeOf(cache_dtype));
+    return (key_dim + value_dim) * static_cast<int>(SizeOf(cache_dtype));
   }
-  int state_bytes() const { return 4 * (Padded(value_dim) + 4); }
+  int state_bytes() const { return 4 * (padded_values() + 4); }
   int shared_bytes() const;
   // Blocks that the GPU runs at once.
   int64_t Slots(const DeviceInfo& gpu) const;

@@ -16,7 +16,7 @@ constexpr int kPanelElements = 64;
 // The keys that TMA fetches at a time; 0 if it cannot serve. A box
 // is a whole number of the eight rows that are swizzled together.
 int BoxKeys(const FlashConfig& config) {
-  if (config.cache_copy_bytes < 16) return 0;
+  if (config.cache_copy_bytes < 16 || config.listed) return 0;
   if (config.page_size % config.tile_keys == 0) return config.tile_keys;
   const int common = std::gcd(config.page_size, config.tile_keys);
   return common % 8 == 0 ? common : 0;
@@ -67,18 +67,24 @@ bool DescribeCache(const attention::Strided& cache, int width,
 }
 
 // A box is a tile of rows: some tokens, each with a group of neighbouring
-// heads.
+// heads, or a part of one token's group.
+bool MapsRows(const FlashConfig& config, const attention::Params& p) {
+  return config.block_rows() % p.group == 0 ||
+         p.group % config.block_rows() == 0;
+}
+
 bool DescribeQueries(const FlashConfig& config, const Call& call,
                      CopyMap& map) {
   const attention::Params& p = call.params;
-  if (config.query_copy_bytes < 16 || config.block_rows() % p.group != 0 ||
+  if (config.query_copy_bytes < 16 || config.listed || !MapsRows(config, p) ||
       (p.group > 1 && p.group_step != 1))
     return false;
   return Describe(
       p.query.data, config.head_dim,
-      {{{p.query.head, int64_t{p.kv_heads} * p.group, p.group},
+      {{{p.query.head, int64_t{p.kv_heads} * p.group,
+         std::min(p.group, config.block_rows())},
         {p.query.token, config.packed ? call.total_queries : p.queries,
-         config.block_rows() / p.group},
+         std::max(config.block_rows() / p.group, 1)},
         {p.query.batch, p.batch}}},
       map);
 }
@@ -98,7 +104,7 @@ bool DescribeTokens(const attention::Strided& tensor,
 void ChooseHopperBlock(const Call& call, const FlashTuning& tuning,
                        const DeviceInfo& gpu, FlashConfig& config) {
   // Registers hold a tile's scores and weights beside the outputs.
-  const int outputs = config.Padded(config.value_dim);
+  const int outputs = config.warp_channels();
   const bool sides = config.wide_sides;
   config.tile_keys = outputs <= 128 && !sides        ? 128
                      : sides || config.page_size > 0 ? 64
@@ -117,9 +123,14 @@ void ChooseHopperBlock(const Call& call, const FlashTuning& tuning,
   config.row_warps =
       std::max(config.head_dim, outputs) <= 64 && plain && !short_causal ? 12
                                                                          : 8;
+  if (config.channel_warps > 1) {
+    config.row_warps = 4;
+    config.tile_keys = std::min(config.tile_keys, 64);
+  }
   config.stages = 4;
   config.query_stages = 2;
-  if (tuning.warps > 0) config.row_warps = tuning.warps;
+  if (tuning.warps > 0 && config.channel_warps == 1)
+    config.row_warps = tuning.warps;
   if (tuning.tile_keys > 0) config.tile_keys = tuning.tile_keys;
   if (tuning.stages > 0) config.stages = tuning.stages;
   if (tuning.query_stages > 0) config.query_stages = tuning.query_stages;
@@ -136,18 +147,18 @@ void ChooseHopperBlock(const Call& call, const FlashTuning& tuning,
 
 void AddHopperConfig(const FlashConfig& config, ConfigText& text) {
   // The block has 504 registers for each three threads, or 512 for each four.
-  const int consumer =
-      config.row_warps > 8                                              ? 160
-      : config.Padded(config.value_dim) > 128 || config.tile_keys > 128 ? 232
-                                                                        : 224;
+  const int consumer = config.row_warps > 8 ? 160
+                       : config.channel_warps > 1 ? 216
+                       : config.warp_channels() > 128 || config.tile_keys > 128
+                           ? 232
+                           : 224;
   text.AddIntegers(
       {{"QueryStages", config.query_stages},
        {"BoxKeys", BoxKeys(config)},
        {"ProducerRegisters", consumer == 160 ? 32 : 504 - 2 * consumer},
        {"ConsumerRegisters", consumer}});
   text.AddFunction(KeyProductSource(config.dtype, config.tile_keys));
-  text.AddFunction(
-      ValueProductSource(config.dtype, config.Padded(config.value_dim)));
+  text.AddFunction(ValueProductSource(config.dtype, config.warp_channels()));
 }
 
 absl::Status LaunchOnHopper(const Gpu& gpu, const Kernel& kernel,
@@ -161,10 +172,11 @@ absl::Status LaunchOnHopper(const Gpu& gpu, const Kernel& kernel,
   const Gpu::Scope scope(gpu);
   HopperLaunch own{.tickets = static_cast<unsigned>(tickets), .flash = launch};
   own.maps_queries = DescribeQueries(config, call, own.query_map);
-  own.maps_cache = DescribeCache(call.params.key, config.head_dim, config, call,
-                                 own.key_map) &&
-                   DescribeCache(call.params.value, config.value_dim, config,
-                                 call, own.value_map);
+  own.maps_cache =
+      (config.key_dim == 0 || DescribeCache(call.params.key, config.key_dim,
+                                            config, call, own.key_map)) &&
+      DescribeCache(call.params.value, config.value_dim, config, call,
+                    own.value_map);
   return gpu.Launch(kernel,
                     std::min<int64_t>(tickets, gpu.info().multiprocessors), own,
                     stream, Ordering::kOverlapsPrevious);

@@ -5,6 +5,7 @@
 
 #include "graft/backends/cuda/flash/finish_rows.cuh"
 #include "graft/backends/cuda/flash/hopper_producer.cuh"
+#include "graft/backends/cuda/flash/hopper_wide.cuh"
 #include "graft/backends/cuda/flash/prepare.cuh"
 #include "graft/backends/cuda/flash/score_policy.cuh"
 #include "graft/backends/cuda/tile/hopper_products.cuh"
@@ -167,7 +168,13 @@ void FlashOnHopper(const HopperLaunch& launch) {
     }
   } else {
     RaiseRegisters<Config::kConsumerRegisters>();
-    Consumer<Config>(launch, group, shared).Run();
+    if constexpr (Config::kChannelWarps == 1) {
+      Consumer<Config>(launch, group, shared).Run();
+    } else if (group == 0) {
+      WideConsumer<Config, 0>(launch, shared).Run();
+    } else {
+      WideConsumer<Config, 1>(launch, shared).Run();
+    }
   }
 }
 

@@ -91,8 +91,8 @@ struct Pipeline {
   // they have given it up.
   static constexpr int kTaskSlots = 4;
   static_assert(kTaskSlots >= Config::kQueryStages + 2 && Config::kStages >= 2);
-  static_assert(kTasks + kTaskSlots * sizeof(Task<Config>) <=
-                Config::kSharedBytes);
+  static constexpr int kBytes = kBarriers + kHopperNoteBytes;
+  static_assert(kTasks + kTaskSlots * sizeof(Task<Config>) <= kBytes);
 
   explicit Pipeline(char* shared)
       : queries(shared, shared + kBarriers),
@@ -103,9 +103,9 @@ struct Pipeline {
         tasks(reinterpret_cast<Task<Config>*>(shared + kTasks)) {}
 
   void Init() const {
-    queries.Init(Config::kRowWarps);
+    queries.Init(Config::kTeamWarps);
     keys.Init(Config::kRowWarps);
-    values.Init(Config::kRowWarps);
+    values.Init(Config::kTeamWarps);
     notice.Init(kLoadingWarps);
     ShowToAsyncUnits();
   }

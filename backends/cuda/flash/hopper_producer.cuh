@@ -14,7 +14,7 @@ inline unsigned LoadingThread() { return threadIdx.x % kLoadingThreads; }
 
 // Starts the copies of a tile by CopyChunk. Each lane finds the address of one
 // row, since that takes a division or a look-up.
-template <class Rows, int kRows, class Address>
+template <class Rows, int kRows, bool kHoles = false, class Address>
 void CopyRows(char* tile, int valid_rows, Int64 channel_stride,
               Address address) {
   constexpr int kRound = kRows % 32 == 0 ? 32 : 16;
@@ -25,10 +25,12 @@ void CopyRows(char* tile, int valid_rows, Int64 channel_stride,
         min(first + static_cast<int>(threadIdx.x % kRound), valid_rows - 1));
     Rows::template Load<kRound, 32>(
         tile + 128 * first, threadIdx.x % 32, valid_rows - first,
-        channel_stride, [&](int row, int down) {
+        channel_stride,
+        [&](int row, int down) {
           return reinterpret_cast<decltype(own)>(__shfl_sync(
               kAllLanes, reinterpret_cast<UInt64>(own), row + down));
-        });
+        },
+        RowRuns<1, false, kHoles>{});
   }
 }
 
@@ -77,7 +79,7 @@ void ProduceQueryTile(const HopperLaunch& launch, const Work<Config>& work,
   if (Config::kQueryCopyBytes == 16 && launch.maps_queries &&
       (!Config::kPacked || work.rows == Config::kBlockRows)) {
     const bool issues = LoadingThread() == 0;
-    const int head = p.query.head != 0 ? work.kv_head * p.head_step : 0;
+    const int head = p.query.head != 0 ? work.Head(p, 0) : 0;
     const int token = work.request.first_token + work.Query(p, 0);
     const int batch = p.query.batch != 0 ? work.request.index : 0;
 #pragma unroll
@@ -154,23 +156,29 @@ void ProduceTile(const HopperLaunch& launch, const Work<Config>& work, int row,
     return;
   }
   ring.AwaitEmpty();
-  CopyRows<Rows, Config::kTileKeys>(
+  CopyRows<Rows, Config::kTileKeys, Config::kListed>(
       ring.buffer(), keys - first_key, cache.channel, [&](int down) {
-        return static_cast<const Cache*>(cache.data) +
-               work.kv_head * cache.head +
-               row_of(first_key + down) * cache.batch +
-               within(first_key + down) * cache.token;
+        const int key = Config::kListed
+                            ? ListedKey(launch.flash.params, work.request,
+                                        work.kv_head, first_key + down)
+                            : first_key + down;
+        return Config::kListed && key < 0
+                   ? nullptr
+                   : static_cast<const Cache*>(cache.data) +
+                         work.kv_head * cache.head + row_of(key) * cache.batch +
+                         within(key) * cache.token;
       });
   HoldForCopies(ring.full());
   ring.Publish();
 }
 
-// Keys run a tile ahead of values, as the consumers use them.
+// Keys run a tile ahead of values where the consumers use them so.
 template <class Config>
 void ProduceTiles(const HopperLaunch& launch, Pipeline<Config> pipeline) {
   // Finding a task and loading its queries takes about as long as this many
   // tiles. Taking it earlier would balance the blocks less well.
   constexpr int kNoticeTiles = 3;
+  constexpr int kLead = Config::kChannelWarps == 1 ? 1 : 0;
   const Params& p = launch.flash.params;
 #pragma unroll 1
   for (unsigned number = 0;; ++number) {
@@ -182,11 +190,11 @@ void ProduceTiles(const HopperLaunch& launch, Pipeline<Config> pipeline) {
 #pragma unroll 1
     for (int i = 0; i <= tiles; ++i) {
       if (i == max(tiles - kNoticeTiles, 0)) pipeline.notice.Release();
-      if (i < tiles)
+      if (i < tiles && Config::kKeyDim > 0)
         ProduceTile<KeyRows<Config>>(launch, work, row, i, p.key,
                                      launch.key_map, pipeline.keys);
-      if (i > 0)
-        ProduceTile<ValueRows<Config>>(launch, work, row, i - 1, p.value,
+      if (i >= kLead && i - kLead < tiles)
+        ProduceTile<ValueRows<Config>>(launch, work, row, i - kLead, p.value,
                                        launch.value_map, pipeline.values);
     }
   }

@@ -167,6 +167,9 @@ struct alignas(128) CopyMap {
   unsigned char bytes[128];  // NOLINT(modernize-avoid-c-arrays)
 };
 
+// Of shared memory, for the barriers and the descriptions of work.
+inline constexpr int kHopperNoteBytes = 1024;
+
 struct HopperLaunch {
   // As [batch, token, head, channel].
   CopyMap query_map;

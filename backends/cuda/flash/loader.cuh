@@ -12,12 +12,15 @@ using QueryRows =
             Config::kQueryCopyBytes, Config::kHopper * Config::kBlockRows>;
 template <class Config>
 using KeyRows =
-    RowTile<typename Config::Cache, Config::kHeadDim, Config::kPaddedHeadDim,
+    RowTile<typename Config::Cache, Config::kKeyDim, Config::kPaddedKeyDim,
             Config::kCacheCopyBytes, Config::kHopper * Config::kTileKeys>;
 template <class Config>
 using ValueRows =
     RowTile<typename Config::Cache, Config::kValueDim, Config::kPaddedValueDim,
             Config::kCacheCopyBytes, Config::kHopper * Config::kTileKeys>;
+// The channels of a key that are its value's.
+template <class Config>
+inline constexpr int kLatentChannels = Config::kHeadDim - Config::kKeyDim;
 
 template <class Config>
 void LoadQueries(const Params& p, const Work<Config>& work, char* tile) {
@@ -30,19 +33,22 @@ void LoadQueries(const Params& p, const Work<Config>& work, char* tile) {
   CommitCopies();
 }
 
-// The cache rows or pages of one team's tiles. Loads return in order, so a
-// look-up that followed the copies of a tile would let no further tile start
-// until those were done. The lanes of a warp look many tiles ahead instead.
+// The cache rows, pages or listed keys of one team's tiles. Loads return in
+// order, so a look-up that followed the copies of a tile would let no further
+// tile start until those were done. The lanes of a warp look many tiles ahead
+// instead.
 template <class Config>
 class TileRows {
  public:
+  static constexpr bool kLooksUp = Config::kPageSize > 0 || Config::kListed;
   static constexpr unsigned kPageSize =
       Config::kPageSize == 0 ? ~0U : Config::kPageSize;
   // A tile has an entry for each run of this many keys.
   static constexpr int kRunKeys =
-      Config::kPageSize % Config::kTileKeys == 0 ? Config::kTileKeys
-      : Config::kTileKeys % kPageSize == 0       ? kPageSize
-                                                 : 1;
+      Config::kListed                              ? 1
+      : Config::kPageSize % Config::kTileKeys == 0 ? Config::kTileKeys
+      : Config::kTileKeys % kPageSize == 0         ? kPageSize
+                                                   : 1;
   static constexpr int kEntries = Config::kTileKeys / kRunKeys;
   static_assert(32 % kEntries == 0);
 
@@ -50,7 +56,7 @@ class TileRows {
       : p_(launch.params),
         work_(work),
         last_row_(launch.limits.cache_rows - 1) {
-    if constexpr (Config::kPageSize > 0) {
+    if constexpr (kLooksUp) {
       ahead_ = LookUp(first_tile);
     } else if (Config::kPacked && p_.slots.data != nullptr) {
       rows_ = Safe(
@@ -62,7 +68,7 @@ class TileRows {
 
   // To the team's next tile. Whole warps call this and the next.
   void Advance(int tile) {
-    if constexpr (Config::kPageSize > 0) {
+    if constexpr (kLooksUp) {
       lane_ = (lane_ + kEntries) % 32;
       if (lane_ != 0) return;
       rows_ = Safe(ahead_);
@@ -70,9 +76,7 @@ class TileRows {
     }
   }
   int operator[](unsigned entry) const {
-    return Config::kPageSize == 0
-               ? rows_
-               : __shfl_sync(kAllLanes, rows_, lane_ + entry);
+    return !kLooksUp ? rows_ : __shfl_sync(kAllLanes, rows_, lane_ + entry);
   }
 
  private:
@@ -83,6 +87,8 @@ class TileRows {
     const unsigned key =
         work_.tiles.FirstKey(tile) + lane % kEntries * kRunKeys;
     if (key >= work_.tiles.key_end) return 0;
+    if (Config::kListed)
+      return ListedKey(p_, work_.request, work_.kv_head, key);
     return ReadIndex(p_.pages, work_.request.index * p_.pages_row +
                                    Int64{key / kPageSize} * p_.pages.stride);
   }
@@ -104,7 +110,7 @@ class TileRows {
 template <class Config>
 class TileRing {
  public:
-  static constexpr int kTeamThreads = 32 * Config::kRowWarps;
+  static constexpr int kTeamThreads = 32 * Config::kTeamWarps;
   static constexpr int kKeyBytes = Config::kTileKeys * KeyRows<Config>::kPitch;
   static constexpr int kStageBytes =
       kKeyBytes + Config::kTileKeys * ValueRows<Config>::kPitch;
@@ -145,7 +151,7 @@ class TileRing {
   using Rows = TileRows<Config>;
 
   void SyncTeam() const {
-    if constexpr (Config::kRowWarps == 1) {
+    if constexpr (Config::kTeamWarps == 1) {
       __syncwarp();
     } else if constexpr (Config::kTeams == 1) {
       __syncthreads();
@@ -162,20 +168,28 @@ class TileRing {
     Tile::template Load<Config::kTileKeys, kTeamThreads>(
         tile, threadIdx.x % kTeamThreads, work_.tiles.key_end - first_key,
         cache.channel,
-        [&](unsigned row, unsigned down) {
+        [&](unsigned row, unsigned down) -> const Cache* {
+          if constexpr (Config::kListed) {
+            const int key = rows_[row + down];
+            return key < 0 ? nullptr
+                           : head + work_.request.index * cache.batch +
+                                 key * cache.token;
+          }
           const unsigned key = first_key + row + down;
           return head + rows_[(row + down) / Rows::kRunKeys] * cache.batch +
                  (Config::kPageSize > 0 ? key % Rows::kPageSize : key) *
                      cache.token;
         },
-        RowRuns<Rows::kRunKeys, Config::kReadsOnce>{cache.token});
+        RowRuns<Rows::kRunKeys, Config::kReadsOnce, Config::kListed>{
+            cache.token});
   }
 
   void Request(int stage) {
     if (next_tile_ < work_.tiles.count) {
       const int first_key = work_.tiles.FirstKey(next_tile_);
       rows_.Advance(next_tile_);
-      Load<KeyRows<Config>>(p_.key, ring_ + stage * kStageBytes, first_key);
+      if constexpr (Config::kKeyDim > 0)
+        Load<KeyRows<Config>>(p_.key, ring_ + stage * kStageBytes, first_key);
       Load<ValueRows<Config>>(p_.value, ring_ + stage * kStageBytes + kKeyBytes,
                               first_key);
       next_tile_ += work_.tile_step();

@@ -85,13 +85,16 @@ struct Work {
 template <class Config>
 Request DenseRequest(const FlashLaunch& launch, int index) {
   const Params& p = launch.params;
-  Request request{index, 0, p.queries,
-                  Config::kLiveLengths ? LiveKeys(p, index) : p.keys,
-                  p.fixed_prefix};
-  if (Config::kLiveLengths && (request.keys < 0 || request.keys > p.keys)) {
-    Report(launch.fault, {.instruction = launch.instruction,
-                          .index = request.keys,
-                          .extent = p.keys});
+  Request request = Config::kListed
+                        ? ListedRequest(p, index)
+                        : Request{index, 0, p.queries, p.keys, p.fixed_prefix};
+  if (!Config::kLiveLengths) return request;
+  const Int64 live = LiveKeys(p, request.index);
+  if (!Config::kListed) request.keys = live;
+  if (live < 0 || live > p.keys) {
+    Report(
+        launch.fault,
+        {.instruction = launch.instruction, .index = live, .extent = p.keys});
     request.keys = 0;
   }
   return request;

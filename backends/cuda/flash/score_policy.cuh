@@ -44,7 +44,7 @@ class ScorePolicy {
   struct Sides {
     Scores<Config> bias;
     unsigned hidden[kHalves] = {};
-    // A mask that all rows share: a key for each lane.
+    // A list, or a mask that all rows share: a key for each lane.
     unsigned char kept[kMaskWords] = {};
   };
 
@@ -52,6 +52,7 @@ class ScorePolicy {
   ScorePolicy(const Params& p, const Work<Config>& work, int first_row,
               const float* row_scales, const PlainKeys& plain)
       : p_(p),
+        work_(work),
         batch_(work.request.index),
         kept_prefix_(work.request.kept_prefix),
         last_key_(work.tiles.key_end - 1),
@@ -100,12 +101,13 @@ class ScorePolicy {
     }
 #pragma unroll
     for (int word = 0; Config::kKeyMask && word < kMaskWords; ++word) {
-      const int lane = threadIdx.x % 32;
+      const int key =
+          min(first_key + 32 * word + static_cast<int>(threadIdx.x % 32),
+              last_key_);
       sides.kept[word] =
-          rows_[0]
-              .mask[min(first_key + 32 * word + lane, last_key_) *
-                    p_.mask.channel]
-              .bits;
+          Config::kListed
+              ? ListedKey(p_, work_.request, work_.kv_head, key) >= 0
+              : rows_[0].mask[key * p_.mask.channel].bits;
     }
     return sides;
   }
@@ -217,6 +219,7 @@ class ScorePolicy {
   }
 
   const Params& p_;
+  const Work<Config>& work_;
   int batch_;
   int kept_prefix_;
   int last_key_;

@@ -88,6 +88,20 @@ class OnlineSoftmax {
         [&](float& sum, int, int place) { sum *= decay_[place / 2]; });
   }
 
+  // For a warp that adds up other channels by the weights of this one: what its
+  // Rescale is to do, and at the end the maxima and this lane's totals.
+  float2 decays() const { return {decay_[0], decay_[1]}; }
+  void FollowDecays(float2 decays) {
+    decay_[0] = decays.x, decay_[1] = decays.y;
+  }
+  float4 ends() const {
+    return {greatest_[0], greatest_[1], total_[0], total_[1]};
+  }
+  void FollowEnds(float4 ends) {
+    greatest_[0] = ends.x, greatest_[1] = ends.y;
+    total_[0] = ends.z, total_[1] = ends.w;
+  }
+
   // Ends a run of Weigh calls with this scale.
   void ScaleMaxima(float scale) {
 #pragma unroll
@@ -102,15 +116,17 @@ class OnlineSoftmax {
   // Writes the first `rows` states. Math says which channel each sum is.
   template <class Math>
   void Store(float* states, int rows) {
+    const int part = ChannelPart<Config>();
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
       const float total = Total(half);
       if (RowInWarp(half) >= rows) continue;
       float* state = states + RowInWarp(half) * kStateFloats<Config>;
       sums_.ForRow(half, [&](float sum, int group, int column) {
-        state[Math::Channel(group, column)] = sum;
+        state[part * kWarpChannels<Config> + Math::Channel(group, column)] =
+            sum;
       });
-      if (QuadLane() == 0)
+      if (QuadLane() == 0 && part == 0)
         *reinterpret_cast<float4*>(state + Config::kPaddedValueDim) = {
             greatest_[half], total, 0, 0};
     }

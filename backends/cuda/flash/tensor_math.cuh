@@ -19,9 +19,13 @@ class TensorMath {
  public:
   // `queries` is the warp's first row.
   explicit TensorMath(const char* queries) : queries_(queries) {
+    WithChannelPart<Config>([&]<int kPart>() {
 #pragma unroll
-    for (int i = 0; kHoldsQueries && i < kSlabs * kDepthSlices; ++i)
-      held_[i] = LoadQueries(i / kDepthSlices, i % kDepthSlices);
+      for (int i = 0; kHoldsQueries && i < kSlabs * kOwnSlices; ++i) {
+        const int slice = kPart * kOwnSlices + i % kOwnSlices;
+        if (slice < kDepthSlices) held_[i] = LoadQueries(i / kOwnSlices, slice);
+      }
+    });
   }
 
   static int Channel(int group, int column) {
@@ -29,9 +33,44 @@ class TensorMath {
                   : KeyInTile(group, column);
   }
 
-  void Score(const char* keys, Scores<Config>& scores) const {
+  // Over this warp's part of the channels. Latent keys start with `values`.
+  void Score(const char* keys, Scores<Config>& scores,
+             const char* values = nullptr) const {
+    WithChannelPart<Config>(
+        [&]<int kPart>() { ScorePart<kPart>(keys, values, scores); });
+  }
+
+  static void Accumulate(const Scores<Config>& weights, const char* values,
+                         Outputs<Config>& outputs) {
+    WithChannelPart<Config>(
+        [&]<int kPart>() { AccumulatePart<kPart>(weights, values, outputs); });
+  }
+
+ private:
+  using Half = typename Config::Operand;
+  using Cache = typename Config::Cache;
+  static constexpr bool kBytes = sizeof(Cache) == 1;
+  static constexpr int kDepthSlices = Config::kPaddedHeadDim / 16;
+  static constexpr int kParts = ChannelWarps<Config>();
+  static constexpr int kOwnSlices =
+      kParts == 1 ? kDepthSlices : (kDepthSlices + 3) / 4 * 2;
+
+  static constexpr int kSlabs = Scores<Config>::kSlabs;
+  static_assert(kSlabs <= (kBytes ? 1 : 2));
+
+  // With wide heads the outputs leave no registers for the queries.
+  static constexpr bool kHoldsQueries =
+      4 * kSlabs * (kOwnSlices + Outputs<Config>::kGroups) <=
+      (kParts == 1 ? kRegisters : 200);
+
+  template <int kPart>
+  void ScorePart(const char* keys, const char* values,
+                 Scores<Config>& scores) const {
 #pragma unroll
-    for (int slice = 0; slice < kDepthSlices; slice += kBytes ? 2 : 1) {
+    for (int slice = kPart * kOwnSlices;
+         slice < (kPart + 1) * kOwnSlices && slice < kDepthSlices;
+         slice += kBytes ? 2 : 1) {
+      const int own = 16 * slice - kLatentChannels<Config>;
       // With bytes, the second is the next slice; otherwise, the next slab.
       const uint4 q = Queries(0, slice);
       const uint4 second = kBytes       ? Queries(0, slice + 1)
@@ -39,8 +78,10 @@ class TensorMath {
                                         : q;
 #pragma unroll
       for (int group = 0; group < Scores<Config>::kGroups; group += 2) {
-        const uint4 k = LoadMatrices(KeyRows<Config>::Across(
-            keys, 8 * group, slice * 16 * sizeof(Cache)));
+        const uint4 k = LoadMatrices(
+            own < 0 ? ValueRows<Config>::Across(values, 8 * group, 32 * slice)
+                    : KeyRows<Config>::Across(keys, 8 * group,
+                                              own * sizeof(Cache)));
         if constexpr (kBytes) {
           MultiplyAdd<Half>(scores.at[group], q, Even(k.x), Odd(k.x));
           MultiplyAdd<Half>(scores.at[group + 1], q, Even(k.z), Odd(k.z));
@@ -53,8 +94,9 @@ class TensorMath {
     }
   }
 
-  static void Accumulate(const Scores<Config>& weights, const char* values,
-                         Outputs<Config>& outputs) {
+  template <int kPart>
+  static void AccumulatePart(const Scores<Config>& weights, const char* values,
+                             Outputs<Config>& outputs) {
 #pragma unroll
     for (int slice = 0; slice < Config::kTileKeys / 16; ++slice) {
       const uint4 w = weights.template Operand<Half>(0, slice);
@@ -63,7 +105,8 @@ class TensorMath {
       for (int group = 0; group < Outputs<Config>::kGroups;
            group += kBytes ? 4 : 2) {
         const uint4 v = LoadMatricesTransposed(ValueRows<Config>::Down(
-            values, 16 * slice, 8 * group * sizeof(Cache)));
+            values, 16 * slice,
+            (kPart * kWarpChannels<Config> + 8 * group) * sizeof(Cache)));
         if constexpr (kBytes) {
           MultiplyAdd<Half>(outputs.at[group], w, Even(v.x), Even(v.y));
           MultiplyAdd<Half>(outputs.at[group + 1], w, Odd(v.x), Odd(v.y));
@@ -75,19 +118,6 @@ class TensorMath {
       }
     }
   }
-
- private:
-  using Half = typename Config::Operand;
-  using Cache = typename Config::Cache;
-  static constexpr bool kBytes = sizeof(Cache) == 1;
-  static constexpr int kDepthSlices = Config::kPaddedHeadDim / 16;
-
-  static constexpr int kSlabs = Scores<Config>::kSlabs;
-  static_assert(kSlabs <= (kBytes ? 1 : 2));
-
-  // With wide heads the outputs leave no registers for the queries.
-  static constexpr bool kHoldsQueries =
-      4 * kSlabs * (kDepthSlices + Outputs<Config>::kGroups) <= kRegisters;
 
   // Two groups of columns, for the one slab or both.
   template <class Sums>
@@ -139,14 +169,14 @@ class TensorMath {
 
   uint4 Queries(int slab, int slice) const {
     if constexpr (kHoldsQueries) {
-      return held_[slab * kDepthSlices + slice];
+      return held_[slab * kOwnSlices + slice % kOwnSlices];
     } else {
       return LoadQueries(slab, slice);
     }
   }
 
   const char* queries_;
-  uint4 held_[kHoldsQueries ? kSlabs * kDepthSlices : 1];
+  uint4 held_[kHoldsQueries ? kSlabs * kOwnSlices : 1];
 };
 
 #endif

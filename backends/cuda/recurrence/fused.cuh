@@ -1,7 +1,8 @@
 // One token of a recurrence that works out its own operands, and what follows
 // its output. Config has generated functions, each for a warp and one head:
-// Operand<i>(p, batch, head, store) calls store(channel, value) along a row,
-// and Finish(p, batch, head, output) writes the result.
+// Query, Key, Value, Decay and Beta(p, batch, head, store) call
+// store(channel, value) along a row, and Finish(p, batch, head, output) writes
+// the result.
 #pragma once
 
 #include "graft/backends/cuda/recurrence/tokens.cuh"

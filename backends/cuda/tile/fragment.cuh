@@ -57,8 +57,37 @@ struct Fragment {
 
 template <class Config>
 using Scores = Fragment<Config::kWarpRows, Config::kTileKeys>;
+
+// The warps that share the channels of the same rows, where one has too few
+// registers for them.
 template <class Config>
-using Outputs = Fragment<Config::kWarpRows, Config::kPaddedValueDim>;
+constexpr int ChannelWarps() {
+  if constexpr (requires { Config::kChannelWarps; })
+    return Config::kChannelWarps;
+  return 1;
+}
+template <class Config>
+inline constexpr int kWarpChannels =
+    Config::kPaddedValueDim / ChannelWarps<Config>();
+
+// Which of them this is.
+template <class Config>
+int ChannelPart() {
+  if constexpr (ChannelWarps<Config>() > 1)
+    return threadIdx.x / 32 / Config::kRowWarps % Config::kChannelWarps;
+  return 0;
+}
+
+// Calls `visit.operator()<part>()`.
+template <class Config, class Visit>
+void WithChannelPart(Visit visit) {
+  static_assert(ChannelWarps<Config>() <= 2);
+  if (ChannelPart<Config>() == 0) return visit.template operator()<0>();
+  visit.template operator()<ChannelWarps<Config>() - 1>();
+}
+
+template <class Config>
+using Outputs = Fragment<Config::kWarpRows, kWarpChannels<Config>>;
 
 inline int KeyInTile(int group, int column) {
   return 8 * group + 2 * QuadLane() + column;
@@ -93,7 +122,10 @@ void WriteRow(Int64 channel_stride, const Outputs<Config>& sums, int half,
   const auto output = [&](int group, int column) {
     return sums.at[group][2 * half + column] * gain;
   };
-  constexpr int kGroups = (Config::kValueDim + 7) / 8;
+  constexpr int kGroups = ChannelWarps<Config>() > 1
+                              ? Outputs<Config>::kGroups
+                              : (Config::kValueDim + 7) / 8;
+  const int before = ChannelPart<Config>() * kWarpChannels<Config>;
   if constexpr (Config::kOutputCopyBytes == 16) {
 #pragma unroll
     for (int first = 0; first < kGroups; first += 4) {
@@ -104,13 +136,14 @@ void WriteRow(Int64 channel_stride, const Outputs<Config>& sums, int half,
       };
       const uint4 eight = TransposeQuad(
           {pair(first), pair(first + 1), pair(first + 2), pair(first + 3)});
-      if (to != nullptr && first + QuadLane() < kGroups)
-        __stwb(reinterpret_cast<uint4*>(to) + first + QuadLane(), eight);
+      const int group = before / 8 + first + QuadLane();
+      if (to != nullptr && group < Config::kValueDim / 8)
+        __stwb(reinterpret_cast<uint4*>(to) + group, eight);
     }
   } else {
 #pragma unroll
     for (int i = 0; i < 2 * kGroups; ++i) {
-      const int channel = KeyInTile(i / 2, i % 2);
+      const int channel = before + KeyInTile(i / 2, i % 2);
       if (to != nullptr && channel < Config::kValueDim)
         to[channel * channel_stride] =
             Narrow<Element>(zero ? 0 : output(i / 2, i % 2));

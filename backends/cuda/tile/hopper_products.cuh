@@ -29,21 +29,25 @@ class Turns {
 };
 
 // Starts and commits the products of a warpgroup's 64 of the block's rows with
-// the rows of a tile.
-template <class Config>
+// the rows of a tile. The first `kLeading` channels of those are in `leading`.
+template <class Config, int kLeading = 0>
 void StartDotProducts(unsigned rows, int group, unsigned tile,
-                      Scores<Config>& scores) {
+                      Scores<Config>& scores, unsigned leading = 0) {
   Pin(scores.at);
   BeginProducts();
 #pragma unroll
   for (int slice = 0; 16 * slice < Config::kHeadDim; ++slice) {
-    const auto within = [&](int panel_rows) {
-      return slice / 4 * panel_rows * 128 + slice % 4 * 32;
+    const auto within = [&](int at, int panel_rows) {
+      return at / 4 * panel_rows * 128 + at % 4 * 32;
     };
+    const int own = slice - kLeading / 16;
     Config::MultiplyKeys(
         scores.at,
-        DescribeOperand(rows + group * 64 * 128 + within(Config::kBlockRows)),
-        DescribeOperand(tile + within(Config::kTileKeys)), slice > 0);
+        DescribeOperand(rows + group * 64 * 128 +
+                        within(slice, Config::kBlockRows)),
+        DescribeOperand(own < 0 ? leading + within(slice, Config::kTileKeys)
+                                : tile + within(own, Config::kTileKeys)),
+        slice > 0);
   }
   CommitProducts();
 }

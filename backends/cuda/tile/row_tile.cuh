@@ -7,8 +7,9 @@
 namespace graft::cuda {
 
 // Each `kCount` rows lie `stride` elements apart in global memory. With
-// `kOnce`, they leave the L2 cache first.
-template <int kCount, bool kOnce>
+// `kOnce`, they leave the L2 cache first. With `kHoles`, a row whose address is
+// null is zero.
+template <int kCount, bool kOnce, bool kHoles = false>
 struct RowRuns {
   Int64 stride;
 };
@@ -65,10 +66,11 @@ struct RowTile {
   }
 
   // It asks `source` only for the start of each run.
-  template <int kRows, int kThreads, class Source, int kRun, bool kOnce>
+  template <int kRows, int kThreads, class Source, int kRun, bool kOnce,
+            bool kHoles>
   static void Load(char* tile, unsigned thread, int valid_rows,
                    Int64 channel_stride, Source source,
-                   RowRuns<kRun, kOnce> runs, int width = kWidth) {
+                   RowRuns<kRun, kOnce, kHoles> runs, int width = kWidth) {
     constexpr int kPerChunk = kCopyBytes / sizeof(T);
     // The threads of a row cover one line, or two if those lie together.
     constexpr unsigned kSpan =
@@ -106,8 +108,8 @@ struct RowTile {
             down / 8 * 8 * (kPanelRows == 0 ? kPitch : 128);
         const auto* chunk = reinterpret_cast<const char*>(
             from + (kWalks ? across : channel) * unit);
-        const bool valid =
-            row < valid_rows && (kWidth == kPadded || channel < width);
+        const bool valid = row < valid_rows && (!kHoles || from != nullptr) &&
+                           (kWidth == kPadded || channel < width);
         if constexpr (kOnce && kCopyBytes == 16) {
           StreamChunk(tile, 0, chunk, valid, offset);
         } else {

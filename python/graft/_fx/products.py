@@ -1,5 +1,6 @@
 """Matrix products, convolutions and PyTorch's own attention."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,8 @@ from .elementwise import wide
 from .layout import padded, windows
 from .rules import Call, rule, with_extent
 from .sizes import Untranslatable
+
+FEW_TAPS = 8
 
 
 @rule("mm.default bmm.default")
@@ -33,6 +36,20 @@ def product_and_sum(
     return y.apply("add", addend if beta == 1 else addend.apply("mul", beta))
 
 
+def depthwise(c: Call, x: Value, weights: Value, bias: Value | None, gap: int) -> Value:
+    """A short filter for each channel, as a sum of shifted rows. It fuses."""
+    _, channels, stops = c.shape
+    terms = [
+        x.slice(2, tap * gap, stops)
+        .widened()
+        .apply("mul", weights.slice(2, tap, 1).reshape([channels, 1]).widened())
+        for tap in range(int(weights.shape[2]))
+    ]
+    if bias is not None:
+        terms.append(bias.reshape([channels, 1]).widened())
+    return functools.reduce(lambda a, b: a.apply("add", b), terms).cast(x.dtype)
+
+
 @rule("convolution")
 def convolution(
     c: Call,
@@ -50,6 +67,10 @@ def convolution(
         raise Untranslatable("a transposed convolution")
     batch, outputs, *stops = c.shape
     count, groups = len(stops), int(groups)
+    *form, taps = c.given[1].shape
+    if form == [groups, 1] and stride[0] == 1 and taps <= FEW_TAPS:
+        x = padded(c, x, 2, int(padding[0]), int(padding[0]), 0)
+        return depthwise(c, x, weights, bias, int(dilation[0]))
     # The longer of a filter's channels and its last taps go last, to move in runs.
     channels_last = groups == 1 and int(c.given[1].shape[1]) > c.given[1].shape[-1]
     if channels_last:

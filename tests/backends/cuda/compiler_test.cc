@@ -92,6 +92,19 @@ const Turn& TurnOf(int sm) {
   return kTurns.at(sm);
 }
 
+void ExpectNoSpills(const std::vector<cuda::KernelSource>& sources) {
+  ParallelFor(sources.size(), [&](size_t i) {
+    const absl::StatusOr<cuda::Compiled> compiled =
+        cuda::Compile(sources[i].text, {90});
+    ASSERT_OK(compiled) << sources[i].text;
+    EXPECT_THAT(compiled->log,
+                testing::AllOf(testing::HasSubstr(" 0 bytes stack frame"),
+                               testing::Not(testing::HasSubstr("warning")),
+                               testing::Not(testing::HasSubstr("Performance"))))
+        << sources[i].text;
+  });
+}
+
 class CompileTest : public testing::TestWithParam<int> {
  protected:
   void SetUp() override {
@@ -324,6 +337,45 @@ TEST_P(CompileTest, BackwardBlocksFitAndTheirWorkspaceIsLinear) {
       }
     }
   }
+}
+
+TEST(CompilerTest, WideLatentAndListedHeadsDoNotSpill) {
+  std::vector<cuda::KernelSource> sources;
+  for (const char* operands :
+       {"%q: bf16[8,16,1,576], %k: bf16[8,1,9000,64], %v: bf16[8,1,9000,512]) "
+        "{ %o = attention(%q, %k, %v) {latent=true}",
+        "%q: bf16[64,128,1,576], %k: bf16[64,1,900,64], %v: "
+        "bf16[64,1,900,512]) "
+        "{ %o = attention(%q, %k, %v) {latent=true}",
+        "%q: bf16[1,128,99,576], %k: bf16[1,1,900,64], %v: bf16[1,1,900,512], "
+        "%l: i32[1,1,99,512]) { %o = attention(%q, %k, %v, %l) {latent=true, "
+        "inputs=[key_list]}",
+        "%q: bf16[1,16,1,512], %k: bf16[1,2,9000,512]) "
+        "{ %o = attention(%q, %k, %k)",
+        "%q: bf16[1,16,900,512], %k: bf16[1,2,900,512]) "
+        "{ %o = attention(%q, %k, %k) {causal=true}"}) {
+    const Graph graph =
+        ParseGraph(fmt::format("graph({} return %o }}", operands));
+    std::ranges::move(SourcesFor(graph, 90), std::back_inserter(sources));
+  }
+  ExpectNoSpills(sources);
+}
+
+TEST(CompilerTest, RecurrencesDoNotSpill) {
+  std::vector<cuda::KernelSource> sources;
+  for (const auto& [tokens, channels] :
+       {std::pair(1, 1), {4096, 1}, {4096, 128}}) {
+    const Graph graph = ParseGraph(
+        fmt::format("graph(%q: bf16[2,16,{0},128], %v: bf16[2,32,{0},128], %g: "
+                    "f32[2,32,{0},{1}], %b: f32[2,32,{0}], %s: "
+                    "f32[2,32,128,128]) {{ %o, %t "
+                    "= linear_attention(%q, %q, %v, %g, %b, %s) "
+                    "{{update_rule=gated_delta}} "
+                    "return %o, %t }}",
+                    tokens, channels));
+    std::ranges::move(SourcesFor(graph, 90), std::back_inserter(sources));
+  }
+  ExpectNoSpills(sources);
 }
 
 TEST(CompilerTest, WeightsThatAreDequantised) {
