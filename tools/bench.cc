@@ -27,13 +27,13 @@ absl::StatusOr<DecodeShape> ParseShape(const std::string& text) {
   if (n.size() == 5) n.push_back(1);
   const Dim elements = ElementCount(Shape(n.begin(), n.end()));
   if (n.size() != 6 || *std::min_element(n.begin(), n.end()) < 1 ||
-      n[1] % n[2] != 0 || n[3] > kMaxHeadDim ||
+      n[1] % n[2] != 0 || n[3] > kMaxWideValueDim ||
       *std::max_element(n.begin(), n.end()) > kMaxSymbolValue ||
       !elements.valid() || elements.offset() / n[1] > kMaxBenchElements) {
     return InvalidArgument(
         "{} is not batch,heads,kv_heads,d,keys[,queries] of sizes that fit a "
         "GPU, with kv_heads dividing heads and d up to {}",
-        Quote(text), kMaxHeadDim);
+        Quote(text), kMaxWideValueDim);
   }
   return DecodeShape{n[0], n[1], n[2], n[3], n[4], n[5]};
 }

@@ -56,6 +56,7 @@ class LaunchCounter {
   static bool GrowsInPlace(const Region& region, int id) {
     const Node& node = region.nodes[id];
     return node.Is<Concat>() && region.node(node.operands[0]).Is<Parameter>() &&
+           !ConstantExtents(node.types[0].shape) &&
            std::ranges::count(region.results, Value{id}) > 0;
   }
 

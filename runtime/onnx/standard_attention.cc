@@ -284,6 +284,9 @@ absl::StatusOr<Value> AsStandardAttention(FoldingBuilder& builder,
   if (op->log_sum_exp)
     return Unimplemented(
         "it needs the sums of its weights, which Attention does not give");
+  if (op->latent ||
+      op->Find(AttentionInput::kKeyList, node.operands) != nullptr)
+    return Unimplemented("Attention takes no latent keys and no key list");
   return AttentionSpeller(builder, node, facts).Run();
 }
 

@@ -21,7 +21,7 @@ Specialised ForGpu(Graph graph, const Fusions& fusions) {
 }
 
 // A letter for each launch on a GPU: chain, projection, append, addmm (m),
-// or a single op.
+// recurrence, or a single op.
 std::string Launches(const Graph& model,
                      const Fusions& fusions = AllFusions()) {
   const Graph graph = ForGpu(model, fusions).graph;
@@ -47,7 +47,8 @@ std::string Launches(const Graph& model,
   for (const Instruction& instruction :
        Must(Lower(graph, layout)).instructions) {
     const auto* fused = std::get_if<FusedRegion>(&instruction.op);
-    letters += fused == nullptr ? '.' : "cpam"[static_cast<int>(fused->kind)];
+    letters +=
+        fused == nullptr ? '.' : "cpam??r"[static_cast<int>(fused->kind)];
   }
   return letters;
 }
@@ -62,6 +63,13 @@ TEST(GroupsTest, ALayerIsFiveLaunches) {
   EXPECT_EQ(Launches(DecoderLayers(
                 {.dtype = DType::kF32, .layers = 2, .classic = true}, random)),
             "pappppapppp");
+}
+
+TEST(GroupsTest, ATokenOfARecurrenceIsOneLaunchThatUpdatesItsStateInPlace) {
+  EXPECT_EQ(Launches(RecurrentToken({})), "r");
+  EXPECT_EQ(Launches(RecurrentToken({.turned = true})), "r");
+  EXPECT_THAT(Launches(RecurrentToken({}), Without(Fusion::kRecurrence)),
+              testing::EndsWith("c.c"));
 }
 
 TEST(GroupsTest, EachFusionCanBeSwitchedOff) {
@@ -219,6 +227,27 @@ TEST_P(FusionTest, EachFusionMatchesTheUnfusedGraph) {
   std::vector<Fusions> ways = {AllFusions()};
   for (const Fusion fusion : AllFusions()) ways.push_back(Without(fusion));
   Check(DecoderLayers({.dtype = DType::kF16}, random), random, ways);
+}
+
+TEST_P(FusionTest, TokensOfRecurrences) {
+  Random random(9);
+  for (const TokenShape& shape : std::vector<TokenShape>{
+           {},
+           {.batch = 1, .head_dim = 128, .value_dim = 128},
+           {.dtype = DType::kF32,
+            .key_heads = 4,
+            .head_dim = 200,
+            .value_dim = 35,
+            .decays_by_channel = true},
+           {.dtype = DType::kF16,
+            .key_heads = 1,
+            .value_dim = 8,
+            .rule = UpdateRule::kGated,
+            .turned = true},
+           {.head_dim = 7, .value_dim = 256, .rule = UpdateRule::kDelta}}) {
+    SCOPED_TRACE(shape.value_dim);
+    Check(RecurrentToken(shape), random);
+  }
 }
 
 TEST_P(FusionTest, LayersOfManyShapes) {

@@ -17,7 +17,10 @@ inline FuseOptions WithAnyKernels() {
   KernelEnvelope linear = AnyKernel();
   linear.name = "any_linear";
   linear.kind = AttentionKind::kLinear;
-  return With({AnyKernel(), linear});
+  KernelEnvelope recurrent = AnyKernel();
+  recurrent.name = "any_recurrent";
+  recurrent.kind = AttentionKind::kRecurrent;
+  return With({AnyKernel(), linear, recurrent});
 }
 
 // Of the graph's first Branch.

@@ -411,3 +411,18 @@ def test_a_cached_graph_finds_its_sites_in_a_new_process(tmp_path):
         subprocess.check_output(command, env=environment, text=True) for _ in range(2)
     ]
     assert hits == ["0\n", "1\n"]
+
+
+def test_a_token_of_a_recurrence_gives_its_output_and_its_state(device):
+    def token(state, q, k, v, decay, beta):
+        state = state * decay.exp()[..., None, None]
+        error = v - torch.einsum("bhk,bhkv->bhv", k, state)
+        state = state + torch.einsum("bhk,bhv->bhkv", k, error * beta[..., None])
+        return torch.einsum("bhk,bhkv->bhv", q, state), state
+
+    torch.manual_seed(0)
+    shapes = [(16, 8), (16,), (16,), (8,), (), ()]
+    compiled = Compiled(token)
+    compiled.check(*(torch.randn(2, 3, *x, device=device) / 2 for x in shapes))
+    assert compiled.fused == [True]
+    assert not any("bmm" in op for op in compiled.ops)

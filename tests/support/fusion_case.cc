@@ -110,6 +110,55 @@ Graph DecoderLayers(const LayerShape& s, Random& random) {
   return Must(b.Finish(outputs));
 }
 
+Graph RecurrentToken(const TokenShape& s) {
+  Builder b;
+  const int64_t keys = s.key_heads * s.head_dim;
+  const int64_t channels = 2 * keys + s.heads * s.value_dim;
+  const auto input = [&](const char* name, const Shape& shape) {
+    return b.CastTo(b.Input(name, {s.dtype, shape}), DType::kF32);
+  };
+  const auto normed = [&](Value x, Reduction kind) {
+    const Value size = b.Add(Reduce{kind, 3}, {b.Apply(Fn::kMul, {x, x})});
+    return b.Apply(Fn::kDiv,
+                   {x, b.Apply(Fn::kSqrt, {b.Apply(Fn::kAdd, size, 1e-6)})});
+  };
+  const Value window = input("window", {s.batch, channels, 4});
+  const Value taps = b.Apply(Fn::kMul, {window, input("taps", {channels, 4})});
+  const Value mixed =
+      b.Apply(Fn::kTanh, {b.Add(Reduce{Reduction::kSum, 2}, {taps})});
+  const auto part = [&](int64_t first, int64_t heads, int64_t width) {
+    return b.ReshapeTo(b.Add(Slice{1, first, heads * width}, {mixed}),
+                       {s.batch, heads, 1, width});
+  };
+  const LinearAttention op{.update_rule = s.rule, .scale = 0.5};
+  std::vector<Value> operands = {
+      normed(part(0, s.key_heads, s.head_dim), Reduction::kSum),
+      normed(part(keys, s.key_heads, s.head_dim), Reduction::kSum),
+      part(2 * keys, s.heads, s.value_dim)};
+  Shape gate = {s.batch, s.heads, 1};
+  const Value beta = b.Apply(Fn::kSigmoid, {input("beta", gate)});
+  if (s.decays_by_channel) gate.emplace_back(s.head_dim);
+  const Value decay =
+      b.Apply(Fn::kNeg, {b.Apply(Fn::kAbs, {input("g", gate)})});
+  if (op.has_decay()) operands.push_back(decay);
+  if (op.has_beta()) operands.push_back(beta);
+  Shape state = {s.batch, s.heads, s.head_dim, s.value_dim};
+  std::vector<int64_t> order = {0, 1, 2, 3};
+  if (s.turned) {
+    std::swap(state[2], state[3]);
+    std::swap(order[2], order[3]);
+  }
+  operands.push_back(
+      b.Permute(b.Input("past_state", {DType::kF32, state}), order));
+  const std::vector<Value> results = b.AddNode({op, operands});
+  const Value gated = b.Apply(
+      Fn::kMul, {normed(results[0], Reduction::kMean),
+                 b.Apply(Fn::kSigmoid,
+                         {input("z", {s.batch, s.heads, 1, s.value_dim})})});
+  return Must(b.Finish({{"y", b.CastTo(gated, s.dtype)},
+                        {"state", b.Permute(results.at(1), order)}}));
+}
+
 Graph RandomFusable(DType dtype, Random& random) {
   Blocks b(dtype, random);
   const int64_t rows = random.Pick<int64_t>({1, 1, 2, 3, 8, 9});

@@ -25,6 +25,22 @@ struct LayerShape {
 // One decode step, from the residual stream `x` and the caches to both again.
 Graph DecoderLayers(const LayerShape& shape, Random& random);
 
+struct TokenShape {
+  DType dtype = DType::kBF16;
+  int64_t batch = 2;
+  int64_t key_heads = 2;
+  int64_t heads = 4;
+  int64_t head_dim = 32;
+  int64_t value_dim = 48;
+  UpdateRule rule = UpdateRule::kGatedDelta;
+  bool decays_by_channel = false;
+  bool turned = false;  // The state is [batch, heads, dv, d].
+};
+
+// One token of a recurrence, between a short convolution with norms and gates,
+// and a gated norm. `past_state` comes back as `state`.
+Graph RecurrentToken(const TokenShape& shape);
+
 // Products with weights, norms, layout ops, gathers and elementwise ops on a
 // few rows, joined at random.
 Graph RandomFusable(DType dtype, Random& random);

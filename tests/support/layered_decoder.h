@@ -120,6 +120,44 @@ inline constexpr Layer kRunningSum = {
     %last$ = slice(%totals$) {axis=1, start=N - 1, length=1}
     %next$ = reshape(%last$) {shape=[b,2,2,2,2]})",
     ", %next$ as present.$.recurrent"};
+// For calls of one token: two heads of a gated delta rule, and a norm.
+inline constexpr Layer kDeltaRule = {
+    "delta rule", ", %past_key_values.$.recurrent: f32[b,2,8,8]", R"(
+    %v$ = reshape(%x$) {shape=[b,2,1,8]} %q$ = reshape(%x$) {shape=[b,2,8,1]}
+    %wave$ = cos(%q$) %k$ = mul(%wave$, %quarter) %decay$ = sigmoid(%q$)
+    %s$ = transpose(%past_key_values.$.recurrent) {order=[0,1,3,2]}
+    %d$ = mul(%s$, %decay$) %kd$ = mul(%d$, %k$)
+    %held$ = reduce(%kd$) {kind=sum, axis=2} %error$ = sub(%v$, %held$)
+    %write$ = mul(%k$, %error$) %new$ = add(%d$, %write$)
+    %qs$ = mul(%new$, %q$) %o$ = reduce(%qs$) {kind=sum, axis=2}
+    %mean$ = reduce(%o$) {kind=mean, axis=3} %centred$ = sub(%o$, %mean$)
+    %flat$ = reshape(%centred$) {shape=[b,1,16]} %y$ = add(%x$, %flat$)
+    %next$ = transpose(%new$) {order=[0,1,3,2]})",
+    ", %next$ as present.$.recurrent"};
+// Its keys and values are products of one cache.
+inline constexpr Layer kLatent = {"latent", ", %past_key_values.$: f32[b,p,16]",
+                                  R"(
+    %row$ = cos(%x$) %all$ = concat(%past_key_values.$, %row$) {axis=1}
+    %flat$ = reshape(%all$) {shape=[b*(p + N),16]}
+    %up$ = concat(%table, %table, %table) {axis=1} %small$ = mul(%up$, %quarter)
+    %both$ = matmul(%flat$, %small$) %kv$ = reshape(%both$) {shape=[b,1,p + N,48]}
+    %k$ = slice(%kv$) {axis=3, start=3, length=16}
+    %v$ = slice(%kv$) {axis=3, start=16, length=32})",
+                                  ", %all$ as present.$", "p + N"};
+// For calls of one token: a router picks two of four matrices for each.
+inline constexpr Layer kExperts = {"experts", "", R"(
+    %scores$ = slice(%x$) {axis=2, length=4}
+    %chosen$ = topk(%scores$) {axis=2, count=2}
+    %stack$ = reshape(%table) {shape=[4,8,8]} %w$ = gather(%stack$, %chosen$)
+    %rows$ = reshape(%x$) {shape=[b,1,2,1,8]} %each$ = matmul(%rows$, %w$)
+    %flat$ = reshape(%each$) {shape=[b,1,16]}
+    %own$ = gather(%x$, %chosen$) {axis=2} %first$ = slice(%own$) {axis=4, length=1}
+    %table$ = reshape(%first$) {shape=[b,b]} %nth$ = iota() {length=b}
+    %best$ = gather(%table$, %nth$, %nth$) %gain$ = reshape(%best$) {shape=[b,1,1]}
+    %y$ = mul(%flat$, %gain$))"};
+inline constexpr Layer kPositions = {"positions", "", R"(
+    %at$ = reshape(%position_ids) {shape=[b,N,1]} %real$ = cast(%at$) {to=f32}
+    %y$ = add(%x$, %real$))"};
 // A sum of the tokens, for calls of one token.
 inline constexpr Layer kChecksum = {"checksum", ", %past_key_values.$: i64[b]",
                                     R"(

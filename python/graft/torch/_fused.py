@@ -38,6 +38,11 @@ def describe(
     )
 
 
+def recurs(spec: Mapping[str, Any]) -> bool:
+    """Then its last operand is a state, which it gives again."""
+    return "update_rule" in spec["attributes"]
+
+
 def bucket(size: int) -> tuple[int, int]:
     """The sizes that share a plan: 0, 1, 2 to 16, 17 to 32, 33 to 64 and so on."""
     if size < 2:
@@ -66,7 +71,7 @@ def session_for(site: str, device: str, bounds: tuple[Any, ...]) -> Session:
     builder.output(
         "0", output.transpose([0, 2, 1, 3]) if spec["tokens_first"] else output
     )
-    if attributes.get("log_sum_exp") == "true":
+    if attributes.get("log_sum_exp") == "true" or recurs(spec):
         builder.output("1", Value(builder, output.number + 1, spec["op"]))
     model = Model(builder.handle.model())
     return Session(model, device=device, arm="fused", bounds=ranges, no_copies=True)
@@ -76,7 +81,7 @@ def session_for(site: str, device: str, bounds: tuple[Any, ...]) -> Session:
 def planned(site: str, device: Any, offset: int | None, *shapes: Any) -> Session:
     spec = json.loads(site)
     # Kernels are compiled for the heads.
-    heads = [names[1] for _, names in spec["operands"][:2]]
+    heads = [names[1] for _, names in spec["operands"][:3]]
     bounds = {
         name: (size, size) if name in heads else bucket(size)
         for (_, names), shape in zip(spec["operands"], shapes, strict=True)
@@ -101,12 +106,14 @@ def run(operands: list[Tensor], offset: int | None, site: str) -> list[Tensor]:
 def shapes(operands: list[Tensor], offset: Any, site: str) -> list[Tensor]:
     spec = json.loads(site)
     query = operands[0]
-    batch, heads, queries, _ = query.shape
+    batch, heads, queries, _ = operands[2 if recurs(spec) else 0].shape
     middle = (queries, heads) if spec["tokens_first"] else (heads, queries)
     results = [query.new_empty((batch, *middle, operands[2].shape[-1]))]
     if spec["attributes"].get("log_sum_exp") == "true":
         dtype = torch.promote_types(query.dtype, torch.float32)
         results.append(query.new_empty((batch, heads, queries, 2), dtype=dtype))
+    if recurs(spec):
+        results.append(operands[-1].new_empty(operands[-1].shape))
     return results
 
 

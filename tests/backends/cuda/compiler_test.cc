@@ -368,13 +368,16 @@ TEST(CompilerTest, RecurrencesDoNotSpill) {
     const Graph graph = ParseGraph(
         fmt::format("graph(%q: bf16[2,16,{0},128], %v: bf16[2,32,{0},128], %g: "
                     "f32[2,32,{0},{1}], %b: f32[2,32,{0}], %s: "
-                    "f32[2,32,128,128]) {{ %o, %t "
+                    "f32[2,32,128,128]) {{ %o "
                     "= linear_attention(%q, %q, %v, %g, %b, %s) "
                     "{{update_rule=gated_delta}} "
-                    "return %o, %t }}",
+                    "return %o, %o#1 as state }}",
                     tokens, channels));
     std::ranges::move(SourcesFor(graph, 90), std::back_inserter(sources));
   }
+  std::ranges::move(
+      SourcesFor(RecurrentToken({.head_dim = 128, .value_dim = 128}), 90),
+      std::back_inserter(sources));
   ExpectNoSpills(sources);
 }
 

@@ -279,7 +279,7 @@ TEST_P(StateTest, AnyCallsGiveWhatThePlainLoopDoes) {
       {{kTrimmed, kStateless, kFull}},
       {{kTrimmedWithoutMask, kWindow}, true},
       {{kConvolution, kWindow, kGatheredConvolution}},
-      {{kRunningSum, kFull}},
+      {{kRunningSum, kLatent}},
       {{kConvolution, kRunningSum, kChecksum}, true},
       {{kRunningSum, kFull, kConvolution, kWindow}, true},
       {{kCounter, kFull}, true},
@@ -295,6 +295,48 @@ TEST_P(StateTest, AnyCallsGiveWhatThePlainLoopDoes) {
       Decoder decoder = Make(graph, batch, chunk);
       RandomCaller(decoder, graph, random).Converse(batch == 1 ? 10 : 6);
     }
+  }
+}
+
+TEST_P(StateTest, APromptIsDerivedFromARecurrentStep) {
+  Random random(8);
+  for (const auto& [layers, sites, batch] :
+       {std::tuple(std::vector{kConvolution, kDeltaRule, kFull}, 2, 2),
+        {{kPositions, kLatent, kExperts, kDeltaRule, kGatheredConvolution},
+         2,
+         1}}) {
+    const Graph graph = Model{layers, true}.Build();
+    Decoder decoder = Make(graph, batch, 5);
+    EXPECT_TRUE(decoder.precautions().empty()) << decoder.precautions()[0].text;
+    EXPECT_EQ(decoder.stats().prompt_fused_sites, sites);
+    EXPECT_EQ(decoder.remarks().at(0).phases.at(0).phase, kPromptPhase);
+    RandomCaller caller(decoder, graph, random);
+    ASSERT_OK(decoder.Feed(Tokens{3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5, 8}));
+    caller.Check();
+    caller.Converse(10);
+  }
+}
+
+TEST_P(StateTest, NoPromptIsDerivedFromAStepThatDoesMoreWithItsState) {
+  const std::string text =
+      Model{{kConvolution, kDeltaRule, kFull}, true}.Text();
+  Random random(9);
+  for (const auto& [from, to] :
+       {// The state comes back the other way round.
+        std::pair("transpose(%new1) {order=[0,1,3,2]}", "cast(%new1) {to=f32}"),
+        {"transpose(%new1) {order=[0,1,3,2]}", "tanh(%new1)"},
+        {"{axis=2, start=1, length=2}", "{axis=2, length=2, step=2}"},
+        // Earlier keys change with the new token.
+        {"transpose(%k2) {order=[0,1,3,2]}",
+         "add(%k2, %q2) %moved = transpose(%turned2) {order=[0,1,3,2]}"}}) {
+    std::string changed = Replaced(text, from, to);
+    if (changed.find("%moved") != std::string::npos)
+      changed = Replaced(changed, "(%q2, %turned2)", "(%q2, %moved)");
+    const Graph graph = ParseGraph(changed);
+    Decoder decoder = Make(graph, 1, 5);
+    EXPECT_THAT(decoder.precautions().at(0).text,
+                testing::HasSubstr("may need the tokens one after another"));
+    RandomCaller(decoder, graph, random).Converse(1);
   }
 }
 
@@ -382,7 +424,9 @@ TEST_P(StateTest, ACacheOfTheLastTokensGetsAMaskThatFillsFromItsEnd) {
 TEST_P(StateTest, PaddingLeavesARecurrentStateAlone) {
   const Graph model = Model{{kRunningSum, kFull, kChecksum}, true}.Build();
   Decoder decoder = Make(model, 2, 8);
-  EXPECT_TRUE(decoder.precautions().empty()) << decoder.precautions()[0].text;
+  EXPECT_THAT(decoder.precautions(),
+              ElementsAre(testing::Field(&Precaution::kind,
+                                         Precaution::Kind::kTokenByToken)));
   ASSERT_OK(decoder.FeedEach(std::vector<Tokens>{{1, 2, 3, 4}, {5}}));
   ASSERT_OK(decoder.Generate(3));
   Random random(4);
