@@ -47,7 +47,7 @@ def delta_by_tokens(*operands: Any) -> Any:
     q, k, v, decay, beta = (x[-1, :, -1].double().cpu() for x in operands[:5])
     state, outputs = operands[5][-1, -1].double().cpu(), []
     for t in range(len(q)):
-        state = state * decay[t].exp()
+        state = state * decay[t].exp().reshape(-1, 1)
         state = state + k[t].outer(beta[t] * (v[t] - k[t] @ state))
         outputs.append(q[t] @ state / math.sqrt(len(state)))
     return torch.stack(outputs).cuda()
@@ -156,20 +156,22 @@ def cases() -> Iterator[Case]:
     yield delta(1, 8192, (128,))
     yield from (latent(*x) for x in [(1, 16, 16384), (8, 16, 16384), (64, 16, 4096)])
     yield from (latent(64, 128, 4096), latent(64, 128, 16384, listed=2048))
-    yield from (wide(*x) for x in [(1, 8, 1, 32768), (1, 32, 4, 8192), (8, 16, 2, 8192)])
+    yield from (
+        wide(*x) for x in [(1, 8, 1, 32768), (1, 32, 4, 8192), (8, 16, 2, 8192)]
+    )
 
 
 def times_of(case: Case) -> dict[str, float]:
     """A peer that is missing, refuses or is wrong is named on stderr and left out."""
     copies = min(max(race.LEAST_CALLS, race.ROTATED_BYTES // case.moved), 256)
     inputs = [case.draw() for _ in range(copies)]
-    wanted = case.expected(*inputs[0])
+    first = case.draw()  # A timed call may change its state.
+    wanted = case.expected(*first)
     times = {}
     for library, set_up in case.libraries.items():
         try:
             call = set_up()
-            first = [x.clone() for x in inputs[0]]
-            peers.check(call(*first)[-1, -1].double(), wanted)
+            peers.check(call(*(x.clone() for x in first))[-1, -1].double(), wanted)
             times[library] = peers.microseconds(call, inputs)
         except Exception as error:  # The libraries raise all kinds.
             print(f"{library}, {case.name}: {error!r:.300}", file=sys.stderr)

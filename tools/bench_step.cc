@@ -125,7 +125,7 @@ absl::Status BenchStep(const DeviceInfo& gpu, const Arguments& arguments) {
       "{:.0f} us in {} launches, {:.0f} tokens/s\n"
       "{:.0f} us to read its {:.0f} MB of weights and cache; the step takes "
       "{:.2f} times that\n"
-      "{} of its tokens were checked against the model with nothing fused\n"
+      "{} of its tokens were checked against the decomposed model\n"
       "{:.1f} ms for the {} tokens before them\n",
       gpu.name, arguments.batch, result.context, result.time, launches,
       1e6 * static_cast<double>(arguments.batch) / result.time, read,

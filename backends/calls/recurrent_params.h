@@ -12,9 +12,13 @@ struct Gate {
 
   bool present() const { return at.data != nullptr; }
   float At(int batch, int head, int token, int channel = 0) const {
-    return Table{at.data, 1, 0, format}.At(batch * at.batch + head * at.head +
-                                           token * at.token +
-                                           channel * at.channel);
+    return As(format, batch, head, token, channel);
+  }
+  // With the format as a constant, a kernel's loads wait for no branch.
+  float As(int known, int batch, int head, int token, int channel = 0) const {
+    return Table{at.data, 1, 0, static_cast<Table::Format>(known)}.At(
+        batch * at.batch + head * at.head + token * at.token +
+        channel * at.channel);
   }
 };
 

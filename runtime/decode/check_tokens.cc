@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "graft/ir/support/status.h"
+#include "graft/runtime/decode/part_limit.h"
 #include "graft/runtime/decode/step_runner.h"
 
 namespace graft {
@@ -13,6 +14,8 @@ namespace {
 constexpr size_t kMostChecked = 8;
 // Arm 0 holds a score for each pair of query and key.
 constexpr int64_t kCheckChunk = 128;
+// Arm 0 copies the weights of a token's experts, which takes minutes on more.
+constexpr int64_t kLongestWithCopies = 4096;
 // Of the way from the greatest logit to their mean, where a token picked from
 // wrong logits lies on average.
 constexpr double kSlack = 0.125;
@@ -46,12 +49,16 @@ absl::StatusOr<int64_t> CheckGreedyTokens(const Graph& model,
                                           std::shared_ptr<Device> device,
                                           std::span<const Tokens> sequences,
                                           int64_t prompt) {
+  DecoderOptions options{.arm = ArmPolicy::kDecomposed,
+                         .capacity = Longest(sequences),
+                         .prompt_chunk = kCheckChunk,
+                         .fusions = {}};
+  if (prompt > kLongestWithCopies) {
+    options.arm.pins = {{kAllExpertProducts, ArmPolicy::kFused}};
+    options.fusions = {Fusion::kExpertProducts};
+  }
   GRAFT_ASSIGN_OR_RETURN(Decoder plain,
-                         Decoder::Create(model, std::move(device),
-                                         {.arm = ArmPolicy::kDecomposed,
-                                          .capacity = Longest(sequences),
-                                          .prompt_chunk = kCheckChunk,
-                                          .fusions = {}}));
+                         Decoder::Create(model, std::move(device), options));
   const size_t count = std::min(sequences.size(), kMostChecked);
   int64_t checked = 0;
   for (size_t i = 0; i < count; ++i) {

@@ -16,7 +16,9 @@ bool ReadsExpertsInPlace(const DecoderOptions& options,
   const KernelFusionOptions kernels{device, BuiltinFusedKernels()};
   return kernels.Offered(Fused::Kind::kExpertProduct) != nullptr &&
          options.fusions.contains(Fusion::kExpertProducts) &&
-         options.arm.policy != ArmPolicy::kDecomposed &&
+         (options.arm.policy != ArmPolicy::kDecomposed ||
+          std::ranges::count(options.arm.pins, kAllExpertProducts,
+                             &SitePin::sites) > 0) &&
          std::ranges::none_of(options.arm.pins, [](const SitePin& pin) {
            return pin.FusedKind() == Fused::Kind::kExpertProduct &&
                   pin.policy == ArmPolicy::kDecomposed;

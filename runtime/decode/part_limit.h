@@ -4,6 +4,8 @@
 
 namespace graft {
 
+inline constexpr const char* kAllExpertProducts = "expert_product:*";
+
 // The most new tokens that a step's graph should take at once. Where no kernel
 // reads the experts in place, each token copies those that it chooses.
 int64_t MostTokensOfPart(const Graph& step, const DecoderOptions& options,

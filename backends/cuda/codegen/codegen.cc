@@ -467,6 +467,23 @@ std::string TokenFunctions(const Instruction& instruction,
   row.WriteRow(region.results[0], at,
                fmt::format("chunk.Store(&{});", writer.Output(0, element)));
   add("Finish", row);
+  text += "  static void PrefetchInputs(const InstructionParams& p, int i) {\n";
+  for (size_t i = 0; i < instruction.inputs.size(); ++i) {
+    constexpr int64_t kMostBytes = 256 << 10;
+    const View& view = instruction.inputs[i];
+    Dim last = 0;
+    for (int axis = 0; axis < view.rank(); ++axis)
+      last = last + (view.shape[axis] - 1) * view.strides[axis];
+    const Dim bytes = last * SizeOf(view.dtype);
+    if (!bytes.is_constant() || !view.offset.is_constant() ||
+        !Range{0, kMostBytes}.Contains(bytes.offset()))
+      continue;
+    text += fmt::format(
+        "  if (i <= {}) Prefetch(static_cast<const char*>(p.inputs[{}]) + "
+        "128 * i);\n",
+        bytes.offset() / 128, i);
+  }
+  text += "  }\n";
   return text;
 }
 

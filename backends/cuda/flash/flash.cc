@@ -179,7 +179,7 @@ Launches PlanDense(const Call& call, std::string_view kernel,
                     kMaxFlashPartialBytes
               : WorkspaceBytes(config, grid)};
   // Smaller calls have only the kernels of this one.
-  if (grid.merges_apart) {
+  if (grid.merges_apart || (config.prompt && options.serves_smaller)) {
     launches.sources.push_back(MergeSource(config));
   } else {
     tuning.merge = MergePlace::kSameLaunch;

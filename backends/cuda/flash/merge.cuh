@@ -50,7 +50,9 @@ void MergeApart(const FlashLaunch& launch) {
       return ReadSlice<Config>(partials.Row(first_split + i * lanes, row),
                                channel);
     };
-    StateSlice state = work.splits <= lanes * (kMergeBatch / 2)
+    StateSlice state = work.splits <= kMergeBatch / 4
+                           ? MergeStates<kMergeBatch / 4>(count, read)
+                       : work.splits <= lanes * (kMergeBatch / 2)
                            ? MergeStates<kMergeBatch / 2>(count, read)
                            : MergeStates<kMergeBatch>(count, read);
     MergeAcrossLanes(warp_slices, state);

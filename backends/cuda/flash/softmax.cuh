@@ -123,8 +123,13 @@ class OnlineSoftmax {
       if (RowInWarp(half) >= rows) continue;
       float* state = states + RowInWarp(half) * kStateFloats<Config>;
       sums_.ForRow(half, [&](float sum, int group, int column) {
-        state[part * kWarpChannels<Config> + Math::Channel(group, column)] =
-            sum;
+        float* to =
+            state + part * kWarpChannels<Config> + Math::Channel(group, column);
+        if constexpr (!Config::kFinishesRows) {
+          *to = sum;
+        } else if (column == 0) {
+          *reinterpret_cast<float2*>(to) = {sum, sums_.at[group][2 * half + 1]};
+        }
       });
       if (QuadLane() == 0 && part == 0)
         *reinterpret_cast<float4*>(state + Config::kPaddedValueDim) = {

@@ -47,6 +47,8 @@ void RecurFused(const TokenLaunch& launch) {
   Tiles state(p.state, share);
   LetNextKernelStart();
   if (Config::kPrefetches) state.Prefetch();
+  Config::PrefetchInputs(launch.instruction,
+                         blockIdx.x * Config::kThreads + threadIdx.x);
   AwaitPreviousKernelAlone();
   state.Load();
 #pragma unroll 1
@@ -60,10 +62,10 @@ void RecurFused(const TokenLaunch& launch) {
   for (int c = 0; c < 4; ++c) {
     if (Tiles::leads()) outputs[Tiles::Column() + c] = output[c] * p.scale;
   }
-  state.Store();
   __syncthreads();
   if (threadIdx.x < 32)
     Config::Finish(launch.instruction, share.batch, share.head, outputs);
+  state.Store();
 }
 
 }  // namespace graft::cuda

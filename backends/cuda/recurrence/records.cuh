@@ -38,7 +38,9 @@ class ChunkRecorder {
     const int lane = threadIdx.x % 32;
     const bool live = lane < p_.tokens - first_;
     const float beta =
-        Config::kErases && live ? p_.beta.At(batch_, head_, first_ + lane) : 0;
+        Config::kErases && live
+            ? p_.beta.As(Config::kBetaFormat, batch_, head_, first_ + lane)
+            : 0;
     const float decay = Config::kByChannel ? 0 : LogDecay(lane, 0);
 #pragma unroll(Config::kByChannel ? 1 : 4)
     for (int d = 8 * QuadLane(); d < Config::kFeatures; d += 32) AddChannels(d);
@@ -79,10 +81,12 @@ class ChunkRecorder {
 
   // In base 2. NaN stays.
   float LogDecay(int token, int channel) const {
-    if (!Config::kDecays || token >= p_.tokens - first_ ||
-        channel >= Config::kHeadDim)
-      return 0;
-    const float decay = p_.decay.At(batch_, head_, first_ + token, channel);
+    if (!Config::kDecays) return 0;
+    const int last = p_.tokens - first_ - 1;
+    const float decay = p_.decay.As(Config::kDecayFormat, batch_, head_,
+                                    first_ + min(token, last),
+                                    min(channel, Config::kHeadDim - 1));
+    if (token > last || channel >= Config::kHeadDim) return 0;
     return (decay < kLeastDecay ? kLeastDecay : decay) * kLog2E;
   }
 

@@ -26,7 +26,9 @@ ConfigText RecurrenceConfig(const RecurrentCall& call, int64_t features) {
   config.AddTypes({{"Element", call.dtype}});
   config.AddIntegers({{"HeadDim", p.head_dim},
                       {"ValueDim", p.value_dim},
-                      {"Features", features}});
+                      {"Features", features},
+                      {"DecayFormat", p.decay.format},
+                      {"BetaFormat", p.beta.format}});
   config.AddFlags({{"Decays", p.decay.present()},
                    {"ByChannel", p.decays_by_channel()},
                    {"Erases", p.beta.present()},
@@ -110,9 +112,7 @@ absl::StatusOr<Launches> PlanChunks(const RecurrentCall& call,
   const int channels = warps * kScanChannels;
   const bool crowded =
       HeadsOf(p) * CeilDiv(p.value_dim, channels) > gpu.multiprocessors;
-  const int loaders = options.loaders != 0 ? std::max(options.loaders, 0)
-                      : crowded            ? 0
-                                           : 2;
+  const int loaders = options.loaders != 0 ? std::max(options.loaders, 0) : 4;
   const int stage_bytes =
       kRecurrenceChunk * (record.tiles() * RowPitch(2 * record.features) +
                           RowPitch(2 * channels)) +

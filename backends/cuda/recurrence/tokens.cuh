@@ -186,9 +186,12 @@ void StageTokens(const attention::RecurrentParams& p,
     const float query = read(p.query, p.query_heads, token, d);
     const float value = read(p.value, p.heads, token,
                              min(share.first + c, Config::kValueDim - 1));
-    const float decay =
-        Config::kDecays ? p.decay.At(share.batch, share.head, token, d) : 0;
-    if (Config::kErases) to.beta = p.beta.At(share.batch, share.head, token);
+    const float decay = Config::kDecays
+                            ? p.decay.As(Config::kDecayFormat, share.batch,
+                                         share.head, token, d)
+                            : 0;
+    if (Config::kErases)
+      to.beta = p.beta.As(Config::kBetaFormat, share.batch, share.head, token);
     to.key[d] = key;
     to.query[d] = query;
     to.value[c] = value;
