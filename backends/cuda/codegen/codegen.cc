@@ -441,8 +441,9 @@ std::string TokenFunctions(const Instruction& instruction,
   };
   for (size_t i = 0; i < op.state_operand(); ++i) {
     const Type& type = region.type(token.operands[i]);
-    const Team team = Team::For(
-        32, type.rank() == 4 ? type.shape[3].offset() : 1, DType::kF32, {});
+    Team team = Team::For(32, type.rank() == 4 ? type.shape[3].offset() : 1,
+                          DType::kF32, {});
+    team.gathers = true;
     RegionWriter row(writer, team);
     Coordinates head = {"batch", "head"};
     if (type.rank() == 4) head.emplace_back("0LL");
@@ -456,8 +457,10 @@ std::string TokenFunctions(const Instruction& instruction,
         row);
   }
   const View& output = instruction.output;
-  RegionWriter row(writer, Team::For(32, output.shape.back().offset(),
-                                     output.dtype, {&output, 1}));
+  Team team =
+      Team::For(32, output.shape.back().offset(), output.dtype, {&output, 1});
+  team.gathers = true;
+  RegionWriter row(writer, team);
   row.Bind(fused.recurrence, {"own[x]", true});
   Coordinates at = writer.Split(
       {output.shape.begin(), output.shape.end() - 1},

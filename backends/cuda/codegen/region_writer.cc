@@ -190,13 +190,15 @@ Term RegionWriter::Compute(int id, const Place& at) {
 std::string RegionWriter::Hold(size_t input, const Place& at) {
   const auto varies = [](const Term& term) { return term.varies; };
   const auto along = std::find_if(at.begin(), at.end(), varies);
-  if (team_.threads == 0 || team_.slots() > kMaxSlots || along == at.end() ||
-      along->text != kPosition || std::any_of(along + 1, at.end(), varies))
+  if (team_.threads == 0 || team_.slots() > kMaxSlots || along == at.end())
     return "";
   const View& view = writer_.instruction().inputs[input];
-  if (!team_.CanMove(view.WithAxisLast(along - at.begin()))) return "";
+  const bool together = along->text == kPosition &&
+                        std::none_of(along + 1, at.end(), varies) &&
+                        team_.CanMove(view.WithAxisLast(along - at.begin()));
+  if (!together && !team_.gathers) return "";
   Coordinates first = Texts(at);
-  first[along - at.begin()] = "0LL";
+  if (together) first[along - at.begin()] = "0LL";
   const std::string row = writer_.Input(input, first);
   if (const auto found = held_names_.find(row); found != held_names_.end())
     return found->second;
@@ -204,6 +206,12 @@ std::string RegionWriter::Hold(size_t input, const Place& at) {
   if (held_bytes_ + bytes > kMaxHeldBytes) return "";
   held_bytes_ += bytes;
   const std::string name = fmt::format("held{}", names_++);
+  if (!together) {
+    held_ += fmt::format(
+        "  const auto {} = Team::HoldEach([&](int x) {{ return {}; }});\n",
+        name, row);
+    return held_names_[row] = name;
+  }
   const bool early =
       is_constant_ && is_constant_(view) && view.offset.is_constant() &&
       std::all_of(first.begin(), first.end(),

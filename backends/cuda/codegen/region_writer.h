@@ -13,6 +13,8 @@ struct Team {
   int threads = 0;
   int64_t length = 0;
   int64_t width = 1;
+  // Whether it also holds rows whose elements do not lie together.
+  bool gathers = false;
 
   // With chunks as wide as `dtype` and the alignment of `outputs` allow.
   static Team For(int threads, int64_t length, DType dtype,

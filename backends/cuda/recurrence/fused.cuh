@@ -3,6 +3,7 @@
 // Query, Key, Value, Decay and Beta(p, batch, head, store) call
 // store(channel, value) along a row, and Finish(p, batch, head, output) writes
 // the result.
+// PrefetchInputs(p, i) asks for line i of each small input.
 #pragma once
 
 #include "graft/backends/cuda/recurrence/tokens.cuh"

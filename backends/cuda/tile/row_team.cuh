@@ -78,6 +78,21 @@ class RowTeam {
     return held;
   }
 
+  // The same for elements that lie anywhere, which `load(x)` gives.
+  template <class Load>
+  static auto HoldEach(Load load) {
+    struct {
+      decltype(load(0)) at[kRounds * kWidth];
+      auto operator[](int slot) const { return at[slot]; }
+    } held{};
+    EachRound([&](int x, int round) {
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i)
+        held.at[round * kWidth + i] = load(x + i);
+    });
+    return held;
+  }
+
   // Every thread gets the result. A barrier must come between two runs of the
   // same call.
   template <class T, class Combine, class Element>
