@@ -3,6 +3,7 @@
 
 prefill   cuDNN, FlashAttention-2 and the memory-efficient kernel through PyTorch, and
           FlashAttention-3 through FlashInfer
+short     the same peers, on 197 to 700 tokens
 backward  PyTorch's three, through autograd
 scores    FlexAttention, on other score functions and masks
 linear    flash-linear-attention's bare product
@@ -39,6 +40,12 @@ def evens(*head_dims: int) -> list[Problem]:
 
 
 GROUPED = [Problem(1, 32, 8, 128, n, n, True) for n in (512, 2048, 8192)]
+SHORT = [
+    *(Problem(1, 32, 8, 128, n, n, True) for n in (197, 350, 512, 700)),
+    Problem(8, 32, 8, 128, 300, 300, True),
+    Problem(32, 12, 12, 64, 197, 197),
+    Problem(8, 16, 16, 64, 577, 577),
+]
 WIDE = [replace(even(head_dim, 4096, True), dtype="f32") for head_dim in (64, 128)]
 SCORES = [
     replace(even(128, 8192, score != "prefix"), score=score)
@@ -53,12 +60,20 @@ def pytorch_field(problem: Problem) -> Field:
     return {name: {"default": partial(ways.pytorch, x)} for name, x in backends.items()}
 
 
-def prefill(graft: Path) -> Iterator[Row]:
-    for problem in [*GROUPED, *evens(64, 128, 256), *WIDE]:
+def forward(problems: list[Problem]) -> Iterator[Row]:
+    for problem in problems:
         fa3 = {"planned": ways.fa3_planned, "single": ways.fa3_single}
         own = {GRAFT: {"default": ways.graft_dense}}
         others = {"FA3": fa3} if problem.dtype == "bf16" else {}
         yield race.race(problem, {**own, **others, **pytorch_field(problem)})
+
+
+def prefill(graft: Path) -> Iterator[Row]:
+    return forward([*GROUPED, *evens(64, 128, 256), *WIDE])
+
+
+def short(graft: Path) -> Iterator[Row]:
+    return forward(SHORT)
 
 
 def backward(graft: Path) -> Iterator[Row]:
@@ -90,7 +105,9 @@ def linear(graft: Path) -> Iterator[Row]:
 
 
 def main() -> int:
-    suites = {suite.__name__: suite for suite in (prefill, backward, scores, linear)}
+    suites = {
+        suite.__name__: suite for suite in (prefill, short, backward, scores, linear)
+    }
     parser = peers.parser(__doc__)
     parser.add_argument("suite", choices=suites)
     options = parser.parse_args()

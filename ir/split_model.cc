@@ -35,6 +35,14 @@ constexpr double kMergeLaunchUs = 1.2;
 // kMostLanes lanes share them, so that each has half a round.
 constexpr int64_t kRoundStates = 16;
 constexpr int64_t kMostLanes = 8;
+// With more slices for each thread, the states' bytes count, at this rate, and
+// a merge no longer hides behind other work. Fitted to bench/sweep_shapes.py.
+constexpr int64_t kFewSlices = 2;
+constexpr double kSlicesPerUs = 1.5e6 / 16;
+
+bool HasManySlices(const SplitWork& work) {
+  return work.slices > kFewSlices * work.threads;
+}
 
 double MergeMicroseconds(const SplitWork& work, int splits, MergePlace merge) {
   if (splits == 1) return 0;
@@ -48,14 +56,17 @@ double MergeMicroseconds(const SplitWork& work, int splits, MergePlace merge) {
       kMergeStateUs * static_cast<double>(states);
   const int64_t rounds =
       CeilDiv(work.slices * lanes, work.threads * (apart ? splits : 1));
+  const int64_t stored =
+      HasManySlices(work) ? work.units * splits * work.slices : 0;
   return (apart ? kMergeLaunchUs : kArrivalUs) +
+         static_cast<double>(stored) / kSlicesPerUs +
          static_cast<double>(rounds) * round;
 }
 
 // With several waves, merges within the launch hide behind other blocks' work.
 MergePlace CheapestMerge(const SplitWork& work, int splits) {
   using enum MergePlace;
-  return work.units * splits <= work.slots &&
+  return (work.units * splits <= work.slots || HasManySlices(work)) &&
                  MergeMicroseconds(work, splits, kOwnLaunch) <
                      MergeMicroseconds(work, splits, kSameLaunch)
              ? kOwnLaunch

@@ -18,6 +18,9 @@ constexpr size_t kMaxRoutes = 12;
 constexpr size_t kMaxParts = 4;
 // And once for each term of the short sums on that route.
 constexpr int64_t kMaxTerms = 64;
+// Every block of an attention works its queries out again. Wider ones are
+// quicker to make in a launch of their own.
+constexpr int64_t kMaxOwnQuery = 256;
 // One block holds the state of a fused token's head in its registers.
 constexpr int64_t kMaxHeadState = int64_t{256} * 128;
 
@@ -230,7 +233,11 @@ class Grower {
                            .results = results,
                            .inputs = 3});
     drafts_.owner[id] = group;
-    for (const Value result : results) Note(result, RowsOf(result, group));
+    for (const Value result : results) {
+      Note(result, result == results[0] && shape[3].offset() > kMaxOwnQuery
+                       ? Use{.position = id}
+                       : RowsOf(result, group));
+    }
     for (size_t i = 1; i < node.operands.size(); ++i)
       Note(node.operands[i], {.position = id});
     appended_[node.operands[1].node] = appended_[node.operands[2].node] = true;

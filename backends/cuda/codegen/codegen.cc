@@ -433,6 +433,9 @@ std::string TokenFunctions(const Instruction& instruction,
   const LinearAttention& op = *token.As<LinearAttention>();
   InstructionWriter writer(instruction, symbols);
   std::string text;
+  const auto for_row = [&](const Dim& length) {
+    return RegionWriter(writer, {kTokenTeamThreads, length.offset(), 1, true});
+  };
   const auto add = [&](std::string_view name, const RegionWriter& row) {
     text += fmt::format(
         "  template <class Own> static void {}(const InstructionParams& p, "
@@ -441,26 +444,17 @@ std::string TokenFunctions(const Instruction& instruction,
   };
   for (size_t i = 0; i < op.state_operand(); ++i) {
     const Type& type = region.type(token.operands[i]);
-    Team team = Team::For(32, type.rank() == 4 ? type.shape[3].offset() : 1,
-                          DType::kF32, {});
-    team.gathers = true;
-    RegionWriter row(writer, team);
+    RegionWriter row = for_row(type.rank() == 4 ? type.shape[3] : 1);
     Coordinates head = {"batch", "head"};
     if (type.rank() == 4) head.emplace_back("0LL");
-    row.WriteRow(token.operands[i], head,
-                 fmt::format("for (int i = 0; i < {}; ++i) own(x + i, "
-                             "Widen(chunk[i]));",
-                             team.width));
+    row.WriteRow(token.operands[i], head, "own(x, Widen(chunk[0]));");
     add(op.has_beta() && i == op.beta_operand()
             ? "Beta"
             : std::array{"Query", "Key", "Value", "Decay"}[i],
         row);
   }
   const View& output = instruction.output;
-  Team team =
-      Team::For(32, output.shape.back().offset(), output.dtype, {&output, 1});
-  team.gathers = true;
-  RegionWriter row(writer, team);
+  RegionWriter row = for_row(output.shape.back());
   row.Bind(fused.recurrence, {"own[x]", true});
   Coordinates at = writer.Split(
       {output.shape.begin(), output.shape.end() - 1},

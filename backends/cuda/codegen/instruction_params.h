@@ -9,6 +9,8 @@ inline constexpr int kMaxInstructionInputs = 32;
 inline constexpr int kMaxInstructionOutputs = 8;
 // The side of the square of a product that one block computes.
 inline constexpr int kProductTile = 16;
+// The threads that work out one row beside a token of a recurrence.
+inline constexpr int kTokenTeamThreads = 128;
 
 struct InstructionParams {
   const void*

@@ -92,9 +92,9 @@ std::string RegionWriter::Definitions() const {
   }
   std::string index = writer_.IndexType(most);
   if (team_.threads == 0) return index;
-  return fmt::format("{}  using Team = RowTeam<{}, {}, {}, {}>;\n", index,
+  return fmt::format("{}  using Team = RowTeam<{}, {}, {}, {}{}>;\n", index,
                      team_.threads, team_.length, team_.width,
-                     team_.slots() <= kMaxSlots);
+                     team_.slots() <= kMaxSlots, team_.apart ? ", true" : "");
 }
 
 Term RegionWriter::Define(const std::string& expression, bool varies) {
@@ -196,7 +196,7 @@ std::string RegionWriter::Hold(size_t input, const Place& at) {
   const bool together = along->text == kPosition &&
                         std::none_of(along + 1, at.end(), varies) &&
                         team_.CanMove(view.WithAxisLast(along - at.begin()));
-  if (!together && !team_.gathers) return "";
+  if (!together && !team_.apart) return "";
   Coordinates first = Texts(at);
   if (together) first[along - at.begin()] = "0LL";
   const std::string row = writer_.Input(input, first);

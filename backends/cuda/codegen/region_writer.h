@@ -13,8 +13,9 @@ struct Team {
   int threads = 0;
   int64_t length = 0;
   int64_t width = 1;
-  // Whether it also holds rows whose elements do not lie together.
-  bool gathers = false;
+  // Whether the block's other teams work out other values. Latency then counts
+  // most, so it also holds rows whose elements do not lie together.
+  bool apart = false;
 
   // With chunks as wide as `dtype` and the alignment of `outputs` allow.
   static Team For(int threads, int64_t length, DType dtype,

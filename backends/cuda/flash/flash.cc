@@ -126,18 +126,12 @@ FlashGrid ChooseFlashGrid(const Call& call, const FlashConfig& config,
   const int64_t most_splits =
       std::min(most_blocks / load.units,
                CeilDiv(keys, int64_t{config.tile_keys} * config.teams));
-  // A prompt's splits cost more to store than a second launch can win back, so
-  // that launch earns it no further splits.
-  const MergePlace merge =
-      config.prompt && tuning.merge == MergePlace::kCheapest
-          ? MergePlace::kSameLaunch
-          : tuning.merge;
   grid.splits =
       tuning.splits > 0
           ? static_cast<int>(std::clamp<int64_t>(most_splits, 1, tuning.splits))
           : CheapestSplits(load, gpu,
                            std::min<int64_t>(most_splits, tuning.most_splits),
-                           merge)
+                           tuning.merge)
                 .splits;
   const SplitChoice choice = CostOfSplits(load, gpu, grid.splits, tuning.merge);
   grid.merges_apart = choice.merges_apart;

@@ -70,7 +70,7 @@ class Codes {
   // an f32 sum.
   static constexpr bool kKeepsBase = kHasOffsets && kIsInteger && kBits < 8 &&
                                      Config::kTerms == 1 &&
-                                     !Config::kWarpgroups;
+                                     !Config::kForWarpgroups;
 
  public:
   // A code's value is its operand times kUnit, plus kShift.

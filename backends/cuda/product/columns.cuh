@@ -16,6 +16,7 @@ struct ColumnLayout {
   static constexpr int kWarpBytes =
       Config::kSlabDepth * sizeof(typename Config::Element);
   static constexpr int kSteps = kWarpBytes / kStepBytes;
+  static constexpr int kStageBytes = Config::kTileColumns * kWarpBytes;
   static constexpr int kPartBytes = Config::kWarps * kWarpBytes;
   static constexpr int kParts = (kBytes + kPartBytes - 1) / kPartBytes;
 
@@ -28,65 +29,40 @@ struct ColumnLayout {
   }
 };
 
-// The weights on their way to one warp. A stage is a part of a tile.
-template <class Config>
-class ColumnRing {
-  using Layout = ColumnLayout<Config>;
-  static constexpr int kStageBytes = Config::kTileColumns * Layout::kWarpBytes;
-
+template <class Config, class Layout = ColumnLayout<Config>>
+class ColumnRing
+    : public WarpRing<Config, Layout::kStageBytes, Layout::kParts> {
  public:
-  static constexpr int kBytes = Config::kWarps * Config::kStages * kStageBytes;
-  static constexpr int kParts = Layout::kParts;
+  using ColumnRing::WarpRing::WarpRing;
 
-  ColumnRing(const InstructionParams& p, char* shared)
-      : p_(p),
-        ring_(shared + threadIdx.x / 32 * Config::kStages * kStageBytes) {}
-
-  // Fills the oldest stage, and moves on to the next.
   void Request() {
     constexpr int kPieces = Layout::kWarpBytes / 16;
-    if (tile_ < Config::kTiles) {
+    this->Refill([&](int tile, int part) {
 #pragma unroll
-      for (int first = 0; first < kStageBytes / 16; first += 32) {
+      for (int first = 0; first < Layout::kStageBytes / 16; first += 32) {
         const int column = (first + threadIdx.x % 32) / kPieces;
         const int piece = (first + threadIdx.x % 32) % kPieces;
-        const int byte = Layout::Byte(part_, piece);
-        StreamChunk<true>(
-            ring_, Offset(column, piece),
-            Config::Column(p_, tile_, column) + (Layout::Has(byte) ? byte : 0),
-            Layout::Has(byte));
+        const int byte = Layout::Byte(part, piece);
+        StreamChunk<true>(this->ring_, Offset(column, piece),
+                          Config::Column(this->p_, tile, column) +
+                              (Layout::Has(byte) ? byte : 0),
+                          Layout::Has(byte));
       }
-      if (++part_ == Layout::kParts) {
-        part_ = 0;
-        tile_ += gridDim.x;
-      }
-    }
-    CommitCopies();
-    stage_ = stage_ + 1 == Config::kStages ? 0 : stage_ + 1;
+    });
   }
 
-  void AwaitOldest() const {
-    AwaitCopies<Config::kStages - 1>();
-    __syncwarp();
-  }
   uint4 Oldest(int column, int piece) const {
-    return *reinterpret_cast<const uint4*>(ring_ + Offset(column, piece));
+    return *reinterpret_cast<const uint4*>(this->ring_ + Offset(column, piece));
   }
 
  private:
   // Neither two steps of a column nor two columns of a step share banks.
   int Offset(int column, int piece) const {
     const int step = piece / 4;
-    return stage_ * kStageBytes +
+    return this->oldest_offset() +
            (step * Config::kTileColumns + (column ^ step % 2)) * kStepBytes +
            piece % 4 * 16;
   }
-
-  const InstructionParams& p_;
-  char* ring_;
-  int tile_ = blockIdx.x;
-  int part_ = 0;
-  int stage_ = 0;
 };
 
 // One warp's sums for a tile. A lane reads column `Group()` of every eight; the

@@ -53,7 +53,7 @@ bool PackedFormat::ScalesInHalves() const {
 }
 
 void PackedFormat::AddTo(ConfigText& text, int64_t slab_depth,
-                         int64_t most_held) const {
+                         int64_t most_held, bool warpgroups) const {
   text.AddTypes({{"Half", op_.to == DType::kF16 ? DType::kF16 : DType::kBF16}});
   text.AddIntegers({{"Bits", bits_},
                     {"Group", op_.group},
@@ -61,7 +61,8 @@ void PackedFormat::AddTo(ConfigText& text, int64_t slab_depth,
                     {"Terms", op_.to == DType::kF32 && !op_.narrows ? 3 : 1},
                     {"SlabBytes", SlabBytes(slab_depth)},
                     {"MostHeld", most_held}});
-  text.AddFlags({{"IsE4M3", op_.codebook == Codebook::kE4M3}});
+  text.AddFlags({{"IsE4M3", op_.codebook == Codebook::kE4M3},
+                 {"ForWarpgroups", warpgroups}});
   AddTable(text, op_.codebook);
   constexpr std::array kNames = {"Scales", "Zeros", "Minima", "OuterScales",
                                  "OuterMinima"};

@@ -17,7 +17,8 @@ class PackedFormat {
   // Whether the scales lose no more in the type of the weights than those do.
   bool ScalesInHalves() const;
   // A warp holds at most `most_held` codes of a column in registers.
-  void AddTo(ConfigText& text, int64_t slab_depth, int64_t most_held) const;
+  void AddTo(ConfigText& text, int64_t slab_depth, int64_t most_held,
+             bool warpgroups = false) const;
 
  private:
   Dequantize op_;

@@ -8,56 +8,36 @@
 namespace graft::cuda {
 
 template <class Config>
-class PanelRing {
+class PanelRing
+    : public WarpRing<
+          Config, Config::kTileColumns / kPanelColumns * Slab<Config>::kBytes,
+          (Config::kDepth + Config::kStageDepth - 1) / Config::kStageDepth> {
  public:
   static constexpr int kPanels = Config::kTileColumns / kPanelColumns;
-  static constexpr int kStageBytes = kPanels * Slab<Config>::kBytes;
-  static constexpr int kBytes = Config::kWarps * Config::kStages * kStageBytes;
-  static constexpr int kParts =
-      (Config::kDepth + Config::kStageDepth - 1) / Config::kStageDepth;
 
-  PanelRing(const InstructionParams& p, char* shared)
-      : p_(p),
-        ring_(shared + threadIdx.x / 32 * Config::kStages * kStageBytes) {}
+  using PanelRing::WarpRing::WarpRing;
 
   // Where this warp's slabs of a part start.
   static int Depth(int part) {
     return part * Config::kStageDepth + threadIdx.x / 32 * Config::kSlabDepth;
   }
 
-  // Fills the oldest stage, and moves on to the next.
   void Request() {
-    if (tile_ < Config::kTiles) {
+    this->Refill([&](int tile, int part) {
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         Slab<Config>::Request(
             Oldest() + panel * Slab<Config>::kBytes,
             [&](int operand) {
-              return Config::Column(p_, tile_, panel * kPanelColumns, operand);
+              return Config::Column(this->p_, tile, panel * kPanelColumns,
+                                    operand);
             },
-            Depth(part_));
+            Depth(part));
       }
-      if (++part_ == kParts) {
-        part_ = 0;
-        tile_ += gridDim.x;
-      }
-    }
-    CommitCopies();
-    stage_ = stage_ + 1 == Config::kStages ? 0 : stage_ + 1;
+    });
   }
 
-  void AwaitOldest() const {
-    AwaitCopies<Config::kStages - 1>();
-    __syncwarp();
-  }
-  char* Oldest() const { return ring_ + stage_ * kStageBytes; }
-
- private:
-  const InstructionParams& p_;
-  char* ring_;
-  int tile_ = blockIdx.x;
-  int part_ = 0;
-  int stage_ = 0;
+  char* Oldest() const { return this->ring_ + this->oldest_offset(); }
 };
 
 // One warp's sums for a tile.

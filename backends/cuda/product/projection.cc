@@ -89,7 +89,6 @@ GeneratedKernel ForFewRows(ProjectionText& writer, const TiledProblem& problem,
        {"SlabDepth", stage.depth / kWarps},
        {"Stages", stages},
        {"EarlyStages", gpu.sm >= 90 ? stages : 0}});
-  text.AddFlags({{"Warpgroups", false}});
   if (problem.packed) problem.packed->AddTo(text, stage.depth / kWarps, 128);
   const KernelSource source = EntrySource(
       {.header = problem.packed ? "product/panels" : "product/columns",

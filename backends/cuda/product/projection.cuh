@@ -27,6 +27,47 @@ void ReadAhead(const InstructionParams& p) {
     PrefetchAndWait(run + byte);
 }
 
+// The weights on their way to one warp. A stage is one of a tile's parts.
+template <class Config, int kStageBytes, int kTileParts>
+class WarpRing {
+ public:
+  static constexpr int kBytes = Config::kWarps * Config::kStages * kStageBytes;
+  static constexpr int kParts = kTileParts;
+
+  WarpRing(const InstructionParams& p, char* shared)
+      : p_(p),
+        ring_(shared + threadIdx.x / 32 * Config::kStages * kStageBytes) {}
+
+  void AwaitOldest() const {
+    AwaitCopies<Config::kStages - 1>();
+    __syncwarp();
+  }
+
+ protected:
+  // Has `fill(tile, part)` fill the oldest stage, and moves on to the next.
+  template <class Fill>
+  void Refill(Fill fill) {
+    if (tile_ < Config::kTiles) {
+      fill(tile_, part_);
+      if (++part_ == kParts) {
+        part_ = 0;
+        tile_ += gridDim.x;
+      }
+    }
+    CommitCopies();
+    stage_ = stage_ + 1 == Config::kStages ? 0 : stage_ + 1;
+  }
+  int oldest_offset() const { return stage_ * kStageBytes; }
+
+  const InstructionParams& p_;
+  char* ring_;
+
+ private:
+  int tile_ = blockIdx.x;
+  int part_ = 0;
+  int stage_ = 0;
+};
+
 template <class Config, class Ring, class Sums>
 void Project(const InstructionParams& p) {
   extern __shared__ __align__(128) char shared[];

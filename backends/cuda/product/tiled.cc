@@ -203,7 +203,8 @@ KernelSource TiledSource(const TiledProblem& problem, const Tiling& tiling,
   if (problem.packed) {
     const int64_t sums = PanelsOfWarp(tiling) * tiling.rows;
     problem.packed->AddTo(text, tiling.slab_depth,
-                          (sums > 32 ? 64 : 128) / PanelsOfWarp(tiling));
+                          (sums > 32 ? 64 : 128) / PanelsOfWarp(tiling),
+                          tiling.warpgroups);
   }
   if (tiling.warpgroups)
     text.AddFunction((problem.packed ? RowProductSource : KeyProductSource)(

@@ -181,7 +181,6 @@ class ProductPlanner {
                       {"Warps", kUnpackWarps},
                       {"SlabDepth", kSlabDepth},
                       {"StageDepth", kSlabDepth}});
-    text.AddFlags({{"Warpgroups", false}});
     problem_.packed->AddTo(text, kSlabDepth, kChunkCodes);
     text.AddFunction(ColumnFunction(kPanelRows));
     const size_t kernel = launcher_.sources.size();

@@ -1,5 +1,5 @@
 // One token of a recurrence that works out its own operands, and what follows
-// its output. Config has generated functions, each for a warp and one head:
+// its output. Config has generated functions, each for a team and one head:
 // Query, Key, Value, Decay and Beta(p, batch, head, store) call
 // store(channel, value) along a row, and Finish(p, batch, head, output) writes
 // the result.
@@ -22,25 +22,24 @@ void WorkOutOperand(const TokenLaunch& launch, const StateShare<Config>& share,
     Config::Key(in, share.batch, p.Serving(share.head, p.key_heads),
                 [&](int d, float x) { token.key[d] = x; });
   } else if (part == 2) {
-    Config::Value(in, share.batch, share.head, [&](int c, float x) {
-      if (c >= share.first && c < share.first + Config::kChannels)
-        token.value[c - share.first] = x;
-    });
-  } else if (part == 3) {
+    Config::Value(in, share.batch, share.head,
+                  [&](int c, float x) { token.value[c] = x; });
+  } else {
     if constexpr (Config::kDecays) {
       Config::Decay(in, share.batch, share.head,
                     [&](int d, float x) { token.decay[d] = expf(x); });
     }
-  } else if constexpr (Config::kErases) {
-    Config::Beta(in, share.batch, share.head,
-                 [&](int, float x) { token.beta = x; });
+    if constexpr (Config::kErases) {
+      Config::Beta(in, share.batch, share.head,
+                   [&](int, float x) { token.beta = x; });
+    }
   }
 }
 
 template <class Config>
 void RecurFused(const TokenLaunch& launch) {
   using Tiles = StateTiles<Config>;
-  constexpr int kOperands = 5;
+  constexpr int kParts = 4;
   __shared__ StagedToken<Config> token;
   __shared__ float outputs[Config::kChannels];
   const attention::RecurrentParams& p = launch.params;
@@ -53,8 +52,8 @@ void RecurFused(const TokenLaunch& launch) {
   AwaitPreviousKernelAlone();
   state.Load();
 #pragma unroll 1
-  for (int part = threadIdx.x / 32; part < kOperands;
-       part += Config::kThreads / 32)
+  for (int part = threadIdx.x / kTokenTeamThreads; part < kParts;
+       part += Config::kThreads / kTokenTeamThreads)
     WorkOutOperand(launch, share, part, token);
   __syncthreads();
   float output[4];
@@ -64,7 +63,7 @@ void RecurFused(const TokenLaunch& launch) {
     if (Tiles::leads()) outputs[Tiles::Column() + c] = output[c] * p.scale;
   }
   __syncthreads();
-  if (threadIdx.x < 32)
+  if (threadIdx.x < kTokenTeamThreads)
     Config::Finish(launch.instruction, share.batch, share.head, outputs);
   state.Store();
 }

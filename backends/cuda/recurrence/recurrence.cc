@@ -55,11 +55,15 @@ absl::StatusOr<Launches> PlanTokens(const RecurrentCall& call,
                                     const RecurrenceOptions& options) {
   const RecurrentParams& p = call.params;
   const bool fused = !options.functions.empty();
-  // A thread has up to 64 elements of the state.
-  const int row_lanes = p.head_dim > 128 ? 16 : 8;
+  // A thread has up to 64 elements of the state, or half as many where that
+  // gives a fused token's few blocks a team for each operand.
+  const bool spreads = fused && HeadsOf(p) <= gpu.multiprocessors &&
+                       p.head_dim >= 64 && p.value_dim <= 128;
+  const int row_lanes = p.head_dim > 128 || spreads ? 16 : 8;
   const int warp_channels = 128 / row_lanes;
   const int warps =
-      fused ? static_cast<int>(CeilDiv(p.value_dim, warp_channels))
+      fused ? static_cast<int>(RoundUp(CeilDiv(p.value_dim, warp_channels),
+                                       kTokenTeamThreads / 32))
       : options.warps > 0 ? options.warps
                           : WarpsToFill(p, warp_channels, 2, 4, gpu);
   const int channels = warps * warp_channels;
@@ -79,9 +83,11 @@ absl::StatusOr<Launches> PlanTokens(const RecurrentCall& call,
        {"RunsAlongColumns", CopyBytes(turned, DType::kF32, p.head_dim) == 16},
        {"Prefetches", fits_cache}});
   config.AddFunction(options.functions);
-  const Entry entry{fused ? "recurrence/fused" : "recurrence/tokens",
-                    fused ? "RecurFused<Config>" : "RecurByTokens<Config>",
-                    "TokenLaunch", 32 * warps, std::max(16 / warps, 1)};
+  const Entry entry{
+      fused ? "recurrence/fused" : "recurrence/tokens",
+      fused ? "RecurFused<Config>" : "RecurByTokens<Config>", "TokenLaunch",
+      32 * warps,
+      std::max((spreads && p.head_dim <= 128 ? 32 : 16) / warps, 1)};
   return Launches{
       .kernel = std::string(kRecurrenceTokens),
       .layout = fmt::format("w{}", warps),

@@ -57,7 +57,7 @@ class StateTiles {
   void Load() {
     ForRuns(
         [](float* at, float& a, float& b, float& c, float& d) {
-          const float4 run = __ldcs(reinterpret_cast<const float4*>(at));
+          const float4 run = __ldcg(reinterpret_cast<const float4*>(at));
           a = run.x, b = run.y, c = run.z, d = run.w;
         },
         [](float* at, float& x) { x = *at; });
@@ -65,7 +65,7 @@ class StateTiles {
   void Store() {
     ForRuns(
         [](float* at, float a, float b, float c, float d) {
-          __stcs(reinterpret_cast<float4*>(at), float4{a, b, c, d});
+          __stcg(reinterpret_cast<float4*>(at), float4{a, b, c, d});
         },
         [](float* at, float x) { *at = x; });
   }

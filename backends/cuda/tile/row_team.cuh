@@ -51,8 +51,10 @@ class Chunk {
 
 // A thread takes `kWidth` neighbouring elements in each round. Callbacks get an
 // element's position in the row and its slot among those of the thread. Teams
-// of more than a warp meet at the block's barrier, so all must make each call.
-template <int kThreads, int kLength, int kWidth, bool kUnrolled>
+// of more than a warp meet at the block's barrier, so all must make each call,
+// unless they work `kApart`.
+template <int kThreads, int kLength, int kWidth, bool kUnrolled,
+          bool kApart = false>
 class RowTeam {
  public:
   static constexpr int kRounds = (kLength / kWidth + kThreads - 1) / kThreads;
@@ -106,7 +108,11 @@ class RowTeam {
     if constexpr (kThreads > 32) {
       __shared__ T of_warp[32];
       if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = folded;
-      __syncthreads();
+      if constexpr (kApart) {
+        SyncThreadsOf<kThreads>(1 + threadIdx.x / kThreads);
+      } else {
+        __syncthreads();
+      }
       const T* own = of_warp + threadIdx.x / kThreads * (kThreads / 32);
       folded = own[0];
 #pragma unroll

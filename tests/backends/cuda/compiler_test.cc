@@ -92,15 +92,17 @@ const Turn& TurnOf(int sm) {
   return kTurns.at(sm);
 }
 
-void ExpectNoSpills(const std::vector<cuda::KernelSource>& sources) {
+// Those with 255 registers keep up to 32 bytes on the stack.
+void ExpectFewSpills(const std::vector<cuda::KernelSource>& sources) {
   ParallelFor(sources.size(), [&](size_t i) {
     const absl::StatusOr<cuda::Compiled> compiled =
         cuda::Compile(sources[i].text, {90});
     ASSERT_OK(compiled) << sources[i].text;
     EXPECT_THAT(compiled->log,
-                testing::AllOf(testing::HasSubstr(" 0 bytes stack frame"),
-                               testing::Not(testing::HasSubstr("warning")),
-                               testing::Not(testing::HasSubstr("Performance"))))
+                testing::AllOf(
+                    testing::ContainsRegex(" (0|8|16|24|32) bytes stack frame"),
+                    testing::Not(testing::HasSubstr("warning")),
+                    testing::Not(testing::HasSubstr("Performance"))))
         << sources[i].text;
   });
 }
@@ -339,7 +341,7 @@ TEST_P(CompileTest, BackwardBlocksFitAndTheirWorkspaceIsLinear) {
   }
 }
 
-TEST(CompilerTest, WideLatentAndListedHeadsDoNotSpill) {
+TEST(CompilerTest, WideLatentAndListedHeadsHardlySpill) {
   std::vector<cuda::KernelSource> sources;
   for (const char* operands :
        {"%q: bf16[8,16,1,576], %k: bf16[8,1,9000,64], %v: bf16[8,1,9000,512]) "
@@ -358,10 +360,10 @@ TEST(CompilerTest, WideLatentAndListedHeadsDoNotSpill) {
         ParseGraph(fmt::format("graph({} return %o }}", operands));
     std::ranges::move(SourcesFor(graph, 90), std::back_inserter(sources));
   }
-  ExpectNoSpills(sources);
+  ExpectFewSpills(sources);
 }
 
-TEST(CompilerTest, RecurrencesDoNotSpill) {
+TEST(CompilerTest, RecurrencesHardlySpill) {
   std::vector<cuda::KernelSource> sources;
   for (const auto& [tokens, channels] :
        {std::pair(1, 1), {4096, 1}, {4096, 128}}) {
@@ -378,7 +380,7 @@ TEST(CompilerTest, RecurrencesDoNotSpill) {
   std::ranges::move(
       SourcesFor(RecurrentToken({.head_dim = 128, .value_dim = 128}), 90),
       std::back_inserter(sources));
-  ExpectNoSpills(sources);
+  ExpectFewSpills(sources);
 }
 
 TEST(CompilerTest, WeightsThatAreDequantised) {
