@@ -12,6 +12,7 @@ namespace {
 using attention::Call;
 
 constexpr int kPanelElements = 64;
+constexpr Range kShortPrompts{129, 768};
 
 // The keys that TMA fetches at a time; 0 if it cannot serve. A box
 // is a whole number of the eight rows that are swizzled together.
@@ -123,6 +124,17 @@ void ChooseHopperBlock(const Call& call, const FlashTuning& tuning,
   config.row_warps =
       std::max(config.head_dim, outputs) <= 64 && plain && !short_causal ? 12
                                                                          : 8;
+  // A short prompt ends before a pipeline of large tiles has filled, and may
+  // leave multiprocessors without a block of 128 rows.
+  if (config.tile_keys == 128 && outputs > 64 && !config.live_lengths &&
+      kShortPrompts.Contains(call.max_queries) &&
+      kShortPrompts.Contains(call.max_keys)) {
+    config.tile_keys = 64;
+    const attention::Params& p = call.params;
+    if (10 * call.total_queries * p.group * p.kv_heads <=
+        int64_t{7} * 128 * gpu.multiprocessors)
+      config.row_warps = 4;
+  }
   if (config.channel_warps > 1) {
     config.row_warps = 4;
     config.tile_keys = std::min(config.tile_keys, 64);
@@ -147,7 +159,7 @@ void ChooseHopperBlock(const Call& call, const FlashTuning& tuning,
 
 void AddHopperConfig(const FlashConfig& config, ConfigText& text) {
   // The block has 504 registers for each three threads, or 512 for each four.
-  const int consumer = config.row_warps > 8 ? 160
+  const int consumer = config.row_warps > 8       ? 160
                        : config.channel_warps > 1 ? 216
                        : config.warp_channels() > 128 || config.tile_keys > 128
                            ? 232
