@@ -192,6 +192,7 @@ def main() -> int:
         own, limit = times.pop(race.GRAFT, math.nan), limits.microseconds(case.moved)
         others = [f"{name} {x:.1f} ({x / own:.2f})" for name, x in times.items()]
         rows.append([case.name, f"{limit:.1f}", f"{own:.1f}", ", ".join(others)])
+        print(*rows[-1], sep="; ", file=sys.stderr)
     print(f"Microseconds on {torch.cuda.get_device_name()}\n")
     peers.print_markdown(["Case", "Limit", "Graft", "Peer (over Graft)"], rows)
     return 0 if complete else 1

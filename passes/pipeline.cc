@@ -4,10 +4,10 @@
 
 #include "graft/ir/support/status.h"
 #include "graft/ir/verifier.h"
+#include "graft/passes/cache_reads.h"
 #include "graft/passes/convert_precision.h"
 #include "graft/passes/expose_overflow.h"
 #include "graft/passes/fuse_kernels.h"
-#include "graft/passes/gate/cache_reads.h"
 #include "graft/passes/hoist_slice.h"
 #include "graft/passes/resolve.h"
 

@@ -55,7 +55,7 @@ class Unroller {
     if (!waiting.empty()) Refuse(body_.nodes[waiting[0]]);
     std::vector<std::pair<std::string, Value>> outputs = {
         {step_.result_names[0], LastLogits(body_.node(logits))}};
-    for (size_t i = 1; i < body_.results.size(); ++i)
+    for (size_t i = 1; i < body_.results.size() - real_.valid(); ++i)
       outputs.emplace_back(step_.result_names[i], StateAfter(i));
     return b_.Finish(outputs, step_.symbols);
   }
@@ -86,8 +86,18 @@ class Unroller {
       of_[input] = {Kind::kEach, axis_.OutOf(ids, 1)};
       return;
     }
+    if (node.name == kAttentionMask) {
+      of_[input] = {
+          Kind::kHistory,
+          b_.Input(node.name, {type.dtype, {type.shape[0], past_ + new_}}),
+          StrideOfAxis(type.shape, 1)};
+      if (!of_[input].stride) Refuse(node);
+      return;
+    }
     const Value own = b_.Input(node.name, type);
-    const Value present = step_.FindResult(PresentName(node.name));
+    const Value present = node.name.starts_with(kPastPrefix)
+                              ? step_.FindResult(PresentName(node.name))
+                              : Value{};
     if (present.valid()) inputs_[PresentName(node.name)] = input;
     if (ElementCount(type.shape).Uses(kPastSymbol)) {
       of_[input] = {Kind::kPast, own};
@@ -100,6 +110,20 @@ class Unroller {
     }
   }
 
+  // Zero for the tokens of padding. The rows are the first axis of a token.
+  Value OfRealTokens(Value x, const Node& node) {
+    if (!real_.valid() || !b_.status().ok()) return x;
+    const Type type = b_.type(x);
+    const Dim& rows = body_.type(real_).shape[0];
+    if (type.rank() < 2 || (type.shape[1] != rows && type.shape[1] != 1) ||
+        of_[real_].kind != Kind::kEach)
+      return Refuse(node);
+    Shape shape = {new_, rows};
+    shape.resize(type.rank(), 1);
+    return b_.Apply(Fn::kSelect, {b_.ReshapeTo(of_[real_].value, shape), x,
+                                  b_.Scalar(type.dtype, 0)});
+  }
+
   // Once its input is known for all tokens, so is what it holds at each.
   bool OpenShiftRegister() {
     for (auto& [input, held] : registers_) {
@@ -107,10 +131,11 @@ class Unroller {
       if (held.after.valid() || of_[held.shift.input].kind != Kind::kEach)
         continue;
       const int64_t length = body_.type(input).shape[axis].offset();
-      const Value all = b_.Add(
-          Concat{0},
-          {axis_.Move(held.before, axis, 0),
-           axis_.Move(axis_.Into(of_[held.shift.input].value, axis), axis, 0)});
+      const Value added =
+          OfRealTokens(of_[held.shift.input].value, body_.node(input));
+      const Value all =
+          b_.Add(Concat{0}, {axis_.Move(held.before, axis, 0),
+                             axis_.Move(axis_.Into(added, axis), axis, 0)});
       std::vector<Value> taps;
       taps.reserve(length);
       for (int64_t tap = 0; tap < length; ++tap) {
@@ -150,6 +175,11 @@ class Unroller {
       result = Append(node, operands);
     } else if (node.Is<Size>() && grows) {
       result = {Kind::kEach, Positions(node)};
+    } else if (TakesOwnEntry(body_.nodes[id])) {
+      const int64_t axis = node.As<Slice>()->axis;
+      result = {
+          Kind::kEach,
+          axis_.OutOf(b_.Add(Slice{axis, past_, new_}, node.operands), axis)};
     } else if (grows || count(Kind::kHistory) > 0) {
       result = count(Kind::kEach) > 0 ? Unrolled{Kind::kHistory, Refuse(node)}
                                       : OnHistory(id, node, operands);
@@ -165,6 +195,17 @@ class Unroller {
         of_[{id, same.index}] = {Kind::kSame, same};
     }
     return true;
+  }
+
+  // Of a table by position, or of a history.
+  bool TakesOwnEntry(const Node& node) {
+    const auto* op = node.As<Slice>();
+    if (op == nullptr || op->start != past_ || op->length != 1) return false;
+    const Unrolled& from = of_[node.operands[0]];
+    return from.kind == Kind::kSame ||
+           (from.kind == Kind::kHistory &&
+            from.stride ==
+                StrideOfAxis(body_.type(node.operands[0]).shape, op->axis));
   }
 
   Value Positions(const Node& node) {
@@ -229,6 +270,9 @@ class Unroller {
 
   Value Attend(const Node& node, const std::vector<Unrolled>& given) {
     Attention op = *node.As<Attention>();
+    // Only padding sees no key, and nothing reads what it gets.
+    if (real_.valid())
+      op.empty_row = op.guards_nan() ? EmptyRow::kGuarded : EmptyRow::kZero;
     if (given[0].kind != Kind::kEach || node.types[0].shape[2] != 1 ||
         CountsQueries(op) ||
         op.Find(AttentionInput::kKeyLength, given) != nullptr ||
@@ -248,11 +292,17 @@ class Unroller {
     return axis_.OutOf(b_.Add(op, operands), 2);
   }
 
+  bool HasRowsFirst(const View& state) const {
+    return state.shape[0] == body_.type(real_).shape[0] &&
+           state.shape[0] * state.strides[0] == ElementCount(state.shape);
+  }
+
   void Recur(int id, const std::vector<Unrolled>& given) {
     const Node& node = body_.nodes[id];
     const LinearAttention& op = *node.As<LinearAttention>();
     if (!op.is_recurrence() || node.types[0].shape[2] != 1 ||
-        given.back().kind != Kind::kFirst) {
+        given.back().kind != Kind::kFirst ||
+        (real_.valid() && !HasRowsFirst(given.back().state))) {
       Refuse(node);
       return;
     }
@@ -269,8 +319,10 @@ class Unroller {
                           : Refuse(node);
       const bool narrows = narrow_ && b_.type(x).dtype == DType::kF32 &&
                            i < LinearAttention::kDecayOperand;
+      // A state of zeros stays so without keys and values.
+      const Value real = i == 1 || i == 2 ? OfRealTokens(x, node) : x;
       operands.push_back(
-          axis_.Into(narrows ? b_.CastTo(x, DType::kBF16) : x, 2));
+          axis_.Into(narrows ? b_.CastTo(real, DType::kBF16) : real, 2));
     }
     operands.push_back(given.back().value);
     std::vector<Value> results = b_.AddNode({op, operands});
@@ -314,6 +366,7 @@ class Unroller {
   bool narrow_;
   const Dim past_ = Dim::Symbol(kPastSymbol);
   const Dim new_ = Dim::Symbol(kNewSymbol);
+  const Value real_ = step_.FindResult(kRealTokens);
   FoldingBuilder b_;
   TokenAxis axis_{b_, new_};
   std::map<Value, Unrolled> of_;

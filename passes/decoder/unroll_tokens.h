@@ -8,6 +8,9 @@
 
 namespace graft {
 
+// A step on padded rows has this as its last result, bool[batch, 1].
+inline constexpr const char* kRealTokens = "real_tokens";
+
 struct UnrollOptions {
   int64_t most_tokens = 1;
   // Whether recurrences take their queries, keys and values in bf16, if the
@@ -23,6 +26,9 @@ struct UnrollOptions {
 // Attention becomes causal, a recurrence takes all tokens in one op, and a
 // state of the last few inputs becomes windows on a sequence. Any other use of
 // a state is an error that names the node.
+//
+// Padding comes first in a row, and leaves its states zero. The graph has no
+// result kRealTokens.
 absl::StatusOr<Graph> UnrollTokens(const Graph& step,
                                    const UnrollOptions& options);
 

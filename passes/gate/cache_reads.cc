@@ -1,4 +1,4 @@
-#include "graft/passes/gate/cache_reads.h"
+#include "graft/passes/cache_reads.h"
 
 #include <algorithm>
 

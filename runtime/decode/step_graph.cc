@@ -36,6 +36,8 @@ class StepBuilder {
     GRAFT_ASSIGN_OR_RETURN(const Graph model,
                            SubstituteSymbols(model_, {{kBatchSymbol, batch_}}));
     AddBuffers();
+    const Value real =
+        options_.padding == PaddingTokens::kMarked ? RealTokens() : Value{};
     std::vector<Value> arguments;
     for (const Value parameter : model.body.parameters()) {
       const Node& node = model.body.node(parameter);
@@ -57,6 +59,7 @@ class StepBuilder {
         return InvalidArgument("the first call gives no {}", Quote(present));
       GRAFT_RETURN_IF_ERROR(AddCache(name, result(present), placement));
     }
+    if (real.valid()) b_.PlacedOutput(kRealTokens, real, {});
     ranges_[kLastSymbol] = {0, 1};
     GRAFT_RETURN_IF_ERROR(b_.FinishStep(ranges_));
     // What the model derives from its mask is now known.
@@ -68,7 +71,8 @@ class StepBuilder {
  private:
   // The calls of such a model take each column of padding on its own.
   bool StepsThroughPadding() const {
-    return padded_ && !forms_.empty() && ranges_.at(kNewSymbol).max == 1;
+    return padded_ && options_.padding == PaddingTokens::kUndone &&
+           !forms_.empty() && ranges_.at(kNewSymbol).max == 1;
   }
 
   absl::Status ListState() {
@@ -145,10 +149,13 @@ class StepBuilder {
   Value UnlessPadding(Value present, Value past) {
     Shape rows(b_.type(past).rank(), 1);
     rows.at(0) = batch_;
-    const Value position = b_.Apply(Fn::kAdd, {Shift(), b_.Add(Size{past_})});
-    return b_.Apply(
-        Fn::kSelect,
-        {b_.ReshapeTo(b_.Apply(Fn::kGe, position, 0), rows), present, past});
+    return b_.Apply(Fn::kSelect,
+                    {b_.ReshapeTo(RealTokens(), rows), present, past});
+  }
+
+  Value RealTokens() {
+    return b_.Apply(Fn::kGe, b_.Apply(Fn::kAdd, {Shift(), b_.Add(Size{past_})}),
+                    0);
   }
 
   // [batch, 1]: what turns a column into a row's own position.
@@ -329,6 +336,7 @@ absl::StatusOr<StepGraph> UnrollStep(StepGraph step, int64_t tokens,
   GRAFT_ASSIGN_OR_RETURN(
       step.graph,
       UnrollTokens(step.graph, {tokens, backend == Backend::kCuda}));
+  step.layout.outputs.resize(step.graph.body.results.size());
   return step;
 }
 

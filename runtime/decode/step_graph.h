@@ -16,6 +16,13 @@ namespace graft {
 // Without padding the mask is all ones, and mostly folds away.
 enum class RowLayout : uint8_t { kEqual, kPadded };
 
+// How a recurrent step of one token keeps a row's padding out of its state.
+enum class PaddingTokens : uint8_t {
+  kUndone,  // It keeps the state as it was.
+  kAbsent,  // It never gets one.
+  kMarked,  // It says which rows have a real token, for UnrollStep.
+};
+
 struct StepGraph;
 
 struct StepOptions {
@@ -28,6 +35,7 @@ struct StepOptions {
   std::map<std::string, Type> encoded;
   // For a decoder that opens a cache: the step that goes on from it.
   const StepGraph* later = nullptr;
+  PaddingTokens padding = PaddingTokens::kUndone;
 };
 
 struct StepGraph {
@@ -64,8 +72,7 @@ struct StepGraph {
 absl::StatusOr<StepGraph> MakeStepGraph(const BoundDecoder& model,
                                         const StepOptions& options);
 
-// The same for up to `tokens` new columns, from an unpadded step that takes
-// one.
+// The same for up to `tokens` new columns, from a step that takes one.
 absl::StatusOr<StepGraph> UnrollStep(StepGraph step, int64_t tokens,
                                      Backend backend);
 

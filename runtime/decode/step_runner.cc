@@ -44,9 +44,10 @@ absl::Status StepRunner::Prepare() {
       std::min(options_.prompt_chunk,
                MostTokensOfPart(step_.graph, options_, device_->info()))));
   GRAFT_RETURN_IF_ERROR(PlanOpening(RowLayout::kEqual, options_.prompt_chunk));
+  if (std::optional<StepGraph> prompt = Unrolled(step_))
+    GRAFT_RETURN_IF_ERROR(PlanUnrolled(*std::move(prompt), unpadded_));
   // Both sets of plans are made now, so that no later call compiles.
   if (options_.batch > 1) GRAFT_RETURN_IF_ERROR(PreparePadded());
-  GRAFT_RETURN_IF_ERROR(DerivePrompt());
   GRAFT_ASSIGN_OR_RETURN(keeper_,
                          StateKeeper::Create(step_, buffers_, *device_));
   GRAFT_ASSIGN_OR_RETURN(picker_, Picker::Create(step_, buffers_, *device_));
@@ -62,8 +63,16 @@ absl::Status StepRunner::Prepare() {
 absl::Status StepRunner::PreparePadded() {
   no_padding_ = model_.invariance.padding;
   if (no_padding_) return absl::OkStatus();
-  absl::StatusOr<StepGraph> step =
-      MakeStepGraph(model_.bound, model_.StepFor(options_, RowLayout::kPadded));
+  StepOptions options = model_.StepFor(options_, RowLayout::kPadded);
+  const int64_t most = step_.graph.symbols.at(kNewSymbol).max;
+  std::optional<StepGraph> prompt;
+  if (most < unpadded_.chunk) {
+    options.padding = PaddingTokens::kMarked;
+    if (const auto marked = MakeStepGraph(model_.bound, options); marked.ok())
+      prompt = Unrolled(*marked);
+    options.padding = prompt ? PaddingTokens::kAbsent : PaddingTokens::kUndone;
+  }
+  absl::StatusOr<StepGraph> step = MakeStepGraph(model_.bound, options);
   if (!step.ok()) {
     no_padding_ = Message(step.status());
     return absl::OkStatus();
@@ -75,8 +84,10 @@ absl::Status StepRunner::PreparePadded() {
   GRAFT_RETURN_IF_ERROR(AllocateBuffers(*step));
   step_.buffers = step->buffers;
   GRAFT_ASSIGN_OR_RETURN(
-      padded_, MakeStepPlans(*std::move(step), unpadded_.chunk, options_,
-                             buffers_, *device_));
+      padded_, MakeStepPlans(*std::move(step), std::min(most, unpadded_.chunk),
+                             options_, buffers_, *device_));
+  steps_take_padding_ = !prompt;
+  if (prompt) return PlanUnrolled(*std::move(prompt), padded_);
   return PlanOpening(RowLayout::kPadded, options_.prompt_chunk);
 }
 
@@ -90,26 +101,30 @@ absl::Status StepRunner::PlanForParts(int64_t chunk) {
 }
 
 // Arm 0 of the whole model is the step as it was exported.
-absl::Status StepRunner::DerivePrompt() {
+std::optional<StepGraph> StepRunner::Unrolled(const StepGraph& step) {
   const int64_t most = std::min(options_.prompt_chunk, capacity());
-  if (step_.graph.symbols.at(kNewSymbol).max > 1 || most == 1 || model_.first ||
+  if (step.graph.symbols.at(kNewSymbol).max > 1 || most == 1 || model_.first ||
       !model_.bound.Has(StateKind::kRecurrent) ||
       options_.arm.policy == ArmPolicy::kDecomposed)
-    return absl::OkStatus();
+    return std::nullopt;
   if (!options_.arm.pins.empty() || !options_.arm.kernel.empty()) {
     token_by_token_ = "the request names sites or kernels of the step";
-    return absl::OkStatus();
+    return std::nullopt;
   }
-  absl::StatusOr<StepGraph> step =
-      UnrollStep(step_, most, device_->info().backend);
-  if (!step.ok()) {
-    token_by_token_ = Message(step.status());
-    return absl::OkStatus();
-  }
+  absl::StatusOr<StepGraph> unrolled =
+      UnrollStep(step, most, device_->info().backend);
+  if (unrolled.ok()) return *std::move(unrolled);
+  token_by_token_ =
+      (&step == &step_ ? "" : "beside padding, ") + Message(unrolled.status());
+  return std::nullopt;
+}
+
+absl::Status StepRunner::PlanUnrolled(StepGraph step, StepPlans& plans) {
   const int64_t chunk =
-      std::min(most, MostTokensOfPart(step->graph, options_, device_->info()));
-  return AddPromptPlan(*std::move(step), chunk, options_, buffers_, *device_,
-                       unpadded_);
+      std::min(step.graph.symbols.at(kNewSymbol).max,
+               MostTokensOfPart(step.graph, options_, device_->info()));
+  return AddPromptPlan(std::move(step), chunk, options_, buffers_, *device_,
+                       plans);
 }
 
 absl::Status StepRunner::PlanOpening(RowLayout rows, int64_t columns) {
@@ -280,6 +295,9 @@ absl::Status StepRunner::QueuePrompt(std::span<const Tokens> sequences) {
   const int64_t unsplit = model_.invariance.parts ? prompt_ : 0;
   const int64_t mark =
       keeper_->ExpectPrompt(std::max(cached_, unsplit), width).value_or(0);
+  int64_t first_step = 0;
+  for (int64_t row = 0; !steps_take_padding_ && row < options_.batch; ++row)
+    first_step = std::max(first_step, padding(row));
   while (cached_ < width) {
     int64_t end = std::clamp(prompt_, cached_ + 1, cached_ + plans_->chunk);
     if (cached_ < mark) end = std::min(end, mark);
@@ -287,7 +305,7 @@ absl::Status StepRunner::QueuePrompt(std::span<const Tokens> sequences) {
     GRAFT_RETURN_IF_ERROR(WriteColumns(sequences, cached_, end));
     // The plan of a step takes its token to be the last so far.
     const bool single =
-        end - cached_ == 1 &&
+        end - cached_ == 1 && cached_ >= first_step &&
         (end >= prompt_ || model_.invariance.length_uses.empty());
     GRAFT_RETURN_IF_ERROR(Launch(single ? *plans_->decode : *plans_->prompt,
                                  cached_, end - cached_,

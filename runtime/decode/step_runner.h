@@ -96,7 +96,9 @@ class StepRunner {
   absl::Status PreparePadded();
   absl::Status AllocateBuffers(const StepGraph& step);
   absl::Status PlanForParts(int64_t chunk);
-  absl::Status DerivePrompt();
+  // Of a step that takes one token, if a graph for more can be derived from it.
+  std::optional<StepGraph> Unrolled(const StepGraph& step);
+  absl::Status PlanUnrolled(StepGraph step, StepPlans& plans);
   absl::Status PlanOpening(RowLayout rows, int64_t columns);
 
   absl::Status Align(std::span<const Tokens> sequences);
@@ -122,6 +124,7 @@ class StepRunner {
   StepPlans padded_;
   Doubt no_padding_;
   Doubt token_by_token_;
+  bool steps_take_padding_ = true;
   std::unique_ptr<StateKeeper> keeper_;
   std::unique_ptr<Picker> picker_;
   std::array<std::unique_ptr<Marker>, kLookahead> markers_;

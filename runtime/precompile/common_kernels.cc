@@ -10,8 +10,8 @@ namespace graft {
 namespace {
 
 // A size on each side of every threshold at which a kernel's block changes.
-constexpr std::array kLengths = {1,  2,  8,  9,   16,   17,
-                                 32, 33, 64, 128, 1024, 16384};
+constexpr std::array kLengths = {1,  2,  8,   9,   16,  17,   32,
+                                 33, 64, 128, 200, 512, 1024, 16384};
 constexpr std::array kBatches = {1, 1024};
 // Some sizes between those also launch a merge.
 constexpr cuda::FlashTuning kEveryLaunch = {.splits = 2,

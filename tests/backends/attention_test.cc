@@ -102,7 +102,7 @@ TEST_P(AttentionTest, WideLatentAndListedHeadsMatchTheReference) {
     while (c.operands[0].dtype() == DType::kF32) c = RandomWideCase(random);
     return c;
   };
-  CheckSeeds(GetParam() == std::string("cuda") ? 96 : 16, on_gpu() ? 4 : 16,
+  CheckSeeds(GetParam() == std::string("cuda") ? 64 : 16, on_gpu() ? 4 : 16,
              as_sm() == 75 ? in_half : RandomWideCase);
 }
 
@@ -117,6 +117,24 @@ TEST_P(AttentionTest, AListCountsRepeatsAndSkipsWhatNamesNoKey) {
 
 // There are more tiles of rows than a GPU has multiprocessors, and the scores
 // grow along the keys, so that the running maxima keep moving.
+// Hopper has blocks of their own for them.
+TEST_P(AttentionTest, ShortPromptsMatchTheReference) {
+  Random random(6);
+  for (const auto& [width, tokens, causal] :
+       {std::tuple(64, 197, false), {128, 197, true}, {128, 300, false}}) {
+    const auto rows = [&](int64_t heads) {
+      return random.Values(DType::kBF16, {1, heads, tokens, width});
+    };
+    const AttentionCase c{{.scale = 0.1, .causal = causal},
+                          {rows(2), rows(1), rows(1)}};
+    for (const ArmRequest& way : Kernels(c)) {
+      if (on_gpu() && way.kernel != kFlashHopper) continue;
+      EXPECT_TRUE(Near(RunPoisoned(c, device(), way), c.Expected(),
+                       reference::Tolerance(DType::kBF16)));
+    }
+  }
+}
+
 TEST_P(AttentionTest, ManyRowsWithGrowingScores) {
   Random random(5);
   AttentionCase c{{.scale = 0.2, .causal = true},

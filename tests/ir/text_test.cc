@@ -46,6 +46,8 @@ TEST(TextTest, EveryOpRoundTrips) {
         ParseGraph(
             "graph(%x: f32[1,2,n,8]) { %o = linear_attention(%x, %x, %x) "
             "{causal=true, epsilon=0.5} return %o }"),
+        ParseGraph("graph(%x: f32[1,2,8,8]) { %o = recurrence(%x, %x, %x, %x, "
+                   "%x, %x) return %o#1 }"),
         ParseGraph("graph(%x: f16[n,8], %f: f32[n], %i: i64[n]) { %o = "
                    "sample(%x, %f, %f, %i, %i, %i) {offset=n + 1} return %o }"),
         ParseGraph(

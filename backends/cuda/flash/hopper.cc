@@ -90,6 +90,25 @@ bool DescribeQueries(const FlashConfig& config, const Call& call,
       map);
 }
 
+// It ends before a pipeline of large tiles has filled, much of its last tile is
+// padding, and it may leave multiprocessors without a block of 128 rows.
+void FitShortPrompt(const Call& call, const DeviceInfo& gpu,
+                    FlashConfig& config) {
+  constexpr int kSmallerTile = 112;
+  const attention::Params& p = call.params;
+  config.row_warps = 8;
+  if (config.warp_channels() <= 64) {
+    if (CeilDiv(call.max_keys, kSmallerTile) ==
+        CeilDiv(call.max_keys, config.tile_keys))
+      config.tile_keys = kSmallerTile;
+    return;
+  }
+  config.tile_keys = 64;
+  if (10 * call.total_queries * p.group * p.kv_heads <=
+      int64_t{7} * 128 * gpu.multiprocessors)
+    config.row_warps = 4;
+}
+
 }  // namespace
 
 bool DescribeTokens(const attention::Strided& tensor,
@@ -124,17 +143,10 @@ void ChooseHopperBlock(const Call& call, const FlashTuning& tuning,
   config.row_warps =
       std::max(config.head_dim, outputs) <= 64 && plain && !short_causal ? 12
                                                                          : 8;
-  // A short prompt ends before a pipeline of large tiles has filled, and may
-  // leave multiprocessors without a block of 128 rows.
-  if (config.tile_keys == 128 && outputs > 64 && !config.live_lengths &&
+  if (config.tile_keys == 128 && !config.live_lengths &&
       kShortPrompts.Contains(call.max_queries) &&
-      kShortPrompts.Contains(call.max_keys)) {
-    config.tile_keys = 64;
-    const attention::Params& p = call.params;
-    if (10 * call.total_queries * p.group * p.kv_heads <=
-        int64_t{7} * 128 * gpu.multiprocessors)
-      config.row_warps = 4;
-  }
+      kShortPrompts.Contains(call.max_keys))
+    FitShortPrompt(call, gpu, config);
   if (config.channel_warps > 1) {
     config.row_warps = 4;
     config.tile_keys = std::min(config.tile_keys, 64);

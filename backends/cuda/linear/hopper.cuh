@@ -75,10 +75,11 @@ class GroupWalk {
 #pragma unroll 1
     for (int number = 0; number < count; ++number) {
       const Round round = rounds_.At(number);
-      Request(number + Config::kStages - 1);
       prepare(round, Stage(number));
       ShowToAsyncUnits();
       SyncThreadsOf<Config::kThreads>(1);
+      // After the fence, which would wait for these copies.
+      Request(number + Config::kStages - 1);
       multiply(round, Stage(number));
     }
   }

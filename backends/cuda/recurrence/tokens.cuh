@@ -190,12 +190,17 @@ void StageTokens(const attention::RecurrentParams& p,
                             ? p.decay.As(Config::kDecayFormat, share.batch,
                                          share.head, token, d)
                             : 0;
-    if (Config::kErases)
-      to.beta = p.beta.As(Config::kBetaFormat, share.batch, share.head, token);
-    to.key[d] = key;
-    to.query[d] = query;
-    to.value[c] = value;
-    if (Config::kDecays) to.decay[d] = expf(decay);
+    const float beta =
+        Config::kErases
+            ? p.beta.As(Config::kBetaFormat, share.batch, share.head, token)
+            : 0;
+    if (i % kWidth == 0) to.beta = beta;
+    if (i % kWidth == c) to.value[c] = value;
+    if (i % kWidth == d) {
+      to.key[d] = key;
+      to.query[d] = query;
+      if (Config::kDecays) to.decay[d] = expf(decay);
+    }
   }
 }
 

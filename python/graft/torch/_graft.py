@@ -59,7 +59,7 @@ class Grafter:
         trains = any(root.requires_grad for root in roots)
         if trains:
             self._check_training(site)
-        if any(self._is_read_before(root, last) for root in roots):
+        if any(self._is_read_before(root, last, site) for root in roots):
             raise Declined("one of its results is read before the other is made")
         w = Writer(last.before, self._survey.symbols, last.tensor.device)
         try:
@@ -74,8 +74,13 @@ class Grafter:
         for result, root in zip(results, roots, strict=True):
             self._replace(w, root, result, self.time(last))
 
-    def _is_read_before(self, root: Holder, last: Holder) -> bool:
-        times = (self._survey.order.get(user, 0) for user in root.node.users)
+    def _is_read_before(self, root: Holder, last: Holder, site: Site) -> bool:
+        """Other than by the site itself, as a recurrence reads its new state."""
+        holders = self._survey.holders
+        numbers = (*site["interior"], *site["results"])
+        own = {x.node for n in numbers if n in holders for x in holders[n]}
+        own -= {x.node for x in holders[root.value.number]}
+        times = (self._survey.order.get(x, 0) for x in root.node.users if x not in own)
         return any(self.time(root) <= time < self.time(last) for time in times)
 
     def _check_training(self, site: Site) -> None:

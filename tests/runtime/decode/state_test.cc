@@ -317,6 +317,24 @@ TEST_P(StateTest, APromptIsDerivedFromARecurrentStep) {
   }
 }
 
+TEST_P(StateTest, PaddingLeavesNoTraceInADerivedPrompt) {
+  const Graph graph =
+      Model{{kPositions, kFull, kConvolution, kDeltaRule}, true}.Build();
+  Decoder decoder = Make(graph, 3, 4);
+  EXPECT_TRUE(decoder.precautions().empty()) << decoder.precautions()[0].text;
+  Random random(10);
+  RandomCaller caller(decoder, graph, random);
+  for (const std::vector<Tokens>& prompts :
+       {std::vector{Tokens(11, 2), Tokens{7, 1}, Tokens(6, 9)},
+        {Tokens{1, 2}, Tokens{3}, Tokens{4}}}) {
+    ASSERT_OK(decoder.Reset());
+    ASSERT_OK(decoder.FeedEach(prompts));
+    caller.Check();
+    caller.Generate(3);
+    EXPECT_FALSE(decoder.stats().ran_apart);
+  }
+}
+
 TEST_P(StateTest, NoPromptIsDerivedFromAStepThatDoesMoreWithItsState) {
   const std::string text =
       Model{{kConvolution, kDeltaRule, kFull}, true}.Text();
