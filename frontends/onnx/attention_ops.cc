@@ -276,13 +276,21 @@ Result RotaryEmbedding(NodeContext& c) {
                 c.Int("num_heads", 0));
 }
 
+// `rows` are from the tables that are the node's last two inputs.
+Result RotateAsMicrosoft(NodeContext& c, const Rotation& rows) {
+  if (c.Float("scale", 1) != 1)
+    return Unimplemented("a scale other than 1 is not supported");
+  return Rotate(c, rows,
+                c.Flag("num_heads") ? c.Int("num_heads", 0)
+                                    : FloorDiv(c.extent(c.input(0), 2),
+                                               c.extent(c.input(2), 1) * 2));
+}
+
 Result MicrosoftRotaryEmbedding(NodeContext& c) {
   GRAFT_RETURN_IF_ERROR(
       c.AllowOnly({"interleaved", "is_packed_batching", "num_heads",
                    "rotary_embedding_dim", "scale"},
                   4));
-  if (c.Float("scale", 1) != 1)
-    return Unimplemented("a scale other than 1 is not supported");
   const Value x = c.input(0);
   Value positions = c.input(1);
   if (c.rank(positions) < 2) {
@@ -291,10 +299,47 @@ Result MicrosoftRotaryEmbedding(NodeContext& c) {
                                    c.Coordinate({1, c.extent(x, -2)}, 1)});
   }
   const Rotation tables{c.input(2), c.input(3), c.Flag("interleaved")};
-  return Rotate(c, tables.At(c, positions),
-                c.Flag("num_heads")
-                    ? c.Int("num_heads", 0)
-                    : FloorDiv(c.extent(x, 2), c.extent(tables.cos, 1) * 2));
+  return RotateAsMicrosoft(c, tables.At(c, positions));
+}
+
+// Each pair of channels takes one of three positions: time, height or width.
+Result MultimodalRotaryEmbedding(NodeContext& c) {
+  constexpr int64_t kStreams = 3;
+  GRAFT_RETURN_IF_ERROR(c.AllowOnly(
+      {"interleaved", "is_packed_batching", "mrope_layout", "mrope_section",
+       "num_heads", "rotary_embedding_dim", "scale"},
+      4));
+  GRAFT_ASSIGN_OR_RETURN(const Extents sections, c.Ints(4, "mrope_section"));
+  if (std::ssize(sections) != kStreams || c.rank(c.input(1)) != 3 ||
+      !std::ranges::all_of(sections,
+                           [](int64_t n) { return Range{}.Contains(n); }))
+    return InvalidArgument("it needs three sections, and positions of rank 3");
+  Builder& b = c.builder();
+  const Rotation tables{c.input(2), c.input(3), c.Flag("interleaved")};
+  const auto of_stream = [&](int64_t stream) {
+    return tables.At(
+        c, b.ReshapeTo(c.Part(c.input(1), 0, stream, 1),
+                       {c.extent(c.input(1), 1), c.extent(c.input(1), 2)}));
+  };
+  const Value pair = b.Add(Iota{c.extent(tables.cos, 1)});
+  const auto compare = [&](Fn fn, Value x, int64_t number) {
+    return b.Apply(fn, x, static_cast<double>(number));
+  };
+  Rotation rows = of_stream(0);
+  for (int64_t stream = 1, first = sections[0]; stream < kStreams;
+       first += sections[stream++]) {
+    const Value own =
+        c.Flag("mrope_layout")
+            ? b.Apply(
+                  Fn::kAnd,
+                  {compare(Fn::kEq, compare(Fn::kRem, pair, kStreams), stream),
+                   compare(Fn::kLt, pair, kStreams * sections[stream])})
+            : compare(Fn::kGe, pair, first);
+    const Rotation other = of_stream(stream);
+    rows.cos = b.Apply(Fn::kSelect, {own, other.cos, rows.cos});
+    rows.sin = b.Apply(Fn::kSelect, {own, other.sin, rows.sin});
+  }
+  return RotateAsMicrosoft(c, rows);
 }
 
 }  // namespace
@@ -303,6 +348,7 @@ Lowerings AttentionLowerings() {
   return {
       {"Attention", {3, AttentionOp}},
       {"RotaryEmbedding", {3, RotaryEmbedding}},
+      {"com.microsoft.MRotaryEmbedding", {4, MultimodalRotaryEmbedding}},
       {"com.microsoft.RotaryEmbedding", {4, MicrosoftRotaryEmbedding}},
   };
 }

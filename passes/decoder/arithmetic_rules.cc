@@ -257,6 +257,39 @@ Description OfWholeAxis(const Frame& frame, Description x, int64_t axis,
   });
 }
 
+std::vector<Description> OfRecurrence(const Frame& frame,
+                                      std::vector<Description> operands) {
+  const Layout state = operands[Recurrence::kState].layout;
+  const Dim channels = ExtentOf(state[3]);
+  for (Description& x : operands) x = OfWholeAxis(frame, x, 3, channels);
+  operands[Recurrence::kState] =
+      OfWholeAxis(frame, operands[Recurrence::kState], 2, 1);
+  Description output =
+      frame.Describe(frame.Align(operands), [&](const Case& where) {
+        Element element;
+        for (const Description& x : operands)
+          element.influences.Add(
+              frame.At(x, where).Inexact(frame.node).influences);
+        if (frame.padded)
+          element.influences.Add(Influence::kPadding, frame.node);
+        return element;
+      });
+  const Axis& tokens = output.layout[2];
+  const bool in_order =
+      tokens.size() == 1 && tokens[0].kind == Factor::Kind::kTokens &&
+      tokens[0].start == frame.past && tokens[0].extent == frame.added &&
+      output.Tokens(1 - tokens[0].slot) == nullptr;
+  if (!in_order) {
+    for (size_t axis = 0; axis < output.layout.size(); ++axis)
+      frame.Blur(output, axis);
+    for (std::optional<Element>& element : output.elements) {
+      if (element) frame.AddTokenInfluences(*element);
+    }
+  }
+  const Element last = frame.At(output, {});
+  return {output, frame.Describe(state, [&](const Case&) { return last; })};
+}
+
 Description OfUnknown(const Frame& frame, const Shape& shape) {
   Layout layout;
   for (const Dim& extent : shape) layout.push_back(PlainAxis(extent));

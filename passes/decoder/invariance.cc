@@ -59,7 +59,8 @@ Influences OnResults(const BoundDecoder& decoder, const Trace& trace) {
       const bool single = decoder.tokens() == 1;
       if (!single || shape.empty() || shape[0] != decoder.rows())
         all.Add(Influence::kPadding, cache.past.node);
-      if (!single && !trace.shifted.contains(cache.past_name))
+      if (!single && !trace.shifted.contains(cache.past_name) &&
+          !trace.threaded.contains(cache.past_name))
         all.Add(Influence::kSplit, cache.present.node);
     } else if (!present.Is<Concat>() && !present.Is<Scatter>()) {
       all.Add(Influence::kUnwritten, cache.present.node);

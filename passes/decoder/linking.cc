@@ -56,6 +56,22 @@ Graph WithDecoderOutputs(Graph graph) {
       });
 }
 
+// A model that also takes images has several positions for each token, which
+// are all the same for text.
+absl::StatusOr<Graph> WithOnePosition(const Graph& graph) {
+  const Value positions = graph.FindParameter(kPositionIds);
+  if (!positions.valid() || graph.body.type(positions).rank() != 3 ||
+      !graph.body.type(positions).shape[0].is_constant())
+    return graph;
+  return ReplaceInputs(
+      graph, [](Builder& b, const Node& input) -> std::optional<Value> {
+        if (input.name != kPositionIds) return std::nullopt;
+        const auto& [dtype, shape] = input.types[0];
+        return b.Add(Broadcast{shape},
+                     {b.Input(input.name, {dtype, {shape[1], shape[2]}})});
+      });
+}
+
 absl::Status SplitMerged(LinkedModel& model) {
   const Graph merged = model.decoder;
   const Value input = merged.FindParameter(kBranchInput);
@@ -264,7 +280,9 @@ absl::StatusOr<LinkedModel> LinkModel(LinkedModel files) {
   if (files.first) GRAFT_RETURN_IF_ERROR(Verify(*files.first));
   if (files.encoder) GRAFT_RETURN_IF_ERROR(Verify(*files.encoder));
   GRAFT_RETURN_IF_ERROR(SplitMerged(files));
-  files.decoder = WithDecoderOutputs(std::move(files.decoder));
+  GRAFT_ASSIGN_OR_RETURN(
+      files.decoder,
+      WithOnePosition(WithDecoderOutputs(std::move(files.decoder))));
   if (files.first) {
     files.first = WithDecoderOutputs(*std::move(files.first));
     GRAFT_RETURN_IF_ERROR(TrimPhases(*files.first, files.decoder));

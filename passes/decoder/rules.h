@@ -54,6 +54,10 @@ Description OfMatMul(const Frame& frame, Description left, Description right,
 // For an op that makes `extent` values from all of an axis, such as positions.
 Description OfWholeAxis(const Frame& frame, Description x, int64_t axis,
                         const Dim& extent);
+// The output and the last state, if the first has taken in all earlier tokens
+// and only the next call reads the last.
+std::vector<Description> OfRecurrence(const Frame& frame,
+                                      std::vector<Description> operands);
 // For an op of which nothing is known.
 Description OfUnknown(const Frame& frame, const Shape& shape);
 

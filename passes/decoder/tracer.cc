@@ -94,6 +94,31 @@ class Tracer {
     return forms_.at(cache.past_name).kind == StateKind::kRecurrent;
   }
 
+  void FindRecurrence(const CachePair& cache) {
+    const Region& body = graph_.body;
+    const auto uncast = [&](Value x) {
+      return body.node(x).Is<Cast>() ? body.node(x).operands[0] : x;
+    };
+    const Value last = uncast(cache.present);
+    const Node& node = body.node(last);
+    const auto* op = node.As<LinearAttention>();
+    if (op == nullptr || !op->is_recurrence() || last.index != 1 ||
+        uncast(node.operands.back()) != cache.past || frame_.added == 1 ||
+        users_[cache.past.node].size() != 1 ||
+        users_[node.operands.back().node].size() != 1)
+      return;
+    const auto reads_last = [&](int id) {
+      return id != kReturned && id != cache.present.node &&
+             (std::ranges::count(body.nodes[id].operands, last) > 0 ||
+              std::ranges::count(body.nodes[id].operands, cache.present) > 0);
+    };
+    if (std::ranges::any_of(users_[last.node], reads_last) ||
+        std::ranges::any_of(users_[cache.present.node], reads_last))
+      return;
+    trace_.threaded.insert(cache.past_name);
+    recurrences_.insert(last.node);
+  }
+
   void FindSeams() {
     const Region& body = graph_.body;
     const auto appends = [&](Value value, Value past) {
@@ -104,6 +129,7 @@ class Tracer {
     for (const CachePair& cache : caches_) {
       const Node& present = body.node(cache.present);
       if (Recurs(cache)) {
+        FindRecurrence(cache);
         const auto* last = present.As<Slice>();
         if (last != nullptr && last->step == 1 && frame_.added != 1 &&
             last->start.Simplify(frame_.ranges) == frame_.added &&
@@ -183,7 +209,7 @@ class Tracer {
         found != trace_.shifted.end()) {
       const Dim& count = shape[found->second];
       layout[found->second] = {frame_.TokenFactor(frame_.past - count, count)};
-    } else if (frame_.added != 1) {
+    } else if (frame_.added != 1 && !trace_.threaded.contains(name)) {
       element.influences.Add(Influence::kSplit, frame_.node);
     }
     return frame_.Describe(layout, [&](const Case&) { return element; });
@@ -273,6 +299,8 @@ class Tracer {
         operand = b.Input("", region.type(operand));
       const absl::StatusOr<Region> parts = b.FinishRegion(Decompose(b, whole));
       if (parts.ok()) return OfRegion(*parts, operands);
+    } else if (node.Is<Recurrence>() && recurrences_.contains(frame_.node)) {
+      return OfRecurrence(frame_, std::move(operands));
     } else if (std::optional<Description> result =
                    OfPrimitive(region, node, std::move(operands))) {
       return {*std::move(result)};
@@ -379,7 +407,9 @@ class Tracer {
   const std::set<std::string>& encoded_;
   const StateForms& forms_;
   const std::vector<CachePair> caches_;
+  const std::vector<std::vector<int>> users_ = FindUsers(graph_.body);
   std::map<const Node*, Seam> seams_;
+  std::set<int> recurrences_;  // The nodes whose states are threaded.
   Trace trace_;
   Frame& frame_;
 };

@@ -32,6 +32,8 @@ struct Trace {
   // The recurrent inputs that hold a value for each of the last few tokens, as
   // those of a short convolution do, and the axis of those.
   std::map<std::string, int64_t> shifted;
+  // Those that are the state of one recurrence, which gives them back.
+  std::set<std::string> threaded;
 
   const Description& operator[](Value value) const {
     return values[value.node][value.index];

@@ -308,12 +308,9 @@ class Unroller {
     }
     std::vector<Value> operands;
     for (size_t i = 0; i < op.state_operand(); ++i) {
-      Shape token = body_.type(node.operands[i]).shape;
-      if (token.size() < 3) token.insert(token.begin(), 3 - token.size(), 1);
-      Shape all = token;
+      Shape all = body_.type(node.operands[i]).shape;
       all.insert(all.begin(), new_);
-      const Value x = given[i].kind == Kind::kEach
-                          ? b_.ReshapeTo(given[i].value, all)
+      const Value x = given[i].kind == Kind::kEach ? given[i].value
                       : given[i].kind == Kind::kSame
                           ? b_.Add(Broadcast{all}, {given[i].value})
                           : Refuse(node);

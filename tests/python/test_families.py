@@ -32,3 +32,19 @@ def test_a_family_gives_transformers_logits(
     error, found = check_families.compared(graft.Model(folder), wanted, device)
     assert error <= check_families.TOLERANCE
     assert found == kinds
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h", "kimi_linear"])
+def test_each_recurrent_layer_of_a_hybrid_fuses(family, device, tmp_path, monkeypatch):
+    pytest.importorskip("transformers", minversion="5.27")
+    monkeypatch.setenv("GRAFT_CACHE_DIR", str(tmp_path / "cache"))
+    tiny_checkpoints.save(family, tmp_path / family)
+    model = graft.Model(tmp_path / family)
+    wanted = tiny_checkpoints.answers(family, tmp_path / family)
+    error, _ = check_families.compared(model, wanted, device)
+    assert error <= check_families.TOLERANCE
+    report = graft.explain(model, target="cuda:sm_90")
+    states = [x for x in report["state"] if x["name"].endswith(".recurrent")]
+    tokens = [x for x in report["fusions"] if x["kind"] == "recurrence"]
+    assert len(tokens) == len(states) > 0
+    assert all(site["fused"] for site in report["sites"])

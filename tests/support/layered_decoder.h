@@ -134,6 +134,18 @@ inline constexpr Layer kDeltaRule = {
     %flat$ = reshape(%centred$) {shape=[b,1,16]} %y$ = add(%x$, %flat$)
     %next$ = transpose(%new$) {order=[0,1,3,2]})",
     ", %next$ as present.$.recurrent"};
+// The op, for any number of tokens.
+inline constexpr Layer kRecurrence = {
+    "recurrence", ", %past_key_values.$.recurrent: f32[b,2,8,8]", R"(
+    %split$ = reshape(%x$) {shape=[b,N,2,8]}
+    %v$ = transpose(%split$) {order=[0,2,1,3]} %wave$ = cos(%v$)
+    %k$ = mul(%wave$, %quarter) %loss$ = neg(%quarter)
+    %g$ = reshape(%loss$) {shape=[1,1,1]}
+    %o$ = linear_attention(%v$, %k$, %v$, %g$, %past_key_values.$.recurrent)
+        {update_rule=gated}
+    %back$ = transpose(%o$) {order=[0,2,1,3]}
+    %y$ = reshape(%back$) {shape=[b,N,16]})",
+    ", %o$#1 as present.$.recurrent"};
 // Its keys and values are products of one cache.
 inline constexpr Layer kLatent = {"latent", ", %past_key_values.$: f32[b,p,16]",
                                   R"(

@@ -1,4 +1,6 @@
 // Whatever state a model keeps, a sequence gets what the plain loop gives it.
+#include <absl/strings/match.h>
+
 #include "graft/backends/reference/sample.h"
 #include "graft/ir/builder.h"
 #include "graft/ir/decoder_names.h"
@@ -425,6 +427,46 @@ TEST_P(StateTest, AShortConvolutionIsProvedToTakeParts) {
                "%far0 = slice(%line0) {axis=2, start=2, length=1}")));
   EXPECT_FALSE(
       takes_parts(Replaced(text, "start=n, length=2", "start=1, length=2")));
+}
+
+TEST_P(StateTest, ARecurrenceOpIsProvedToTakeParts) {
+  const std::string text = Model{{kConvolution, kRecurrence, kFull}}.Text();
+  const Graph graph = ParseGraph(text);
+  Decoder decoder = Make(graph, 1, 4);
+  EXPECT_TRUE(decoder.precautions().empty()) << decoder.precautions()[0].text;
+  Random random(11);
+  RandomCaller(decoder, graph, random).Converse(6);
+  const char* last = "%y1 = reshape(%back1) {shape=[b,n,16]}";
+  for (const auto& [from, to] :
+       {// It starts from zeros in each call.
+        std::pair("%g1, %past_key_values.1.recurrent)", "%g1, %none)"),
+        {"transpose(%split1) {order=[0,2,1,3]}",
+         "transpose(%split1) {order=[0,2,1,3]} "
+         "%late = slice(%v1) {axis=2, start=n - 1, length=n, step=-1}"},
+        {last,
+         "%all = reshape(%o1#1) {shape=[b,8,16]} "
+         "%y1 = reduce(%all) {kind=sum, axis=1} %own = add(%y1, %x1)"}}) {
+    const std::string changed = absl::StrReplaceAll(
+        Replaced(text, from, to),
+        {{"%x0 = ", "%none = broadcast(%quarter) {shape=[b,2,8,8]} %x0 = "},
+         {"(%v1, %k1,",
+          absl::StrContains(to, "%late") ? "(%v1, %late," : "(%v1, %k1,"},
+         {"sin(%y1)",
+          absl::StrContains(to, "%own") ? "sin(%own)" : "sin(%y1)"}});
+    EXPECT_FALSE(Make(ParseGraph(changed), 1, 4).precautions().empty()) << to;
+  }
+}
+
+TEST_P(StateTest, SeveralPositionsOfATokenAreAllItsOwn) {
+  const std::string text = Model{{kPositions, kFull}}.Text();
+  const Graph streams = ParseGraph(absl::StrReplaceAll(
+      text, {{"%position_ids: i64[b,n]", "%position_ids: i64[3,b,n]"},
+             {"%at0 = reshape(%position_ids)",
+              "%third = slice(%position_ids) {start=2, length=1} "
+              "%at0 = reshape(%third)"}}));
+  Decoder decoder = Make(streams, 2, 4);
+  Random random(12);
+  RandomCaller(decoder, ParseGraph(text), random).Converse(4);
 }
 
 TEST_P(StateTest, ACacheOfTheLastTokensGetsAMaskThatFillsFromItsEnd) {
