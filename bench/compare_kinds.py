@@ -146,7 +146,7 @@ def wide(batch: int, heads: int, kv_heads: int, keys: int) -> Case:
         f"heads of 512, {heads}/{kv_heads}, {batch} × {keys:,}",
         4 * batch * kv_heads * keys * 512,
         lambda: (normal(batch, heads, 1, 512), *normal(2, batch, kv_heads, keys, 512)),
-        lambda *operands: softmax_rows(*(x[-1, -1] for x in operands), scale=512**-0.5),
+        lambda q, k, v: softmax_rows(q[-1, -1], k[-1, -1], v[-1, -1], 512**-0.5),
         {"Graft": lambda: graft.attention},
     )
 

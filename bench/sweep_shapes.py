@@ -97,7 +97,9 @@ def main() -> int:
     peers.print_markdown(["Batch × keys, heads × d", "Graft", "Limit", "Ratio"], table)
     ratios = [x["ratio"] for x in rows]
     within = sum(x <= 1.15 for x in ratios)
-    print(f"Median {statistics.median(ratios):.2f}; {within} of {len(rows)} within 1.15")
+    print(
+        f"Median {statistics.median(ratios):.2f}; {within} of {len(rows)} within 1.15"
+    )
     return 0
 
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "graft/ir/decoder_names.h"
 #include "graft/ir/folding_builder.h"
@@ -98,7 +99,7 @@ class Unroller {
     const Value present = node.name.starts_with(kPastPrefix)
                               ? step_.FindResult(PresentName(node.name))
                               : Value{};
-    if (present.valid()) inputs_[PresentName(node.name)] = input;
+    if (present.valid()) presents_[input] = present;
     if (ElementCount(type.shape).Uses(kPastSymbol)) {
       of_[input] = {Kind::kPast, own};
     } else if (!present.valid() || present == input) {
@@ -172,7 +173,7 @@ class Unroller {
     } else if (count(Kind::kFirst) + count(Kind::kLast) > 0) {
       result = LayOutState(node, operands[0]);
     } else if (count(Kind::kPast) > 0) {
-      result = Append(node, operands);
+      result = Append(id, operands);
     } else if (node.Is<Size>() && grows) {
       result = {Kind::kEach, Positions(node)};
     } else if (TakesOwnEntry(body_.nodes[id])) {
@@ -217,16 +218,23 @@ class Unroller {
                                b_.Add(Size{first})});
   }
 
-  Unrolled Append(const Node& node, const std::vector<Unrolled>& parts) {
+  // Later tokens see this one's entry only if it is the one that is kept.
+  Unrolled Append(int id, const std::vector<Unrolled>& parts) {
+    const Node& node = body_.nodes[id];
+    const Shape& shape = node.types[0].shape;
     const auto* op = node.As<Concat>();
     const HistoryStride stride =
-        op == nullptr ? std::nullopt
-                      : StrideOfAxis(node.types[0].shape, op->axis);
-    if (!stride || parts.size() != 2 || parts[1].kind != Kind::kEach)
+        op == nullptr ? std::nullopt : StrideOfAxis(shape, op->axis);
+    const auto present = presents_.find(node.operands[0]);
+    if (!stride || parts.size() != 2 || parts[1].kind != Kind::kEach ||
+        present == presents_.end() || present->second != Value{id})
       return {Kind::kHistory, Refuse(node)};
+    // Padding has no weight, but NaN in its entries would spread.
+    const bool by_row = real_.valid() && shape[0] == body_.type(real_).shape[0];
+    const Value added =
+        by_row ? OfRealTokens(parts[1].value, node) : parts[1].value;
     return {Kind::kHistory,
-            b_.Add(*op, {parts[0].value, axis_.Into(parts[1].value, op->axis)}),
-            stride};
+            b_.Add(*op, {parts[0].value, axis_.Into(added, op->axis)}), stride};
   }
 
   Unrolled OnHistory(int id, Node node, const std::vector<Unrolled>& operands) {
@@ -302,6 +310,7 @@ class Unroller {
     const LinearAttention& op = *node.As<LinearAttention>();
     if (!op.is_recurrence() || node.types[0].shape[2] != 1 ||
         given.back().kind != Kind::kFirst ||
+        !threaded_.insert(given.back().state.buffer).second ||
         (real_.valid() && !HasRowsFirst(given.back().state))) {
       Refuse(node);
       return;
@@ -339,7 +348,8 @@ class Unroller {
   // Each token must have found what the one before it would have left.
   Value StateAfter(size_t position) {
     const Value result = body_.results[position];
-    const Value input = inputs_.at(step_.result_names[position]);
+    const Value input =
+        step_.FindParameter(PastName(step_.result_names[position]));
     if (registers_.contains(input)) return registers_.at(input).after;
     const Node& node = body_.node(result);
     const Unrolled& own = of_[result];
@@ -368,7 +378,8 @@ class Unroller {
   TokenAxis axis_{b_, new_};
   std::map<Value, Unrolled> of_;
   std::map<Value, Register> registers_;
-  std::map<std::string, Value> inputs_;  // By the name of their result.
+  std::map<Value, Value> presents_;  // By input.
+  std::set<int> threaded_;           // The inputs that a recurrence has taken.
 };
 
 }  // namespace

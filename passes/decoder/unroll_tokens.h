@@ -1,9 +1,6 @@
 // Derives the graph for a part of a prompt from a step of one token.
 #pragma once
 
-#include <set>
-#include <string>
-
 #include "graft/ir/graph.h"
 
 namespace graft {

@@ -43,7 +43,7 @@ def depthwise(c: Call, x: Value, weights: Value, bias: Value | None, gap: int) -
         x.slice(2, tap * gap, stops)
         .widened()
         .apply("mul", weights.slice(2, tap, 1).reshape([channels, 1]).widened())
-        for tap in range(int(weights.shape[2]))
+        for tap in range(int(c.given[1].shape[2]))
     ]
     if bias is not None:
         terms.append(bias.reshape([channels, 1]).widened())

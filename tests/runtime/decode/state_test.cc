@@ -341,17 +341,27 @@ TEST_P(StateTest, NoPromptIsDerivedFromAStepThatDoesMoreWithItsState) {
   const std::string text =
       Model{{kConvolution, kDeltaRule, kFull}, true}.Text();
   Random random(9);
-  for (const auto& [from, to] :
-       {// The state comes back the other way round.
-        std::pair("transpose(%new1) {order=[0,1,3,2]}", "cast(%new1) {to=f32}"),
-        {"transpose(%new1) {order=[0,1,3,2]}", "tanh(%new1)"},
-        {"{axis=2, start=1, length=2}", "{axis=2, length=2, step=2}"},
-        // Earlier keys change with the new token.
-        {"transpose(%k2) {order=[0,1,3,2]}",
-         "add(%k2, %q2) %moved = transpose(%turned2) {order=[0,1,3,2]}"}}) {
-    std::string changed = Replaced(text, from, to);
-    if (changed.find("%moved") != std::string::npos)
-      changed = Replaced(changed, "(%q2, %turned2)", "(%q2, %moved)");
+  using Edits = std::vector<std::pair<const char*, const char*>>;
+  const char* kept = "transpose(%new1) {order=[0,1,3,2]}";
+  const char* keys = "%turned2 = transpose(%k2)";
+  for (const Edits& edits : std::vector<Edits>{
+           {{kept, "cast(%new1) {to=f32}"}},
+           {{kept, "tanh(%new1)"}},
+           {{"{axis=2, start=1, length=2}", "{axis=2, length=2, step=2}"}},
+           // Earlier keys change with the new token.
+           {{keys, "%moved = add(%k2, %q2) %turned2 = transpose(%moved)"}},
+           // It attends to another key than it keeps.
+           {{keys, R"(%other = concat(%past_key_values.2.key, %q2) {axis=2}
+                      %turned2 = transpose(%other))"}},
+           // A second recurrence starts from the same state at each token.
+           {{"%centred1 = sub(%o1, %mean1)", R"(
+                %key = reshape(%k1) {shape=[b,2,1,8]}
+                %own = linear_attention(%v1, %key, %v1, %s1) {update_rule=linear}
+                %also = linear_attention(%key, %v1, %v1, %s1) {update_rule=linear}
+                %centred1 = sub(%own, %also))"},
+            {"transpose(%new1)", "transpose(%own#1)"}}}) {
+    std::string changed = text;
+    for (const auto& [from, to] : edits) changed = Replaced(changed, from, to);
     const Graph graph = ParseGraph(changed);
     Decoder decoder = Make(graph, 1, 5);
     EXPECT_THAT(decoder.precautions().at(0).text,
