@@ -286,8 +286,9 @@ std::vector<Description> OfRecurrence(const Frame& frame,
       if (element) frame.AddTokenInfluences(*element);
     }
   }
-  const Element last = frame.At(output, {});
-  return {output, frame.Describe(state, [&](const Case&) { return last; })};
+  return {output, frame.Describe(state, [&](const Case&) {
+            return frame.At(output, {});
+          })};
 }
 
 Description OfUnknown(const Frame& frame, const Shape& shape) {

@@ -113,6 +113,7 @@ std::optional<Site> FindKeyListSite(const Region& body,
   }
   op.offset = 0;
   std::vector<Value> operands;
+  operands.reserve(node.operands.size());
   for (const Value& operand : node.operands) {
     operands.push_back(
         &operand != marks

@@ -157,17 +157,11 @@ Powers Powers::Along(const Formula& f, VarSet vars) const {
   return along;
 }
 
-Powers Powers::Apart(const Formula& f, VarSet vars) const {
-  Powers apart = *this;
-  std::erase_if(apart.of,
-                [&](const auto& x) { return (f[x.first].vars & vars) != 0; });
-  return apart;
-}
-
 Powers Powers::operator*(const Powers& other) const {
   Powers product{gain * other.gain, of};
   for (const auto& [factor, power] : other.of) {
-    if ((product.of[factor] += power) == 0) product.of.erase(factor);
+    product.of[factor] += power;
+    if (product.of[factor] == 0) product.of.erase(factor);
   }
   return product;
 }
@@ -177,7 +171,8 @@ std::optional<Powers> Powers::Over(const Powers& other) const {
   for (const auto& [factor, power] : other.of) {
     int& own = rest.of[factor];
     if (own / power < 1) return std::nullopt;
-    if ((own -= power) == 0) rest.of.erase(factor);
+    own -= power;
+    if (own == 0) rest.of.erase(factor);
   }
   return rest;
 }

@@ -40,9 +40,8 @@ struct Powers {
   std::map<Expr, int> of;
 
   void Include(Formula& f, Expr x, int sign = 1);
-  // Those that vary along one of `vars`, without the gain, and the rest.
+  // Those that vary along one of `vars`, without the gain.
   Powers Along(const Formula& f, VarSet vars) const;
-  Powers Apart(const Formula& f, VarSet vars) const;
   Powers operator*(const Powers& other) const;
   // Nothing unless it has all of the other's factors, which may be zero.
   std::optional<Powers> Over(const Powers& other) const;

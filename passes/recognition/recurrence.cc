@@ -273,6 +273,7 @@ class RecurrenceMatcher {
     ArmBuilder& b = p_.arm;
     FormulaWriter writer(p_);
     std::vector<Value> operands;
+    operands.reserve(Recurrence::kArity);
     for (size_t i = 0; i < tokens.size(); ++i) {
       operands.push_back(b.CastTo(
           writer.Fill(tokens[i], i < 2 ? serving(tokens[i]) : outputs), dtype));

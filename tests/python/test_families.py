@@ -1,5 +1,9 @@
 """A tiny checkpoint for each kind of state. scripts/check_families.py checks all."""
 
+import json
+import subprocess
+import sys
+
 import graft
 import pytest
 
@@ -32,6 +36,10 @@ def test_a_family_gives_transformers_logits(
     error, found = check_families.compared(graft.Model(folder), wanted, device)
     assert error <= check_families.TOLERANCE
     assert found == kinds
+    if family in ("lfm2", "mamba2"):
+        command = [sys.executable, "-m", "graft", "generate", folder, "--tokens", "1,2"]
+        report = subprocess.check_output([*command, "--max-new", "1", "--json"])
+        assert json.loads(report)["precautions"] == []
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h", "kimi_linear"])

@@ -119,20 +119,19 @@ Value ConvolveWindows(NodeContext& c, Value x, const Filter& filter,
 }
 
 // A short filter for each channel of a sequence is a sum of shifted rows, which
-// fuses with its neighbours.
+// fuses with its neighbours. A decoder follows padded tokens only through
+// windows, so it has no padding.
 Value ConvolveChannels(NodeContext& c, Value x, const Slide& slide) {
   Builder& b = c.builder();
   const Shape column = {c.extent(x, 1), 1};
   const auto by_channel = [&](Value numbers) {
     return c.Widened(b.ReshapeTo(numbers, column));
   };
-  const Value padded = PadForSlide(c, x, 2, slide, 0);
   Value sum;
   for (int64_t tap = 0; tap < slide.taps; ++tap) {
     const Value term = b.Apply(
-        Fn::kMul,
-        {c.Widened(c.Part(padded, 2, tap * slide.dilation, slide.stops)),
-         by_channel(c.Part(c.input(1), 2, tap, 1))});
+        Fn::kMul, {c.Widened(c.Part(x, 2, tap * slide.dilation, slide.stops)),
+                   by_channel(c.Part(c.input(1), 2, tap, 1))});
     sum = tap == 0 ? term : b.Apply(Fn::kAdd, {sum, term});
   }
   return b.CastTo(AddBias(c, sum, c.input(2)), c.dtype(x));
@@ -152,7 +151,8 @@ Result Conv(NodeContext& c) {
   image[1] = Dim(shape[1]) * groups;
   const Value x = c.Expect(c.input(0), image, "the input");
   if (slides.size() == 1 && shape[0] == groups && shape[1] == 1 &&
-      slides[0].stride == 1 && Range{1, kFewTaps}.Contains(shape[2]))
+      slides[0].stride == 1 && slides[0].before == 0 && slides[0].after == 0 &&
+      Range{1, kFewTaps}.Contains(shape[2]))
     return ConvolveChannels(c, x, slides[0]);
   return AddBias(c, Convolve(c, x, filter, slides), c.input(2));
 }

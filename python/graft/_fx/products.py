@@ -68,8 +68,8 @@ def convolution(
     batch, outputs, *stops = c.shape
     count, groups = len(stops), int(groups)
     *form, taps = c.given[1].shape
-    if form == [groups, 1] and stride[0] == 1 and taps <= FEW_TAPS:
-        x = padded(c, x, 2, int(padding[0]), int(padding[0]), 0)
+    # The decoder follows padded tokens only through the windows below.
+    if form == [groups, 1] and (stride[0], padding[0]) == (1, 0) and taps <= FEW_TAPS:
         return depthwise(c, x, weights, bias, int(dilation[0]))
     # The longer of a filter's channels and its last taps go last, to move in runs.
     channels_last = groups == 1 and int(c.given[1].shape[1]) > c.given[1].shape[-1]
