@@ -171,7 +171,15 @@ def sanitizer_shards(programs: dict[Path, list[str]]) -> list[Shard]:
 def pytorch_shards() -> list[Shard]:
     paths = [ROOT / name for name in PYTORCH_TESTS]
     files = [x for path in paths for x in sorted(path.glob("test_*.py")) or [path]]
-    pytest = [sys.executable, "-m", "pytest", "-q", "-k", "not cpu"]
+    pytest = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--show-capture=no",
+        "-k",
+        "not cpu",
+    ]
     settings = {"OMP_NUM_THREADS": "2"}
     return [
         Shard("pytorch", file.name, [*pytest, str(file), "--junit-xml="], settings)

@@ -93,10 +93,8 @@ absl::Status CopySized(const char* name, const void* from, void* to,
 }
 
 absl::StatusOr<Options> ReadOptions(const graft_options* given) {
-  constexpr size_t kFirstBytes = offsetof(graft_options, prompt_chunk);
-  GRAFT_ASSIGN_OR_RETURN(
-      const graft_options known,
-      ReadSized<graft_options, kFirstBytes>("options", given));
+  GRAFT_ASSIGN_OR_RETURN(const graft_options known,
+                         ReadSized("options", given));
   if (known.capacity < 0 || known.capacity > kMaxSymbolValue)
     return InvalidArgument("options.capacity {} is not in [0, {}]",
                            known.capacity, kMaxSymbolValue);

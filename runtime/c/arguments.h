@@ -43,15 +43,24 @@ inline std::string TextOr(const char* text, const char* otherwise = "") {
 absl::Status CopySized(const char* name, const void* from, void* to,
                        size_t first_bytes, size_t known_bytes);
 
+// The size that each struct was first released with, which older programs pass.
+constexpr size_t FirstBytes(const graft_options*) { return 80; }
+constexpr size_t FirstBytes(const graft_session_launch_args*) { return 64; }
+constexpr size_t FirstBytes(const graft_generate_options*) { return 72; }
+constexpr size_t FirstBytes(const graft_attention_args*) { return 120; }
+constexpr size_t FirstBytes(const graft_backward_args*) { return 56; }
+constexpr size_t FirstBytes(const graft_linear_args*) { return 72; }
+constexpr size_t FirstBytes(const graft_varlen_args*) { return 272; }
+constexpr size_t FirstBytes(const graft_launch*) { return 32; }
+
 // A copy of a struct that starts with its size; zeros for null. All of a
-// struct's fields are of one width, so that it has no padding to check. One
-// that gains a field must name the size that it was first released with.
-template <class Struct, size_t FirstBytes = sizeof(Struct)>
+// struct's fields are of one width, so that it has no padding to check.
+template <class Struct>
 absl::StatusOr<Struct> ReadSized(const char* name, const Struct* given) {
   Struct known = {};
   if (given != nullptr)
     GRAFT_RETURN_IF_ERROR(
-        CopySized(name, given, &known, FirstBytes, sizeof(known)));
+        CopySized(name, given, &known, FirstBytes(given), sizeof(known)));
   return known;
 }
 

@@ -115,10 +115,8 @@ absl::Status Encode(graft_decoder* handle, const char* const* names,
 
 absl::StatusOr<GenerateOptions> ReadGenerateOptions(
     const graft_generate_options* given) {
-  constexpr size_t kFirstBytes = offsetof(graft_generate_options, min_p);
-  GRAFT_ASSIGN_OR_RETURN(
-      const graft_generate_options o,
-      (ReadSized<graft_generate_options, kFirstBytes>("options", given)));
+  GRAFT_ASSIGN_OR_RETURN(const graft_generate_options o,
+                         ReadSized("options", given));
   GenerateOptions options{.sampling = {.temperature = o.temperature,
                                        .top_k = o.top_k,
                                        .top_p = o.top_p == 0 ? 1 : o.top_p,

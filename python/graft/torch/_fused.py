@@ -40,7 +40,7 @@ def describe(
 
 def recurs(spec: Mapping[str, Any]) -> bool:
     """Then its last operand is a state, which it gives again."""
-    return "update_rule" in spec["attributes"]
+    return bool(spec["attributes"].get("update_rule", "normalised") != "normalised")
 
 
 def bucket(size: int) -> tuple[int, int]:

@@ -160,6 +160,30 @@ TEST_P(CKernelTest, LinearAttentionUpdatesItsState) {
   EXPECT_TRUE(Near(t.Get(a.normaliser), expected[2], Bound()));
 }
 
+TEST_P(CKernelTest, ArgumentsOfTheFirstReleaseEndWithTheKernel) {
+  CTensors t(*device());
+  const std::vector<reference::Array> operands = Arrays({query_, key_, value_});
+  graft_attention_args a = PlainCall(t);
+  a.size = offsetof(graft_attention_args, key_list);
+  a.latent = 1;
+  ASSERT_EQ(graft_attention(&a, t.stream()), GRAFT_OK) << graft_last_error();
+  EXPECT_TRUE(Near(t.Get(a.output),
+                   Must(reference::Attend({.scale = 0.25}, operands)),
+                   Bound()));
+
+  const graft_linear_args linear = {
+      .size = offsetof(graft_linear_args, update_rule),
+      .query = a.query,
+      .key = a.key,
+      .value = a.value,
+      .output = t.PoisonedLike(query_),
+      .update_rule = "gated"};
+  ASSERT_EQ(graft_linear_attention(&linear, t.stream()), GRAFT_OK)
+      << graft_last_error();
+  EXPECT_TRUE(Near(t.Get(linear.output),
+                   reference::AttendLinearly({}, operands)[0], Bound()));
+}
+
 graft_varlen_args PackedCall(const VarlenCase& c, CTensors& t) {
   const VarlenArguments a = t.memory().ArgumentsFor(c);
   const VarlenOptions& o = c.options;
