@@ -191,15 +191,11 @@ Tensor ApplyToPieces(Fn fn, const std::vector<Tensor>& operands) {
                         : ApplyAs<int64_t>(fn, DType::kI64, operands);
 }
 
-// Empty for any other op, and for one that needs a copy.
+// Weights are folded before any size is known.
 std::optional<View> ViewAfter(const Node& node, const View& view) {
-  if (const auto* op = node.As<Transpose>()) return view.Transposed(op->order);
-  if (const auto* op = node.As<Broadcast>()) return view.BroadcastTo(op->shape);
-  if (const auto* op = node.As<Reshape>()) return view.Reshaped(op->shape);
   const auto* slice = node.As<Slice>();
-  if (slice != nullptr && slice->start.is_constant())
-    return view.Sliced(*slice);
-  return std::nullopt;
+  if (slice != nullptr && !slice->start.is_constant()) return std::nullopt;
+  return view.After(node);
 }
 
 // Null for an op that is not folded.

@@ -92,6 +92,14 @@ Value Builder::Permute(Value value, std::vector<int64_t> order) {
   return order == unchanged ? value : Add(Transpose{std::move(order)}, {value});
 }
 
+Value Builder::MoveAxis(Value value, int64_t from, int64_t to) {
+  std::vector<int64_t> order(type(value).rank());
+  std::iota(order.begin(), order.end(), 0);
+  order.erase(order.begin() + from);
+  order.insert(order.begin() + to, from);
+  return Permute(value, std::move(order));
+}
+
 const Type& Builder::type(Value value) const {
   static const Type kUnknown;
   return value.valid() ? region_.type(value) : kUnknown;

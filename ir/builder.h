@@ -43,6 +43,8 @@ class Builder {
   Value CastTo(Value value, DType dtype);
   Value ReshapeTo(Value value, Shape shape);
   Value Permute(Value value, std::vector<int64_t> order);
+  // The value must have both axes.
+  Value MoveAxis(Value value, int64_t from, int64_t to);
 
   // Called for each node but the parameters, with its operands already mapped.
   // Returns the values that stand for its results, or nothing to copy it.

@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "graft/ir/graph.h"
+
 namespace graft {
 
 Shape DenseStrides(const Shape& shape) {
@@ -111,6 +113,14 @@ std::optional<View> View::Reshaped(const Shape& target) const {
   return run * ElementCount({shape.begin(), shape.begin() + from}) == 1
              ? std::optional(result)
              : std::nullopt;
+}
+
+std::optional<View> View::After(const Node& node) const {
+  if (const auto* op = node.As<Transpose>()) return Transposed(op->order);
+  if (const auto* op = node.As<Slice>()) return Sliced(*op);
+  if (node.Is<Broadcast>()) return BroadcastTo(node.types[0].shape);
+  if (node.Is<Reshape>()) return Reshaped(node.types[0].shape);
+  return std::nullopt;
 }
 
 TensorRef View::Resolve(std::span<void* const> buffers,

@@ -9,6 +9,8 @@
 
 namespace graft {
 
+struct Node;
+
 struct View {
   int buffer = 0;
   DType dtype = DType::kF32;
@@ -29,6 +31,9 @@ struct View {
   View Sliced(const Slice& slice) const;
   // Empty if no strides can give the same elements in the new shape.
   std::optional<View> Reshaped(const Shape& target) const;
+  // As the result of a layout op on it. Empty for any other op, and for one
+  // that needs a copy.
+  std::optional<View> After(const Node& node) const;
 
   // Every symbol must have a value.
   TensorRef Resolve(std::span<void* const> buffers,

@@ -43,12 +43,6 @@ bool FindSource(const Region& region, int id, WeightProduct& product) {
   return true;
 }
 
-std::optional<View> AfterLayout(const Node& node, const View& view) {
-  if (const auto* op = node.As<Transpose>()) return view.Transposed(op->order);
-  if (const auto* op = node.As<Broadcast>()) return view.BroadcastTo(op->shape);
-  return view.Reshaped(node.types[0].shape);
-}
-
 // `operand` is a view of dense `matrices`. It must keep each of them whole.
 bool FindChoices(View operand, const Shape& matrices, WeightProduct& product) {
   const Dim& height = matrices.end()[-2];
@@ -106,7 +100,7 @@ std::optional<WeightProduct> MatchSide(const Region& region, int matmul,
   std::optional<View> view =
       View{.shape = matrices, .strides = DenseStrides(matrices)};
   for (const int id : layout) {
-    if (view) view = AfterLayout(region.nodes[id], *view);
+    if (view) view = view->After(region.nodes[id]);
   }
   if (!view || node.types[0].rank() == kMaxRank ||
       !FindChoices(*view, matrices, product) ||

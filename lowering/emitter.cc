@@ -101,10 +101,8 @@ bool Emitter::IsWantedAt(Value value, View view) const {
     });
     if (reader == users_[value.node].end()) return false;
     const Node& node = graph_.body.nodes[*reader];
-    const std::optional<View> next =
-        node.Is<Transpose>() ? view.Transposed(node.As<Transpose>()->order)
-        : node.Is<Reshape>() ? view.Reshaped(node.types[0].shape)
-                             : std::nullopt;
+    if (!node.Is<Reshape>() && !node.Is<Transpose>()) return false;
+    const std::optional<View> next = view.After(node);
     if (!next) return false;
     view = *next;
     value = {*reader};

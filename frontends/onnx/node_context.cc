@@ -307,10 +307,7 @@ Value NodeContext::MoveAxis(Value x, int64_t from, int64_t to) {
                                   ToString(shape(x)), to));
     return {};
   }
-  Extents order = AxesFrom(0, rank(x));
-  order.erase(order.begin() + from);
-  order.insert(order.begin() + to, from);
-  return builder_.Permute(x, order);
+  return builder_.MoveAxis(x, from, to);
 }
 
 Value NodeContext::WithAxis(Value x, int64_t axis) {

@@ -1,7 +1,6 @@
 #include "graft/passes/decoder/token_axis.h"
 
 #include <algorithm>
-#include <numeric>
 
 namespace graft {
 
@@ -19,12 +18,7 @@ Value TokenAxis::WithRank(Value x, size_t rank) {
 }
 
 Value TokenAxis::Move(Value x, int64_t from, int64_t to) {
-  if (!b_.status().ok()) return {};
-  std::vector<int64_t> order(b_.type(x).rank());
-  std::iota(order.begin(), order.end(), 0);
-  order.erase(order.begin() + from);
-  order.insert(order.begin() + to, from);
-  return b_.Permute(x, order);
+  return b_.status().ok() ? b_.MoveAxis(x, from, to) : Value{};
 }
 
 Value TokenAxis::Into(Value x, int64_t axis) {

@@ -252,9 +252,8 @@ class Unroller {
   Unrolled LayOutState(const Node& node, Unrolled state) {
     std::optional<View> view;
     if (node.Is<Cast>() && IsFloat(node.types[0].dtype)) view = state.state;
-    if (node.Is<Reshape>()) view = state.state.Reshaped(node.types[0].shape);
-    if (const auto* op = node.As<Transpose>())
-      view = state.state.Transposed(op->order);
+    if (node.Is<Reshape>() || node.Is<Transpose>())
+      view = state.state.After(node);
     state.value = view ? b_.Add(node.op, node.operands) : Refuse(node);
     state.state = view.value_or(View{});
     return state;

@@ -65,12 +65,8 @@ class LaunchCounter {
   }
 
   View Laid(const Node& node, const View& operand) {
-    if (const auto* op = node.As<Transpose>())
-      return operand.Transposed(op->order);
-    if (const auto* op = node.As<Slice>()) return operand.Sliced(*op);
+    if (std::optional<View> view = operand.After(node)) return *view;
     const Type& type = node.types[0];
-    if (node.Is<Broadcast>()) return operand.BroadcastTo(type.shape);
-    if (std::optional<View> view = operand.Reshaped(type.shape)) return *view;
     launches_.push_back({Stored(operand) + Bytes(type)});
     return Dense(type);
   }

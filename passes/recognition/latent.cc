@@ -77,12 +77,7 @@ class LatentFinder {
     std::optional<Laid> laid = Follow(node.operands[0]);
     if (!laid) return std::nullopt;
     passed_.push_back(x.node);
-    const View& from = laid->view;
-    const std::optional<View> view =
-        node.Is<Reshape>()     ? from.Reshaped(type.shape)
-        : node.Is<Broadcast>() ? from.BroadcastTo(type.shape)
-        : node.Is<Slice>()     ? from.Sliced(*node.As<Slice>())
-                               : from.Transposed(node.As<Transpose>()->order);
+    const std::optional<View> view = laid->view.After(node);
     if (!view) return std::nullopt;
     return Laid{laid->source, *view};
   }

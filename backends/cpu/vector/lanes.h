@@ -37,6 +37,8 @@ inline constexpr int kWide = kN == 1 ? 1 : kN == 8 ? 2 : 4;
 
 HWY_INLINE V All(float x) { return hn::Set(kD, x); }
 
+HWY_INLINE float SumOf(V x) { return hn::GetLane(hn::SumOfLanes(kD, x)); }
+
 HWY_INLINE V Load(const float* from) { return hn::LoadU(kD, from); }
 
 HWY_INLINE V Load(const BFloat16* from) {

@@ -239,8 +239,6 @@ HWY_INLINE void ForEachVector(const GroupNumbers::Input& input, int64_t groups,
   input.dtype == DType::kU8 ? read(uint8_t{}) : VisitRowType(input.dtype, read);
 }
 
-HWY_INLINE float SumOf(V x) { return hn::GetLane(hn::SumOfLanes(kD, x)); }
-
 }  // namespace
 
 void FindFactors(const PackedLayout& layout, const GroupNumbers& numbers,

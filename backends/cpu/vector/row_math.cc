@@ -243,7 +243,7 @@ float Weigh(float scale, int begin, int end, int count, float* scores,
   const float keep = greatest == state.greatest
                          ? 1
                          : hn::GetLane(Weight(All(state.greatest - greatest)));
-  state = {greatest, state.total * keep + hn::GetLane(hn::SumOfLanes(kD, sum))};
+  state = {greatest, state.total * keep + SumOf(sum)};
   return keep;
 }
 

@@ -55,8 +55,6 @@ HWY_INLINE void UpdateStrip(const TokenUpdate& token, Matrix state,
 
 // NOLINTEND(modernize-avoid-c-arrays)
 
-HWY_INLINE float LaneSum(V x) { return hn::GetLane(hn::SumOfLanes(kD, x)); }
-
 }  // namespace
 
 void UpdateState(const TokenUpdate& token, Matrix state) {
@@ -79,7 +77,7 @@ void UpdateTransposedState(const TokenUpdate& token, Matrix state) {
       V held = All(0);
       for (int64_t d = 0; d < token.head_dim; d += kN)
         held = hn::MulAdd(Load(token.key + d), decayed(d), held);
-      written = token.beta * (written - LaneSum(held));
+      written = token.beta * (written - SumOf(held));
     }
     V sum = All(0);
     for (int64_t d = 0; d < token.head_dim; d += kN) {
@@ -87,7 +85,7 @@ void UpdateTransposedState(const TokenUpdate& token, Matrix state) {
       Store(next, row + d);
       sum = hn::MulAdd(Load(token.query + d), next, sum);
     }
-    token.output[c] = LaneSum(sum);
+    token.output[c] = SumOf(sum);
   }
 }
 
