@@ -58,6 +58,8 @@ class Marker {
 
   // Moves it behind the work queued so far.
   virtual absl::Status Set() = 0;
+  // For the work before the marker.
+  virtual absl::Status Wait() = 0;
   // As Device::Read, but waits only for the work before the marker.
   virtual absl::Status Read(void* to, const void* from, int64_t bytes) = 0;
 };
@@ -82,6 +84,14 @@ class Device {
 
   // Zero-filled. An error if the device does not have that much.
   virtual absl::StatusOr<Buffer> Allocate(int64_t bytes) = 0;
+  // Host memory that Copy also takes, and reads or writes in the queue's order.
+  virtual absl::StatusOr<Buffer> AllocatePinned(int64_t bytes) {
+    return Allocate(bytes);
+  }
+  // What could be allocated now.
+  virtual absl::StatusOr<int64_t> FreeBytes() const {
+    return absl::UnimplementedError("the device does not tell its free memory");
+  }
   // A tensor's elements, for reading. Asking again gives the same memory.
   virtual absl::StatusOr<Buffer> Share(const Tensor& tensor) = 0;
   // Likewise for matrices, each column after column. Only fused programs ask.

@@ -24,6 +24,7 @@ class Lowerer : Emitter {
   absl::StatusOr<Program> Run() {
     const Region& body = graph_.body;
     program_.live = options_.live;
+    program_.traits = options_.traits;
     for (const auto* placements : {&options_.inputs, &options_.outputs}) {
       for (const Placement& placement : *placements) {
         for (const Dim& stride : placement.strides) checks_.NoteSymbols(stride);

@@ -20,6 +20,7 @@ struct LoweringOptions {
   // written once everything else has run.
   std::vector<Placement> outputs;
   LiveSymbols live;
+  RunTraits traits;
   // Stores the constant matrices that a projection or a product of experts
   // could stream by column.
   bool weights_by_column = false;

@@ -79,6 +79,14 @@ bool UsesAny(const Sized& sized, const LiveSymbols& live) {
       live, [&](const std::string& name) { return sized.Uses(name); });
 }
 
+struct RunTraits {
+  // Launches come back to the same few sizes, so each is worth recording.
+  bool in_buckets = false;
+  // The bits of a product's row must not depend on the other rows, or on their
+  // number.
+  bool batch_invariant = false;
+};
+
 struct Program {
   // The external buffers come first, under the caller's numbers.
   std::vector<BufferPlan> buffers;
@@ -86,6 +94,7 @@ struct Program {
   int64_t arena_bytes = 0;
   SymbolRanges symbols;  // Every symbol that the program uses.
   LiveSymbols live;
+  RunTraits traits;
   std::vector<SizeCheck> checks;
 
   // Whether the program can run at these sizes.

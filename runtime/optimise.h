@@ -34,6 +34,8 @@ struct Explanation {
   std::vector<Remark> fusions;
   std::vector<UnsupportedOp> unsupported;  // With any, the graph cannot run.
   StateTable state;  // Empty unless the decoder takes the graph as it is.
+  // Of a decoder: why an engine cannot pack its tokens, or "" if it can.
+  std::optional<std::string> why_unpacked;
 
   // As docs/command-line.md describes it. Bytes that are not UTF-8 are
   // replaced.

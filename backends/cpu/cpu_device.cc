@@ -57,8 +57,7 @@ class CpuDevice : public Device {
   DeviceCounts counts() const override { return counts_; }
 
   absl::StatusOr<Buffer> Allocate(int64_t bytes) override {
-    const int64_t room =
-        sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) - *allocated_;
+    const int64_t room = Room();
     const auto size = static_cast<size_t>(std::max<int64_t>(bytes, 1));
     // Mapped pages are zero, and cost nothing until they are touched.
     void* data = bytes > room ? MAP_FAILED
@@ -75,6 +74,8 @@ class CpuDevice : public Device {
       *allocated -= bytes;
     });
   }
+
+  absl::StatusOr<int64_t> FreeBytes() const override { return Room(); }
 
   absl::StatusOr<Buffer> Share(const Tensor& tensor) override {
     Touch(tensor.bytes());
@@ -132,6 +133,10 @@ class CpuDevice : public Device {
   }
 
  private:
+  int64_t Room() const {
+    return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) - *allocated_;
+  }
+
   DeviceInfo info_ = CpuInfo();
   DeviceCounts counts_;
   std::shared_ptr<int64_t> allocated_ = std::make_shared<int64_t>(0);

@@ -36,6 +36,13 @@ class CudaDevice : public Device {
     return buffer;
   }
 
+  absl::StatusOr<Buffer> AllocatePinned(int64_t bytes) override {
+    return gpu_.AllocatePinned(bytes);
+  }
+  absl::StatusOr<int64_t> FreeBytes() const override {
+    return gpu_.FreeBytes();
+  }
+
   absl::StatusOr<Buffer> Share(const Tensor& tensor) override {
     return Remembered(tensor, 0, [&] { return Upload(tensor); });
   }
@@ -188,7 +195,8 @@ class CudaDevice : public Device {
 
 // A program with live symbols is recorded once. The recording ends by
 // advancing them on the device, so the next launch is only a replay. On a
-// caller's stream, any other is recorded when its sizes and addresses recur.
+// caller's stream, or if it runs in buckets, any other is recorded when its
+// sizes and addresses recur.
 class CudaExecutable : public Executable {
  public:
   CudaExecutable(CudaDevice& device, const Program& program,
@@ -244,7 +252,8 @@ class CudaExecutable : public Executable {
         !queue.is_captured() &&
         (!program_.live.empty()
              ? replayable_
-             : queue.is_lent() && launchers_.size() >= kFewestToReplay);
+             : (queue.is_lent() || program_.traits.in_buckets) &&
+                   launchers_.size() >= kFewestToReplay);
     GRAFT_RETURN_IF_ERROR(replays ? Replay(sizes, values)
                                   : LaunchInstructions(sizes));
     for (const int64_t position : live_positions_) ++values[position];
@@ -312,6 +321,7 @@ class CudaExecutable : public Executable {
   static constexpr size_t kFewestToReplay = 4;
   // A caller's allocator hands out a few addresses in turn.
   static constexpr size_t kMostRecordings = 8;
+  static constexpr size_t kMostBuckets = 256;
 
   struct Occasion {
     std::vector<Int64> sizes;
@@ -370,7 +380,9 @@ class CudaExecutable : public Executable {
     if (found != occasions_.end()) {
       occasions_.splice(occasions_.begin(), occasions_, found);
     } else {
-      if (occasions_.size() == kMostRecordings) occasions_.pop_back();
+      if (occasions_.size() ==
+          (program_.traits.in_buckets ? kMostBuckets : kMostRecordings))
+        occasions_.pop_back();
       occasions_.push_front({std::move(fixed), buffers_});
       if (program_.live.empty()) return LaunchInstructions(sizes);
     }

@@ -111,12 +111,9 @@ absl::StatusOr<Buffer> Gpu::Allocate(int64_t bytes) const {
   const CUresult result =
       Driver().cuMemAlloc(&address, std::max<int64_t>(bytes, 1));
   if (result == CUDA_ERROR_OUT_OF_MEMORY) {
-    size_t free = 0;
-    size_t total = 0;
-    Driver().cuMemGetInfo(&free, &total);
     return ResourceExhausted(
         "cannot allocate {} bytes on {}, which has {} left", bytes,
-        info_.ToString(), free);
+        info_.ToString(), FreeBytes().value_or(0));
   }
   GRAFT_RETURN_IF_ERROR(Check(result, "cuMemAlloc"));
   ++allocations_;
@@ -126,6 +123,26 @@ absl::StatusOr<Buffer> Gpu::Allocate(int64_t bytes) const {
     const Scope inner(*this);
     Driver().cuMemFree(ToDevicePointer(data));
   });
+}
+
+absl::StatusOr<Buffer> Gpu::AllocatePinned(int64_t bytes) const {
+  const Scope scope(*this);
+  void* address = nullptr;
+  GRAFT_RETURN_IF_ERROR(
+      GRAFT_CU(cuMemHostAlloc, &address, std::max<int64_t>(bytes, 1), 0));
+  ++allocations_;
+  return Buffer(address, [this](void* data) {
+    const Scope inner(*this);
+    Driver().cuMemFreeHost(data);
+  });
+}
+
+absl::StatusOr<int64_t> Gpu::FreeBytes() const {
+  const Scope scope(*this);
+  size_t free = 0;
+  size_t total = 0;
+  GRAFT_RETURN_IF_ERROR(GRAFT_CU(cuMemGetInfo, &free, &total));
+  return static_cast<int64_t>(free);
 }
 
 absl::StatusOr<std::shared_ptr<CUstream_st>> Gpu::NewStream() const {
@@ -251,7 +268,7 @@ absl::Status Gpu::Copy(void* to, const void* from, int64_t bytes,
                        StreamHandle stream) const {
   const Scope scope(*this);
   return bytes == 0 ? absl::OkStatus()
-                    : GRAFT_CU(cuMemcpyDtoDAsync, ToDevicePointer(to),
+                    : GRAFT_CU(cuMemcpyAsync, ToDevicePointer(to),
                                ToDevicePointer(from), bytes, stream);
 }
 

@@ -79,6 +79,8 @@ class Gpu {
 
   // The contents are undefined.
   absl::StatusOr<Buffer> Allocate(int64_t bytes) const;
+  absl::StatusOr<Buffer> AllocatePinned(int64_t bytes) const;
+  absl::StatusOr<int64_t> FreeBytes() const;
   absl::StatusOr<std::shared_ptr<CUstream_st>> NewStream() const;
 
   // Compiles, in parallel, those that are in neither memory nor the disk cache.

@@ -19,9 +19,13 @@ class EventMarker : public Marker {
     return GRAFT_CU(cuEventRecord, event_.get(), queue_);
   }
 
-  absl::Status Read(void* to, const void* from, int64_t bytes) override {
+  absl::Status Wait() override {
     const Gpu::Scope scope(gpu_);
-    GRAFT_RETURN_IF_ERROR(GRAFT_CU(cuEventSynchronize, event_.get()));
+    return GRAFT_CU(cuEventSynchronize, event_.get());
+  }
+
+  absl::Status Read(void* to, const void* from, int64_t bytes) override {
+    GRAFT_RETURN_IF_ERROR(Wait());
     return gpu_.Read(to, from, bytes, reader_.get());
   }
 

@@ -25,7 +25,7 @@ inline constexpr int kLeastDriver = 12000;
   X(cuDeviceGet) X(cuDeviceGetName) X(cuDeviceGetAttribute) \
   X(cuDevicePrimaryCtxRetain) X(cuCtxPushCurrent) X(cuCtxPopCurrent) \
   X(cuMemAlloc) X(cuMemFree) X(cuMemGetInfo) X(cuMemcpyHtoDAsync) \
-  X(cuMemcpyDtoDAsync) X(cuMemsetD32Async) \
+  X(cuMemcpyAsync) X(cuMemsetD32Async) X(cuMemHostAlloc) X(cuMemFreeHost) \
   X(cuMemcpyDtoHAsync) X(cuMemsetD8Async) X(cuStreamCreate) \
   X(cuStreamDestroy) X(cuStreamSynchronize) X(cuStreamBeginCapture) \
   X(cuStreamEndCapture) X(cuStreamIsCapturing) \

@@ -243,9 +243,11 @@ int NewHandle(size_t* handle) {
 #define AS(function, name) \
   __typeof__(function) name __attribute__((alias(#function)))
 AS(cuMemAlloc_v2, cuMemAllocFromPoolAsync);
+AS(cuMemAlloc_v2, cuMemHostAlloc);
 AS(cuMemFree_v2, cuMemFreeAsync);
+AS(cuMemFree_v2, cuMemFreeHost);
 AS(cuMemcpyHtoDAsync_v2, cuMemcpyDtoHAsync_v2);
-AS(cuMemcpyHtoDAsync_v2, cuMemcpyDtoDAsync_v2);
+AS(cuMemcpyHtoDAsync_v2, cuMemcpyAsync);
 AS(NewHandle, cuEventCreate);
 AS(NewHandle, cuGraphInstantiateWithFlags);
 AS(NewHandle, cuModuleGetFunction);
