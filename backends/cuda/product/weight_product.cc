@@ -57,7 +57,11 @@ class ProductPlanner {
     if (range_.max > kMostRows)
       return ResourceExhausted("{} rows are too many to plan for; bound them",
                                rows_.ToString());
-    product_.gather ? AddExpertWays() : AddMatrixWays();
+    if (program_.traits.batch_invariant) {
+      AddOnlyWay();
+    } else {
+      product_.gather ? AddExpertWays() : AddMatrixWays();
+    }
     launcher_.launch = [&instruction = instruction_, &program = program_,
                         count = rows_,
                         ways = std::move(ways_)](const LaunchContext& context,
@@ -77,6 +81,14 @@ class ProductPlanner {
   bool Needs(int64_t most_rows) const {
     return most_rows >= range_.min && range_.max > 0 &&
            (ways_.empty() || ways_.back().most_rows < range_.max);
+  }
+
+  // The tiling alone decides the order of a row's sums.
+  void AddOnlyWay() {
+    if (!product_.gather) return AddTiled(kMostRows, kLargeGroup, 1);
+    const int64_t matrices = stack_.shape[0].offset();
+    problem_.grouping = "RowsByMatrix";
+    AddTiled(kMostRows, kSmallGroup, matrices, matrices);
   }
 
   void AddMatrixWays() {
@@ -105,9 +117,13 @@ class ProductPlanner {
   void AddTiled(int64_t most_rows, int64_t group_rows, int64_t groups,
                 int64_t matrices = 0) {
     if (!Needs(most_rows)) return;
+    // Programs with other bounds then give the same bits.
+    const int64_t tiled_for = program_.traits.batch_invariant
+                                  ? most_rows
+                                  : std::min(most_rows, range_.max);
     most_rows = std::min(most_rows, range_.max);
-    problem_.rows = std::min(group_rows, most_rows);
-    problem_.groups = std::min(groups, most_rows);
+    problem_.rows = std::min(group_rows, tiled_for);
+    problem_.groups = std::min(groups, tiled_for);
     problem_.reads_once = group_rows <= kSmallGroup || most_rows <= group_rows;
     problem_.starts_early = !product_.gather && most_rows <= group_rows;
     const Tiling tiling = Tiling::For(problem_, gpu_);
