@@ -9,6 +9,7 @@ from ._context import Context
 from ._conversation import Conversation, max_new
 from ._errors import Error, exit_code
 from ._hub import Source
+from ._loading import add_model_flags
 from ._store import say
 from ._text import checked, read_prompt, typed_lines
 from ._tokenizer import tokenizer_of
@@ -41,11 +42,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--min-p", type=float, metavar="P", help="or have this share of the likeliest")
     add("--repetition-penalty", type=float, metavar="R", help="1 is none")
     add("--seed", type=int, default=0, metavar="S", help="default: %(default)s")
-    add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
-    add("--dtype", choices=["f32", "f16", "bf16"], help="default: the model's own")
-    add("--weights", metavar="FORMAT", help="quantise to int8, fp8, int4 or int4:N")
-    add("--arm", choices=["auto", "decomposed", "fused"], default="auto")
-    add("--update", action="store_true", help="take the Hub's newest commit")
+    add_model_flags(parser)
     options = parser.parse_intermixed_args(arguments)
     for flag, number, least in (
         ("--max-new", options.max_new, 0),

@@ -1,27 +1,14 @@
 """The tokens that a model has seen in a conversation, and the decoder that has them."""
 
 import argparse
+import functools
 import threading
-from typing import Any
 
-from . import _graphs
 from ._decoder import Decoder, capacity_for
-from ._errors import Error
 from ._hub import Source
+from ._loading import load_checkpoint, on_device
 from ._model import Model
 from ._tokenizer import Facts
-
-
-def open_decoder(model: Model, device: str, **settings: Any) -> tuple[Decoder, str]:
-    """With where it runs, and why if that is not the GPU."""
-    if device != "auto":
-        return Decoder(model, device=device, **settings), device
-    try:
-        return Decoder(model, device="cuda", **settings), "cuda"
-    except Error as error:
-        if error.code not in ("unavailable", "out_of_range"):
-            raise
-        return Decoder(model, device="cpu", **settings), f"cpu ({error})"
 
 
 def common_length(first: list[int], second: list[int]) -> int:
@@ -46,16 +33,7 @@ class Context:
 
     def start_loading(self, source: Source, tokens: int) -> None:
         """Reading takes all cores. Planning takes one, so the caller goes on."""
-        wanted, own = self._options.dtype, self._facts.dtype
-        # PyTorch's f16 would overflow in sums that Graft's conversion keeps in f32.
-        converts = wanted == "f16" and own != "f16"
-        traced = None if converts or wanted == own else wanted
-        with _graphs.ready(source, traced) as ready:
-            dtype = wanted if converts else None
-            quantise = self._options.weights
-            self._model = Model(
-                ready.folder, graph=ready.graph, dtype=dtype, quantise=quantise
-            )
+        self._model = load_checkpoint(source, self._options, self._facts)
 
         def plan() -> None:
             try:
@@ -81,12 +59,9 @@ class Context:
             assert self._model is not None
             self._decoder = None
             capacity = min(capacity_for(tokens), self._limit or capacity_for(tokens))
-            self._decoder, self.where = open_decoder(
-                self._model,
-                self._options.device,
-                arm=self._options.arm,
-                capacity=capacity,
-            )
+            settings = {"arm": self._options.arm, "capacity": capacity}
+            make = functools.partial(Decoder, self._model, **settings)
+            self._decoder, self.where = on_device(make, self._options.device)
             # A graph may hold fewer tokens than its config says.
             if self._decoder.capacity < capacity:
                 self._limit = self._decoder.capacity

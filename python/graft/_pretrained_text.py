@@ -43,6 +43,12 @@ class OwnTokenizer:
             )
         )
 
+    def escape(self, text: str) -> str:
+        """It has no way to, so it refuses such a text."""
+        if name := next((x for x in self._own.all_special_tokens if x in text), None):
+            raise Error(f"this tokenizer cannot take {name} as text", "unsupported")
+        return text
+
     def definition(self) -> bytes | None:
         """A tokenizer.json with all that the class has amended, if one can say it."""
         plain, own = transformers.PreTrainedTokenizerFast, self._own

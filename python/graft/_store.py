@@ -68,12 +68,13 @@ def usable(path: Path) -> list[Path]:
     return sorted(path.parent.glob(path.name.replace(libraries, "*")))
 
 
-def require(name: str, *modules: str) -> None:
+def require(name: str, *modules: str, extra: str = "chat") -> None:
     import importlib.util
 
     if missing := [x for x in modules if not importlib.util.find_spec(x)]:
         raise Error(
-            f"{name} needs {', '.join(missing)}: install graft-attention with [chat]",
+            f"{name} needs {', '.join(missing)}: "
+            f"install graft-attention with [{extra}]",
             "unavailable",
         )
 

@@ -10,6 +10,8 @@ from ._tokenizer import Messages, Tokenizer
 
 # What a tokenizer makes of the first bytes of a character.
 UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+# Tokens that finish no character are decoded again with each one that follows.
+MOST_WAITING = 64
 
 
 def checked(text: str | bytes) -> str:
@@ -65,8 +67,8 @@ def encode_raw(tokenizer: Tokenizer, text: str) -> list[int]:
     return own if own[: len(start)] == start else start + own
 
 
-class Printer:
-    """Prints each character as soon as its tokens are there, and keeps the `text`.
+class Detokeniser:
+    """Gives each character as soon as its tokens are there.
 
     An answer leaves out all special tokens. What comes `after` a text joins up with
     it, and leaves out only the `hidden` ones.
@@ -78,36 +80,65 @@ class Printer:
         after: Sequence[int] | None = None,
         hidden: Iterable[int] = (),
     ) -> None:
-        self.text = ""
         self._tokenizer = tokenizer
         self._skips_special = after is None
         self._hidden = set(hidden)
         # A token's text depends on the one before, as its first space does.
-        self._printed = [token for token in after or () if token not in self._hidden]
+        self._given = self._ending([x for x in after or () if x not in self._hidden])
         self._waiting: list[int] = []
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="replace")
 
     def _decode(self, tokens: list[int]) -> str:
         return self._tokenizer.decode(tokens, skips_special=self._skips_special)
 
+    def _ending(self, tokens: list[int]) -> list[int]:
+        """The last few, from where a character starts."""
+        for count in range(1, min(len(tokens), MOST_WAITING)):
+            text = self._decode(tokens[-count:])
+            if text and not text.startswith(UNFINISHED):
+                return tokens[-count:]
+        return tokens[-MOST_WAITING:]
+
     def _new_text(self) -> str:
-        known = len(self._decode(self._printed))
-        return self._decode(self._printed + self._waiting)[known:]
+        known = len(self._decode(self._given))
+        return self._decode(self._given + self._waiting)[known:]
+
+    def _give(self, text: str) -> str:
+        self._given, self._waiting = self._waiting if text else self._given, []
+        return text
+
+    def put(self, token: int) -> str:
+        if token in self._hidden:
+            return ""
+        self._waiting.append(token)
+        text = self._new_text()
+        is_whole = text and not text.endswith(UNFINISHED)
+        return self._give(text) if is_whole or len(self._waiting) > MOST_WAITING else ""
+
+    def end(self) -> str:
+        return self._give(self._new_text())
+
+
+class Printer:
+    """Prints what a `Detokeniser` gives, and keeps the `text`."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        after: Sequence[int] | None = None,
+        hidden: Iterable[int] = (),
+    ) -> None:
+        self.text = ""
+        self._detokeniser = Detokeniser(tokenizer, after, hidden)
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")
 
     def _show(self, text: str) -> None:
-        self._printed, self._waiting = self._waiting, []
         self.text += text
         print(text, end="", flush=True)
 
     def put(self, token: int) -> None:
-        if token in self._hidden:
-            return
-        self._waiting.append(token)
-        text = self._new_text()
-        if text and not text.endswith(UNFINISHED):
-            self._show(text)
+        self._show(self._detokeniser.put(token))
 
     def end(self) -> None:
-        self._show(self._new_text())
+        self._show(self._detokeniser.end())
         print(flush=True)

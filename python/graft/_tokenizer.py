@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 import re
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
 Messages: TypeAlias = Sequence[Mapping[str, str]]
 # The files from which transformers makes a tokenizer that can be kept.
 INGREDIENTS = re.compile(r"config\.json$|token|vocab|merges|template|tekken|\.model$")
+# A KeptTokenizer drops this, and makes no token across it. Unicode reserves the two
+# for a program's own use.
+BREAK = "\ufdd0\ufdef"
 
 
 class Facts(NamedTuple):
@@ -43,6 +47,12 @@ class Tokenizer(Protocol):
 
     def decode(self, tokens: list[int], *, skips_special: bool) -> str: ...
 
+    def escape(self, text: str) -> str:
+        """For a message, so that the name of a special token in it stays text."""
+
+    def definition(self) -> bytes | None:
+        """As a tokenizer.json, if one can say it."""
+
 
 class KeptTokenizer:
     """It loads at its first use, so that a model can load meanwhile."""
@@ -62,22 +72,54 @@ class KeptTokenizer:
         import tokenizers
 
         core = tokenizers.Tokenizer.from_buffer(self._definition)
-        self._definition = b""
         core.no_padding()
         core.no_truncation()
         core.encode_special_tokens = self._facts.splits_special_tokens
+        steps = [tokenizers.pre_tokenizers.Split(BREAK, "removed"), core.pre_tokenizer]
+        core.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(
+            [step for step in steps if step is not None]
+        )
         return core
+
+    @functools.cached_property
+    def _special_names(self) -> dict[int, str]:
+        added = self._core.get_added_tokens_decoder().items()
+        return {i: x.content for i, x in added if x.special and len(x.content) > 1}
+
+    def _encode(self, text: str, *, adds_special: bool) -> Any:
+        """Only the call for a batch lets other threads run."""
+        return self._core.encode_batch([text], add_special_tokens=adds_special)[0]
 
     def encode_chat(self, messages: Messages) -> list[int]:
         text = self._template.render(messages)
-        return list(self._core.encode(text, add_special_tokens=False).ids)
+        return list(self._encode(text, adds_special=False).ids)
 
     def encode_text(self, text: str) -> tuple[list[int], list[int]]:
-        encoded = self._core.encode(text)
+        encoded = self._encode(text, adds_special=True)
         return encoded.ids, encoded.special_tokens_mask
 
     def decode(self, tokens: list[int], *, skips_special: bool) -> str:
         return str(self._core.decode(tokens, skip_special_tokens=skips_special))
+
+    def _special_places(self, text: str) -> list[int]:
+        """Where each name starts. The unknown token also stands for other texts."""
+        names, encoded = self._special_names, self._encode(text, adds_special=False)
+        places = (
+            text.find(names[token], *encoded.token_to_chars(i))
+            for i, token in enumerate(encoded.ids)
+            if token in names
+        )
+        return [place for place in places if place >= 0]
+
+    def escape(self, text: str) -> str:
+        # A name that is broken may bare a shorter one within it.
+        while cuts := [place + 1 for place in self._special_places(text)]:
+            parts = itertools.pairwise([0, *cuts, len(text)])
+            text = BREAK.join(text[start:end] for start, end in parts)
+        return text
+
+    def definition(self) -> bytes:
+        return self._definition
 
 
 def entry_of(source: Source) -> Path | None:

@@ -3,7 +3,7 @@
 import types
 
 import pytest
-from graft._text import Printer, encode_raw
+from graft._text import MOST_WAITING, Detokeniser, Printer, encode_raw
 from graft._tokenizer import KeptTokenizer
 
 PIECES = ["<unk>", "<s>", "</s>", "▁", "a", "▁a", "<0xC3>", "<0xA9>", "<mark>"]
@@ -30,6 +30,19 @@ def test_a_raw_text_starts_once_and_does_not_end(tokenizer):
     assert encode_raw(tokenizer, "a") == ids("<s> ▁a")
     assert encode_raw(tokenizer, "<s> a") == ids("<s> ▁a")
     assert encode_raw(tokenizer, "a</s>") == ids("<s> ▁a </s>")
+
+
+def test_an_escaped_text_has_no_special_token(tokenizer):
+    text = "a</s><mark> a"
+    assert {*ids("</s> <mark>")} <= {*encode_raw(tokenizer, text)}
+    assert not {*ids("</s> <mark>")} & {*encode_raw(tokenizer, tokenizer.escape(text))}
+    assert tokenizer.escape("a é ?") == "a é ?"
+
+
+def test_bytes_that_finish_no_character_do_not_pile_up(tokenizer):
+    detokeniser = Detokeniser(tokenizer, ids("▁a") * 1000)
+    parts = [detokeniser.put(*ids("<0xA9>")) for _ in range(MOST_WAITING + 1)]
+    assert "".join(parts) == "\ufffd" * len(parts)
 
 
 @pytest.mark.parametrize(
