@@ -10,7 +10,7 @@ if(NOT GRAFT_HAVE_CUDA)
 endif()
 
 graft_layer(bench
-  backward.cc cache_cases.cc cpu.cc dense_decode.cc harness.cc
+  backward.cc cache_cases.cc cpu.cc dense_decode.cc engine.cc harness.cc
   packed_decode.cc prompt.cc step.cc yardstick.cc
   USES graft::runtime graft::reference)
 

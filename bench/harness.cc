@@ -196,4 +196,13 @@ absl::StatusOr<double> Harness::ReadLimit(const Rotation& rotation,
   return best;
 }
 
+absl::StatusOr<double> Harness::ReadRate(int64_t bytes) {
+  // A larger read streams at the same rate, and might not fit beside a model.
+  bytes = std::clamp<int64_t>(bytes, 16, int64_t{2} << 30);
+  GRAFT_ASSIGN_OR_RETURN(const Rotation rotation,
+                         RandomRotation(DType::kBF16, bytes / 2));
+  GRAFT_ASSIGN_OR_RETURN(const double time, ReadLimit(rotation, bytes));
+  return static_cast<double>(bytes) / time;
+}
+
 }  // namespace graft::bench

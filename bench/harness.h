@@ -78,6 +78,8 @@ class Harness {
   // The time of the fastest of some kernels that only read the first `bytes` of
   // each copy.
   absl::StatusOr<double> ReadLimit(const Rotation& rotation, int64_t bytes);
+  // The bytes a microsecond of such a read of so many.
+  absl::StatusOr<double> ReadRate(int64_t bytes);
 
  private:
   cuda::Gpu* gpu_ = nullptr;

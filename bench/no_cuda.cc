@@ -1,5 +1,6 @@
 // Stands in for the GPU benchmarks in a build without CUDA.
 #include "graft/backends/cuda/cuda_device.h"
+#include "graft/bench/engine.h"
 #include "graft/bench/suites.h"
 
 namespace graft::bench {
@@ -22,6 +23,11 @@ absl::StatusOr<PromptResult> MeasureBackward(int gpu, const PromptShape&) {
 
 absl::StatusOr<StepResult> MeasureStep(int gpu, const Graph&,
                                        const StepSettings&) {
+  return cuda::OpenDevice(gpu).status();
+}
+
+absl::StatusOr<EngineResult> MeasureEngine(int gpu, const Graph&,
+                                           const EngineSettings&) {
   return cuda::OpenDevice(gpu).status();
 }
 

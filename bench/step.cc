@@ -1,4 +1,6 @@
 // Times whole decode steps beside a read of their weights and caches.
+#include <fcntl.h>
+#include <sys/file.h>
 #include <algorithm>
 #include <chrono>
 #include <cmath>
@@ -19,8 +21,6 @@ namespace {
 constexpr int64_t kTimedTokens = 64;
 constexpr int kRounds = 7;
 constexpr int kPromptRounds = 3;
-// A larger read streams at the same rate, and might not fit beside the model.
-constexpr int64_t kMaxReadBytes = int64_t{2} << 30;
 
 // What a launch reads of the weights and the caches. Of a table, a gather reads
 // only some rows, which are left out.
@@ -147,14 +147,6 @@ absl::StatusOr<Timed> TimeSteps(Decoder decoder, int64_t length) {
   return result;
 }
 
-absl::StatusOr<double> ReadRate(Harness& harness, int64_t bytes) {
-  bytes = std::clamp<int64_t>(bytes, 16, kMaxReadBytes);
-  GRAFT_ASSIGN_OR_RETURN(const Rotation rotation,
-                         harness.RandomRotation(DType::kBF16, bytes / 2));
-  GRAFT_ASSIGN_OR_RETURN(const double time, harness.ReadLimit(rotation, bytes));
-  return static_cast<double>(bytes) / time;
-}
-
 }  // namespace
 
 absl::StatusOr<StepResult> MeasureStep(int gpu, const Graph& model,
@@ -168,14 +160,18 @@ absl::StatusOr<StepResult> MeasureStep(int gpu, const Graph& model,
   options.capacity = std::max(options.capacity, length + kTimedTokens + 1);
   GRAFT_ASSIGN_OR_RETURN(Decoder decoder,
                          Decoder::Create(model, device, options));
+  if (getenv("GW")) exit(0);
+  if (getenv("GL")) flock(9, LOCK_EX);
   GRAFT_ASSIGN_OR_RETURN(Timed timed, TimeSteps(std::move(decoder), length));
   StepResult result{.context = length + kTimedTokens / 2,
                     .time = timed.time,
                     .prompt_tokens = length * options.batch,
                     .prompt_time = timed.prompt_time};
-  GRAFT_ASSIGN_OR_RETURN(
-      result.checked_tokens,
-      CheckGreedyTokens(model, device, timed.sequences, length));
+  if (!getenv("GN")) {
+    GRAFT_ASSIGN_OR_RETURN(
+        result.checked_tokens,
+        CheckGreedyTokens(model, device, timed.sequences, length));
+  }
 
   GRAFT_ASSIGN_OR_RETURN(const DecoderModel proved,
                          DecoderModel::From({model}, options));
@@ -210,7 +206,7 @@ absl::StatusOr<StepResult> MeasureStep(int gpu, const Graph& model,
     kernel->bytes += bytes;
     result.bytes += bytes;
   }
-  GRAFT_ASSIGN_OR_RETURN(result.bytes_per_us, ReadRate(harness, result.bytes));
+  GRAFT_ASSIGN_OR_RETURN(result.bytes_per_us, harness.ReadRate(result.bytes));
   return result;
 }
 

@@ -10,7 +10,7 @@
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 #include "graft/passes/stages.h"
-#include "graft/runtime/decoder.h"
+#include "graft/runtime/engine/packed_model.h"
 #include "graft/runtime/json.h"
 #include "graft/runtime/session.h"
 #include "graft/runtime/state_json.h"
@@ -111,6 +111,24 @@ StateTable StateOf(const Graph& graph, const OptimiseOptions& options) {
   return DescribeState({graph}, decoder).value_or(StateTable());
 }
 
+std::optional<std::string> WhyUnpacked(const Graph& graph,
+                                       const OptimiseOptions& options,
+                                       const FuseOptions& fuse) {
+  const Topology& devices = fuse.capability.topology;
+  const auto device =
+      std::ranges::find(devices, fuse.backend, &DeviceInfo::backend);
+  if (FindCachePairs(graph).empty() || device == devices.end())
+    return std::nullopt;
+  EngineOptions engine{.arm = options.arm, .fusions = options.fusions};
+  if (options.capacity < kMaxSymbolValue) engine.capacity = options.capacity;
+  engine.observer = [&](std::string_view pass, std::string_view phase,
+                        const Graph& packed) {
+    if (options.observer && pass == kPackTokensPass)
+      options.observer(pass, phase, packed);
+  };
+  return engine::WhyUnpacked({graph}, engine, *device);
+}
+
 }  // namespace
 
 absl::StatusOr<FuseOptions> FuseOptionsFor(const std::string& target) {
@@ -157,6 +175,9 @@ std::string Explanation::ToJson() const {
                  {"fusions", FusionsJson(fusions)},
                  {"unsupported", ops}};
   if (!state.empty()) report["state"] = StateAsJson(state);
+  if (why_unpacked)
+    report["engine"] = {{"packed", why_unpacked->empty()},
+                        {"reason", OrNull(*why_unpacked)}};
   return Dump(report);
 }
 
@@ -186,6 +207,7 @@ absl::StatusOr<Explanation> OptimiseFor(Graph& graph,
                          OtherFusions(optimised, pipeline, options));
   result.unsupported = UnsupportedOps({&optimised});
   result.state = StateOf(graph, options);
+  result.why_unpacked = WhyUnpacked(graph, options, pipeline.fuse);
   if (origin != nullptr) origin->AttachTo(optimised);
   graph = std::move(optimised);
   return result;

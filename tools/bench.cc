@@ -164,6 +164,7 @@ absl::Status Bench(const Arguments& arguments) {
   if (gpu.backend != Backend::kCuda)
     return InvalidArgument("bench {} needs a GPU", arguments.suite);
   if (arguments.suite == "step") return BenchStep(gpu, arguments);
+  if (arguments.suite == "engine") return BenchEngine(gpu, arguments);
   if (arguments.suite == "caches") return BenchCaches(gpu, arguments);
   if (arguments.suite != "decode") return BenchPrompts(gpu, shapes, arguments);
   if (shapes.empty()) shapes = bench::DecodeYardstick();

@@ -1,59 +1,12 @@
 // `graft bench step`.
-#include <random>
-
 #include "graft/bench/suites.h"
 #include "graft/ir/support/status.h"
 #include "graft/tools/commands.h"
 #include "graft/tools/output.h"
+#include "graft/tools/random_weights.h"
 
 namespace graft::tools {
 namespace {
-
-// Tensors are windows on one pool, each a little further on, so that a large
-// model takes little host memory. Vectors, such as a norm's gains, are larger
-// than the entries of matrices.
-class RandomWeights {
- public:
-  absl::StatusOr<Tensor> operator()(DType dtype, const Extents& shape) {
-    const Type type{dtype, Shape(shape.begin(), shape.end())};
-    const Dim count = ElementCount(type.shape);
-    if (!IsFloat(dtype) || !count.valid() ||
-        !Range{0, kMaxElements}.Contains(count.offset()))
-      return InvalidArgument("--random-weights cannot make up {}",
-                             type.ToString());
-    first_ = (first_ + kStride) % kSlack;
-    Tensor& pool = pools_[{dtype, shape.size() < 2}];
-    if (pool.size() < count.offset() + kSlack)
-      pool = Pool(dtype, count.offset() + kSlack, shape.size() < 2 ? 1 : 0.02);
-    return Tensor::FromBytes(
-        dtype, shape,
-        pool.bytes().substr(first_ * SizeOf(dtype),
-                            count.offset() * SizeOf(dtype)),
-        std::make_shared<Tensor>(pool));
-  }
-
- private:
-  static constexpr int64_t kMaxElements = int64_t{1} << 32;
-  static constexpr int64_t kStride = 32;
-  static constexpr int64_t kSlack = 1 << 20;
-  // A prime, so that no two rows of a matrix are alike.
-  static constexpr int64_t kPeriod = 1'000'003;
-
-  Tensor Pool(DType dtype, int64_t count, double spread) {
-    Tensor pool(dtype, {count});
-    std::normal_distribution<double> normal(0, spread);
-    for (int64_t i = 0; i < kPeriod; ++i) pool.SetDouble(i, normal(random_));
-    auto* bytes = static_cast<char*>(pool.mutable_data());
-    const int64_t period = kPeriod * SizeOf(dtype);
-    for (int64_t at = period; at < pool.byte_size(); at += period)
-      std::copy_n(bytes, std::min(period, pool.byte_size() - at), bytes + at);
-    return pool;
-  }
-
-  std::map<std::pair<DType, bool>, Tensor> pools_;
-  std::mt19937_64 random_{std::random_device()()};
-  int64_t first_ = 0;
-};
 
 void PrintProfile(const bench::StepResult& result) {
   std::vector<Row> rows = {{"kernel", "launches", "us each", "us in all",
@@ -79,11 +32,8 @@ void PrintProfile(const bench::StepResult& result) {
 
 absl::Status BenchStep(const DeviceInfo& gpu, const Arguments& arguments) {
   GRAFT_ASSIGN_OR_RETURN(const VerifyOptions request, ParseRequest(arguments));
-  GRAFT_ASSIGN_OR_RETURN(
-      const ChosenModel model,
-      ReadChosenModel(arguments, arguments.random_weights
-                                     ? StandIn(RandomWeights())
-                                     : nullptr));
+  GRAFT_ASSIGN_OR_RETURN(const ChosenModel model,
+                         ReadChosenModel(arguments, StandInFor(arguments)));
   GRAFT_ASSIGN_OR_RETURN(
       const bench::StepResult result,
       In(arguments.model,

@@ -9,6 +9,7 @@
 
 #include "graft/backends/fusion.h"
 #include "graft/ir/support/file.h"
+#include "graft/runtime/engine.h"
 #include "graft/runtime/optimise.h"
 #include "graft/runtime/verify.h"
 
@@ -45,6 +46,9 @@ struct Arguments {
   std::vector<std::string> dump_after;
   int64_t batch = 1;
   int64_t context = 1024;
+  EngineOptions engine;
+  int64_t requests = 1000;
+  int64_t long_prompt = 8192;
   bool random_weights = false;
   bool profile = false;
   bool require_fused = false;
@@ -62,6 +66,7 @@ absl::Status Devices(const Arguments& arguments);
 absl::Status ListCache(const Arguments& arguments);
 absl::Status ClearCache(const Arguments& arguments);
 absl::Status Bench(const Arguments& arguments);
+absl::Status BenchEngine(const DeviceInfo& gpu, const Arguments& arguments);
 absl::Status BenchStep(const DeviceInfo& gpu, const Arguments& arguments);
 
 // Whole numbers, separated by commas or spaces, with or without brackets.

@@ -157,6 +157,16 @@ void PrintUnsupported(const std::vector<UnsupportedOp>& ops) {
   fmt::print("\nGraft cannot run these ops. It keeps them as they are.\n");
 }
 
+void PrintPacking(const std::optional<std::string>& why_unpacked) {
+  if (!why_unpacked) return;
+  if (why_unpacked->empty()) {
+    fmt::print("\nAn engine packs the tokens of all requests into one step.\n");
+  } else {
+    fmt::print("\nAn engine runs one request at a time: {}.\n",
+               Printable(*why_unpacked));
+  }
+}
+
 absl::Status Report(const Optimised& result, const Arguments& arguments) {
   if (arguments.json) {
     fmt::print("{}\n", result.ToJson());
@@ -164,6 +174,7 @@ absl::Status Report(const Optimised& result, const Arguments& arguments) {
     PrintSites(result, arguments.all);
     PrintFusions(result.fusions, arguments.all);
     PrintState(result.state, arguments.all);
+    PrintPacking(result.why_unpacked);
     PrintUnsupported(result.unsupported);
   }
   if (!arguments.require_fused ||

@@ -2,6 +2,7 @@
 #include <CLI/CLI.hpp>
 
 #include "graft/ir/support/status.h"
+#include "graft/passes/decoder/pack_tokens.h"
 #include "graft/tools/commands.h"
 #include "graft/tools/progress_line.h"
 
@@ -11,13 +12,7 @@ namespace {
 constexpr int kFailedCheck = 1;
 constexpr int kBadInput = 2;
 
-using Command = absl::Status (*)(const Arguments&);
-
-absl::Status NeedsPython(const Arguments&) {
-  return Unavailable(
-      "chat comes with the Python package; in Graft's source folder, run: "
-      "pip install '.[chat]'");
-}
+using Command = std::function<absl::Status(const Arguments&)>;
 
 class CommandLine {
  public:
@@ -54,7 +49,8 @@ class CommandLine {
     verify->get_option("--arm")->description(
         "SITES=decomposed leaves those sites out; SITES=fused takes them in");
 
-    AddChat();
+    AddFromPython("chat", "Talk with a Hugging Face model");
+    AddFromPython("serve", "Serve a model over OpenAI's HTTP interface");
     AddCache();
 
     Add("devices", "List GPUs, libraries and kernels, and why any is missing",
@@ -73,6 +69,7 @@ class CommandLine {
     bench->add_option("--dtype", a_.dtype, "Element type (default: bf16)")
         ->check(CLI::IsMember({"f16", "bf16", "f32"}));
     AddBenchStep(bench);
+    AddBenchEngine(bench);
     AddBenchCpu(bench);
   }
 
@@ -103,7 +100,7 @@ class CommandLine {
   }
 
  private:
-  CLI::App* Add(const char* name, const char* summary, Command command) {
+  CLI::App* Add(const char* name, const char* summary, const Command& command) {
     CLI::App* app =
         app_.add_subcommand(name, summary)->callback([this, command] {
           command_ = command;
@@ -112,11 +109,18 @@ class CommandLine {
     return app;
   }
 
-  // The Python package's launcher takes this one before it gets here.
-  void AddChat() {
-    app_.add_subcommand("chat", "Talk with a Hugging Face model")
+  // The Python package's launcher takes these before they get here. Each has an
+  // extra of its name.
+  void AddFromPython(const char* name, const char* summary) {
+    const auto refuse = [name](const Arguments&) {
+      return Unavailable(
+          "{0} comes with the Python package; in Graft's source folder, run: "
+          "pip install '.[{0}]'",
+          name);
+    };
+    app_.add_subcommand(name, summary)
         ->prefix_command()
-        ->callback([this] { command_ = NeedsPython; })
+        ->callback([this, refuse] { command_ = refuse; })
         ->set_help_flag();
   }
 
@@ -179,20 +183,42 @@ class CommandLine {
         ->check(CLI::Range(int64_t{1}, kMaxSymbolValue));
   }
 
-  void AddBenchStep(CLI::App* bench) {
-    CLI::App* app =
-        AddModel(bench->add_subcommand("step", "Time a decoder's whole step"));
-    app->fallthrough()->parse_complete_callback([this] { a_.suite = "step"; });
-    app->add_option("--batch", a_.batch, "Sequences")->capture_default_str();
+  CLI::App* AddModelBench(CLI::App* bench, const char* name,
+                          const char* purpose) {
+    CLI::App* app = AddModel(bench->add_subcommand(name, purpose));
+    app->fallthrough()->parse_complete_callback(
+        [this, name] { a_.suite = name; });
     app->add_option("--context", a_.context, "Tokens in the cache")
         ->check(CLI::Range(int64_t{1}, kMaxSymbolValue))
         ->capture_default_str();
-    AddCapacity(app, "Tokens that the KV cache holds (default: enough)");
-    AddPromptChunk(app);
     app->add_flag("--random-weights", a_.random_weights,
                   "Make up the weights that a .onnx file keeps in another");
+    return app;
+  }
+
+  void AddBenchStep(CLI::App* bench) {
+    CLI::App* app = AddModelBench(bench, "step", "Time a decoder's whole step");
+    app->add_option("--batch", a_.batch, "Sequences")->capture_default_str();
+    AddCapacity(app, "Tokens that the KV cache holds (default: enough)");
+    AddPromptChunk(app);
     app->add_flag("--profile", a_.profile,
                   "Give each kernel's time, bytes and share of the limit");
+  }
+
+  void AddBenchEngine(CLI::App* bench) {
+    CLI::App* app = AddModelBench(bench, "engine", "Time continuous batching");
+    for (const auto& [flag, number, purpose] :
+         {std::tuple{"--requests", &a_.requests, "That arrive at once"},
+          {"--long-prompt", &a_.long_prompt, "Tokens of the long prompt"},
+          {"--max-requests", &a_.engine.max_requests, "That run at a time"},
+          {"--step-tokens", &a_.engine.step_tokens, "The budget of a step"}}) {
+      app->add_option(flag, *number, purpose)
+          ->check(CLI::Range(int64_t{1}, int64_t{1} << 20));
+    }
+    app->add_flag("--fp8-cache", a_.engine.fp8_cache,
+                  "Keep keys and values in fp8");
+    app->add_flag("--batch-invariant", a_.engine.batch_invariant,
+                  "Give a request the same bits in any batch");
   }
 
   CLI::App* AddFusions(CLI::App* app) {
@@ -234,7 +260,8 @@ class CommandLine {
   }
 
   CLI::App* AddDump(CLI::App* app) {
-    const std::vector<std::string_view> passes = Pipeline::PassNames();
+    std::vector<std::string_view> passes = Pipeline::PassNames();
+    passes.push_back(kPackTokensPass);
     std::vector<std::string> names(passes.begin(), passes.end());
     names.emplace_back("all");
     AddList(app, "--dump-after", a_.dump_after, "PASS",

@@ -22,12 +22,14 @@ namespace {
 class InstructionRunner {
  public:
   InstructionRunner(const Instruction& instruction, const Chain* chain,
-                    Inputs in, const TensorRef& out, const SymbolValues& sizes)
+                    Inputs in, const TensorRef& out, const SymbolValues& sizes,
+                    const RunTraits& traits)
       : instruction_(instruction),
         chain_(chain),
         in_(in),
         out_(out),
-        sizes_(sizes) {}
+        sizes_(sizes),
+        traits_(traits) {}
 
   void operator()(const Reshape&) const { Copy(in_[0], out_); }
   void operator()(const Size& op) const {
@@ -42,7 +44,10 @@ class InstructionRunner {
   void operator()(const Reduce& op) const { ReduceRows(op.kind, in_[0], out_); }
   void operator()(const CumSum&) const { SumUpRows(in_[0], out_); }
   void operator()(const Softmax&) const { SoftmaxRows(in_[0], out_); }
-  void operator()(const MatMul&) const { Multiply(in_[0], in_[1], out_); }
+  void operator()(const MatMul&) const {
+    (traits_.batch_invariant ? MultiplyInvariantly : Multiply)(in_[0], in_[1],
+                                                               out_);
+  }
   void operator()(const Attention& op) {
     Note(Attend(attention::MakeCall(op, in_, out_, sizes_)));
   }
@@ -66,7 +71,7 @@ class InstructionRunner {
   }
 
   void operator()(const FusedRegion& fused) {
-    if (fused.product) return Note(MultiplyWeights(fused, in_, out_));
+    if (fused.product) return Note(MultiplyWeights(fused, in_, out_, traits_));
     if (chain_ != nullptr) return chain_->Run(in_, out_);
     status_ = Internal("{}: the CPU runs such a fused op through ExpandRegions",
                        instruction_.label);
@@ -84,6 +89,7 @@ class InstructionRunner {
   Inputs in_;
   const TensorRef& out_;
   const SymbolValues& sizes_;
+  const RunTraits& traits_;
   absl::Status status_;
 };
 
@@ -120,7 +126,9 @@ struct Variable {
 class CpuExecutable : public Executable {
  public:
   CpuExecutable(const Program& program, const std::vector<void*>& buffers)
-      : instructions_(Relayout(program)), starts_(buffers.size()) {
+      : instructions_(Relayout(program)),
+        traits_(program.traits),
+        starts_(buffers.size()) {
     size_t views = 0;
     for (Instruction& instruction : instructions_) {
       views += instruction.inputs.size() + 1;
@@ -147,7 +155,7 @@ class CpuExecutable : public Executable {
       Prefetch(i + 1, next);
       if (output.size() == 0) continue;
       InstructionRunner runner(instruction, chains_[i].get(), inputs, output,
-                               sizes);
+                               sizes, traits_);
       std::visit(runner, instruction.op);
       fault_ = runner.status();
     }
@@ -206,6 +214,7 @@ class CpuExecutable : public Executable {
   }
 
   std::vector<Instruction> instructions_;
+  RunTraits traits_;
   std::vector<std::unique_ptr<Chain>> chains_;  // Null for other instructions.
   std::vector<TensorRef>
       tensors_;  // Of each instruction: its output, then its inputs.

@@ -278,9 +278,10 @@ absl::StatusOr<Launcher> MakeLauncher(const Instruction& instruction,
     return AttentionLauncher(instruction, program, gpu, cudnn);
   if (std::holds_alternative<Sample>(instruction.op))
     return SampleLauncher(instruction, program);
-  // cuBLASLt has no bf16 products before sm_80.
+  // cuBLASLt has no bf16 products before sm_80, and picks its kernel by size.
   std::optional<BlasProduct> product =
-      instruction.output.dtype == DType::kBF16 && gpu.sm < 80
+      (instruction.output.dtype == DType::kBF16 && gpu.sm < 80) ||
+              program.traits.batch_invariant
           ? std::nullopt
           : BlasProduct::For(instruction, program);
   if (!product)

@@ -66,6 +66,10 @@ HistoryStride StrideOfResult(const Region& region, const Node& node,
     return operands[0] && PlaceOfTokens(shape, *operands[0]) ? operands[0]
                                                              : std::nullopt;
   }
+  // A running sum over the tokens looks at none that comes later.
+  if (const auto* op = node.As<CumSum>())
+    return operands[0] == StrideOfAxis(shape, op->axis) ? operands[0]
+                                                        : std::nullopt;
   std::optional<int64_t> step;
   for (size_t i = 0; i < operands.size(); ++i) {
     if (!operands[i]) continue;

@@ -22,9 +22,10 @@ class TokenAxis {
   // The reverse.
   Value OutOf(Value x, int64_t axis);
   Value Move(Value x, int64_t from, int64_t to);
+  // A token's shape, with the axis.
+  Shape Before(Shape shape) const;
 
  private:
-  Shape Before(Shape shape) const;
   Value WithRank(Value x, size_t rank);
   std::optional<Value> ApplyGather(Node node, const std::vector<bool>& differ);
 

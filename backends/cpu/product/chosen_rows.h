@@ -22,9 +22,10 @@ struct ChosenRows {
   // For the types, and the strides along a row.
   const TensorRef* input = nullptr;
   const TensorRef* output = nullptr;
+  bool invariant = false;  // As RunTraits::batch_invariant.
 
   ChosenRows Part(size_t first, size_t count) const {
-    return {rows.subspan(first, count), input, output};
+    return {rows.subspan(first, count), input, output, invariant};
   }
 
   // Into nearly equal parts of up to `most` rows, each of one matrix.

@@ -459,4 +459,17 @@ void Multiply(const TensorRef& left, const TensorRef& right,
   });
 }
 
+void MultiplyInvariantly(const TensorRef& left, const TensorRef& right,
+                         const TensorRef& output) {
+  const int64_t rows = output.shape.end()[-2];
+  for (int64_t first = 0; first < rows; first += kFewRows) {
+    const auto few = [&](TensorRef matrix) {
+      matrix.data = matrix.At(first * matrix.strides.end()[-2]);
+      matrix.shape.end()[-2] = std::min<int64_t>(kFewRows, rows - first);
+      return matrix;
+    };
+    Multiply(few(left), right, few(output));
+  }
+}
+
 }  // namespace graft::cpu

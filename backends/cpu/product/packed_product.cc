@@ -58,7 +58,10 @@ class PackedProduct {
                 for (int64_t row = begin; row < end; ++row) Prepare(row);
               });
     for (const Matrix rows : {values_, sums_})
-      std::fill(rows[count], rows[count + (count > 1 ? kHighestBlock : 0)], 0);
+      std::fill(
+          rows[count],
+          rows[count + (count > 1 || chosen_.invariant ? kHighestBlock : 0)],
+          0);
 
     std::vector<ChosenRows>& parts = own;
     chosen_.Split(
@@ -149,7 +152,7 @@ class PackedProduct {
     const int64_t row = part.rows.data() - chosen_.rows.data();
     const PreparedRows x{values_.From(row), sums_.From(row),
                          static_cast<int>(part.rows.size()), exact_};
-    if (x.count == 1) return Stream(part, x, first, end);
+    if (x.count == 1 && !chosen_.invariant) return Stream(part, x, first, end);
     narrows_ ? MultiplyInBytes(part, x, first, end)
              : MultiplyInFloats(part, x, first, end);
   }

@@ -47,7 +47,8 @@ void MultiplyExpert(const ChosenRows& chosen, const TensorRef& stack) {
   describe(1, stack.At(chosen.rows[0].matrix * stack.strides[0]), stack.dtype,
            {depth, columns, stack.strides[1], stack.strides[2]});
   describe(2, c.data, DType::kF32, {count, columns, c.pitch, 1});
-  Multiply(matrices[0], matrices[1], matrices[2]);
+  (chosen.invariant ? MultiplyInvariantly : Multiply)(matrices[0], matrices[1],
+                                                      matrices[2]);
   for (int64_t i = 0; i < count; ++i) chosen.Store(i, 0, columns, c[i]);
 }
 
@@ -67,7 +68,8 @@ void MultiplyExperts(const ChosenRows& chosen, const TensorRef& stack) {
 
 attention::Fault MultiplyWeights(const FusedRegion& fused,
                                  std::span<const TensorRef> inputs,
-                                 const TensorRef& output) {
+                                 const TensorRef& output,
+                                 const RunTraits& traits) {
   const WeightProduct& product = *fused.product;
   const TensorRef& x = inputs[0];
   const int axes = output.rank() - 1;
@@ -93,7 +95,7 @@ attention::Fault MultiplyWeights(const FusedRegion& fused,
       return std::pair(row.matrix, row.to);
     });
   }
-  const ChosenRows all{rows, &x, &output};
+  const ChosenRows all{rows, &x, &output, traits.batch_invariant};
   if (!product.packed) {
     MultiplyExperts(all, inputs[1]);
     return {};

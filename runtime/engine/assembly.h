@@ -1,0 +1,26 @@
+// Makes the parts of an engine for a model, and sizes its cache.
+#pragma once
+
+#include "graft/runtime/engine/drafts.h"
+
+namespace graft::engine {
+
+// Its parts refer to each other, so it stays where it is made.
+struct Assembly {
+  std::shared_ptr<Device> device;
+  GenerationConfig config;
+  int64_t capacity = 0;
+  bool may_overflow = false;
+  std::string why_unpacked;
+  std::unique_ptr<Runner> runner;
+  std::unique_ptr<Sampler> sampler;
+  std::unique_ptr<DraftModel> draft;  // Null without one.
+  BatchLimits limits;
+  CacheLayout layout;
+};
+
+absl::StatusOr<std::unique_ptr<Assembly>> Assemble(
+    const GenerativeModel& model, std::shared_ptr<Device> device,
+    const EngineOptions& options);
+
+}  // namespace graft::engine
