@@ -15,7 +15,7 @@ if(GRAFT_BUILD_RUNTIME)
     frontends/checkpoint.h frontends/quantise_weights.h
     frontends/model_file.h frontends/safetensors.h ir/support/status.h
     runtime/attention_plan.h runtime/compat/gpu_cuda_attention.h
-    runtime/decoder.h
+    runtime/decoder.h runtime/engine.h
     runtime/dense_attention.h runtime/optimise.h runtime/paged_kv_cache.h
     runtime/session.h runtime/verify.h)
   list(APPEND components runtime graft)

@@ -321,6 +321,155 @@ graft_status graft_decoder_roll_back(graft_decoder* decoder, int64_t sequence,
 // Empties every sequence.
 graft_status graft_decoder_reset(graft_decoder* decoder);
 
+// Serving
+
+// Continuous batching: requests join and leave between the steps of one model.
+// It takes the models that a decoder does, but for those with an encoder, and
+// does not need them to stay alive.
+typedef struct graft_engine graft_engine;
+
+// A null pointer to these stands for the defaults.
+typedef struct {
+  size_t size;
+  int64_t max_requests;  // That run at a time (256). The others wait.
+  int64_t step_tokens;   // A step's budget: 8192 on a GPU, 512 on the CPU.
+  int64_t page_tokens;   // 16
+  int64_t cache_tokens;  // In all. 0 is as many as can be used, and fit.
+  int64_t fp8_cache;
+  int64_t no_prefix_cache;
+  // A request's logits have the same bits whatever runs beside it.
+  int64_t batch_invariant;
+  // The tokens to guess ahead of each request, at most 15. Without a draft
+  // model they are those that followed its last tokens before.
+  int64_t draft_tokens;
+  // At most one of these: a model with the same tokens, or its path, which is
+  // read as graft_engine_open reads the model's.
+  const graft_model* draft;
+  const char* draft_path;
+} graft_engine_options;
+
+// A null pointer to these stands for the defaults.
+typedef struct {
+  size_t size;
+  int64_t max_new;  // With 0, only a stop token or the capacity ends it.
+  // These eight are as in graft_generate_options.
+  double temperature;
+  int64_t top_k;
+  double top_p;
+  double min_p;
+  double repetition_penalty;
+  uint64_t seed;
+  const int64_t* stop;
+  size_t stop_count;
+  int64_t ignore_eos;  // The generation config's stop tokens end nothing.
+  // Taken from a token's logit for each time that it has been generated, and
+  // once if it has been at all.
+  double frequency_penalty;
+  double presence_penalty;
+  // biases[i] is added to the logit of bias_tokens[i].
+  const int64_t* bias_tokens;
+  const double* biases;
+  size_t bias_count;
+  // If either is set, each token comes with its log-probability, and with that
+  // many of the likeliest tokens, at most 20.
+  int64_t logprobs;
+  int64_t top_count;
+  // As for graft_engine_allow.
+  const uint32_t* allowed;
+  size_t allowed_words;
+} graft_request_options;
+
+// Later releases may add causes.
+typedef enum {
+  GRAFT_FINISH_NONE = 0,
+  GRAFT_FINISH_STOP = 1,
+  GRAFT_FINISH_LENGTH = 2,
+  GRAFT_FINISH_ERROR = 3
+} graft_finish;
+
+typedef struct {
+  int64_t token;
+  double logprob;
+} graft_scored_token;
+
+// A request's next token, or the error that ends it.
+typedef struct {
+  int64_t request;
+  int64_t token;
+  graft_finish finish;
+  graft_status error;
+  const char* message;  // Of the error, or else empty.
+  // They are the model's, before penalties and masks.
+  double logprob;
+  const graft_scored_token* top;  // From the likeliest on.
+  size_t top_count;
+  int64_t cached_tokens;  // Of its prompt, from the prefix cache.
+} graft_event;
+
+typedef struct {
+  int64_t running;
+  int64_t waiting;
+  int64_t cache_tokens;  // That the pages hold.
+  int64_t cache_bytes;
+  int64_t pages;
+  int64_t used_pages;  // By requests. The others may hold prefixes.
+  // The rest count up.
+  int64_t steps;
+  int64_t computed_tokens;  // That the model has run on.
+  int64_t cached_tokens;
+  int64_t generated_tokens;
+  int64_t drafted_tokens;
+  int64_t accepted_tokens;
+  int64_t preemptions;
+  int64_t recordings;  // Of CUDA graphs.
+  double step_seconds;
+  double wait_seconds;  // Of those, for the device.
+} graft_stats;
+
+// Of `options`, the device, the arms and the capacity count. That is the most
+// tokens of one request, with its prompt (4096).
+graft_status graft_engine_create(const graft_model* model,
+                                 const graft_options* options,
+                                 const graft_engine_options* engine_options,
+                                 graft_engine** engine);
+// Likewise from a file or a folder, as for graft_decoder_open.
+graft_status graft_engine_open(const char* path, const DLDataType* dtype,
+                               const graft_options* options,
+                               const graft_engine_options* engine_options,
+                               graft_engine** engine);
+void graft_engine_free(graft_engine* engine);
+
+// That of its options, unless the model or the memory allows fewer tokens.
+int64_t graft_engine_capacity(const graft_engine* engine);
+int64_t graft_engine_vocabulary(const graft_engine* engine);
+// Why the model's requests run one at a time. Empty if their tokens are packed
+// into one step. The text holds as long as the engine.
+const char* graft_engine_why_unpacked(const graft_engine* engine);
+
+// Queues a request, or refuses it, changes nothing and sets `request` to -1.
+graft_status graft_engine_add(graft_engine* engine, const int64_t* prompt,
+                              size_t count,
+                              const graft_request_options* options,
+                              int64_t* request);
+// The only tokens that may be picked for the request from now on. Token t is
+// bit t % 32 of word t / 32, and those past the last word are not allowed. With
+// no words, all are. GRAFT_NOT_FOUND if the request has ended.
+graft_status graft_engine_allow(graft_engine* engine, int64_t request,
+                                const uint32_t* allowed, size_t words);
+// The request gets no more events. GRAFT_NOT_FOUND if it had ended.
+graft_status graft_engine_cancel(graft_engine* engine, int64_t request);
+
+// Runs a step. A failure, such as an interrupt, is the step's alone: it has no
+// events, and its requests go on at the next call.
+graft_status graft_engine_step(graft_engine* engine);
+// Of the latest step, with each request's in their order. Null past the last,
+// so at 0 if the step only read prompts. It holds until the next step.
+const graft_event* graft_engine_event(const graft_engine* engine, size_t index);
+// Other than 0 if all requests have ended.
+int graft_engine_idle(const graft_engine* engine);
+// They hold until this is called again, or the engine is freed.
+const graft_stats* graft_engine_stats(graft_engine* engine);
+
 // Direct kernels
 //
 // They run where the tensors are, all on the CPU or all on one GPU. Tensors may

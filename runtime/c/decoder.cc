@@ -5,9 +5,8 @@
 #include <deque>
 
 #include "graft/ir/builder.h"
-#include "graft/passes/convert_precision.h"
-#include "graft/runtime/c/arguments.h"
 #include "graft/runtime/c/errors.h"
+#include "graft/runtime/c/generation.h"
 #include "graft/runtime/c/tensors.h"
 
 struct graft_decoder {  // NOLINT(readability-identifier-naming)
@@ -54,35 +53,17 @@ absl::Status NewDecoder(const GenerativeModel& model,
 absl::Status CreateDecoder(const graft_model* model, const graft_options* given,
                            graft_decoder** result) {
   GRAFT_RETURN_IF_ERROR(ClearOutput("decoder", result));
-  GRAFT_RETURN_IF_ERROR(NotNull({{"model", model}}));
-  GRAFT_RETURN_IF_ERROR(model->config.status());
-  return NewDecoder({.decoder = model->graph, .config = *model->config}, given,
-                    result);
+  GRAFT_ASSIGN_OR_RETURN(const GenerativeModel read,
+                         ReadGenerativeModel(model));
+  return NewDecoder(read, given, result);
 }
 
-absl::Status OpenDecoder(const char* path, const DLDataType* wanted,
+absl::Status OpenDecoder(const char* path, const DLDataType* dtype,
                          const graft_options* given, graft_decoder** result) {
   GRAFT_RETURN_IF_ERROR(ClearOutput("decoder", result));
-  GRAFT_RETURN_IF_ERROR(NotNull({{"path", path}}));
-  GraphConversion convert;
-  if (wanted != nullptr) {
-    GRAFT_ASSIGN_OR_RETURN(const DType dtype, FromDlpack(*wanted));
-    convert = [dtype](const Graph& graph) {
-      return ConvertPrecision(graph, dtype);
-    };
-  }
   GRAFT_ASSIGN_OR_RETURN(const GenerativeModel model,
-                         LoadGenerativeModel(path, convert));
+                         OpenGenerativeModel(path, dtype));
   return NewDecoder(model, given, result);
-}
-
-absl::StatusOr<Tokens> ReadTokens(const char* name, const int64_t* tokens,
-                                  size_t count) {
-  if (count > kMaxSymbolValue)
-    return OutOfRange("{}: {} are above the limit of {}", name, count,
-                      kMaxSymbolValue);
-  if (count > 0) GRAFT_RETURN_IF_ERROR(NotNull({{name, tokens}}));
-  return Tokens(tokens, tokens + count);
 }
 
 // `take` is given a list for each sequence.
@@ -92,7 +73,7 @@ absl::Status GiveEach(graft_decoder* handle, const int64_t* tokens,
   GRAFT_RETURN_IF_ERROR(NotNull({{"decoder", handle}, {"counts", counts}}));
   std::vector<Tokens> each(handle->decoder.sequences().size());
   for (Tokens& part : each) {
-    GRAFT_ASSIGN_OR_RETURN(part, ReadTokens("tokens", tokens, *counts++));
+    GRAFT_ASSIGN_OR_RETURN(part, ReadList("tokens", tokens, *counts++));
     tokens += part.size();
   }
   GRAFT_RETURN_IF_ERROR((handle->decoder.*take)(each));
@@ -117,15 +98,9 @@ absl::StatusOr<GenerateOptions> ReadGenerateOptions(
     const graft_generate_options* given) {
   GRAFT_ASSIGN_OR_RETURN(const graft_generate_options o,
                          ReadSized("options", given));
-  GenerateOptions options{.sampling = {.temperature = o.temperature,
-                                       .top_k = o.top_k,
-                                       .top_p = o.top_p == 0 ? 1 : o.top_p,
-                                       .seed = o.seed}};
-  if (o.min_p != 0) options.sampling.min_p = o.min_p < 0 ? 0 : o.min_p;
-  if (o.repetition_penalty != 0)
-    options.sampling.repetition_penalty = o.repetition_penalty;
+  GenerateOptions options{.sampling = SamplingOf(o)};
   GRAFT_ASSIGN_OR_RETURN(options.stop,
-                         ReadTokens("options.stop", o.stop, o.stop_count));
+                         ReadList("options.stop", o.stop, o.stop_count));
   if (o.on_token != nullptr) {
     options.on_token = [o](int64_t sequence, int64_t token) {
       return o.on_token(o.context, sequence, token) == 0;

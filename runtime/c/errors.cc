@@ -29,28 +29,6 @@ graft_status Fail(graft_status code, absl::string_view message) noexcept {
   return code;
 }
 
-graft_status CodeOf(absl::StatusCode code) {
-  switch (code) {
-    case absl::StatusCode::kInvalidArgument:
-    case absl::StatusCode::kFailedPrecondition:
-      return GRAFT_INVALID_ARGUMENT;
-    case absl::StatusCode::kNotFound:
-      return GRAFT_NOT_FOUND;
-    case absl::StatusCode::kOutOfRange:
-      return GRAFT_OUT_OF_RANGE;
-    case absl::StatusCode::kUnimplemented:
-      return GRAFT_UNSUPPORTED;
-    case absl::StatusCode::kUnavailable:
-      return GRAFT_UNAVAILABLE;
-    case absl::StatusCode::kResourceExhausted:
-      return GRAFT_OUT_OF_MEMORY;
-    case absl::StatusCode::kCancelled:
-      return GRAFT_INTERRUPTED;
-    default:
-      return GRAFT_FAILED;
-  }
-}
-
 struct InterruptHandler {
   int (*function)(void*) = nullptr;
   void* context = nullptr;
@@ -81,6 +59,30 @@ absl::Status Interruptibly(absl::FunctionRef<absl::Status()> call) {
 }
 
 }  // namespace
+
+graft_status CodeOf(absl::StatusCode code) {
+  switch (code) {
+    case absl::StatusCode::kOk:
+      return GRAFT_OK;
+    case absl::StatusCode::kInvalidArgument:
+    case absl::StatusCode::kFailedPrecondition:
+      return GRAFT_INVALID_ARGUMENT;
+    case absl::StatusCode::kNotFound:
+      return GRAFT_NOT_FOUND;
+    case absl::StatusCode::kOutOfRange:
+      return GRAFT_OUT_OF_RANGE;
+    case absl::StatusCode::kUnimplemented:
+      return GRAFT_UNSUPPORTED;
+    case absl::StatusCode::kUnavailable:
+      return GRAFT_UNAVAILABLE;
+    case absl::StatusCode::kResourceExhausted:
+      return GRAFT_OUT_OF_MEMORY;
+    case absl::StatusCode::kCancelled:
+      return GRAFT_INTERRUPTED;
+    default:
+      return GRAFT_FAILED;
+  }
+}
 
 graft_status Guard(absl::FunctionRef<absl::Status()> call) noexcept {
   try {
