@@ -25,8 +25,8 @@ if(NOT NB_ABI MATCHES "[0-9]t")
   set(split_mode BACKEND_MODULE nanobind_backend)
 endif()
 nanobind_add_module(_native ${split_mode} NB_SUPPRESS_WARNINGS
-  native/autograd.cc native/builder.cc native/calls.cc native/kernels.cc native/models.cc
-  native/module.cc)
+  native/autograd.cc native/builder.cc native/calls.cc native/engine.cc native/kernels.cc
+  native/models.cc native/module.cc)
 target_compile_features(_native PRIVATE cxx_std_20)
 target_include_directories(_native PRIVATE native)
 target_link_libraries(_native PRIVATE graft::graft)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from . import _libraries, _native
 from ._decoder import Decoder, StateTensor, generate
+from ._engine import Engine, EngineStats, Event
 from ._errors import Error
 from ._model import Model, Pin, explain, verify
 
@@ -43,7 +44,10 @@ else:
 
 __all__ = [
     "Decoder",
+    "Engine",
+    "EngineStats",
     "Error",
+    "Event",
     "Model",
     "Pin",
     "Plan",

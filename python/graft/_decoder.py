@@ -6,7 +6,7 @@ import contextlib
 import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from . import _hub, _native
 from ._errors import Error
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
     from ._arrays import Array
 
+Half: TypeAlias = Literal["f16", "bf16"]
 LEAST_CAPACITY = 256
 # Room for the prompt of a generation config.
 START_TOKENS = 8
@@ -31,6 +32,40 @@ def token_ids(tokens: Iterable[int]) -> list[int]:
 def capacity_for(tokens: int) -> int:
     """Kernels are compiled for a capacity, so powers of two let runs share them."""
     return max(1 << (tokens - 1).bit_length(), LEAST_CAPACITY)
+
+
+def opened(model: Model | Path, dtype: Half | None) -> Model | bytes:
+    """A model, or else the path of files that the library reads itself."""
+    if dtype is not None and (dtype not in HALVES or isinstance(model, Model)):
+        raise Error(f"dtype {dtype!r} is not f16 or bf16, for a path")
+    if isinstance(model, Model):
+        return model
+    if _hub.is_checkpoint_alone(model):
+        return Model(model, dtype=dtype)
+    return encoded(model)
+
+
+def sampling(
+    temperature: float | None,
+    top_k: int | None,
+    top_p: float | None,
+    min_p: float | None,
+    repetition_penalty: float | None,
+    seed: int,
+) -> _native._Sampling:
+    """As the C interface takes it, to which zero means the default."""
+    if not 0 <= seed < 2**64:
+        raise Error(f"seed {seed} is out of range")
+    if top_p is not None and not 0 < top_p <= 1:
+        raise Error(f"top_p {top_p} is not above 0 and at most 1")
+    if min_p is not None and not 0 <= min_p <= 1:
+        raise Error(f"min_p {min_p} is not from 0 to 1")
+    if repetition_penalty is not None and not repetition_penalty > 0:
+        raise Error(f"repetition_penalty {repetition_penalty} is not above 0")
+    if temperature is None:
+        temperature = 0 if (top_k, top_p, min_p) == (None, None, None) else 1
+    least = 0 if min_p is None else min_p or -1
+    return temperature, top_k or 0, top_p or 1, least, repetition_penalty or 0, seed
 
 
 class StateTensor(NamedTuple):
@@ -58,7 +93,7 @@ class Decoder:
         model: Model | Path,
         *,
         device: str = "auto",
-        dtype: Literal["f16", "bf16"] | None = None,
+        dtype: Half | None = None,
         capacity: int = 2048,
         batch: int = 1,
         prompt_chunk: int = 512,
@@ -68,18 +103,15 @@ class Decoder:
     ) -> None:
         if prompt_chunk < 1:
             raise Error(f"prompt_chunk {prompt_chunk} is not positive")
-        if dtype is not None and (dtype not in HALVES or isinstance(model, Model)):
-            raise Error(f"dtype {dtype!r} is not f16 or bf16, for a path")
         options = request(device, arm, kernel, pins, capacity, batch)
-        if not isinstance(model, Model) and _hub.is_checkpoint_alone(model):
-            model = Model(model, dtype=dtype)
-        if isinstance(model, Model):
-            with model._lock:
-                self._handle = _native.Decoder(model._handle, options, prompt_chunk)
-            self._weights = model._weights
+        source = opened(model, dtype)
+        if isinstance(source, Model):
+            with source._lock:
+                self._handle = _native.Decoder(source._handle, options, prompt_chunk)
+            self._weights = source._weights
         else:
             half = HALVES[dtype] if dtype else None
-            self._handle = _native.Decoder(encoded(model), half, options, prompt_chunk)
+            self._handle = _native.Decoder(source, half, options, prompt_chunk)
         self.encoder_inputs: list[str] = self._handle.encoder_inputs()
         self._batch = batch
         self._lock = threading.RLock()
@@ -165,16 +197,9 @@ class Decoder:
         sequence by returning False. If it raises, or on Ctrl-C, the sequences keep
         the tokens that it has got, and `sequences` has them.
         """
-        if max_new < 0 or not 0 <= seed < 2**64:
-            raise Error(f"max_new {max_new} or seed {seed} is out of range")
-        if top_p is not None and not 0 < top_p <= 1:
-            raise Error(f"top_p {top_p} is not above 0 and at most 1")
-        if min_p is not None and not 0 <= min_p <= 1:
-            raise Error(f"min_p {min_p} is not from 0 to 1")
-        if repetition_penalty is not None and not repetition_penalty > 0:
-            raise Error(f"repetition_penalty {repetition_penalty} is not above 0")
-        if temperature is None:
-            temperature = 0 if (top_k, top_p, min_p) == (None, None, None) else 1
+        if max_new < 0:
+            raise Error(f"max_new {max_new} is out of range")
+        settings = sampling(temperature, top_k, top_p, min_p, repetition_penalty, seed)
         added: list[list[int]] = [[] for _ in range(self._batch)]
 
         def ends(sequence: int, token: int) -> bool:
@@ -183,17 +208,7 @@ class Decoder:
             return answer is not None and not answer
 
         with self._alone() as handle:
-            handle.generate(
-                max_new,
-                temperature,
-                top_k or 0,
-                top_p or 1,
-                0 if min_p is None else min_p or -1,
-                repetition_penalty or 0,
-                seed,
-                token_ids(stop),
-                ends,
-            )
+            handle.generate(max_new, *settings, token_ids(stop), ends)
         return added
 
     def logits(self) -> NDArray[np.float32]:

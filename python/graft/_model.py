@@ -33,6 +33,13 @@ class Pin(NamedTuple):
     kernel: str | None = None
 
 
+def check_positive(**sizes: int | None) -> None:
+    """To the library, zero would mean the default."""
+    for name, size in sizes.items():
+        if size is not None and size < 1:
+            raise Error(f"{name} {size} is not positive")
+
+
 def request(
     device: str,
     arm: Arm,
@@ -42,10 +49,7 @@ def request(
     batch: int = 1,
     bounds: Sequence[tuple[str, int, int]] = (),
 ) -> _native._Request:
-    # To the library, zero would mean the default.
-    for name, size in (("capacity", capacity), ("batch", batch)):
-        if size is not None and size < 1:
-            raise Error(f"{name} {size} is not positive")
+    check_positive(capacity=capacity, batch=batch)
     named = [(str(pin.sites), pin.arm, pin.kernel) for pin in pins]
     return str(device), arm, kernel, capacity or 0, batch, bounds, named
 

@@ -2,47 +2,10 @@
 #include <span>
 
 #include "native.h"
+#include "options.h"
 
 namespace graft::python {
 namespace {
-
-using Tokens = std::vector<int64_t>;
-
-// device, arm, kernel, capacity, batch, bounds as (symbol, min, max), and pins
-// as (sites, arm, kernel).
-using Request =
-    std::tuple<std::string, std::string, Text, int64_t, int64_t,
-               std::vector<std::tuple<std::string, int64_t, int64_t>>,
-               std::vector<std::tuple<std::string, Text, Text>>>;
-
-// Points into the request.
-class Options {
- public:
-  explicit Options(const Request& request, int64_t prompt_chunk = 0) {
-    const auto& [device, arm, kernel, capacity, batch, bounds, pins] = request;
-    for (const auto& [symbol, min, max] : bounds)
-      bounds_.push_back({symbol.c_str(), min, max});
-    for (const auto& [sites, its_arm, its_kernel] : pins)
-      pins_.push_back({sites.c_str(), OrNull(its_arm), OrNull(its_kernel)});
-    options_ = {sizeof(options_), device.c_str(), arm.c_str(),
-                OrNull(kernel),   capacity,       batch,
-                bounds_.data(),   bounds_.size(), pins_.data(),
-                pins_.size(),     prompt_chunk};
-  }
-
-  const graft_options* get() const { return &options_; }
-  const graft_options* ForSession(bool no_copies,
-                                  const std::optional<uint64_t>& seed) {
-    options_.seed = seed ? &*seed : nullptr;
-    options_.no_copies = no_copies ? 1 : 0;
-    return &options_;
-  }
-
- private:
-  std::vector<graft_bound> bounds_;
-  std::vector<graft_pin> pins_;
-  graft_options options_ = {};
-};
 
 template <class NameAt, class T>
 std::vector<std::string> ListNames(NameAt name_at, const T* owner) {
@@ -222,17 +185,12 @@ struct Decoder {
                     model.handle.get(), Options(request, prompt_chunk).get())) {
   }
 
-  // `dtype` is a DLPack type's code and bits.
-  Decoder(const nb::bytes& path,
-          const std::optional<std::tuple<uint8_t, uint8_t>>& dtype,
-          const Request& request, int64_t prompt_chunk)
-      : batch(std::get<4>(request)), handle(nullptr, graft_decoder_free) {
-    const auto [code, bits] = dtype.value_or(std::tuple(0, 0));
-    const DLDataType half{code, bits, 1};
-    handle =
-        Make(graft_decoder_open, graft_decoder_free, path.c_str(),
-             dtype ? &half : nullptr, Options(request, prompt_chunk).get());
-  }
+  Decoder(const nb::bytes& path, const Half& dtype, const Request& request,
+          int64_t prompt_chunk)
+      : batch(std::get<4>(request)),
+        handle(Make(graft_decoder_open, graft_decoder_free, path.c_str(),
+                    Conversion(dtype).get(),
+                    Options(request, prompt_chunk).get())) {}
 
   std::vector<std::string> EncoderInputs() const {
     return ListNames(graft_decoder_encoder_input, handle.get());
@@ -347,6 +305,10 @@ nb::object ToPython(Handle<graft_model> model) {
   return nb::cast(Model(std::move(model)));
 }
 
+const graft_model* ModelOf(nb::handle model) {
+  return nb::cast<const Model&>(model).handle.get();
+}
+
 void BindModels(nb::module_& module) {
   module.def("load", Load, nb::arg(), nb::arg().none(), nb::arg().none());
   module.def("describe_checkpoint", DescribeCheckpoint);
@@ -374,9 +336,7 @@ void BindModels(nb::module_& module) {
       .def("run", &Session::Run);
   nb::class_<Decoder>(module, "Decoder")
       .def(nb::init<const Model&, const Request&, int64_t>())
-      .def(nb::init<const nb::bytes&,
-                    const std::optional<std::tuple<uint8_t, uint8_t>>&,
-                    const Request&, int64_t>(),
+      .def(nb::init<const nb::bytes&, const Half&, const Request&, int64_t>(),
            nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("sequences", &Decoder::Sequences)
       .def("encoder_inputs", &Decoder::EncoderInputs)

@@ -104,6 +104,7 @@ NB_MODULE(_native, module) {  // NOLINT
   graft::python::Detached::WatchForExit();
   module.def("version", graft_version);
   graft::python::BindBuilder(module);
+  graft::python::BindEngine(module);
   graft::python::BindKernels(module);
   graft::python::BindModels(module);
 }

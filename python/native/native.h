@@ -171,8 +171,11 @@ nb::tuple ToPython(Result result);
 
 // As a _native.Model.
 nb::object ToPython(Handle<graft_model> model);
+// Of a _native.Model.
+const graft_model* ModelOf(nb::handle model);
 
 void BindBuilder(nb::module_& module);
+void BindEngine(nb::module_& module);
 void BindKernels(nb::module_& module);
 void BindModels(nb::module_& module);
 
