@@ -60,6 +60,10 @@ def main() -> int:
         from . import _chat
 
         return _chat.main(arguments[1:])
+    if arguments[:1] == ["serve"]:
+        from . import _serve
+
+        return _serve.main(arguments[1:])
     if (place := find_checkpoint(arguments)) is not None:
         return exit_code(lambda: run_on_checkpoint(arguments, place))
     os.execv(COMMAND, ["graft", *arguments])

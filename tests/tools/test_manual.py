@@ -14,7 +14,7 @@ from driver import TINY_LLAMA
 from manual import BLOCK, PAGES, ROOT, blocks
 from safetensors.numpy import save_file
 
-COMMAND = re.compile(r"^(?:\$ )?(?:build/bin/)?graft (?!bench|chat)(.*)\n", re.M)
+COMMAND = re.compile(r"^(?:\$ )?(?:build/bin/)?graft (?!bench|chat|serve)(.*)\n", re.M)
 PROGRAMS = [*(ROOT / "examples").glob("*.c*"), ROOT / "tests/docs/snippets_test.cc"]
 
 

@@ -1,0 +1,183 @@
+"""From a request's fields to what the engine is asked. It runs on a worker thread."""
+
+import json
+import secrets
+from typing import Any, NamedTuple
+
+from .._errors import reason
+from .._text import Detokeniser, encode_chat, encode_raw
+from .choice import Choice
+from .fields import MOST_CHOICES, Body, ChatBody, CompletionBody, Format, Message
+from .model import Served
+from .refusal import Refusal
+from .runner import Job
+
+SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+# OpenAI's default, for /v1/completions alone.
+COMPLETION_TOKENS = 16
+# Real text has about four. A prompt with more is refused without being tokenised.
+MOST_CHARACTERS_A_TOKEN = 32
+# Those of a whole answer are held until it is sent.
+MOST_LOGPROBS = 1_000_000
+
+
+class Order(NamedTuple):
+    """`jobs[i]` makes `choices[i]`. Those of one prompt follow each other."""
+
+    body: Body
+    jobs: list[Job]
+    choices: list[Choice]
+    has_logprobs: bool
+    schema: str | None  # For `set_grammars`.
+
+
+def check_model(served: Served, name: str | None) -> None:
+    if name not in (None, served.name):
+        message = f"this server has {served.name!r}, and no {name!r}"
+        raise Refusal(message, "model", status=404, code="model_not_found")
+
+
+def too_long(served: Served, what: str, field: str) -> Refusal:
+    message = f"{what}; the model holds {served.capacity} tokens with the answer"
+    return Refusal(message, field, code="context_length_exceeded")
+
+
+def check_characters(served: Served, count: int, field: str) -> None:
+    if count > served.capacity * MOST_CHARACTERS_A_TOKEN:
+        raise too_long(served, f"it has {count} characters", field)
+
+
+def check_tokens(served: Served, tokens: list[int], field: str) -> list[int]:
+    if (last := max(tokens, default=0)) >= served.vocabulary:
+        message = f"token {last} is outside the vocabulary of {served.vocabulary}"
+        raise Refusal(message, field)
+    return tokens
+
+
+def checked_prompt(served: Served, tokens: list[int], field: str) -> list[int]:
+    if not tokens:
+        raise Refusal("it has no tokens", field)
+    if len(tokens) >= served.capacity:
+        raise too_long(served, f"it has {len(tokens)} tokens", field)
+    return check_tokens(served, tokens, field)
+
+
+def turn_of(message: Message) -> dict[str, str]:
+    role = "system" if message.role == "developer" else message.role
+    turn = {"role": role, "content": "\n".join(x.text for x in message.content)}
+    return turn if message.name is None else turn | {"name": message.name}
+
+
+def chat_prompt(served: Served, body: ChatBody) -> list[int]:
+    if not served.facts.template:
+        raise Refusal(f"{served.name} has no chat template; use /v1/completions")
+    turns = [turn_of(message) for message in body.messages]
+    size = sum(len(text) for turn in turns for text in turn.values())
+    check_characters(served, size, "messages")
+    try:
+        for turn in turns:
+            for key in turn.keys() - {"role"}:
+                turn[key] = served.tokenizer.escape(turn[key])
+        tokens = encode_chat(served.tokenizer, turns)
+    except Exception as error:  # A template is a program, and raises all kinds.
+        raise Refusal(reason(error), "messages") from None
+    return checked_prompt(served, tokens, "messages")
+
+
+def text_prompt(served: Served, prompt: str | list[int]) -> list[int]:
+    if isinstance(prompt, str):
+        check_characters(served, len(prompt), "prompt")
+        prompt = encode_raw(served.tokenizer, prompt)
+    return checked_prompt(served, prompt, "prompt")
+
+
+def schema_of(wanted: Format) -> str | None:
+    if (wanted.type == "json_schema") != (wanted.json_schema is not None):
+        message = "it goes with the type json_schema, which needs it"
+        raise Refusal(message, "response_format.json_schema")
+    if wanted.json_schema is not None:
+        definition = wanted.json_schema.definition
+        return json.dumps(definition, ensure_ascii=False, separators=(",", ":"))
+    return '{"type":"object"}' if wanted.type == "json_object" else None
+
+
+def sampling_of(served: Served, body: Body) -> dict[str, Any]:
+    """The engine itself has the generation config's min_p and penalty."""
+    given = {name: getattr(body, name) for name in SAMPLING}
+    settings = served.facts.sampling | {k: x for k, x in given.items() if x is not None}
+    if settings.get("top_k") == -1:
+        settings["top_k"] = 0
+    if settings.get("top_p") == 0:
+        settings |= {"top_p": 1, "temperature": 0}
+    return settings
+
+
+def settings_of(served: Served, body: Body) -> dict[str, Any]:
+    """For `Engine.add`."""
+    biases = {int(token): bias for token, bias in body.logit_bias.items()}
+    check_tokens(served, list(biases), "logit_bias")
+    # To a schema, such a token is the end.
+    ignores_eos = body.ignore_eos and body.response_format.type == "text"
+    stop = check_tokens(served, body.stop_token_ids, "stop_token_ids")
+    return sampling_of(served, body) | {
+        "frequency_penalty": body.frequency_penalty,
+        "presence_penalty": body.presence_penalty,
+        "logit_bias": biases,
+        "stop": stop if ignores_eos else [*stop, *served.stop],
+        "ignore_eos": ignores_eos,
+    }
+
+
+def jobs_of(
+    served: Served,
+    body: Body,
+    prompts: list[list[int]],
+    usual_tokens: int | None,
+    logprobs: int | None,
+) -> list[Job]:
+    wanted = body.max_completion_tokens or body.max_tokens or usual_tokens
+    settings = settings_of(served, body) | {"logprobs": logprobs}
+    seed = secrets.randbits(64) if body.seed is None else body.seed
+    jobs = []
+    for prompt in prompts:
+        max_new = min(wanted or served.capacity, served.capacity - len(prompt))
+        for i in range(body.n):
+            jobs.append(Job(prompt, max_new, settings | {"seed": (seed + i) % 2**64}))
+    if logprobs is not None:
+        count = sum(job.max_new for job in jobs) * (logprobs + 1)
+        if count > MOST_LOGPROBS:
+            message = f"there could be {count}; the limit is {MOST_LOGPROBS}"
+            raise Refusal(f"{message}, so lower max_tokens or n", "logprobs")
+    return jobs
+
+
+def set_grammars(served: Served, schema: str, jobs: list[Job]) -> None:
+    grammars = served.grammars.start(schema, len(jobs))
+    for job, grammar in zip(jobs, grammars, strict=True):
+        job.grammar = grammar
+
+
+def chat_order(served: Served, body: ChatBody) -> Order:
+    check_model(served, body.model)
+    if body.top_logprobs and not body.logprobs:
+        raise Refusal("it needs logprobs to be true", "top_logprobs")
+    logprobs = body.top_logprobs if body.logprobs else None
+    prompts = [chat_prompt(served, body)]
+    jobs = jobs_of(served, body, prompts, served.facts.max_new, logprobs)
+    choices = [Choice(Detokeniser(served.tokenizer), body.stop) for _ in jobs]
+    return Order(body, jobs, choices, body.logprobs, schema_of(body.response_format))
+
+
+def completion_order(served: Served, body: CompletionBody) -> Order:
+    check_model(served, body.model)
+    if (count := body.n * len(body.prompt)) > MOST_CHOICES:
+        raise Refusal(f"it asks for {count} answers; the limit is {MOST_CHOICES}", "n")
+    prompts = [text_prompt(served, prompt) for prompt in body.prompt]
+    jobs = jobs_of(served, body, prompts, COMPLETION_TOKENS, body.logprobs)
+    hidden = served.facts.boundaries
+    choices = [
+        Choice(Detokeniser(served.tokenizer, job.prompt, hidden), body.stop)
+        for job in jobs
+    ]
+    schema = schema_of(body.response_format)
+    return Order(body, jobs, choices, body.logprobs is not None, schema)
