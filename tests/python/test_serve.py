@@ -223,7 +223,7 @@ def user(content):
         (CHAT, user("\ud800"), "not valid JSON"),
         (CHAT, user("refuse"), "chat template says: not that"),
         (CHAT, user("a" * 600), "the model holds 512"),
-        (CHAT, user("a" * 100_000), "characters"),
+        (CHAT, user("a" * 100_000), "over 1024 tokens"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"temperature": float("nan")}, "not valid JSON"),
         (CHAT, {"temperature": "1"}, "temperature"),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .. import _hub
 from .._engine import Engine
-from .._errors import Error
+from .._errors import Error, reason
 from .._loading import load_checkpoint, on_device
 from .._model import Model
 from .._store import say
@@ -28,20 +28,20 @@ class Served(NamedTuple):
     stop: list[int]  # The tokens that end an answer.
 
 
-def tokenizer_source(options: argparse.Namespace) -> _hub.Source:
-    """An exported file's is in its folder."""
+def find_tokenizer(options: argparse.Namespace) -> tuple[Facts, Tokenizer]:
+    """An export's is in its folder."""
     name = options.tokenizer or options.model
-    if not options.tokenizer and not _hub.is_checkpoint(name):
-        if not os.path.exists(name):
-            raise Error(f"{name} is no file or folder", "not_found")
-        folder = name if os.path.isdir(name) else os.path.dirname(name)
-        if not _hub.is_checkpoint(name := os.path.abspath(folder)):
-            raise Error(
-                f"{name} has no {_hub.CONFIG} and tokenizer for {options.model}; "
-                "name its checkpoint with --tokenizer",
-                "not_found",
-            )
-    return _hub.Source(name, update=options.update)
+    if options.tokenizer or _hub.is_checkpoint_alone(name):
+        return tokenizer_of(_hub.Source(name, update=options.update))
+    if not os.path.exists(name):
+        raise Error(f"{name} is no file or folder", "not_found")
+    folder = os.path.abspath(name if os.path.isdir(name) else os.path.dirname(name))
+    try:
+        return tokenizer_of(_hub.Source(folder))
+    except Exception as error:  # transformers raises all kinds.
+        remedy = "name a checkpoint that has it with --tokenizer"
+        message = f"cannot read a tokenizer for {name}; {remedy}"
+        raise Error(f"{message} ({reason(error)})", "not_found") from error
 
 
 def load(name: str, options: argparse.Namespace, facts: Facts) -> Model | str:
@@ -83,7 +83,7 @@ def open_engine(options: argparse.Namespace, facts: Facts) -> tuple[Engine, str]
 
 
 def open_model(options: argparse.Namespace) -> tuple[Served, Engine]:
-    facts, tokenizer = tokenizer_of(tokenizer_source(options))
+    facts, tokenizer = find_tokenizer(options)
     if facts.not_followed:
         say(f"Not followed in the generation config: {', '.join(facts.not_followed)}")
     # It loads at its first use, which no request is to wait for.

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from .._errors import reason
 from .._text import Detokeniser, encode_chat, encode_raw
+from .._tokenizer import Messages
 from .choice import Choice
 from .fields import MOST_CHOICES, Body, ChatBody, CompletionBody, Format, Message
 from .model import Served
@@ -15,8 +16,8 @@ from .runner import Job
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 # OpenAI's default, for /v1/completions alone.
 COMPLETION_TOKENS = 16
-# Real text has about four. A prompt with more is refused without being tokenised.
-MOST_CHARACTERS_A_TOKEN = 32
+# A long text is counted in parts of this size, before it is tokenised whole.
+PART_CHARACTERS = 1 << 15
 # Those of a whole answer are held until it is sent.
 MOST_LOGPROBS = 1_000_000
 
@@ -42,9 +43,16 @@ def too_long(served: Served, what: str, field: str) -> Refusal:
     return Refusal(message, field, code="context_length_exceeded")
 
 
-def check_characters(served: Served, count: int, field: str) -> None:
-    if count > served.capacity * MOST_CHARACTERS_A_TOKEN:
-        raise too_long(served, f"it has {count} characters", field)
+def check_not_huge(served: Served, text: str, field: str) -> None:
+    """Megabytes would take seconds. The count is rough, since parts cut tokens."""
+    if len(text) <= max(served.capacity, PART_CHARACTERS):
+        return
+    count = 0
+    for start in range(0, len(text), PART_CHARACTERS):
+        tokens, _ = served.tokenizer.encode_text(text[start : start + PART_CHARACTERS])
+        count += len(tokens)
+        if count > 2 * served.capacity:
+            raise too_long(served, f"it has over {2 * served.capacity} tokens", field)
 
 
 def check_tokens(served: Served, tokens: list[int], field: str) -> list[int]:
@@ -68,17 +76,31 @@ def turn_of(message: Message) -> dict[str, str]:
     return turn if message.name is None else turn | {"name": message.name}
 
 
+def escaped(served: Served, turns: Messages) -> Messages:
+    def check(turns: Messages) -> None:
+        texts = (text for turn in turns for text in turn.values())
+        check_not_huge(served, "".join(texts), "messages")
+
+    check(turns)
+    escape = served.tokenizer.escape
+    result = [
+        {key: text if key == "role" else escape(text) for key, text in turn.items()}
+        for turn in turns
+    ]
+    # A special token's name, as text, is several tokens.
+    if result != turns:
+        check(result)
+    return result
+
+
 def chat_prompt(served: Served, body: ChatBody) -> list[int]:
     if not served.facts.template:
         raise Refusal(f"{served.name} has no chat template; use /v1/completions")
     turns = [turn_of(message) for message in body.messages]
-    size = sum(len(text) for turn in turns for text in turn.values())
-    check_characters(served, size, "messages")
     try:
-        for turn in turns:
-            for key in turn.keys() - {"role"}:
-                turn[key] = served.tokenizer.escape(turn[key])
-        tokens = encode_chat(served.tokenizer, turns)
+        tokens = encode_chat(served.tokenizer, escaped(served, turns))
+    except Refusal:
+        raise
     except Exception as error:  # A template is a program, and raises all kinds.
         raise Refusal(reason(error), "messages") from None
     return checked_prompt(served, tokens, "messages")
@@ -86,7 +108,7 @@ def chat_prompt(served: Served, body: ChatBody) -> list[int]:
 
 def text_prompt(served: Served, prompt: str | list[int]) -> list[int]:
     if isinstance(prompt, str):
-        check_characters(served, len(prompt), "prompt")
+        check_not_huge(served, prompt, "prompt")
         prompt = encode_raw(served.tokenizer, prompt)
     return checked_prompt(served, prompt, "prompt")
 

@@ -15,9 +15,8 @@ class CEngineTest : public DeviceTest {
   static std::string Path() { return Example("tiny-llama/model.onnx"); }
 
   graft_status Open(const graft_engine_options* own = nullptr) {
-    const graft_options options = {.size = sizeof(options),
-                                   .device = GetParam(),
-                                   .capacity = 48};
+    const graft_options options = {
+        .size = sizeof(options), .device = GetParam(), .capacity = 48};
     graft_engine* made = nullptr;
     const graft_status status =
         graft_engine_open(Path().c_str(), nullptr, &options, own, &made);
