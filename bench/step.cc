@@ -1,6 +1,4 @@
 // Times whole decode steps beside a read of their weights and caches.
-#include <fcntl.h>
-#include <sys/file.h>
 #include <algorithm>
 #include <chrono>
 #include <cmath>
@@ -160,18 +158,14 @@ absl::StatusOr<StepResult> MeasureStep(int gpu, const Graph& model,
   options.capacity = std::max(options.capacity, length + kTimedTokens + 1);
   GRAFT_ASSIGN_OR_RETURN(Decoder decoder,
                          Decoder::Create(model, device, options));
-  if (getenv("GW")) exit(0);
-  if (getenv("GL")) flock(9, LOCK_EX);
   GRAFT_ASSIGN_OR_RETURN(Timed timed, TimeSteps(std::move(decoder), length));
   StepResult result{.context = length + kTimedTokens / 2,
                     .time = timed.time,
                     .prompt_tokens = length * options.batch,
                     .prompt_time = timed.prompt_time};
-  if (!getenv("GN")) {
-    GRAFT_ASSIGN_OR_RETURN(
-        result.checked_tokens,
-        CheckGreedyTokens(model, device, timed.sequences, length));
-  }
+  GRAFT_ASSIGN_OR_RETURN(
+      result.checked_tokens,
+      CheckGreedyTokens(model, device, timed.sequences, length));
 
   GRAFT_ASSIGN_OR_RETURN(const DecoderModel proved,
                          DecoderModel::From({model}, options));
