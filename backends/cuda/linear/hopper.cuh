@@ -9,19 +9,10 @@
 
 namespace graft::cuda {
 
-// As max(x, 0) + exp(min(x, 0)), which keeps pairs together through all but the
-// exponentials, and rounds as FeatureMap does.
 inline uint4 FeaturesOf(const uint4& raw) {
   const auto pair = [](unsigned word) {
-    unsigned low;
-    unsigned high;
-    asm("min.NaN.bf16x2 %0, %1, %2;" : "=r"(low) : "r"(word), "r"(0));
-    asm("max.bf16x2 %0, %1, %2;" : "=r"(high) : "r"(word), "r"(0));
-    unsigned sum =
-        PackPair<BFloat16>(FastExp(__uint_as_float(low << 16)),
-                           FastExp(__uint_as_float(low & 0xffff0000)));
-    asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(sum) : "r"(high));
-    return sum;
+    return PackPair<BFloat16>(FeatureMap(__uint_as_float(word << 16)),
+                              FeatureMap(__uint_as_float(word & 0xffff0000)));
   };
   return {pair(raw.x), pair(raw.y), pair(raw.z), pair(raw.w)};
 }
@@ -67,14 +58,15 @@ class GroupWalk {
   }
 
   // Only `prepare(round, stage)` writes to shared memory, and `multiply` sees
-  // what both warpgroups wrote. It calls EndRound once it has read all that.
+  // what both warpgroups wrote.
   template <class Prepare, class Multiply>
   void Walk(Prepare prepare, Multiply multiply) const {
     const int count = rounds_.count();
-    EndRound();
 #pragma unroll 1
     for (int number = 0; number < count; ++number) {
       const Round round = rounds_.At(number);
+      AwaitCopies<Config::kStages - 2>();
+      SyncThreadsOf<Config::kThreads>(1);
       prepare(round, Stage(number));
       ShowToAsyncUnits();
       SyncThreadsOf<Config::kThreads>(1);
@@ -82,11 +74,6 @@ class GroupWalk {
       Request(number + Config::kStages - 1);
       multiply(round, Stage(number));
     }
-  }
-
-  static void EndRound() {
-    AwaitCopies<Config::kStages - 2>();
-    SyncThreadsOf<Config::kThreads>(1);
   }
 
   const LinearParams& p_;
@@ -139,7 +126,6 @@ class SummingGroup : GroupWalk<Config> {
         [&](const Round& round, const char* stage) {
           if (round.member == 0 && round.keys > 0)
             Add(keys, SharedAddress(stage + Base::kValues));
-          Base::EndRound();
         });
     if (job.to.present())
       ForEachSum(job.to, QuadLane() == 0,
@@ -274,7 +260,7 @@ class AnsweringGroup : GroupWalk<Config> {
                 Base::RawFeatures::Down(stage, Base::first_row(), 32 * i)));
         },
         [&](const Round& round, const char* stage) {
-          if (round.queries == 0) return Base::EndRound();
+          if (round.queries == 0) return;
           float totals[4] = {};
           AddNormaliser(queries, totals);
           if (round.keys > 0)
@@ -350,10 +336,8 @@ class AnsweringGroup : GroupWalk<Config> {
     return answers;
   }
 
-  // The other group meanwhile prepares the next round.
   void Write(const Round& round, const Outputs<Config>& answers,
              const float* totals) const {
-    Base::EndRound();
     const LinearParams& p = this->p_;
     const Unit& unit = this->job_.unit;
 #pragma unroll
