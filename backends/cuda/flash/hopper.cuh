@@ -5,8 +5,8 @@
 
 #include "graft/backends/cuda/flash/finish_rows.cuh"
 #include "graft/backends/cuda/flash/hopper_producer.cuh"
+#include "graft/backends/cuda/flash/hopper_queries.cuh"
 #include "graft/backends/cuda/flash/hopper_wide.cuh"
-#include "graft/backends/cuda/flash/prepare.cuh"
 #include "graft/backends/cuda/flash/score_policy.cuh"
 #include "graft/backends/cuda/tile/hopper_products.cuh"
 
@@ -42,14 +42,8 @@ class Consumer {
 
   void Attend(const Task<Config>& task) {
     const Work<Config>& work = task.work;
-    if constexpr (Config::kRotary) {
-      PrepareQueries(
-          p_, work,
-          {first_row(), min(first_row() + Config::kWarpRows, work.rows), 1},
-          pipeline_.queries.buffer(), nullptr);
-      ShowToAsyncUnits();
-      SyncThreadsOf<kGroupThreads>(1 + kGroups + group_);
-    }
+    RotateQueries(p_, work, first_row(), pipeline_.queries.buffer(),
+                  1 + kGroups + group_);
     const int seen = task.seen[group_];
     OnlineSoftmax<Config> softmax;
     if (seen > 0) {

@@ -5,7 +5,7 @@
 
 #include "graft/backends/cuda/flash/finish_rows.cuh"
 #include "graft/backends/cuda/flash/hopper_pipeline.cuh"
-#include "graft/backends/cuda/flash/prepare.cuh"
+#include "graft/backends/cuda/flash/hopper_queries.cuh"
 #include "graft/backends/cuda/flash/score_policy.cuh"
 #include "graft/backends/cuda/tile/hopper_products.cuh"
 
@@ -95,14 +95,7 @@ class WideConsumer {
 
   void Lead(const Task<Config>& task, OnlineSoftmax<Config>& softmax) {
     const Work<Config>& work = task.work;
-    if constexpr (Config::kRotary) {
-      PrepareQueries(
-          p_, work,
-          {first_row(), min(first_row() + Config::kWarpRows, work.rows), 1},
-          pipeline_.queries.buffer(), nullptr);
-      ShowToAsyncUnits();
-      SyncThreadsOf<kGroupThreads>(kPrepared);
-    }
+    RotateQueries(p_, work, first_row(), pipeline_.queries.buffer(), kPrepared);
     const ScorePolicy<Config> policy(p_, work, first_row(), nullptr,
                                      task.plain[0]);
     const int tiles = task.tiles;
