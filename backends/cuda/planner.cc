@@ -42,7 +42,7 @@ struct FamilyPlanner {
   absl::StatusOr<Launches> operator()(
       const attention::RecurrentCall& call) const {
     return kernel == kRecurrenceChunked
-               ? PlanChunks(call, gpu, options.recurrence)
+               ? PlanChunks(call, gpu)
                : PlanTokens(call, gpu, options.recurrence);
   }
   absl::StatusOr<Launches> operator()(

@@ -17,6 +17,7 @@ using attention::RecurrentParams;
 constexpr int kMostStagedTokens = 8;
 // The channels of one warp of the scan.
 constexpr int kScanChannels = 16;
+constexpr int kLoadingWarps = 4;  // Of the scan, beside those.
 
 int64_t HeadsOf(const RecurrentParams& p) { return int64_t{p.batch} * p.heads; }
 
@@ -64,8 +65,7 @@ absl::StatusOr<Launches> PlanTokens(const RecurrentCall& call,
   const int warps =
       fused ? static_cast<int>(RoundUp(CeilDiv(p.value_dim, warp_channels),
                                        kTokenTeamThreads / 32))
-      : options.warps > 0 ? options.warps
-                          : WarpsToFill(p, warp_channels, 2, 4, gpu);
+            : WarpsToFill(p, warp_channels, 2, 4, gpu);
   const int channels = warps * warp_channels;
   attention::Strided turned = p.state;
   std::swap(turned.token, turned.channel);
@@ -102,8 +102,7 @@ absl::StatusOr<Launches> PlanTokens(const RecurrentCall& call,
 }
 
 absl::StatusOr<Launches> PlanChunks(const RecurrentCall& call,
-                                    const DeviceInfo& gpu,
-                                    const RecurrenceOptions& options) {
+                                    const DeviceInfo& gpu) {
   const RecurrentParams& p = call.params;
   for (const attention::Strided* rows :
        {&p.query, &p.key, &p.value, &p.output}) {
@@ -112,21 +111,16 @@ absl::StatusOr<Launches> PlanChunks(const RecurrentCall& call,
   }
   const ChunkRecord record{static_cast<int>(RoundUp(p.head_dim, 32)),
                            p.beta.present(), p.decays_by_channel()};
-  const int warps = options.warps > 0
-                        ? options.warps
-                        : WarpsToFill(p, kScanChannels, 2, 8, gpu);
+  const int warps = WarpsToFill(p, kScanChannels, 2, 8, gpu);
   const int channels = warps * kScanChannels;
   const bool crowded =
       HeadsOf(p) * CeilDiv(p.value_dim, channels) > gpu.multiprocessors;
-  const int loaders = options.loaders != 0 ? std::max(options.loaders, 0) : 4;
   const int stage_bytes =
       kRecurrenceChunk * (record.tiles() * RowPitch(2 * record.features) +
                           RowPitch(2 * channels)) +
       record.summary_bytes();
   const int stages =
-      options.stages > 0
-          ? options.stages
-          : std::clamp(gpu.shared_per_block / stage_bytes, 2, crowded ? 3 : 4);
+      std::clamp(gpu.shared_per_block / stage_bytes, 2, crowded ? 3 : 4);
   if (stages * stage_bytes > gpu.shared_per_block) {
     return Refusal(fmt::format(
         "a block needs {} bytes of shared memory, but {} gives {}",
@@ -137,7 +131,7 @@ absl::StatusOr<Launches> PlanChunks(const RecurrentCall& call,
       EntrySource({"recurrence/records", "RecordChunks<Config>", "ChunkLaunch",
                    32 * kRecordWarps, record.by_channel ? 2 : 4},
                   config);
-  const int threads = 32 * (warps + loaders);
+  const int threads = 32 * (warps + kLoadingWarps);
   config.AddIntegers({{"Channels", channels},
                       {"Threads", threads},
                       {"Stages", stages},
@@ -148,7 +142,7 @@ absl::StatusOr<Launches> PlanChunks(const RecurrentCall& call,
                            : 1;
   return Launches{
       std::string(kRecurrenceChunked),
-      fmt::format("w{}l{}s{}", warps, loaders, stages),
+      fmt::format("w{}s{}", warps, stages),
       {recorder,
        EntrySource({"recurrence/scan", "ScanChunks<Config>", "ChunkLaunch",
                     threads, resident, stages * stage_bytes},

@@ -239,12 +239,11 @@ class ScanWarp {
   Fragment<16, Config::kFeatures> state_;
 };
 
-// With few blocks, warps of their own do the copying.
+// Warps of their own do the copying.
 template <class Config>
 void ScanChunks(const ChunkLaunch& launch) {
   extern __shared__ __align__(128) char shared[];
   constexpr int kComputing = 2 * Config::kChannels;
-  constexpr int kFirstLoader = Config::kThreads > kComputing ? kComputing : 0;
   const StateShare<Config> share(launch.params);
   const auto stage = [&](int chunk) {
     return ScanStage<Config>{shared +
@@ -252,8 +251,8 @@ void ScanChunks(const ChunkLaunch& launch) {
   };
   const auto load = [&](int chunk) {
     if (chunk < launch.chunks) {
-      stage(chunk).template Load<Config::kThreads - kFirstLoader>(
-          launch, share, chunk, threadIdx.x - kFirstLoader);
+      stage(chunk).template Load<Config::kThreads - kComputing>(
+          launch, share, chunk, threadIdx.x - kComputing);
     }
     CommitCopies();
   };
@@ -273,7 +272,7 @@ void ScanChunks(const ChunkLaunch& launch) {
   if (threadIdx.x >= kComputing) return run(true, [](int) {});
   ScanWarp<Config> warp(launch.params, share);
   warp.MoveState([](const float& stored, float& x) { x = stored; });
-  run(kFirstLoader == 0,
+  run(false,
       [&](int chunk) { warp.Advance(stage(chunk), chunk * kRecurrenceChunk); });
   warp.MoveState([](float& stored, float x) { stored = x; });
 }

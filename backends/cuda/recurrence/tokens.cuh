@@ -161,48 +161,124 @@ class StateTiles {
   float at_[4 * kTiles][4] = {};
 };
 
+// Brings tokens' operands into shared memory. A place is one channel of each
+// operand of a token.
 template <class Config>
-void StageTokens(const attention::RecurrentParams& p,
-                 const StateShare<Config>& share, int first, int count,
-                 StagedToken<Config>* staged) {
-  constexpr int kWidth = Config::kHeadDim > Config::kChannels
-                             ? Config::kHeadDim
-                             : Config::kChannels;
-  const auto read = [&](const attention::Strided& x, int heads, int token,
-                        int channel) {
-    return Widen(static_cast<const typename Config::Element*>(
-        x.data)[TokenOffset(x, share.batch, p.Serving(share.head, heads),
-                            token) +
-                channel * x.channel]);
-  };
-#pragma unroll 4
-  for (int i = threadIdx.x; i < count * kWidth; i += Config::kThreads) {
-    StagedToken<Config>& to = staged[i / kWidth];
-    const int token = first + i / kWidth;
-    // Threads past the end repeat the last, so that no load waits for a branch.
-    const int d = min(i % kWidth, Config::kHeadDim - 1);
-    const int c = min(i % kWidth, Config::kChannels - 1);
-    const float key = read(p.key, p.key_heads, token, d);
-    const float query = read(p.query, p.query_heads, token, d);
-    const float value = read(p.value, p.heads, token,
-                             min(share.first + c, Config::kValueDim - 1));
-    const float decay = Config::kDecays
-                            ? p.decay.As(Config::kDecayFormat, share.batch,
-                                         share.head, token, d)
-                            : 0;
-    const float beta =
-        Config::kErases
-            ? p.beta.As(Config::kBetaFormat, share.batch, share.head, token)
-            : 0;
-    if (i % kWidth == 0) to.beta = beta;
-    if (i % kWidth == c) to.value[c] = value;
-    if (i % kWidth == d) {
-      to.key[d] = key;
-      to.query[d] = query;
-      if (Config::kDecays) to.decay[d] = expf(decay);
+class TokenStager {
+  using Element = typename Config::Element;
+  static constexpr int kWidth = Config::kHeadDim > Config::kChannels
+                                    ? Config::kHeadDim
+                                    : Config::kChannels;
+  static constexpr int kRounds =
+      (Config::kStaged * kWidth + Config::kThreads - 1) / Config::kThreads;
+  // The loads of this many rounds are in flight together.
+  static constexpr int kBatch = kRounds < 4 ? kRounds : 4;
+
+ public:
+  TokenStager(const attention::RecurrentParams& p,
+              const StateShare<Config>& share)
+      : p_(p),
+        share_(share),
+        query_head_(p.Serving(share.head, p.query_heads)),
+        key_head_(p.Serving(share.head, p.key_heads)) {}
+
+  void PrefetchFirst() const {
+#pragma unroll
+    for (int start = 0; start < kWidth; start += Config::kThreads) {
+      const int x = min(start + threadIdx.x, kWidth - 1);
+      Prefetch(Key(0, x));
+      Prefetch(Query(0, x));
+      Prefetch(Value(0, x));
+      if (Config::kDecays) Prefetch(Of(p_.decay, Config::kDecayFormat, x));
+      if (Config::kErases) Prefetch(Of(p_.beta, Config::kBetaFormat, 0));
     }
   }
-}
+
+  void Stage(int first, int count, StagedToken<Config>* staged) const {
+    const int end = count * kWidth;
+#pragma unroll 1
+    for (int start = 0; start < end; start += kBatch * Config::kThreads) {
+      Place places[kBatch];
+      // Rounds past the end repeat the last, so that no load waits for a
+      // branch.
+#pragma unroll
+      for (int round = 0; round < kBatch; ++round) {
+        const unsigned i = min(Index(start, round), end - 1);
+        places[round] = Load(first + i / kWidth, i % kWidth);
+      }
+#pragma unroll
+      for (int round = 0; round < kBatch; ++round) {
+        const unsigned i = Index(start, round);
+        if (i < end) Store(places[round], i % kWidth, staged[i / kWidth]);
+      }
+    }
+  }
+
+ private:
+  struct Place {
+    Element key;
+    Element query;
+    Element value;
+    float decay;
+    float beta;
+  };
+
+  static int Index(int start, int round) {
+    return start + round * Config::kThreads + threadIdx.x % Config::kThreads;
+  }
+  static int Feature(int x) { return min(x, Config::kHeadDim - 1); }
+
+  const Element* At(const attention::Strided& tensor, int head, int token,
+                    int channel) const {
+    return static_cast<const Element*>(tensor.data) +
+           TokenOffset(tensor, share_.batch, head, token) +
+           channel * tensor.channel;
+  }
+  const Element* Key(int token, int x) const {
+    return At(p_.key, key_head_, token, Feature(x));
+  }
+  const Element* Query(int token, int x) const {
+    return At(p_.query, query_head_, token, Feature(x));
+  }
+  const Element* Value(int token, int x) const {
+    return At(p_.value, share_.head, token,
+              min(share_.first + min(x, Config::kChannels - 1),
+                  Config::kValueDim - 1));
+  }
+  // Of the first token.
+  const char* Of(const attention::Gate& gate, int format, int x) const {
+    return static_cast<const char*>(gate.at.data) +
+           (TokenOffset(gate.at, share_.batch, share_.head, 0) +
+            Feature(x) * gate.at.channel) *
+               (format == attention::Table::kF32 ? 4 : 2);
+  }
+
+  Place Load(int token, int x) const {
+    Place place{*Key(token, x), *Query(token, x), *Value(token, x)};
+    if (Config::kDecays)
+      place.decay = p_.decay.As(Config::kDecayFormat, share_.batch, share_.head,
+                                token, Feature(x));
+    if (Config::kErases)
+      place.beta =
+          p_.beta.As(Config::kBetaFormat, share_.batch, share_.head, token);
+    return place;
+  }
+
+  static void Store(const Place& place, int x, StagedToken<Config>& to) {
+    if (x == 0) to.beta = place.beta;
+    if (x < Config::kChannels) to.value[x] = Widen(place.value);
+    if (x < Config::kHeadDim) {
+      to.key[x] = Widen(place.key);
+      to.query[x] = Widen(place.query);
+      if (Config::kDecays) to.decay[x] = expf(place.decay);
+    }
+  }
+
+  const attention::RecurrentParams& p_;
+  const StateShare<Config>& share_;
+  int query_head_;
+  int key_head_;
+};
 
 template <class Config>
 void RecurByTokens(const TokenLaunch& launch) {
@@ -212,15 +288,27 @@ void RecurByTokens(const TokenLaunch& launch) {
   const attention::RecurrentParams& p = launch.params;
   const StateShare<Config> share(p);
   Tiles state(p.state, share);
-  LetNextKernelStart();
-  if (Config::kPrefetches) state.Prefetch();
-  AwaitPreviousKernelAlone();
-  state.Load();
+  const auto start = [&] {
+    // Blocks this small would otherwise let many later launches wait beside
+    // them, which doubles the time of one token on an H100.
+    AwaitPreviousKernelAlone();
+    LetNextKernelStart();
+    state.Load();
+  };
+  // The stager's divisions hide behind the wait, or else behind the loads.
+  if (!Config::kPrefetches) start();
+  const TokenStager<Config> stager(p, share);
+  if (Config::kPrefetches) {
+    stager.PrefetchFirst();
+    state.Prefetch();
+    start();
+  }
   const int channel = share.first + Tiles::Column();
-  for (int first = 0, count = 0; first < p.tokens; first += count) {
-    count = min(Config::kStaged, p.tokens - first);
+  const int tokens = Config::kStaged == 1 ? 1 : p.tokens;
+  for (int first = 0, count = 0; first < tokens; first += count) {
+    count = min(Config::kStaged, tokens - first);
     if (first > 0) __syncthreads();
-    StageTokens(p, share, first, count, staged);
+    stager.Stage(first, count, staged);
     __syncthreads();
     for (int i = 0; i < count; ++i) {
       float output[4];
