@@ -33,6 +33,7 @@ std::vector<FusedKernel> BuiltinFusedKernels() {
       kernels.push_back({.name = std::string(Name(kind)),
                          .kind = kind,
                          .bandwidth_share = 1,
+                         .integers = true,
                          .min_sm = kHalfProductsSince});
       continue;
     }

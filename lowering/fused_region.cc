@@ -114,7 +114,11 @@ ProductViews ViewsOfProduct(const FusedRegion& fused,
                             std::span<const View> parameters, View result) {
   const WeightProduct& product = *fused.product;
   const auto given = [&](Value x) { return parameters[fused.PositionOf(x)]; };
-  View rows = given(product.rows);
+  const Type& type = fused.region.type(product.rows);
+  const bool in_memory = fused.region.node(product.rows).Is<Parameter>();
+  View rows = in_memory ? given(product.rows)
+                        : View{result.buffer, type.dtype, 0, type.shape,
+                               DenseStrides(type.shape)};
   if (product.weights_first) {
     rows = rows.WithAxisLast(rows.rank() - 2);
     result = result.WithAxisLast(result.rank() - 2);
@@ -139,6 +143,10 @@ ProductViews ViewsOfProduct(const FusedRegion& fused,
   for (const Value part : product.weights) views.inputs.push_back(given(part));
   if (!product.packed && product.along_last)
     views.inputs.back() = views.inputs.back().WithAxisLast(1);
+  // With a prologue the rows are only a shape, and the kernel reads these.
+  if (!in_memory)
+    views.inputs.insert(views.inputs.end(), parameters.begin(),
+                        parameters.end());
   if (!product.gather) return views;
   View indices = given(product.indices);
   indices.shape = product.choices.shape;

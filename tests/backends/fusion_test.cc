@@ -3,6 +3,7 @@
 #include "graft/runtime/plan.h"
 #include "graft/tests/support/devices.h"
 #include "graft/tests/support/fusion_case.h"
+#include "graft/tests/support/product_case.h"
 
 namespace graft::test {
 namespace {
@@ -21,7 +22,7 @@ Specialised ForGpu(Graph graph, const Fusions& fusions) {
 }
 
 // A letter for each launch on a GPU: chain, projection, append, addmm (m),
-// recurrence, or a single op.
+// experts, recurrence, or a single op.
 std::string Launches(const Graph& model,
                      const Fusions& fusions = AllFusions()) {
   const Graph graph = ForGpu(model, fusions).graph;
@@ -48,7 +49,7 @@ std::string Launches(const Graph& model,
        Must(Lower(graph, layout)).instructions) {
     const auto* fused = std::get_if<FusedRegion>(&instruction.op);
     letters +=
-        fused == nullptr ? '.' : "cpam??r"[static_cast<int>(fused->kind)];
+        fused == nullptr ? '.' : "cpam?er"[static_cast<int>(fused->kind)];
   }
   return letters;
 }
@@ -63,6 +64,17 @@ TEST(GroupsTest, ALayerIsFiveLaunches) {
   EXPECT_EQ(Launches(DecoderLayers(
                 {.dtype = DType::kF32, .layers = 2, .classic = true}, random)),
             "pappppapppp");
+}
+
+TEST(GroupsTest, AProductOfFewExpertsTakesItsActivation) {
+  Random random(1);
+  Graph graph =
+      ExpertsCase{DType::kBF16, 5, 2, 64, 32, true, true}.Build(random);
+  graph.symbols["n"] = {1, 8};
+  EXPECT_EQ(Launches(graph), "ee");
+  EXPECT_EQ(Launches(graph, Without(Fusion::kPrologues)), "ece");
+  graph.symbols["n"] = {1, 9};
+  EXPECT_EQ(Launches(graph), "ece");
 }
 
 TEST(GroupsTest, ATokenOfARecurrenceIsOneLaunchThatUpdatesItsStateInPlace) {

@@ -141,6 +141,49 @@ TEST_P(ProductTest, PlainProjectionsOfManyRows) {
   Check({kF16, Dim::Symbol("n"), 600, 50});
 }
 
+TEST_P(ProductTest, ARowOfAProjectionDoesNotDependOnTheOthers) {
+  if (!on_gpu() || as_sm() == 75) GTEST_SKIP() << "there is no such projection";
+  for (const std::optional<int> format : {std::optional<int>(), {0}}) {
+    Random random(1);
+    const Graph graph =
+        GatedCase{kBF16, Dim::Symbol("n"), 1096, 300, format}.Build(random);
+    Session session = Planned(graph);
+    TensorMap inputs = random.InputsFor(graph, {{"n", 40}});
+    const Tensor all = Must(session.Run(inputs)).at("y");
+    for (const int64_t rows : {17, 1}) {
+      const auto last = [&](const Tensor& x) {
+        const std::vector<double> values = x.ToDoubles();
+        return std::vector(values.end() - rows * x.shape()[1], values.end());
+      };
+      for (auto& [name, x] : inputs)
+        x = Tensor::FromDoubles(kBF16, {rows, x.shape()[1]}, last(x));
+      EXPECT_EQ(Must(session.Run(inputs)).at("y").ToDoubles(), last(all));
+    }
+  }
+}
+
+TEST_P(ProductTest, ProductsOfIntegersAreExact) {
+  for (const IntegerCase& c : std::vector<IntegerCase>{{8, 3000, 19, kU8},
+                                                       {8, 256, 1100, kI8},
+                                                       {8, 32768, 3},
+                                                       {4, 37, 130, kU8},
+                                                       {5, 264, 40},
+                                                       {8, 144, 70, kU8, 5}}) {
+    SCOPED_TRACE(c.depth);
+    Random random(c.depth);
+    const Graph graph = c.Build(random);
+    Session session = Planned(graph, {{"n", {0, 70}}});
+    ExpectKinds(session, c.experts > 0 ? "expert_product" : "packed_product",
+                1);
+    for (const int64_t rows : {70, 1, 13, 0}) {
+      const TensorMap inputs = c.Inputs(rows, random);
+      EXPECT_EQ(Must(session.Run(inputs)).at("y").ToDoubles(),
+                Expected(graph, inputs, {{"n", rows}})[0].values)
+          << rows << " rows";
+    }
+  }
+}
+
 TEST_P(ProductTest, PlainExpertsInEitherLayout) {
   for (const ExpertsCase& c :
        std::vector<ExpertsCase>{{kBF16, 5, 2, 264, 70, true},
@@ -159,8 +202,29 @@ TEST_P(ProductTest, PlainExpertsInEitherLayout) {
   }
 }
 
+// With few tokens the second product works out its own rows, and starts before
+// the first has ended.
+TEST_P(ProductTest, LayersOfExperts) {
+  for (const ExpertsCase& c :
+       std::vector<ExpertsCase>{{kBF16, 9, 4, 72, 1536, true, true},
+                                {kF16, 5, 2, 72, 42, false, true},
+                                {kF32, 3, 3, 12, 4100, true, true}}) {
+    for (const int64_t most : {4, 9}) {
+      SCOPED_TRACE(fmt::format("depth {}, {} tokens", c.depth, most));
+      Random random(c.depth);
+      const Graph graph = c.Build(random);
+      Session session = Planned(graph, {{"n", {0, most}}});
+      ExpectKinds(session, "expert_product", 2);
+      ExpectKinds(session, "chain", most == 4 ? 0 : 1);
+      for (const int64_t tokens : Extents{most, 0, 1})
+        Check(session, graph, c.Inputs(tokens, random),
+              reference::Tolerance(c.dtype));
+    }
+  }
+}
+
 TEST_P(ProductTest, ABadExpertIsAnErrorThatLeavesTheSessionSound) {
-  const ExpertsCase c{kBF16, 5, 2, 64, 16, true};
+  const ExpertsCase c{kBF16, 5, 2, 64, 16, true, true};
   Random random(1);
   const Graph graph = c.Build(random);
   Session session = Planned(graph, {{"n", {1, 30}}});

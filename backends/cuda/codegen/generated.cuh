@@ -9,17 +9,23 @@
 namespace graft::cuda {
 
 // The entry of an axis that an index stands for, or -1 if it is out of range.
-// In a fused instruction, `node` says whose index it is.
+inline Int64 EntryOf(Int64 index, Int64 extent, bool wrap) {
+  if (index >= extent || index < (wrap ? -extent : 0)) return -1;
+  return index < 0 ? index + extent : index;
+}
+
+// The same, but it reports a bad index. In a fused instruction, `node` says
+// whose that is.
 inline Int64 Seek(const InstructionParams& p, Int64 index, Int64 extent,
                   bool wrap, int node = 0) {
-  if (index >= extent || index < (wrap ? -extent : 0)) {
+  const Int64 entry = EntryOf(index, extent, wrap);
+  if (entry < 0) {
     Report(p.fault, {.instruction = p.instruction,
                      .what = node,
                      .index = index,
                      .extent = extent});
-    return -1;
   }
-  return index < 0 ? index + extent : index;
+  return entry;
 }
 
 // Combines one value from each thread of the block, through shared memory.

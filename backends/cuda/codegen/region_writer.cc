@@ -74,8 +74,11 @@ RegionWriter::RegionWriter(InstructionWriter& writer, const Team& team)
     : writer_(writer),
       region_(std::get<FusedRegion>(writer.instruction().op).region),
       team_(team) {
+  const auto& product = std::get<FusedRegion>(writer.instruction().op).product;
+  // Those of a product follow its rows and weights.
+  size_t input = product ? 1 + product->weights.size() : 0;
   for (const Value parameter : region_.parameters())
-    inputs_.emplace(parameter.node, inputs_.size());
+    inputs_.emplace(parameter.node, input++);
 }
 
 Place RegionWriter::PlaceOf(const Coordinates& at, bool varies) {

@@ -104,6 +104,14 @@ class Codes {
             Pair(high.x, lane % 2), Pair(high.y, lane % 2)};
   }
 
+  // The codes as they are, for a product of bytes that takes the whole chunk.
+  // Each of four lanes has eight neighbours.
+  static uint4 Bytes(const char* chunk, unsigned pair, unsigned lane) {
+    const uint2 low = Step(chunk, pair, 2 * lane);
+    const uint2 high = Step(chunk, pair, 2 * lane + 1);
+    return {low.x, low.y, high.x, high.y};
+  }
+
  private:
   template <int kWidth>
   static uint2 Plane(const char* chunk, unsigned first_line, unsigned pair,

@@ -149,7 +149,7 @@ std::string ProjectionText::FinishFunction() {
         PerTile(i), ColumnIn(i), bundles_[i].columns, region.TakeElementCode(),
         assignments);
   }
-  return fmt::format("{}{}{}{}  const float2 sums = multiply();\n{}  }}\n",
+  return fmt::format("{}{}{}{}  const auto sums = multiply();\n{}  }}\n",
                      kFinishHead, region.Definitions(), writer_.TakeSizes(),
                      region.row_code(), stores);
 }

@@ -7,9 +7,10 @@
 
 namespace graft::cuda {
 
-// There is one matrix.
 template <class Config>
 struct RowsInOrder {
+  static constexpr bool kOneMatrix = true;
+
   static int Count(const InstructionParams& p) {
     return (Config::RowCount(p) + Config::kRows - 1) / Config::kRows;
   }
@@ -23,6 +24,8 @@ struct RowsInOrder {
 // So few rows seldom share a matrix.
 template <class Config>
 struct RowsAlone {
+  static constexpr bool kOneMatrix = false;
+
   static int Count(const InstructionParams& p) { return Config::RowCount(p); }
   static RowGroup At(const InstructionParams& p, int group) {
     return {Config::Matrix(p, group), group, 1};
@@ -33,6 +36,8 @@ struct RowsAlone {
 // As SortRows has left them.
 template <class Config>
 struct RowsByMatrix {
+  static constexpr bool kOneMatrix = false;
+
   static int& Count(const InstructionParams& p) {
     return static_cast<SortedRows*>(p.workspace)->groups;
   }

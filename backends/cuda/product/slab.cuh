@@ -189,6 +189,40 @@ class Slab {
     }
   }
 
+  // The same for rows of i8, exactly. A column has one zero and no scale.
+  template <int kPanels, int kEights, class Read>
+  static void Multiply(const char* slabs, Read read,
+                       unsigned (&sums)[kPanels][kEights][4]) {
+    constexpr unsigned kOnes = 0x01010101;
+    unsigned totals[kEights][4] = {};
+#pragma unroll
+    for (int first = 0; first < kDepth; first += kChunkDepth) {
+      uint4 codes[kPanels];
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel)
+        codes[panel] = Format::Bytes(
+            slabs + panel * kBytes + first / kChunkDepth * Format::kChunkBytes,
+            Pair(), threadIdx.x % 4);
+#pragma unroll
+      for (int eight = 0; eight < kEights; ++eight) {
+        const auto x = __builtin_bit_cast(uint2, read(eight, RunStart(first)));
+#pragma unroll
+        for (int panel = 0; panel < kPanels; ++panel)
+          MultiplyAddBytes(sums[panel][eight], codes[panel], x);
+        MultiplyAddBytes(totals[eight], {kOnes, kOnes, kOnes, kOnes}, x);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * kPanels; ++i) {
+      const int zero =
+          Config::kZero + static_cast<int>(Number<Zeros>(slabs + i / 4 * kBytes,
+                                                         0, i % 4 / 2, 0));
+#pragma unroll
+      for (int eight = 0; eight < kEights; ++eight)
+        sums[i / 4][eight][i % 4] -= zero * totals[eight][i % 2];
+    }
+  }
+
  private:
   static unsigned Pair() { return threadIdx.x % 32 / 4; }
 

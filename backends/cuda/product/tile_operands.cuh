@@ -12,7 +12,7 @@ template <class Config>
 struct WarpPlace {
   static constexpr int kAcross = Config::kWarps / Config::kWarpsAlong;
   static constexpr int kPanels = Config::kTileColumns / kPanelColumns / kAcross;
-  using Sums = float[kPanels][Config::kRows / 8][4];
+  using Sums = typename Config::Sum[kPanels][Config::kRows / 8][4];
 
   static int Along() {
     return Config::kWarpsAlong == 1 ? 0 : threadIdx.x / 32 / kAcross;
@@ -47,13 +47,26 @@ class Lines {
           reinterpret_cast<const Element*>(find(min(Line(round), count - 1)));
   }
 
-  // Slab::Multiply takes 64 bytes of two lines at once, and all else 16 of
-  // eight.
+  // Slab::Multiply takes 64 bytes of two lines at once, or of i8 32 of four.
+  // All else takes 16 of eight.
   static unsigned Offset(unsigned line, unsigned byte) {
+    constexpr unsigned kTaken = !Config::kPacked || Config::kWarpgroups ? 16
+                                : sizeof(Element) == 1                  ? 32
+                                                                        : 64;
     return (byte / 128 * kLines + line) * 128 +
-           (byte % 128 ^
-            (Config::kPacked && !Config::kWarpgroups ? line % 2 * 64
-                                                     : line % 8 * 16));
+           (byte % 128 ^ line % (128 / kTaken) * kTaken);
+  }
+
+  // Fills the first `parts` stages of an empty ring from the depth `first` on,
+  // and commits copies for all its stages but one.
+  void Start(char* ring, int first, int parts) const {
+#pragma unroll 1
+    for (int part = 0; part < Config::kStages - 1; ++part) {
+      if (part < parts)
+        Request(ring + part * Config::kStageBytes,
+                first + part * Config::kStageDepth);
+      CommitCopies();
+    }
   }
 
   void Request(char* tile, int first) const {
@@ -90,6 +103,56 @@ class Lines {
 
 template <class Config>
 using RowLines = Lines<Config, Config::kRows, Config::kAlignedRows, false>;
+
+// In their place, rows whose elements each block works out for itself.
+// `element(line, depth)` gives one.
+template <class Config, class Compute>
+class ComputedLines {
+  using Element = typename Config::Element;
+  static constexpr int kThreads = 32 * Config::kWarps;
+  static constexpr int kRounds =
+      (Config::kStageDepth + kThreads - 1) / kThreads;
+
+ public:
+  ComputedLines(Compute element, int count)
+      : element_(element), count_(count) {}
+
+  void Start(char* ring, int first, int) const {
+    Fill<Config::kStages - 1>(ring, first);
+#pragma unroll
+    for (int part = 0; part < Config::kStages - 1; ++part) CommitCopies();
+  }
+  void Request(char* tile, int first) const { Fill<1>(tile, first); }
+
+ private:
+  static int Within(int i) { return i % kRounds * kThreads + threadIdx.x; }
+
+  // All the loads of a line come before its first store.
+  template <int kParts>
+  void Fill(char* tiles, int first) const {
+#pragma unroll 1
+    for (int line = 0; line < count_; ++line) {
+      Element held[kParts * kRounds];
+#pragma unroll
+      for (int i = 0; i < kParts * kRounds; ++i) {
+        const int depth = first + i / kRounds * Config::kStageDepth + Within(i);
+        const Element own = element_(line, min(depth, Config::kDepth - 1));
+        held[i] = depth < Config::kDepth ? own : Element{};
+      }
+#pragma unroll
+      for (int i = 0; i < kParts * kRounds; ++i) {
+        if (Within(i) < Config::kStageDepth)
+          *reinterpret_cast<Element*>(
+              tiles + i / kRounds * Config::kStageBytes +
+              RowLines<Config>::Offset(line, Within(i) * sizeof(Element))) =
+              held[i];
+      }
+    }
+  }
+
+  Compute element_;
+  int count_;
+};
 
 template <class Config>
 class PlainTile {

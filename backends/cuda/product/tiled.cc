@@ -36,8 +36,9 @@ int64_t StageBytes(const TiledProblem& problem, const Tiling& tiling) {
 
 class Tiler {
  public:
-  Tiler(const TiledProblem& problem, const DeviceInfo& gpu)
-      : problem_(problem), gpu_(gpu) {}
+  Tiler(const TiledProblem& problem, const DeviceInfo& gpu,
+        int64_t more_resident)
+      : problem_(problem), gpu_(gpu), more_resident_(more_resident) {}
 
   Tiling Run() const {
     Tiling tiling = WithColumns(Columns());
@@ -73,7 +74,10 @@ class Tiler {
 
   // With the thinnest stages.
   Tiling WithColumns(int64_t columns) const {
-    Tiling tiling{.rows = rows_, .columns = columns, .warps = warps_};
+    Tiling tiling{.rows = rows_,
+                  .columns = columns,
+                  .warps = warps_,
+                  .resident = resident_};
     tiling.warpgroups = problem_.MayUseWarpgroups(gpu_) && columns >= 64 &&
                         (!problem_.packed || rows_ >= kFewestRowsForWarpgroups);
     // Two panels share the reading of the rows.
@@ -115,6 +119,7 @@ class Tiler {
 
   const TiledProblem& problem_;
   const DeviceInfo& gpu_;
+  int64_t more_resident_;
   int64_t rows_ = CeilDiv(problem_.rows, 8) * 8;
   // Tiles of 64 plain columns fill the GPU with smaller clusters if each block
   // has a multiprocessor.
@@ -122,9 +127,9 @@ class Tiler {
                            Range{24, 32}.Contains(rows_)
                        ? kResidentWarps
                        : kResidentWarps / 2;
-  int64_t blocks_ = kResidentWarps / warps_ * gpu_.multiprocessors;
-  int64_t shared_bytes_ =
-      gpu_.shared_per_multiprocessor / (kResidentWarps / warps_) - 1024;
+  int64_t resident_ = kResidentWarps / warps_ + more_resident_;
+  int64_t blocks_ = resident_ * gpu_.multiprocessors;
+  int64_t shared_bytes_ = gpu_.shared_per_multiprocessor / resident_ - 1024;
   int64_t most_splits_ = std::clamp<int64_t>(
       problem_.depth / kLeastSplitDepth, 1, gpu_.sm >= 90 ? kMostSplits : 1);
 };
@@ -142,7 +147,19 @@ bool TiledProblem::MayUseWarpgroups(const DeviceInfo& gpu) const {
 }
 
 Tiling Tiling::For(const TiledProblem& problem, const DeviceInfo& gpu) {
-  return Tiler(problem, gpu).Run();
+  const Tiling usual = Tiler(problem, gpu, 0).Run();
+  if (problem.rows > 1 || problem.packed || !problem.MayUseWarpgroups(gpu))
+    return usual;
+  // Single rows need so few registers that one more block fits, which may load
+  // the multiprocessors more evenly.
+  const auto filled = [&](const Tiling& tiling) {
+    const int64_t room = tiling.resident * gpu.multiprocessors;
+    const int64_t blocks =
+        problem.groups * problem.Tiles(tiling.columns) * tiling.splits;
+    return blocks > room ? 0 : 100 * blocks / room;
+  };
+  const Tiling crowded = Tiler(problem, gpu, 1).Run();
+  return filled(crowded) > filled(usual) ? crowded : usual;
 }
 
 bool IsInPieces(const View& view) {
@@ -182,7 +199,8 @@ KernelSource TiledSource(const TiledProblem& problem, const Tiling& tiling,
   const int64_t stage_bytes = StageBytes(problem, tiling);
   const int64_t sums_bytes = tiling.warps_along * tiling.rows *
                              (tiling.columns + 4) * SizeOf(DType::kF32);
-  text.AddTypes({{"Element", problem.dtype}});
+  text.AddTypes({{"Element", problem.dtype},
+                 {"Sum", IsFloat(problem.dtype) ? DType::kF32 : DType::kU32}});
   text.AddIntegers({{"Rows", tiling.rows},
                     {"Depth", problem.depth},
                     {"Tiles", problem.Tiles(tiling.columns)},
@@ -198,6 +216,7 @@ KernelSource TiledSource(const TiledProblem& problem, const Tiling& tiling,
                  {"Warpgroups", tiling.warpgroups},
                  {"StartsEarly", problem.starts_early},
                  {"ReadsOnce", problem.reads_once},
+                 {"ComputesRows", problem.computes_rows},
                  {"AlignedRows", problem.aligned_rows},
                  {"AlignedColumns", problem.aligned_columns}});
   if (problem.packed) {
@@ -219,8 +238,7 @@ KernelSource TiledSource(const TiledProblem& problem, const Tiling& tiling,
                                problem.packed ? "PackedTile" : "PlainTile"),
        .launch = "InstructionParams",
        .threads = static_cast<int>(32 * tiling.warps),
-       .resident =
-           crowded ? 1 : static_cast<int>(kResidentWarps / tiling.warps),
+       .resident = crowded ? 1 : static_cast<int>(tiling.resident),
        .shared_bytes =
            static_cast<int>(std::max(tiling.stages * stage_bytes, sums_bytes)),
        .cluster = static_cast<int>(tiling.splits)},

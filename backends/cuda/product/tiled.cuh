@@ -10,10 +10,17 @@
 
 namespace graft::cuda {
 
+// Whether a block can find its group as it starts. Otherwise there is one, and
+// its count comes after the wait.
+template <class Config, class Groups>
+inline constexpr bool kKnowsGroups =
+    !Config::kStartsEarly || !Groups::kOneMatrix;
+
 template <class Config, class Groups, class Weights>
 class TiledJob {
   using Place = WarpPlace<Config>;
   using Rows = RowLines<Config>;
+  using Sum = typename Config::Sum;
   static constexpr int kStages = Config::kStages;
   static constexpr int kStageBytes = Config::kStageBytes;
   static_assert(Rows::kBytes + Weights::kBytes <= kStageBytes);
@@ -45,6 +52,12 @@ class TiledJob {
   }
 
  private:
+  // Of a column, and of that half a tile on.
+  struct SumPair {
+    Sum x;
+    Sum y;
+  };
+
   static int Split() { return blockIdx.x % Config::kSplits; }
   static int FirstPart(int split) { return split * kParts / Config::kSplits; }
 
@@ -63,30 +76,20 @@ class TiledJob {
     const auto depth = [&](int part) {
       return (first + part) * Config::kStageDepth;
     };
-    if (!Config::kStartsEarly) group_ = Groups::At(p_, group);
-    const Weights weights(p_, tile_, Config::kStartsEarly ? 0 : group_.matrix);
+    if (kKnowsGroups<Config, Groups>) group_ = Groups::At(p_, group);
+    const Weights weights(p_, tile_, Groups::kOneMatrix ? 0 : group_.matrix);
 #pragma unroll 1
     for (int part = 0; part < min(parts, kStages - 1); ++part)
       weights.Request(Stage(part) + Rows::kBytes, depth(part));
-    if (Config::kStartsEarly) {
-      AwaitPreviousKernelAlone();
-      group_ = Groups::At(p_, 0);
-    }
+    if (Config::kStartsEarly) AwaitPreviousKernelAlone();
+    if (!kKnowsGroups<Config, Groups>) group_ = Groups::At(p_, 0);
     if (group_.count <= 0) {
       CommitCopies();
       AwaitCopies<0>();
       return false;
     }
-    const Rows rows(
-        [&](int i) {
-          return Config::Row(p_, Groups::Row(p_, group_.first + i));
-        },
-        group_.count, Config::RowStep(p_));
-#pragma unroll 1
-    for (int part = 0; part < kStages - 1; ++part) {
-      if (part < parts) rows.Request(Stage(part), depth(part));
-      CommitCopies();
-    }
+    const auto rows = OwnRows();
+    rows.Start(shared_, depth(0), parts);
 #pragma unroll 1
     for (int part = 0, oldest = 0, free = kStages - 1; part < parts; ++part) {
       AwaitCopies<kStages - 2>();
@@ -104,10 +107,24 @@ class TiledJob {
     return true;
   }
 
+  int RowAt(int line) const { return Groups::Row(p_, group_.first + line); }
+
+  auto OwnRows() const {
+    if constexpr (Config::kComputesRows) {
+      const auto element = [this](int line, int depth) {
+        return Config::RowElement(p_, RowAt(line), depth);
+      };
+      return ComputedLines<Config, decltype(element)>(element, group_.count);
+    } else {
+      return Rows([&](int line) { return Config::Row(p_, RowAt(line)); },
+                  group_.count, Config::RowStep(p_));
+    }
+  }
+
   char* Stage(int stage) const { return shared_ + stage * kStageBytes; }
 
-  float* SumAt(int along, int row, int column) const {
-    return reinterpret_cast<float*>(shared_) +
+  Sum* SumAt(int along, int row, int column) const {
+    return reinterpret_cast<Sum*>(shared_) +
            (along * Config::kRows + row) * kPitch + column;
   }
 
@@ -122,11 +139,11 @@ class TiledJob {
     }
   }
 
-  float Total(int row, int column) const {
-    float total = 0;
+  Sum Total(int row, int column) const {
+    Sum total = 0;
 #pragma unroll
     for (int split = 0; split < Config::kSplits; ++split) {
-      const float* sums = SumAt(0, row, column);
+      const Sum* sums = SumAt(0, row, column);
       if constexpr (Config::kSplits > 1) sums = InBlockOfCluster(sums, split);
 #pragma unroll
       for (int along = 0; along < Config::kWarpsAlong; ++along)
@@ -143,13 +160,12 @@ class TiledJob {
                       threadIdx.x / Config::kTileColumns;
       const int nearest = min(row, group_.count - 1);
       const int column = threadIdx.x % Config::kTileColumns;
-      Config::Finish(p_, tile_, Groups::Row(p_, group_.first + nearest), column,
-                     row < group_.count, [&] {
-                       Finish<kLeft - 1>(round + 1, meets);
-                       return float2{
-                           Total(nearest, column),
+      Config::Finish(
+          p_, tile_, RowAt(nearest), column, row < group_.count, [&] {
+            Finish<kLeft - 1>(round + 1, meets);
+            return SumPair{Total(nearest, column),
                            Total(nearest, column ^ Config::kTileColumns / 2)};
-                     });
+          });
     } else if (meets) {
       Meet();
     }
@@ -164,12 +180,18 @@ class TiledJob {
 template <class Config, class Groups, class Weights>
 void MultiplyTiles(const InstructionParams& p) {
   extern __shared__ __align__(1024) char ring[];
-  LetNextKernelStart();
+  // In this order, so that later kernels may at once read the indices of
+  // experts that this one reads.
   if (!Config::kStartsEarly) AwaitPreviousKernelAlone();
+  LetNextKernelStart();
   const int job = blockIdx.x / Config::kSplits;
-  if (Config::kStartsEarly || job / Config::kTiles < Groups::Count(p))
+  if (!kKnowsGroups<Config, Groups> ||
+      job / Config::kTiles < Groups::Count(p)) {
     TiledJob<Config, Groups, Weights>(p, ring, job % Config::kTiles)
         .Run(job / Config::kTiles);
+  } else if (Config::kStartsEarly) {
+    AwaitPreviousKernelAlone();
+  }
 }
 
 }  // namespace graft::cuda

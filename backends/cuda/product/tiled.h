@@ -16,7 +16,7 @@ struct BundleShape {
 };
 
 struct TiledProblem {
-  DType dtype = DType::kBF16;
+  DType dtype = DType::kBF16;  // Of the rows.
   int64_t depth = 0;
   std::vector<BundleShape> bundles;
   std::optional<PackedFormat> packed;
@@ -24,9 +24,11 @@ struct TiledProblem {
   // A template of row_groups.cuh, and how many groups it usually has.
   std::string grouping = "RowsInOrder";
   int64_t groups = 1;
-  // There is one group, of a matrix that is known without reading memory.
+  // Weights are fetched before the previous kernel ends. So there is one group
+  // of one matrix, or what chooses the matrices was written long before.
   bool starts_early = false;
-  bool reads_once = true;  // No two groups share weights.
+  bool reads_once = true;      // No two groups share weights.
+  bool computes_rows = false;  // Each block, by Config::RowElement.
   bool aligned_rows = false;
   bool aligned_columns = false;
 
@@ -39,6 +41,7 @@ struct Tiling {
   int64_t columns = 0;
   int64_t splits = 1;  // Of the depth, among the blocks of a cluster.
   int64_t warps = 0;
+  int64_t resident = 0;     // Blocks on a multiprocessor.
   int64_t warps_along = 1;  // Of the depth.
   int64_t slab_depth = 0;   // A warp's share of a stage.
   int64_t stages = 0;

@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "graft/backends/cuda/codegen/region_writer.h"
 #include "graft/backends/cuda/libraries/blas.h"
 #include "graft/backends/cuda/product/launch.h"
 #include "graft/backends/cuda/product/tiled.h"
@@ -27,6 +28,32 @@ struct Way {
       launch;
 };
 
+// What decides the matrix of each row of an expert product, and which indices
+// are bad.
+auto ChoiceOf(const Instruction& instruction) {
+  const auto& fused = std::get<FusedRegion>(instruction.op);
+  return std::tuple(
+      instruction.inputs.back(), instruction.inputs[1].shape[0],
+      instruction.output.shape.end()[-2],
+      fused.region.nodes[*fused.product->gather].As<Gather>()->wrap);
+}
+
+// Whether an earlier product has made the same choice. It lets later kernels
+// start only once its indices are written, and it reports those that are bad.
+bool FollowsSameChoice(const Instruction& instruction, const Program& program) {
+  for (const Instruction* earlier = &instruction;
+       earlier != program.instructions.data();) {
+    --earlier;
+    if (std::ranges::count(earlier->Outputs(), instruction.inputs.back().buffer,
+                           &View::buffer) != 0)
+      return false;
+    const auto* fused = std::get_if<FusedRegion>(&earlier->op);
+    if (fused != nullptr && fused->kind == Fused::Kind::kExpertProduct)
+      return ChoiceOf(*earlier) == ChoiceOf(instruction);
+  }
+  return false;
+}
+
 class ProductPlanner {
  public:
   ProductPlanner(const Instruction& instruction, const Program& program,
@@ -42,10 +69,12 @@ class ProductPlanner {
         range_(rows_.Bounds(program.symbols)),
         weights_(product_.weights.size()) {
     std::iota(weights_.begin(), weights_.end(), 1);
-    problem_ = {.dtype = out_.dtype,
-                .depth = x_.shape.back().offset(),
-                .bundles = {{out_.shape.back().offset()}},
-                .aligned_rows = IsInPieces(x_)};
+    problem_ = {
+        .dtype = x_.dtype,
+        .depth = x_.shape.back().offset(),
+        .bundles = {{out_.shape.back().offset()}},
+        .computes_rows = !fused_.region.node(product_.rows).Is<Parameter>(),
+        .aligned_rows = IsInPieces(x_)};
     if (product_.packed) {
       problem_.packed.emplace(*product_.packed, instruction, weights_);
     } else {
@@ -106,7 +135,9 @@ class ProductPlanner {
   void AddExpertWays() {
     const int64_t matrices = stack_.shape[0].offset();
     problem_.grouping = "RowsAlone";
+    problem_.starts_early = FollowsSameChoice(instruction_, program_);
     if (leading_.back() == 1) AddTiled(kSmallGroup, 1, kSmallGroup);
+    problem_.starts_early = false;
     problem_.grouping = "RowsByMatrix";
     AddTiled(std::max(matrices * kSmallGroup / 2, 2 * kSmallGroup), kSmallGroup,
              matrices, matrices);
@@ -125,7 +156,7 @@ class ProductPlanner {
     problem_.rows = std::min(group_rows, tiled_for);
     problem_.groups = std::min(groups, tiled_for);
     problem_.reads_once = group_rows <= kSmallGroup || most_rows <= group_rows;
-    problem_.starts_early = !product_.gather && most_rows <= group_rows;
+    if (!product_.gather) problem_.starts_early = most_rows <= group_rows;
     const Tiling tiling = Tiling::For(problem_, gpu_);
     const auto most_groups = [=](int64_t rows) {
       return std::min(rows, matrices + CeilDiv(rows, group_rows));
@@ -238,12 +269,13 @@ class ProductPlanner {
     if (!product_.packed)
       text.AddIntegers({{"ColumnStep", stack_.strides[1].offset()}});
     text.AddFunction(RowFunctions(writer_, 0));
+    if (problem_.computes_rows) text.AddFunction(RowElementFunction());
     if (product_.gather) text.AddFunction(MatrixFunction());
     Coordinates at = writer_.Split(leading_, "row");
     at.emplace_back("x");
     const std::string target = writer_.Output(0, at);
     text.AddFunction(
-        fmt::format("{}{}{}  const float sum = multiply().x;\n"
+        fmt::format("{}{}{}  const auto sum = multiply().x;\n"
                     "  const Int64 x = tile * {} + column;\n"
                     "  if (own && x < {}) {} = Narrow<{}>(sum); }}\n",
                     kFinishHead, writer_.IndexType(rows_), writer_.TakeSizes(),
@@ -251,17 +283,41 @@ class ProductPlanner {
     return text;
   }
 
-  // A bad index is reported, and the first matrix stands in.
+  // The view of such rows says where an element lies in their dense value.
+  std::string RowElementFunction() {
+    Coordinates at = writer_.Split(leading_, "row");
+    at.emplace_back("Int64(depth)");
+    const Shape& shape = fused_.region.type(product_.rows).shape;
+    RegionWriter region(writer_);
+    const std::string element =
+        region
+            .Element(product_.rows, RegionWriter::PlaceOf(writer_.Split(
+                                        shape, writer_.Offset(x_.strides, at))))
+            .text;
+    return fmt::format(
+        "  static {0} RowElement(const InstructionParams& p, int row, int "
+        "depth) {{\n{1}{2}{3}  return Narrow<{0}>({4}); }}\n",
+        DeviceType(x_.dtype), region.Definitions(), writer_.TakeSizes(),
+        region.row_code(), element);
+  }
+
+  // The first matrix stands in for a bad index.
   std::string MatrixFunction() {
     Coordinates at = writer_.Split(leading_, "row");
     at.pop_back();
     const int gather = *product_.gather;
+    const std::string index = writer_.Input(instruction_.inputs.size() - 1, at);
+    const std::string axis =
+        fmt::format("{}, {}", stack_.shape[0].offset(),
+                    fused_.region.nodes[gather].As<Gather>()->wrap);
+    // Before the wait, the L1 cache may hold what lay there earlier.
     return Accessor(
         writer_, "int Matrix(const InstructionParams& p, int row)", rows_,
-        fmt::format("max(Seek(p, Widen({}), {}, {}, {}), 0LL)",
-                    writer_.Input(instruction_.inputs.size() - 1, at),
-                    stack_.shape[0].offset(),
-                    fused_.region.nodes[gather].As<Gather>()->wrap, gather));
+        problem_.starts_early
+            ? fmt::format("max(EntryOf(Widen(__ldcg(&{})), {}), 0LL)", index,
+                          axis)
+            : fmt::format("max(Seek(p, Widen({}), {}, {}), 0LL)", index, axis,
+                          gather));
   }
 
   const Instruction& instruction_;

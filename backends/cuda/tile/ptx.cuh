@@ -217,6 +217,14 @@ void MultiplyAdd(float* c, const uint4& a, unsigned b0, unsigned b1) {
   }
 }
 
+// c[16x8] += a[16x32] * b[32x8], of unsigned and signed bytes. The sums wrap.
+inline void MultiplyAddBytes(unsigned* c, const uint4& a, const uint2& b) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0, %1, %2, %3}, "
+      "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
 template <class Half>
 unsigned PackPair(float low, float high) {
   unsigned pair;

@@ -232,18 +232,46 @@ TEST_P(ProductCompileTest, KernelsDoNotSpill) {
       GatedCase{kBF16, 128, 2048, 32}.Build(random),
       GatedCase{kF16, 32, 1024, 32, 2}.Build(random),
       ExpertsCase{sm == 90 ? kBF16 : kF32, 4, 2, 520, 64, true}.Build(random),
+      IntegerCase{8, 768, 64, kU8}.Build(random),
       PackedCase::Make(sm == 90 ? 2 : 5, kBF16, 64, 512).graph};
+  for (Graph& graph : graphs) graph.symbols["n"] = {1, 300};
+  graphs.push_back(ExpertsCase{kBF16, 4, 2, 520, 64, true, true}.Build(random));
+  graphs.back().symbols["n"] = {1, 4};
   std::vector<cuda::KernelSource> sources;
-  for (Graph& graph : graphs) {
-    graph.symbols["n"] = {1, 300};
+  for (const Graph& graph : graphs) {
     for (cuda::KernelSource& source : SourcesFor(graph, sm, "", AllFusions())) {
       if (absl::StrContains(source.text, "cuda/product/"))
         sources.push_back(std::move(source));
     }
   }
-  EXPECT_GE(sources.size(), 11);
+  EXPECT_GE(sources.size(), 15);
   for (const std::string& log : CompileAll(sources))
     EXPECT_THAT(log, testing::HasSubstr(" 0 bytes spill stores"));
+}
+
+TEST(CompilerTest, ABatchInvariantProductHasOneTilingWhateverItsRows) {
+  Random random(1);
+  for (Graph graph :
+       {PackedCase::Make(2, DType::kBF16, 64, 4096).graph,
+        ExpertsCase{DType::kBF16, 4, 2, 4096, 64, true}.Build(random)}) {
+    std::set<std::string> tilings;
+    for (const int64_t most : {130, 5000}) {
+      graph.symbols["n"] = {1, most};
+      Program program = ProgramFor(graph, 90, "", AllFusions());
+      program.traits.batch_invariant = true;
+      ASSERT_EQ(program.instructions.size(), 1);
+      const cuda::Launcher launcher = Must(
+          cuda::MakeLauncher(program.instructions[0], program, TypicalGpu(90)));
+      EXPECT_FALSE(launcher.uses_blas);
+      for (const cuda::KernelSource& source : launcher.sources) {
+        if (absl::StrContains(source.text, "SortRows")) continue;
+        const size_t start = source.text.find("int kRows =");
+        tilings.insert(source.text.substr(
+            start, source.text.find("int kStages =") - start));
+      }
+    }
+    EXPECT_EQ(tilings.size(), 1);
+  }
 }
 
 TEST(CompilerTest, LargeChainsAndAnAddmmWithoutTheLibrary) {
