@@ -285,20 +285,22 @@ absl::StatusOr<EngineResult> MeasureEngine(int gpu, const Graph& model,
   GRAFT_ASSIGN_OR_RETURN(result.bytes_per_us,
                          harness.ReadRate(std::llround(work.weight_bytes)));
   GRAFT_ASSIGN_OR_RETURN(result.flops_per_us, ProductRate(harness, *device));
-  EngineTimer timer(std::move(engine), work, result);
-  GRAFT_RETURN_IF_ERROR(timer.Serve(settings.requests));
-  GRAFT_RETURN_IF_ERROR(timer.ReadLongPrompt(settings.long_prompt));
+  auto timer = std::make_unique<EngineTimer>(std::move(engine), work, result);
+  GRAFT_RETURN_IF_ERROR(timer->Serve(settings.requests));
+  GRAFT_RETURN_IF_ERROR(timer->ReadLongPrompt(settings.long_prompt));
   const auto prompt = static_cast<int64_t>(kMeanPrompt);
-  GRAFT_ASSIGN_OR_RETURN(const auto crowd, timer.Decode(result.crowd, prompt));
+  GRAFT_ASSIGN_OR_RETURN(const auto crowd, timer->Decode(result.crowd, prompt));
   result.crowd_time = crowd.time;
   result.host_time = crowd.host_time;
   const int64_t before =
       std::max<int64_t>(settings.context - kTimedSteps / 2, 1);
-  GRAFT_ASSIGN_OR_RETURN(const auto alone, timer.Decode(1, before));
+  GRAFT_ASSIGN_OR_RETURN(const auto alone, timer->Decode(1, before));
   result.step_time = alone.time;
   GRAFT_ASSIGN_OR_RETURN(
       result.decoder_step_time,
-      DecoderStepTime(model, device, options, timer.Prompt(before)));
+      DecoderStepTime(model, device, options, timer->Prompt(before)));
+  // The check has the weights in another layout, and needs the room.
+  timer.reset();
   GRAFT_ASSIGN_OR_RETURN(
       result.checked_tokens,
       CheckGreedyTokens(model, device, crowd.sequences, prompt));

@@ -153,4 +153,10 @@ class Engine {
   std::unique_ptr<State> state_;
 };
 
+// What `why_unpacked` would be on such a device, which need not be there.
+// Nothing for a model that no engine takes.
+std::optional<std::string> WhyUnpacked(const GenerativeModel& model,
+                                       const EngineOptions& options,
+                                       const DeviceInfo& device);
+
 }  // namespace graft

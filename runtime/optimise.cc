@@ -1,4 +1,5 @@
 #include "graft/runtime/optimise.h"
+#include "graft/passes/decoder/pack_tokens.h"
 
 #include <absl/strings/numbers.h>
 
@@ -10,7 +11,7 @@
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 #include "graft/passes/stages.h"
-#include "graft/runtime/engine/packed_model.h"
+#include "graft/runtime/engine.h"
 #include "graft/runtime/json.h"
 #include "graft/runtime/session.h"
 #include "graft/runtime/state_json.h"
@@ -111,9 +112,9 @@ StateTable StateOf(const Graph& graph, const OptimiseOptions& options) {
   return DescribeState({graph}, decoder).value_or(StateTable());
 }
 
-std::optional<std::string> WhyUnpacked(const Graph& graph,
-                                       const OptimiseOptions& options,
-                                       const FuseOptions& fuse) {
+std::optional<std::string> PackingOf(const Graph& graph,
+                                     const OptimiseOptions& options,
+                                     const FuseOptions& fuse) {
   const Topology& devices = fuse.capability.topology;
   const auto device =
       std::ranges::find(devices, fuse.backend, &DeviceInfo::backend);
@@ -126,7 +127,7 @@ std::optional<std::string> WhyUnpacked(const Graph& graph,
     if (options.observer && pass == kPackTokensPass)
       options.observer(pass, phase, packed);
   };
-  return engine::WhyUnpacked({graph}, engine, *device);
+  return WhyUnpacked({graph}, engine, *device);
 }
 
 }  // namespace
@@ -207,7 +208,7 @@ absl::StatusOr<Explanation> OptimiseFor(Graph& graph,
                          OtherFusions(optimised, pipeline, options));
   result.unsupported = UnsupportedOps({&optimised});
   result.state = StateOf(graph, options);
-  result.why_unpacked = WhyUnpacked(graph, options, pipeline.fuse);
+  result.why_unpacked = PackingOf(graph, options, pipeline.fuse);
   if (origin != nullptr) origin->AttachTo(optimised);
   graph = std::move(optimised);
   return result;

@@ -211,6 +211,7 @@ class CommandLine {
          {std::tuple{"--requests", &a_.requests, "That arrive at once"},
           {"--long-prompt", &a_.long_prompt, "Tokens of the long prompt"},
           {"--max-requests", &a_.engine.max_requests, "That run at a time"},
+          {"--page-tokens", &a_.engine.page_tokens, "That a page holds"},
           {"--step-tokens", &a_.engine.step_tokens, "The budget of a step"}}) {
       app->add_option(flag, *number, purpose)
           ->check(CLI::Range(int64_t{1}, int64_t{1} << 20));

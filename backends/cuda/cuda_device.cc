@@ -223,6 +223,10 @@ class CudaExecutable : public Executable {
                        MakeLauncher(instruction, program_, device_.gpu().info(),
                                     device_.cudnn())));
       workspace_bytes = std::max(workspace_bytes, launcher.workspace_bytes);
+      if (launcher.kept_bytes > 0 && launcher.keeper == &instruction) {
+        GRAFT_ASSIGN_OR_RETURN(kept_[&instruction],
+                               device_.Allocate(launcher.kept_bytes));
+      }
       if (launcher.uses_blas) {
         GRAFT_ASSIGN_OR_RETURN(context_.blas, device_.OpenBlas());
       }
@@ -354,8 +358,10 @@ class CudaExecutable : public Executable {
     context_.instruction = static_cast<int>(i + 1);
     context_.kernels = std::span(kernels_).subspan(
         first_kernel_[i], first_kernel_[i + 1] - first_kernel_[i]);
-    return In(program_.instructions[i].label,
-              launchers_[i].launch(context_, sizes));
+    const Launcher& launcher = launchers_[i];
+    context_.kept =
+        launcher.kept_bytes > 0 ? kept_.at(launcher.keeper).get() : nullptr;
+    return In(program_.instructions[i].label, launcher.launch(context_, sizes));
   }
 
   absl::Status LaunchFirst(size_t instructions, const SymbolValues& sizes) {
@@ -406,6 +412,7 @@ class CudaExecutable : public Executable {
   Buffer sizes_;
   Buffer fault_;
   Buffer workspace_;
+  std::map<const Instruction*, Buffer> kept_;
   LaunchContext context_;
   std::vector<Launcher> launchers_;
   std::vector<size_t> first_kernel_;  // Of each instruction, and their end.

@@ -11,6 +11,7 @@
 #include "graft/backends/cuda/product/read_ahead.h"
 #include "graft/backends/cuda/product/weight_product.h"
 #include "graft/backends/cuda/sample/sample.h"
+#include "graft/ir/attribute_printer.h"
 #include "graft/ir/support/status.h"
 #include "graft/lowering/memory_plan.h"
 
@@ -207,6 +208,43 @@ absl::StatusOr<KernelCall> BindStep(const Instruction& instruction,
   return call;
 }
 
+// Whether two instructions of the packed op differ in nothing that their
+// indices are checked and dealt by.
+bool AreLayers(const Instruction& a, const Instruction& b,
+               const SymbolRanges& symbols) {
+  const auto* op = std::get_if<VarlenAttention>(&a.op);
+  const auto* other = std::get_if<VarlenAttention>(&b.op);
+  const auto alike = [&](const View& x, const View& y) {
+    return IsInteger(x.dtype)
+               ? x == y
+               : x.dtype == y.dtype && x.shape == y.shape &&
+                     x.strides == y.strides &&
+                     WorstCase(x, symbols).data == WorstCase(y, symbols).data;
+  };
+  return op != nullptr && other != nullptr &&
+         PrintAttributes(*op, nullptr) == PrintAttributes(*other, nullptr) &&
+         std::ranges::equal(a.Views(), b.Views(), alike);
+}
+
+// Those of the program, with this one, if none writes their indices.
+std::vector<const Instruction*> LayersOf(const Instruction& own,
+                                         const Program& program) {
+  if (!std::holds_alternative<VarlenAttention>(own.op)) return {&own};
+  std::set<int> indices;
+  for (const View& view : own.inputs) {
+    if (view.dtype == DType::kI32 || view.dtype == DType::kI64)
+      indices.insert(view.buffer);
+  }
+  std::vector<const Instruction*> layers;
+  for (const Instruction& other : program.instructions) {
+    for (const View& view : other.Outputs()) {
+      if (indices.contains(view.buffer)) return {&own};
+    }
+    if (AreLayers(own, other, program.symbols)) layers.push_back(&other);
+  }
+  return std::ranges::count(layers, &own) > 0 ? layers : std::vector{&own};
+}
+
 absl::StatusOr<Launcher> AttentionLauncher(const Instruction& whole,
                                            const Program& program,
                                            const DeviceInfo& gpu,
@@ -223,6 +261,10 @@ absl::StatusOr<Launcher> AttentionLauncher(const Instruction& whole,
   } else if (fused != nullptr) {
     options.recurrence.functions = TokenFunctions(whole, program.symbols);
   }
+  const std::vector<const Instruction*> layers = LayersOf(whole, program);
+  options.layers = {
+      static_cast<int>(layers.size()),
+      static_cast<int>(std::ranges::find(layers, &whole) - layers.begin())};
   bool replayable = !UsesLiveSymbol(instruction, program);
   std::string live_keys;
   if (const auto* op = std::get_if<Attention>(&instruction.op)) {
@@ -255,7 +297,9 @@ absl::StatusOr<Launcher> AttentionLauncher(const Instruction& whole,
   return Launcher{.sources = std::move(plan.sources),
                   .launch = launch,
                   .workspace_bytes = plan.workspace_bytes,
-                  .replayable = replayable};
+                  .replayable = replayable,
+                  .kept_bytes = plan.kept_bytes,
+                  .keeper = layers[0]};
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 
 #include "graft/backends/cuda/backward/backward.h"
 #include "graft/backends/cuda/flash/flash.h"
+#include "graft/backends/cuda/flash/varlen.h"
 #include "graft/backends/cuda/linear/linear.h"
 #include "graft/backends/cuda/recurrence/recurrence.h"
 
@@ -16,6 +17,7 @@ struct PlanOptions {
   LinearTuning linear;
   BackwardTuning backward;
   RecurrenceOptions recurrence;
+  Layers layers;  // Of a packed call.
 };
 
 // A Refusal if that kernel does not take the call.

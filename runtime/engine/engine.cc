@@ -271,4 +271,16 @@ const std::vector<Remark>& Engine::fusions() const {
   return state_->parts().runner->fusions();
 }
 
+std::optional<std::string> WhyUnpacked(const GenerativeModel& model,
+                                       const EngineOptions& options,
+                                       const DeviceInfo& device) {
+  const absl::StatusOr<DecoderModel> proved =
+      DecoderModel::From(model, engine::DecoderOptionsFor(options));
+  if (!proved.ok() || proved->encoder) return std::nullopt;
+  return Message(
+      engine::PackedModel::From(
+          *proved, engine::Settled(options, *proved, device.backend), device, 0)
+          .status());
+}
+
 }  // namespace graft

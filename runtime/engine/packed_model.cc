@@ -67,7 +67,11 @@ absl::StatusOr<PlacedGraph> Place(const PackedGraph& packed, const Type& logits,
   }
   const std::vector<Value> results = b.Inline(body, arguments);
   GRAFT_RETURN_IF_ERROR(b.status());
-  b.PlacedOutput(std::string(kLogits), results[0], {kLogitsBuffer});
+  // The buffer is dense in any shape, and a reshape would be a copy to it.
+  Value dense = results[0];
+  while (b.region().node(dense).Is<Reshape>())
+    dense = b.region().node(dense).operands[0];
+  b.PlacedOutput(std::string(kLogits), dense, {kLogitsBuffer});
   for (size_t i = 1; i < results.size(); ++i) {
     const std::string& name = packed.graph.result_names[i];
     b.PlacedOutput(name, results[i], {buffers.at(name)});
@@ -293,18 +297,6 @@ int64_t PackedModel::BytesOfEach(std::optional<size_t> group) const {
       bytes += ElementCount(each).offset() * SizeOf(pool.type.dtype);
   }
   return bytes;
-}
-
-std::optional<std::string> WhyUnpacked(const GenerativeModel& model,
-                                       const EngineOptions& options,
-                                       const DeviceInfo& device) {
-  const absl::StatusOr<DecoderModel> proved =
-      DecoderModel::From(model, DecoderOptionsFor(options));
-  if (!proved.ok() || proved->encoder) return std::nullopt;
-  return Message(PackedModel::From(*proved,
-                                   Settled(options, *proved, device.backend),
-                                   device, 0)
-                     .status());
 }
 
 DecoderOptions DecoderOptionsFor(const EngineOptions& options) {

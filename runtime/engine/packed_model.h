@@ -49,12 +49,6 @@ struct PackedModel {
   int64_t BytesOfEach(std::optional<size_t> group) const;
 };
 
-// Why an engine on this device cannot pack the model's tokens, or "" if it can.
-// Nothing for a model that no engine takes.
-std::optional<std::string> WhyUnpacked(const GenerativeModel& model,
-                                       const EngineOptions& options,
-                                       const DeviceInfo& device);
-
 // What the engine asks of a DecoderModel.
 DecoderOptions DecoderOptionsFor(const EngineOptions& options);
 

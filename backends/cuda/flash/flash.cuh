@@ -27,6 +27,35 @@ struct SharedLayout {
                                              Config::kSharedBytes);
 };
 
+// Brings the tiles that will fill the rings into the L2 cache, while the
+// previous kernel runs. The indices are not known to be sound.
+template <class Config>
+void PrefetchPages(const FlashLaunch& launch, const Work<Config>& work) {
+  using Cache = typename Config::Cache;
+  const Params& p = launch.params;
+  const unsigned nth = threadIdx.x / Config::kTileKeys;
+  const int tile = work.first_tile() + nth % Config::kTeams +
+                   nth / Config::kTeams * work.tile_step();
+  const unsigned key =
+      work.tiles.FirstKey(tile) + threadIdx.x % Config::kTileKeys;
+  if (nth >= Config::kTeams * Config::kStages || key >= work.tiles.key_end)
+    return;
+  const unsigned page =
+      ReadIndex(p.pages, work.request.index * p.pages_row +
+                             Int64{key / Config::kPageSize} * p.pages.stride);
+  if (page >= launch.limits.cache_rows) return;
+  const auto fetch = [&](const attention::Strided& cache, int width) {
+    const Cache* row = static_cast<const Cache*>(cache.data) +
+                       page * cache.batch + work.kv_head * cache.head +
+                       key % Config::kPageSize * cache.token;
+#pragma unroll
+    for (int channel = 0; channel < width; channel += 128 / sizeof(Cache))
+      Prefetch(row + channel * cache.channel);
+  };
+  fetch(p.key, Config::kKeyDim);
+  fetch(p.value, Config::kValueDim);
+}
+
 // Starts the loads, and leaves the queries ready and the new tokens appended.
 // False if the call is refused.
 template <class Config>
@@ -34,6 +63,10 @@ bool Begin(const FlashLaunch& launch, const Work<Config>& work,
            TileRing<Config>& ring, char* shared) {
   const Params& p = launch.params;
   char* queries = shared + SharedLayout<Config>::kQueries;
+  if constexpr (Config::kFollows) {
+    if constexpr (Config::kPageSize > 0) PrefetchPages(launch, work);
+    AwaitPreviousKernelAlone();
+  }
   LoadQueries(p, work, queries);
   // Tokens in the tiles that fill the rings must be in the cache first; the
   // others are appended while those tiles are on their way.

@@ -92,6 +92,7 @@ FlashConfig DescribeFeatures(const Call& call, const FlashOptions& options,
           options.deals
               ? static_cast<int>(std::bit_ceil<uint64_t>(CeilDiv(p.batch, 32)))
               : 0,
+      .follows = options.deals && options.follows,
       .packed = p.query_starts.data != nullptr,
       .live_lengths =
           p.query_starts.data != nullptr || p.key_length.data != nullptr,
@@ -272,6 +273,7 @@ ConfigText Text(const FlashConfig& c) {
                  {"Prompt", c.prompt},
                  {"FinishesRows", c.finishes_rows()},
                  {"Packed", c.packed},
+                 {"Follows", c.follows},
                  {"LiveLengths", c.live_lengths},
                  {"OneQuery", c.one_query},
                  {"ReadsOnce", c.reads_once},

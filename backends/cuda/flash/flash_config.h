@@ -28,6 +28,8 @@ struct FlashOptions {
   FlashTuning tuning;
   // Whether the blocks of a packed call start beside its prologue.
   bool deals = false;
+  // Whether that prologue may have come before some other kernel.
+  bool follows = false;
 };
 
 enum class Products : uint8_t { kCores, kTensorCores, kTf32, kWarpGroups };
@@ -68,6 +70,7 @@ struct FlashConfig {
   // If positive, blocks deal a packed call's pieces for themselves, and a lane
   // measures this many requests.
   int dealt_per_lane = 0;
+  bool follows = false;  // Such blocks wait before they read their operands.
   bool packed = false;
   bool live_lengths = false;
   bool one_query = false;

@@ -179,7 +179,7 @@ Work<Config> FindWork(const FlashLaunch& launch, unsigned turn) {
   Piece piece;
   if constexpr (Config::kPacked) {
     if constexpr (Config::kDealtPerLane > 0) {
-      // The prologue has started, so the kernel before it has finished.
+      // The prologue has started, so the indices have been written.
       LetNextKernelStart();
       piece = DealOwnPiece<Config::kDealtPerLane>(launch, number, work.turns);
       work.turns *= p.kv_heads;

@@ -27,6 +27,10 @@ constexpr int kMaxInvariantSplits = 8;
 // The splits that the model may ask for when the lengths are not known to be
 // near the capacity.
 constexpr int kMaxBlindSplits = 4;
+// A few queries after many keys make too few row tiles to fill the GPU. They
+// are split into about so many waves, of at least so many keys.
+constexpr int kLongWaves = 6;
+constexpr int kLongSplitKeys = 1024;
 
 // Above this mean, uneven requests repay smaller pieces. Measured on an H200.
 constexpr int64_t kLongPieceBytes = 3 << 19;
@@ -75,7 +79,7 @@ int64_t PieceCount(const Call& call, const PieceRule& rule) {
 class PackedLayout {
  public:
   PackedLayout(const VarlenCall& packed, std::string_view kernel,
-               const DeviceInfo& gpu, const FlashTuning& tuning);
+               const DeviceInfo& gpu, const PackedOptions& options);
 
   // In the order of their launches.
   std::vector<KernelSource> Sources() const;
@@ -85,6 +89,7 @@ class PackedLayout {
                        classes_.back().rule.balanced_pieces);
   }
   int64_t workspace_bytes() const { return workspace_bytes_; }
+  int64_t kept_bytes() const { return shares() ? partials_offset_ : 0; }
 
   absl::Status Queue(VarlenCall packed, const LaunchSite& site) const;
 
@@ -97,6 +102,8 @@ class PackedLayout {
     int partial_rows = 0;
     bool merges_apart = false;
     int64_t blocks = 0;  // That start at once, if they deal for themselves.
+    // With fewer requests than were planned for, the pieces go down to this.
+    int fewest_pieces = INT32_MAX;
     int64_t pieces_offset = 0;
     int64_t first_counter = 0;
   };
@@ -112,7 +119,19 @@ class PackedLayout {
   PieceRule RuleAt(const Class& own, const Call& call,
                    const LaunchSite& site) const;
 
-  FlashTuning tuning_;
+  bool shares() const { return options_.layers.count > 1; }
+  // Of what the prologue writes.
+  template <class T>
+  T* DealtAt(const LaunchSite& site, int64_t offset) const {
+    return reinterpret_cast<T*>(
+        static_cast<std::byte*>(shares() ? site.kept : site.workspace) +
+        offset);
+  }
+  absl::Status QueuePrologue(const VarlenCall& packed,
+                             const LaunchSite& site) const;
+
+  PackedOptions options_;
+  int requests_;
   std::vector<Class> classes_;
   DType cache_dtype_;
   bool appends_;
@@ -127,8 +146,9 @@ class PackedLayout {
 };
 
 PackedLayout::PackedLayout(const VarlenCall& packed, std::string_view kernel,
-                           const DeviceInfo& gpu, const FlashTuning& tuning)
-    : tuning_(tuning),
+                           const DeviceInfo& gpu, const PackedOptions& options)
+    : options_(options),
+      requests_(std::max(packed.call.params.batch, 1)),
       cache_dtype_(packed.call.cache_dtype),
       appends_(packed.call.params.preparation.new_key.data != nullptr),
       copies_(!packed.copies.empty()) {
@@ -146,7 +166,8 @@ PackedLayout::PackedLayout(const VarlenCall& packed, std::string_view kernel,
     if (call.max_queries > short_queries)
       AddClass(call, short_queries + 1, call.max_queries, kernel, gpu);
   }
-  counters_offset_ = Reserve(counters_ * int64_t{sizeof(CounterWord)});
+  counters_offset_ =
+      Reserve(options.layers.count * counters_ * int64_t{sizeof(CounterWord)});
   partials_offset_ = Reserve(partial_bytes_);
   staging_offset_ = Reserve(packed.staging_bytes);
 }
@@ -164,7 +185,7 @@ void PackedLayout::Balance(const Call& call, bool is_long,
       std::max<int64_t>(own.config.Slots(gpu) / p.kv_heads, 1);
   // With a tight bound, requests of about that length get the model's splits.
   // Without one they get its best of a few.
-  FlashTuning blind = tuning_;
+  FlashTuning blind = options_.tuning;
   if (call.max_keys >= p.keys)
     blind.most_splits = static_cast<int>(
         std::max<int64_t>(kMaxBlindSplits, slots / std::max(p.batch, 1)));
@@ -183,6 +204,7 @@ void PackedLayout::Balance(const Call& call, bool is_long,
     // When blocks come in waves, smaller pieces even out the last one.
     pieces = std::max(
         pieces, !is_long && p.batch > slots ? kWavePieces * slots : slots);
+    own.fewest_pieces = static_cast<int>(kWavePieces * slots);
   }
   own.merges_apart = model.merges_apart;
   own.rule.balanced_pieces = static_cast<int>(std::max<int64_t>(pieces, 1));
@@ -196,10 +218,12 @@ void PackedLayout::AddClass(Call call, int min_queries, int max_queries,
   const bool is_long =
       min_queries > 1 || (kernel != kFlashDecode && kernel != kFlashGeneral);
   call.max_queries = is_long && call.batch_invariant ? INT32_MAX : max_queries;
-  Class& added = classes_.emplace_back(
-      Class{std::string(kernel),
-            ChooseFlashConfig(
-                call, {kernel, appends_ && !is_long, tuning_, deals_}, gpu)});
+  Class& added = classes_.emplace_back(Class{
+      std::string(kernel),
+      ChooseFlashConfig(
+          call,
+          {kernel, appends_ && !is_long, options_.tuning, deals_, shares()},
+          gpu)});
   const FlashConfig& config = added.config;
   PieceRule& rule = added.rule;
   rule = {.min_queries = min_queries,
@@ -216,14 +240,24 @@ void PackedLayout::AddClass(Call call, int min_queries, int max_queries,
     rule.max_splits = is_long ? 1 : kMaxInvariantSplits;
   } else if (!is_long || RowTiles(call, rule) <= 4 * slots) {
     Balance(call, is_long, gpu, added);
+  } else if (options_.serves_smaller) {
+    rule.balanced_pieces = static_cast<int>(kLongWaves * slots);
+    rule.split_tiles = std::max(kLongSplitKeys / config.tile_keys, 1);
+    rule.max_splits = kMergeBatch;
   }
   rule.max_splits = static_cast<int>(std::clamp<int64_t>(
       CeilDiv(call.max_keys, int64_t{rule.split_tiles} * rule.tile_keys), 1,
       rule.max_splits));
   const int64_t pieces = PieceCount(call, rule);
   added.pieces_offset = Reserve(pieces * int64_t{sizeof(Piece)});
+  // The pieces of split requests come first, and their shares are rounded down.
+  const int64_t split =
+      rule.balanced_pieces > 0
+          ? std::min(pieces,
+                     rule.balanced_pieces + CeilDiv(rule.balanced_pieces, 1000))
+          : pieces;
   const int64_t merging =
-      rule.max_splits == 1 ? 0 : pieces * call.params.kv_heads;
+      rule.max_splits == 1 ? 0 : split * call.params.kv_heads;
   added.first_counter = counters_;
   counters_ += 1 + merging;
   partial_bytes_ = std::max(
@@ -248,7 +282,10 @@ std::vector<KernelSource> PackedLayout::Sources() const {
 PieceRule PackedLayout::RuleAt(const Class& own, const Call& call,
                                const LaunchSite& site) const {
   PieceRule rule = own.rule;
-  rule.pieces = static_cast<Piece*>(site.WorkspaceAt(own.pieces_offset));
+  rule.pieces = DealtAt<Piece>(site, own.pieces_offset);
+  rule.balanced_pieces = static_cast<int>(std::max<int64_t>(
+      CeilDiv(int64_t{rule.balanced_pieces} * call.params.batch, requests_),
+      std::min(rule.balanced_pieces, own.fewest_pieces)));
   rule.count = static_cast<int>(PieceCount(call, rule));
   return rule;
 }
@@ -259,16 +296,15 @@ absl::Status PackedLayout::QueueClass(const Class& own,
                                       const LaunchSite& site,
                                       size_t& kernel) const {
   const Call& call = packed.call;
-  CounterWord* counters =
-      static_cast<CounterWord*>(site.WorkspaceAt(counters_offset_)) +
-      own.first_counter;
+  CounterWord* counters = DealtAt<CounterWord>(site, counters_offset_) +
+                          options_.layers.own * counters_ + own.first_counter;
   const FlashLaunch launch{
       .partial_rows = own.partial_rows,
       .merges_apart = own.merges_apart,
       .partials = static_cast<float*>(site.WorkspaceAt(partials_offset_)),
       .counters = counters + 1,
       .drawn = counters,
-      .verdicts = static_cast<Verdicts*>(site.workspace),
+      .verdicts = DealtAt<Verdicts>(site, 0),
       .rule = RuleAt(own, call, site),
       .limits = packed.limits,
       .params = call.params};
@@ -282,33 +318,38 @@ absl::Status PackedLayout::QueueClass(const Class& own,
                           : absl::OkStatus();
 }
 
-absl::Status PackedLayout::Queue(VarlenCall packed,
-                                 const LaunchSite& site) const {
-  packed.StageAt(site.WorkspaceAt(staging_offset_));
+absl::Status PackedLayout::QueuePrologue(const VarlenCall& packed,
+                                         const LaunchSite& site) const {
   const Call& call = packed.call;
   // One block more checks what concerns all requests.
   const bool across = packed.limits.checks_slots || AppendsToPages(call.params);
   const PrologueLaunch prologue{
-      .verdicts = static_cast<Verdicts*>(site.workspace),
+      .verdicts = DealtAt<Verdicts>(site, 0),
       .fault = site.fault,
       .instruction = site.instruction,
       .check_blocks = static_cast<int>(std::clamp<int64_t>(
           int64_t{call.params.batch} + (across ? 1 : 0), 1, kCheckBlocks)),
       .holds_next = deals_,
-      .counter_count = static_cast<int>(counters_),
-      .counters = static_cast<CounterWord*>(site.WorkspaceAt(counters_offset_)),
+      .counter_count = static_cast<int>(options_.layers.count * counters_),
+      .counters = DealtAt<CounterWord>(site, counters_offset_),
       .short_requests = RuleAt(classes_.front(), call, site),
       .long_requests = RuleAt(classes_.back(), call, site),
       .limits = packed.limits,
       .params = call.params};
-  size_t kernel = 0;
-  GRAFT_RETURN_IF_ERROR(site.Launch(
-      kernel++, prologue.check_blocks + (deals_ ? 0 : std::ssize(classes_)),
-      prologue));
+  return site.Launch(
+      0, prologue.check_blocks + (deals_ ? 0 : std::ssize(classes_)), prologue);
+}
+
+absl::Status PackedLayout::Queue(VarlenCall packed,
+                                 const LaunchSite& site) const {
+  packed.StageAt(site.WorkspaceAt(staging_offset_));
+  if (options_.layers.own == 0)
+    GRAFT_RETURN_IF_ERROR(QueuePrologue(packed, site));
+  size_t kernel = 1;
   for (const auto& [from, to] : packed.copies) {
     CopyLaunch copy =
         CopyOf(attention::ToStrided(from), attention::ToStrided(to), to.shape);
-    copy.verdicts = prologue.verdicts;
+    copy.verdicts = DealtAt<Verdicts>(site, 0);
     GRAFT_RETURN_IF_ERROR(
         LaunchCopy(*site.gpu, site.kernels[kernel], copy, site.stream));
   }
@@ -321,13 +362,16 @@ absl::Status PackedLayout::Queue(VarlenCall packed,
 }  // namespace
 
 Launches PlanPacked(const VarlenCall& packed, std::string_view kernel,
-                    const DeviceInfo& gpu, const FlashTuning& tuning) {
-  const PackedLayout layout(packed, kernel, gpu, tuning);
-  return {std::string(layout.last_kernel()), layout.ToString(),
-          layout.Sources(), layout.workspace_bytes(),
+                    const DeviceInfo& gpu, const PackedOptions& options) {
+  const PackedLayout layout(packed, kernel, gpu, options);
+  return {std::string(layout.last_kernel()),
+          layout.ToString(),
+          layout.Sources(),
+          layout.workspace_bytes(),
           [layout](const KernelCall& bound, const LaunchSite& site) {
             return layout.Queue(bound.As<VarlenCall>(), site);
-          }};
+          },
+          layout.kept_bytes()};
 }
 
 absl::Status ReadVarlenStatus(const Gpu& gpu, const void* workspace,

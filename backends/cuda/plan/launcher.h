@@ -24,6 +24,9 @@ struct Launcher {
   int64_t workspace_bytes = 0;
   // It reads the live symbol on the device, so one recording serves any value.
   bool replayable = true;
+  // Of the site's kept memory, which it shares with that instruction.
+  int64_t kept_bytes = 0;
+  const Instruction* keeper = nullptr;
 };
 
 // What an instruction brings into the L2 cache before it starts: two runs of

@@ -26,6 +26,8 @@ struct LaunchSite {
   std::span<const Kernel> kernels;  // In the order of their sources.
   StreamHandle stream = nullptr;
   void* workspace = nullptr;  // Aligned to 256 bytes. It may hold anything.
+  // In a program: memory that stays as it is between the calls that share it.
+  void* kept = nullptr;
   // In a program: where a bad index is reported, and whose it is, from 1.
   attention::Fault* fault = nullptr;
   int instruction = 1;
@@ -41,6 +43,7 @@ struct Launches {
   std::vector<KernelSource> sources;
   int64_t workspace_bytes = 0;
   std::function<absl::Status(const KernelCall&, const LaunchSite&)> queue;
+  int64_t kept_bytes = 0;
 };
 
 }  // namespace graft::cuda

@@ -177,9 +177,10 @@ int cuModuleLoadData(size_t* module, const char* image) {
   return target == sm ? kOk : kNoBinary;
 }
 
-// The one attribute that Graft sets is the size of dynamic shared memory.
+// Graft sets the size of dynamic shared memory, and its share in percent.
 int cuFuncSetAttribute(void* function, int attribute, int bytes) {
   const int sm = Architecture(contexts[depth]);
+  if (attribute == 9) return bytes <= 100 ? kOk : kInvalidValue;
   return attribute == 8 && bytes <= BlockSharedBytes(sm) ? kOk : kInvalidValue;
 }
 
