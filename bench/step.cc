@@ -11,7 +11,7 @@
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 #include "graft/runtime/decode/check_tokens.h"
-#include "graft/runtime/decode/step_runner.h"
+#include "graft/runtime/engine/paged_batch.h"
 
 namespace graft::bench {
 namespace {
@@ -22,8 +22,9 @@ constexpr int kPromptRounds = 3;
 
 // What a launch reads of the weights and the caches. Of a table, a gather reads
 // only some rows, which are left out.
-int64_t BytesOf(const Instruction& instruction, const Program& program,
-                const SymbolValues& sizes) {
+int64_t BytesOf(const Instruction& instruction, const LastStep& step) {
+  if (PackedCallOf(instruction)) return 0;
+  const Program& program = step.plan->program();
   std::set<size_t> tables;
   if (std::holds_alternative<Gather>(instruction.op)) tables = {0, 1};
   const auto* fused = std::get_if<FusedRegion>(&instruction.op);
@@ -38,18 +39,33 @@ int64_t BytesOf(const Instruction& instruction, const Program& program,
     const BufferPlan::Kind kind = program.buffers[view.buffer].kind;
     if (tables.contains(i) || kind == BufferPlan::Kind::kScratch ||
         (kind == BufferPlan::Kind::kExternal &&
-         view.buffer < StepGraph::kFirstNamed))
+         view.buffer < step.first_state_buffer))
       continue;
     int64_t bytes = SizeOf(view.dtype);
     for (int axis = 0; axis < view.rank(); ++axis) {
       if (view.strides[axis] != 0)
-        bytes *= view.shape[axis].Evaluate(sizes).value_or(0);
+        bytes *= view.shape[axis].Evaluate(step.sizes).value_or(0);
     }
     of_buffer[view.buffer] = std::max(of_buffer[view.buffer], bytes);
   }
   int64_t total = 0;
   for (const auto& [buffer, bytes] : of_buffer) total += bytes;
   return total;
+}
+
+// What it reads of the pages of one sequence.
+int64_t PagedBytesOf(const Instruction& instruction, int64_t context) {
+  const std::optional<Instruction> call = PackedCallOf(instruction);
+  if (!call) return 0;
+  const auto& op = std::get<VarlenAttention>(call->op);
+  int64_t bytes = 0;
+  for (const VarlenInput input :
+       {VarlenInput::kPastKey, VarlenInput::kPastValue}) {
+    const View& pool = *op.Find(input, call->inputs);
+    bytes += (pool.shape[2] * pool.shape[3]).offset() * SizeOf(pool.dtype);
+  }
+  const int64_t window = op.options.sliding_window;
+  return bytes * (window > 0 ? std::min(window, context) : context);
 }
 
 // Of its experts, by the indices that an instruction has just read; else 1.
@@ -79,7 +95,9 @@ std::string KernelOf(const Instruction& instruction) {
         ToString(instruction.output.shape));
   }
   if (fused->kind == Fused::Kind::kAppend)
-    return fmt::format("append and {}", fused->attention.kernel);
+    return fmt::format(
+        "append and {}",
+        std::visit([](const auto& op) { return op.kernel; }, fused->attention));
   if (fused->product) {
     return fmt::format("{} {} to {}", Name(fused->kind),
                        instruction.inputs[0].shape.back().ToString(),
@@ -169,14 +187,16 @@ absl::StatusOr<StepResult> MeasureStep(int gpu, const Graph& model,
 
   GRAFT_ASSIGN_OR_RETURN(const DecoderModel proved,
                          DecoderModel::From({model}, options));
-  GRAFT_ASSIGN_OR_RETURN(const std::unique_ptr<StepRunner> runner,
-                         StepRunner::Create(proved, device, options));
-  const Program& program = runner->decode_plan().program();
-  for (Tokens& sequence : timed.sequences) sequence.resize(result.context);
-  GRAFT_ASSIGN_OR_RETURN(const SymbolValues sizes,
-                         runner->PrepareLastStep(timed.sequences));
+  GRAFT_ASSIGN_OR_RETURN(const std::unique_ptr<BatchState> batch,
+                         engine::OpenBatch(proved, device, options));
+  History history(options.batch);
+  history.sequences = std::move(timed.sequences);
+  for (Tokens& sequence : history.sequences) sequence.resize(result.context);
+  GRAFT_ASSIGN_OR_RETURN(const LastStep step, batch->PrepareLastStep(history));
+  const Program& program = step.plan->program();
+  const SymbolValues& sizes = step.sizes;
   std::vector<double> shares(program.instructions.size(), 1);
-  GRAFT_RETURN_IF_ERROR(runner->decode_plan().Trace(
+  GRAFT_RETURN_IF_ERROR(step.plan->Trace(
       sizes, [&](size_t i, std::span<void* const> buffers) -> absl::Status {
         GRAFT_ASSIGN_OR_RETURN(shares[i], ChosenShare(program.instructions[i],
                                                       buffers, sizes, *device));
@@ -184,7 +204,7 @@ absl::StatusOr<StepResult> MeasureStep(int gpu, const Graph& model,
       }));
   std::vector<double> times;
   if (settings.profile) {
-    GRAFT_ASSIGN_OR_RETURN(times, runner->decode_plan().Profile(sizes));
+    GRAFT_ASSIGN_OR_RETURN(times, step.plan->Profile(sizes));
   }
   times.resize(program.instructions.size());
   for (size_t i = 0; i < times.size(); ++i) {
@@ -192,9 +212,11 @@ absl::StatusOr<StepResult> MeasureStep(int gpu, const Graph& model,
     auto kernel = std::ranges::find(result.kernels, name, &KernelProfile::name);
     if (kernel == result.kernels.end())
       kernel = result.kernels.insert(kernel, {name});
-    const int64_t bytes =
-        std::llround(shares[i] * static_cast<double>(BytesOf(
-                                     program.instructions[i], program, sizes)));
+    const int64_t bytes = std::llround(
+        shares[i] * static_cast<double>(
+                        BytesOf(program.instructions[i], step) +
+                        PagedBytesOf(program.instructions[i], result.context) *
+                            options.batch));
     ++kernel->launches;
     kernel->time += times[i];
     kernel->bytes += bytes;

@@ -38,21 +38,25 @@ absl::Status AddRegion(const Region& region, std::span<const View> inputs,
 
 absl::Status AddAppend(const Instruction& instruction, const FusedRegion& fused,
                        Program& program) {
-  const auto operands =
-      instruction.inputs.begin() + std::ssize(fused.region.parameters());
-  Instruction attention{fused.attention,
-                        instruction.label,
-                        {operands, instruction.inputs.end()},
-                        instruction.output};
-  View& query = attention.inputs[0];
-  query.buffer = static_cast<int>(program.buffers.size());
-  program.buffers.push_back(
-      {.bytes = ElementCount(query.shape).offset() * SizeOf(query.dtype)});
-  GRAFT_RETURN_IF_ERROR(AddRegion(fused.region,
-                                  {instruction.inputs.begin(), operands},
-                                  std::array{query, instruction.more_outputs[0],
-                                             instruction.more_outputs[1]},
-                                  program));
+  Instruction attention = AttentionOfAppend(instruction);
+  const auto in_scratch = [&](View& view) {
+    view.buffer = static_cast<int>(program.buffers.size());
+    program.buffers.push_back(
+        {.bytes = (ElementCount(view.shape) * SizeOf(view.dtype))
+                      .Bounds(program.symbols)
+                      .max});
+    return view;
+  };
+  std::vector<View> results = instruction.Outputs();
+  results[0] = in_scratch(attention.inputs[0]);
+  if (const auto* packed = std::get_if<VarlenAttention>(&attention.op)) {
+    for (const VarlenInput input : {VarlenInput::kKey, VarlenInput::kValue})
+      results.push_back(in_scratch(*packed->Find(input, attention.inputs)));
+  }
+  GRAFT_RETURN_IF_ERROR(AddRegion(
+      fused.region,
+      std::span(instruction.inputs).first(fused.region.parameters().size()),
+      results, program));
   program.instructions.push_back(std::move(attention));
   return absl::OkStatus();
 }

@@ -58,10 +58,16 @@ AddmmInputs InputsOfAddmm(const FusedRegion& fused) {
 void SplitOffAttention(FusedRegion& fused, std::vector<Value>& operands) {
   Region& region = fused.region;
   const Node& attention = region.node(region.results[0]);
-  fused.attention = *attention.As<Attention>();
-  region.results = {attention.operands[0],
-                    region.node(attention.operands[1]).operands[1],
-                    region.node(attention.operands[2]).operands[1]};
+  const std::vector<Value>& given = attention.operands;
+  if (const auto* packed = attention.As<VarlenAttention>()) {
+    fused.attention = *packed;
+    region.results = {given[0], *packed->Find(VarlenInput::kKey, given),
+                      *packed->Find(VarlenInput::kValue, given)};
+  } else {
+    fused.attention = *attention.As<Attention>();
+    region.results = {given[0], region.node(given[1]).operands[1],
+                      region.node(given[2]).operands[1]};
+  }
   region = RemoveDeadNodes(std::move(region));
   const std::vector<std::vector<int>> users = FindUsers(region);
   const std::vector<Value> parameters = region.parameters();

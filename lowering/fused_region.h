@@ -29,7 +29,7 @@ struct FusedRegion {
   Region region;
   // Results outside the bundles are values of the prologue.
   std::vector<Bundle> bundles;
-  Attention attention;
+  std::variant<Attention, VarlenAttention> attention;
   AddmmInputs addmm;
   std::optional<WeightProduct> product;  // Of packed weights, or of experts.
   int recurrence = -1;
@@ -53,7 +53,8 @@ FusedRegion KernelFormOf(const Node& node, std::vector<Value>& operands);
 // and `result` are those of its region.
 struct ProductViews {
   // Rows [..., m, depth]; the operands of the dequantize, or else a stack
-  // [experts, depth, n]; and any indices [...].
+  // [experts, depth, n]; with a prologue, the region's parameters; and any
+  // indices [...].
   std::vector<View> inputs;
   View output;  // [..., m, n]
 };

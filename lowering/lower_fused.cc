@@ -68,6 +68,32 @@ std::vector<View> LowerAppend(Emitter& e, FusedRegion fused,
   return results;
 }
 
+// The launch writes the new keys and values to the caches that it reads.
+std::vector<View> LowerPackedAppend(Emitter& e, FusedRegion fused,
+                                    std::vector<View> inputs) {
+  using enum VarlenInput;
+  const Region& region = e.node().regions[0];
+  const Node& node = region.node(region.results[0]);
+  const VarlenAttention& op = *node.As<VarlenAttention>();
+  std::vector<View> results = {e.NewResult(), {}, {}};
+  for (const Value& operand : node.operands) {
+    const auto is = [&](VarlenInput input) {
+      return &operand == op.Find(input, node.operands);
+    };
+    if (&operand == node.operands.data() || is(kKey) || is(kValue)) {
+      inputs.push_back(Place({results[0].buffer}, region.type(operand)));
+    } else if (is(kPastKey) || is(kPastValue)) {
+      const int result = is(kPastKey) ? 1 : 2;
+      inputs.push_back(results[result] = e.ToUpdate(
+                           OperandBehind(e.node(), operand), result));
+    } else {
+      inputs.push_back(e.ViewOf(OperandBehind(e.node(), operand)));
+    }
+  }
+  e.Emit(std::move(fused), std::move(inputs), results[0]);
+  return results;
+}
+
 std::vector<View> LowerToken(Emitter& e, FusedRegion fused,
                              std::vector<View> inputs) {
   const Value state = fused.region.nodes[fused.recurrence].operands.back();
@@ -86,6 +112,8 @@ std::vector<View> LowerFused(Emitter& e) {
   std::vector<View> inputs;
   inputs.reserve(operands.size());
   for (const Value operand : operands) inputs.push_back(e.ViewOf(operand));
+  if (std::holds_alternative<VarlenAttention>(fused.attention))
+    return LowerPackedAppend(e, std::move(fused), std::move(inputs));
   if (op.kind == Fused::Kind::kAppend)
     return LowerAppend(e, std::move(fused), std::move(inputs));
   if (op.kind == Fused::Kind::kRecurrence)

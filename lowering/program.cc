@@ -40,4 +40,24 @@ absl::Status Program::Admits(const SymbolValues& sizes) const {
   return absl::OkStatus();
 }
 
+Instruction AttentionOfAppend(const Instruction& append) {
+  const auto& fused = std::get<FusedRegion>(append.op);
+  return {std::visit([](const auto& op) { return InstructionOp(op); },
+                     fused.attention),
+          append.label,
+          {append.inputs.begin() + std::ssize(fused.region.parameters()),
+           append.inputs.end()},
+          append.output};
+}
+
+std::optional<Instruction> PackedCallOf(const Instruction& instruction) {
+  const auto* fused = std::get_if<FusedRegion>(&instruction.op);
+  if (fused != nullptr &&
+      std::holds_alternative<VarlenAttention>(fused->attention))
+    return AttentionOfAppend(instruction);
+  if (std::holds_alternative<VarlenAttention>(instruction.op))
+    return instruction;
+  return std::nullopt;
+}
+
 }  // namespace graft

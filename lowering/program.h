@@ -40,8 +40,9 @@ using InstructionOp =
 //                                  place.
 //   FusedRegion                    inputs are the region's parameters, and the
 //                                  outputs its results. With attention, that
-//                                  op's operands follow, the query being only a
-//                                  shape, and its result is the first output.
+//                                  op's operands follow, of which those that
+//                                  the region gives are only shapes, and its
+//                                  result is the first output.
 //                                  With a product, they are ProductViews.
 struct Instruction {
   InstructionOp op;
@@ -56,6 +57,11 @@ struct Instruction {
   // The inputs, then the outputs.
   std::vector<View> Views() const;
 };
+
+// The attention of a fused append, as an instruction of its own.
+Instruction AttentionOfAppend(const Instruction& append);
+// That or the instruction itself, if it is of the packed op.
+std::optional<Instruction> PackedCallOf(const Instruction& instruction);
 
 struct BufferPlan {
   enum class Kind : uint8_t { kExternal, kConstant, kScratch };

@@ -25,7 +25,7 @@ struct EngineOptions {
   int64_t max_requests = 256;
   // The budget of a step. 0 is 8,192 on a GPU, and 512 on the CPU.
   int64_t step_tokens = 0;
-  int64_t page_tokens = 16;
+  int64_t page_tokens = 0;  // 0 is 64 on a GPU, and 16 on the CPU.
   // That the cache holds in all. 0 is as many as can be used, and fit.
   int64_t cache_tokens = 0;
   bool fp8_cache = false;

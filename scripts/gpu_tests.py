@@ -29,6 +29,7 @@ PROGRAMS = (
     "backends_test",
     "calls_test",
     "runtime_test",
+    "engine_test",
     "library_test",
     "threads_test",
 )

@@ -5,13 +5,13 @@
 #include "graft/backends/catalog.h"
 #include "graft/backends/cuda/codegen/codegen.h"
 #include "graft/backends/cuda/codegen/instruction_params.h"
+#include "graft/backends/cuda/flash/layers.h"
 #include "graft/backends/cuda/libraries/blas.h"
 #include "graft/backends/cuda/planner.h"
 #include "graft/backends/cuda/product/projection.h"
 #include "graft/backends/cuda/product/read_ahead.h"
 #include "graft/backends/cuda/product/weight_product.h"
 #include "graft/backends/cuda/sample/sample.h"
-#include "graft/ir/attribute_printer.h"
 #include "graft/ir/support/status.h"
 #include "graft/lowering/memory_plan.h"
 
@@ -150,13 +150,8 @@ Instruction AttentionOf(const Instruction& instruction) {
   const auto* fused = std::get_if<FusedRegion>(&instruction.op);
   if (fused == nullptr) return instruction;
   const Region& region = fused->region;
-  if (fused->kind == Fused::Kind::kAppend) {
-    return {fused->attention,
-            instruction.label,
-            {instruction.inputs.begin() + std::ssize(region.parameters()),
-             instruction.inputs.end()},
-            instruction.output};
-  }
+  if (fused->kind == Fused::Kind::kAppend)
+    return AttentionOfAppend(instruction);
   // Only the state is in memory. The other views give their shapes.
   const auto stand_in = [&](const Type& type) {
     return View{instruction.output.buffer, type.dtype, 0, type.shape,
@@ -206,43 +201,6 @@ absl::StatusOr<KernelCall> BindStep(const Instruction& instruction,
   dense.params.key_length_offset =
       static_cast<int>(dense.params.keys - sizes[live_keys]);
   return call;
-}
-
-// Whether two instructions of the packed op differ in nothing that their
-// indices are checked and dealt by.
-bool AreLayers(const Instruction& a, const Instruction& b,
-               const SymbolRanges& symbols) {
-  const auto* op = std::get_if<VarlenAttention>(&a.op);
-  const auto* other = std::get_if<VarlenAttention>(&b.op);
-  const auto alike = [&](const View& x, const View& y) {
-    return IsInteger(x.dtype)
-               ? x == y
-               : x.dtype == y.dtype && x.shape == y.shape &&
-                     x.strides == y.strides &&
-                     WorstCase(x, symbols).data == WorstCase(y, symbols).data;
-  };
-  return op != nullptr && other != nullptr &&
-         PrintAttributes(*op, nullptr) == PrintAttributes(*other, nullptr) &&
-         std::ranges::equal(a.Views(), b.Views(), alike);
-}
-
-// Those of the program, with this one, if none writes their indices.
-std::vector<const Instruction*> LayersOf(const Instruction& own,
-                                         const Program& program) {
-  if (!std::holds_alternative<VarlenAttention>(own.op)) return {&own};
-  std::set<int> indices;
-  for (const View& view : own.inputs) {
-    if (view.dtype == DType::kI32 || view.dtype == DType::kI64)
-      indices.insert(view.buffer);
-  }
-  std::vector<const Instruction*> layers;
-  for (const Instruction& other : program.instructions) {
-    for (const View& view : other.Outputs()) {
-      if (indices.contains(view.buffer)) return {&own};
-    }
-    if (AreLayers(own, other, program.symbols)) layers.push_back(&other);
-  }
-  return std::ranges::count(layers, &own) > 0 ? layers : std::vector{&own};
 }
 
 absl::StatusOr<Launcher> AttentionLauncher(const Instruction& whole,

@@ -34,9 +34,9 @@ struct FamilyPlanner {
     return PlanDense(call, kernel, gpu, options.dense);
   }
   absl::StatusOr<Launches> operator()(const attention::VarlenCall& call) const {
-    return PlanPacked(
-        call, kernel, gpu,
-        {options.dense.tuning, options.dense.serves_smaller, options.layers});
+    return PlanPacked(call, kernel, gpu,
+                      {options.dense.tuning, options.dense.serves_smaller,
+                       options.layers, options.dense.append_functions});
   }
   absl::StatusOr<Launches> operator()(const attention::LinearCall& call) const {
     return PlanLinear(call, kernel, gpu, options.linear);

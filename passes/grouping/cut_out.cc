@@ -21,7 +21,9 @@ class RegionCutter {
       const Value copy = Copy(result);
       site_.original.results.push_back(copy);
     }
-    if (draft.kind == Fused::Kind::kAppend) AddAttention();
+    if (draft.kind == Fused::Kind::kAppend)
+      body_.nodes[draft.position].Is<Attention>() ? AddAttention()
+                                                  : AddPackedAttention();
     return std::move(site_);
   }
 
@@ -41,6 +43,21 @@ class RegionCutter {
     for (size_t i = 0; i < attention.operands.size(); ++i)
       attention.operands[i] = i < 3 ? results[i] : Read(attention.operands[i]);
     results[0] = Add(std::move(attention));
+  }
+
+  void AddPackedAttention() {
+    Node attention = body_.nodes[site_.position];
+    const VarlenAttention& op = *attention.As<VarlenAttention>();
+    const std::array made = {attention.operands.data(),
+                             op.Find(VarlenInput::kKey, attention.operands),
+                             op.Find(VarlenInput::kValue, attention.operands)};
+    std::vector<Value>& results = site_.original.results;
+    for (Value& operand : attention.operands) {
+      const size_t i = std::ranges::find(made, &operand) - made.begin();
+      operand = i < made.size() ? results[i] : Read(operand);
+    }
+    results = site_.original.ResultsOf(Add(std::move(attention)).node);
+    site_.roots = body_.ResultsOf(site_.position);
   }
 
   // A layout of what is in memory stays outside, as a view.

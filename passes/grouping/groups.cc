@@ -100,7 +100,7 @@ class Grower {
         Place(id);
       } else if (epilogues_.contains(id)) {
         AddToken(id);
-      } else if (!StartAppend(id)) {
+      } else if (!StartAppend(id) && !StartPackedAppend(id)) {
         for (size_t i = 0; i < node.operands.size() - appended_[id]; ++i)
           Note(node.operands[i], {.position = id});
       }
@@ -226,13 +226,7 @@ class Grower {
         !ConstantExtents(node.types[0].shape) || !shape[3].is_constant() ||
         ElementCount(node.types[0].shape) == 0)
       return false;
-    const int group = static_cast<int>(drafts_.all.size());
-    drafts_.all.push_back({.kind = Fused::Kind::kAppend,
-                           .position = id,
-                           .members = {id},
-                           .results = results,
-                           .inputs = 3});
-    drafts_.owner[id] = group;
+    const int group = AddAppend(id, results);
     for (const Value result : results) {
       Note(result, result == results[0] && shape[3].offset() > kMaxOwnQuery
                        ? Use{.position = id}
@@ -242,6 +236,41 @@ class Grower {
       Note(node.operands[i], {.position = id});
     appended_[node.operands[1].node] = appended_[node.operands[2].node] = true;
     return true;
+  }
+
+  // Likewise for requests of one token, which the op takes as they are.
+  bool StartPackedAppend(int id) {
+    using enum VarlenInput;
+    const Node& node = body_.nodes[id];
+    const auto* op = node.As<VarlenAttention>();
+    if (op == nullptr || !fusions_.contains(Fusion::kAppend) ||
+        !attention_kernels_.contains(op->kernel) || node.types.size() != 3 ||
+        op->options.max_seqlen_q != 1 || op->options.batch_invariant ||
+        node.types[1].dtype != node.types[0].dtype ||
+        op->Find(kRopeCos, node.operands) != nullptr)
+      return false;
+    const std::vector<Value> results = {node.operands[0],
+                                        *op->Find(kKey, node.operands),
+                                        *op->Find(kValue, node.operands)};
+    if (std::ranges::any_of(results,
+                            [&](Value x) { return body_.type(x).rank() != 3; }))
+      return false;
+    const int group = AddAppend(id, results);
+    for (const Value result : results) Note(result, RowsOf(result, group));
+    for (size_t i = 1; i < node.operands.size(); ++i) {
+      if (i < 3 || (op->inputs[i - 3] != kKey && op->inputs[i - 3] != kValue))
+        Note(node.operands[i], {.position = id});
+    }
+    return true;
+  }
+
+  int AddAppend(int id, const std::vector<Value>& results) {
+    drafts_.all.push_back({.kind = Fused::Kind::kAppend,
+                           .position = id,
+                           .members = {id},
+                           .results = results,
+                           .inputs = 3});
+    return drafts_.owner[id] = static_cast<int>(drafts_.all.size() - 1);
   }
 
   bool IsToken(const Node& node) const {
@@ -320,6 +349,9 @@ class Grower {
     const auto other = [&](const Use& use) { return use.group != group; };
     const bool shared = std::any_of(uses.begin(), uses.end(), other);
     const int inputs = InputsOf(body_, node) - 1;
+    // A bad index of a packed op is one of its own.
+    if (node.Is<Gather>() && body_.nodes[draft.position].Is<VarlenAttention>())
+      return false;
     if (!draft.HasRoomFor(inputs) ||
         (draft.kind == Fused::Kind::kChain &&
          !fusions_.contains(Fusion::kChains)) ||

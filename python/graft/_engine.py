@@ -82,7 +82,7 @@ class Engine:
         capacity: int = 4096,
         max_requests: int = 256,
         step_tokens: int | None = None,
-        page_tokens: int = 16,
+        page_tokens: int | None = None,
         cache_tokens: int | None = None,
         fp8_cache: bool = False,
         prefix_cache: bool = True,
@@ -96,7 +96,7 @@ class Engine:
         check_positive(max_requests=max_requests, step_tokens=step_tokens)
         check_positive(page_tokens=page_tokens, cache_tokens=cache_tokens)
         options = request(device, arm, kernel, pins, capacity)
-        sizes = (max_requests, step_tokens or 0, page_tokens, cache_tokens or 0)
+        sizes = (max_requests, step_tokens or 0, page_tokens or 0, cache_tokens or 0)
         settings = (*sizes, fp8_cache, prefix_cache, batch_invariant, draft_tokens)
         main = opened(model, dtype)
         draft_dtype = None if isinstance(draft, Model) else dtype

@@ -333,7 +333,7 @@ typedef struct {
   size_t size;
   int64_t max_requests;  // That run at a time (256). The others wait.
   int64_t step_tokens;   // A step's budget: 8192 on a GPU, 512 on the CPU.
-  int64_t page_tokens;   // 16
+  int64_t page_tokens;   // 64 on a GPU, 16 on the CPU.
   int64_t cache_tokens;  // In all. 0 is as many as can be used, and fit.
   int64_t fp8_cache;
   int64_t no_prefix_cache;

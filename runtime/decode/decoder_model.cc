@@ -136,7 +136,7 @@ absl::Status DecoderModel::CheckPositions(int64_t length) const {
                     *invariance.positions, length);
 }
 
-absl::Status DecoderModel::BadLogits(size_t sequence, size_t length) const {
+absl::Status BadLogits(int64_t sequence, size_t length, bool may_overflow) {
   return InvalidArgument(
       "after {} tokens of sequence {}, {}", length, sequence,
       may_overflow

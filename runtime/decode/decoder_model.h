@@ -42,8 +42,9 @@ struct DecoderModel {
 
   // Fails if the model has no position for a sequence's last token.
   absl::Status CheckPositions(int64_t length) const;
-  // The error for logits that no token can be picked from.
-  absl::Status BadLogits(size_t sequence, size_t length) const;
 };
+
+// The error for logits that no token can be picked from.
+absl::Status BadLogits(int64_t sequence, size_t length, bool may_overflow);
 
 }  // namespace graft

@@ -1,11 +1,11 @@
-#include "graft/runtime/decode/generation.h"
-
+// The loop that picks the tokens of rows in dense tables.
 #include <absl/cleanup/cleanup.h>
 
 #include <algorithm>
 #include <numeric>
 
 #include "graft/ir/support/status.h"
+#include "graft/runtime/decode/scheduler.h"
 
 namespace graft {
 namespace {
@@ -104,8 +104,8 @@ class Stretch {
       if (!IsHeard(row)) continue;
       if (column[row] == sampling::kAfterFault) return runner_.Fault();
       if (column[row] == sampling::kNoToken)
-        return call_.model.BadLogits(table_.sources[row],
-                                     table_.rows[row].size());
+        return BadLogits(static_cast<int64_t>(table_.sources[row]),
+                         table_.rows[row].size(), call_.model.may_overflow);
     }
     for (size_t row = 0; row < column.size(); ++row) {
       if (!call_.ended[table_.sources[row]])
@@ -183,17 +183,12 @@ GenerateOptions GenerateOptions::Under(const GenerationConfig& config) const {
   return all;
 }
 
-absl::Status GenerateTokens(Scheduler& scheduler, History& history,
-                            int64_t count, GenerateOptions options) {
-  const GenerationConfig& config = scheduler.model().config;
-  options = options.Under(config);
+absl::Status Scheduler::Generate(History& history, int64_t count,
+                                 const GenerateOptions& options) {
+  const GenerationConfig& config = model_.config;
   std::vector<Tokens>& sequences = history.sequences;
   const int64_t picked = config.forced_last ? count - 1 : count;
-  if (!MayEndEarly(options)) {
-    GRAFT_RETURN_IF_ERROR(
-        scheduler.model().CheckPositions(Longest(sequences) + picked - 1));
-  }
-  Call call{scheduler.model(), options, history.fed, sequences,
+  Call call{model_, options, history.fed, sequences,
             std::vector<bool>(sequences.size())};
   std::vector<int64_t> ends;
   for (size_t i = 0; i < sequences.size(); ++i) {
@@ -201,7 +196,7 @@ absl::Status GenerateTokens(Scheduler& scheduler, History& history,
     if (config.forced_first && sequences[i].size() == 1 && picked > 0)
       call.Deliver(i, *config.forced_first);
   }
-  GRAFT_RETURN_IF_ERROR(PickTokens(scheduler, history, call, ends));
+  GRAFT_RETURN_IF_ERROR(PickTokens(*this, history, call, ends));
   for (size_t i = 0; i < sequences.size(); ++i) {
     if (config.forced_last && !call.ended[i])
       call.Deliver(i, *config.forced_last);

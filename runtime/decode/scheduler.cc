@@ -1,7 +1,6 @@
 #include "graft/runtime/decode/scheduler.h"
 
 #include <algorithm>
-#include <limits>
 #include <numeric>
 #include <ranges>
 
@@ -23,11 +22,6 @@ void Fill(Table& table, size_t row, const History& history, size_t source) {
   CutRow(table, row, std::ranges::mismatch(held, wanted).in1 - held.begin());
   held.insert(held.end(), wanted.begin() + std::ssize(held), wanted.end());
   table.sources[row] = source;
-}
-
-// Such a logit is no fault of itself, but is what an overflow leaves.
-bool IsOverflow(float logit) {
-  return !(logit < std::numeric_limits<float>::infinity());
 }
 
 }  // namespace
@@ -55,7 +49,6 @@ absl::StatusOr<std::unique_ptr<Scheduler>> Scheduler::Create(
   scheduler->options_.observer = nullptr;
   KeepVocabulary(scheduler->model_.config, scheduler->vocabulary());
   scheduler->ListPrecautions();
-  scheduler->counts_at_start_ = scheduler->device_->counts();
   return scheduler;
 }
 
@@ -223,8 +216,6 @@ absl::StatusOr<Tensor> Scheduler::ReadLogits() const {
       const std::span own(
           static_cast<const float*>(logits.data()) + row * width, width);
       const size_t source = table.sources[row];
-      if (model_.may_overflow && std::ranges::any_of(own, IsOverflow))
-        return model_.BadLogits(source, table.rows[row].size());
       std::ranges::copy(
           own, static_cast<float*>(all.mutable_data()) + source * width);
     }
@@ -239,6 +230,14 @@ void Scheduler::Cut(size_t sequence, int64_t length) {
     CutRow(own_[sequence], row, length);
 }
 
+absl::StatusOr<LastStep> Scheduler::PrepareLastStep(const History& history) {
+  if (!shared_) return Unimplemented("each sequence runs on its own");
+  GRAFT_ASSIGN_OR_RETURN(SymbolValues sizes,
+                         shared_->runner->PrepareLastStep(history.sequences));
+  return LastStep{&shared_->runner->decode_plan(), std::move(sizes),
+                  StepGraph::kFirstNamed};
+}
+
 DecoderStats Scheduler::stats() const {
   DecoderStats stats = first().runner->stats();
   for (const Table& table : own_ | std::views::drop(shared_ ? 0 : 1)) {
@@ -246,9 +245,6 @@ DecoderStats Scheduler::stats() const {
     stats.positions += own.positions;
     stats.recordings += own.recordings;
   }
-  const DeviceCounts counts = device_->counts();
-  stats.allocations = counts.allocations - counts_at_start_.allocations;
-  stats.kernel_loads = counts.kernel_loads - counts_at_start_.kernel_loads;
   stats.ran_apart = apart_;
   return stats;
 }

@@ -1,21 +1,10 @@
 // Decides which sequences run together, so that each gets what it gets alone.
 #pragma once
 
+#include "graft/runtime/decode/batch_state.h"
 #include "graft/runtime/decode/step_runner.h"
 
 namespace graft {
-
-// What a decoder has been told. A sequence's logits are those of one call of
-// the model for all that was fed, and then a step for each later token.
-struct History {
-  std::vector<Tokens> sequences;
-  std::vector<int64_t> fed;  // The length of each at the end of its last Feed.
-  std::vector<int64_t> opened;             // Likewise of its first.
-  std::shared_ptr<const Request> request;  // The encoder's, if there is one.
-
-  explicit History(size_t batch)
-      : sequences(batch), fed(batch), opened(batch) {}
-};
 
 // Sequences that run together.
 struct Table {
@@ -32,14 +21,14 @@ struct Table {
   std::optional<int64_t> ragged_from;
 };
 
-class Scheduler {
+class Scheduler : public BatchState {
  public:
   static absl::StatusOr<std::unique_ptr<Scheduler>> Create(
       DecoderModel model, std::shared_ptr<Device> device,
       const DecoderOptions& options);
 
   // Runs the encoder, for the tables that rows of one length are seated at.
-  absl::Status Encode(const History& history);
+  absl::Status Encode(const History& history) override;
   // Puts the `wanted` sequences into tables.
   absl::StatusOr<std::vector<Table*>> Seat(const History& history,
                                            std::span<const size_t> wanted);
@@ -47,25 +36,27 @@ class Scheduler {
   // have to be seated again.
   int64_t Reach(const Table& table, int64_t count) const;
 
-  // Runs the model on what it has not seen of all sequences.
-  absl::Status CatchUp(const History& history);
-  // After CatchUp.
-  absl::StatusOr<Tensor> ReadLogits() const;
-  // Forgets what follows the first `length` tokens of a sequence.
-  void Cut(size_t sequence, int64_t length);
+  absl::Status CatchUp(const History& history) override;
+  absl::StatusOr<Tensor> ReadLogits() const override;
+  absl::Status Generate(History& history, int64_t count,
+                        const GenerateOptions& options) override;
+  void Cut(size_t sequence, int64_t length) override;
+  absl::StatusOr<LastStep> PrepareLastStep(const History& history) override;
 
-  const DecoderModel& model() const { return model_; }
-  int64_t vocabulary() const { return first().runner->vocabulary(); }
-  const StateTable& state() const { return first().runner->state(); }
-  DecoderStats stats() const;
-  const std::vector<Remark>& remarks() const {
+  const DecoderModel& model() const override { return model_; }
+  int64_t vocabulary() const override { return first().runner->vocabulary(); }
+  const StateTable& state() const override { return first().runner->state(); }
+  DecoderStats stats() const override;
+  const std::vector<Remark>& remarks() const override {
     return first().runner->remarks();
   }
-  const std::vector<Remark>& fusions() const {
+  const std::vector<Remark>& fusions() const override {
     return first().runner->fusions();
   }
-  const Encoder* encoder() const { return first().runner->encoder(); }
-  const std::vector<Precaution>& precautions() const { return precautions_; }
+  const Encoder* encoder() const override { return first().runner->encoder(); }
+  const std::vector<Precaution>* precautions() const override {
+    return &precautions_;
+  }
 
  private:
   Scheduler(DecoderModel model, std::shared_ptr<Device> device,
@@ -85,7 +76,6 @@ class Scheduler {
   std::vector<Table> own_;       // One for each, once they are needed.
   bool apart_ = false;           // Whether those were the last to be used.
   std::vector<Precaution> precautions_;
-  DeviceCounts counts_at_start_;
 };
 
 }  // namespace graft

@@ -69,10 +69,9 @@ absl::Status CheckMask(const TokenMask& allowed, int64_t vocabulary) {
   return InvalidArgument("the mask allows none of the {} tokens", vocabulary);
 }
 
-absl::StatusOr<Sequence> NewSequence(std::span<const int64_t> prompt,
-                                     RequestOptions options,
-                                     const GenerationConfig& config,
-                                     int64_t vocabulary, int64_t capacity) {
+absl::Status CheckRequest(std::span<const int64_t> prompt,
+                          const RequestOptions& options, int64_t vocabulary,
+                          int64_t capacity) {
   const int64_t length = std::ssize(prompt);
   if (length == 0) return InvalidArgument("the prompt is empty");
   if (length >= capacity)
@@ -80,28 +79,32 @@ absl::StatusOr<Sequence> NewSequence(std::span<const int64_t> prompt,
         "a prompt of {} tokens leaves no room in a capacity of {}", length,
         capacity);
   GRAFT_RETURN_IF_ERROR(CheckTokens("token", prompt, vocabulary));
-  GRAFT_RETURN_IF_ERROR(CheckOptions(options, vocabulary));
+  return CheckOptions(options, vocabulary);
+}
+
+void Configure(Sequence& sequence, RequestOptions options,
+               const GenerationConfig& config) {
   const GenerateOptions all =
       GenerateOptions{options.sampling, options.stop}.Under(config);
   options.sampling = all.sampling;
   if (!options.ignore_eos) options.stop = all.stop;
   std::ranges::sort(options.stop);
-  Sequence sequence{
-      .tokens = {prompt.begin(), prompt.end()},
-      .prompt = length,
-      .end = length + std::min(options.max_new, capacity - length)};
+  sequence.ended = false;
+  sequence.end = std::ssize(sequence.tokens) + options.max_new;
+  sequence.forced_last = sequence.end - 1;
+  sequence.adjustments.clear();
   if (options.sampling.repetition_penalty != 1) {
-    for (const int64_t token : prompt) sequence.adjustments[token].seen = true;
+    for (const int64_t token : sequence.tokens)
+      sequence.adjustments[token].seen = true;
   }
   for (const auto& [token, bias] : std::exchange(options.logit_bias, {}))
     sequence.adjustments[token].bias =
         std::isinf(bias) ? -Floats::infinity() : Saturated(bias);
-  for (const Bar& bar : BarsAfter(config, length)) {
+  for (const Bar& bar : BarsAfter(config, sequence.prompt)) {
     int64_t& until = sequence.adjustments[bar.token].barred_until;
     until = std::max(until, bar.until);
   }
   sequence.options = std::move(options);
-  return sequence;
 }
 
 void Append(Sequence& sequence, int64_t token) {
@@ -121,7 +124,7 @@ sampling::Settings SettingsFor(const Sequence& sequence, int64_t position) {
 
 std::optional<int64_t> ForcedAt(const Sequence& sequence, int64_t position,
                                 const GenerationConfig& config) {
-  if (config.forced_last && position + 1 == sequence.end)
+  if (config.forced_last && position == sequence.forced_last)
     return config.forced_last;
   return position == 1 ? config.forced_first : std::nullopt;
 }

@@ -8,11 +8,13 @@ namespace graft::engine {
 
 absl::Status CheckMask(const TokenMask& allowed, int64_t vocabulary);
 
-// A checked request, with what the config adds.
-absl::StatusOr<Sequence> NewSequence(std::span<const int64_t> prompt,
-                                     RequestOptions options,
-                                     const GenerationConfig& config,
-                                     int64_t vocabulary, int64_t capacity);
+absl::Status CheckRequest(std::span<const int64_t> prompt,
+                          const RequestOptions& options, int64_t vocabulary,
+                          int64_t capacity);
+
+// Sets it to generate from its tokens on, with what the config adds.
+void Configure(Sequence& sequence, RequestOptions options,
+               const GenerationConfig& config);
 
 // Adds a generated token.
 void Append(Sequence& sequence, int64_t token);

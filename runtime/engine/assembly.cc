@@ -11,7 +11,6 @@
 namespace graft::engine {
 namespace {
 
-constexpr int64_t kMaxRequests = 4096;
 constexpr int64_t kMaxStepTokens = 65536;
 constexpr int64_t kMaxPageTokens = 1024;
 // More would only wait longer for their turns.
@@ -28,7 +27,7 @@ absl::Status CheckOptions(const EngineOptions& options) {
        {std::tuple{"capacity", options.capacity, Range{2, kMaxSymbolValue}},
         {"max_requests", options.max_requests, {1, kMaxRequests}},
         {"step_tokens", options.step_tokens, {0, kMaxStepTokens}},
-        {"page_tokens", options.page_tokens, {1, kMaxPageTokens}},
+        {"page_tokens", options.page_tokens, {0, kMaxPageTokens}},
         {"cache_tokens", options.cache_tokens, {0, kMaxSymbolValue / 2}},
         {"draft_tokens",
          options.draft_tokens,
@@ -63,9 +62,7 @@ class Assembler {
           draft, In("draft model", Proved(*options.draft, options_)));
       options_ = Settled(options_, *draft, device_.info().backend);
     }
-    out_.config = model.config;
-    out_.capacity = options_.capacity;
-    out_.may_overflow = model.may_overflow;
+    Describe(model);
     GRAFT_ASSIGN_OR_RETURN(const int64_t free, device_.FreeBytes());
     absl::StatusOr<PackedModel> packed =
         PackedModel::From(model, options_, device_.info(), free / kStateShare);
@@ -77,13 +74,32 @@ class Assembler {
       GRAFT_RETURN_IF_ERROR(OpenPacked(*std::move(packed)));
     }
     if (draft) GRAFT_RETURN_IF_ERROR(In("draft model", OpenDraft(*draft)));
+    return Complete();
+  }
+
+  absl::Status Run(const DecoderModel& model, PackedModel packed,
+                   const EngineOptions& options, int64_t window_margin) {
+    options_ = options;
+    margin_ = window_margin;
+    Describe(model);
+    GRAFT_RETURN_IF_ERROR(OpenPacked(std::move(packed)));
+    return Complete();
+  }
+
+ private:
+  void Describe(const DecoderModel& model) {
+    out_.config = model.config;
+    out_.capacity = options_.capacity;
+    out_.may_overflow = model.may_overflow;
+  }
+
+  absl::Status Complete() {
     KeepVocabulary(out_.config, out_.runner->outputs().vocabulary());
     GRAFT_ASSIGN_OR_RETURN(out_.sampler,
                            Sampler::Create(*out_.runner, out_.config, device_));
     return runners_.empty() ? absl::OkStatus() : AllocateCache();
   }
 
- private:
   absl::Status OpenLanes(DecoderModel model) {
     if (options_.fp8_cache || options_.draft_tokens > 0)
       return Unimplemented(
@@ -145,25 +161,28 @@ class Assembler {
                              packed.limits.tokens);
     GRAFT_ASSIGN_OR_RETURN(auto runner, Plan(std::move(packed)));
     out_.draft = std::make_unique<DraftModel>(std::move(runner), device_);
-    return absl::OkStatus();
+    return out_.draft->Prepare();
   }
 
   // With so many pages for each group that keeps all keys. One with a window
-  // has twice what the running requests need, and the rest for prefixes.
+  // has room for a whole prompt, and for the windows of the running requests
+  // and of as many prefixes.
   CacheLayout LayoutFor(int64_t pages) const {
     const int64_t size = options_.page_tokens;
     const BatchLimits& limits = out_.limits;
     CacheLayout layout{
         .page_tokens = size,
         .slots = limits.pieces_alone ? 2 * limits.requests + 2 : 0,
-        .shares_prefixes = options_.prefix_cache};
+        .shares_prefixes = options_.prefix_cache,
+        .margin = margin_};
     for (const PackedRunner* runner : runners_) {
       layout.scratch_pages =
           std::max(layout.scratch_pages, runner->model().ScratchPages());
       for (const int64_t window : runner->model().windows) {
         const int64_t enough =
             CeilDiv(options_.capacity + 2 * limits.tokens, size) +
-            2 * limits.requests * (CeilDiv(window, size) + 1);
+            (options_.prefix_cache ? 2 : 1) * limits.requests *
+                (CeilDiv(window + margin_, size) + 3);
         layout.groups.push_back(
             {window, window == 0 ? pages : std::min(pages, enough)});
       }
@@ -221,6 +240,7 @@ class Assembler {
   Assembly& out_;
   Device& device_;
   EngineOptions options_;
+  int64_t margin_ = 0;
   std::vector<PackedRunner*> runners_;  // The model's, then the draft's.
 };
 
@@ -232,6 +252,16 @@ absl::StatusOr<std::unique_ptr<Assembly>> Assemble(
   GRAFT_RETURN_IF_ERROR(CheckOptions(options));
   auto assembly = std::make_unique<Assembly>(Assembly{std::move(device)});
   GRAFT_RETURN_IF_ERROR(Assembler(*assembly).Run(model, options));
+  return assembly;
+}
+
+absl::StatusOr<std::unique_ptr<Assembly>> Assemble(
+    const DecoderModel& model, PackedModel packed,
+    std::shared_ptr<Device> device, const EngineOptions& options,
+    int64_t window_margin) {
+  auto assembly = std::make_unique<Assembly>(Assembly{std::move(device)});
+  GRAFT_RETURN_IF_ERROR(Assembler(*assembly).Run(model, std::move(packed),
+                                                 options, window_margin));
   return assembly;
 }
 

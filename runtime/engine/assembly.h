@@ -5,6 +5,8 @@
 
 namespace graft::engine {
 
+inline constexpr int64_t kMaxRequests = 4096;
+
 // Its parts refer to each other, so it stays where it is made.
 struct Assembly {
   std::shared_ptr<Device> device;
@@ -22,5 +24,11 @@ struct Assembly {
 absl::StatusOr<std::unique_ptr<Assembly>> Assemble(
     const GenerativeModel& model, std::shared_ptr<Device> device,
     const EngineOptions& options);
+
+// For a model that has been packed. The options are settled, and have no draft.
+absl::StatusOr<std::unique_ptr<Assembly>> Assemble(
+    const DecoderModel& model, PackedModel packed,
+    std::shared_ptr<Device> device, const EngineOptions& options,
+    int64_t window_margin);
 
 }  // namespace graft::engine

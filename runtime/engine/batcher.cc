@@ -24,11 +24,14 @@ void Batcher::Unseat(Sequence& sequence) {
   tables_.Release(sequence);
   free_seats_.push_back(sequence.seat);
   ++sequence.epoch;
+  sequence.computed = 0;
 }
 
 void Batcher::End(Sequence& sequence) {
   const RequestId id = sequence.id;
   sequence.ended = true;
+  sequence.unread = 0;
+  if (sequence.stays) return;
   if (running_.contains(id)) Unseat(sequence);
   running_.erase(id);
   waiting_.erase(id);
@@ -40,6 +43,20 @@ void Batcher::Preempt(Sequence& sequence) {
   ++preemptions_;
 }
 
+void Batcher::Rewind(Sequence& sequence, int64_t length) {
+  sequence.computed = std::min(sequence.computed, length);
+  if (running_.contains(sequence.id) && !tables_.Reaches(sequence))
+    Preempt(sequence);
+}
+
+bool Batcher::HasWork() const {
+  const auto has_work = [&](const auto& entry) {
+    return Left(*entry.second) > 0;
+  };
+  return std::ranges::any_of(running_, has_work) ||
+         std::ranges::any_of(waiting_, has_work);
+}
+
 void Batcher::PreemptAll() {
   while (!running_.empty()) Preempt(*running_.rbegin()->second);
   for (const auto& [id, sequence] : waiting_) sequence->unread = 0;
@@ -47,9 +64,9 @@ void Batcher::PreemptAll() {
 
 // The tokens that it has yet to run. Its last is never run.
 int64_t Batcher::Left(const Sequence& sequence) const {
-  return sequence.length() == sequence.end
-             ? 0
-             : sequence.length() - sequence.computed;
+  return sequence.ended ? 0
+                        : std::min(sequence.length(), sequence.end - 1) -
+                              sequence.computed;
 }
 
 // A mask is known for the next token alone.
@@ -93,7 +110,9 @@ bool Batcher::Take(const Member& sequence, int64_t count, Batch& batch) {
               .epoch = sequence->epoch,
               .first = sequence->computed,
               .count = count + guesses,
-              .picks = count == Left(*sequence) ? 1 + guesses : 0};
+              .picks = sequence->computed + count == sequence->length()
+                           ? 1 + guesses
+                           : 0};
   while (!tables_.Reserve(piece)) {
     Sequence& youngest = *running_.rbegin()->second;
     Preempt(youngest);

@@ -28,6 +28,8 @@ class Batcher {
   void End(Sequence& sequence);
   // It gives up its pages, and waits to be computed again.
   void Preempt(Sequence& sequence);
+  // For one that stays: forgets what follows its first `length` tokens.
+  void Rewind(Sequence& sequence, int64_t length);
   // For when the queued steps are lost.
   void PreemptAll();
 
@@ -37,6 +39,7 @@ class Batcher {
   PageTables& tables() { return tables_; }
 
   bool empty() const { return running_.empty() && waiting_.empty(); }
+  bool HasWork() const;
   // Fills in its own figures.
   void Report(EngineStats& stats) const;
 
@@ -52,7 +55,6 @@ class Batcher {
 
   BatchLimits limits_;
   PageTables tables_;
-  // All that run are older than all that wait.
   std::map<RequestId, Member> running_;
   std::map<RequestId, Member> waiting_;
   std::vector<int64_t> free_seats_;

@@ -19,6 +19,7 @@ class DraftModel {
         reader_(runner_->outputs(), device),
         runs_behind_(device.queue() != nullptr) {}
 
+  absl::Status Prepare() { return reader_.Prepare(); }
   // Runs the pieces' known tokens, and then guesses one token after another,
   // with each request's own draws. None is from `vocabulary` on.
   absl::Status Guess(Batch& batch, int64_t vocabulary);

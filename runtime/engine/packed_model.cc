@@ -314,6 +314,8 @@ EngineOptions Settled(EngineOptions options, const DecoderModel& model,
   options.capacity =
       std::min({options.capacity, model.capacity(),
                 model.invariance.positions.value_or(options.capacity)});
+  if (options.page_tokens == 0)
+    options.page_tokens = backend == Backend::kCuda ? 64 : 16;
   if (options.step_tokens == 0)
     options.step_tokens = backend == Backend::kCuda ? 8192 : 512;
   options.step_tokens =

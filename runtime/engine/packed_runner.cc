@@ -55,6 +55,8 @@ absl::Status PackedRunner::MakePlans() {
       GRAFT_ASSIGN_OR_RETURN(
           std::unique_ptr<Plan> plan,
           In(name, Plan::Create(planned, layout, buffers, device_)));
+      GRAFT_RETURN_IF_ERROR(courier_.Reserve(
+          step.placed.parcel, RangesIn(step.placed.graph, bucket.phase)));
       AmendRemarks(plan->replacements(), name, model_.remarks);
       plans_.push_back({&step, &bucket, std::move(plan)});
     }
@@ -150,7 +152,12 @@ absl::Status PackedRunner::Launch(Batch& batch) {
   GRAFT_RETURN_IF_ERROR(courier_.Send());
   chosen->plan->Rebind(kParcelBuffer, courier_.on_device());
   chosen->queued = true;
-  return chosen->plan->Launch(sizes_);
+  last_ = chosen->plan.get();
+  return last_->Launch(sizes_);
+}
+
+const Plan& PackedRunner::decode_plan() const {
+  return *plans_[model_.steps[0].buckets.size() - 1].plan;
 }
 
 absl::Status PackedRunner::Wait() {

@@ -1,6 +1,7 @@
 // Runs all pieces of a step in one launch of a packed graph.
 #pragma once
 
+#include "graft/runtime/decode/batch_state.h"
 #include "graft/runtime/engine/packed_model.h"
 #include "graft/runtime/engine/runner.h"
 
@@ -22,9 +23,15 @@ class PackedRunner : public Runner {
   bool picks() const override { return true; }
   const std::vector<Remark>& remarks() const override { return model_.remarks; }
   const std::vector<Remark>& fusions() const override {
-    return plans_[0].plan->fusions();
+    return decode_plan().fusions();
   }
   void Report(EngineStats& stats) const override;
+
+  // Of the plan for the most single tokens, and of that for the most of all.
+  const Plan& decode_plan() const;
+  const Plan& prompt_plan() const { return *plans_.back().plan; }
+  // After a launch.
+  LastStep last_step() const { return {last_, sizes_, kFirstPoolBuffer}; }
 
  private:
   struct BucketPlan {
@@ -49,6 +56,7 @@ class PackedRunner : public Runner {
   int64_t cache_bytes_ = 0;
   size_t first_group_ = 0;
   SymbolValues sizes_;
+  Plan* last_ = nullptr;
 };
 
 }  // namespace graft::engine

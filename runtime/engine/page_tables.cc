@@ -156,7 +156,8 @@ void PageTables::Commit(Sequence& sequence, int64_t length) {
   if (layout_.shares_prefixes) Publish(sequence, length);
   for (size_t group = 0; group < layout_.groups.size(); ++group) {
     Holdings::Table& table = sequence.holdings.tables[group];
-    const int64_t behind = FirstPage(group, length) - table.dropped;
+    const int64_t behind =
+        FirstPage(group, length - layout_.margin) - table.dropped;
     if (behind <= 0) continue;
     for (const Page page : std::span(table.pages).first(behind))
       Drop(group, page);
@@ -210,6 +211,15 @@ void PageTables::Release(Sequence& sequence) {
   Drop(state_pool(), held.state);
   for (const auto& [position, slot] : held.snapshots) Drop(state_pool(), slot);
   tree_.Drop(held.node);
+}
+
+bool PageTables::Reaches(const Sequence& sequence) const {
+  for (size_t group = 0; group < layout_.groups.size(); ++group) {
+    if (sequence.holdings.tables[group].dropped >
+        FirstPage(group, sequence.computed))
+      return false;
+  }
+  return true;
 }
 
 int64_t PageTables::pages() const {

@@ -24,6 +24,7 @@ struct CacheLayout {
   std::vector<Group> groups;
   int64_t slots = 0;  // Of recurrent states, after kScratchSlot.
   bool shares_prefixes = false;
+  int64_t margin = 0;  // The tokens that a window keeps beyond its reach.
 };
 
 // A page may be given away while queued steps still use it, since the device
@@ -43,6 +44,8 @@ class PageTables {
   // The cache is now known to be right for so many tokens.
   void Commit(Sequence& sequence, int64_t length);
   void Release(Sequence& sequence);
+  // Whether it still has all that its next token reads.
+  bool Reaches(const Sequence& sequence) const;
 
   int64_t pages() const;
   int64_t used_pages() const;

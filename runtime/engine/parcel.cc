@@ -25,21 +25,31 @@ Parcel::Fields Parcel::At(const SymbolValues& sizes) const {
   return fields;
 }
 
+absl::Status Courier::Grow(int64_t bytes) {
+  if (bytes <= room_) return absl::OkStatus();
+  room_ = 0;
+  const auto room =
+      static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(bytes)));
+  GRAFT_ASSIGN_OR_RETURN(on_host_, device_.AllocatePinned(room));
+  GRAFT_ASSIGN_OR_RETURN(on_device_, device_.Allocate(room));
+  GRAFT_ASSIGN_OR_RETURN(marker_, device_.NewMarker());
+  room_ = room;
+  return absl::OkStatus();
+}
+
+absl::Status Courier::Reserve(const Parcel& parcel,
+                              const SymbolRanges& ranges) {
+  constexpr int64_t kMostReserved = 16 << 20;
+  SymbolValues most;
+  for (const auto& [name, range] : ranges) most[name] = range.max;
+  return Grow(std::min(parcel.At(most).bytes_, kMostReserved));
+}
+
 absl::StatusOr<Parcel::Fields> Courier::Open(const Parcel& parcel,
                                              const SymbolValues& sizes) {
-  // Each move costs the recordings that have the old address.
-  constexpr uint64_t kLeastRoom = 1 << 21;
   GRAFT_RETURN_IF_ERROR(Wait());
   Parcel::Fields fields = parcel.At(sizes);
-  if (fields.bytes_ > room_) {
-    room_ = 0;
-    const auto room = static_cast<int64_t>(std::max(
-        std::bit_ceil(static_cast<uint64_t>(fields.bytes_)), kLeastRoom));
-    GRAFT_ASSIGN_OR_RETURN(on_host_, device_.AllocatePinned(room));
-    GRAFT_ASSIGN_OR_RETURN(on_device_, device_.Allocate(room));
-    GRAFT_ASSIGN_OR_RETURN(marker_, device_.NewMarker());
-    room_ = room;
-  }
+  GRAFT_RETURN_IF_ERROR(Grow(fields.bytes_));
   bytes_ = fields.bytes_;
   fields.base_ = static_cast<std::byte*>(on_host_.get());
   return fields;

@@ -46,6 +46,8 @@ class Courier {
  public:
   explicit Courier(Device& device) : device_(device) {}
 
+  // Makes room for the parcel at its largest sizes, unless that is huge.
+  absl::Status Reserve(const Parcel& parcel, const SymbolRanges& ranges);
   // Waits for the last copy, and gives the host's side. Both may move.
   absl::StatusOr<Parcel::Fields> Open(const Parcel& parcel,
                                       const SymbolValues& sizes);
@@ -59,6 +61,7 @@ class Courier {
   double waited_seconds() const { return waited_seconds_; }
 
  private:
+  absl::Status Grow(int64_t bytes);
   absl::Status Copy(void* to, const void* from);
 
   Device& device_;

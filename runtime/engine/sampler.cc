@@ -14,6 +14,11 @@ PickReader::PickReader(const StepOutputs& outputs, Device& device)
               {DType::kI64, {Dim::Symbol(kChosenRows)}});
 }
 
+absl::Status PickReader::Prepare() {
+  return courier_.Reserve(
+      parcel_, {{kChosenRows, {1, outputs_.type.shape[0].offset()}}});
+}
+
 absl::Status PickReader::Queue(const Batch& batch) {
   int64_t rows = 1;
   for (const Piece& piece : batch)
@@ -29,6 +34,7 @@ absl::Status Sampler::Stage::Prepare(const absl::StatusOr<PlacedGraph>& placed,
                                      Device& device) {
   GRAFT_RETURN_IF_ERROR(placed.status());
   parcel = placed->parcel;
+  GRAFT_RETURN_IF_ERROR(courier.Reserve(parcel, placed->graph.symbols));
   GRAFT_ASSIGN_OR_RETURN(
       const Specialised planned,
       PipelineFor(device.info()).Specialise(placed->graph, {}));
@@ -65,6 +71,9 @@ absl::StatusOr<std::unique_ptr<Sampler>> Sampler::Create(
       MakeAdjustedPick(outputs.type), outputs, device));
   GRAFT_RETURN_IF_ERROR(sampler->scoring_.Prepare(
       MakeScoring(outputs.type, sampler->scores_parcel_), outputs, device));
+  GRAFT_RETURN_IF_ERROR(sampler->scores_courier_.Reserve(
+      sampler->scores_parcel_, sampler->scoring_.plan->program().symbols));
+  GRAFT_RETURN_IF_ERROR(sampler->reader_.Prepare());
   return sampler;
 }
 

@@ -12,6 +12,7 @@ class PickReader {
  public:
   PickReader(const StepOutputs& outputs, Device& device);
 
+  absl::Status Prepare();
   absl::Status Queue(const Batch& batch);
   absl::Status Wait() { return courier_.Wait(); }
   // After Wait. There is always a row 0.

@@ -48,8 +48,12 @@ struct Sequence {
   RequestOptions options;
   Tokens tokens;
   int64_t prompt = 0;
-  int64_t end = 0;  // The length at which it ends.
+  int64_t end = 0;          // The length at which it ends.
+  int64_t forced_last = 0;  // The position of the config's last token.
   bool ended = false;
+  // When it ends it keeps its seat and its pages, and may be started again.
+  bool stays = false;
+  void* logits = nullptr;  // If set, its next logits go there, and it ends.
   absl::flat_hash_map<int64_t, Adjustment> adjustments;
   std::optional<int64_t> cached;  // What it found when it first ran.
 

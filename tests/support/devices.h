@@ -81,6 +81,12 @@ class DeviceTest : public testing::TestWithParam<const char*> {
   int fused_sites_ = 0;
 };
 
+// With any pin, a decoder keeps a batch in a dense cache.
+inline ArmRequest InDenseRows(ArmRequest request) {
+  request.pins.push_back({"chain:*"});
+  return request;
+}
+
 inline std::string DeviceName(const testing::TestParamInfo<const char*>& info) {
   return info.param;
 }

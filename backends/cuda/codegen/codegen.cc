@@ -405,22 +405,16 @@ std::string AppendFunctions(const Instruction& instruction,
   std::string text;
   for (size_t i = 0; i < 3; ++i) {
     const Type& type = region.type(region.results[i]);
-    RegionWriter row(writer, Team::For(32, type.shape[3].offset(), type.dtype,
-                                       std::span(instruction.more_outputs)
-                                           .subspan(i / 2, i == 0 ? 0 : 1)));
-    const Coordinates head = {"batch", "head", "0LL"};
-    row.WriteRow(
-        region.results[i], head,
-        i == 0 ? "store(x, chunk);"
-               : fmt::format("chunk.Store(&{});",
-                             writer.Output(i, {"batch", "head", "0LL", "x"})));
+    RegionWriter row(writer,
+                     Team::For(32, type.shape.back().offset(), type.dtype, {}));
+    Coordinates head = {"batch", "head"};
+    if (type.rank() == 4) head.emplace_back("0LL");
+    row.WriteRow(region.results[i], head, "store(x, chunk);");
     text += fmt::format(
-        "  {}(const InstructionParams& p, Int64 batch, Int64 head{}) "
-        "{{\n{}{}{}  }}\n",
-        std::array{"template <class Store> static void Query",
-                   "static void AppendKey", "static void AppendValue"}[i],
-        i == 0 ? ", Store store" : "", row.Definitions(), writer.TakeSizes(),
-        row.row_code());
+        "  template <class Store> static void {}(const InstructionParams& p, "
+        "Int64 batch, Int64 head, Store store) {{\n{}{}{}  }}\n",
+        std::array{"Query", "NewKey", "NewValue"}[i], row.Definitions(),
+        writer.TakeSizes(), row.row_code());
   }
   return text;
 }

@@ -7,10 +7,30 @@
 
 namespace graft::cuda {
 
-// The block that reads the last key writes it, so no block waits for another.
-// Blocks that share that tile write the same bytes.
+// Stores chunks as a head of the request's last key or value.
 template <class Config>
-void BeginByAppending(const AppendLaunch& launch, const Work<Config>& work,
+auto LastRowOf(const Params& p, const attention::Strided& cache,
+               const Work<Config>& work) {
+  using Cache = typename Config::Cache;
+  Cache* row = static_cast<Cache*>(cache.data) +
+               CacheOffset(p, cache, work.request, work.kv_head,
+                           static_cast<int>(work.request.keys) - 1);
+  return [row, &cache](int channel, auto chunk) {
+    if constexpr (Config::kCacheCopyBytes == 16) {
+      chunk.Store(row + channel);
+    } else {
+#pragma unroll
+      for (int i = 0; i < sizeof(chunk) / sizeof(Cache); ++i)
+        row[(channel + i) * cache.channel] = chunk[i];
+    }
+  };
+}
+
+// The block that reads the last key writes it, so no block waits for another.
+// Blocks that share that tile write the same bytes. False if the call is
+// refused.
+template <class Config>
+bool BeginByAppending(const AppendLaunch& launch, const Work<Config>& work,
                       TileRing<Config>& ring, char* queries) {
   const int tile = work.tiles.TileOf(static_cast<int>(work.request.keys) - 1) -
                    work.tiles.skipped;
@@ -22,26 +42,35 @@ void BeginByAppending(const AppendLaunch& launch, const Work<Config>& work,
                           tile < work.tile_step() * Config::kStages &&
                           warp / Config::kTeamWarps == tile % Config::kTeams;
   if (!fills_late) ring.Fill();
-  const int request = work.request.index;
+  const Params& p = launch.flash.params;
+  const int request =
+      Config::kPacked ? work.request.first_token : work.request.index;
 #pragma unroll 1
   for (int row = warp; row < work.rows + (appends ? 2 : 0);
        row += Config::kThreads / 32) {
     if (row < work.rows) {
       Config::Query(
-          launch.instruction, request, work.Head(launch.flash.params, row),
+          launch.instruction, request, work.Head(p, row),
           [&](int channel, auto chunk) {
             chunk.Store(queries +
                         QueryRows<Config>::Offset(
                             row, channel * sizeof(typename Config::Element)));
           });
+    } else if (!Accepted<Config>(launch.flash)) {
+      break;
     } else if (row == work.rows) {
-      Config::AppendKey(launch.instruction, request, work.kv_head);
+      Config::NewKey(launch.instruction, request, work.kv_head,
+                     LastRowOf(p, p.key, work));
     } else {
-      Config::AppendValue(launch.instruction, request, work.kv_head);
+      Config::NewValue(launch.instruction, request, work.kv_head,
+                       LastRowOf(p, p.value, work));
     }
   }
   __syncthreads();
   if (fills_late) ring.Fill();
+  if (Accepted<Config>(launch.flash)) return true;
+  AwaitCopies<0>();
+  return false;
 }
 
 // Brings the first keys and values into the L2 cache while the previous kernel
@@ -82,21 +111,28 @@ void FlashAndAppend(const AppendLaunch& launch) {
   char* queries = shared + SharedLayout<Config>::kQueries;
 #if __CUDA_ARCH__ >= 900
   LetNextKernelStart();
-  PrefetchCache<Config>(launch.flash);
+  if constexpr (!Config::kPacked) PrefetchCache<Config>(launch.flash);
 #endif
-  // Rows and channels that are only padding stay zero.
+  unsigned turn = blockIdx.x;
 #pragma unroll 1
-  for (int i = threadIdx.x;
-       i < Config::kBlockRows * QueryRows<Config>::kPitch / 16;
-       i += Config::kThreads)
-    reinterpret_cast<uint4*>(queries)[i] = {};
-  __syncthreads();
-  const Work<Config> work = FindWork<Config>(launch.flash, blockIdx.x);
-  if (work.rows == 0) return;
-  Attend<Config, Math>(launch.flash, work, [&](TileRing<Config>& ring) {
-    BeginByAppending(launch, work, ring, queries);
-    return true;
-  });
+  while (true) {
+    // Rows and channels that are only padding stay zero.
+#pragma unroll 1
+    for (int i = threadIdx.x;
+         i < Config::kBlockRows * QueryRows<Config>::kPitch / 16;
+         i += Config::kThreads)
+      reinterpret_cast<uint4*>(queries)[i] = {};
+    __syncthreads();
+    const Work<Config> work = FindWork<Config>(launch.flash, turn);
+    if (work.rows != 0) {
+      Attend<Config, Math>(launch.flash, work, [&](TileRing<Config>& ring) {
+        if constexpr (Config::kDealtPerLane > 0)
+          AwaitOperands(launch.flash, work);
+        return BeginByAppending(launch, work, ring, queries);
+      });
+    }
+    if (!DrawTurn<Config>(launch.flash, work.turns, turn)) return;
+  }
 }
 
 }  // namespace graft::cuda

@@ -56,6 +56,13 @@ void PrefetchPages(const FlashLaunch& launch, const Work<Config>& work) {
   fetch(p.value, Config::kValueDim);
 }
 
+// For a block that deals for itself, and has not waited yet.
+template <class Config>
+void AwaitOperands(const FlashLaunch& launch, const Work<Config>& work) {
+  if constexpr (Config::kPageSize > 0) PrefetchPages(launch, work);
+  AwaitPreviousKernelAlone();
+}
+
 // Starts the loads, and leaves the queries ready and the new tokens appended.
 // False if the call is refused.
 template <class Config>
@@ -63,10 +70,7 @@ bool Begin(const FlashLaunch& launch, const Work<Config>& work,
            TileRing<Config>& ring, char* shared) {
   const Params& p = launch.params;
   char* queries = shared + SharedLayout<Config>::kQueries;
-  if constexpr (Config::kFollows) {
-    if constexpr (Config::kPageSize > 0) PrefetchPages(launch, work);
-    AwaitPreviousKernelAlone();
-  }
+  if constexpr (Config::kFollows) AwaitOperands(launch, work);
   LoadQueries(p, work, queries);
   // Tokens in the tiles that fill the rings must be in the cache first; the
   // others are appended while those tiles are on their way.

@@ -396,7 +396,7 @@ FlashConfig ChooseFlashConfig(const Call& call, const FlashOptions& options,
 KernelSource FlashSource(FlashConfig config,
                          std::string_view append_functions) {
   // A decoder streams its weights, so a short cache stays in L2 between steps.
-  if (!append_functions.empty()) config.reads_once = false;
+  if (!append_functions.empty() && !config.packed) config.reads_once = false;
   ConfigText text = Text(config);
   if (config.hopper()) {
     AddHopperConfig(config, text);

@@ -273,7 +273,7 @@ std::vector<KernelSource> PackedLayout::Sources() const {
   for (const Class& each : classes_) {
     if (appends_ && !each.config.append)
       sources.push_back(AppendSource(each.config));
-    sources.push_back(FlashSource(each.config));
+    sources.push_back(FlashSource(each.config, options_.append_functions));
     if (each.merges_apart) sources.push_back(MergeSource(each.config));
   }
   return sources;
@@ -311,9 +311,11 @@ absl::Status PackedLayout::QueueClass(const Class& own,
   const int64_t blocks = int64_t{launch.rule.count} * call.params.kv_heads;
   if (appends_ && !own.config.append)
     GRAFT_RETURN_IF_ERROR(site.Launch(kernel++, blocks, launch));
+  const int64_t at_once = deals_ ? std::min(own.blocks, blocks) : blocks;
   GRAFT_RETURN_IF_ERROR(
-      LaunchFlash(site, kernel++, own.config, call, launch,
-                  deals_ ? std::min(own.blocks, blocks) : blocks));
+      site.fused != nullptr
+          ? site.Launch(kernel++, at_once, AppendLaunch{launch, *site.fused})
+          : LaunchFlash(site, kernel++, own.config, call, launch, at_once));
   return own.merges_apart ? site.Launch(kernel++, blocks, launch)
                           : absl::OkStatus();
 }

@@ -18,6 +18,7 @@ struct PackedOptions {
   FlashTuning tuning;
   bool serves_smaller = false;  // Most calls will be much smaller.
   Layers layers;
+  std::string append_functions;  // As for FlashSource.
 };
 
 // It serves every call that differs from this one only in smaller sizes or

@@ -292,11 +292,14 @@ void RecurByTokens(const TokenLaunch& launch) {
     // Blocks this small would otherwise let many later launches wait beside
     // them, which doubles the time of one token on an H100.
     AwaitPreviousKernelAlone();
-    LetNextKernelStart();
+    if (Config::kPrefetches) LetNextKernelStart();
     state.Load();
   };
   // The stager's divisions hide behind the wait, or else behind the loads.
-  if (!Config::kPrefetches) start();
+  if (!Config::kPrefetches) {
+    LetNextKernelStart();
+    start();
+  }
   const TokenStager<Config> stager(p, share);
   if (Config::kPrefetches) {
     stager.PrefetchFirst();

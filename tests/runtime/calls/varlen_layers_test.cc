@@ -17,7 +17,11 @@ Graph InLayers(const Graph& one) {
   std::vector<std::pair<std::string, Value>> outputs;
   for (int layer = 0; layer < kLayers; ++layer) {
     inputs[0] = b.Apply(Fn::kNeg, {inputs[0]});
-    outputs.emplace_back(std::to_string(layer), b.Inline(one.body, inputs)[0]);
+    const std::vector<Value> results = b.Inline(one.body, inputs);
+    outputs.emplace_back(std::to_string(layer), results[0]);
+    if (layer > 0) continue;
+    outputs.emplace_back("keys", results[1]);
+    outputs.emplace_back("values", results[2]);
   }
   return Must(b.Finish(outputs));
 }
@@ -52,13 +56,15 @@ TEST_P(VarlenLayersTest, EachLayerIsRightAndABadIndexStopsAll) {
     bad.inputs[VarlenInput::kKvcacheStart].SetDouble(0, 1e9);
     Session session = Must(
         Session::CreateFor(graph, c.Inputs(), device(), ArmPolicy::kFused));
+    EXPECT_EQ(std::ranges::count(session.fusions(), "append", &Remark::kind),
+              queries == 1 ? kLayers : 0);
     EXPECT_ERROR(session.Run(bad.Inputs()), "kvcache_start names block");
     const std::vector<reference::Array> expected = Expected(graph, c.Inputs());
     for (int run = 0; run < 2; ++run) {
       const TensorMap outputs = Must(session.Run(c.Inputs()));
-      for (int layer = 0; layer < kLayers; ++layer)
+      for (size_t i = 0; i < expected.size(); ++i)
         EXPECT_TRUE(
-            Near(outputs.at(std::to_string(layer)), expected[layer], 2.5e-2));
+            Near(outputs.at(graph.result_names[i]), expected[i], 2.5e-2));
     }
   }
 }

@@ -314,7 +314,9 @@ TEST_P(DecoderTest, EachRowOfABatchGivesWhatItGivesAlone) {
   const std::vector<Tokens> prompts = {kPrompt, {9}, {1, 2, 3, 4, 5, 6, 7, 8}};
   const std::vector<Tokens> replies = {{4}, {}, {6, 7}};
   Decoder alone = Must(Decoder::Create(model_, device(), {.capacity = 64}));
-  for (const ArmPolicy arm : {ArmPolicy::kDecomposed, ArmPolicy::kFused}) {
+  for (const ArmRequest& arm :
+       {ArmRequest(ArmPolicy::kDecomposed), InDenseRows(ArmPolicy::kFused),
+        ArmRequest(ArmPolicy::kFused)}) {
     Decoder batch = Must(Decoder::Create(model_, device(), {arm, 64, 3, 3}));
     const GenerateOptions first{.stop = {kGreedy[2]}};
     ASSERT_OK(batch.FeedEach(prompts));
@@ -322,8 +324,8 @@ TEST_P(DecoderTest, EachRowOfABatchGivesWhatItGivesAlone) {
     ASSERT_OK(batch.FeedEach(replies));
     ASSERT_OK(batch.Generate(6, {{.temperature = 1, .seed = 20}}));
     EXPECT_EQ(batch.stats().decode_fused_sites,
-              arm == ArmPolicy::kFused ? 2 : 0);
-    EXPECT_EQ(batch.stats().recordings, on_gpu() ? 1 : 0);
+              arm.policy == ArmPolicy::kFused ? 2 : 0);
+    EXPECT_EQ(batch.stats().recordings > 0, on_gpu());
     EXPECT_EQ(batch.stats().kernel_loads + batch.stats().allocations, 0);
     for (size_t row = 0; row < prompts.size(); ++row) {
       ASSERT_OK(alone.Reset());

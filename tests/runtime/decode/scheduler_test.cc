@@ -60,9 +60,10 @@ std::vector<double> PlainLoop(const toy::Recipe& recipe, const Tokens& tokens,
 
 class SchedulerTest : public DeviceTest {
  protected:
-  Decoder Make(const Graph& model, int64_t batch, int64_t chunk = 512) {
-    return Must(Decoder::Create(model, device(),
-                                {ArmPolicy::kAuto, toy::kRoom, chunk, batch}));
+  Decoder Make(const Graph& model, int64_t batch, int64_t chunk = 512,
+               const ArmRequest& arm = {}) {
+    return Must(
+        Decoder::Create(model, device(), {arm, toy::kRoom, chunk, batch}));
   }
 
   static std::vector<Kind> Kinds(const Decoder& decoder) {
@@ -87,7 +88,8 @@ class SchedulerTest : public DeviceTest {
   // Feeds, generates with a stop, rolls back and feeds again.
   void Converse(const toy::Recipe& recipe, Random& random) {
     SCOPED_TRACE(recipe.name());
-    Decoder decoder = Make(recipe.Build(), 2, random.Int(1, 3));
+    Decoder decoder = Make(recipe.Build(), 2, random.Int(1, 3),
+                           random.OneIn(2) ? InDenseRows({}) : ArmRequest());
     std::vector<int64_t> prompts(2);
     const auto feed = [&] {
       const int64_t common = random.OneIn(2) ? random.Int(1, 5) : 0;
@@ -181,7 +183,7 @@ TEST_P(SchedulerTest, ExportedModelTakesNoPrecaution) {
   ASSERT_OK(OptimiseFor(fused, {.target = "cuda:sm_90"}));
   for (const Graph& graph :
        {model, fused, Must(ConvertPrecision(model, DType::kBF16))}) {
-    Decoder decoder = Make(graph, 2, 2);
+    Decoder decoder = Make(graph, 2, 2, InDenseRows({}));
     EXPECT_THAT(Kinds(decoder), ElementsAre());
     ASSERT_OK(decoder.FeedEach(std::vector<Tokens>{{1, 2, 3, 4, 5}, {6}}));
     EXPECT_FALSE(decoder.stats().ran_apart);
@@ -282,6 +284,21 @@ TEST_P(SchedulerTest, NamesTheTableOfPositionsBeforeAnyWork) {
   EXPECT_EQ(heard, 3);
   ASSERT_OK(decoder.Generate(3));
   EXPECT_ERROR(decoder.Logits(), message);
+}
+
+TEST_P(SchedulerTest, ABatchOnPagesEndsWithTheTableOfPositions) {
+  const Graph model = WithPositionTable("add(%position_ids, %zero)");
+  Decoder alone = Make(model, 1);
+  Decoder batch = Make(model, 2);
+  const std::vector<Tokens> prompts = {{1, 2, 3}, {4}};
+  ASSERT_OK(alone.Feed(prompts[0]));
+  ASSERT_OK(batch.FeedEach(prompts));
+  const GenerateOptions listen{.on_token = [](auto, auto) { return true; }};
+  const absl::Status wanted = alone.Generate(20, listen).status();
+  EXPECT_ERROR(wanted, "positions");
+  EXPECT_EQ(batch.Generate(20, listen).status(), wanted);
+  EXPECT_EQ(batch.sequences(), prompts);
+  EXPECT_EQ(Must(batch.Generate(2))[0], Must(alone.Generate(2))[0]);
 }
 
 TEST_P(SchedulerTest, CallbackHearsSequencesInTurnWhenTheyRunApart) {

@@ -259,9 +259,9 @@ TEST(StateTableTest, HalfPrecisionLeavesARecurrentStateWide) {
 
 class StateTest : public DeviceTest {
  protected:
-  Decoder Make(const Graph& model, int64_t batch, int64_t chunk) {
-    return Must(Decoder::Create(model, device(),
-                                {ArmPolicy::kFused, kRoom, chunk, batch}));
+  Decoder Make(const Graph& model, int64_t batch, int64_t chunk,
+               const ArmRequest& arm = ArmPolicy::kFused) {
+    return Must(Decoder::Create(model, device(), {arm, kRoom, chunk, batch}));
   }
 
   // The positions that the model is run on, for the logits after `work`.
@@ -294,9 +294,42 @@ TEST_P(StateTest, AnyCallsGiveWhatThePlainLoopDoes) {
       const int64_t chunk = random.Pick({1, 3, 8});
       SCOPED_TRACE(
           fmt::format("{}; batch {}, chunk {}", model.name(), batch, chunk));
-      Decoder decoder = Make(graph, batch, chunk);
+      Decoder decoder =
+          Make(graph, batch, chunk, InDenseRows(ArmPolicy::kFused));
       RandomCaller(decoder, graph, random).Converse(batch == 1 ? 10 : 6);
     }
+  }
+}
+
+TEST_P(StateTest, AnyCallsOnPagesGiveWhatThePlainLoopDoes) {
+  Random random(11);
+  for (const Model& model : {Model{{kWindow, kFull, kWideWindow}},
+                             Model{{kWindow, kSharedWindow, kTurnedWindow}},
+                             Model{{kPositions, kTrimmedWithoutMask}, true}}) {
+    SCOPED_TRACE(model.name());
+    const Graph graph = model.Build();
+    Decoder decoder = Make(graph, 3, random.Pick({1, 3, 8}), ArmPolicy::kAuto);
+    RandomCaller(decoder, graph, random).Converse(12);
+    EXPECT_EQ(decoder.stats().allocations + decoder.stats().kernel_loads, 0);
+  }
+}
+
+TEST_P(StateTest, ASequenceOnPagesCostsOnlyItsOwnTokens) {
+  const Graph model = Model{{kWindow, kFull}}.Build();
+  Decoder decoder = Make(model, 2, 16, ArmPolicy::kAuto);
+  ASSERT_OK(
+      decoder.FeedEach(std::vector<Tokens>{Tokens(150, 3), Tokens(140, 1)}));
+  Random random(12);
+  // Each position stands for a token of both.
+  for (const auto& [kept, cost] : {std::pair(134, 10), {70, 80}, {0, 10}}) {
+    EXPECT_EQ(2 * CostOf(decoder,
+                         [&] {
+                           Must(decoder.RollBack(1, kept));
+                           Must(decoder.FeedEach(
+                               std::vector<Tokens>{{}, Tokens(10, 7)}));
+                         }),
+              cost);
+    RandomCaller(decoder, model, random).Check();
   }
 }
 
@@ -374,7 +407,7 @@ TEST_P(StateTest, WindowsSlideWithinOneRecording) {
   const Graph model = Model{{kWindow, kFull, kTrimmed}}.Build();
   Random random(2);
   for (const Tokens& other : {Tokens(9, 1), Tokens{2}}) {
-    Decoder decoder = Make(model, 2, 8);
+    Decoder decoder = Make(model, 2, 8, InDenseRows(ArmPolicy::kFused));
     ASSERT_OK(decoder.FeedEach(std::vector<Tokens>{Tokens(9, 3), other}));
     ASSERT_OK(decoder.Generate(24, {{.temperature = 3}}));
     RandomCaller(decoder, model, random).Check();

@@ -4,9 +4,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "graft/ir/support/status.h"
-#include "graft/runtime/decode/generation.h"
+#include "graft/runtime/engine/paged_batch.h"
 
 namespace graft {
 namespace {
@@ -37,6 +38,11 @@ Tokens Likeliest(const Tensor& logits, const Tokens& candidates) {
     }));
   }
   return chosen;
+}
+
+// Such a logit is no fault of itself, but is what an overflow leaves.
+bool IsOverflow(float logit) {
+  return !(logit < std::numeric_limits<float>::infinity());
 }
 
 template <class T>
@@ -75,7 +81,7 @@ absl::StatusOr<StateTable> DescribeState(const GenerativeModel& model,
   return std::move(step.state);
 }
 
-// The history is the truth. The scheduler holds what has been computed of it.
+// The history is the truth. The batch holds what has been computed of it.
 class Decoder::State {
  public:
   State(DecoderModel model, std::shared_ptr<Device> device,
@@ -87,10 +93,7 @@ class Decoder::State {
 
   // An encoder's sizes are not known before its first request.
   absl::Status Prepare() {
-    if (model_.encoder) return absl::OkStatus();
-    GRAFT_ASSIGN_OR_RETURN(scheduler_,
-                           Scheduler::Create(model_, device_, options_));
-    return absl::OkStatus();
+    return model_.encoder ? absl::OkStatus() : Open(model_);
   }
 
   absl::Status Encode(const TensorMap& inputs) {
@@ -98,21 +101,18 @@ class Decoder::State {
     GRAFT_RETURN_IF_ERROR(CheckEncoder());
     GRAFT_ASSIGN_OR_RETURN(
         Request request, Request::For(*model_.encoder, inputs, options_.batch));
-    if (scheduler_ == nullptr || !scheduler_->model().Takes(request.sizes)) {
+    if (batch_ == nullptr || !batch_->model().Takes(request.sizes)) {
       // The plans still have to serve the sequences, should this call fail.
       SymbolValues sizes = request.sizes;
       for (auto& [name, size] : sizes) {
         if (history_.request)
           size = std::max(size, history_.request->sizes.at(name));
       }
-      GRAFT_ASSIGN_OR_RETURN(
-          scheduler_,
-          Scheduler::Create(model_.SizedFor(sizes), device_, options_));
-      options_.observer = nullptr;
+      GRAFT_RETURN_IF_ERROR(Open(model_.SizedFor(sizes)));
     }
     History next(options_.batch);
     next.request = std::make_shared<Request>(std::move(request));
-    GRAFT_RETURN_IF_ERROR(scheduler_->Encode(next));
+    GRAFT_RETURN_IF_ERROR(batch_->Encode(next));
     history_ = std::move(next);
     return absl::OkStatus();
   }
@@ -145,7 +145,7 @@ class Decoder::State {
       lengths = Lengths();
       if (count == 0) return absl::OkStatus();
       GRAFT_RETURN_IF_ERROR(CheckRoom(Longest(sequences_), count, 1));
-      status = GenerateTokens(*scheduler_, history_, count, options);
+      status = Pick(count, options);
       const bool heard = absl::IsCancelled(status) && options.on_token;
       return heard ? absl::OkStatus() : status;
     }));
@@ -161,9 +161,9 @@ class Decoder::State {
     GRAFT_RETURN_IF_ERROR(Extend([&]() -> absl::Status {
       GRAFT_RETURN_IF_ERROR(Start());
       GRAFT_RETURN_IF_ERROR(CheckRoom(Longest(sequences_) - 1, 1, 0));
-      return scheduler_->CatchUp(history_);
+      return batch_->CatchUp(history_);
     }));
-    return scheduler_->ReadLogits();
+    return ReadLogits();
   }
 
   absl::Status RollBack(int64_t row, int64_t length) {
@@ -178,16 +178,55 @@ class Decoder::State {
     sequences_[row].resize(length);
     history_.fed[row] = std::min(history_.fed[row], length);
     history_.opened[row] = std::min(history_.opened[row], length);
-    if (scheduler_ != nullptr) scheduler_->Cut(row, length);
+    if (batch_ != nullptr) batch_->Cut(row, length);
     return absl::OkStatus();
   }
 
   const std::vector<Tokens>& sequences() const { return sequences_; }
   const DecoderModel& model() const { return model_; }
   // Null before an encoder's first request.
-  const Scheduler* scheduler() const { return scheduler_.get(); }
+  const BatchState* batch() const { return batch_.get(); }
+
+  DecoderStats stats() const {
+    if (batch_ == nullptr) return {};
+    DecoderStats stats = batch_->stats();
+    const DeviceCounts counts = device_->counts();
+    stats.allocations = counts.allocations - counts_at_start_.allocations;
+    stats.kernel_loads = counts.kernel_loads - counts_at_start_.kernel_loads;
+    return stats;
+  }
 
  private:
+  absl::Status Open(const DecoderModel& model) {
+    GRAFT_ASSIGN_OR_RETURN(batch_, engine::OpenBatch(model, device_, options_));
+    options_.observer = nullptr;
+    counts_at_start_ = device_->counts();
+    return absl::OkStatus();
+  }
+
+  // It fails before any work if no sequence can end within the model's
+  // positions.
+  absl::Status Pick(int64_t count, const GenerateOptions& given) {
+    const GenerationConfig& config = batch_->model().config;
+    const GenerateOptions options = given.Under(config);
+    if (!options.on_token && options.stop.empty()) {
+      GRAFT_RETURN_IF_ERROR(model_.CheckPositions(
+          Longest(sequences_) + count - (config.forced_last ? 2 : 1)));
+    }
+    return batch_->Generate(history_, count, options);
+  }
+
+  absl::StatusOr<Tensor> ReadLogits() const {
+    GRAFT_ASSIGN_OR_RETURN(Tensor logits, batch_->ReadLogits());
+    const std::span all(static_cast<const float*>(logits.data()),
+                        logits.size());
+    const auto bad =
+        model_.may_overflow ? std::ranges::find_if(all, IsOverflow) : all.end();
+    if (bad == all.end()) return logits;
+    const int64_t row = (bad - all.begin()) / batch_->vocabulary();
+    return BadLogits(row, sequences_[row].size(), model_.may_overflow);
+  }
+
   absl::Status Append(std::span<const Tokens> tokens) {
     for (size_t row = 0; row < tokens.size(); ++row) {
       Tokens& sequence = sequences_[row];
@@ -201,7 +240,7 @@ class Decoder::State {
       sequence.insert(sequence.end(), tokens[row].begin(), tokens[row].end());
       history_.fed[row] = std::ssize(sequence);
     }
-    return scheduler_->CatchUp(history_);
+    return batch_->CatchUp(history_);
   }
 
   // Gives empty sequences the prompt of the generation config.
@@ -220,7 +259,7 @@ class Decoder::State {
       if (candidates.size() > 1) {
         GRAFT_RETURN_IF_ERROR(Append(waiting));
         waiting.assign(waiting.size(), {});
-        GRAFT_ASSIGN_OR_RETURN(const Tensor logits, scheduler_->ReadLogits());
+        GRAFT_ASSIGN_OR_RETURN(const Tensor logits, ReadLogits());
         chosen = Likeliest(logits, candidates);
       }
       for (size_t row = 0; row < waiting.size(); ++row)
@@ -287,7 +326,7 @@ class Decoder::State {
   }
 
   absl::Status CheckTokens(std::string_view what, const Tokens& tokens) const {
-    const int64_t vocabulary = scheduler_->vocabulary();
+    const int64_t vocabulary = batch_->vocabulary();
     for (const int64_t token : tokens) {
       if (token < 0 || token >= vocabulary)
         return InvalidArgument("{} {} is outside the vocabulary of {} tokens",
@@ -298,7 +337,7 @@ class Decoder::State {
 
   // The last `uncached` of the added tokens need no room.
   absl::Status CheckRoom(int64_t length, int64_t added, int uncached) const {
-    const int64_t capacity = scheduler_->model().capacity();
+    const int64_t capacity = batch_->model().capacity();
     if (added - uncached <= capacity - length) return absl::OkStatus();
     return OutOfRange(
         "{} more tokens after {} exceed the KV capacity of {} tokens", added,
@@ -308,7 +347,8 @@ class Decoder::State {
   const DecoderModel model_;
   const std::shared_ptr<Device> device_;
   DecoderOptions options_;
-  std::unique_ptr<Scheduler> scheduler_;
+  std::unique_ptr<BatchState> batch_;
+  DeviceCounts counts_at_start_;
   History history_;
   std::vector<Tokens>& sequences_ = history_.sequences;
   bool busy_ = false;
@@ -384,36 +424,35 @@ const std::vector<Tokens>& Decoder::sequences() const {
   return state_->sequences();
 }
 
-DecoderStats Decoder::stats() const {
-  const Scheduler* scheduler = state_->scheduler();
-  return scheduler != nullptr ? scheduler->stats() : DecoderStats();
-}
+DecoderStats Decoder::stats() const { return state_->stats(); }
 
 const StateTable& Decoder::state() const {
-  const Scheduler* scheduler = state_->scheduler();
-  return scheduler != nullptr ? scheduler->state() : NoneOf<StateTensor>();
+  const BatchState* batch = state_->batch();
+  return batch != nullptr ? batch->state() : NoneOf<StateTensor>();
 }
 
 const std::vector<Remark>& Decoder::remarks() const {
-  const Scheduler* scheduler = state_->scheduler();
-  return scheduler != nullptr ? scheduler->remarks() : NoneOf<Remark>();
+  const BatchState* batch = state_->batch();
+  return batch != nullptr ? batch->remarks() : NoneOf<Remark>();
 }
 
 const std::vector<Remark>& Decoder::fusions() const {
-  const Scheduler* scheduler = state_->scheduler();
-  return scheduler != nullptr ? scheduler->fusions() : NoneOf<Remark>();
+  const BatchState* batch = state_->batch();
+  return batch != nullptr ? batch->fusions() : NoneOf<Remark>();
 }
 
 const std::vector<Remark>& Decoder::encoder_remarks() const {
-  const Scheduler* scheduler = state_->scheduler();
-  return scheduler != nullptr && scheduler->encoder() != nullptr
-             ? scheduler->encoder()->remarks()
+  const BatchState* batch = state_->batch();
+  return batch != nullptr && batch->encoder() != nullptr
+             ? batch->encoder()->remarks()
              : NoneOf<Remark>();
 }
 
 const std::vector<Precaution>& Decoder::precautions() const {
-  const Scheduler* scheduler = state_->scheduler();
-  return scheduler != nullptr ? scheduler->precautions() : NoneOf<Precaution>();
+  const BatchState* batch = state_->batch();
+  return batch != nullptr && batch->precautions() != nullptr
+             ? *batch->precautions()
+             : NoneOf<Precaution>();
 }
 
 }  // namespace graft
