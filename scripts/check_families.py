@@ -30,6 +30,8 @@ from tiny_checkpoints import CLASSES, STEPS
 TOLERANCE = 2e-4
 PROMPT_CHUNK = 16
 CAPACITY = 32
+PAGE_TOKENS = 4
+TOP_TOKENS = 20
 CPU_SECONDS = 120
 PAGE = Path(__file__).resolve().parents[1] / "docs/families.md"
 HEADING = "## Results\n\n"
@@ -45,6 +47,7 @@ class Verdict(NamedTuple):
     kind: str
     detail: str
     error: float = 0
+    why_unpacked: str = ""
 
 
 def graft_logits(decoder: graft.Decoder, sequences: list[list[int]]) -> Any:
@@ -82,6 +85,36 @@ def compared(model: graft.Model, wanted: Any, device: str) -> tuple[float, list[
     return float(np.max(errors)), sorted({tensor.kind for tensor in decoder.state})
 
 
+def engine_compared(model: graft.Model, wanted: Any, device: str) -> tuple[float, str]:
+    """The worst error of an engine's log-probabilities, and its `why_unpacked`."""
+    engine = graft.Engine(
+        model,
+        device=device,
+        capacity=CAPACITY,
+        max_requests=len(wanted),
+        step_tokens=PROMPT_CHUNK,
+        page_tokens=PAGE_TOKENS,
+    )
+    scores = wanted - np.logaddexp.reduce(wanted, -1, keepdims=True)
+    left, errors = {}, []
+    for tokens, rows in zip(tiny_checkpoints.sequences(), scores, strict=True):
+        request = engine.add(tokens[:-STEPS], ignore_eos=True, logprobs=TOP_TOKENS)
+        left[request] = list(zip(rows, tokens[-STEPS:], strict=False))
+    while left:
+        for request, steps in left.items():
+            engine.allow(request, [steps[0][1]])
+        for event in engine.step():
+            if event.error:
+                raise event.error
+            row, _ = left[event.request].pop(0)
+            errors += [abs(score - row[token]) for token, score in event.top]
+            if not left[event.request]:
+                del left[event.request]
+                engine.cancel(event.request)
+    scale = np.abs(wanted[wanted > -1e30]).max()
+    return float(np.max(errors) / scale), engine.why_unpacked
+
+
 def sentence(error: Exception, folder: Path) -> str:
     (folder / "error.txt").write_text(traceback.format_exc())
     text = " ".join(str(error).replace(str(folder), folder.name).split())
@@ -99,11 +132,14 @@ def verdict(folder: Path, device: str) -> Verdict:
     except Exception as error:  # transformers raises all kinds.
         return Verdict("unbuilt", sentence(error, folder))
     try:
-        worst, kinds = compared(graft.Model(folder), np.load(kept), device)
+        model, wanted = graft.Model(folder), np.load(kept)
+        worst, kinds = compared(model, wanted, device)
+        served, why_unpacked = engine_compared(model, wanted, device)
     except graft.Error as error:
         return Verdict("refused", sentence(error, folder))
+    worst = float(np.max([worst, served]))
     if worst <= TOLERANCE:
-        return Verdict("right", ", ".join(kinds) or "none", worst)
+        return Verdict("right", ", ".join(kinds) or "none", worst, why_unpacked)
     return Verdict("wrong", f"Its logits are off by {worst:.0e}.", worst)
 
 
@@ -128,8 +164,10 @@ def check_apart(folder: Path, device: str) -> None:
     child.start()
     child.join()
     found = recorded(folder)
+    note = found.why_unpacked and f"; not packed: {found.why_unpacked}"
     print(
-        f"{found.kind:8}{folder.name:28}{found.error:.0e}  {found.detail}", flush=True
+        f"{found.kind:8}{folder.name:28}{found.error:.0e}  {found.detail}{note}",
+        flush=True,
     )
 
 

@@ -36,6 +36,8 @@ def test_a_family_gives_transformers_logits(
     error, found = check_families.compared(graft.Model(folder), wanted, device)
     assert error <= check_families.TOLERANCE
     assert found == kinds
+    error, _ = check_families.engine_compared(graft.Model(folder), wanted, device)
+    assert error <= check_families.TOLERANCE
     if family in ("lfm2", "mamba2"):
         command = [sys.executable, "-m", "graft", "generate", folder, "--tokens", "1,2"]
         report = subprocess.check_output([*command, "--max-new", "1", "--json"])
