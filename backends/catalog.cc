@@ -12,18 +12,19 @@ struct KnownGpu {
   int multiprocessors;
   int shared_kilobytes;  // Of each.
   int l2_megabytes;
+  int memory_gigabytes;
 };
 
 // Data sheets of T4, A100, A10, L40S, H100, B200 and RTX 5090. The launch
 // time is that of a small kernel in a CUDA graph.
 constexpr std::array<KnownGpu, 7> kKnownGpus = {{
-    {75, {2.5, 0.32e6, 8e6, 65e6}, 40, 64, 4},
-    {80, {2.0, 2.04e6, 19e6, 312e6}, 108, 164, 40},
-    {86, {2.0, 0.60e6, 31e6, 125e6}, 72, 100, 6},
-    {89, {1.5, 0.86e6, 91e6, 362e6}, 142, 100, 96},
-    {90, {1.5, 3.35e6, 67e6, 989e6}, 132, 228, 50},
-    {100, {1.5, 8.00e6, 75e6, 2250e6}, 148, 228, 126},
-    {120, {1.5, 1.79e6, 105e6, 210e6}, 170, 100, 96},
+    {75, {2.5, 0.32e6, 8e6, 65e6}, 40, 64, 4, 16},
+    {80, {2.0, 2.04e6, 19e6, 312e6}, 108, 164, 40, 80},
+    {86, {2.0, 0.60e6, 31e6, 125e6}, 72, 100, 6, 24},
+    {89, {1.5, 0.86e6, 91e6, 362e6}, 142, 100, 96, 48},
+    {90, {1.5, 3.35e6, 67e6, 989e6}, 132, 228, 50, 80},
+    {100, {1.5, 8.00e6, 75e6, 2250e6}, 148, 228, 126, 180},
+    {120, {1.5, 1.79e6, 105e6, 210e6}, 170, 100, 96, 32},
 }};
 
 KernelEnvelope General() {
@@ -207,7 +208,8 @@ DeviceInfo TypicalGpu(int sm) {
           .shared_per_block = (nearest.shared_kilobytes - (sm < 80 ? 0 : 1))
                               << 10,
           .shared_per_multiprocessor = nearest.shared_kilobytes << 10,
-          .l2_bytes = int64_t{nearest.l2_megabytes} << 20};
+          .l2_bytes = int64_t{nearest.l2_megabytes} << 20,
+          .memory_bytes = int64_t{nearest.memory_gigabytes} << 30};
 }
 
 }  // namespace graft

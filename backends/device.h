@@ -14,7 +14,8 @@
 
 namespace graft {
 
-struct Program;  // lowering/program.h
+class Communicator;  // backends/communicator.h
+struct Program;      // lowering/program.h
 struct Instruction;
 
 // Queues some work.
@@ -144,6 +145,14 @@ class Device {
   virtual absl::Status RmsNorm(const TensorRef& input, const TensorRef& gain,
                                double epsilon, const TensorRef& output,
                                Stream stream) = 0;
+
+  // Null unless the device is one of several ranks.
+  Communicator* communicator() const { return communicator_; }
+  // It must outlive the executables that are compiled from now on.
+  void set_communicator(Communicator* peers) { communicator_ = peers; }
+
+ private:
+  Communicator* communicator_ = nullptr;
 };
 
 }  // namespace graft

@@ -7,6 +7,7 @@
 
 #include "graft/bench/clock.h"
 #include "graft/bench/harness.h"
+#include "graft/bench/lone_rank.h"
 #include "graft/bench/suites.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
@@ -169,6 +170,7 @@ absl::StatusOr<StepResult> MeasureStep(int gpu, const Graph& model,
                                        const StepSettings& settings) {
   GRAFT_ASSIGN_OR_RETURN(Harness harness, Harness::Open(gpu));
   const std::shared_ptr<Device> device = harness.NewDevice();
+  const LoneRank alone(*device, settings.ranks);
   // The timed steps lie around the context that was asked for.
   const int64_t length =
       std::max<int64_t>(settings.context - kTimedTokens / 2, 1);
@@ -208,6 +210,7 @@ absl::StatusOr<StepResult> MeasureStep(int gpu, const Graph& model,
   }
   times.resize(program.instructions.size());
   for (size_t i = 0; i < times.size(); ++i) {
+    if (program.instructions[i].IsCollective()) continue;
     const std::string name = KernelOf(program.instructions[i]);
     auto kernel = std::ranges::find(result.kernels, name, &KernelProfile::name);
     if (kernel == result.kernels.end())

@@ -114,6 +114,7 @@ struct StepSettings {
   DecoderOptions decoder;  // The capacity grows to what is needed.
   int64_t context = 1024;
   bool profile = false;
+  int ranks = 1;  // Of which the model is one's shard.
 };
 
 // The launches of one kind in a step, together.

@@ -30,11 +30,12 @@ SharedReader Shared(RunReader reader) {
 SharedReader ReaderOfTensor(const Tensor& tensor) {
   return Shared([tensor](ElementRun run, char* to) {
     const int64_t width = SizeOf(tensor.dtype());
+    // A short run is not worth a read of the file.
+    if (constexpr int64_t kLongRun = 64;
+        run.stride == 1 && run.count >= kLongRun)
+      return tensor.Peek(run.first * width,
+                         {to, static_cast<size_t>(run.count * width)});
     const char* from = tensor.bytes().data() + run.first * width;
-    if (run.stride == 1) {
-      std::memcpy(to, from, run.count * width);
-      return;
-    }
     for (int64_t i = 0; i < run.count; ++i)
       std::memcpy(to + i * width, from + i * run.stride * width, width);
   });

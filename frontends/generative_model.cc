@@ -52,31 +52,28 @@ void ShareEqualWeights(Region& region, WeightsByBytes& seen) {
   }
 }
 
-absl::StatusOr<Graph> LoadConverted(const std::filesystem::path& path,
+absl::StatusOr<Graph> OpenConverted(const std::filesystem::path& path,
                                     const GraphConversion& convert,
+                                    InputFiles& files,
                                     const std::filesystem::path& kept = {}) {
-  InputFiles files;
   GRAFT_ASSIGN_OR_RETURN(Graph graph, kept.empty()
                                           ? OpenModel(path, files)
                                           : OpenCheckpoint(path, kept, files));
-  if (convert) {
-    GRAFT_ASSIGN_OR_RETURN(graph, convert(std::move(graph)));
-  }
-  GRAFT_RETURN_IF_ERROR(ReadWeights(graph, files));
-  return graph;
+  return convert ? convert(std::move(graph)) : graph;
 }
 
-absl::Status LoadCompanions(const std::filesystem::path& file,
-                            const GraphConversion& convert,
+absl::Status OpenCompanions(const std::filesystem::path& file,
+                            const GraphConversion& convert, InputFiles& files,
                             GenerativeModel& model) {
   const std::filesystem::path first = file.parent_path() / kWithoutPastFile;
   if (file.filename() == kWithPastFile && IsThere(first)) {
-    GRAFT_ASSIGN_OR_RETURN(model.first, LoadConverted(first, convert));
+    GRAFT_ASSIGN_OR_RETURN(model.first, OpenConverted(first, convert, files));
   }
   const std::filesystem::path encoder = file.parent_path() / kEncoderFile;
   const Graph& reader = model.first ? *model.first : model.decoder;
   if (reader.FindParameter(kEncoderStates).valid() && IsThere(encoder)) {
-    GRAFT_ASSIGN_OR_RETURN(model.encoder, LoadConverted(encoder, convert));
+    GRAFT_ASSIGN_OR_RETURN(model.encoder,
+                           OpenConverted(encoder, convert, files));
   }
   if (!model.first) return absl::OkStatus();
   WeightsByBytes seen;
@@ -87,15 +84,17 @@ absl::Status LoadCompanions(const std::filesystem::path& file,
 
 }  // namespace
 
-absl::StatusOr<GenerativeModel> LoadGenerativeModel(
+absl::StatusOr<GenerativeModel> OpenGenerativeModel(
     const std::filesystem::path& path, const GraphConversion& convert,
     const std::filesystem::path& graph) {
   std::error_code ignored;
   const bool is_folder = std::filesystem::is_directory(path, ignored);
-  GenerativeModel model;
+  const auto files = std::make_shared<InputFiles>();
+  GenerativeModel model{.files = files};
   if (!graph.empty() || IsGguf(path) ||
       (HasSafetensors(path) && !FindDecoderFile(path).ok())) {
-    GRAFT_ASSIGN_OR_RETURN(model.decoder, LoadConverted(path, convert, graph));
+    GRAFT_ASSIGN_OR_RETURN(model.decoder,
+                           OpenConverted(path, convert, *files, graph));
     GRAFT_ASSIGN_OR_RETURN(model.config, GenerationConfigOf(path));
     return model;
   }
@@ -103,10 +102,24 @@ absl::StatusOr<GenerativeModel> LoadGenerativeModel(
   if (is_folder) {
     GRAFT_ASSIGN_OR_RETURN(file, FindDecoderFile(path));
   }
-  GRAFT_ASSIGN_OR_RETURN(model.decoder, LoadConverted(file, convert));
-  if (is_folder) GRAFT_RETURN_IF_ERROR(LoadCompanions(file, convert, model));
+  GRAFT_ASSIGN_OR_RETURN(model.decoder, OpenConverted(file, convert, *files));
+  if (is_folder)
+    GRAFT_RETURN_IF_ERROR(OpenCompanions(file, convert, *files, model));
   if (is_folder || NeedsEncoder(model.decoder)) {
     GRAFT_ASSIGN_OR_RETURN(model.config, FindGenerationConfig(file));
+  }
+  return model;
+}
+
+absl::StatusOr<GenerativeModel> LoadGenerativeModel(
+    const std::filesystem::path& path, const GraphConversion& convert,
+    const std::filesystem::path& graph) {
+  GRAFT_ASSIGN_OR_RETURN(GenerativeModel model,
+                         OpenGenerativeModel(path, convert, graph));
+  const std::shared_ptr<const InputFiles> files = std::move(model.files);
+  GRAFT_RETURN_IF_ERROR(ReadWeights(model.decoder, *files));
+  for (const std::optional<Graph>* other : {&model.first, &model.encoder}) {
+    if (*other) GRAFT_RETURN_IF_ERROR(ReadWeights(**other, *files));
   }
   return model;
 }

@@ -10,6 +10,8 @@
 
 namespace graft {
 
+class InputFiles;
+
 // The settings of transformers' generation_config.json that decide its tokens.
 // Tokens outside the vocabulary are passed over, but for those that are fed.
 struct GenerationConfig {
@@ -38,6 +40,8 @@ struct GenerativeModel {
   std::optional<Graph> first;
   std::optional<Graph> encoder;
   GenerationConfig config;
+  // Null if the weights have been read.
+  std::shared_ptr<const InputFiles> files;
 };
 
 using GraphConversion = std::function<absl::StatusOr<Graph>(Graph)>;
@@ -48,6 +52,11 @@ using GraphConversion = std::function<absl::StatusOr<Graph>(Graph)>;
 // encoder. `convert` sees each graph before its weights are read, so that they
 // can be read straight into another type.
 absl::StatusOr<GenerativeModel> LoadGenerativeModel(
+    const std::filesystem::path& path, const GraphConversion& convert = nullptr,
+    const std::filesystem::path& graph = {});
+// Likewise, but the weights stay in their files, which must not change until a
+// decoder or an engine has been made. That reads only what its ranks need.
+absl::StatusOr<GenerativeModel> OpenGenerativeModel(
     const std::filesystem::path& path, const GraphConversion& convert = nullptr,
     const std::filesystem::path& graph = {});
 

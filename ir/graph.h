@@ -69,7 +69,7 @@ using Op =
                  Transpose, Broadcast, Slice, Concat, Gather, Scatter, TopK,
                  Reduce, CumSum, Softmax, MatMul, Attention, VarlenAttention,
                  LinearAttention, Sample, Branch, Opaque, Fused, Measure, If,
-                 Loop, Dequantize, Recurrence>;
+                 Loop, Dequantize, Recurrence, AllReduce, AllGather>;
 
 // Result `index` of a node of the same region.
 struct Value {
@@ -122,6 +122,7 @@ struct Node {
   // What a product's weights are, as a model stores them.
   bool IsWeights() const { return Is<Constant>() || Is<Dequantize>(); }
   bool IsControl() const { return Is<Measure>() || Is<If>() || Is<Loop>(); }
+  bool IsCollective() const { return Is<AllReduce>() || Is<AllGather>(); }
   // Whether the op is a FastOp.
   bool HasDecomposition() const;
   // A fast op of any kind of attention; it names its kernel.

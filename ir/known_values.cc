@@ -255,7 +255,7 @@ std::optional<KnownTensor> EvaluateKnown(
     const Node& node, std::span<const KnownTensor* const> operands,
     const SymbolRanges& ranges) {
   if (node.Is<Parameter>() || node.Is<Opaque>() || node.Is<Branch>() ||
-      node.IsControl() || node.HasDecomposition())
+      node.IsControl() || node.IsCollective() || node.HasDecomposition())
     return std::nullopt;
   const std::optional<Extents> shape = ConstantExtents(node.types[0].shape);
   if (!shape || Product(*shape) > kMaxKnownElements) return std::nullopt;

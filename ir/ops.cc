@@ -19,6 +19,11 @@ absl::Status CheckNumeric(const Type& type) {
   return InvalidArgument("does not take bool");
 }
 
+absl::Status CheckRanks(int64_t ranks) {
+  if (Range{1, kMaxRanks}.Contains(ranks)) return absl::OkStatus();
+  return InvalidArgument("ranks {} is not from 1 to {}", ranks, kMaxRanks);
+}
+
 }  // namespace
 
 absl::StatusOr<Type> Size::Infer(OperandTypes) const {
@@ -154,6 +159,24 @@ absl::StatusOr<Type> CumSum::Infer(OperandTypes operands) const {
   GRAFT_RETURN_IF_ERROR(CheckAxis(axis, operands[0]));
   GRAFT_RETURN_IF_ERROR(CheckNumeric(operands[0]));
   return operands[0];
+}
+
+absl::StatusOr<Type> AllReduce::Infer(OperandTypes operands) const {
+  GRAFT_RETURN_IF_ERROR(CheckRanks(ranks));
+  const DType dtype = operands[0].dtype;
+  if (!IsArithmeticFloat(dtype) && dtype != DType::kI32 && dtype != DType::kI64)
+    return InvalidArgument("does not take {}", Name(dtype));
+  return operands[0];
+}
+
+absl::StatusOr<Type> AllGather::Infer(OperandTypes operands) const {
+  Type result = operands[0];
+  GRAFT_RETURN_IF_ERROR(CheckRanks(ranks));
+  GRAFT_RETURN_IF_ERROR(CheckAxis(axis, result));
+  if (result.rank() == kMaxRank)
+    return InvalidArgument("takes a rank below {}", kMaxRank);
+  result.shape[axis] = result.shape[axis] * ranks;
+  return result;
 }
 
 absl::StatusOr<std::vector<Type>> Recurrence::Infer(

@@ -10,6 +10,8 @@
 
 namespace graft {
 
+inline constexpr int64_t kMaxRanks = 256;
+
 // An input of a graph or of an arm.
 struct Parameter {
   static constexpr std::string_view kName = "parameter";
@@ -263,6 +265,34 @@ struct MatMul {
   static constexpr std::string_view kName = "matmul";
   static constexpr int kArity = 2;
 
+  absl::StatusOr<Type> Infer(OperandTypes operands) const;
+};
+
+// The two collectives, which each of `ranks` devices runs in a graph of its
+// own, on an operand of one type. This one gives every rank the sum of the
+// operands.
+struct AllReduce {
+  static constexpr std::string_view kName = "all_reduce";
+  static constexpr int kArity = 1;
+  int64_t ranks = 1;
+
+  static constexpr auto Attributes() {
+    return std::tuple{Attribute{"ranks", &AllReduce::ranks}};
+  }
+  absl::StatusOr<Type> Infer(OperandTypes operands) const;
+};
+
+// The operands of all ranks, joined in their order.
+struct AllGather {
+  static constexpr std::string_view kName = "all_gather";
+  static constexpr int kArity = 1;
+  int64_t axis = 0;
+  int64_t ranks = 1;
+
+  static constexpr auto Attributes() {
+    return std::tuple{Attribute{"axis", &AllGather::axis},
+                      Attribute{"ranks", &AllGather::ranks}};
+  }
   absl::StatusOr<Type> Infer(OperandTypes operands) const;
 };
 

@@ -37,6 +37,7 @@ struct DeviceInfo {
   int shared_per_block = 0;
   int shared_per_multiprocessor = 0;
   int64_t l2_bytes = 0;
+  int64_t memory_bytes = 0;
 
   // How many blocks of this much shared memory fit a multiprocessor; at
   // least 1.

@@ -135,6 +135,12 @@ class Tensor::Source {
     return fetch_;
   }
 
+  // Null once it has been made.
+  std::function<Tensor()> make() {
+    const std::scoped_lock lock(mutex_);
+    return make_;
+  }
+
   Residence residence;
   std::shared_ptr<const Quantised> quantised;
 
@@ -245,6 +251,15 @@ void Tensor::Peek(int64_t offset, std::span<char> to) const {
   if (const auto fetch = deferred_ != nullptr ? deferred_->fetch() : nullptr)
     return (*fetch)(offset, to);
   bytes().copy(to.data(), to.size(), offset);
+}
+
+bool Tensor::is_unmade() const {
+  return deferred_ != nullptr && deferred_->make() != nullptr;
+}
+
+Tensor Tensor::MadeAfresh() const {
+  const auto make = deferred_ != nullptr ? deferred_->make() : nullptr;
+  return make != nullptr ? make() : *this;
 }
 
 double Tensor::GetDouble(int64_t index) const {

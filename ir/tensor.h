@@ -50,7 +50,8 @@ class Tensor {
                                          int64_t byte_size, Fetch fetch);
 
   // A deferred tensor whose elements come all at once, as those of the tensor
-  // that `make` gives. With `quantised`, they are what its codes stand for.
+  // that `make` gives, which may be asked again. With `quantised`, they are
+  // what its codes stand for.
   static Tensor Lazy(DType dtype, Extents shape, std::function<Tensor()> make,
                      std::shared_ptr<const Quantised> quantised = nullptr);
   // Null for any other tensor.
@@ -93,6 +94,12 @@ class Tensor {
   Tensor CastLater(DType dtype) const;
   // The same bytes. Those of a deferred tensor are fetched for the copy alone.
   Tensor CopyLater(DType dtype, Extents shape) const;
+  // Copies elements out, from byte `offset` on. A lazy tensor is made for that.
+  void Peek(int64_t offset, std::span<char> to) const;
+  // Whether it is lazy, and has not been made.
+  bool is_unmade() const;
+  // Its elements, which such a tensor makes for the result alone.
+  Tensor MadeAfresh() const;
   Magnitudes Measure() const;
   double LargestFinite() const { return Measure().largest_finite; }
 
@@ -103,8 +110,6 @@ class Tensor {
   class Source;
 
   const void* Fetched() const;
-  // Copies elements out, from byte `offset` on.
-  void Peek(int64_t offset, std::span<char> to) const;
 
   DType dtype_ = DType::kF32;
   Extents shape_ = {0};

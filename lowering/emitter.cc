@@ -84,14 +84,20 @@ View Emitter::BeginConcat(const View& first, int64_t axis, int result) {
   return whole;
 }
 
-bool Emitter::IsSoleReadOfInput(Value value) const {
+const Node* Emitter::SoleSource(Value value) const {
   for (; users_[value.node].size() == 1;
        value = graph_.body.node(value).operands[0]) {
     const Node& node = graph_.body.node(value);
-    if (!node.Is<Reshape>() && !node.Is<Transpose>())
-      return node.Is<Parameter>();
+    if (!node.Is<Reshape>() && !node.Is<Transpose>()) return &node;
   }
-  return false;
+  return nullptr;
+}
+
+bool Emitter::IsSoleReadOfResult(Value value) const {
+  const Node* source = SoleSource(value);
+  return source != nullptr && !source->IsLayout() &&
+         program_.buffers[ViewOf(value).buffer].kind ==
+             BufferPlan::Kind::kScratch;
 }
 
 bool Emitter::IsWantedAt(Value value, View view) const {
@@ -112,7 +118,9 @@ bool Emitter::IsWantedAt(Value value, View view) const {
 
 View Emitter::ToUpdate(Value operand, int result) {
   const View& view = ViewOf(operand);
-  return IsSoleReadOfInput(operand) && IsWantedAt({CurrentId(), result}, view)
+  const Node* source = SoleSource(operand);
+  return source != nullptr && source->Is<Parameter>() &&
+                 IsWantedAt({CurrentId(), result}, view)
              ? view
              : Copy(view, NewResult(result));
 }

@@ -48,6 +48,9 @@ class Emitter {
     return static_cast<int>(node_ - graph_.body.nodes.data());
   }
 
+  // Whether the value is in scratch memory that nothing else reads.
+  bool IsSoleReadOfResult(Value value) const;
+
   const Graph& graph_;
   const LoweringOptions& options_;
   Program program_;
@@ -60,8 +63,9 @@ class Emitter {
 
  private:
   bool IsWholeInput(const View& view) const;
-  // Both look through reshapes and transposes.
-  bool IsSoleReadOfInput(Value value) const;
+  // Both look through reshapes and transposes. The first gives the node that a
+  // value comes from, or null if something else reads that.
+  const Node* SoleSource(Value value) const;
   bool IsWantedAt(Value value, View view) const;
 
   std::vector<std::vector<int>> users_ = FindUsers(graph_.body);

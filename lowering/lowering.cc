@@ -1,5 +1,6 @@
 #include "graft/lowering/lowering.h"
 
+#include <numeric>
 #include <set>
 
 #include "graft/ir/support/status.h"
@@ -14,6 +15,15 @@ namespace {
 Shape WithMatrix(Shape batch, const Dim& rows, const Dim& columns) {
   batch.insert(batch.end(), {rows, columns});
   return batch;
+}
+
+bool IsDense(const View& view) {
+  const Shape dense = DenseStrides(view.shape);
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    if (view.shape[axis] != 1 && view.strides[axis] != dense[axis])
+      return false;
+  }
+  return true;
 }
 
 class Lowerer : Emitter {
@@ -173,16 +183,18 @@ class Lowerer : Emitter {
 
   View LowerOp(const Broadcast& op) { return Operand(0).BroadcastTo(op.shape); }
 
-  View LowerOp(const Reshape& op) {
-    const std::optional<View> view = Operand(0).Reshaped(op.shape);
+  View Reshaped(const View& from) {
+    const std::optional<View> view = from.Reshaped(ResultType().shape);
     const auto is_live = [&](const Dim& stride) {
       return UsesAny(stride, options_.live);
     };
     if (view &&
         std::none_of(view->strides.begin(), view->strides.end(), is_live))
       return *view;
-    return Copy(Operand(0), NewResult());
+    return Copy(from, NewResult());
   }
+
+  View LowerOp(const Reshape&) { return Reshaped(Operand(0)); }
 
   View LowerOp(const Slice& op) { return Operand(0).Sliced(op); }
 
@@ -317,6 +329,25 @@ class Lowerer : Emitter {
     const View state = inputs[Recurrence::kState] =
         ToUpdate(node_->operands[Recurrence::kState], 1);
     return {Emit(op, std::move(inputs), NewResult()), state};
+  }
+
+  View LowerOp(const AllReduce& op) {
+    const View& part = Operand(0);
+    const View sum = IsDense(part) && IsSoleReadOfResult(node_->operands[0])
+                         ? part
+                         : Copy(part, NewDense(ResultType()));
+    return Emit(op, {sum}, sum);
+  }
+
+  View LowerOp(const AllGather& op) {
+    Type type = graph_.body.type(node_->operands[0]);
+    const View part =
+        IsDense(Operand(0)) ? Operand(0) : Copy(Operand(0), NewDense(type));
+    type.shape.insert(type.shape.begin(), op.ranks);
+    std::vector<int64_t> order(type.rank());
+    std::iota(order.begin(), order.end(), 0);
+    std::rotate(order.begin(), order.begin() + 1, order.begin() + op.axis + 1);
+    return Reshaped(Emit(op, {part}, NewDense(type)).Transposed(order));
   }
 
   // Refused before they get here.

@@ -18,7 +18,8 @@ namespace graft {
 using InstructionOp =
     std::variant<Reshape, Size, Iota, Cast, Elementwise, Gather, Scatter, TopK,
                  Reduce, CumSum, Softmax, MatMul, Attention, VarlenAttention,
-                 LinearAttention, Recurrence, Sample, FusedRegion>;
+                 LinearAttention, Recurrence, Sample, FusedRegion, AllReduce,
+                 AllGather>;
 
 // One launch.
 //   Reshape                        copies in row-major order.
@@ -33,7 +34,11 @@ using InstructionOp =
 //   MatMul                         leading axes are those of the output, merged
 //                                  into one where the strides allow it.
 //   Sample                         as in the graph.
-//   Attention                      likewise; its log-sum-exp, if it gives one,
+//   AllReduce                      works in place, on dense elements.
+//   AllGather                      both are dense, and the output has a first
+//                                  axis for the ranks.
+//   Attention                      as in the graph; its log-sum-exp, if it
+//   gives one,
 //                                  is also its last input.
 //   VarlenAttention                likewise, but it appends in place.
 //   LinearAttention, Recurrence    likewise, but they update their state in
@@ -53,6 +58,10 @@ struct Instruction {
   bool commits = false;
   std::vector<View> more_outputs;
 
+  bool IsCollective() const {
+    return std::holds_alternative<AllReduce>(op) ||
+           std::holds_alternative<AllGather>(op);
+  }
   std::vector<View> Outputs() const;
   // The inputs, then the outputs.
   std::vector<View> Views() const;

@@ -88,7 +88,8 @@ class SiteCutter {
       return copies_[outer] = arm_.Input(
                  std::to_string(cut_.operands.size() - 1), body_.type(outer));
     }
-    if (node.Is<Opaque>() || node.Is<Parameter>() || ++copied_ > kMostCopies) {
+    if (node.Is<Opaque>() || node.Is<Parameter>() || node.IsCollective() ||
+        ++copied_ > kMostCopies) {
       Refuse(node);
       return {};
     }

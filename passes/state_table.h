@@ -36,4 +36,10 @@ struct StateTensor {
 // whole sequence at every step.
 using StateTable = std::vector<StateTensor>;
 
+inline int64_t BytesOf(const StateTable& table) {
+  int64_t bytes = 0;
+  for (const StateTensor& tensor : table) bytes += tensor.bytes;
+  return bytes;
+}
+
 }  // namespace graft

@@ -1,4 +1,4 @@
-graft_sources(sources . calls decode engine onnx verify)
+graft_sources(sources . calls decode engine onnx ranks verify)
 graft_layer(runtime ${sources}
   compat/gpu_cuda.cc compat/gpu_cuda_attention.cc
   USES graft::reference graft::passes graft::frontends graft::cpu graft::cuda)

@@ -26,6 +26,8 @@ struct DecoderOptions {
   int64_t capacity = 2048;
   // Longer prompts are fed in parts of this many tokens, to bound memory, if
   // that is proved to change nothing. A windowed cache has room for one part.
+  // On pages, a step takes so many for each sequence, within the engine's
+  // budget.
   int64_t prompt_chunk = 512;
   // The number of sequences.
   int64_t batch = 1;
@@ -73,9 +75,10 @@ struct DecoderStats {
   int prompt_fused_sites = 0;
   int decode_fused_sites = 0;
   // Positions that the model has been run on, each for all the sequences that
-  // ran together.
+  // ran together. On pages it is their mean, rounded up.
   int64_t positions = 0;
-  // CUDA graphs recorded: one for the steps with padding, one for the others.
+  // CUDA graphs recorded: one for the steps with padding and one for the
+  // others, or on pages one for each bucket of sizes.
   int64_t recordings = 0;
   // On the device since Create returned, by any of its users.
   int64_t allocations = 0;
@@ -115,11 +118,11 @@ constexpr auto EnumNames(Precaution::Kind) {
 class Decoder {
  public:
   static absl::StatusOr<Decoder> Create(const Graph& model,
-                                        std::shared_ptr<Device> device,
+                                        const std::shared_ptr<Device>& device,
                                         const DecoderOptions& options = {});
   // It follows the model's generation config.
   static absl::StatusOr<Decoder> Create(const GenerativeModel& model,
-                                        std::shared_ptr<Device> device,
+                                        const std::shared_ptr<Device>& device,
                                         const DecoderOptions& options = {});
 
   Decoder(Decoder&&) noexcept;
@@ -169,9 +172,9 @@ class Decoder {
 
  private:
   class State;
-  explicit Decoder(std::unique_ptr<State> state);
+  explicit Decoder(std::unique_ptr<Ranked<State>> state);
 
-  std::unique_ptr<State> state_;
+  std::unique_ptr<Ranked<State>> state_;
 };
 
 // The state of a decoder with these options. It needs no device.

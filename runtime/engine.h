@@ -114,7 +114,7 @@ struct EngineStats {
 class Engine {
  public:
   static absl::StatusOr<Engine> Create(const GenerativeModel& model,
-                                       std::shared_ptr<Device> device,
+                                       const std::shared_ptr<Device>& device,
                                        const EngineOptions& options = {});
 
   Engine(Engine&&) noexcept;
@@ -125,7 +125,7 @@ class Engine {
   absl::StatusOr<RequestId> Add(std::span<const int64_t> prompt,
                                 const RequestOptions& options = {});
   // For the tokens that Step has yet to give. NOT_FOUND if it has ended.
-  absl::Status Allow(RequestId request, TokenMask allowed);
+  absl::Status Allow(RequestId request, const TokenMask& allowed);
   // It gets no more events. False if it had ended.
   bool Cancel(RequestId request);
 
@@ -148,9 +148,9 @@ class Engine {
 
  private:
   class State;
-  explicit Engine(std::unique_ptr<State> state);
+  explicit Engine(std::unique_ptr<Ranked<State>> state);
 
-  std::unique_ptr<State> state_;
+  std::unique_ptr<Ranked<State>> state_;
 };
 
 // What `why_unpacked` would be on such a device, which need not be there.

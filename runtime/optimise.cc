@@ -1,5 +1,4 @@
 #include "graft/runtime/optimise.h"
-#include "graft/passes/decoder/pack_tokens.h"
 
 #include <absl/strings/numbers.h>
 
@@ -10,9 +9,11 @@
 #include "graft/ir/decoder_names.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
+#include "graft/passes/decoder/pack_tokens.h"
 #include "graft/passes/stages.h"
 #include "graft/runtime/engine.h"
 #include "graft/runtime/json.h"
+#include "graft/runtime/ranks/group.h"
 #include "graft/runtime/session.h"
 #include "graft/runtime/state_json.h"
 #include "graft/runtime/stretch.h"
@@ -101,15 +102,90 @@ absl::StatusOr<std::vector<Remark>> OtherFusions(
   return remarks;
 }
 
-StateTable StateOf(const Graph& graph, const OptimiseOptions& options) {
-  if (FindCachePairs(graph).empty()) return {};
+DecoderOptions DecoderFor(const Graph& graph, const OptimiseOptions& options) {
   DecoderOptions decoder{.arm = options.arm};
   if (options.capacity < kMaxSymbolValue) decoder.capacity = options.capacity;
   const Value ids = FindDecoderInput(graph, kInputIds);
   if (ids.valid() && graph.body.type(ids).rank() > 0)
     decoder.batch =
         graph.body.type(ids).shape[0].Evaluate(options.sizes).value_or(1);
-  return DescribeState({graph}, decoder).value_or(StateTable());
+  return decoder;
+}
+
+StateTable StateOf(const Graph& graph, const OptimiseOptions& options) {
+  if (FindCachePairs(graph).empty()) return {};
+  return DescribeState({graph}, DecoderFor(graph, options))
+      .value_or(StateTable());
+}
+
+Json RanksJson(const RankReport& report) {
+  Json splits = Json::array();
+  for (const Split& split : report.splits) {
+    splits.push_back({{"node", split.node},
+                      {"kind", Name(split.kind)},
+                      {"extent", split.extent},
+                      {"share", split.share}});
+  }
+  return {{"count", report.ranks},
+          {"splits", splits},
+          {"key_parts", report.key_parts},
+          {"whole_weight_bytes", report.whole_weight_bytes},
+          {"weight_bytes", report.weight_bytes},
+          {"state_bytes", BytesOf(report.state)},
+          {"memory_bytes", OrNull(report.memory_bytes)},
+          {"all_reduces", report.all_reduces},
+          {"all_gathers", report.all_gathers},
+          {"sent_bytes", report.sent_bytes}};
+}
+
+// Of an entry of a list of devices.
+absl::StatusOr<DeviceInfo> DeviceNamed(std::string name,
+                                       const std::string& target) {
+  if (name.starts_with("sm_")) name = "cuda:" + name;
+  if (name != "cpu" && !name.starts_with(kAssumedGpu)) {
+    if (target.starts_with(kAssumedGpu) && name.starts_with("cuda"))
+      return DeviceNamed(target, target);
+    const absl::StatusOr<std::shared_ptr<Device>> device = OpenDevice(name);
+    if (device.ok()) return Describe(**device);
+    return InvalidArgument("{}; to assume GPUs, list them as in 8xsm_90",
+                           Message(device.status()));
+  }
+  GRAFT_ASSIGN_OR_RETURN(const FuseOptions fuse, FuseOptionsFor(name));
+  return fuse.capability.topology[0];
+}
+
+absl::StatusOr<Explanation> ExplainRanks(Graph& graph,
+                                         OptimiseOptions options) {
+  GRAFT_ASSIGN_OR_RETURN(const std::vector<std::string> names,
+                         DeviceNames(std::exchange(options.devices, "")));
+  Topology devices;
+  for (const std::string& name : names) {
+    GRAFT_ASSIGN_OR_RETURN(devices.emplace_back(),
+                           DeviceNamed(name, options.target));
+    GRAFT_RETURN_IF_ERROR(ranks::CheckAlike(
+        std::array{ranks::KindOf(devices[0]), ranks::KindOf(devices.back())}));
+  }
+  const DeviceInfo& least =
+      *std::ranges::min_element(devices, {}, &DeviceInfo::memory_bytes);
+  options.target = least.backend == Backend::kCpu
+                       ? "cpu"
+                       : fmt::format("{}{}", kAssumedGpu, least.sm);
+  if (devices.size() == 1) return OptimiseFor(graph, options);
+  GRAFT_ASSIGN_OR_RETURN(
+      RankReport report,
+      ReportRanks(graph, least, static_cast<int>(devices.size()),
+                  DecoderFor(graph, options), options.split_keys));
+  if (options.observer) options.observer(kShardPass, "", report.graph);
+  // They have the whole model's state.
+  options.inputs.reset();
+  Graph own = report.graph;
+  GRAFT_ASSIGN_OR_RETURN(Explanation result, OptimiseFor(own, options));
+  result.state = report.state;
+  if (report.key_parts > 1 && result.why_unpacked)
+    result.why_unpacked = "the ranks split its keys";
+  result.ranks = std::move(report);
+  graph = std::move(own);
+  return result;
 }
 
 std::optional<std::string> PackingOf(const Graph& graph,
@@ -179,11 +255,13 @@ std::string Explanation::ToJson() const {
   if (why_unpacked)
     report["engine"] = {{"packed", why_unpacked->empty()},
                         {"reason", OrNull(*why_unpacked)}};
+  if (ranks) report["ranks"] = RanksJson(*ranks);
   return Dump(report);
 }
 
 absl::StatusOr<Explanation> OptimiseFor(Graph& graph,
                                         const OptimiseOptions& options) {
+  if (!options.devices.empty()) return ExplainRanks(graph, options);
   GRAFT_ASSIGN_OR_RETURN(FuseOptions fuse, FuseOptionsFor(options.target));
   fuse.arm = options.arm;
   fuse.fusions = options.fusions;

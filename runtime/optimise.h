@@ -9,6 +9,7 @@
 #include "graft/ir/opaque_ops.h"
 #include "graft/passes/pipeline.h"
 #include "graft/passes/state_table.h"
+#include "graft/runtime/rank_report.h"
 
 namespace graft {
 
@@ -24,6 +25,10 @@ struct OptimiseOptions {
   SymbolValues sizes;
   Fusions fusions = AllFusions();
   PassObserver observer;
+  // To explain rank 0 of these, as OpenDevices takes them. They may be assumed,
+  // as in "8xsm_90", or be numbers beside an assumed target.
+  std::string devices;
+  std::optional<bool> split_keys;
 };
 
 struct Explanation {
@@ -36,6 +41,7 @@ struct Explanation {
   StateTable state;  // Empty unless the decoder takes the graph as it is.
   // Of a decoder: why an engine cannot pack its tokens, or "" if it can.
   std::optional<std::string> why_unpacked;
+  std::optional<RankReport> ranks;
 
   // As docs/command-line.md describes it. Bytes that are not UTF-8 are
   // replaced.

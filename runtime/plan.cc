@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "graft/backends/catalog.h"
+#include "graft/backends/communicator.h"
 #include "graft/backends/fusion.h"
+#include "graft/ir/support/digest.h"
 #include "graft/ir/support/interrupt.h"
 #include "graft/ir/support/progress.h"
 #include "graft/ir/support/status.h"
@@ -25,8 +27,34 @@ absl::Status LoadWeights(const Program& program, Device& device,
         buffers[i], wanted.transposed ? device.ShareTransposed(wanted.constant)
                                       : device.Share(wanted.constant));
     progress.Advance(wanted.constant.byte_size());
+    if (Communicator* peers = device.communicator()) peers->Advance();
   }
   return absl::OkStatus();
+}
+
+// Collectives that did not pair up would hang, or add the wrong terms.
+absl::Status CheckCollectives(const Program& program, Communicator* peers) {
+  Digest digest;
+  bool any = false;
+  for (const Instruction& instruction : program.instructions) {
+    if (!instruction.IsCollective()) continue;
+    const auto* sum = std::get_if<AllReduce>(&instruction.op);
+    const int64_t ranks =
+        sum != nullptr ? sum->ranks : std::get<AllGather>(instruction.op).ranks;
+    if (const int has = peers != nullptr ? peers->ranks() : 0; has != ranks)
+      return InvalidArgument("{}: it needs a device of {} ranks",
+                             instruction.label, ranks);
+    digest.Add(instruction.label).Add(ToString(instruction.output.shape));
+    any = true;
+  }
+  if (!any) return absl::OkStatus();
+  GRAFT_ASSIGN_OR_RETURN(const std::vector<std::string> all,
+                         peers->Exchange("planning", digest.Hex()));
+  return std::ranges::count(all, all[0]) == std::ssize(all)
+             ? absl::OkStatus()
+             : absl::FailedPreconditionError(
+                   "the ranks have planned different collectives; give them "
+                   "the same model and options");
 }
 
 bool HasIndices(const Region& region) {
@@ -88,11 +116,17 @@ absl::StatusOr<std::unique_ptr<Plan>> Plan::Create(
   }
   GRAFT_ASSIGN_OR_RETURN(plan->executable_,
                          device.Compile(plan->program_, std::move(addresses)));
+  plan->peers_ = device.communicator();
+  GRAFT_RETURN_IF_ERROR(CheckCollectives(plan->program_, plan->peers_));
   return plan;
 }
 
 absl::Status Plan::Launch(const SymbolValues& sizes) {
   GRAFT_RETURN_IF_ERROR(Admits(sizes));
+  if (peers_ != nullptr) {
+    peers_->Advance();
+    GRAFT_RETURN_IF_ERROR(peers_->status());
+  }
   return CatchInterrupt([&] { return executable_->Launch(sizes); });
 }
 

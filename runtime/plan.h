@@ -55,6 +55,7 @@ class Plan {
   Program program_;
   std::vector<Buffer> buffers_;
   std::unique_ptr<Executable> executable_;
+  Communicator* peers_ = nullptr;
   bool can_fault_ = false;
   int fused_sites_ = 0;
   std::vector<Remark> fusions_;

@@ -6,6 +6,10 @@
 #include "graft/ir/opaque_ops.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
+#include "graft/passes/shard.h"
+#include "graft/runtime/rank_memory.h"
+#include "graft/runtime/ranks/fingerprint.h"
+#include "graft/runtime/ranks/ranked.h"
 #include "graft/runtime/session_state.h"
 #include "graft/runtime/stretch.h"
 
@@ -45,6 +49,40 @@ absl::Status CheckBounds(const Graph& graph, const SymbolRanges& bounds) {
     }
   }
   return absl::OkStatus();
+}
+
+// A graph for each of the device's ranks in this process.
+absl::StatusOr<Sharding> GraphsFor(Graph graph, const Device& device,
+                                   const PassObserver& observer,
+                                   const std::shared_ptr<TensorParts>& known) {
+  ranks::Group* group = ranks::Group::Of(device);
+  Sharding sharding;
+  if (group == nullptr) {
+    sharding.graphs.push_back(std::move(graph));
+    return sharding;
+  }
+  GRAFT_ASSIGN_OR_RETURN(const int64_t room, group->FreeBytes());
+  GRAFT_ASSIGN_OR_RETURN(sharding, Shard(graph, {.ranks = group->ranks(),
+                                                 .written = group->numbers(),
+                                                 .parts = known}));
+  const Graph& first = sharding.graphs[0];
+  if (known == nullptr)
+    GRAFT_RETURN_IF_ERROR(CheckRoomOfRank(
+        group->ranks(), WeightBytes(std::array{&first}), 0, room));
+  if (observer) observer(kShardPass, "", first);
+  return sharding;
+}
+
+// All ranks draw the same numbers.
+absl::StatusOr<uint64_t> SeedFor(const SessionOptions& options,
+                                 Device& device) {
+  uint64_t seed = options.seed ? *options.seed : std::random_device()();
+  GRAFT_ASSIGN_OR_RETURN(
+      const std::string first,
+      ShareFromFirstRank(device,
+                         {reinterpret_cast<char*>(&seed), sizeof(seed)}));
+  first.copy(reinterpret_cast<char*>(&seed), sizeof(seed));
+  return seed;
 }
 
 }  // namespace
@@ -100,35 +138,34 @@ absl::StatusOr<SymbolValues> BindSizes(const Graph& graph,
   return sizes;
 }
 
-Session::Session(std::unique_ptr<State> state) : state_(std::move(state)) {}
+Session::Session(std::unique_ptr<Ranked<State>> state)
+    : state_(std::move(state)) {}
 Session::Session(Session&&) noexcept = default;
 Session& Session::operator=(Session&&) noexcept = default;
 Session::~Session() = default;
 
 absl::StatusOr<Session> Session::Create(Graph graph,
-                                        std::shared_ptr<Device> device,
+                                        const std::shared_ptr<Device>& device,
                                         const SessionOptions& options) {
   GRAFT_RETURN_IF_ERROR(CheckSupported({&graph}));
   GRAFT_RETURN_IF_ERROR(CheckBounds(graph, options.bounds));
-  const Phase phase{kRunPhase, options.bounds};
-  Pipeline pipeline = PipelineFor(
-      device->info(),
-      {.arm = options.arm, .phases = {phase}, .fusions = options.fusions},
-      options.observer);
-  pipeline.watch_overflow = IsNarrowedToF16(graph.body);
-  GRAFT_ASSIGN_OR_RETURN(std::vector<Remark> remarks, pipeline.Optimise(graph));
-  graph.symbols = RangesIn(graph, phase);
-  auto state = std::make_unique<State>(std::move(device), std::move(graph));
-  state->remarks = std::move(remarks);
-  state->context.observer = options.stage_observer;
-  state->context.specialise = [pipeline](const Graph& stage,
-                                         const SymbolRanges& ranges) {
-    return pipeline.Specialise(stage, {kRunPhase, ranges});
+  GRAFT_ASSIGN_OR_RETURN(Sharding sharding,
+                         GraphsFor(std::move(graph), *device, options.observer,
+                                   options.beside != nullptr
+                                       ? options.beside->state_->first().shards
+                                       : nullptr));
+  GRAFT_ASSIGN_OR_RETURN(const uint64_t seed, SeedFor(options, *device));
+  const auto make = [&](size_t local, std::shared_ptr<Device> own) {
+    SessionOptions wanted = options;
+    wanted.seed = seed;
+    if (local > 0) wanted.observer = nullptr;
+    if (local > 0) wanted.stage_observer = nullptr;
+    return State::Create(std::move(sharding.graphs[local]), std::move(own),
+                         wanted);
   };
-  for (const auto& [name, range] : options.bounds)
-    state->context.bounded.insert(name);
-  state->seed = options.seed ? *options.seed : std::random_device()();
-  GRAFT_RETURN_IF_ERROR(state->Open(options.no_copies));
+  GRAFT_ASSIGN_OR_RETURN(
+      auto state, Ranked<State>::Create(device, {"making a session"}, make));
+  state->first().shards = sharding.parts;
   return Session(std::move(state));
 }
 
@@ -139,66 +176,58 @@ absl::StatusOr<Session> Session::CreateAsIs(const Specialised& planned,
     return planned;
   };
   GRAFT_RETURN_IF_ERROR(state->Open(false));
-  return Session(std::move(state));
+  return Session(std::make_unique<Ranked<State>>(std::move(state)));
 }
 
-absl::StatusOr<Session> Session::CreateFor(Graph graph, const TensorMap& inputs,
-                                           std::shared_ptr<Device> device,
-                                           const ArmRequest& arm,
-                                           const Fusions& fusions,
-                                           const PassObserver& observer) {
+absl::StatusOr<Session> Session::CreateFor(
+    Graph graph, const TensorMap& inputs, const std::shared_ptr<Device>& device,
+    const ArmRequest& arm, const Fusions& fusions,
+    const PassObserver& observer) {
   return CreateFor(
-      std::move(graph), inputs, std::move(device),
+      std::move(graph), inputs, device,
       SessionOptions{.arm = arm, .fusions = fusions, .observer = observer});
 }
 
-absl::StatusOr<Session> Session::CreateFor(Graph graph, const TensorMap& inputs,
-                                           std::shared_ptr<Device> device,
-                                           SessionOptions options) {
+absl::StatusOr<Session> Session::CreateFor(
+    Graph graph, const TensorMap& inputs, const std::shared_ptr<Device>& device,
+    SessionOptions options) {
   GRAFT_RETURN_IF_ERROR(CheckSupported({&graph}));
   GRAFT_ASSIGN_OR_RETURN(graph, Stretched(std::move(graph), inputs));
   GRAFT_ASSIGN_OR_RETURN(const SymbolValues sizes, BindSizes(graph, inputs));
   for (const auto& [name, value] : sizes) options.bounds[name] = {value, value};
-  return Create(std::move(graph), std::move(device), options);
+  return Create(std::move(graph), device, options);
 }
 
 absl::StatusOr<TensorMap> Session::Run(const TensorMap& inputs) {
-  State& state = *state_;
-  state.last_sizes.reset();
-  GRAFT_ASSIGN_OR_RETURN(const SymbolValues sizes, state.SizesFor(inputs));
-  for (size_t i = 0; i < state.parameters.size(); ++i) {
-    GRAFT_RETURN_IF_ERROR(state.CopyInput(
-        i, inputs.at(state.graph.body.node(state.parameters[i]).name)));
-  }
-  for (const std::shared_ptr<Slot>& slot : state.outputs)
-    slot->provide = nullptr;
-  GRAFT_RETURN_IF_ERROR(state.Finish(state.Queue(sizes)));
-  TensorMap outputs;
-  auto slot = state.outputs.begin();
-  for (const std::string& name : state.graph.result_names) {
-    GRAFT_ASSIGN_OR_RETURN(outputs[name], (*slot++)->Read(*state.device));
-  }
-  state.last_sizes = sizes;
-  return outputs;
+  return state_->Each({"a run", ranks::Arguments(inputs), false},
+                      [&](State& state) { return state.Run(inputs); });
 }
 
 absl::Status Session::Launch(const LaunchArguments& arguments) {
-  return state_->device->OnStream(arguments.stream,
-                                  [&] { return state_->Launch(arguments); });
+  if (state_->group() != nullptr)
+    return Unimplemented(
+        "a session of several ranks takes tensors on the host");
+  State& state = state_->first();
+  return state.device->OnStream(arguments.stream,
+                                [&] { return state.Launch(arguments); });
 }
 
 absl::Status Session::Wait() {
   // A caller's replays may have run since they were last waited for.
-  absl::Status status = state_->context.Wait();
-  for (const std::shared_ptr<Plan>& plan : state_->context.captured)
+  absl::Status status = state_->first().context.Wait();
+  for (const std::shared_ptr<Plan>& plan : state_->first().context.captured)
     status.Update(plan->Wait());
   return status;
 }
 
-bool Session::was_captured() const { return !state_->context.captured.empty(); }
+bool Session::was_captured() const {
+  return !state_->first().context.captured.empty();
+}
 
 absl::StatusOr<double> Session::TimeLastRun() {
-  if (!state_->last_sizes)
+  if (state_->group() != nullptr)
+    return Unimplemented("a session of several ranks cannot be timed");
+  if (!state_->first().last_sizes)
     return absl::FailedPreconditionError("there is no successful run to time");
   using Clock = std::chrono::steady_clock;
   const Clock::time_point end = Clock::now() + kTimeToMeasure;
@@ -206,8 +235,8 @@ absl::StatusOr<double> Session::TimeLastRun() {
   for (int batch = 0, runs = 1; batch < kLeastBatches || Clock::now() < end;
        ++batch) {
     const Clock::time_point start = Clock::now();
-    GRAFT_RETURN_IF_ERROR(
-        state_->Finish(state_->Queue(*state_->last_sizes, runs)));
+    GRAFT_RETURN_IF_ERROR(state_->first().Finish(
+        state_->first().Queue(*state_->first().last_sizes, runs)));
     const std::chrono::duration<double, std::micro> taken =
         Clock::now() - start;
     best = std::min(best, taken.count() / runs);
@@ -216,20 +245,28 @@ absl::StatusOr<double> Session::TimeLastRun() {
   return best;
 }
 
-const std::vector<Remark>& Session::remarks() const { return state_->remarks; }
+const std::vector<Remark>& Session::remarks() const {
+  return state_->first().remarks;
+}
 
-const std::vector<Remark>& Session::fusions() const { return state_->fusions; }
+const std::vector<Remark>& Session::fusions() const {
+  return state_->first().fusions;
+}
 
 int64_t Session::planned_bytes() const {
   int64_t bytes = 0;
-  for (const StagePlan* stage : state_->context.stages) bytes += stage->bytes();
+  for (const StagePlan* stage : state_->first().context.stages)
+    bytes += stage->bytes();
   return bytes;
 }
 
-int64_t Session::draws() const { return state_->context.draws; }
+int64_t Session::draws() const { return state_->first().context.draws; }
 
-void Session::set_draws(int64_t count) { state_->context.draws = count; }
+void Session::set_draws(int64_t count) {
+  const size_t ranks = state_->size();
+  for (size_t i = 0; i < ranks; ++i) state_->at(i).context.draws = count;
+}
 
-int Session::fused_sites() const { return state_->fused_sites; }
+int Session::fused_sites() const { return state_->first().fused_sites; }
 
 }  // namespace graft

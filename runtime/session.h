@@ -21,6 +21,8 @@ absl::StatusOr<SymbolValues> BindSizes(const Graph& graph,
 using StageObserver = std::function<absl::Status(
     const Graph& stage, const TensorMap& inputs, const SymbolValues& sizes)>;
 
+class Session;
+
 struct SessionOptions {
   ArmRequest arm;
   // Memory is planned for the largest sizes, so bound each symbol of an input.
@@ -34,6 +36,9 @@ struct SessionOptions {
   // For a session that is only launched. It has no memory for inputs and
   // outputs, and plans at the first launch, when it knows their strides.
   bool no_copies = false;
+  // On several ranks: a session of the same model, whose shards of the weights
+  // this one uses too.
+  const Session* beside = nullptr;
 };
 
 // The caller's own tensors, and where the work goes.
@@ -61,17 +66,18 @@ struct LaunchArguments {
 class Session {
  public:
   static absl::StatusOr<Session> Create(Graph graph,
-                                        std::shared_ptr<Device> device,
+                                        const std::shared_ptr<Device>& device,
                                         const SessionOptions& options = {});
   // With the bounds set to exactly the sizes of `inputs`. In a model from ONNX,
   // an axis that is 1 there stretches.
   static absl::StatusOr<Session> CreateFor(
-      Graph graph, const TensorMap& inputs, std::shared_ptr<Device> device,
-      const ArmRequest& arm = {}, const Fusions& fusions = AllFusions(),
+      Graph graph, const TensorMap& inputs,
+      const std::shared_ptr<Device>& device, const ArmRequest& arm = {},
+      const Fusions& fusions = AllFusions(),
       const PassObserver& observer = nullptr);
-  static absl::StatusOr<Session> CreateFor(Graph graph, const TensorMap& inputs,
-                                           std::shared_ptr<Device> device,
-                                           SessionOptions options);
+  static absl::StatusOr<Session> CreateFor(
+      Graph graph, const TensorMap& inputs,
+      const std::shared_ptr<Device>& device, SessionOptions options);
   // For a graph that has been through the passes for this device.
   static absl::StatusOr<Session> CreateAsIs(const Specialised& planned,
                                             std::shared_ptr<Device> device);
@@ -114,9 +120,9 @@ class Session {
 
  private:
   struct State;
-  explicit Session(std::unique_ptr<State> state);
+  explicit Session(std::unique_ptr<Ranked<State>> state);
 
-  std::unique_ptr<State> state_;
+  std::unique_ptr<Ranked<State>> state_;
 };
 
 }  // namespace graft

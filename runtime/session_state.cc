@@ -39,6 +39,31 @@ TensorMap LaunchArguments::Outlines() const {
   return all;
 }
 
+absl::StatusOr<std::unique_ptr<Session::State>> Session::State::Create(
+    Graph graph, std::shared_ptr<Device> device,
+    const SessionOptions& options) {
+  const Phase phase{kRunPhase, options.bounds};
+  Pipeline pipeline = PipelineFor(
+      device->info(),
+      {.arm = options.arm, .phases = {phase}, .fusions = options.fusions},
+      options.observer);
+  pipeline.watch_overflow = IsNarrowedToF16(graph.body);
+  GRAFT_ASSIGN_OR_RETURN(std::vector<Remark> remarks, pipeline.Optimise(graph));
+  graph.symbols = RangesIn(graph, phase);
+  auto state = std::make_unique<State>(std::move(device), std::move(graph));
+  state->remarks = std::move(remarks);
+  state->context.observer = options.stage_observer;
+  state->context.specialise = [pipeline](const Graph& stage,
+                                         const SymbolRanges& ranges) {
+    return pipeline.Specialise(stage, {kRunPhase, ranges});
+  };
+  for (const auto& [name, range] : options.bounds)
+    state->context.bounded.insert(name);
+  state->seed = options.seed.value_or(0);
+  GRAFT_RETURN_IF_ERROR(state->Open(options.no_copies));
+  return state;
+}
+
 absl::Status Session::State::Open(bool no_copies) {
   const Region& body = graph.body;
   context.symbols = graph.symbols;
@@ -168,6 +193,24 @@ absl::Status Session::State::Finish(const absl::Status& queued) {
   absl::Status status = context.Wait();
   status.Update(queued);
   return status;
+}
+
+absl::StatusOr<TensorMap> Session::State::Run(const TensorMap& given) {
+  last_sizes.reset();
+  GRAFT_ASSIGN_OR_RETURN(const SymbolValues sizes, SizesFor(given));
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    GRAFT_RETURN_IF_ERROR(
+        CopyInput(i, given.at(graph.body.node(parameters[i]).name)));
+  }
+  for (const std::shared_ptr<Slot>& slot : outputs) slot->provide = nullptr;
+  GRAFT_RETURN_IF_ERROR(Finish(Queue(sizes)));
+  TensorMap results;
+  auto slot = outputs.begin();
+  for (const std::string& name : graph.result_names) {
+    GRAFT_ASSIGN_OR_RETURN(results[name], (*slot++)->Read(*device));
+  }
+  last_sizes = sizes;
+  return results;
 }
 
 absl::Status Session::State::CheckCapturable(

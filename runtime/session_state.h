@@ -1,6 +1,7 @@
 // What a Session holds, and how tensors get into it.
 #pragma once
 
+#include "graft/passes/shard.h"
 #include "graft/runtime/region_plan.h"
 
 namespace graft {
@@ -8,6 +9,11 @@ namespace graft {
 struct Session::State {
   State(std::shared_ptr<Device> own, Graph model)
       : device(std::move(own)), graph(std::move(model)), context{*device} {}
+
+  // The options have a seed.
+  static absl::StatusOr<std::unique_ptr<State>> Create(
+      Graph graph, std::shared_ptr<Device> device,
+      const SessionOptions& options);
 
   // Once the context says how to specialise.
   absl::Status Open(bool no_copies);
@@ -21,6 +27,7 @@ struct Session::State {
   absl::Status Queue(const SymbolValues& sizes, int times = 1);
   // Waits for them. A fault comes before what it has led to.
   absl::Status Finish(const absl::Status& queued);
+  absl::StatusOr<TensorMap> Run(const TensorMap& given);
   absl::Status Launch(const LaunchArguments& arguments);
 
   std::shared_ptr<Device> device;
@@ -34,6 +41,7 @@ struct Session::State {
   std::vector<Remark> fusions;
   int fused_sites = 0;
   uint64_t seed = 0;
+  std::shared_ptr<TensorParts> shards;     // Null on one device.
   std::optional<SymbolValues> last_sizes;  // Of a Run that succeeded.
 
  private:

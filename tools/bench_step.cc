@@ -1,5 +1,6 @@
 // `graft bench step`.
 #include "graft/bench/suites.h"
+#include "graft/frontends/open_files.h"
 #include "graft/ir/support/status.h"
 #include "graft/tools/commands.h"
 #include "graft/tools/output.h"
@@ -32,8 +33,14 @@ void PrintProfile(const bench::StepResult& result) {
 
 absl::Status BenchStep(const DeviceInfo& gpu, const Arguments& arguments) {
   GRAFT_ASSIGN_OR_RETURN(const VerifyOptions request, ParseRequest(arguments));
-  GRAFT_ASSIGN_OR_RETURN(const ChosenModel model,
-                         ReadChosenModel(arguments, StandInFor(arguments)));
+  GRAFT_ASSIGN_OR_RETURN(ChosenModel model,
+                         OpenChosenModel(arguments, StandInFor(arguments)));
+  if (arguments.ranks > 1) {
+    GRAFT_ASSIGN_OR_RETURN(Sharding sharding,
+                           Shard(model.graph, {arguments.ranks, {0}, true}));
+    model.graph = std::move(sharding.graphs[0]);
+  }
+  GRAFT_RETURN_IF_ERROR(ReadWeights(model.graph, model.files));
   GRAFT_ASSIGN_OR_RETURN(
       const bench::StepResult result,
       In(arguments.model,
@@ -45,7 +52,8 @@ absl::Status BenchStep(const DeviceInfo& gpu, const Arguments& arguments) {
                               .batch = arguments.batch,
                               .fusions = ChosenFusions(arguments)},
                              arguments.context,
-                             arguments.profile})));
+                             arguments.profile,
+                             arguments.ranks})));
   const double read = static_cast<double>(result.bytes) / result.bytes_per_us;
   int64_t launches = 0;
   Json kernels = Json::array();
@@ -59,6 +67,7 @@ absl::Status BenchStep(const DeviceInfo& gpu, const Arguments& arguments) {
   if (arguments.json) {
     PrintJson({{"device", gpu.name},
                {"batch", arguments.batch},
+               {"ranks", arguments.ranks},
                {"context", result.context},
                {"bytes", result.bytes},
                {"read_us", read},
@@ -81,6 +90,9 @@ absl::Status BenchStep(const DeviceInfo& gpu, const Arguments& arguments) {
       1e6 * static_cast<double>(arguments.batch) / result.time, read,
       static_cast<double>(result.bytes) / 1e6, result.time / read,
       result.checked_tokens, result.prompt_time / 1e3, result.prompt_tokens);
+  if (arguments.ranks > 1)
+    fmt::print("This is one rank of {}, without its collectives.\n",
+               arguments.ranks);
   if (arguments.profile) PrintProfile(result);
   return absl::OkStatus();
 }

@@ -20,6 +20,9 @@ struct Arguments {
   std::string graph;
   std::string target = "auto";
   std::string device = "auto";
+  std::optional<std::string> devices;
+  std::optional<bool> split_keys;
+  int ranks = 1;
   std::vector<std::string> arms;
   std::vector<std::string> kernels;
   std::vector<std::string> sizes;
@@ -81,9 +84,13 @@ absl::StatusOr<VerifyOptions> ParseRequest(const Arguments& arguments);
 absl::Status CheckNamedKernels(const ArmRequest& request,
                                const std::vector<Remark>& remarks);
 
-// That of --device. If `auto` must pass over a GPU, stderr says why.
+// That of --device or --devices. If `auto` must pass over a GPU, stderr says
+// why.
 absl::StatusOr<std::shared_ptr<Device>> ChosenDevice(
     const Arguments& arguments);
+
+// As "cpu", or "4 ranks, the first on cuda:0 (sm_90)".
+std::string NameOf(const Device& device);
 
 // All but those of --no-fusion.
 Fusions ChosenFusions(const Arguments& arguments);

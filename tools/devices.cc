@@ -14,6 +14,9 @@ namespace graft::tools {
 
 absl::StatusOr<std::shared_ptr<Device>> ChosenDevice(
     const Arguments& arguments) {
+  if (arguments.devices)
+    return OpenDevices(*arguments.devices,
+                       {.split_keys = arguments.split_keys});
   GRAFT_ASSIGN_OR_RETURN(std::shared_ptr<Device> device,
                          OpenDevice(arguments.device));
   if (arguments.device == "auto" &&
@@ -22,6 +25,13 @@ absl::StatusOr<std::shared_ptr<Device>> ChosenDevice(
       fmt::print(stderr, "Running on the CPU: {}\n", Message(cause));
   }
   return device;
+}
+
+std::string NameOf(const Device& device) {
+  const int ranks = PlaceOf(device).ranks;
+  const std::string first = Describe(device).ToString();
+  return ranks == 1 ? first
+                    : fmt::format("{} ranks, the first on {}", ranks, first);
 }
 
 absl::Status Devices(const Arguments& arguments) {

@@ -12,6 +12,7 @@
 #include "graft/tools/drawing.h"
 #include "graft/tools/opt_onnx.h"
 #include "graft/tools/output.h"
+#include "graft/tools/rank_list.h"
 #include "graft/tools/site_list.h"
 #include "graft/tools/state_list.h"
 
@@ -36,7 +37,9 @@ absl::StatusOr<Optimised> LoadAndOptimise(const Arguments& arguments) {
       .capacity = arguments.capacity.value_or(kMaxSymbolValue),
       .sizes = request.sizes,
       .fusions = ChosenFusions(arguments),
-      .observer = Dumper(arguments)};
+      .observer = Dumper(arguments),
+      .devices = arguments.devices.value_or(""),
+      .split_keys = arguments.split_keys};
   GRAFT_ASSIGN_OR_RETURN(ChosenModel model, OpenChosenModel(arguments));
   options.inputs = model.inputs;
   GRAFT_ASSIGN_OR_RETURN(
@@ -174,6 +177,7 @@ absl::Status Report(const Optimised& result, const Arguments& arguments) {
     PrintSites(result, arguments.all);
     PrintFusions(result.fusions, arguments.all);
     PrintState(result.state, arguments.all);
+    if (result.ranks) PrintRanks(*result.ranks, arguments.all);
     PrintPacking(result.why_unpacked);
     PrintUnsupported(result.unsupported);
   }

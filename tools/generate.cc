@@ -211,14 +211,13 @@ struct Loaded {
 absl::StatusOr<Loaded> Load(const Arguments& arguments,
                             std::vector<Tokens> tokens,
                             const std::shared_ptr<Device>& device) {
-  GRAFT_ASSIGN_OR_RETURN(GenerativeModel model, LoadGenerativeModel(
-                                                    arguments.model,
-                                                    [&](Graph graph) {
-                                                      return WithPrecision(
-                                                          std::move(graph),
-                                                          arguments);
-                                                    },
-                                                    arguments.graph));
+  const auto open =
+      PlaceOf(*device).ranks > 1 ? OpenGenerativeModel : LoadGenerativeModel;
+  const auto convert = [&](Graph graph) {
+    return WithPrecision(std::move(graph), arguments);
+  };
+  GRAFT_ASSIGN_OR_RETURN(const GenerativeModel model,
+                         open(arguments.model, convert, arguments.graph));
   GRAFT_ASSIGN_OR_RETURN(
       const Given given,
       ReadGiven(arguments, std::move(tokens), HasEncoder(model)));
@@ -345,12 +344,14 @@ absl::Status Generate(const Arguments& arguments) {
                             ? decoder.Generate(0).status()
                             : decoder.FeedEach(loaded.prompts));
   timings.prompt_ms = stopwatch.Lap();
+  if (PlaceOf(*device).rank > 0)
+    return decoder.Generate(arguments.max_new, options).status();
   GRAFT_ASSIGN_OR_RETURN(
       const std::vector<Tokens> added,
       arguments.json ? decoder.Generate(arguments.max_new, options)
                      : GenerateAndPrint(decoder, arguments.max_new, options));
   timings.decode_ms = stopwatch.Lap();
-  const std::string where = Describe(*device).ToString();
+  const std::string where = NameOf(*device);
   if (arguments.json) {
     PrintJson(
         Report(decoder, added, options.Under(loaded.config), where, timings));

@@ -19,9 +19,11 @@ class CommandLine {
   CommandLine() {
     app_.set_version_flag("--version", "graft " GRAFT_VERSION);
     app_.require_subcommand(0, 1);
-    AddTarget(AddModel(
-        Add("explain", "Show each attention site, and what was decided for it",
-            Explain)));
+    AddSplitKeys(AddDevices(
+        AddTarget(AddModel(Add(
+            "explain", "Show each attention site, and what was decided for it",
+            Explain))),
+        "Show the split among these, as 0,1 or an assumed 8xsm_90"));
     CLI::App* opt = AddTarget(AddModel(
         Add("opt", "Write the optimised graph, with both arms", Optimise)));
     opt->add_option("-o,--output", a_.output,
@@ -30,7 +32,7 @@ class CommandLine {
         ->required();
 
     CLI::App* run =
-        AddDump(AddDevice(AddModel(Add("run", "Run a model once", Run))));
+        AddDump(AddRanks(AddModel(Add("run", "Run a model once", Run))));
     run->add_option("--inputs", a_.inputs,
                     "A safetensors file with the model's inputs, by name")
         ->required();
@@ -137,8 +139,8 @@ class CommandLine {
   }
 
   void AddGenerate() {
-    CLI::App* app = AddDevice(AddModel(Add(
-        "generate", "Continue prompts, greedily or by sampling", Generate)));
+    CLI::App* app = AddSplitKeys(AddRanks(AddModel(Add(
+        "generate", "Continue prompts, greedily or by sampling", Generate))));
     app->add_option_function<std::vector<std::string>>(
            "--tokens",
            [this](const auto& words) { a_.tokens.push_back(words); },
@@ -201,6 +203,10 @@ class CommandLine {
     app->add_option("--batch", a_.batch, "Sequences")->capture_default_str();
     AddCapacity(app, "Tokens that the KV cache holds (default: enough)");
     AddPromptChunk(app);
+    app->add_option(
+           "--ranks", a_.ranks,
+           "Time the shard of one of so many ranks, without collectives")
+        ->check(CLI::Range(int64_t{1}, kMaxRanks));
     app->add_flag("--profile", a_.profile,
                   "Give each kernel's time, bytes and share of the limit");
   }
@@ -262,7 +268,7 @@ class CommandLine {
 
   CLI::App* AddDump(CLI::App* app) {
     std::vector<std::string_view> passes = Pipeline::PassNames();
-    passes.push_back(kPackTokensPass);
+    passes.insert(passes.end(), {kShardPass, kPackTokensPass});
     std::vector<std::string> names(passes.begin(), passes.end());
     names.emplace_back("all");
     AddList(app, "--dump-after", a_.dump_after, "PASS",
@@ -306,6 +312,27 @@ class CommandLine {
   CLI::App* AddDevice(CLI::App* app) {
     app->add_option("--device", a_.device, "auto, cpu, cuda or cuda:N")
         ->capture_default_str();
+    return app;
+  }
+
+  CLI::App* AddDevices(CLI::App* app, const char* help) {
+    app->add_option("--devices", a_.devices, help)->type_name("LIST");
+    return app;
+  }
+
+  CLI::App* AddRanks(CLI::App* app) {
+    AddDevices(AddDevice(app),
+               "Split the model among these, as 0,1,2,3 or cpu,cpu")
+        ->get_option("--devices")
+        ->excludes("--device");
+    return app;
+  }
+
+  CLI::App* AddSplitKeys(CLI::App* app) {
+    app->add_flag("--split-keys,!--no-split-keys", a_.split_keys,
+                  "Whether ranks with copies of a cache divide its keys "
+                  "(default: if it does not fit otherwise)")
+        ->needs("--devices");
     return app;
   }
 

@@ -42,9 +42,13 @@ absl::Status Run(const Arguments& arguments) {
   GRAFT_ASSIGN_OR_RETURN(VerifyOptions options, ParseRequest(arguments));
   GRAFT_ASSIGN_OR_RETURN(const std::shared_ptr<Device> device,
                          ChosenDevice(arguments));
-  GRAFT_ASSIGN_OR_RETURN(const ChosenModel model, ReadChosenModel(arguments));
+  const RankPlace place = PlaceOf(*device);
+  GRAFT_ASSIGN_OR_RETURN(const ChosenModel model,
+                         place.ranks > 1 ? OpenChosenModel(arguments)
+                                         : ReadChosenModel(arguments));
   GRAFT_RETURN_IF_ERROR(CheckSupported({&model.graph}));
-  GRAFT_RETURN_IF_ERROR(CheckOutput(arguments, model.files));
+  if (place.rank == 0)
+    GRAFT_RETURN_IF_ERROR(CheckOutput(arguments, model.files));
   options.inputs = model.inputs;
   const TensorMap& inputs = *options.inputs;
   GRAFT_ASSIGN_OR_RETURN(const Graph graph, Stretched(model.graph, inputs));
@@ -63,6 +67,12 @@ absl::Status Run(const Arguments& arguments) {
                          Session::CreateFor(graph, inputs, device, wanted));
   GRAFT_RETURN_IF_ERROR(CheckNamedKernels(options.arm, session.remarks()));
   GRAFT_ASSIGN_OR_RETURN(TensorMap outputs, session.Run(inputs));
+  if (place.ranks > 1) {
+    // Rank 0 writes nothing that another rank has read from a changed file.
+    GRAFT_RETURN_IF_ERROR(model.files.CheckUnchanged());
+    GRAFT_RETURN_IF_ERROR(ShareFromFirstRank(*device, "").status());
+  }
+  if (place.rank > 0) return absl::OkStatus();
   Json types = Json::object();
   std::vector<Row> rows;
   for (size_t i = 0; i < graph.result_names.size(); ++i) {
@@ -73,7 +83,7 @@ absl::Status Run(const Arguments& arguments) {
     rows.push_back({Printable(name), tensor.type().ToString()});
   }
   GRAFT_RETURN_IF_ERROR(WriteSafetensors(arguments.output, outputs));
-  const std::string where = Describe(*device).ToString();
+  const std::string where = NameOf(*device);
   if (arguments.json) {
     PrintJson({{"device", where},
                {"sites", session.remarks().size()},

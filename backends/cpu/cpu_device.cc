@@ -103,7 +103,7 @@ class CpuDevice : public Device {
 
   absl::StatusOr<std::unique_ptr<Executable>> Compile(
       const Program& program, std::vector<void*> buffers) override {
-    return MakeExecutable(program, buffers);
+    return MakeExecutable(program, buffers, communicator());
   }
 
   absl::StatusOr<KernelPlan> Plan(const KernelCall& call) const override {

@@ -5,6 +5,7 @@
 #include <list>
 
 #include "graft/backends/calls/index_error.h"
+#include "graft/backends/communicator.h"
 #include "graft/backends/cpu/chain/chain.h"
 #include "graft/backends/cpu/flash/attention.h"
 #include "graft/backends/cpu/linear/linear_attention.h"
@@ -23,13 +24,14 @@ class InstructionRunner {
  public:
   InstructionRunner(const Instruction& instruction, const Chain* chain,
                     Inputs in, const TensorRef& out, const SymbolValues& sizes,
-                    const RunTraits& traits)
+                    const RunTraits& traits, Communicator* peers)
       : instruction_(instruction),
         chain_(chain),
         in_(in),
         out_(out),
         sizes_(sizes),
-        traits_(traits) {}
+        traits_(traits),
+        peers_(peers) {}
 
   void operator()(const Reshape&) const { Copy(in_[0], out_); }
   void operator()(const Size& op) const {
@@ -70,6 +72,13 @@ class InstructionRunner {
     SampleRows(op, in_, op.offset.Evaluate(sizes_).value_or(0), out_);
   }
 
+  void operator()(const AllReduce&) {
+    status_ = peers_->collectives().AllReduce(out_, nullptr);
+  }
+  void operator()(const AllGather&) {
+    status_ = peers_->collectives().AllGather(in_[0], out_.data, nullptr);
+  }
+
   void operator()(const FusedRegion& fused) {
     if (fused.product) return Note(MultiplyWeights(fused, in_, out_, traits_));
     if (chain_ != nullptr) return chain_->Run(in_, out_);
@@ -90,6 +99,7 @@ class InstructionRunner {
   const TensorRef& out_;
   const SymbolValues& sizes_;
   const RunTraits& traits_;
+  Communicator* peers_;
   absl::Status status_;
 };
 
@@ -125,9 +135,11 @@ struct Variable {
 // only what has changed since the launch before.
 class CpuExecutable : public Executable {
  public:
-  CpuExecutable(const Program& program, const std::vector<void*>& buffers)
+  CpuExecutable(const Program& program, const std::vector<void*>& buffers,
+                Communicator* peers)
       : instructions_(Relayout(program)),
         traits_(program.traits),
+        peers_(peers),
         starts_(buffers.size()) {
     size_t views = 0;
     for (Instruction& instruction : instructions_) {
@@ -155,7 +167,7 @@ class CpuExecutable : public Executable {
       Prefetch(i + 1, next);
       if (output.size() == 0) continue;
       InstructionRunner runner(instruction, chains_[i].get(), inputs, output,
-                               sizes, traits_);
+                               sizes, traits_, peers_);
       std::visit(runner, instruction.op);
       fault_ = runner.status();
     }
@@ -215,6 +227,7 @@ class CpuExecutable : public Executable {
 
   std::vector<Instruction> instructions_;
   RunTraits traits_;
+  Communicator* peers_;
   std::vector<std::unique_ptr<Chain>> chains_;  // Null for other instructions.
   std::vector<TensorRef>
       tensors_;  // Of each instruction: its output, then its inputs.
@@ -226,8 +239,9 @@ class CpuExecutable : public Executable {
 }  // namespace
 
 std::unique_ptr<Executable> MakeExecutable(const Program& program,
-                                           const std::vector<void*>& buffers) {
-  return std::make_unique<CpuExecutable>(program, buffers);
+                                           const std::vector<void*>& buffers,
+                                           Communicator* peers) {
+  return std::make_unique<CpuExecutable>(program, buffers, peers);
 }
 
 }  // namespace graft::cpu

@@ -9,6 +9,7 @@ namespace graft::cpu {
 
 // As Device::Compile.
 std::unique_ptr<Executable> MakeExecutable(const Program& program,
-                                           const std::vector<void*>& buffers);
+                                           const std::vector<void*>& buffers,
+                                           Communicator* peers = nullptr);
 
 }  // namespace graft::cpu

@@ -213,6 +213,7 @@ class CudaExecutable : public Executable {
                  .fault = static_cast<Fault*>(fault_.get())},
                 buffers_,
                 static_cast<Int64*>(sizes_.get())};
+    context_.peers = device_.communicator();
     std::vector<KernelSource> sources;
     int64_t workspace_bytes = 0;
     replayable_ = !program_.live.empty();

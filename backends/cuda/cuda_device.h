@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "graft/backends/communicator.h"
 #include "graft/backends/device.h"
 
 namespace graft::cuda {
@@ -26,6 +27,13 @@ std::vector<Finding> Survey();
 
 // `as_sm` is as for Gpu::Open.
 absl::StatusOr<std::unique_ptr<Device>> OpenDevice(int ordinal, int as_sm = 0);
+// NCCL, for a rank that runs on this device. All ranks call it together.
+absl::StatusOr<std::unique_ptr<Collectives>> OpenNccl(Device& device, int rank,
+                                                      Communicator& peers);
+// The same for a GPU in any process, whatever its ordinal there.
+std::string IdentityOf(const DeviceInfo& gpu);
+// Why ranks cannot run on GPUs, or cannot share one.
+absl::Status CheckNccl(bool shares_gpu);
 // A device whose queue is `stream`, a CUstream. Only a build with CUDA defines
 // it.
 std::unique_ptr<Device> DeviceOn(Gpu& gpu, std::shared_ptr<void> stream);

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "graft/backends/catalog.h"
+#include "graft/backends/communicator.h"
 #include "graft/backends/cuda/codegen/codegen.h"
 #include "graft/backends/cuda/codegen/instruction_params.h"
 #include "graft/backends/cuda/flash/layers.h"
@@ -260,6 +261,21 @@ absl::StatusOr<Launcher> AttentionLauncher(const Instruction& whole,
                   .keeper = layers[0]};
 }
 
+Launcher CollectiveLauncher(const Instruction& instruction,
+                            const Program& program) {
+  const auto launch = [&instruction](const LaunchContext& context,
+                                     const SymbolValues& sizes) {
+    Collectives& all = context.peers->collectives();
+    const TensorRef output = instruction.output.Resolve(context.buffers, sizes);
+    return std::holds_alternative<AllReduce>(instruction.op)
+               ? all.AllReduce(output, context.stream)
+               : all.AllGather(Inputs(instruction, context, sizes)[0],
+                               output.data, context.stream);
+  };
+  return {.launch = launch,
+          .replayable = !UsesLiveSymbol(instruction, program)};
+}
+
 }  // namespace
 
 absl::StatusOr<Launcher> MakeLauncher(const Instruction& instruction,
@@ -278,6 +294,8 @@ absl::StatusOr<Launcher> MakeLauncher(const Instruction& instruction,
       (fused != nullptr && (fused->kind == Fused::Kind::kAppend ||
                             fused->kind == Fused::Kind::kRecurrence)))
     return AttentionLauncher(instruction, program, gpu, cudnn);
+  if (instruction.IsCollective())
+    return CollectiveLauncher(instruction, program);
   if (std::holds_alternative<Sample>(instruction.op))
     return SampleLauncher(instruction, program);
   // cuBLASLt has no bf16 products before sm_80, and picks its kernel by size.

@@ -20,6 +20,15 @@ absl::StatusOr<std::unique_ptr<Device>> OpenDevice(int, int) {
   return NotBuilt();
 }
 
+absl::StatusOr<std::unique_ptr<Collectives>> OpenNccl(Device&, int,
+                                                      Communicator&) {
+  return NotBuilt();
+}
+
+std::string IdentityOf(const DeviceInfo&) { return ""; }
+
+absl::Status CheckNccl(bool) { return NotBuilt(); }
+
 absl::StatusOr<int> CurrentGpu() { return NotBuilt(); }
 
 absl::StatusOr<Buffer> AllocateOnStream(int, int64_t, void*) {

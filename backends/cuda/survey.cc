@@ -1,6 +1,7 @@
 #include "graft/backends/cuda/cuda_device.h"
 #include "graft/backends/cuda/driver/cudnn_library.h"
 #include "graft/backends/cuda/driver/driver.h"
+#include "graft/backends/cuda/driver/nccl_library.h"
 #include "graft/backends/cuda/libraries/blas.h"
 
 namespace graft::cuda {
@@ -48,7 +49,8 @@ std::vector<Finding> Survey() {
   std::vector<Finding> findings = {{"driver", DriverVersion()},
                                    {"NVRTC", CompilerVersion()},
                                    {"cuBLASLt", BlasVersion()},
-                                   {"cuDNN", CudnnVersion()}};
+                                   {"cuDNN", CudnnVersion()},
+                                   {"NCCL", NcclVersion()}};
   for (const absl::StatusOr<DeviceInfo>& gpu : DescribeGpus()) {
     if (!gpu.ok()) findings.push_back({"GPU", gpu.status()});
   }

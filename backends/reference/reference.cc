@@ -246,6 +246,7 @@ absl::StatusOr<std::vector<Array>> EvaluateNode(const Node& node,
                                                 OperandTypes types,
                                                 const SymbolValues& sizes) {
   if (!node.regions.empty()) return Evaluate(node.regions[0], operands, sizes);
+  if (node.IsCollective()) return Unimplemented("it needs the other ranks");
   std::vector<Array> results(1);
   Array& result = results[0];
   if (const auto* op = node.As<Constant>()) {

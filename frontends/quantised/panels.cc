@@ -127,10 +127,11 @@ class Packing {
   static std::vector<Tensor> Tensors(const std::shared_ptr<Packing>& packing) {
     std::vector<Tensor> tensors;
     tensors.reserve(packing->parts_.size());
-    for (const Part& part : packing->parts_) {
+    for (Part& part : packing->parts_) {
       tensors.push_back(Tensor::Lazy(part.dtype, part.shape, [packing, &part] {
-        std::call_once(packing->once_, [&] { packing->Make(); });
-        return part.tensor;
+        const std::scoped_lock lock(packing->mutex_);
+        if (part.tensor.size() == 0) packing->Make();
+        return std::exchange(part.tensor, {});
       }));
     }
     return tensors;
@@ -141,26 +142,27 @@ class Packing {
     DType dtype;
     Extents shape;
     GroupInput input = {};
-    Tensor tensor;
+    Tensor tensor;  // Empty before it is made, and once it is taken.
   };
 
   void Make() {
     static constexpr std::array kWriters = {
         WriteCodes<2>, WriteCodes<3>, WriteCodes<4>, WriteCodes<5>,
         WriteCodes<6>, WriteCodes<8>, WriteCodes<8>};
-    for (Part& part : parts_) part.tensor = Tensor(part.dtype, part.shape);
+    std::vector<Part> made = parts_;
+    for (Part& part : made) part.tensor = Tensor(part.dtype, part.shape);
     const int64_t chunks = parts_[0].shape.end()[-4];
     const int64_t bits = parts_[0].shape.end()[-3];
-    auto* words = static_cast<uint32_t*>(parts_[0].tensor.mutable_data());
+    auto* words = static_cast<uint32_t*>(made[0].tensor.mutable_data());
     ForEachPanel(matrices_, [&](int64_t panel, std::span<const CodedRow> rows) {
       for (size_t i = 0; i < rows.size(); ++i) {
         kWriters[bits - 2](rows[i].codes, chunks,
                            words + panel * chunks * bits * kPanelRows + i);
       }
-      for (Part& part : std::span(parts_).subspan(1))
+      for (Part& part : std::span(made).subspan(1))
         WriteNumbers(panel, rows, part);
     });
-    matrices_ = {};
+    std::ranges::move(made, parts_.begin());
   }
 
   static void WriteNumbers(int64_t panel, std::span<const CodedRow> rows,
@@ -180,7 +182,7 @@ class Packing {
 
   Matrices matrices_;
   std::vector<Part> parts_;
-  std::once_flag once_;
+  std::mutex mutex_;
 };
 
 float WeightOf(const CodeFormat& format, const CodedRow& row, int64_t k) {

@@ -31,4 +31,11 @@ std::string QuoteIfNeeded(std::string_view name) {
   return plain ? std::string(name) : Quote(name);
 }
 
+std::string BytesText(int64_t bytes) {
+  const auto count = static_cast<double>(bytes);
+  if (count >= 1e9) return fmt::format("{:.1f} GB", count / 1e9);
+  if (count >= 1e6) return fmt::format("{:.1f} MB", count / 1e6);
+  return fmt::format("{:.1f} kB", count / 1e3);
+}
+
 }  // namespace graft

@@ -1,6 +1,7 @@
 // Small text helpers shared by messages and the text form.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -13,6 +14,9 @@ bool IsIdentifierChar(char c);
 
 // `name` as it is if it reads as one identifier, else quoted.
 std::string QuoteIfNeeded(std::string_view name);
+
+// As "1.5 GB", in powers of 1,000.
+std::string BytesText(int64_t bytes);
 
 // The items, each turned into text by `format`, with `separator` between.
 template <class Items, class Format>

@@ -79,7 +79,8 @@ std::optional<Value> TokenAxis::Apply(Node node,
           for (int64_t& axis : op.order) ++axis;
           op.order.insert(op.order.begin(), 0);
         } else {
-          return broadcasts || node.Is<Cast>() || node.Is<Dequantize>();
+          return broadcasts || node.Is<Cast>() || node.Is<Dequantize>() ||
+                 node.Is<AllReduce>();
         }
         return true;
       },

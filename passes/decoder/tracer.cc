@@ -394,6 +394,13 @@ class Tracer {
       return OfScatter(f, std::move(x), *op, seam);
     if (const auto* op = node.As<TopK>())
       return OfWholeAxis(f, x[0], op->axis, op->count);
+    // Every rank proves the same of its own terms.
+    if (const Shape& shape = node.types[0].shape;
+        node.IsCollective() && !shape.empty()) {
+      const auto* op = node.As<AllGather>();
+      const int64_t axis = op != nullptr ? op->axis : std::ssize(shape) - 1;
+      return OfWholeAxis(f, x[0], axis, shape[axis]);
+    }
     if (const auto* op = node.As<Reduce>())
       return OfReduce(f, x[0], *op, dtype);
     if (const auto* op = node.As<CumSum>()) return OfCumSum(f, x[0], op->axis);

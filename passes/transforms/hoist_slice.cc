@@ -74,7 +74,7 @@ class Hoister {
   // Empty if the node cannot compute a part alone.
   Reads ReadsFor(const Node& node, const Part& part) const {
     const Shape& shape = node.types[0].shape;
-    if (node.Is<Elementwise>() || node.Is<Cast>()) {
+    if (node.Is<Elementwise>() || node.Is<Cast>() || node.Is<AllReduce>()) {
       Reads reads;
       for (const Value operand : node.operands) {
         const Shape& own = body_.type(operand).shape;
@@ -108,6 +108,7 @@ class Hoister {
     if (const auto* op = node.As<Softmax>()) return op->axis;
     if (const auto* op = node.As<Slice>()) return op->axis;
     if (const auto* op = node.As<Concat>()) return op->axis;
+    if (const auto* op = node.As<AllGather>()) return op->axis;
     return std::nullopt;
   }
 

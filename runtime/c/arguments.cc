@@ -5,6 +5,7 @@
 #include <cstring>
 #include <span>
 
+#include "graft/frontends/open_files.h"
 #include "graft/ir/support/text.h"
 #include "graft/runtime/c/tensors.h"
 #include "graft/runtime/optimise.h"
@@ -64,6 +65,11 @@ graft_model* NewModel(Graph graph) {
   return new graft_model{std::move(graph), std::move(names)};
 }
 
+absl::Status ReadOpenWeights(const graft_model& model) {
+  return model.files != nullptr ? ReadWeights(model.graph, *model.files)
+                                : absl::OkStatus();
+}
+
 char* NewString(const std::string& text) {
   return std::strcpy(new char[text.size() + 1], text.c_str());
 }
@@ -104,6 +110,8 @@ absl::StatusOr<Options> ReadOptions(const graft_options* given) {
   if (known.prompt_chunk != 0) options.prompt_chunk = known.prompt_chunk;
   options.no_copies = known.no_copies != 0;
   if (known.seed != nullptr) options.seed = *known.seed;
+  if (known.devices != nullptr) options.devices = known.devices;
+  if (known.split_keys != 0) options.split_keys = known.split_keys > 0;
   if (known.batch != 0) options.batch = known.batch;
   GRAFT_ASSIGN_OR_RETURN(options.bounds, ReadBounds(known));
   return options;
@@ -148,6 +156,8 @@ absl::StatusOr<TensorMap> ReadInputs(const Graph& graph,
 
 absl::StatusOr<Options> ReadRunOptions(const graft_options* given) {
   GRAFT_ASSIGN_OR_RETURN(Options options, ReadOptions(given));
+  if (options.devices && options.device != "auto")
+    return InvalidArgument("options has both device and devices");
   if (!AsksToMeasure(options.arm)) return options;
   return InvalidArgument(
       "options.arm is measured: give that to graft_model_optimise, and run the "

@@ -12,18 +12,26 @@
 #include "graft/ir/graph.h"
 #include "graft/ir/support/status.h"
 #include "graft/passes/arm_request.h"
+#include "graft/runtime/devices.h"
 
 struct graft_model {  // NOLINT(readability-identifier-naming)
   graft::Graph graph;
   std::vector<std::string> input_names;
   // An error in it matters only to a decoder.
   absl::StatusOr<graft::GenerationConfig> config = graft::GenerationConfig();
+  std::shared_ptr<const graft::InputFiles> files;  // Of weights yet to be read.
+};
+
+struct graft_ranks {  // NOLINT(readability-identifier-naming)
+  std::shared_ptr<graft::Device> device;
 };
 
 namespace graft::c {
 
 // For the caller to free.
 graft_model* NewModel(Graph graph);
+// Those that graft_model_open has left in their files.
+absl::Status ReadOpenWeights(const graft_model& model);
 char* NewString(const std::string& text);
 
 absl::Status NotNull(
@@ -75,6 +83,13 @@ struct Options {
   std::optional<int64_t> prompt_chunk;
   bool no_copies = false;
   std::optional<uint64_t> seed;
+  std::optional<std::string> devices;
+  std::optional<bool> split_keys;
+
+  absl::StatusOr<std::shared_ptr<Device>> Open() const {
+    return devices ? OpenDevices(*devices, {.split_keys = split_keys})
+                   : OpenDevice(device);
+  }
 };
 
 absl::StatusOr<Options> ReadOptions(const graft_options* given);

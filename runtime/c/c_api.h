@@ -102,6 +102,12 @@ typedef struct {
   int64_t no_copies;
   // For a session's random ops. With null, each session draws other numbers.
   const uint64_t* seed;
+  // In place of `device`: a list such as "0,1,2,3" or "cpu,cpu", among which
+  // the model is split. To explain, "8xsm_90" assumes such GPUs.
+  const char* devices;
+  // Ranks that would hold copies of a decoder's cache divide its keys: above 0
+  // always, below 0 never, and with 0 if it does not fit otherwise.
+  int64_t split_keys;
 } graft_options;
 
 // A .onnx or .gir file, or a checkpoint whose graph is kept: a folder or a
@@ -112,6 +118,11 @@ graft_status graft_model_load(const char* path, graft_model** model);
 graft_status graft_model_load_quantised(const char* path, const char* graph,
                                         const char* weights,
                                         graft_model** model);
+// Likewise, but `weights` may be null too, and the weights stay in their files,
+// which must not change until they have been used. A decoder or an engine on
+// several devices then reads only the shards of its process.
+graft_status graft_model_open(const char* path, const char* graph,
+                              const char* weights, graft_model** model);
 // The bytes of such a file, whose `name` says which. It opens no file. Each
 // weight stands in for the initializer of its name, or for a tensor of a .gir's
 // weights file. It is used where it lies, on the host or dense on a GPU, so it
@@ -469,6 +480,28 @@ const graft_event* graft_engine_event(const graft_engine* engine, size_t index);
 int graft_engine_idle(const graft_engine* engine);
 // They hold until this is called again, or the engine is freed.
 const graft_stats* graft_engine_stats(graft_engine* engine);
+
+// Several devices
+//
+// Under torchrun or mpirun, each process is one rank of options.devices, and
+// all make the same calls. Once a rank has died or stalled, every call fails
+// with GRAFT_UNAVAILABLE and a message that names it.
+
+// It holds as long as its session, decoder or engine.
+typedef struct graft_ranks graft_ranks;
+
+const graft_ranks* graft_session_ranks(const graft_session* session);
+const graft_ranks* graft_decoder_ranks(const graft_decoder* decoder);
+const graft_ranks* graft_engine_ranks(const graft_engine* engine);
+
+// The first rank of this process, and how many ranks and processes there are.
+int64_t graft_ranks_first(const graft_ranks* ranks);
+int64_t graft_ranks_count(const graft_ranks* ranks);
+int64_t graft_ranks_processes(const graft_ranks* ranks);
+// Gives each process the text of rank 0's, for graft_string_free. The others
+// wait for it as long as it lives.
+graft_status graft_ranks_share(const graft_ranks* ranks, const char* text,
+                               char** shared);
 
 // Direct kernels
 //

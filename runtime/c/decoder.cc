@@ -11,6 +11,7 @@
 
 struct graft_decoder {  // NOLINT(readability-identifier-naming)
   graft::Decoder decoder;
+  graft_ranks ranks;
   std::vector<std::string> encoder_inputs = decoder.encoder_inputs();
   // Filled once the decoder has its state, which an encoder's sizes leave as it
   // is. The entries point into `state_texts`.
@@ -37,14 +38,14 @@ void ListState(graft_decoder& handle) {
 absl::Status NewDecoder(const GenerativeModel& model,
                         const graft_options* given, graft_decoder** result) {
   GRAFT_ASSIGN_OR_RETURN(const Options options, ReadRunOptions(given));
-  GRAFT_ASSIGN_OR_RETURN(std::shared_ptr<Device> device,
-                         OpenDevice(options.device));
+  GRAFT_ASSIGN_OR_RETURN(const std::shared_ptr<Device> device, options.Open());
   DecoderOptions wanted{.arm = options.arm, .batch = options.batch};
   if (options.capacity) wanted.capacity = *options.capacity;
   if (options.prompt_chunk) wanted.prompt_chunk = *options.prompt_chunk;
   GRAFT_ASSIGN_OR_RETURN(Decoder decoder,
-                         Decoder::Create(model, std::move(device), wanted));
-  std::unique_ptr<graft_decoder> handle(new graft_decoder{std::move(decoder)});
+                         Decoder::Create(model, device, wanted));
+  std::unique_ptr<graft_decoder> handle(
+      new graft_decoder{std::move(decoder), {device}});
   ListState(*handle);
   *result = handle.release();
   return absl::OkStatus();
@@ -249,4 +250,8 @@ graft_status graft_decoder_reset(graft_decoder* decoder) {
     GRAFT_RETURN_IF_ERROR(graft::c::NotNull({{"decoder", decoder}}));
     return decoder->decoder.Reset();
   });
+}
+
+const graft_ranks* graft_decoder_ranks(const graft_decoder* decoder) {
+  return decoder != nullptr ? &decoder->ranks : nullptr;
 }

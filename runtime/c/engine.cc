@@ -17,6 +17,7 @@ struct HeldEvent {
 
 struct graft_engine {  // NOLINT(readability-identifier-naming)
   graft::Engine engine;
+  graft_ranks ranks;
   std::vector<graft::c::HeldEvent> events;
   graft_stats stats = {};
 };
@@ -60,8 +61,7 @@ absl::Status NewEngine(
   GRAFT_ASSIGN_OR_RETURN(const Options options, ReadRunOptions(general));
   GRAFT_ASSIGN_OR_RETURN(const graft_engine_options given,
                          ReadSized("engine_options", own));
-  GRAFT_ASSIGN_OR_RETURN(std::shared_ptr<Device> device,
-                         OpenDevice(options.device));
+  GRAFT_ASSIGN_OR_RETURN(const std::shared_ptr<Device> device, options.Open());
   GRAFT_ASSIGN_OR_RETURN(const GenerativeModel model, load());
   EngineOptions wanted = EngineOptionsOf(options, given);
   absl::StatusOr<GenerativeModel> draft;
@@ -70,9 +70,8 @@ absl::Status NewEngine(
     if (!draft.ok()) return In("the draft model", draft.status());
     wanted.draft = &*draft;
   }
-  GRAFT_ASSIGN_OR_RETURN(Engine engine,
-                         Engine::Create(model, std::move(device), wanted));
-  *result = new graft_engine{std::move(engine)};
+  GRAFT_ASSIGN_OR_RETURN(Engine engine, Engine::Create(model, device, wanted));
+  *result = new graft_engine{std::move(engine), {device}};
   return absl::OkStatus();
 }
 
@@ -253,4 +252,8 @@ const graft_stats* graft_engine_stats(graft_engine* engine) {
                    .step_seconds = now.step_seconds,
                    .wait_seconds = now.wait_seconds};
   return &engine->stats;
+}
+
+const graft_ranks* graft_engine_ranks(const graft_engine* engine) {
+  return engine != nullptr ? &engine->ranks : nullptr;
 }

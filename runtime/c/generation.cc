@@ -8,15 +8,16 @@ namespace graft::c {
 absl::StatusOr<GenerativeModel> ReadGenerativeModel(const graft_model* model) {
   GRAFT_RETURN_IF_ERROR(NotNull({{"model", model}}));
   GRAFT_RETURN_IF_ERROR(model->config.status());
-  return GenerativeModel{.decoder = model->graph, .config = *model->config};
+  return GenerativeModel{
+      .decoder = model->graph, .config = *model->config, .files = model->files};
 }
 
 absl::StatusOr<GenerativeModel> OpenGenerativeModel(const char* path,
                                                     const DLDataType* dtype) {
   GRAFT_RETURN_IF_ERROR(NotNull({{"path", path}}));
-  if (dtype == nullptr) return LoadGenerativeModel(path);
+  if (dtype == nullptr) return graft::OpenGenerativeModel(path);
   GRAFT_ASSIGN_OR_RETURN(const DType half, FromDlpack(*dtype));
-  return LoadGenerativeModel(path, [half](const Graph& graph) {
+  return graft::OpenGenerativeModel(path, [half](const Graph& graph) {
     return ConvertPrecision(graph, half);
   });
 }

@@ -17,24 +17,34 @@
 namespace graft::c {
 namespace {
 
-absl::Status Load(const char* path, const char* graph, const char* weights,
+absl::Status Open(const char* path, const char* graph, const char* weights,
                   graft_model** model) {
   GRAFT_RETURN_IF_ERROR(ClearOutput("model", model));
   GRAFT_RETURN_IF_ERROR(NotNull({{"path", path}}));
-  InputFiles files;
+  const auto files = std::make_shared<InputFiles>();
   GRAFT_ASSIGN_OR_RETURN(Graph opened, graph != nullptr
-                                           ? OpenCheckpoint(path, graph, files)
-                                           : OpenModel(path, files));
+                                           ? OpenCheckpoint(path, graph, *files)
+                                           : OpenModel(path, *files));
   if (weights != nullptr) {
     GRAFT_ASSIGN_OR_RETURN(opened, QuantiseWeights(opened, weights));
   }
-  GRAFT_RETURN_IF_ERROR(ReadWeights(opened, files));
   *model = NewModel(std::move(opened));
+  (*model)->files = files;
   if (IsCheckpoint(path)) {
     (*model)->config = GenerationConfigOf(path);
   } else if (NeedsEncoder((*model)->graph)) {
     (*model)->config = FindGenerationConfig(path);
   }
+  return absl::OkStatus();
+}
+
+absl::Status Load(const char* path, const char* graph, const char* weights,
+                  graft_model** model) {
+  GRAFT_RETURN_IF_ERROR(Open(path, graph, weights, model));
+  std::unique_ptr<graft_model> opened(std::exchange(*model, nullptr));
+  GRAFT_RETURN_IF_ERROR(ReadOpenWeights(*opened));
+  opened->files = nullptr;
+  *model = opened.release();
   return absl::OkStatus();
 }
 
@@ -67,6 +77,7 @@ absl::Status FindKept(const char* folder, const char* name, int* is_kept,
 
 absl::Status Keep(const graft_model* graph, const char* path) {
   GRAFT_RETURN_IF_ERROR(NotNull({{"graph", graph}, {"path", path}}));
+  GRAFT_RETURN_IF_ERROR(ReadOpenWeights(*graph));
   return KeepGraph(graph->graph, path);
 }
 
@@ -98,6 +109,7 @@ absl::Status LoadMemory(const char* name, const void* bytes, size_t size,
 
 absl::Status Save(const graft_model* model, const char* path) {
   GRAFT_RETURN_IF_ERROR(NotNull({{"model", model}, {"path", path}}));
+  GRAFT_RETURN_IF_ERROR(ReadOpenWeights(*model));
   return SaveModel(model->graph, path);
 }
 
@@ -113,26 +125,37 @@ absl::Status ConvertModel(graft_model* model, DLDataType wanted) {
 absl::Status QuantiseModel(graft_model* model, const char* weights) {
   GRAFT_RETURN_IF_ERROR(NotNull({{"model", model}, {"weights", weights}}));
   GRAFT_ASSIGN_OR_RETURN(Graph graph, QuantiseWeights(model->graph, weights));
-  GRAFT_RETURN_IF_ERROR(ReadWeights(graph, {}));
+  if (model->files == nullptr) GRAFT_RETURN_IF_ERROR(ReadWeights(graph, {}));
   model->graph = std::move(graph);
   return absl::OkStatus();
 }
 
-absl::StatusOr<Explanation> Optimise(Graph& graph, const graft_options* given) {
-  GRAFT_ASSIGN_OR_RETURN(const Options options, ReadOptions(given));
-  return OptimiseFor(graph, {options.device, options.arm,
-                             options.capacity.value_or(kMaxSymbolValue)});
+absl::StatusOr<Explanation> Optimise(Graph& graph, const Options& options) {
+  return OptimiseFor(graph,
+                     {.target = options.device,
+                      .arm = options.arm,
+                      .capacity = options.capacity.value_or(kMaxSymbolValue),
+                      .devices = options.devices.value_or(""),
+                      .split_keys = options.split_keys});
 }
 
-absl::Status OptimiseModel(graft_model* model, const graft_options* options) {
+absl::StatusOr<Options> ReadOptionsOfOneDevice(const graft_options* given) {
+  GRAFT_ASSIGN_OR_RETURN(Options options, ReadOptions(given));
+  if (!options.devices) return options;
+  return InvalidArgument("options.devices is for running and explaining");
+}
+
+absl::Status OptimiseModel(graft_model* model, const graft_options* given) {
   GRAFT_RETURN_IF_ERROR(NotNull({{"model", model}}));
+  GRAFT_ASSIGN_OR_RETURN(const Options options, ReadOptionsOfOneDevice(given));
   return Optimise(model->graph, options).status();
 }
 
-absl::Status Explain(const graft_model* model, const graft_options* options,
+absl::Status Explain(const graft_model* model, const graft_options* given,
                      char** json) {
   GRAFT_RETURN_IF_ERROR(ClearOutput("json", json));
   GRAFT_RETURN_IF_ERROR(NotNull({{"model", model}}));
+  GRAFT_ASSIGN_OR_RETURN(const Options options, ReadOptions(given));
   Graph copy = model->graph;
   GRAFT_ASSIGN_OR_RETURN(const Explanation explanation,
                          Optimise(copy, options));
@@ -145,8 +168,9 @@ absl::Status VerifyModel(const graft_model* model, const graft_options* given,
                          size_t count, char** json) {
   GRAFT_RETURN_IF_ERROR(ClearOutput("json", json));
   GRAFT_RETURN_IF_ERROR(NotNull({{"model", model}}));
+  GRAFT_RETURN_IF_ERROR(ReadOpenWeights(*model));
   const Graph& graph = model->graph;
-  GRAFT_ASSIGN_OR_RETURN(const Options options, ReadOptions(given));
+  GRAFT_ASSIGN_OR_RETURN(const Options options, ReadOptionsOfOneDevice(given));
   VerifyOptions wanted{
       options.arm,
       DefaultPhases(graph, options.capacity.value_or(kMaxSymbolValue))};
@@ -179,6 +203,11 @@ graft_status graft_model_load_quantised(const char* path, const char* graph,
                                         const char* weights,
                                         graft_model** model) {
   return Guard([&] { return graft::c::Load(path, graph, weights, model); });
+}
+
+graft_status graft_model_open(const char* path, const char* graph,
+                              const char* weights, graft_model** model) {
+  return Guard([&] { return graft::c::Open(path, graph, weights, model); });
 }
 
 graft_status graft_model_quantise(graft_model* model, const char* weights) {

@@ -13,6 +13,7 @@
 
 struct graft_session {  // NOLINT(readability-identifier-naming)
   graft::c::SessionCache plans;
+  graft_ranks ranks;
 };
 
 namespace graft::c {
@@ -34,25 +35,26 @@ absl::Status CreateSession(const graft_model* model, const graft_options* given,
   GRAFT_RETURN_IF_ERROR(NotNull({{"model", model}}));
   GRAFT_ASSIGN_OR_RETURN(const Options options, ReadRunOptions(given));
   GRAFT_RETURN_IF_ERROR(CheckSupported({&model->graph}));
+  GRAFT_RETURN_IF_ERROR(ReadOpenWeights(*model));
   const std::set<std::string> symbols = InputSymbols(model->graph);
   for (const auto& [name, range] : options.bounds) {
     if (!symbols.contains(name))
       return InvalidArgument("the inputs have no size {}; they have [{}]",
                              Quote(name), Join(symbols, ", "));
   }
-  GRAFT_ASSIGN_OR_RETURN(std::shared_ptr<Device> device,
-                         OpenDevice(options.device));
+  GRAFT_ASSIGN_OR_RETURN(const std::shared_ptr<Device> device, options.Open());
   SymbolRanges bounds = options.bounds;
   for (const auto& [name, range] : model->graph.symbols) {
     if (range.min == range.max) bounds.try_emplace(name, range);
   }
   auto session = std::make_unique<graft_session>(
       graft_session{{model->graph,
-                     std::move(device),
+                     device,
                      {.arm = options.arm,
                       .bounds = bounds,
                       .seed = options.seed,
-                      .no_copies = options.no_copies}}});
+                      .no_copies = options.no_copies}},
+                    {device}});
   if (std::ranges::all_of(symbols, [&](const std::string& name) {
         return bounds.contains(name);
       }))
@@ -181,4 +183,8 @@ graft_status graft_session_wait(graft_session* session) {
     GRAFT_RETURN_IF_ERROR(graft::c::NotNull({{"session", session}}));
     return session->plans.Wait();
   });
+}
+
+const graft_ranks* graft_session_ranks(const graft_session* session) {
+  return session != nullptr ? &session->ranks : nullptr;
 }

@@ -89,6 +89,9 @@ absl::StatusOr<Session*> SessionCache::SessionFor(const Key& key,
   SessionOptions options = options_;
   options.bounds = key.bounds;
   options.no_copies |= no_copies;
+  for (const Entry& entry : entries_) {
+    if (entry.session) options.beside = &*entry.session;
+  }
   // While the old plans live, the new one finds its weights on the device.
   GRAFT_ASSIGN_OR_RETURN(Session session,
                          Session::Create(*key.graph, device_, options));

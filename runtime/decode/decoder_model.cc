@@ -100,6 +100,7 @@ StepOptions DecoderModel::StepFor(const DecoderOptions& options,
                                   RowLayout rows) const {
   StepOptions step{options.batch, rows, may_overflow,
                    !BarsAfter(config, 0).empty()};
+  step.keys = keys;
   // A call that takes a whole prompt needs room for it, and arm 0 reads all.
   if (!invariance.parts && !first &&
       options.arm.policy != ArmPolicy::kDecomposed)

@@ -15,6 +15,7 @@ struct DecoderModel {
   GenerationConfig config;
   Invariance invariance;      // Of both decoders together.
   bool may_overflow = false;  // Some part computes in f16.
+  KeySplit keys;
 
   // Fails unless the model takes `options.batch` rows, or one at a time.
   static absl::StatusOr<DecoderModel> From(const GenerativeModel& given,

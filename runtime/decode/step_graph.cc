@@ -15,6 +15,19 @@ namespace {
 
 using sampling::Settings;
 
+// Leaves a cache room for so many rows.
+void Narrow(StepGraph& step, const std::string& name, int axis, int64_t rows) {
+  Placement& cache = step.caches[name];
+  Shape& room = step.buffers[cache.buffer].shape;
+  room[axis] = rows;
+  cache.strides = DenseStrides(room);
+  for (auto* placements : {&step.layout.inputs, &step.layout.outputs}) {
+    for (Placement& each : *placements) {
+      if (each.buffer == cache.buffer) each = cache;
+    }
+  }
+}
+
 class StepBuilder {
  public:
   StepBuilder(const BoundDecoder& model, const StepOptions& options)
@@ -82,30 +95,18 @@ class StepBuilder {
       const StateForm& form = forms_.at(cache.past_name);
       StateTensor tensor{cache.past_name, form.kind};
       if (form.kind == StateKind::kWindowed) tensor.window = form.kept + 1;
-      Placement& placement = step_.caches[cache.past_name];
       if (const auto held = step_.windows.find(cache.past_name);
           held != step_.windows.end()) {
         tensor.kind = StateKind::kWindowed;
         tensor.window = held->second.reach + 1;
-        Narrow(placement, held->second);
+        Narrow(step_, tensor.name, held->second.axis, held->second.room);
       }
-      tensor.type = step_.buffers[placement.buffer];
+      tensor.type = step_.buffers[step_.caches[tensor.name].buffer];
       GRAFT_ASSIGN_OR_RETURN(tensor.bytes,
                              In("KV cache", BytesFor(tensor.type, ranges_)));
       step_.state.push_back(std::move(tensor));
     }
     return absl::OkStatus();
-  }
-
-  void Narrow(Placement& cache, const HeldWindow& held) {
-    Shape& room = step_.buffers[cache.buffer].shape;
-    room[held.axis] = held.room;
-    cache.strides = DenseStrides(room);
-    for (auto* placements : {&step_.layout.inputs, &step_.layout.outputs}) {
-      for (Placement& each : *placements) {
-        if (each.buffer == cache.buffer) each = cache;
-      }
-    }
   }
 
   void AddBuffers() {
@@ -322,12 +323,33 @@ LiveSymbols StepGraph::Live() const {
   LiveSymbols live;
   if (!state.empty()) live.insert(kPastSymbol);
   for (const auto& [name, held] : windows) live.insert(held.rows);
+  if (!divided.empty()) live.insert(kHeldKeysSymbol);
   return live;
 }
 
 absl::StatusOr<StepGraph> MakeStepGraph(const BoundDecoder& model,
                                         const StepOptions& options) {
-  return StepBuilder(model, options).Build();
+  GRAFT_ASSIGN_OR_RETURN(StepGraph step, StepBuilder(model, options).Build());
+  GRAFT_RETURN_IF_ERROR(DivideKeys(step, model, options.keys));
+  return step;
+}
+
+absl::Status DivideKeys(StepGraph& step, const BoundDecoder& model,
+                        const KeySplit& keys) {
+  if (!keys.divides()) return absl::OkStatus();
+  StateForms forms = model.state;
+  for (const auto& [name, held] : step.windows) forms.erase(name);
+  GRAFT_ASSIGN_OR_RETURN(step.divided,
+                         SplitKeys(step.graph, forms, keys, model.capacity));
+  for (StateTensor& tensor : step.state) {
+    if (!step.divided.contains(tensor.name)) continue;
+    Narrow(step, tensor.name, forms.at(tensor.name).axis,
+           keys.RoomFor(model.capacity));
+    tensor.type = step.buffers[step.caches[tensor.name].buffer];
+    GRAFT_ASSIGN_OR_RETURN(tensor.bytes,
+                           BytesFor(tensor.type, step.graph.symbols));
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<StepGraph> UnrollStep(StepGraph step, int64_t tokens,

@@ -9,6 +9,7 @@
 
 #include "graft/lowering/lowering.h"
 #include "graft/passes/decoder/binding.h"
+#include "graft/passes/decoder/split_keys.h"
 #include "graft/passes/decoder/windows.h"
 
 namespace graft {
@@ -36,6 +37,7 @@ struct StepOptions {
   // For a decoder that opens a cache: the step that goes on from it.
   const StepGraph* later = nullptr;
   PaddingTokens padding = PaddingTokens::kUndone;
+  KeySplit keys;
 };
 
 struct StepGraph {
@@ -61,7 +63,8 @@ struct StepGraph {
   LoweringOptions layout;
   StateTable state;  // Empty for a decoder that opens the caches.
   HeldWindows windows;
-  bool may_overflow = false;  // Then no token is picked beside NaN or +inf.
+  std::set<std::string> divided;  // The caches whose keys ranks share out.
+  bool may_overflow = false;      // Then no token is picked beside NaN or +inf.
 
   // Those of its sizes that go up by 1 from each step to the next.
   LiveSymbols Live() const;
@@ -75,6 +78,10 @@ absl::StatusOr<StepGraph> MakeStepGraph(const BoundDecoder& model,
 // The same for up to `tokens` new columns, from a step that takes one.
 absl::StatusOr<StepGraph> UnrollStep(StepGraph step, int64_t tokens,
                                      Backend backend);
+
+// What StepOptions::keys does, for a step that was made without.
+absl::Status DivideKeys(StepGraph& step, const BoundDecoder& model,
+                        const KeySplit& keys);
 
 // The logits' buffer is dense in any shape, and a reshape would be a copy to
 // it. For a graph whose slice of the last position has been hoisted.

@@ -61,7 +61,8 @@ absl::Status StepRunner::Prepare() {
 }
 
 absl::Status StepRunner::PreparePadded() {
-  no_padding_ = model_.invariance.padding;
+  no_padding_ = model_.keys.divides() ? "the ranks split the keys"
+                                      : model_.invariance.padding;
   if (no_padding_) return absl::OkStatus();
   StepOptions options = model_.StepFor(options_, RowLayout::kPadded);
   const int64_t most = step_.graph.symbols.at(kNewSymbol).max;
@@ -103,8 +104,8 @@ absl::Status StepRunner::PlanForParts(int64_t chunk) {
 // Arm 0 of the whole model is the step as it was exported.
 std::optional<StepGraph> StepRunner::Unrolled(const StepGraph& step) {
   const int64_t most = std::min(options_.prompt_chunk, capacity());
-  if (step.graph.symbols.at(kNewSymbol).max > 1 || most == 1 || model_.first ||
-      !model_.bound.Has(StateKind::kRecurrent) ||
+  if (model_.bound.graph.symbols.at(kNewSymbol).max > 1 || most == 1 ||
+      model_.first || !model_.bound.Has(StateKind::kRecurrent) ||
       options_.arm.policy == ArmPolicy::kDecomposed)
     return std::nullopt;
   if (!options_.arm.pins.empty() || !options_.arm.kernel.empty()) {
@@ -112,11 +113,23 @@ std::optional<StepGraph> StepRunner::Unrolled(const StepGraph& step) {
     return std::nullopt;
   }
   absl::StatusOr<StepGraph> unrolled =
-      UnrollStep(step, most, device_->info().backend);
+      model_.keys.divides() ? UnrolledAndDivided(most)
+                            : UnrollStep(step, most, device_->info().backend);
   if (unrolled.ok()) return *std::move(unrolled);
   token_by_token_ =
       (&step == &step_ ? "" : "beside padding, ") + Message(unrolled.status());
   return std::nullopt;
+}
+
+absl::StatusOr<StepGraph> StepRunner::UnrolledAndDivided(int64_t tokens) const {
+  StepOptions options = model_.StepFor(options_, RowLayout::kEqual);
+  options.keys = {};
+  GRAFT_ASSIGN_OR_RETURN(StepGraph step, MakeStepGraph(model_.bound, options));
+  GRAFT_ASSIGN_OR_RETURN(
+      step, UnrollStep(std::move(step), tokens, device_->info().backend));
+  GRAFT_RETURN_IF_ERROR(DivideKeys(step, model_.bound, model_.keys));
+  if (step.divided == step_.divided) return step;
+  return Unimplemented("the keys are split only for one token");
 }
 
 absl::Status StepRunner::PlanUnrolled(StepGraph step, StepPlans& plans) {
@@ -251,6 +264,7 @@ absl::Status StepRunner::Launch(PlacedPlan& plan, int64_t past, int64_t added,
   sizes_[kPastSymbol] = past;
   sizes_[kNewSymbol] = added;
   sizes_[kLastSymbol] = last ? 1 : 0;
+  if (model_.keys.divides()) model_.keys.SetSizes(past, sizes_);
   if (!model_.invariance.length_uses.empty()) {
     sizes_[kLaterSymbol] = model_.invariance.parts
                                ? 0
@@ -301,6 +315,8 @@ absl::Status StepRunner::QueuePrompt(std::span<const Tokens> sequences) {
   while (cached_ < width) {
     int64_t end = std::clamp(prompt_, cached_ + 1, cached_ + plans_->chunk);
     if (cached_ < mark) end = std::min(end, mark);
+    if (model_.keys.divides())
+      end = std::min(end, model_.keys.EndOfBlock(cached_));
     // A decode step writes the column after its own, so none is written early.
     GRAFT_RETURN_IF_ERROR(WriteColumns(sequences, cached_, end));
     // The plan of a step takes its token to be the last so far.
@@ -334,6 +350,7 @@ absl::StatusOr<SymbolValues> StepRunner::PrepareLastStep(
   SymbolValues sizes = {{kPastSymbol, past}, {kNewSymbol, 1}, {kLastSymbol, 1}};
   for (const auto& [name, held] : step_.windows)
     sizes[held.rows] = std::min(past, held.reach);
+  if (model_.keys.divides()) model_.keys.SetSizes(past, sizes);
   return sizes;
 }
 

@@ -98,6 +98,7 @@ class StepRunner {
   absl::Status PlanForParts(int64_t chunk);
   // Of a step that takes one token, if a graph for more can be derived from it.
   std::optional<StepGraph> Unrolled(const StepGraph& step);
+  absl::StatusOr<StepGraph> UnrolledAndDivided(int64_t tokens) const;
   absl::Status PlanUnrolled(StepGraph step, StepPlans& plans);
   absl::Status PlanOpening(RowLayout rows, int64_t columns);
 

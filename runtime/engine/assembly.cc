@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <ranges>
 
+#include "graft/backends/communicator.h"
 #include "graft/ir/support/arithmetic.h"
 #include "graft/ir/support/status.h"
 #include "graft/runtime/decode/generation_rules.h"
+#include "graft/runtime/decode/shard_model.h"
 #include "graft/runtime/engine/lane_runner.h"
 
 namespace graft::engine {
@@ -53,17 +55,11 @@ class Assembler {
  public:
   explicit Assembler(Assembly& out) : out_(out), device_(*out.device) {}
 
-  absl::Status Run(const GenerativeModel& given, const EngineOptions& options) {
-    GRAFT_ASSIGN_OR_RETURN(DecoderModel model, Proved(given, options));
-    options_ = Settled(options, model, device_.info().backend);
-    std::optional<DecoderModel> draft;
-    if (options.draft != nullptr) {
-      GRAFT_ASSIGN_OR_RETURN(
-          draft, In("draft model", Proved(*options.draft, options_)));
-      options_ = Settled(options_, *draft, device_.info().backend);
-    }
+  absl::Status Run(DecoderModel model, const std::optional<DecoderModel>& draft,
+                   const EngineOptions& options) {
+    options_ = options;
     Describe(model);
-    GRAFT_ASSIGN_OR_RETURN(const int64_t free, device_.FreeBytes());
+    GRAFT_ASSIGN_OR_RETURN(const int64_t free, FreeBytesOfEachRank(device_));
     absl::StatusOr<PackedModel> packed =
         PackedModel::From(model, options_, device_.info(), free / kStateShare);
     if (absl::IsUnimplemented(packed.status())) {
@@ -206,7 +202,7 @@ class Assembler {
   absl::StatusOr<int64_t> PagesThatFit() const {
     const int64_t size = options_.page_tokens;
     if (options_.cache_tokens > 0) return CeilDiv(options_.cache_tokens, size);
-    GRAFT_ASSIGN_OR_RETURN(const int64_t free, device_.FreeBytes());
+    GRAFT_ASSIGN_OR_RETURN(const int64_t free, FreeBytesOfEachRank(device_));
     const double room =
         static_cast<double>(free) * (device_.info().backend == Backend::kCuda
                                          ? kGpuCacheShare
@@ -246,12 +242,39 @@ class Assembler {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Assembly>> Assemble(
-    const GenerativeModel& model, std::shared_ptr<Device> device,
-    const EngineOptions& options) {
+absl::StatusOr<Models> PrepareModels(const GenerativeModel& model,
+                                     const Device& device,
+                                     const EngineOptions& options) {
   GRAFT_RETURN_IF_ERROR(CheckOptions(options));
+  const Backend backend = device.info().backend;
+  if (options.batch_invariant && backend == Backend::kCuda &&
+      PlaceOf(device).ranks > 2)
+    return Unimplemented(
+        "batch invariance takes at most 2 GPUs: among more, NCCL adds in an "
+        "order that follows the batch");
+  GRAFT_ASSIGN_OR_RETURN(DecoderModel proved, Proved(model, options));
+  Models models{.options = Settled(options, proved, backend)};
+  if (options.draft != nullptr) {
+    GRAFT_ASSIGN_OR_RETURN(
+        models.draft,
+        In("draft model", Proved(*options.draft, models.options)));
+    models.options = Settled(models.options, *models.draft, backend);
+    GRAFT_RETURN_IF_ERROR(
+        ReadWeights(*models.draft, options.draft->files.get()));
+  }
+  GRAFT_ASSIGN_OR_RETURN(
+      models.ranks, ModelsFor(std::move(proved), model.files.get(),
+                              DecoderOptionsFor(models.options), device, true));
+  return models;
+}
+
+absl::StatusOr<std::unique_ptr<Assembly>> Assemble(
+    const Models& models, size_t local, std::shared_ptr<Device> device) {
+  EngineOptions options = models.options;
+  if (local > 0) options.observer = nullptr;
   auto assembly = std::make_unique<Assembly>(Assembly{std::move(device)});
-  GRAFT_RETURN_IF_ERROR(Assembler(*assembly).Run(model, options));
+  GRAFT_RETURN_IF_ERROR(
+      Assembler(*assembly).Run(models.ranks[local], models.draft, options));
   return assembly;
 }
 

@@ -21,9 +21,18 @@ struct Assembly {
   CacheLayout layout;
 };
 
+struct Models {
+  std::vector<DecoderModel> ranks;    // Those of this process.
+  std::optional<DecoderModel> draft;  // Each rank runs all of it.
+  EngineOptions options;              // Settled.
+};
+
+absl::StatusOr<Models> PrepareModels(const GenerativeModel& model,
+                                     const Device& device,
+                                     const EngineOptions& options);
+
 absl::StatusOr<std::unique_ptr<Assembly>> Assemble(
-    const GenerativeModel& model, std::shared_ptr<Device> device,
-    const EngineOptions& options);
+    const Models& models, size_t local, std::shared_ptr<Device> device);
 
 // For a model that has been packed. The options are settled, and have no draft.
 absl::StatusOr<std::unique_ptr<Assembly>> Assemble(

@@ -7,7 +7,11 @@
 #include <limits>
 
 #include "graft/ir/support/status.h"
+#include "graft/runtime/decode/shard_model.h"
 #include "graft/runtime/engine/paged_batch.h"
+#include "graft/runtime/engine/ranked_generation.h"
+#include "graft/runtime/ranks/fingerprint.h"
+#include "graft/runtime/ranks/ranked.h"
 
 namespace graft {
 namespace {
@@ -354,32 +358,49 @@ class Decoder::State {
   bool busy_ = false;
 };
 
-Decoder::Decoder(std::unique_ptr<State> state) : state_(std::move(state)) {}
+Decoder::Decoder(std::unique_ptr<Ranked<State>> state)
+    : state_(std::move(state)) {}
 Decoder::Decoder(Decoder&&) noexcept = default;
 Decoder& Decoder::operator=(Decoder&&) noexcept = default;
 Decoder::~Decoder() = default;
 
 absl::StatusOr<Decoder> Decoder::Create(const Graph& model,
-                                        std::shared_ptr<Device> device,
+                                        const std::shared_ptr<Device>& device,
                                         const DecoderOptions& options) {
-  return Create(GenerativeModel{model}, std::move(device), options);
+  return Create(GenerativeModel{model}, device, options);
 }
 
 absl::StatusOr<Decoder> Decoder::Create(const GenerativeModel& model,
-                                        std::shared_ptr<Device> device,
+                                        const std::shared_ptr<Device>& device,
                                         const DecoderOptions& options) {
   GRAFT_RETURN_IF_ERROR(CheckOptions(options));
   GRAFT_ASSIGN_OR_RETURN(DecoderModel proved,
                          DecoderModel::From(model, options));
-  auto state =
-      std::make_unique<State>(std::move(proved), std::move(device), options);
-  GRAFT_RETURN_IF_ERROR(state->Prepare());
+  GRAFT_ASSIGN_OR_RETURN(
+      std::vector<DecoderModel> models,
+      ModelsFor(std::move(proved), model.files.get(), options, *device, false));
+  const auto make = [&](size_t local, std::shared_ptr<Device> own)
+      -> absl::StatusOr<std::unique_ptr<State>> {
+    DecoderOptions wanted = options;
+    if (local > 0) wanted.observer = nullptr;
+    auto state = std::make_unique<State>(std::move(models[local]),
+                                         std::move(own), std::move(wanted));
+    GRAFT_RETURN_IF_ERROR(state->Prepare());
+    return state;
+  };
+  GRAFT_ASSIGN_OR_RETURN(
+      auto state,
+      Ranked<State>::Create(
+          device,
+          {"making a decoder", ranks::Arguments(options.capacity, options.batch,
+                                                options.prompt_chunk)},
+          make));
   return Decoder(std::move(state));
 }
 
 std::vector<std::string> Decoder::encoder_inputs() const {
   std::vector<std::string> names;
-  if (const std::optional<Graph>& encoder = state_->model().encoder) {
+  if (const std::optional<Graph>& encoder = state_->first().model().encoder) {
     for (const Value input : encoder->body.parameters())
       names.push_back(encoder->body.node(input).name);
   }
@@ -387,11 +408,13 @@ std::vector<std::string> Decoder::encoder_inputs() const {
 }
 
 absl::Status Decoder::Encode(const TensorMap& inputs) {
-  return state_->Encode(inputs);
+  return state_->Each({"encoding", ranks::Arguments(inputs)},
+                      [&](State& state) { return state.Encode(inputs); });
 }
 
 absl::Status Decoder::EncodeEach(std::span<const Tokens> tokens) {
-  return state_->EncodeEach(tokens);
+  return state_->Each({"encoding", ranks::Arguments(tokens)},
+                      [&](State& state) { return state.EncodeEach(tokens); });
 }
 
 absl::Status Decoder::Feed(std::span<const int64_t> tokens) {
@@ -400,18 +423,45 @@ absl::Status Decoder::Feed(std::span<const int64_t> tokens) {
 }
 
 absl::Status Decoder::FeedEach(std::span<const Tokens> tokens) {
-  return state_->Feed(tokens);
+  return state_->Each({"feeding", ranks::Arguments(tokens)},
+                      [&](State& state) { return state.Feed(tokens); });
 }
 
 absl::StatusOr<std::vector<Tokens>> Decoder::Generate(
     int64_t count, const GenerateOptions& options) {
-  return state_->Generate(count, options);
+  ranks::Group* group = state_->group();
+  if (group == nullptr) return state_->first().Generate(count, options);
+  std::vector<engine::TokenVote> votes;
+  for (size_t local = 0; local < state_->size(); ++local)
+    votes.emplace_back(group->rank(local), options, local == 0,
+                       InterruptScope::Current());
+  const auto sampling = engine::FieldsOf(options.sampling);
+  std::vector<Tokens> added;
+  const absl::Status status = group->Run(
+      {"generating", ranks::Arguments(count, sampling, options.stop)},
+      [&](size_t local, std::string&) -> absl::Status {
+        GRAFT_ASSIGN_OR_RETURN(
+            std::vector<Tokens> own,
+            votes[local].Run([&](const GenerateOptions& heard) {
+              return state_->at(local).Generate(count, heard);
+            }));
+        if (local == 0) added = std::move(own);
+        return absl::OkStatus();
+      });
+  if (votes[0].thrown()) std::rethrow_exception(votes[0].thrown());
+  GRAFT_RETURN_IF_ERROR(status);
+  return added;
 }
 
-absl::StatusOr<Tensor> Decoder::Logits() { return state_->Logits(); }
+absl::StatusOr<Tensor> Decoder::Logits() {
+  return state_->Each({"reading logits"},
+                      [](State& state) { return state.Logits(); });
+}
 
 absl::Status Decoder::RollBack(int64_t sequence, int64_t length) {
-  return state_->RollBack(sequence, length);
+  return state_->Each(
+      {"rolling back", ranks::Arguments(sequence, length)},
+      [&](State& state) { return state.RollBack(sequence, length); });
 }
 
 absl::Status Decoder::Reset() {
@@ -421,35 +471,35 @@ absl::Status Decoder::Reset() {
 }
 
 const std::vector<Tokens>& Decoder::sequences() const {
-  return state_->sequences();
+  return state_->first().sequences();
 }
 
-DecoderStats Decoder::stats() const { return state_->stats(); }
+DecoderStats Decoder::stats() const { return state_->first().stats(); }
 
 const StateTable& Decoder::state() const {
-  const BatchState* batch = state_->batch();
+  const BatchState* batch = state_->first().batch();
   return batch != nullptr ? batch->state() : NoneOf<StateTensor>();
 }
 
 const std::vector<Remark>& Decoder::remarks() const {
-  const BatchState* batch = state_->batch();
+  const BatchState* batch = state_->first().batch();
   return batch != nullptr ? batch->remarks() : NoneOf<Remark>();
 }
 
 const std::vector<Remark>& Decoder::fusions() const {
-  const BatchState* batch = state_->batch();
+  const BatchState* batch = state_->first().batch();
   return batch != nullptr ? batch->fusions() : NoneOf<Remark>();
 }
 
 const std::vector<Remark>& Decoder::encoder_remarks() const {
-  const BatchState* batch = state_->batch();
+  const BatchState* batch = state_->first().batch();
   return batch != nullptr && batch->encoder() != nullptr
              ? batch->encoder()->remarks()
              : NoneOf<Remark>();
 }
 
 const std::vector<Precaution>& Decoder::precautions() const {
-  const BatchState* batch = state_->batch();
+  const BatchState* batch = state_->first().batch();
   return batch != nullptr && batch->precautions() != nullptr
              ? *batch->precautions()
              : NoneOf<Precaution>();

@@ -19,6 +19,7 @@ absl::Status CheckProved(const DecoderModel& model, int64_t capacity) {
   for (const Doubt& doubt : {proved.straight, proved.parts}) {
     if (doubt) return absl::UnimplementedError(*doubt);
   }
+  if (model.keys.divides()) return Unimplemented("the ranks split its keys");
   if (model.encoder) return Unimplemented("it has an encoder");
   if (model.first)
     return Unimplemented("its first call has a graph of its own");

@@ -8,6 +8,7 @@
 #include "graft/runtime/compat/gpu_cuda_attention.h"
 #include "graft/runtime/decoder.h"
 #include "graft/runtime/dense_attention.h"
+#include "graft/runtime/engine.h"
 #include "graft/runtime/paged_kv_cache.h"
 #include "graft/runtime/verify.h"
 #include "graft/tests/support/devices.h"
@@ -77,6 +78,25 @@ TEST_F(ManualTest, Decoding) {
        }});
   EXPECT_OK(fed);
   EXPECT_EQ(Must(added).size(), 2);
+}
+
+TEST_F(ManualTest, Serving) {
+  graft::Engine engine =
+      graft::Engine::Create({model}, device, {.capacity = 256}).value();
+  graft::RequestId greedy =
+      engine.Add(graft::Tokens{5, 17, 42}, {.max_new = 4}).value();
+  graft::RequestId sampled =
+      engine.Add(graft::Tokens{9}, {.sampling = {.temperature = 0.8}}).value();
+  std::map<graft::RequestId, graft::Tokens> answers;
+  while (!engine.idle()) {
+    const std::vector<graft::Event> events = engine.Step().value();
+    for (const graft::Event& event : events) {
+      if (event.error.ok()) answers[event.request].push_back(event.token);
+    }
+    if (answers[sampled].size() == 8) engine.Cancel(sampled);
+  }
+  EXPECT_THAT(answers[greedy], testing::ElementsAre(77, 16, 61, 29));
+  EXPECT_EQ(answers[sampled].size(), 8);
 }
 
 TEST_F(ManualTest, Plans) {

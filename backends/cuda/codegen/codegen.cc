@@ -186,6 +186,8 @@ class Generator {
 
   // These have kernels of their own.
   GeneratedKernel operator()(const Sample&) { return {}; }
+  GeneratedKernel operator()(const AllReduce&) { return {}; }
+  GeneratedKernel operator()(const AllGather&) { return {}; }
   GeneratedKernel operator()(const Attention&) { return {}; }
   GeneratedKernel operator()(const VarlenAttention&) { return {}; }
   GeneratedKernel operator()(const LinearAttention&) { return {}; }

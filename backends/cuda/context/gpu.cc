@@ -48,6 +48,9 @@ absl::StatusOr<DeviceInfo> Gpu::Describe(int ordinal) {
   info.shared_per_multiprocessor = Attribute(
       device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR);
   info.l2_bytes = Attribute(device, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
+  size_t memory = 0;
+  GRAFT_RETURN_IF_ERROR(GRAFT_CU(cuDeviceTotalMem, &memory, device));
+  info.memory_bytes = static_cast<int64_t>(memory);
   // Kilohertz and bits, at two transfers a cycle.
   const double bandwidth =
       Attribute(device, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) / 4e3 *

@@ -33,7 +33,8 @@ inline constexpr int kLeastDriver = 12000;
   X(cuGraphLaunch) X(cuGraphDestroy) X(cuGraphExecDestroy) \
   X(cuModuleLoadData) X(cuModuleGetFunction) X(cuFuncSetAttribute) \
   X(cuLaunchKernelEx) X(cuOccupancyMaxActiveBlocksPerMultiprocessor) \
-  X(cuCtxGetCurrent) X(cuCtxGetDevice) \
+  X(cuCtxGetCurrent) X(cuCtxGetDevice) X(cuDeviceTotalMem) \
+  X(cuDeviceGetUuid) \
   X(cuMemPoolCreate) X(cuMemPoolSetAttribute) \
   X(cuMemAllocFromPoolAsync) X(cuMemFreeAsync) \
   X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventSynchronize) \

@@ -15,6 +15,7 @@ struct LaunchContext : LaunchSite {
   std::span<void* const> buffers;
   attention::Int64* sizes = nullptr;  // The symbols' values, on the device.
   const Blas* blas = nullptr;
+  Communicator* peers = nullptr;
 };
 
 struct Launcher {

@@ -80,6 +80,16 @@ int cuDeviceGetName(char* name, int size, int gpu) {
   return kOk;
 }
 
+int cuDeviceGetUuid_v2(char* id, int gpu) {
+  memset(id, gpu + 1, 16);
+  return kOk;
+}
+
+int cuDeviceTotalMem_v2(size_t* bytes) {
+  *bytes = (size_t)16 << 30;
+  return kOk;
+}
+
 int cuDeviceGetAttribute(int* value, int attribute, int gpu) {
   const int sm = Architecture(gpu);
   // By the numbers of CUdevice_attribute.
