@@ -42,6 +42,9 @@ SECTIONS = (
     ("Continue no text in transformers", "Why", ["unbuilt"]),
 )
 
+# The arguments that say where a model runs.
+Place = dict[str, Any]
+
 
 class Verdict(NamedTuple):
     kind: str
@@ -70,13 +73,13 @@ def relative_error(got: Any, wanted: Any) -> float:
     return float(np.abs(got - wanted)[allowed].max() / np.abs(wanted[allowed]).max())
 
 
-def compared(model: graft.Model, wanted: Any, device: str) -> tuple[float, list[str]]:
+def compared(model: graft.Model, wanted: Any, place: Place) -> tuple[float, list[str]]:
     """The worst error, alone and in a padded batch, and the kinds of its state."""
     sequences, errors = tiny_checkpoints.sequences(), []
     for batch in (sequences[:1], sequences):
         decoder = graft.Decoder(
             model,
-            device=device,
+            **place,
             capacity=CAPACITY,
             batch=len(batch),
             prompt_chunk=PROMPT_CHUNK,
@@ -85,11 +88,11 @@ def compared(model: graft.Model, wanted: Any, device: str) -> tuple[float, list[
     return float(np.max(errors)), sorted({tensor.kind for tensor in decoder.state})
 
 
-def engine_compared(model: graft.Model, wanted: Any, device: str) -> tuple[float, str]:
+def engine_compared(model: graft.Model, wanted: Any, place: Place) -> tuple[float, str]:
     """The worst error of an engine's log-probabilities, and its `why_unpacked`."""
     engine = graft.Engine(
         model,
-        device=device,
+        **place,
         capacity=CAPACITY,
         max_requests=len(wanted),
         step_tokens=PROMPT_CHUNK,
@@ -121,7 +124,7 @@ def sentence(error: Exception, folder: Path) -> str:
     return text.removeprefix(f"{folder.name} cannot run: ")
 
 
-def verdict(folder: Path, device: str) -> Verdict:
+def verdict(folder: Path, place: Place) -> Verdict:
     family, kept = folder.name, folder / "logits.npy"
     if family in NEEDS_MORE:
         return Verdict("unbuilt", NEEDS_MORE[family])
@@ -133,8 +136,8 @@ def verdict(folder: Path, device: str) -> Verdict:
         return Verdict("unbuilt", sentence(error, folder))
     try:
         model, wanted = graft.Model(folder), np.load(kept)
-        worst, kinds = compared(model, wanted, device)
-        served, why_unpacked = engine_compared(model, wanted, device)
+        worst, kinds = compared(model, wanted, place)
+        served, why_unpacked = engine_compared(model, wanted, place)
     except graft.Error as error:
         return Verdict("refused", sentence(error, folder))
     worst = float(np.max([worst, served]))
@@ -143,9 +146,9 @@ def verdict(folder: Path, device: str) -> Verdict:
     return Verdict("wrong", f"Its logits are off by {worst:.0e}.", worst)
 
 
-def check(folder: Path, device: str) -> None:
+def check(folder: Path, place: Place) -> None:
     resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
-    (folder / "verdict.json").write_text(json.dumps(verdict(folder, device)._asdict()))
+    (folder / "verdict.json").write_text(json.dumps(verdict(folder, place)._asdict()))
 
 
 def recorded(folder: Path) -> Verdict:
@@ -155,12 +158,12 @@ def recorded(folder: Path) -> Verdict:
     return Verdict(**json.loads(path.read_text()))
 
 
-def check_apart(folder: Path, device: str) -> None:
+def check_apart(folder: Path, place: Place) -> None:
     """In a fork, which has the imports of this process and cannot end it."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "verdict.json").unlink(missing_ok=True)
     fork = multiprocessing.get_context("fork")
-    child = fork.Process(target=check, args=(folder, device))
+    child = fork.Process(target=check, args=(folder, place))
     child.start()
     child.join()
     found = recorded(folder)
@@ -220,15 +223,20 @@ def main() -> int:
     parser.add_argument("folder", type=Path, help="where the checkpoints are kept")
     parser.add_argument("--only", nargs="+", choices=CLASSES, metavar="TYPE")
     parser.add_argument("--again", action="store_true", help="also the right ones")
-    parser.add_argument("--device", default="auto")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--device", default="auto")
+    where.add_argument(
+        "--devices", metavar="LIST", help="split among these, as cpu,cpu"
+    )
     parser.add_argument("--write", action="store_true", help="update docs/families.md")
     options = parser.parse_args()
+    place = {"device": options.device, "devices": options.devices}
     os.environ["GRAFT_CACHE_DIR"] = str(options.folder / "cache")
     warm_up(options.folder / "warm-up")
     folders = {family: options.folder / family for family in CLASSES}
     for family in options.only or CLASSES:
         if options.again or options.only or recorded(folders[family]).kind != "right":
-            check_apart(folders[family], options.device)
+            check_apart(folders[family], place)
     verdicts = {family: recorded(folder) for family, folder in folders.items()}
     if options.write:
         start = PAGE.read_text("utf-8").partition(HEADING)[0]

@@ -11,7 +11,8 @@ from ._errors import exit_code
 COMMAND = Path(__file__).parent / "bin" / "graft"
 TAKE_MODELS = ("explain", "opt", "run", "generate", "verify", "bench step", "bench cpu")
 # Every other flag takes a value.
-SWITCHES = ("--all", "--json", "--profile", "--random-weights", "--require-fused")
+SWITCHES: tuple[str, ...] = ("--all", "--json", "--profile", "--random-weights")
+SWITCHES += ("--require-fused", "--split-keys", "--no-split-keys")
 LEFT_ALONE = ("-h", "--help", "--graph")
 
 

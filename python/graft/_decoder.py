@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 from . import _hub, _native
 from ._errors import Error
 from ._model import HALVES, Arm, Model, Path, Pin, encoded, request
+from ._ranks import Devices, Ranked, check_one_choice
 
 # `graft chat` starts without NumPy, so _arrays is imported where it is needed.
 if TYPE_CHECKING:
@@ -34,14 +35,14 @@ def capacity_for(tokens: int) -> int:
     return max(1 << (tokens - 1).bit_length(), LEAST_CAPACITY)
 
 
-def opened(model: Model | Path, dtype: Half | None) -> Model | bytes:
+def opened(model: Model | Path, dtype: Half | None, lazy: bool) -> Model | bytes:
     """A model, or else the path of files that the library reads itself."""
     if dtype is not None and (dtype not in HALVES or isinstance(model, Model)):
         raise Error(f"dtype {dtype!r} is not f16 or bf16, for a path")
     if isinstance(model, Model):
         return model
     if _hub.is_checkpoint_alone(model):
-        return Model(model, dtype=dtype)
+        return Model(model, dtype=dtype, lazy=lazy)
     return encoded(model)
 
 
@@ -78,7 +79,7 @@ class StateTensor(NamedTuple):
     window: int  # If it is windowed, the rows that a token reads.
 
 
-class Decoder:
+class Decoder(Ranked):
     """A model with the Hugging Face names, its KV cache, and `batch` sequences.
 
     The cache holds `capacity` tokens of each. A prompt is fed in parts of
@@ -86,6 +87,9 @@ class Decoder:
 
     A path may be a checkpoint or Optimum's folder, and `dtype` converts what it loads.
     With an encoder, `encoder_inputs` is not empty, and `encode` comes first.
+
+    `devices`, such as "0,1" or [0, 1], splits it among them. `split_keys` says whether
+    ranks with copies of the cache divide its keys; by default they do if they must.
     """
 
     def __init__(
@@ -93,6 +97,8 @@ class Decoder:
         model: Model | Path,
         *,
         device: str = "auto",
+        devices: Devices | None = None,
+        split_keys: bool | None = None,
         dtype: Half | None = None,
         capacity: int = 2048,
         batch: int = 1,
@@ -103,8 +109,11 @@ class Decoder:
     ) -> None:
         if prompt_chunk < 1:
             raise Error(f"prompt_chunk {prompt_chunk} is not positive")
-        options = request(device, arm, kernel, pins, capacity, batch)
-        source = opened(model, dtype)
+        check_one_choice(device, devices)
+        options = request(
+            device, arm, kernel, pins, capacity, batch, (), devices, split_keys
+        )
+        source = opened(model, dtype, lazy=devices is not None)
         if isinstance(source, Model):
             with source._lock:
                 self._handle = _native.Decoder(source._handle, options, prompt_chunk)
@@ -112,6 +121,7 @@ class Decoder:
         else:
             half = HALVES[dtype] if dtype else None
             self._handle = _native.Decoder(source, half, options, prompt_chunk)
+        super().__init__(self._handle.place())
         self.encoder_inputs: list[str] = self._handle.encoder_inputs()
         self._batch = batch
         self._lock = threading.RLock()
@@ -236,6 +246,8 @@ def generate(
     max_new: int = 32,
     *,
     device: str = "auto",
+    devices: Devices | None = None,
+    split_keys: bool | None = None,
     arm: Arm = "auto",
     **options: Any,
 ) -> list[int]:
@@ -245,7 +257,14 @@ def generate(
     """
     prompt = [] if isinstance(tokens, Mapping) else token_ids(tokens)
     capacity = capacity_for(max(len(prompt), START_TOKENS) + max_new)
-    decoder = Decoder(model, device=device, arm=arm, capacity=capacity)
+    decoder = Decoder(
+        model,
+        device=device,
+        devices=devices,
+        split_keys=split_keys,
+        arm=arm,
+        capacity=capacity,
+    )
     if isinstance(tokens, Mapping):
         decoder.encode(**tokens)
     elif decoder.encoder_inputs:

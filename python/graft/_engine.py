@@ -12,6 +12,7 @@ from . import _native
 from ._decoder import Half, opened, sampling, token_ids
 from ._errors import Error, from_status
 from ._model import HALVES, Arm, Model, Path, Pin, check_positive, request
+from ._ranks import Devices, Ranked, check_one_choice
 
 if TYPE_CHECKING:
     from ._arrays import Array
@@ -61,13 +62,13 @@ def event_of(fields: _native._Event) -> Event:
     return Event(number, token, FINISHES[finish], error, logprob, top, cached)
 
 
-class Engine:
+class Engine(Ranked):
     """Generates for many requests at once, each with settings of its own.
 
     It takes the models that a `Decoder` does, but for those with an encoder. A request
     has at most `capacity` tokens with its prompt, and `max_requests` run at a time. A
     step reads at most `step_tokens`. The cache holds `cache_tokens`, or else as many as
-    can be used and fit.
+    can be used and fit. `devices` and `split_keys` are as for a `Decoder`.
 
     `draft_tokens` are guessed ahead of each request, by the model `draft` or else from
     its own tokens, and checked in one step. Calls from several threads take turns.
@@ -78,6 +79,8 @@ class Engine:
         model: Model | Path,
         *,
         device: str = "auto",
+        devices: Devices | None = None,
+        split_keys: bool | None = None,
         dtype: Half | None = None,
         capacity: int = 4096,
         max_requests: int = 256,
@@ -95,12 +98,16 @@ class Engine:
     ) -> None:
         check_positive(max_requests=max_requests, step_tokens=step_tokens)
         check_positive(page_tokens=page_tokens, cache_tokens=cache_tokens)
-        options = request(device, arm, kernel, pins, capacity)
+        check_one_choice(device, devices)
+        options = request(
+            device, arm, kernel, pins, capacity, devices=devices, split_keys=split_keys
+        )
         sizes = (max_requests, step_tokens or 0, page_tokens or 0, cache_tokens or 0)
         settings = (*sizes, fp8_cache, prefix_cache, batch_invariant, draft_tokens)
-        main = opened(model, dtype)
+        lazy = devices is not None
+        main = opened(model, dtype, lazy)
         draft_dtype = None if isinstance(draft, Model) else dtype
-        guesser = None if draft is None else opened(draft, draft_dtype)
+        guesser = None if draft is None else opened(draft, draft_dtype, lazy)
         # In one order, so that two threads cannot wait for each other.
         models = sorted({x for x in (main, guesser) if isinstance(x, Model)}, key=id)
         with contextlib.ExitStack() as locks:
@@ -113,6 +120,7 @@ class Engine:
                 settings,
                 guesser._handle if isinstance(guesser, Model) else guesser,
             )
+        super().__init__(self._handle.place())
         self._weights = [each._weights for each in models]
         self._lock = threading.Lock()
         # As was asked for, unless the model or the memory allows fewer tokens.

@@ -112,8 +112,12 @@ def graph_of(
         from . import _checkpoint
 
         graph = _checkpoint.trace(folder, dtype, name=source.name)._handle
-    if find(folder, name)[0] != path:
+    now, is_kept = find(folder, name)
+    if now != path:
         raise Error(f"{source.name} changed while it was being read")
+    # Another process was faster, and may be reading its files.
+    if path is not None and is_kept:
+        return path, True
     why: object = "there is no cache folder"
     if path is not None:
         try:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 VARIABLE = "GRAFT_LIBRARY_PATH"
 # CUDA 13's wheels share a folder; those of CUDA 12 have one each.
-PACKAGES = ("cu13", "cudnn", "cuda_nvrtc", "cublas")
+PACKAGES = ("cu13", "cudnn", "cuda_nvrtc", "cublas", "nccl")
 
 
 def announce() -> None:

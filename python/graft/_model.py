@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from . import _graphs, _hub, _native
 from ._errors import Error
+from ._ranks import Devices, split_of
 
 # `graft chat` starts without NumPy, so _arrays is imported where it is needed.
 if TYPE_CHECKING:
@@ -48,10 +51,13 @@ def request(
     capacity: int | None = None,
     batch: int = 1,
     bounds: Sequence[tuple[str, int, int]] = (),
+    devices: Devices | None = None,
+    split_keys: bool | None = None,
 ) -> _native._Request:
     check_positive(capacity=capacity, batch=batch)
     named = [(str(pin.sites), pin.arm, pin.kernel) for pin in pins]
-    return str(device), arm, kernel, capacity or 0, batch, bounds, named
+    split = split_of(devices, split_keys)
+    return str(device), arm, kernel, capacity or 0, batch, bounds, named, *split
 
 
 def encoded(path: Path) -> bytes:
@@ -80,12 +86,19 @@ def in_memory(
     return modules.translate(source, inputs, axes or {})
 
 
-def from_files(source: Path, graph: Path | None, quantise: str | None) -> _native.Model:
+def from_files(
+    source: Path,
+    graph: Path | None,
+    quantise: str | None,
+    lazy: bool,
+    files: contextlib.ExitStack,
+) -> _native.Model:
+    """`files` gets those that are made for it, and not kept."""
     path = encoded(source)
-    if graph is not None or not _hub.is_checkpoint(source):
-        return _native.load(path, None if graph is None else encoded(graph), quantise)
-    with _graphs.ready(_hub.Source(source)) as ready:
-        return _native.load(encoded(ready.folder), encoded(ready.graph), quantise)
+    if graph is None and _hub.is_checkpoint(source):
+        ready = files.enter_context(_graphs.ready(_hub.Source(source)))
+        path, graph = encoded(ready.folder), ready.graph
+    return _native.load(path, None if graph is None else encoded(graph), quantise, lazy)
 
 
 class Model:
@@ -97,6 +110,9 @@ class Model:
     `axes` names the sizes of a module's inputs that vary, as {"x": {0: "batch"}}.
     `dtype` converts the graph to half precision, and `quantise` its weights to "int4",
     "int4:N", "int8" or "fp8".
+
+    The weights of a `lazy` model stay in their files, which must not change, until they
+    are used. A decoder or an engine on several devices then reads only its own shards.
 
     With `data`, those are the file's bytes, and no file is opened. `weights` then stand
     in for the initializers of their names. They are used where they lie, on the host or
@@ -112,6 +128,7 @@ class Model:
         dtype: Literal["f16", "bf16"] | None = None,
         quantise: str | None = None,
         graph: Path | None = None,
+        lazy: bool = False,
         data: bytes | None = None,
         weights: Mapping[str, Array] | None = None,
     ) -> None:
@@ -124,10 +141,16 @@ class Model:
         self._weights: Mapping[str, Array] = {}
         if not is_module(path) and (inputs is not None or axes is not None):
             raise Error("example inputs and axes are only for a PyTorch module")
+        if lazy and (is_module(path) or data is not None):
+            raise Error("only a model from files can be lazy")
         if is_module(path) or isinstance(path, _native.Model):
             self._handle = in_memory(path, inputs, axes)
         elif data is None:
-            self._handle, quantise = from_files(path, graph, quantise), None
+            with contextlib.ExitStack() as files:
+                self._handle = from_files(path, graph, quantise, lazy, files)
+                if lazy:
+                    self._keep(files)
+            quantise = None
         else:
             from . import _arrays
 
@@ -140,6 +163,10 @@ class Model:
             self._handle.convert(*HALVES[dtype])
         self.input_names: list[str] = self._handle.input_names()
         self.output_names: list[str] = self._handle.output_names()
+
+    def _keep(self, files: contextlib.ExitStack) -> None:
+        """Takes them over, for as long as it lives."""
+        weakref.finalize(self, files.pop_all().close)
 
     def optimise(
         self,
@@ -164,8 +191,8 @@ class Model:
             self._handle.save(encoded(path))
 
 
-def loaded(model: Model | Path) -> Model:
-    return model if isinstance(model, Model) else Model(model)
+def loaded(model: Model | Path, *, lazy: bool = False) -> Model:
+    return model if isinstance(model, Model) else Model(model, lazy=lazy)
 
 
 def explain(
@@ -173,6 +200,8 @@ def explain(
     target: str | Examples = "auto",
     inputs: Examples | str = None,
     *,
+    devices: Devices | None = None,
+    split_keys: bool | None = None,
     arm: Arm = "auto",
     kernel: str | None = None,
     pins: Sequence[Pin] = (),
@@ -180,13 +209,18 @@ def explain(
 ) -> dict[str, Any]:
     """The report of `graft explain --json`. The target "cuda:sm_90" needs no GPU.
 
+    With `devices`, such as "8xsm_90", it is of one rank, and "ranks" has the split.
     A module's example inputs may come before the target or after it.
     """
     if not isinstance(target, str) and is_module(model):
         target, inputs = inputs or "auto", target
-    model = loaded(model) if inputs is None else Model(model, inputs)
+    options = request(
+        target, arm, kernel, pins, capacity, devices=devices, split_keys=split_keys
+    )
+    lazy = devices is not None and not is_module(model)
+    model = loaded(model, lazy=lazy) if inputs is None else Model(model, inputs)
     with model._lock:
-        text = model._handle.explain(request(target, arm, kernel, pins, capacity))
+        text = model._handle.explain(options)
     return dict(json.loads(text))
 
 

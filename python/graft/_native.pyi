@@ -14,6 +14,8 @@ _Request: TypeAlias = tuple[
     int,
     Sequence[tuple[str, int, int]],
     Sequence[tuple[str, str | None, str | None]],
+    str | None,
+    int,
 ]
 _Settings: TypeAlias = tuple[int, int, int, int, bool, bool, bool, int]
 _Sampling: TypeAlias = tuple[float, int, float, float, float, int]
@@ -26,7 +28,9 @@ def version() -> str: ...
 def cache_folder() -> bytes: ...
 def find_graph(folder: bytes, name: str, /) -> tuple[bytes, bool]: ...
 def describe_checkpoint(folder: bytes, /) -> str: ...
-def load(path: bytes, graph: bytes | None, weights: str | None, /) -> Model: ...
+def load(
+    path: bytes, graph: bytes | None, weights: str | None, lazy: bool, /
+) -> Model: ...
 
 class Call:
     def __init__(
@@ -78,7 +82,11 @@ class Builder:
     def model(self) -> Model: ...
     def sites(self, target: str, held: list[int], /) -> str: ...
 
-class Session:
+class _Ranked:
+    def place(self) -> tuple[int, int, int]: ...
+    def share(self, text: str, /) -> str: ...
+
+class Session(_Ranked):
     def __init__(
         self, model: Model, request: _Request, no_copies: bool, seed: int | None, /
     ) -> None: ...
@@ -94,7 +102,7 @@ class Session:
     def wait(self) -> None: ...
     def run(self, inputs: _Operands, outputs: list[str], /) -> list[_Result]: ...
 
-class Decoder:
+class Decoder(_Ranked):
     @overload
     def __init__(
         self, model: Model, request: _Request, prompt_chunk: int, /
@@ -132,7 +140,7 @@ class Decoder:
     def roll_back(self, sequence: int, length: int, /) -> None: ...
     def reset(self) -> None: ...
 
-class Engine:
+class Engine(_Ranked):
     def __init__(
         self,
         model: Model | bytes,

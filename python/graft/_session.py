@@ -7,9 +7,10 @@ from . import _arrays, _native
 from ._arrays import Array
 from ._errors import Error
 from ._model import Arm, Model, Path, Pin, loaded, request
+from ._ranks import Devices, Ranked, check_one_choice
 
 
-class Session:
+class Session(Ranked):
     """A model, planned for a device. Calls from several threads take turns.
 
     `bounds` gives sizes of the inputs their (least, greatest) values. A run plans
@@ -17,6 +18,8 @@ class Session:
 
     With `no_copies` it keeps no memory for inputs and outputs, and plans at its first
     run. That suits one that only gets PyTorch tensors on its own device.
+
+    `devices` splits it among several. Its inputs and outputs then go through the host.
 
     Random ops draw afresh in each run. Sessions with one `seed` draw the same series.
     """
@@ -26,6 +29,7 @@ class Session:
         model: Model | Path,
         *,
         device: str = "auto",
+        devices: Devices | None = None,
         arm: Arm = "auto",
         kernel: str | None = None,
         pins: Sequence[Pin] = (),
@@ -35,11 +39,13 @@ class Session:
     ) -> None:
         if seed is not None and not 0 <= seed < 2**64:
             raise Error(f"seed {seed} is not in [0, 2**64)")
-        model = loaded(model)
+        check_one_choice(device, devices)
         ranges = [(name, low, high) for name, (low, high) in (bounds or {}).items()]
-        options = request(device, arm, kernel, pins, bounds=ranges)
+        options = request(device, arm, kernel, pins, bounds=ranges, devices=devices)
+        model = loaded(model)
         with model._lock:
             self._handle = _native.Session(model._handle, options, no_copies, seed)
+        super().__init__(self._handle.place())
         self._weights = model._weights
         self._outputs = model.output_names
         self._gpu = self._handle.gpu()
@@ -78,7 +84,7 @@ class Session:
             self._handle.wait()
 
     def _holds(self, x: Array) -> bool:
-        if not _arrays.is_torch(x):
+        if self.ranks > 1 or not _arrays.is_torch(x):
             return False
         return bool(
             x.is_cpu if self._gpu < 0 else x.is_cuda and x.get_device() == self._gpu

@@ -1,6 +1,7 @@
 // Engines. Python keeps two threads off one handle.
 #include "native.h"
 #include "options.h"
+#include "ranks.h"
 
 namespace graft::python {
 namespace {
@@ -69,8 +70,6 @@ Handle<graft_engine> NewEngine(nb::handle model, const Half& dtype,
               options.get(), &own);
 }
 
-// Only Step releases the GIL. The other calls take less time than getting it
-// back from a busy thread does.
 class Engine {
  public:
   Engine(nb::handle model, const Half& dtype, const Request& request,
@@ -106,21 +105,21 @@ class Engine {
         .allowed = allowed.data(),
         .allowed_words = allowed.size()};
     int64_t request = -1;
-    Check(graft_engine_add(handle_.get(), prompt.data(), prompt.size(),
-                           &options, &request));
+    Check(TryBriefCall(graft_engine_add, prompt.data(), prompt.size(), &options,
+                       &request));
     return request;
   }
 
   void Allow(int64_t request, nb::handle mask) const {
     const std::vector<uint32_t> allowed = WordsOf(mask);
-    Check(graft_engine_allow(handle_.get(), request, allowed.data(),
-                             allowed.size()));
+    Check(TryBriefCall(graft_engine_allow, request, allowed.data(),
+                       allowed.size()));
   }
 
   bool Cancel(int64_t request) {
     const size_t dropped = std::erase_if(
         unread_, [&](const graft_event* e) { return e->request == request; });
-    const graft_status status = graft_engine_cancel(handle_.get(), request);
+    const graft_status status = TryBriefCall(graft_engine_cancel, request);
     if (status == GRAFT_NOT_FOUND) return dropped > 0;
     Check(status);
     return true;
@@ -169,8 +168,18 @@ class Engine {
   nb::bytes WhyUnpacked() const {
     return nb::bytes(graft_engine_why_unpacked(handle_.get()));
   }
+  const graft_ranks* Ranks() const { return graft_engine_ranks(handle_.get()); }
 
  private:
+  // It takes less time than getting the GIL back from a busy thread does,
+  // unless it waits for other ranks.
+  template <class Function, class... Arguments>
+  graft_status TryBriefCall(Function function, Arguments... arguments) const {
+    return graft_ranks_count(Ranks()) > 1
+               ? TryCall(function, handle_.get(), arguments...)
+               : function(handle_.get(), arguments...);
+  }
+
   Handle<graft_engine> handle_;
   std::vector<const graft_event*> unread_;
 };
@@ -178,7 +187,7 @@ class Engine {
 }  // namespace
 
 void BindEngine(nb::module_& module) {
-  nb::class_<Engine>(module, "Engine")
+  ClassWithRanks<Engine>(module, "Engine")
       .def(nb::init<nb::handle, const Half&, const Request&,
                     const EngineSettings&, nb::handle>(),
            nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg().none())

@@ -3,6 +3,7 @@
 
 #include "native.h"
 #include "options.h"
+#include "ranks.h"
 
 namespace graft::python {
 namespace {
@@ -71,8 +72,9 @@ struct Model {
 };
 
 Model Load(const nb::bytes& path, const std::optional<nb::bytes>& graph,
-           const std::optional<std::string>& weights) {
-  return Model(Make(graft_model_load_quantised, graft_model_free, path.c_str(),
+           const std::optional<std::string>& weights, bool lazy) {
+  return Model(Make(lazy ? graft_model_open : graft_model_load_quantised,
+                    graft_model_free, path.c_str(),
                     graph ? graph->c_str() : nullptr,
                     weights ? weights->c_str() : nullptr));
 }
@@ -101,6 +103,8 @@ struct Session {
       : handle(Make(graft_session_create, graft_session_free,
                     model.handle.get(),
                     Options(request).ForSession(no_copies, seed))) {}
+
+  const graft_ranks* Ranks() const { return graft_session_ranks(handle.get()); }
 
   // -1 for the CPU.
   int Gpu() const {
@@ -192,6 +196,8 @@ struct Decoder {
                     Conversion(dtype).get(),
                     Options(request, prompt_chunk).get())) {}
 
+  const graft_ranks* Ranks() const { return graft_decoder_ranks(handle.get()); }
+
   std::vector<std::string> EncoderInputs() const {
     return ListNames(graft_decoder_encoder_input, handle.get());
   }
@@ -245,7 +251,9 @@ struct Decoder {
                                             repetition_penalty};
     const graft_status status = TryCall(graft_decoder_generate, handle.get(),
                                         max_new, &options, nullptr, nullptr);
-    if (PyErr_Occurred() == nullptr) return Check(status);
+    // Other processes would not roll back with this one.
+    if (PyErr_Occurred() == nullptr || graft_ranks_processes(Ranks()) > 1)
+      return Check(status);
     // The last step may have made tokens that the callback did not get.
     nb::python_error raised;
     for (size_t i = 0; i < batch; ++i) {
@@ -310,7 +318,8 @@ const graft_model* ModelOf(nb::handle model) {
 }
 
 void BindModels(nb::module_& module) {
-  module.def("load", Load, nb::arg(), nb::arg().none(), nb::arg().none());
+  module.def("load", Load, nb::arg(), nb::arg().none(), nb::arg().none(),
+             nb::arg());
   module.def("describe_checkpoint", DescribeCheckpoint);
   module.def("find_graph", FindGraph);
   module.def("cache_folder", CacheFolder);
@@ -326,7 +335,7 @@ void BindModels(nb::module_& module) {
       .def("optimise", &Model::Optimise)
       .def("explain", &Model::Explain)
       .def("verify", &Model::Verify);
-  nb::class_<Session>(module, "Session")
+  ClassWithRanks<Session>(module, "Session")
       .def(nb::init<const Model&, const Request&, bool,
                     const std::optional<uint64_t>&>(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
@@ -334,7 +343,7 @@ void BindModels(nb::module_& module) {
       .def("launch", &Session::Launch)
       .def("wait", &Session::Wait)
       .def("run", &Session::Run);
-  nb::class_<Decoder>(module, "Decoder")
+  ClassWithRanks<Decoder>(module, "Decoder")
       .def(nb::init<const Model&, const Request&, int64_t>())
       .def(nb::init<const nb::bytes&, const Half&, const Request&, int64_t>(),
            nb::arg(), nb::arg().none(), nb::arg(), nb::arg())

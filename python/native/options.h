@@ -7,18 +7,19 @@ namespace graft::python {
 
 using Tokens = std::vector<int64_t>;
 
-// device, arm, kernel, capacity, batch, bounds as (symbol, min, max), and pins
-// as (sites, arm, kernel).
+// device, arm, kernel, capacity, batch, bounds as (symbol, min, max), pins as
+// (sites, arm, kernel), devices and split_keys.
 using Request =
     std::tuple<std::string, std::string, Text, int64_t, int64_t,
                std::vector<std::tuple<std::string, int64_t, int64_t>>,
-               std::vector<std::tuple<std::string, Text, Text>>>;
+               std::vector<std::tuple<std::string, Text, Text>>, Text, int64_t>;
 
 // Points into the request.
 class Options {
  public:
   explicit Options(const Request& request, int64_t prompt_chunk = 0) {
-    const auto& [device, arm, kernel, capacity, batch, bounds, pins] = request;
+    const auto& [device, arm, kernel, capacity, batch, bounds, pins, devices,
+                 split_keys] = request;
     for (const auto& [symbol, min, max] : bounds)
       bounds_.push_back({symbol.c_str(), min, max});
     for (const auto& [sites, its_arm, its_kernel] : pins)
@@ -27,6 +28,8 @@ class Options {
                 OrNull(kernel),   capacity,       batch,
                 bounds_.data(),   bounds_.size(), pins_.data(),
                 pins_.size(),     prompt_chunk};
+    options_.devices = OrNull(devices);
+    options_.split_keys = split_keys;
   }
 
   const graft_options* get() const { return &options_; }

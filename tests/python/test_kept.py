@@ -113,4 +113,5 @@ def test_the_launcher_knows_which_flags_take_no_value():
     for words in (*__main__.TAKE_MODELS, "bench"):
         usage = command(*words.split(), "--help", program=__main__.COMMAND)
         switches |= set(re.findall(r"^ +(--[\w-]+)(?:  |$)", usage, re.MULTILINE))
+        switches.update(*re.findall(r"(--[\w-]+),(--[\w-]+)\{false}", usage))
     assert switches == set(__main__.SWITCHES)
