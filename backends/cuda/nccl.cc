@@ -130,6 +130,8 @@ absl::Status CheckNccl(bool shares_gpu) {
         "ranks on GPUs need NCCL, as from the package nvidia-nccl-cu13: {}",
         Message(api.status()));
   const char* allowed = std::getenv("NCCL_MULTI_RANK_GPU_ENABLE");
+  // With this, NCCL takes the processes to be on different machines.
+  if (std::getenv("NCCL_HOSTID") != nullptr) return absl::OkStatus();
   if (!shares_gpu || (api->version >= kFirstToShareGpus && allowed != nullptr &&
                       std::string_view(allowed) == "1"))
     return absl::OkStatus();

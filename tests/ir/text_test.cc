@@ -66,6 +66,8 @@ TEST(TextTest, EveryOpRoundTrips) {
             region (%go: bool[], %a: f32[n]) { return %go, %a }
             return %z
           })"),
+        ParseGraph("graph(%x: f16[n,8]) { %s = all_reduce(%x) {ranks=2} %o = "
+                   "all_gather(%s) {axis=1, ranks=2} return %o }"),
         ParseGraph(kCanonical)}) {
     EXPECT_EQ(Print(ParseGraph(Print(graph))), Print(graph));
     for (const Node& node : graph.body.nodes) {

@@ -18,8 +18,9 @@ PROMPT = """graph(%q: f16[1,4,256,64]) {
 }"""
 
 
-def compile_library(source, path):
-    subprocess.run(["cc", "-shared", "-fPIC", "-xc", source, "-o", path], check=True)
+def compile_library(source, path, *needed):
+    command = ["cc", "-shared", "-fPIC", "-xc", source, "-xnone", *needed, "-o", path]
+    subprocess.run(command, check=True)
 
 
 class Machine:
@@ -48,6 +49,13 @@ class Machine:
         compile_library(MOCKS / "cudnn.c", self.graft.folder / "libcudnn.so.9")
         self.set("GRAFT_CUDNN", "1")
         self.set("MOCK_CUDNN_CUDA", str(cuda))
+
+    def has_nccl(self, version):
+        folder = self.graft.folder
+        compile_library(
+            MOCKS / "nccl.c", folder / "libnccl.so.2", folder / "libcuda.so.1"
+        )
+        self.set("MOCK_NCCL", str(version))
 
     def survey(self):
         """The usable GPUs' architectures, and what is said of each library."""
@@ -169,3 +177,34 @@ def test_cudnn_is_asked_whichever_runtime_libraries_there_are(graft, machine):
     result = graft(*arguments, "cuda", "--arm", "fused", "--kernel", "cudnn", code=None)
     assert result.returncode >= 0
     assert any(event.startswith("cudnn") for event in machine.events()), result.stderr
+
+
+def test_each_rank_captures_its_collectives(machine):
+    machine.has(13000, "90 90")
+    machine.has_nccl(22809)
+    assert machine.survey()[1]["NCCL"] == "2.28.9"
+    report = machine.graft.json(*GENERATE, "--devices", "0,1")
+    assert report["device"] == "2 ranks, the first on cuda:0 (sm_90)"
+    assert report["cuda_graphs"] == 1
+    for rank in (0, 1):
+        assert machine.events() >= {
+            f"all-reduce {rank} captured",
+            f"all-gather {rank} captured",
+            f"abort {rank}",
+        }
+
+
+@pytest.mark.parametrize(
+    ("gpus", "nccl", "devices", "reason"),
+    [
+        ("90 80", 23000, "0,1", "not a GPU of sm_90 with 80 multiprocessors and a GPU"),
+        ("90", 23000, "0,cpu", "and a CPU"),
+        ("90", 23000, "0,1", "there is no cuda:1"),
+        ("90", 22809, "0,0", "two ranks have the same GPU"),
+        ("90 90", 20900, "0,1", "NCCL is older than 2.10"),
+    ],
+)
+def test_ranks_that_cannot_work_are_refused(machine, gpus, nccl, devices, reason):
+    machine.has(13000, gpus)
+    machine.has_nccl(nccl)
+    assert reason in machine.graft(*GENERATE, "--devices", devices, code=2).stderr
