@@ -183,9 +183,11 @@ absl::StatusOr<StepResult> MeasureStep(int gpu, const Graph& model,
                     .time = timed.time,
                     .prompt_tokens = length * options.batch,
                     .prompt_time = timed.prompt_time};
-  GRAFT_ASSIGN_OR_RETURN(
-      result.checked_tokens,
-      CheckGreedyTokens(model, device, timed.sequences, length));
+  if (settings.checks_tokens) {
+    GRAFT_ASSIGN_OR_RETURN(
+        result.checked_tokens,
+        CheckGreedyTokens(model, device, timed.sequences, length));
+  }
 
   GRAFT_ASSIGN_OR_RETURN(const DecoderModel proved,
                          DecoderModel::From({model}, options));

@@ -115,6 +115,7 @@ struct StepSettings {
   int64_t context = 1024;
   bool profile = false;
   int ranks = 1;  // Of which the model is one's shard.
+  bool checks_tokens = true;
 };
 
 // The launches of one kind in a step, together.

@@ -40,6 +40,7 @@ absl::Status BenchStep(const DeviceInfo& gpu, const Arguments& arguments) {
                            Shard(model.graph, {arguments.ranks, {0}, true}));
     model.graph = std::move(sharding.graphs[0]);
   }
+  if (arguments.random_weights) RepeatPackedWeights(model.graph);
   GRAFT_RETURN_IF_ERROR(ReadWeights(model.graph, model.files));
   GRAFT_ASSIGN_OR_RETURN(
       const bench::StepResult result,
@@ -53,7 +54,8 @@ absl::Status BenchStep(const DeviceInfo& gpu, const Arguments& arguments) {
                               .fusions = ChosenFusions(arguments)},
                              arguments.context,
                              arguments.profile,
-                             arguments.ranks})));
+                             arguments.ranks,
+                             !arguments.unchecked})));
   const double read = static_cast<double>(result.bytes) / result.bytes_per_us;
   int64_t launches = 0;
   Json kernels = Json::array();

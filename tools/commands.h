@@ -54,6 +54,7 @@ struct Arguments {
   int64_t long_prompt = 8192;
   bool random_weights = false;
   bool profile = false;
+  bool unchecked = false;
   bool require_fused = false;
   bool all = false;
   bool json = false;

@@ -207,6 +207,8 @@ class CommandLine {
            "--ranks", a_.ranks,
            "Time the shard of one of so many ranks, without collectives")
         ->check(CLI::Range(int64_t{1}, kMaxRanks));
+    app->add_flag("--unchecked", a_.unchecked,
+                  "Do not check the tokens, which is slow on a large model");
     app->add_flag("--profile", a_.profile,
                   "Give each kernel's time, bytes and share of the limit");
   }

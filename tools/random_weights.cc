@@ -59,4 +59,28 @@ StandIn StandInFor(const Arguments& arguments) {
   return arguments.random_weights ? StandIn(RandomWeights()) : nullptr;
 }
 
+void RepeatPackedWeights(Graph& graph) {
+  std::map<std::string, Tensor> firsts;
+  std::map<const void*, Tensor> copies;
+  for (const Node& node : graph.body.nodes) {
+    for (size_t i = 0; node.Is<Dequantize>() && i < node.operands.size(); ++i) {
+      auto* part =
+          std::get_if<Constant>(&graph.body.nodes[node.operands[i].node].op);
+      if (part == nullptr || !part->value.is_unmade()) continue;
+      Tensor& own = part->value;
+      const Tensor& first =
+          firsts
+              .try_emplace(fmt::format("{} {}", node.types[0].ToString(), i),
+                           own)
+              .first->second;
+      if (first.identity() == own.identity() || first.type() != own.type())
+        continue;
+      own = copies
+                .try_emplace(own.identity(),
+                             first.CopyLater(own.dtype(), own.shape()))
+                .first->second;
+    }
+  }
+}
+
 }  // namespace graft::tools
