@@ -12,7 +12,7 @@ COMMAND = Path(__file__).parent / "bin" / "graft"
 TAKE_MODELS = ("explain", "opt", "run", "generate", "verify", "bench step", "bench cpu")
 # Every other flag takes a value.
 SWITCHES: tuple[str, ...] = ("--all", "--json", "--profile", "--random-weights")
-SWITCHES += ("--require-fused", "--split-keys", "--no-split-keys")
+SWITCHES += ("--require-fused", "--split-keys", "--no-split-keys", "--unchecked")
 LEFT_ALONE = ("-h", "--help", "--graph")
 
 

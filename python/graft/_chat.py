@@ -4,15 +4,21 @@ import argparse
 import contextlib
 import signal
 import sys
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from ._context import Context
 from ._conversation import Conversation, max_new
 from ._errors import Error, exit_code
 from ._hub import Source
-from ._loading import add_model_flags
+from ._loading import add_model_flags, check_model_flags
+from ._lockstep import CHECK_SECONDS
+from ._signals import repeating
 from ._store import say
 from ._text import checked, read_prompt, typed_lines
-from ._tokenizer import tokenizer_of
+from ._tokenizer import Facts, tokenizer_of
+
+T = TypeVar("T")
 
 MOST_TOKENS = 2**31 - 1
 # Room at the start. A context that outgrows it is read again, into twice as much.
@@ -44,6 +50,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--seed", type=int, default=0, metavar="S", help="default: %(default)s")
     add_model_flags(parser)
     options = parser.parse_intermixed_args(arguments)
+    check_model_flags(parser, options)
     for flag, number, least in (
         ("--max-new", options.max_new, 0),
         ("--top-k", options.top_k, 0),
@@ -54,13 +61,22 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     return options
 
 
-def converse(conversation: Conversation) -> None:
+def awaited(read: Callable[[], T], context: Context) -> T:
+    """What the user gives, unless a rank is lost first."""
+    if not context.is_split:
+        return read()
+    with repeating(context.check, CHECK_SECONDS):
+        return read()
+
+
+def converse(conversation: Conversation, context: Context) -> None:
     """Each line is a message. At a terminal, one that is refused ends nothing."""
     is_typed = sys.stdin.isatty()
     if is_typed:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         say("Ctrl-C stops an answer, and Ctrl-D ends.")
-    for line in typed_lines() if is_typed else sys.stdin.buffer:
+    lines: Iterator[str | bytes] = typed_lines() if is_typed else iter(sys.stdin.buffer)
+    while (line := awaited(lambda: next(lines, None), context)) is not None:
         # Between the answers to a pipe, Ctrl-C does what it does to any command.
         outside = signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
@@ -71,31 +87,49 @@ def converse(conversation: Conversation) -> None:
         except Error as error:
             if not is_typed:
                 raise
+            context.check()
             say(f"graft: {error}")
         finally:
             signal.signal(signal.SIGINT, outside)
 
 
+def given_text(options: argparse.Namespace) -> str | None:
+    return None if options.prompt is None else read_prompt(options.prompt)
+
+
+def first_room(options: argparse.Namespace, facts: Facts, text: str | None) -> int:
+    if text is None:
+        return CONVERSATION_TOKENS
+    guess = len(text + (options.system or "")) // 3 + TEMPLATE_TOKENS
+    return guess + max_new(options, facts)
+
+
 def chat(options: argparse.Namespace) -> None:
     source = Source(options.model, update=options.update)
-    text = None if options.prompt is None else read_prompt(options.prompt)
+    # Only rank 0 reads stdin, and a process learns its rank from its decoder.
+    reads_late = options.devices is not None and options.prompt == "-"
+    text = None if reads_late else given_text(options)
     facts, tokenizer = tokenizer_of(source)
     if options.system and not facts.template:
         raise Error(f"--system: {source.name} has no chat template")
-    if facts.not_followed and options.temperature != 0:
-        say(f"Not followed in the generation config: {', '.join(facts.not_followed)}")
     with contextlib.closing(Context(options, facts)) as context:
+        context.start_loading(source, first_room(options, facts, text))
+        if context.is_split and not context.leads:
+            return context.follow()
+        if facts.not_followed and options.temperature != 0:
+            names = ", ".join(facts.not_followed)
+            say(f"Not followed in the generation config: {names}")
+        if reads_late:
+            text = awaited(lambda: given_text(options), context)
         conversation = Conversation(options, facts, tokenizer, context)
         if text is None:
-            context.start_loading(source, CONVERSATION_TOKENS)
             # At a terminal, a model that cannot load says so before anything is typed.
             if sys.stdin.isatty():
                 context.wait()
-            converse(conversation)
+            converse(conversation, context)
         else:
-            guess = len(text + (options.system or "")) // 3 + TEMPLATE_TOKENS
-            context.start_loading(source, guess + max_new(options, facts))
             conversation.answer(text)
+        context.dismiss()
 
 
 def main(arguments: list[str]) -> int:

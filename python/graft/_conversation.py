@@ -83,17 +83,17 @@ class Conversation:
     def _stream(self, prompt: list[int], count: int, printer: Printer) -> str:
         """Prints the answer, and returns a line about it."""
         stop = set(self._facts.stop)
-        decoder, cached = self._context.hold(prompt)
+        cached = self._context.hold(prompt)
 
         # The decoder takes no stop token from outside its vocabulary, as some are.
-        def show(_sequence: int, token: int) -> bool:
+        def show(token: int) -> bool:
             if token not in stop:
                 printer.put(token)
             return token not in stop
 
         settings = sampling(self._options, self._facts)
         start = time.perf_counter()
-        (tokens,) = decoder.generate(count, on_token=show, **settings)
+        tokens = self._context.generate(count, show, settings)
         rate = max(len(tokens) - 1, 0) / (time.perf_counter() - start)
         cause = "--max-new" if count == self._max_new else "the model's length"
         cut = f", cut off by {cause}"

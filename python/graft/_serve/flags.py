@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable
 
-from .._loading import add_model_flags
+from .._loading import add_model_flags, check_model_flags
 
 KEY_VARIABLE = "GRAFT_API_KEY"
 # Where neither a flag nor a shorter model says.
@@ -90,6 +90,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add_server_flags(parser.add_argument_group("the server"))
     add_engine_flags(parser.add_argument_group("the engine"))
     options = parser.parse_args(arguments)
+    check_model_flags(parser, options)
     # An empty one is most likely a secret that failed to arrive.
     if options.api_key is not None and not re.fullmatch("[!-~]+", options.api_key):
         parser.error("the API key must be printable ASCII, without spaces, not empty")

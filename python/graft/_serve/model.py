@@ -51,7 +51,8 @@ def load(name: str, options: argparse.Namespace, facts: Facts) -> Model | str:
     if options.dtype == "f32":
         raise Error(f"--dtype f32: {name} is exported, and converts only to 16 bits")
     if not os.path.isdir(name):
-        return Model(name, dtype=options.dtype, quantise=options.weights)
+        lazy = options.devices is not None
+        return Model(name, dtype=options.dtype, quantise=options.weights, lazy=lazy)
     if options.weights:
         raise Error(f"--weights takes a checkpoint or one file, not the folder {name}")
     return name
@@ -79,16 +80,19 @@ def open_engine(options: argparse.Namespace, facts: Facts) -> tuple[Engine, str]
         draft=draft,
         arm=options.arm,
     )
-    return on_device(make, options.device)
+    return on_device(make, options)
 
 
-def open_model(options: argparse.Namespace) -> tuple[Served, Engine]:
+def open_model(options: argparse.Namespace) -> tuple[Served | None, Engine]:
+    """Under a launcher, only rank 0 serves."""
     facts, tokenizer = find_tokenizer(options)
+    engine, where = open_engine(options, facts)
+    if engine.rank > 0:
+        return None, engine
     if facts.not_followed:
         say(f"Not followed in the generation config: {', '.join(facts.not_followed)}")
     # It loads at its first use, which no request is to wait for.
     tokenizer.escape("")
-    engine, where = open_engine(options, facts)
     say(f"Running on {where}, with up to {engine.capacity} tokens a request.")
     if engine.why_unpacked:
         say(f"Requests run one at a time: {engine.why_unpacked}")

@@ -1,6 +1,7 @@
 """The one thread that uses the engine, and the jobs that it is handed."""
 
 import asyncio
+import contextlib
 import dataclasses
 import functools
 import queue
@@ -10,6 +11,7 @@ from typing import Any, TypeAlias
 
 from .._engine import Engine, Event
 from .._errors import Error, reason
+from .._lockstep import CHECK_SECONDS, Leader
 from .._store import say
 from .grammar import Grammar
 from .refusal import Refusal
@@ -55,7 +57,12 @@ class Runner:
         self.stats = engine.stats
         # Why the engine's last jobs failed, until a step succeeds.
         self.failure: str | None = None
+        # Which rank has ended or stalled. The engine is of no use after that.
+        self.loss: Error | None = None
         self._engine = engine
+        self._leader = Leader(engine)
+        # The followers are then past the signals that would have ended them.
+        self._leader.check()
         self._loop = asyncio.get_running_loop()
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._jobs: dict[int, tuple[Job, Callable[[Outcome], None]]] = {}
@@ -78,14 +85,18 @@ class Runner:
         self._commands.put(functools.partial(self._fail_all, refusal))
 
     def close(self) -> None:
+        """Raises if a rank was lost."""
         self._is_running = False
         self._commands.put(lambda: None)
         self._thread.join()
+        if self.loss is not None:
+            raise self.loss
+        self._leader.dismiss()
 
     def _run(self) -> None:
         while self._is_running:
             if not self._jobs:
-                self._commands.get()()
+                self._await_command()
             try:
                 for _ in range(self._commands.qsize()):
                     self._commands.get()()
@@ -98,7 +109,26 @@ class Runner:
                 self._loop.call_soon_threadsafe(deliver, self._outbox)
                 self._outbox = []
 
+    def _await_command(self) -> None:
+        patience = CHECK_SECONDS if self._engine.ranks > 1 else None
+        try:
+            command = self._commands.get(timeout=patience)
+        except queue.Empty:
+            command = self._check_ranks
+        command()
+
+    def _check_ranks(self) -> None:
+        try:
+            self._leader.check()
+        except Error as error:
+            self.loss = error
+            self.failure = f"the engine failed: {reason(error)}"
+            self._fail_all(Refusal(self.failure, status=500))
+
     def _note_failure(self, error: Exception) -> None:
+        self._check_ranks()
+        if self.loss is not None:
+            return
         self._failed_steps += 1
         if self._failed_steps % ATTEMPTS == 0:
             self.failure = f"the engine failed: {reason(error)}"
@@ -108,18 +138,21 @@ class Runner:
     def _add(self, job: Job, listener: Callable[[Outcome], None]) -> None:
         mask = job.grammar.mask if job.grammar else None
         try:
-            job.request = self._engine.add(
-                job.prompt, job.max_new, mask=mask, **job.settings
+            job.request = self._leader.call(
+                self._engine.add, job.prompt, job.max_new, mask=mask, **job.settings
             )
         except Exception as error:
             self._outbox.append((listener, refusal_of(error)))
+            self._check_ranks()
         else:
             self._jobs[job.request] = job, listener
 
     def _drop(self, job: Job) -> None:
         if job.request in self._jobs:
             del self._jobs[job.request]
-            self._engine.cancel(job.request)
+            # It fails only if a rank is lost, which the next check or step finds.
+            with contextlib.suppress(Error):
+                self._leader.call(self._engine.cancel, job.request)
 
     def _fail_all(self, refusal: Refusal) -> None:
         for job, listener in list(self._jobs.values()):
@@ -127,7 +160,7 @@ class Runner:
             self._drop(job)
 
     def _step(self) -> None:
-        events = self._engine.step()
+        events = self._leader.call(self._engine.step)
         self._failed_steps, self.failure = 0, None
         for event in events:
             if event.request not in self._jobs:
@@ -150,5 +183,5 @@ class Runner:
         if job.grammar.take(event.token):
             return event._replace(finish="stop")
         if not event.finish:
-            self._engine.allow(event.request, mask=job.grammar.mask)
+            self._leader.call(self._engine.allow, event.request, mask=job.grammar.mask)
         return event

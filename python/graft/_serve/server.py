@@ -12,6 +12,7 @@ import uvicorn
 
 from .._engine import Engine
 from .._errors import Error
+from .._lockstep import follow
 from .._store import say
 from .guard import Guard, is_loopback
 from .model import Served, open_model
@@ -41,7 +42,10 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    """On a signal it takes no more requests, and lets those that it has end."""
+    """On a signal it takes no more requests, and lets those that it has end.
+
+    It also stops once a rank is lost.
+    """
 
     def __init__(
         self, service: Service, guard: Guard, options: argparse.Namespace
@@ -69,8 +73,12 @@ class Server(uvicorn.Server):
             address = f"[{host}]" if ":" in host else host
             say(f"Serving {self._service.served.name} at http://{address}:{port}/v1")
 
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self._service.runner.loss is not None
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        say(f"Stopping. Answers have {self._drain_seconds} s to end.")
+        if self._service.runner.loss is None:
+            say(f"Stopping. Answers have {self._drain_seconds} s to end.")
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         late = Refusal("the server is stopping", status=503)
         end_all = self._service.runner.end_all
@@ -93,8 +101,18 @@ async def serve(
 
 
 def run(options: argparse.Namespace) -> None:
-    with bind(options.host, options.port) as bound:
+    with contextlib.ExitStack() as stack:
+
+        def take_port() -> socket.socket:
+            return stack.enter_context(bind(options.host, options.port))
+
+        # Only rank 0 takes it, and a process learns its rank from its engine.
+        early = take_port() if options.devices is None else None
         served, engine = open_model(options)
+        if served is None:
+            follow(engine)
+            return
+        bound = early or take_port()
         threading.stack_size(STACK_BYTES)
         # Each connection takes a file, and the usual 1,024 are fewer than the queue.
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
