@@ -36,6 +36,10 @@ class Communicator {
   // What each rank has offered. They must agree on the topic.
   virtual absl::StatusOr<std::vector<std::string>> Exchange(
       std::string_view topic, std::string_view offer) = 0;
+  // A GPU has queued so many more collectives. It waits for the other ranks of
+  // this process to queue them too: a driver call that waits for the GPU, as
+  // the first use of a library's kernel does, could keep them from it.
+  virtual absl::Status KeepPace(int64_t collectives) = 0;
   // Tells the others that this rank has not stalled.
   virtual void Advance() = 0;
   virtual absl::Status status() const = 0;

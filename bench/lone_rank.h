@@ -22,6 +22,7 @@ class LoneRank : public Communicator, Collectives {
       std::string_view, std::string_view offer) override {
     return std::vector(ranks_, std::string(offer));
   }
+  absl::Status KeepPace(int64_t) override { return absl::OkStatus(); }
   void Advance() override {}
   absl::Status status() const override { return absl::OkStatus(); }
 

@@ -228,6 +228,7 @@ class CudaExecutable : public Executable {
         GRAFT_ASSIGN_OR_RETURN(kept_[&instruction],
                                device_.Allocate(launcher.kept_bytes));
       }
+      collectives_ += instruction.IsCollective() ? 1 : 0;
       if (launcher.uses_blas) {
         GRAFT_ASSIGN_OR_RETURN(context_.blas, device_.OpenBlas());
       }
@@ -362,7 +363,13 @@ class CudaExecutable : public Executable {
     const Launcher& launcher = launchers_[i];
     context_.kept =
         launcher.kept_bytes > 0 ? kept_.at(launcher.keeper).get() : nullptr;
-    return In(program_.instructions[i].label, launcher.launch(context_, sizes));
+    const Instruction& instruction = program_.instructions[i];
+    GRAFT_RETURN_IF_ERROR(
+        In(instruction.label, launcher.launch(context_, sizes)));
+    if (!instruction.IsCollective()) return absl::OkStatus();
+    GRAFT_ASSIGN_OR_RETURN(const bool recorded,
+                           device_.gpu().IsRecording(context_.stream));
+    return recorded ? absl::OkStatus() : context_.peers->KeepPace(1);
   }
 
   absl::Status LaunchFirst(size_t instructions, const SymbolValues& sizes) {
@@ -404,7 +411,9 @@ class CudaExecutable : public Executable {
                              }));
       ++recordings_;
     }
-    return device_.gpu().Replay(recording, stream);
+    GRAFT_RETURN_IF_ERROR(device_.gpu().Replay(recording, stream));
+    return collectives_ > 0 ? context_.peers->KeepPace(collectives_)
+                            : absl::OkStatus();
   }
 
   CudaDevice& device_;
@@ -425,6 +434,7 @@ class CudaExecutable : public Executable {
   bool was_captured_ = false;
   std::list<Occasion> occasions_;  // The latest first.
   int64_t recordings_ = 0;
+  int64_t collectives_ = 0;
 };
 
 absl::StatusOr<std::unique_ptr<Executable>> CudaDevice::Compile(

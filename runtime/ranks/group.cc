@@ -90,6 +90,20 @@ Rank::~Rank() { device_->set_communicator(nullptr); }
 
 int Rank::ranks() const { return group_.ranks(); }
 
+absl::Status Rank::KeepPace(int64_t collectives) {
+  const auto all_have = [&] {
+    return std::ranges::all_of(group_.members_, [&](const auto& other) {
+      return other->queued_ >= queued_;
+    });
+  };
+  std::unique_lock lock(group_.mutex_);
+  queued_ += collectives;
+  group_.queued_.notify_all();
+  while (!group_.queued_.wait_for(lock, Interrupt::kInterval, all_have))
+    GRAFT_RETURN_IF_ERROR(status());
+  return absl::OkStatus();
+}
+
 absl::Status Rank::Connect() {
   const DeviceInfo& info = device_->info();
   const bool on_gpu = info.backend == Backend::kCuda;

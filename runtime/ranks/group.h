@@ -29,6 +29,7 @@ class Rank : public Communicator {
       std::string_view topic, std::string_view offer) override {
     return link_.Exchange(topic, offer, "");
   }
+  absl::Status KeepPace(int64_t collectives) override;
   void Advance() override { link_.Advance(); }
   absl::Status status() const override { return link_.status(); }
 
@@ -44,6 +45,7 @@ class Rank : public Communicator {
   const int number_;
   const std::shared_ptr<Device> device_;
   int sharers_ = 1;
+  int64_t queued_ = 0;  // Collectives, under the group's mutex.
   std::unique_ptr<Collectives> collectives_;
   Link link_;
 };
@@ -86,12 +88,16 @@ class Group : public std::enable_shared_from_this<Group> {
   absl::StatusOr<int64_t> FreeBytes();
 
  private:
+  friend class Rank;
+
   Group() = default;
   absl::Status RunOn(size_t local, const Call& call, Work work);
 
   int ranks_ = 0;
   std::optional<bool> split_keys_;
   bool busy_ = false;
+  std::mutex mutex_;
+  std::condition_variable queued_;
   std::jthread hub_;
   std::vector<std::unique_ptr<Rank>> members_;
   std::vector<std::unique_ptr<Worker>> workers_;  // For all but the first.

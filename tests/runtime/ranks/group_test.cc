@@ -43,6 +43,21 @@ TEST_F(GroupTest, CollectivesKeepTheOrderOfTheRanks) {
   }));
 }
 
+TEST_F(GroupTest, NoRankGoesOnBeforeAllHaveQueuedACollective) {
+  std::atomic<int> queued = 0;
+  EXPECT_OK(Run([&](Rank& rank) -> absl::Status {
+    // The others replay a recording of three.
+    const int each = rank.number() == 1 ? 1 : 3;
+    for (int done = 0; done < 3; done += each) {
+      if (each == 1) Sleep(0.02);
+      queued += each;
+      GRAFT_RETURN_IF_ERROR(rank.KeepPace(each));
+    }
+    EXPECT_EQ(queued, 9);
+    return absl::OkStatus();
+  }));
+}
+
 TEST_F(GroupTest, AnErrorThatAllMeetBreaksNothing) {
   EXPECT_EQ(Run([](Rank&) { return OutOfRange("too long"); }),
             OutOfRange("too long"));
