@@ -32,7 +32,7 @@ def read_prompt(text: str) -> str:
 
 
 def typed_lines() -> Iterator[str]:
-    """Until Ctrl-D. Ctrl-C only drops the line."""
+    """Until Ctrl-D. Ctrl-C only drops the line, and an error ends it."""
     if sys.stdout.isatty():
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401
@@ -48,6 +48,9 @@ def typed_lines() -> Iterator[str]:
         except EOFError:
             print(file=sys.stderr)
             return
+        except Error:
+            print(file=sys.stderr)
+            raise
 
 
 def encode_chat(tokenizer: Tokenizer, messages: Messages) -> list[int]:

@@ -33,10 +33,14 @@ def test_a_family_gives_transformers_logits(
     folder = tmp_path / family
     tiny_checkpoints.save(family, folder)
     wanted = tiny_checkpoints.answers(family, folder)
-    error, found = check_families.compared(graft.Model(folder), wanted, device)
+    error, found = check_families.compared(
+        graft.Model(folder), wanted, {"device": device}
+    )
     assert error <= check_families.TOLERANCE
     assert found == kinds
-    error, _ = check_families.engine_compared(graft.Model(folder), wanted, device)
+    error, _ = check_families.engine_compared(
+        graft.Model(folder), wanted, {"device": device}
+    )
     assert error <= check_families.TOLERANCE
     if family in ("lfm2", "mamba2"):
         command = [sys.executable, "-m", "graft", "generate", folder, "--tokens", "1,2"]
@@ -51,7 +55,7 @@ def test_each_recurrent_layer_of_a_hybrid_fuses(family, device, tmp_path, monkey
     tiny_checkpoints.save(family, tmp_path / family)
     model = graft.Model(tmp_path / family)
     wanted = tiny_checkpoints.answers(family, tmp_path / family)
-    error, _ = check_families.compared(model, wanted, device)
+    error, _ = check_families.compared(model, wanted, {"device": device})
     assert error <= check_families.TOLERANCE
     report = graft.explain(model, target="cuda:sm_90")
     states = [x for x in report["state"] if x["name"].endswith(".recurrent")]
