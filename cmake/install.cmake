@@ -6,7 +6,7 @@ include(CMakePackageConfigHelpers)
 set(entry_headers
   ir/builder.h ir/text.h ir/verifier.h
   passes/convert_precision.h passes/decode_flash.h passes/fuse_attention.h
-  passes/fuse_kernels.h passes/pipeline.h passes/resolve.h)
+  passes/fuse_kernels.h passes/pipeline.h passes/resolve.h passes/shard.h)
 set(components passes)
 set(passes_targets graft_ir graft_passes)
 

@@ -157,7 +157,8 @@ absl::StatusOr<DeviceInfo> DeviceNamed(std::string name,
 absl::StatusOr<Explanation> ExplainRanks(Graph& graph,
                                          OptimiseOptions options) {
   GRAFT_ASSIGN_OR_RETURN(const std::vector<std::string> names,
-                         DeviceNames(std::exchange(options.devices, "")));
+                         DeviceNames(options.devices.value_or("")));
+  options.devices.reset();
   Topology devices;
   for (const std::string& name : names) {
     GRAFT_ASSIGN_OR_RETURN(devices.emplace_back(),
@@ -261,7 +262,7 @@ std::string Explanation::ToJson() const {
 
 absl::StatusOr<Explanation> OptimiseFor(Graph& graph,
                                         const OptimiseOptions& options) {
-  if (!options.devices.empty()) return ExplainRanks(graph, options);
+  if (options.devices) return ExplainRanks(graph, options);
   GRAFT_ASSIGN_OR_RETURN(FuseOptions fuse, FuseOptionsFor(options.target));
   fuse.arm = options.arm;
   fuse.fusions = options.fusions;

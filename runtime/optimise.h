@@ -27,7 +27,7 @@ struct OptimiseOptions {
   PassObserver observer;
   // To explain rank 0 of these, as OpenDevices takes them. They may be assumed,
   // as in "8xsm_90", or be numbers beside an assumed target.
-  std::string devices;
+  std::optional<std::string> devices;
   std::optional<bool> split_keys;
 };
 

@@ -38,7 +38,7 @@ absl::StatusOr<Optimised> LoadAndOptimise(const Arguments& arguments) {
       .sizes = request.sizes,
       .fusions = ChosenFusions(arguments),
       .observer = Dumper(arguments),
-      .devices = arguments.devices.value_or(""),
+      .devices = arguments.devices,
       .split_keys = arguments.split_keys};
   GRAFT_ASSIGN_OR_RETURN(ChosenModel model, OpenChosenModel(arguments));
   options.inputs = model.inputs;

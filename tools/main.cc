@@ -331,9 +331,11 @@ class CommandLine {
   }
 
   CLI::App* AddSplitKeys(CLI::App* app) {
-    app->add_flag("--split-keys,!--no-split-keys", a_.split_keys,
-                  "Whether ranks with copies of a cache divide its keys "
-                  "(default: if it does not fit otherwise)")
+    app->add_flag(
+           "--split-keys,!--no-split-keys",
+           [this](int64_t count) { a_.split_keys = count > 0; },
+           "Whether ranks with copies of a cache divide its keys "
+           "(default: if it does not fit otherwise)")
         ->needs("--devices");
     return app;
   }

@@ -1,6 +1,8 @@
 // The graft_engine functions.
 #include "graft/runtime/engine.h"
 
+#include "graft/backends/communicator.h"
+#include "graft/backends/device.h"
 #include "graft/runtime/c/errors.h"
 #include "graft/runtime/c/generation.h"
 
@@ -211,6 +213,8 @@ graft_status graft_engine_cancel(graft_engine* engine, int64_t request) {
   return Guard([&]() -> absl::Status {
     GRAFT_RETURN_IF_ERROR(graft::c::NotNull({{"engine", engine}}));
     if (engine->engine.Cancel(request)) return absl::OkStatus();
+    if (const graft::Communicator* peers = engine->ranks.device->communicator())
+      GRAFT_RETURN_IF_ERROR(peers->status());
     return absl::NotFoundError(
         fmt::format("request {} is not running or waiting", request));
   });

@@ -135,7 +135,7 @@ absl::StatusOr<Explanation> Optimise(Graph& graph, const Options& options) {
                      {.target = options.device,
                       .arm = options.arm,
                       .capacity = options.capacity.value_or(kMaxSymbolValue),
-                      .devices = options.devices.value_or(""),
+                      .devices = options.devices,
                       .split_keys = options.split_keys});
 }
 

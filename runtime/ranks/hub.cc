@@ -152,12 +152,14 @@ class Hub {
     const auto count = [&](Activity activity) {
       return std::ranges::count(members_, activity, &Member::activity);
     };
+    // After Ctrl-Z, the ranks of this process have been kept as long.
+    if (now - std::exchange(watched_, now) > timeout_ / 2) {
+      moved_ = now;
+      for (Member& member : members_) member.heard = now;
+    }
     std::vector<size_t> silent;
     for (size_t rank = 0; rank < members_.size(); ++rank) {
-      // The hub itself may have been kept from listening.
-      if (now - members_[rank].heard > timeout_ &&
-          !members_[rank].socket.AwaitInput(Seconds(0)))
-        silent.push_back(rank);
+      if (now - members_[rank].heard > timeout_) silent.push_back(rank);
     }
     if (!silent.empty()) return Stalled(silent);
     if (count(Activity::kWorking) == 0 || count(Activity::kExcused) > 0)
@@ -182,6 +184,7 @@ class Hub {
   const Seconds timeout_;
   std::vector<Member> members_;
   Clock::time_point spoke_ = Clock::now();
+  Clock::time_point watched_ = Clock::now();
   Clock::time_point moved_ = Clock::now();  // When some rank last got on.
 };
 

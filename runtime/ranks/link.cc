@@ -21,13 +21,15 @@ Link::~Link() { socket_.EndBoth(); }
 
 void Link::Listen() {
   const Seconds patience = kTimeoutsForHub * timeout_;
+  const Seconds period = BeatPeriod(timeout_);
   const std::string stalled =
       fmt::format("rank 0 stalled for {:g} seconds", patience.count());
-  Clock::time_point heard = Clock::now();
+  // In periods, which do not pass while the process is suspended.
+  Seconds silence{0};
   Clock::time_point spoke;
   while (true) {
     if (std::unique_lock lock(sending_, std::defer_lock);
-        Clock::now() - spoke >= BeatPeriod(timeout_) && lock.try_lock()) {
+        Clock::now() - spoke >= period && lock.try_lock()) {
       spoke = Clock::now();
       socket_
           .Send({Frame::Kind::kBeat,
@@ -35,12 +37,13 @@ void Link::Listen() {
                   std::to_string(progress_)}})
           .IgnoreError();
     }
-    if (!socket_.AwaitInput(BeatPeriod(timeout_))) {
-      if (Clock::now() - heard > patience) return End(stalled);
+    if (!socket_.AwaitInput(period)) {
+      silence += period;
+      if (silence > patience) return End(stalled);
       continue;
     }
     absl::StatusOr<Frame> frame = socket_.Receive();
-    heard = Clock::now();
+    silence = Seconds(0);
     if (!frame.ok())
       return End(absl::IsDeadlineExceeded(frame.status()) ? stalled
                                                           : "rank 0 has ended");
