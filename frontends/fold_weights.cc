@@ -139,6 +139,39 @@ SharedReader ReaderOfConcat(std::span<const KnownWeight> operands, size_t axis,
   return ReaderOfLines(dtype, shape, read);
 }
 
+// For a list of positions on one axis, as permutes a file's heads. Null if one
+// is outside it.
+SharedReader ReaderOfGather(const KnownWeight& data, const KnownWeight& indices,
+                            size_t axis, const Extents& shape) {
+  const Extents whole = ConstantExtents(data.view.shape).value_or(Extents());
+  Tensor listed(indices.view.dtype, {shape[axis]});
+  (*ReaderOfView(indices.reader, indices.view))(
+      {0, 1, listed.size()}, static_cast<char*>(listed.mutable_data()));
+  Extents positions;
+  for (int64_t i = 0; i < listed.size(); ++i) {
+    if (!Range{0, whole[axis] - 1}.Contains(
+            positions.emplace_back(listed.GetInt(i))))
+      return nullptr;
+  }
+  const DType dtype = data.view.dtype;
+  const auto read = [axis, positions = std::move(positions),
+                     reader = ReaderOfView(data.reader, data.view),
+                     strides = TensorRef::Dense(nullptr, dtype, whole).strides](
+                        AxisLine line, char* to) {
+    const int64_t at = line.index[axis];
+    int64_t count = line.axis == axis ? 1 : line.count;
+    while (count < line.count && positions[at + count * line.step] ==
+                                     positions[at] + count * line.step)
+      ++count;
+    line.index[axis] = positions[at];
+    const int64_t first = std::inner_product(
+        line.index.begin(), line.index.end(), strides.begin(), int64_t{0});
+    (*reader)({first, line.step * strides[line.axis], count}, to);
+    return count;
+  };
+  return ReaderOfLines(dtype, shape, read);
+}
+
 // `apply` makes a piece of the result from such pieces of the operands.
 template <class Apply>
 SharedReader ReaderOfPieces(std::span<const KnownWeight> operands,
@@ -207,6 +240,9 @@ SharedReader ReaderOfOp(const Node& node, std::span<const KnownWeight> operands,
     return ReaderOfView(operands[0].reader, operands[0].view);
   if (const auto* op = node.As<Concat>())
     return ReaderOfConcat(operands, op->axis, type.dtype, shape);
+  if (const auto* op = node.As<Gather>();
+      op != nullptr && operands.size() == 2 && operands[1].view.rank() == 1)
+    return ReaderOfGather(operands[0], operands[1], op->axis, shape);
   if (const auto* op = node.As<Cast>(); op != nullptr && !op->checked)
     return ReaderOfPieces(operands, type, [](const auto& x) { return x[0]; });
   const auto* op = node.As<Elementwise>();

@@ -1,6 +1,7 @@
 #include "graft/passes/sharding/rank_writer.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "graft/ir/builder.h"
 #include "graft/ir/decoder_names.h"
@@ -89,6 +90,13 @@ class RankWriter {
   Written Compute(Node node, const Share& share) {
     if (!share.op) return {{node.operands[0]}, share.results};
     node.op = *share.op;
+    if (!share.indices.empty()) {
+      const Extents& own = share.indices[rank_];
+      if (std::ranges::equal(own,
+                             std::views::iota(0, static_cast<int>(own.size()))))
+        return {{node.operands[0]}, share.results};
+      node.operands[1] = List(own);
+    }
     if (auto* op = std::get_if<Constant>(&node.op))
       op->value = parts_.Of(op->value, share.results[0], rank_);
     return {b_.AddNode(std::move(node)), share.results};
@@ -145,10 +153,13 @@ class RankWriter {
     return b_.Add(Concat{axis}, slices);
   }
 
+  Value List(const Extents& positions) {
+    return b_.Add(Constant{
+        Tensor::FromInts(DType::kI64, {std::ssize(positions)}, positions)});
+  }
+
   Value Choose(Value x, int axis, const Extents& positions) {
-    const Tensor indices =
-        Tensor::FromInts(DType::kI64, {std::ssize(positions)}, positions);
-    return b_.Add(Gather{axis}, {x, b_.Add(Constant{indices})});
+    return b_.Add(Gather{axis}, {x, List(positions)});
   }
 
   // Where shares overlap, a term of the sum counts on one rank.

@@ -84,8 +84,9 @@ class Rules {
   void operator()(const TopK& op) { Along(op.axis); }
   void operator()(const Scatter& op) { Along(op.axis); }
 
-  // Indices stay whole, so that all ranks meet a bad one.
+  // Indices that vary stay whole, so that all ranks meet a bad one.
   void operator()(const Gather& op) {
+    if (FollowList(static_cast<int>(op.axis))) return;
     const int rank = node_.types[0].rank();
     const int data_rank = static_cast<int>(ShapeOf(0).size());
     const int64_t trailing =
@@ -150,6 +151,32 @@ class Rules {
  private:
   const Shape& ShapeOf(size_t operand) const {
     return region_.type(node_.operands[operand]).shape;
+  }
+
+  // For a gather by a constant list, which permutes or repeats heads.
+  bool FollowList(int axis) {
+    const auto* list = region_.node(node_.operands[1]).As<Constant>();
+    const Dim& extent = ShapeOf(0)[axis];
+    if (node_.operands.size() != 2 || list == nullptr ||
+        ShapeOf(1).size() != 1 || !cut_.contains(axis) || !extent.is_constant())
+      return false;
+    AxisCut read{extent.offset()};
+    std::vector<Extents> indices;
+    for (const IndexSet& own : cut_[axis].ranks) {
+      Extents& picked = indices.emplace_back(own.List());
+      for (int64_t& i : picked) i = list->value.GetInt(i);
+      Extents sorted = picked;
+      std::ranges::sort(sorted);
+      if (sorted[0] < 0 || sorted.back() >= read.extent) return false;
+      sorted.erase(std::ranges::unique(sorted).begin(), sorted.end());
+      read.ranks.push_back(IndexSet::Listing(sorted));
+      for (int64_t& i : picked)
+        i = std::ranges::lower_bound(sorted, i) - sorted.begin();
+    }
+    if (!read.IsEven()) return false;
+    (share_.operands[0] = cut_)[axis] = std::move(read);
+    share_.indices = std::move(indices);
+    return true;
   }
 
   void Stretch() {

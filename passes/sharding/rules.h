@@ -15,6 +15,8 @@ struct Share {
   std::vector<Cut> operands;
   // For the operands' parts. Nothing if the first of those is the result.
   std::optional<Op> op;
+  // Of a gather whose constant indices are cut: each rank's, into its own part.
+  std::vector<Extents> indices;
 };
 
 // `wanted` has nothing for a result that no one reads.

@@ -14,7 +14,7 @@ Weights::Weights(const Region& body, int ranks) : body_(body), ranks_(ranks) {
   for (const Node& node : body.nodes) {
     const bool chooses =
         node.Is<Gather>() && body.type(node.operands[0]).rank() > 2;
-    bool known = chooses || node.Is<Constant>() || node.IsLayout() ||
+    bool known = node.Is<Gather>() || node.Is<Constant>() || node.IsLayout() ||
                  node.Is<Cast>() || node.Is<Elementwise>() ||
                  node.Is<Concat>() || node.Is<Dequantize>();
     int ops = 1;
@@ -61,9 +61,9 @@ double Weights::MatrixBytes(Value value) const {
 
 bool Weights::AreChosen(Value value) const {
   const Node& node = body_.node(value);
-  return node.Is<Gather>() ||
-         std::ranges::any_of(node.operands,
-                             [&](Value operand) { return AreChosen(operand); });
+  return !Has(value) || std::ranges::any_of(node.operands, [&](Value operand) {
+    return AreChosen(operand);
+  });
 }
 
 }  // namespace graft::sharding

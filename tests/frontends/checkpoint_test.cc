@@ -159,7 +159,7 @@ Value RandomWeightOp(Builder& b, Value x, Random& random) {
   std::vector<int64_t> order = {0, 1, 2};
   std::ranges::shuffle(order, random.engine());
   const Value line = b.Add(Slice{axis, extent - 1, 1}, {x});
-  switch (random.Int(0, 6)) {
+  switch (random.Int(0, 7)) {
     case 0:
       return b.Permute(x, order);
     case 1:
@@ -177,6 +177,13 @@ Value RandomWeightOp(Builder& b, Value x, Random& random) {
     case 5:
       return b.Apply(Fn::kSelect, {b.Apply(Fn::kGt, x, 0), x,
                                    b.Add(Broadcast{type.shape}, {line})});
+    case 6: {
+      Extents list = {random.Int(0, extent - 1)};
+      while (std::ssize(list) <= extent)
+        list.push_back((list.back() + random.Pick({1, 1, 0, 2})) % extent);
+      return b.Add(Gather{axis}, {x, b.Add(Constant{Tensor::FromInts(
+                                         DType::kI64, {extent + 1}, list)})});
+    }
     default:
       return b.Apply(Fn::kSub, {b.Apply(Fn::kAdd, x, 1), line});
   }

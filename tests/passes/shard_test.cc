@@ -204,7 +204,7 @@ class RandomBlock {
   }
 
   void AlongFixedAxis(int64_t axis, int64_t extent) {
-    const int64_t choice = random_.Int(0, 5);
+    const int64_t choice = random_.Int(0, 6);
     Extents one(shape().size() - axis, 1);
     one[0] = extent;
     if (choice == 0 && extent % 2 == 0) {
@@ -217,6 +217,14 @@ class RandomBlock {
       x_ = b_.Add(Concat{axis}, {b_.Apply(Fn::kSin, {x_}), x_});
     } else if (choice == 2) {
       x_ = b_.Add(Reduce{Reduction::kSum, axis}, {x_});
+    } else if (choice == 4) {
+      Extents list(extent * random_.Int(1, 2));
+      std::ranges::generate(list,
+                            [&, i = 0]() mutable { return i++ % extent; });
+      std::ranges::shuffle(list, random_.engine());
+      const Tensor indices =
+          Tensor::FromInts(DType::kI64, {std::ssize(list)}, list);
+      x_ = b_.Add(Gather{axis}, {x_, b_.Add(Constant{indices})});
     } else if (choice == 3) {
       x_ = b_.Add(Slice{axis, extent - 1, extent, -1}, {x_});
     } else {
@@ -260,6 +268,25 @@ TEST(ShardTest, AnyOpsBetweenTwoProducts) {
         &Split::sums);
   }
   EXPECT_GT(blocks, 150);
+}
+
+TEST(ShardTest, AConstantListPermutesWeightsAndRowsOnEachRank) {
+  Random random(5);
+  Builder b;
+  const Value order =
+      b.Add(Constant{Tensor::FromInts(DType::kI64, {6}, {0, 3, 1, 4, 2, 5})});
+  const auto weights = [&](const Extents& shape) {
+    return b.Add(Constant{random.Values(DType::kF32, shape)});
+  };
+  const Value inner =
+      b.Add(MatMul{},
+            {b.Input("x", {DType::kF32, {2, 8}}),
+             b.Permute(b.Add(Gather{0}, {weights({6, 8}), order}), {1, 0})});
+  const Graph graph =
+      Must(b.Finish({{"y", b.Add(MatMul{}, {b.Add(Gather{1}, {inner, order}),
+                                            weights({6, 8})})}}));
+  EXPECT_THAT(Describe(CheckedSharding(graph, 3, random).splits),
+              ElementsAre("projections 2/6"));
 }
 
 TEST(ShardTest, PackedWeightsAreCutBetweenGroupsAndPanels) {

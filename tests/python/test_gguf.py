@@ -34,8 +34,11 @@ def last_logits(model, device="cpu", **options):
 
 @pytest.mark.parametrize("name", sorted(set(WANTED) - {"tokens"}))
 def test_a_converted_model_gives_the_logits_of_its_original(name, device):
-    logits = last_logits(SAMPLES / f"{name}.gguf", device)
-    np.testing.assert_allclose(logits, WANTED[name], atol=1e-4)
+    model = graft.Model(SAMPLES / f"{name}.gguf")
+    np.testing.assert_allclose(last_logits(model, device), WANTED[name], atol=1e-4)
+    if device == "cpu":
+        split = last_logits(model, "auto", devices="2xcpu")
+        np.testing.assert_allclose(split, WANTED[name], atol=1e-4)
 
 
 def test_a_softcap_stays_where_transformers_would_choose_sdpa(monkeypatch):

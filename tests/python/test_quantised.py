@@ -46,6 +46,11 @@ def compare(folder, reference, device, counts=(7, 0)):
     wanted = their_logits(reference)
     np.testing.assert_allclose(last_logits(model, device), wanted, atol=2e-4)
     assert packed_count(model) == counts
+    if device == "cpu":
+        split = last_logits(model, "auto", devices="2xcpu")
+        np.testing.assert_allclose(split, wanted, atol=2e-4)
+        ranks = graft.explain(model, devices="2xcpu")["ranks"]
+        assert ranks["weight_bytes"] < 0.6 * ranks["whole_weight_bytes"]
 
 
 def declare(folder, **settings):
