@@ -91,7 +91,7 @@ class Outcome:
     shard: Shard
     verdict: str  # passed, failed or cut off
     seconds: float = 0
-    tests: Counter[str] = field(default_factory=Counter)
+    tests: Counter[str] = field(default_factory=Counter)  # If it passed.
 
 
 def cuda_sources() -> list[Path]:
@@ -211,14 +211,13 @@ def run_shard(shard: Shard, report: Path, deadline: float) -> Outcome:
         errors="replace",
     )
     seconds = time.monotonic() - start
-    tests = count_tests(report) if done.returncode in (0, 1) else Counter()
-    if done.returncode == 0 and tests:
+    if done.returncode == 0 and (tests := count_tests(report)):
         return Outcome(shard, "passed", seconds, tests)
     verdict = "cut off" if done.returncode == 124 else "failed"
     print(
         f"--- {shard.stage} {shard.name}: {verdict}\n{done.stdout[-2500:]}", flush=True
     )
-    return Outcome(shard, verdict, seconds, tests)
+    return Outcome(shard, verdict, seconds)
 
 
 def run_shards(shards: list[Shard], jobs: int, seconds: float) -> list[Outcome]:
@@ -237,9 +236,7 @@ def make_record(outcomes: list[Outcome], retried: Path | None) -> dict[str, obje
     for stage, tests in earlier.get("stages", {}).items():
         stages[stage].update(tests)
     for x in outcomes:
-        # The tests of a shard that failed have been counted.
-        if f"{x.shard.stage} {x.shard.name}: failed" not in earlier.get("problems", ()):
-            stages[x.shard.stage] += x.tests
+        stages[x.shard.stage] += x.tests
     problems = [
         f"{x.shard.stage} {x.shard.name}: {x.verdict}"
         for x in outcomes

@@ -7,8 +7,13 @@ import re
 import subprocess
 import sys
 import time
+import types
 
+import graft
 import openai
+import pytest
+from graft._hub import Source
+from graft._tokenizer import tokenizer_of
 from prometheus_client.parser import text_string_to_metric_families
 
 TEMPLATE = (
@@ -43,6 +48,22 @@ def save_checkpoint(folder):
     model = transformers.LlamaForCausalLM(config).eval()
     model.save_pretrained(folder)
     return tokenizer, model
+
+
+@contextlib.contextmanager
+def traced(tmp_path_factory, **generation):
+    """The checkpoint is traced here, so that no server has to import PyTorch."""
+    pytest.importorskip("transformers")
+    folder = tmp_path_factory.mktemp("tiny")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GRAFT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("GRAFT_API_KEY", raising=False)
+        tokenizer, model = save_checkpoint(folder)
+        model.generation_config.update(**generation)
+        model.generation_config.save_pretrained(folder)
+        graft.Model(folder)
+        tokenizer_of(Source(folder))
+        yield types.SimpleNamespace(folder=folder, tokenizer=tokenizer, model=model)
 
 
 class Server:
@@ -87,9 +108,9 @@ class Server:
 
 
 @contextlib.contextmanager
-def started(model, *flags, key=None):
+def started(model, *flags, key=None, device="cpu"):
     line = [sys.executable, "-m", "graft", "serve", model, "--port", 0, *flags]
-    line += ["--device", "cpu", "--name", "tiny", *(["--api-key", key] if key else [])]
+    line += ["--device", device, "--name", "tiny", *(["--api-key", key] if key else [])]
     line = list(map(str, line))
     with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as process:
         try:

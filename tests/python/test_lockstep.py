@@ -7,15 +7,12 @@ import signal
 import subprocess
 import sys
 
-import graft
 import pytest
 from graft import _chat
-from graft._hub import Source
-from graft._tokenizer import tokenizer_of
 from launching import PATIENCE, ending, failure, launched, read_until
 
 openai = pytest.importorskip("openai")
-from serving import Server, save_checkpoint, started  # noqa: E402
+from serving import Server, started, traced  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 TEXT = "/v1/completions"
@@ -29,19 +26,9 @@ CHAT = (
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    """Its answers never end. It is traced here, so no rank has to import PyTorch."""
-    pytest.importorskip("transformers")
-    folder = tmp_path_factory.mktemp("tiny")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GRAFT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        patch.delenv("GRAFT_API_KEY", raising=False)
-        _, model = save_checkpoint(folder)
-        # Those that are left are letters and the like.
-        model.generation_config.suppress_tokens = list(range(94, 260))
-        model.generation_config.save_pretrained(folder)
-        graft.Model(folder)
-        tokenizer_of(Source(folder))
-        yield folder
+    """Its answers never end, and are of letters and the like."""
+    with traced(tmp_path_factory, suppress_tokens=list(range(94, 260))) as checkpoint:
+        yield checkpoint.folder
 
 
 def chat(*arguments):

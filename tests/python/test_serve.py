@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import json
 import shutil
-import types
 
 import graft
 import pytest
@@ -16,7 +15,7 @@ from graft._tokenizer import tokenizer_of
 
 openai = pytest.importorskip("openai")
 from graft._serve import grammar, refusal, runner  # noqa: E402
-from serving import END, START, save_checkpoint, started  # noqa: E402
+from serving import END, START, started, traced  # noqa: E402
 
 # The client says so of /v1/completions.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
@@ -36,16 +35,8 @@ SCHEMA = {
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    """It is traced here, so that no server has to import PyTorch."""
-    pytest.importorskip("transformers")
-    folder = tmp_path_factory.mktemp("tiny")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GRAFT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        patch.delenv("GRAFT_API_KEY", raising=False)
-        tokenizer, model = save_checkpoint(folder)
-        graft.Model(folder)
-        tokenizer_of(Source(folder))
-        yield types.SimpleNamespace(folder=folder, tokenizer=tokenizer, model=model)
+    with traced(tmp_path_factory) as checkpoint:
+        yield checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -106,17 +97,24 @@ def test_a_chat_is_what_transformers_gives_streamed_or_not(server, tiny):
     assert 16 <= last.usage.prompt_tokens_details.cached_tokens < len(prompt)
 
 
-def test_requests_that_run_together_get_their_own_answers(server, tiny):
+def test_requests_that_run_together_get_their_own_answers(tiny, device):
     prompts = [list(range(40, 41 + 3 * i)) for i in range(12)]
     expected = [
         tiny.tokenizer.decode([x for x in greedy(tiny, prompt, 16) if x != END])
         for prompt in prompts
     ]
-    with concurrent.futures.ThreadPoolExecutor(12) as pool:
-        answers = pool.map(lambda prompt: complete(server, prompt), prompts)
-    assert [answer.choices[0].text for answer in answers] == expected
     texts = [tiny.tokenizer.decode(prompt) for prompt in prompts[:2]]
-    assert [x.text for x in complete(server, texts).choices] == expected[:2]
+    flags = ("--capacity", 512, "--max-requests", 8, "--draft-tokens", 2)
+    with started(tiny.folder, *flags, device=device) as server:
+        with concurrent.futures.ThreadPoolExecutor(13) as pool:
+            shaped = pool.submit(
+                chat, server, response_format=with_schema(SCHEMA), max_tokens=200
+            )
+            answers = pool.map(lambda prompt: complete(server, prompt), prompts)
+        assert [answer.choices[0].text for answer in answers] == expected
+        assert [x.text for x in complete(server, texts).choices] == expected[:2]
+    person = json.loads(shaped.result().choices[0].message.content)
+    assert set(person) == {"name", "age"}
 
 
 def test_a_seed_repeats_and_each_choice_has_its_own(server):

@@ -28,6 +28,7 @@ def test_only_a_shard_that_ran_tests_to_the_end_passes(script, verdict):
     seconds = 2 if verdict == "cut off" else 60
     (outcome,) = gpu_tests.run_shards([shard], 1, seconds)
     assert outcome.verdict == verdict
+    assert outcome.tests.total() == (verdict == "passed")
 
 
 def test_a_shard_that_never_starts_is_cut_off():
