@@ -215,10 +215,11 @@ def test_the_stub_names_what_the_module_has():
     def public(thing):
         return {name for name in dir(thing) if name[0] != "_"}
 
-    stub = names(
-        ast.parse(Path(graft.__file__).with_name("_native.pyi").read_text()).body
-    )
-    assert set(stub) == public(graft._native)
-    for name in ("Model", "Session", "Decoder"):
-        assert set(names(stub[name].body)) == public(getattr(graft._native, name))
+    body = ast.parse(Path(graft.__file__).with_name("_native.pyi").read_text()).body
+    classes = {x.name: x for x in body if isinstance(x, ast.ClassDef)}
+    assert set(names(body)) == public(graft._native)
+    for name in ("Model", "Session", "Decoder", "Engine"):
+        owners = [name, *(base.id for base in classes[name].bases)]
+        methods = {method for x in owners for method in names(classes[x].body)}
+        assert methods == public(getattr(graft._native, name))
     assert graft.__version__ == metadata.version("graft-attention")
