@@ -242,17 +242,17 @@ class EngineTimer {
   Engine engine_;
   Work work_;
   EngineResult& result_;
-  std::mt19937_64 random_{1};
-  std::mt19937_64 length_random_{2};
+  std::mt19937_64 random_{1};         // NOLINT(bugprone-random-generator-seed)
+  std::mt19937_64 length_random_{2};  // NOLINT(bugprone-random-generator-seed)
 };
 
 absl::StatusOr<double> DecoderStepTime(const Graph& model,
-                                       std::shared_ptr<Device> device,
+                                       const std::shared_ptr<Device>& device,
                                        const EngineOptions& options,
                                        const Tokens& prompt) {
   GRAFT_ASSIGN_OR_RETURN(
       Decoder decoder,
-      Decoder::Create(model, std::move(device),
+      Decoder::Create(model, device,
                       {.arm = options.arm,
                        .capacity = std::ssize(prompt) + 2 * kTimedSteps,
                        .fusions = options.fusions}));

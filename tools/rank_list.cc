@@ -1,5 +1,6 @@
 #include "graft/tools/rank_list.h"
 
+#include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 #include "graft/tools/output.h"
 #include "graft/tools/site_list.h"

@@ -44,6 +44,7 @@ std::set<int> PlaceSums(const Region& body, const ShardPlan& plan) {
     if (!share || node.types.size() != 1 || !share->results[0].empty())
       continue;
     std::vector<bool> given;
+    given.reserve(node.operands.size());
     for (const Value operand : node.operands)
       given.push_back(terms.contains(operand.node) &&
                       has_one_user(operand.node));

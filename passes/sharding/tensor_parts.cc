@@ -25,6 +25,7 @@ Tensor ReadLater(const Tensor& whole, const Positions& positions) {
   const int64_t step =
       Product(std::span(shape).subspan(last + 1)) * SizeOf(whole.dtype());
   std::vector<Extents> lists;
+  lists.reserve(last);
   for (size_t axis = 0; axis < last; ++axis)
     lists.push_back(positions[axis].List());
   const auto fetch =

@@ -203,9 +203,9 @@ graft_status graft_engine_allow(graft_engine* engine, int64_t request,
                                 const uint32_t* allowed, size_t words) {
   return Guard([&]() -> absl::Status {
     GRAFT_RETURN_IF_ERROR(graft::c::NotNull({{"engine", engine}}));
-    GRAFT_ASSIGN_OR_RETURN(graft::TokenMask mask,
+    GRAFT_ASSIGN_OR_RETURN(const graft::TokenMask mask,
                            graft::c::ReadList("allowed", allowed, words));
-    return engine->engine.Allow(request, std::move(mask));
+    return engine->engine.Allow(request, mask);
   });
 }
 

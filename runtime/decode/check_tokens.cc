@@ -46,7 +46,7 @@ absl::Status CheckSequence(Decoder& plain, const Tokens& tokens, size_t number,
 }  // namespace
 
 absl::StatusOr<int64_t> CheckGreedyTokens(const Graph& model,
-                                          std::shared_ptr<Device> device,
+                                          const std::shared_ptr<Device>& device,
                                           std::span<const Tokens> sequences,
                                           int64_t prompt) {
   DecoderOptions options{.arm = ArmPolicy::kDecomposed,
@@ -58,7 +58,7 @@ absl::StatusOr<int64_t> CheckGreedyTokens(const Graph& model,
     options.fusions = {Fusion::kExpertProducts};
   }
   GRAFT_ASSIGN_OR_RETURN(Decoder plain,
-                         Decoder::Create(model, std::move(device), options));
+                         Decoder::Create(model, device, options));
   const size_t count = std::min(sequences.size(), kMostChecked);
   int64_t checked = 0;
   for (size_t i = 0; i < count; ++i) {

@@ -10,7 +10,7 @@ namespace graft {
 // of many, eight are, from the first to the last. Returns how many tokens it
 // checked, or a DataLoss status.
 absl::StatusOr<int64_t> CheckGreedyTokens(const Graph& model,
-                                          std::shared_ptr<Device> device,
+                                          const std::shared_ptr<Device>& device,
                                           std::span<const Tokens> sequences,
                                           int64_t prompt);
 

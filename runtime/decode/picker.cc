@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "graft/ir/support/status.h"
+#include "graft/runtime/decode/pick_graph.h"
 
 namespace graft {
 namespace {

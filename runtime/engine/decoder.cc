@@ -432,6 +432,7 @@ absl::StatusOr<std::vector<Tokens>> Decoder::Generate(
   ranks::Group* group = state_->group();
   if (group == nullptr) return state_->first().Generate(count, options);
   std::vector<engine::TokenVote> votes;
+  votes.reserve(state_->size());
   for (size_t local = 0; local < state_->size(); ++local)
     votes.emplace_back(group->rank(local), options, local == 0,
                        InterruptScope::Current());

@@ -121,7 +121,7 @@ absl::StatusOr<std::vector<Socket>> AwaitRanks(const Launch& launch,
     }
     if (missing.empty()) return sockets;
     if (Clock::now() > end) {
-      const absl::Status late =
+      absl::Status late =
           Unavailable("{} did not come to {} within {:g} seconds",
                       NameRanks(missing), AddressOf(launch), timeout.count());
       for (const Socket& socket : sockets)

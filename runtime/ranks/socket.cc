@@ -135,7 +135,7 @@ absl::Status Socket::Send(const Frame& frame) const {
 }
 
 absl::StatusOr<Frame> Socket::Receive(uint64_t longest_field) const {
-  const absl::Status foreign = InvalidArgument("not a message of Graft's");
+  absl::Status foreign = InvalidArgument("not a message of Graft's");
   std::array<uint64_t, 2> head = {};
   GRAFT_RETURN_IF_ERROR(
       ReceiveAll(fd_, std::as_writable_bytes(std::span(head))));

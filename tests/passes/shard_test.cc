@@ -321,7 +321,7 @@ TEST(ShardTest, PackedWeightsAreCutBetweenGroupsAndPanels) {
 
 TEST(ShardTest, ARankReadsOnlyItsShare) {
   Random random(4);
-  const Tensor values = random.Values(DType::kF32, {64, 64});
+  Tensor values = random.Values(DType::kF32, {64, 64});
   std::atomic<int64_t> read = 0;
   int made = 0;
   const Tensor in_file = Must(Tensor::Deferred(
