@@ -1,6 +1,7 @@
 // How a device that is one of several ranks reaches the others.
 #pragma once
 
+#include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
 
 #include <string>
@@ -36,10 +37,12 @@ class Communicator {
   // What each rank has offered. They must agree on the topic.
   virtual absl::StatusOr<std::vector<std::string>> Exchange(
       std::string_view topic, std::string_view offer) = 0;
-  // A GPU has queued so many more collectives. It waits for the other ranks of
-  // this process to queue them too: a driver call that waits for the GPU, as
-  // the first use of a library's kernel does, could keep them from it.
-  virtual absl::Status KeepPace(int64_t collectives) = 0;
+  // Calls `queue`, which queues so many collectives on a GPU, once the other
+  // ranks of this process are about to, and returns once they have. To load a
+  // kernel or free memory may wait for all queued work, even another rank's, so
+  // no rank may do it while a collective lacks one of them.
+  virtual absl::Status QueueTogether(
+      int64_t collectives, absl::FunctionRef<absl::Status()> queue) = 0;
   // Tells the others that this rank has not stalled.
   virtual void Advance() = 0;
   virtual absl::Status status() const = 0;

@@ -22,7 +22,10 @@ class LoneRank : public Communicator, Collectives {
       std::string_view, std::string_view offer) override {
     return std::vector(ranks_, std::string(offer));
   }
-  absl::Status KeepPace(int64_t) override { return absl::OkStatus(); }
+  absl::Status QueueTogether(int64_t,
+                             absl::FunctionRef<absl::Status()> queue) override {
+    return queue();
+  }
   void Advance() override {}
   absl::Status status() const override { return absl::OkStatus(); }
 

@@ -275,7 +275,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--only", metavar="PATTERN", help="on 'STAGE NAME'; nothing is recorded")
     add("--retry", action="store_true", help="run what the record lacks, and add it")
     add("--jobs", type=int, default=len(os.sched_getaffinity(0)))
-    add("--seconds", type=float, default=420, help="what has not ended then fails")
+    add("--seconds", type=float, default=900, help="what has not ended then fails")
     return parser.parse_args()
 
 

@@ -364,12 +364,13 @@ class CudaExecutable : public Executable {
     context_.kept =
         launcher.kept_bytes > 0 ? kept_.at(launcher.keeper).get() : nullptr;
     const Instruction& instruction = program_.instructions[i];
-    GRAFT_RETURN_IF_ERROR(
-        In(instruction.label, launcher.launch(context_, sizes)));
-    if (!instruction.IsCollective()) return absl::OkStatus();
+    const auto launch = [&] {
+      return In(instruction.label, launcher.launch(context_, sizes));
+    };
+    if (!instruction.IsCollective()) return launch();
     GRAFT_ASSIGN_OR_RETURN(const bool recorded,
                            device_.gpu().IsRecording(context_.stream));
-    return recorded ? absl::OkStatus() : context_.peers->KeepPace(1);
+    return recorded ? launch() : context_.peers->QueueTogether(1, launch);
   }
 
   absl::Status LaunchFirst(size_t instructions, const SymbolValues& sizes) {
@@ -411,9 +412,10 @@ class CudaExecutable : public Executable {
                              }));
       ++recordings_;
     }
-    GRAFT_RETURN_IF_ERROR(device_.gpu().Replay(recording, stream));
-    return collectives_ > 0 ? context_.peers->KeepPace(collectives_)
-                            : absl::OkStatus();
+    const auto replay = [&] { return device_.gpu().Replay(recording, stream); };
+    return collectives_ > 0
+               ? context_.peers->QueueTogether(collectives_, replay)
+               : replay();
   }
 
   CudaDevice& device_;

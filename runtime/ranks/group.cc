@@ -90,18 +90,26 @@ Rank::~Rank() { device_->set_communicator(nullptr); }
 
 int Rank::ranks() const { return group_.ranks(); }
 
-absl::Status Rank::KeepPace(int64_t collectives) {
-  const auto all_have = [&] {
-    return std::ranges::all_of(group_.members_, [&](const auto& other) {
-      return other->queued_ >= queued_;
-    });
+absl::Status Rank::QueueTogether(int64_t collectives,
+                                 absl::FunctionRef<absl::Status()> queue) {
+  const int64_t before = queued_;
+  const auto meet = [&](int64_t Rank::* count, int64_t least) -> absl::Status {
+    const auto all_have = [&] {
+      return std::ranges::all_of(group_.members_, [&](const auto& rank) {
+        return (*rank).*count >= least;
+      });
+    };
+    std::unique_lock lock(group_.mutex_);
+    this->*count = before + collectives;
+    group_.counted_.notify_all();
+    while (!group_.counted_.wait_for(lock, Interrupt::kInterval, all_have))
+      GRAFT_RETURN_IF_ERROR(status());
+    return absl::OkStatus();
   };
-  std::unique_lock lock(group_.mutex_);
-  queued_ += collectives;
-  group_.queued_.notify_all();
-  while (!group_.queued_.wait_for(lock, Interrupt::kInterval, all_have))
-    GRAFT_RETURN_IF_ERROR(status());
-  return absl::OkStatus();
+  // What one rank replays at once, another may launch one by one.
+  GRAFT_RETURN_IF_ERROR(meet(&Rank::announced_, before + 1));
+  GRAFT_RETURN_IF_ERROR(queue());
+  return meet(&Rank::queued_, before + collectives);
 }
 
 absl::Status Rank::Connect() {

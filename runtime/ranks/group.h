@@ -29,7 +29,8 @@ class Rank : public Communicator {
       std::string_view topic, std::string_view offer) override {
     return link_.Exchange(topic, offer, "");
   }
-  absl::Status KeepPace(int64_t collectives) override;
+  absl::Status QueueTogether(int64_t collectives,
+                             absl::FunctionRef<absl::Status()> queue) override;
   void Advance() override { link_.Advance(); }
   absl::Status status() const override { return link_.status(); }
 
@@ -45,7 +46,9 @@ class Rank : public Communicator {
   const int number_;
   const std::shared_ptr<Device> device_;
   int sharers_ = 1;
-  int64_t queued_ = 0;  // Collectives, under the group's mutex.
+  // Collectives, under the group's mutex.
+  int64_t announced_ = 0;
+  int64_t queued_ = 0;
   std::unique_ptr<Collectives> collectives_;
   Link link_;
 };
@@ -97,7 +100,7 @@ class Group : public std::enable_shared_from_this<Group> {
   std::optional<bool> split_keys_;
   bool busy_ = false;
   std::mutex mutex_;
-  std::condition_variable queued_;
+  std::condition_variable counted_;
   std::jthread hub_;
   std::vector<std::unique_ptr<Rank>> members_;
   std::vector<std::unique_ptr<Worker>> workers_;  // For all but the first.

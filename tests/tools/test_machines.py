@@ -194,6 +194,16 @@ def test_each_rank_captures_its_collectives(machine):
         }
 
 
+@pytest.mark.parametrize("options", [[], ["--tokens", "9,2"]])
+def test_a_slow_rank_does_not_wait_for_a_collective_that_lacks_it(machine, options):
+    machine.has(13000, "90")
+    machine.has_nccl(23000)
+    machine.set("NCCL_MULTI_RANK_GPU_ENABLE", "1")
+    machine.graft(*GENERATE, "--devices", "0,0", *options)
+    assert {"all-reduce 0", "all-reduce 1"} <= machine.events()
+    assert "deadlock 0" not in machine.events()
+
+
 @pytest.mark.parametrize(
     ("gpus", "nccl", "devices", "reason"),
     [

@@ -43,19 +43,47 @@ TEST_F(GroupTest, CollectivesKeepTheOrderOfTheRanks) {
   }));
 }
 
+TEST_F(GroupTest, NoRankQueuesACollectiveBeforeAllAreAboutTo) {
+  std::atomic<int> arrived = 0;
+  EXPECT_OK(Run([&](Rank& rank) -> absl::Status {
+    for (int round = 1; round <= 3; ++round) {
+      if (rank.number() == round - 1) Sleep(0.02);
+      ++arrived;
+      GRAFT_RETURN_IF_ERROR(rank.QueueTogether(2, [&] {
+        EXPECT_EQ(arrived, 3 * round);
+        return absl::OkStatus();
+      }));
+    }
+    return absl::OkStatus();
+  }));
+}
+
 TEST_F(GroupTest, NoRankGoesOnBeforeAllHaveQueuedACollective) {
   std::atomic<int> queued = 0;
   EXPECT_OK(Run([&](Rank& rank) -> absl::Status {
     // The others replay a recording of three.
     const int each = rank.number() == 1 ? 1 : 3;
     for (int done = 0; done < 3; done += each) {
-      if (each == 1) Sleep(0.02);
-      queued += each;
-      GRAFT_RETURN_IF_ERROR(rank.KeepPace(each));
+      GRAFT_RETURN_IF_ERROR(rank.QueueTogether(each, [&] {
+        if (each == 1) Sleep(0.02);
+        queued += each;
+        return absl::OkStatus();
+      }));
     }
     EXPECT_EQ(queued, 9);
     return absl::OkStatus();
   }));
+}
+
+TEST_F(GroupTest, ARankThatFailsFreesThoseThatWaitToQueue) {
+  EXPECT_ERROR(Run([](Rank& rank) -> absl::Status {
+                 if (rank.number() == 1) return Internal("no luck");
+                 return rank.QueueTogether(1, [] {
+                   ADD_FAILURE() << "it could never end";
+                   return absl::OkStatus();
+                 });
+               }),
+               "rank 1 failed: no luck");
 }
 
 TEST_F(GroupTest, AnErrorThatAllMeetBreaksNothing) {

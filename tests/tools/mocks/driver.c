@@ -5,11 +5,13 @@
 //   MOCK_GPUS   their architectures, as "70 90"
 //   MOCK_POOLS  0 for a vGPU, which has no memory pools
 //   MOCK_START  the result of cuInit
-//   MOCK_LOG    a file that gets a line for each load and launch
+//   MOCK_LOG    a file that gets a line for each load, launch and deadlock
+#define _GNU_SOURCE
 #include <elf.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { kOk = 0, kInvalidValue = 1, kNoBinary = 209, kNotSupported = 801 };
 
@@ -22,6 +24,36 @@ static void Log(const char* event, int value) {
   if (log == NULL) return;
   fprintf(log, "%s %d\n", event, value);
   fclose(log);
+}
+
+struct Graph {
+  int collectives[2];
+};
+
+static _Thread_local int capturing;
+static _Thread_local struct Graph captured;
+static _Atomic int queued[2];
+static _Atomic int deadlocked;
+
+// For the mock of NCCL, with two ranks.
+void QueueCollective(int rank) {
+  if (capturing) {
+    ++captured.collectives[rank];
+  } else {
+    ++queued[rank];
+  }
+}
+
+// A collective ends when both ranks have queued it. The second rank, which is
+// not on the main thread, is the slower.
+static void WaitForTheGpu(void) {
+  if (queued[1] > 0 && gettid() != getpid()) usleep(2000);
+  for (int waited = 0; queued[0] != queued[1] && !deadlocked; ++waited) {
+    usleep(1000);
+    if (waited < 5000) continue;
+    deadlocked = 1;
+    Log("deadlock", 0);
+  }
 }
 
 // 0 past the last GPU.
@@ -142,6 +174,7 @@ int cuMemAlloc_v2(void** memory, size_t bytes) {
 }
 
 int cuMemFree_v2(void* memory) {
+  WaitForTheGpu();
   free(memory);
   return kOk;
 }
@@ -174,6 +207,7 @@ int cuMemsetD8Async(void* to, unsigned char byte, size_t bytes) {
 // Machine code runs on its own architecture, and PTX on that or a later one.
 int cuModuleLoadData(size_t* module, const char* image) {
   const int sm = Architecture(contexts[depth]);
+  WaitForTheGpu();
   *module = 1;
   if (strncmp(image, ELFMAG, SELFMAG) != 0) {
     const int target = atoi(strstr(image, ".target sm_") + 11);
@@ -199,16 +233,31 @@ int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks) {
   return kOk;
 }
 
-static _Thread_local int capturing;
-
 int cuStreamBeginCapture_v2(void) {
   capturing = 1;
+  captured = (struct Graph){0};
   return kOk;
 }
 
 int cuStreamEndCapture(void* stream, size_t* graph) {
   capturing = 0;
   *graph = 1;
+  return kOk;
+}
+
+int cuGraphInstantiateWithFlags(struct Graph** graph) {
+  *graph = malloc(sizeof captured);
+  **graph = captured;
+  return kOk;
+}
+
+int cuGraphLaunch(const struct Graph* graph) {
+  for (int rank = 0; rank < 2; ++rank) queued[rank] += graph->collectives[rank];
+  return kOk;
+}
+
+int cuGraphExecDestroy(struct Graph* graph) {
+  free(graph);
   return kOk;
 }
 
@@ -226,6 +275,8 @@ struct LaunchConfig {
 // The one attribute that Graft gives asks for a programmatic dependent launch.
 int cuLaunchKernelEx(const struct LaunchConfig* config) {
   const int overlaps = config->attribute_count > 0;
+  // Any launch may be the first of a library's kernel, which is loaded then.
+  if (!capturing) WaitForTheGpu();
   Log("launch", overlaps);
   if (overlaps && (Architecture(contexts[depth]) < 90 ||
                    (capturing && Setting("MOCK_CUDA", 13000) < 12030)))
@@ -260,15 +311,12 @@ AS(cuMemFree_v2, cuMemFreeHost);
 AS(cuMemcpyHtoDAsync_v2, cuMemcpyDtoHAsync_v2);
 AS(cuMemcpyHtoDAsync_v2, cuMemcpyAsync);
 AS(NewHandle, cuEventCreate);
-AS(NewHandle, cuGraphInstantiateWithFlags);
 AS(NewHandle, cuModuleGetFunction);
 AS(NewHandle, cuStreamCreate);
 AS(Nothing, cuEventDestroy_v2);
 AS(Nothing, cuEventRecord);
 AS(Nothing, cuEventSynchronize);
 AS(Nothing, cuGraphDestroy);
-AS(Nothing, cuGraphExecDestroy);
-AS(Nothing, cuGraphLaunch);
 AS(Nothing, cuMemPoolSetAttribute);
 AS(Nothing, cuStreamDestroy_v2);
 AS(Nothing, cuStreamSynchronize);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 int cuStreamIsCapturing(void* stream, int* status);
+void QueueCollective(int rank);
 
 static int Log(const char* event, void* comm) {
   int capturing = 0;
@@ -36,10 +37,12 @@ int ncclCommInitRank(int** comm, int ranks, struct Id id, int rank) {
 
 int ncclAllReduce(void* from, void* to, size_t count, int type, int op,
                   void* comm) {
+  QueueCollective(*(int*)comm);
   return Log("all-reduce", comm);
 }
 
 int ncclAllGather(void* from, void* to, size_t count, int type, void* comm) {
+  QueueCollective(*(int*)comm);
   return Log("all-gather", comm);
 }
 
