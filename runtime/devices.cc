@@ -11,6 +11,7 @@
 #include "graft/backends/catalog.h"
 #include "graft/backends/cpu/cpu_device.h"
 #include "graft/backends/cuda/cuda_device.h"
+#include "graft/ir/ops.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
 #include "graft/runtime/ranks/group.h"

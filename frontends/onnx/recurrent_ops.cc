@@ -2,6 +2,7 @@
 // and one loop takes both directions.
 #include "graft/frontends/onnx/delegate.h"
 #include "graft/frontends/onnx/formula.h"
+#include "graft/frontends/onnx/protos.h"
 #include "graft/frontends/onnx/regions.h"
 #include "graft/ir/support/text.h"
 

@@ -280,7 +280,7 @@ class Packer : Unroller {
     return {};
   }
 
-  Value Attend(const Node& node, const Operands& given) override {
+  Value Attend(const Node& node, const Operands&) override {
     const Attention& op = *node.As<Attention>();
     const std::vector<Type> types = body_.types(node.operands);
     if (const char* what = Unpaged(op, types[0].shape, types[1].shape))

@@ -53,8 +53,9 @@ TEST_P(PrecisionTest, EveryBucketGivesTheModelsLogits) {
                     {.max_new = 300 / (160 - i) + 5, .logprobs = 20}));
   }
   for (const auto& [id, events] : Drain(engine)) {
-    if (id % 25 == 0 || id > 146)
+    if (id % 25 == 0 || id > 146) {
       EXPECT_LT(ErrorRatio(prompts[id], events), 1.5) << id;
+    }
   }
 }
 

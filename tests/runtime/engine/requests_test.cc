@@ -83,7 +83,9 @@ TEST_P(RequestTest, AMaskHoldsFromTheNextTokenOn) {
   while (!engine.idle()) {
     Collect(engine, events);
     const size_t next = events[held].size();
-    if (next < 12) ASSERT_OK(engine.Allow(held, {1U << next}));
+    if (next < 12) {
+      ASSERT_OK(engine.Allow(held, {1U << next}));
+    }
   }
   Tokens counted(12);
   std::iota(counted.begin(), counted.end(), 0);

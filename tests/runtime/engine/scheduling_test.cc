@@ -167,8 +167,9 @@ TEST_P(SchedulingTest, AModelIsPackedOnlyIfItsTokensKeepApart) {
     EngineOptions options = Small();
     options.capacity = toy::kRoom;
     Engine engine = Must(Engine::Create({model}, device(), options));
-    if (std::ranges::any_of(recipe.parts(), &toy::Part::parts))
+    if (std::ranges::any_of(recipe.parts(), &toy::Part::parts)) {
       EXPECT_THAT(engine.why_unpacked(), testing::HasSubstr("%"));
+    }
     packed += engine.why_unpacked().empty() ? 1 : 0;
     Oracle oracle({model}, toy::kRoom);
     Crowd(engine, oracle, 4).Run(6);
@@ -214,7 +215,9 @@ TEST_P(SchedulingTest, EachKindOfLayerGoesOnFromACachedPrefix) {
       Tokens fork = start;
       fork.resize(40, token);
       const int64_t cached = found(fork, 1);
-      if (token == 2 || !model.one_token) EXPECT_EQ(cached, 20);
+      if (token == 2 || !model.one_token) {
+        EXPECT_EQ(cached, 20);
+      }
     }
     ++talk[0] %= kVocabulary;
     EXPECT_EQ(found(talk, 1), 0);
