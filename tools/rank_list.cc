@@ -10,6 +10,7 @@ namespace {
 
 void PrintSplits(const RankReport& report, bool all) {
   std::vector<std::string> keys;
+  keys.reserve(report.splits.size());
   for (const Split& split : report.splits)
     keys.push_back(all ? split.node
                        : fmt::format("{} {} {}", Name(split.kind), split.extent,
