@@ -168,6 +168,15 @@ class Converter {
     return entry->second;
   }
 
+  bool IsRepeated(Value value) const {
+    for (int depth = 0; depth < kMaxLayoutDepth; ++depth) {
+      const Node& node = b_.region().node(value);
+      if (!node.IsLayout() || node.Is<Broadcast>()) return node.Is<Broadcast>();
+      value = node.operands[0];
+    }
+    return false;
+  }
+
   Value As(Value value, DType dtype) {
     if (!value.valid() || b_.type(value).dtype == dtype) return value;
     const Node& node = b_.region().node(value);
@@ -178,6 +187,11 @@ class Converter {
     const std::optional<Value> weight =
         dtype == half_ ? AsWeight(value) : std::nullopt;
     if (weight) return *weight;
+    // A cast after it would copy KV heads for each of their query heads.
+    if (dtype == half_ && IsRepeated(value)) {
+      const Node layout = b_.region().node(value);
+      return b_.Add(layout.op, {As(layout.operands[0], dtype)}, layout.name);
+    }
     // bf16 has the range of f32.
     return b_.Add(Cast{dtype, half_ == DType::kF16}, {value});
   }

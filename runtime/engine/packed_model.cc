@@ -6,6 +6,7 @@
 #include "graft/ir/support/arithmetic.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
+#include "graft/passes/decoder/first_call.h"
 #include "graft/runtime/decode/part_limit.h"
 
 namespace graft::engine {
@@ -21,8 +22,6 @@ absl::Status CheckProved(const DecoderModel& model, int64_t capacity) {
   }
   if (model.keys.divides()) return Unimplemented("the ranks split its keys");
   if (model.encoder) return Unimplemented("it has an encoder");
-  if (model.first)
-    return Unimplemented("its first call has a graph of its own");
   if (model.bound.state.empty()) return Unimplemented("it keeps no cache");
   for (const auto& [name, form] : model.bound.state) {
     if (form.kind == StateKind::kFixed)
@@ -103,6 +102,7 @@ class ModelPacker {
         const StepGraph step,
         MakeStepGraph(model_.bound, {.may_overflow = model_.may_overflow}));
     GRAFT_ASSIGN_OR_RETURN(step_, TokenStep(step.graph));
+    if (model_.first) GRAFT_RETURN_IF_ERROR(ProveFirstCallNeedless(step));
     out_.logits = step.buffers[StepGraph::kLogits];
     GRAFT_RETURN_IF_ERROR(SetLimits(state_bytes));
     ListSteps();
@@ -111,6 +111,15 @@ class ModelPacker {
   }
 
  private:
+  absl::Status ProveFirstCallNeedless(const StepGraph& step) const {
+    GRAFT_ASSIGN_OR_RETURN(
+        const StepGraph opening,
+        MakeStepGraph(*model_.first,
+                      {.may_overflow = model_.may_overflow, .later = &step}));
+    GRAFT_ASSIGN_OR_RETURN(const Graph first, TokenStep(opening.graph));
+    return ProveSameFirstToken(first, step_);
+  }
+
   bool recurs() const { return out_.BytesOfEach(std::nullopt) > 0; }
 
   PackOptions ForPieces() const {

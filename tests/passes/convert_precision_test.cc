@@ -67,6 +67,22 @@ TEST(ConvertPrecisionTest, AttentionIsFusedInTheNewType) {
   EXPECT_TRUE(ArmsAgree(half, fused, Random(1).InputsFor(half)));
 }
 
+TEST(ConvertPrecisionTest, RepeatedHeadsStayShared) {
+  const Graph half = Must(ConvertPrecision(ParseGraph(R"(
+    graph(%q: f32[1,4,3,8], %kv: f32[1,2,1,5,8]) {
+      %twice = broadcast(%kv) {shape=[1,2,2,5,8]}
+      %k = reshape(%twice) {shape=[1,4,5,8]}
+      %kt = transpose(%k) {order=[0,1,3,2]}
+      %s = matmul(%q, %kt) %p = softmax(%s) {axis=3} %o = matmul(%p, %k)
+      return %o
+    })"),
+                                           DType::kBF16));
+  Graph fused = half;
+  EXPECT_THAT(Must(FuseAttention(fused, With({AnyKernel()}))).at(0).description,
+              testing::StartsWith("bf16, heads 4/2"));
+  EXPECT_TRUE(ArmsAgree(half, fused, Random(1).InputsFor(half)));
+}
+
 TEST(ConvertPrecisionTest, MasksAreStillProved) {
   const Graph model = ParseGraph(R"(
     graph(%q: f32[n,2], %kt: f32[2,n], %v: f32[n,2], %padding: bool[n]) {

@@ -170,6 +170,11 @@ inline constexpr Layer kExperts = {"experts", "", R"(
 inline constexpr Layer kPositions = {"positions", "", R"(
     %at$ = reshape(%position_ids) {shape=[b,N,1]} %real$ = cast(%at$) {to=f32}
     %y$ = add(%x$, %real$))"};
+// Zeroes padding, by a slice with the bounds of Python's `mask[:, -n:]`.
+inline constexpr Layer kUnpadded = {"unpadded", "", R"(
+    %live$ = slice(%attention_mask) {axis=1, start=max(t - N, 0), length=N}
+    %at$ = reshape(%live$) {shape=[b,N,1]} %real$ = cast(%at$) {to=f32}
+    %y$ = mul(%x$, %real$))"};
 // A sum of the tokens, for calls of one token.
 inline constexpr Layer kChecksum = {"checksum", ", %past_key_values.$: i64[b]",
                                     R"(

@@ -96,7 +96,7 @@ TEST_P(SchedulingTest, TooFewPagesChangeNoTokenAndLeakNoPage) {
            {{kFull, kSharedFull, kSharedWindow, kTurnedWindow}},
            {{kTrimmed, kStateless, kLatent}},
            {{kTrimmedWithoutMask, kExperts, kFull}, true},
-           {{kConvolution, kRecurrence, kFull}},
+           {{kUnpadded, kConvolution, kRecurrence, kFull}},
            {{kGatheredConvolution, kDeltaRule, kWindow, kFull}, true},
            {{kRunningSum, kChecksum, kCounter, kFull}, true}}) {
     SCOPED_TRACE(model.name());
@@ -175,6 +175,35 @@ TEST_P(SchedulingTest, AModelIsPackedOnlyIfItsTokensKeepApart) {
     Crowd(engine, oracle, 4).Run(6);
   }
   EXPECT_GE(packed, on_gpu() ? 3 : 12);
+}
+
+// As an exporter traces it without a cache.
+Graph ForFirstCall(std::vector<Layer> layers, const char* from,
+                   const char* to) {
+  for (Layer& layer : layers) {
+    layer.inputs = "";
+    layer.text = "%k$ = cast(%key$) {to=f32} %v$ = cast(%value$) {to=f32}";
+    layer.keys = "N";
+  }
+  return ParseGraph(absl::StrReplaceAll(Model{layers}.Text(), {{from, to}}));
+}
+
+TEST_P(SchedulingTest, AGraphForTheFirstCallIsLeftOutOnlyIfItIsTheSame) {
+  const Model later{{kFull, kWindow}, true};
+  for (const auto& [from, to, parting] :
+       {std::tuple{"", "", ""},
+        {"%x2 = sin", "%x2 = cos", "%x2"},
+        {"[0.25]", "[0.5]", "attention"},
+        {"i64[] [4]", "i64[] [2]", "attention"}}) {
+    SCOPED_TRACE(to);
+    const GenerativeModel model{later.Build(),
+                                ForFirstCall(later.layers, from, to)};
+    Engine engine = Must(Engine::Create(model, device(), Small()));
+    EXPECT_EQ(engine.why_unpacked().empty(), *parting == 0);
+    EXPECT_THAT(engine.why_unpacked(), testing::HasSubstr(parting));
+    Oracle oracle(model);
+    Crowd(engine, oracle, 5).Run(8);
+  }
 }
 
 TEST_P(SchedulingTest, ANewRequestCostsOnlyItsOwnTokens) {
