@@ -129,6 +129,12 @@ def test_a_seed_repeats_and_each_choice_has_its_own(server):
     assert texts() != texts()
 
 
+def test_equal_prompts_without_a_seed_are_drawn_apart(server):
+    fields = dict(temperature=2, extra_body={"top_k": -1, "ignore_eos": True})
+    answer = complete(server, ["a b"] * 3, **fields)
+    assert len({choice.text for choice in answer.choices}) == 3
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_stop_string_spans_tokens_and_is_left_out(server, stream):
     def answer(stop):

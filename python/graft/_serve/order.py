@@ -159,9 +159,9 @@ def jobs_of(
 ) -> list[Job]:
     wanted = body.max_completion_tokens or body.max_tokens or usual_tokens
     settings = settings_of(served, body) | {"logprobs": logprobs}
-    seed = secrets.randbits(64) if body.seed is None else body.seed
     jobs = []
     for prompt in prompts:
+        seed = secrets.randbits(64) if body.seed is None else body.seed
         max_new = min(wanted or served.capacity, served.capacity - len(prompt))
         for i in range(body.n):
             jobs.append(Job(prompt, max_new, settings | {"seed": (seed + i) % 2**64}))
