@@ -72,11 +72,14 @@ function(graft_precompile owner)
   endforeach()
 endfunction()
 
-# With CMAKE_UNITY_BUILD, the sources that a target has in one folder are one
-# translation unit, so their private names must differ.
+# Unless CMAKE_UNITY_BUILD is off, the sources that a target has in one folder
+# are one translation unit, so their private names must differ.
 function(graft_group_sources)
   get_property(targets GLOBAL PROPERTY GRAFT_TARGETS)
   set_target_properties(${targets} PROPERTIES UNITY_BUILD_MODE GROUP)
+  if(NOT DEFINED CMAKE_UNITY_BUILD)
+    set_target_properties(${targets} PROPERTIES UNITY_BUILD ON)
+  endif()
   foreach(target IN LISTS targets)
     get_target_property(root ${target} SOURCE_DIR)
     get_target_property(sources ${target} SOURCES)
