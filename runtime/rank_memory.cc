@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "graft/frontends/open_files.h"
 #include "graft/ir/origin.h"
 #include "graft/ir/support/status.h"
 #include "graft/ir/support/text.h"
@@ -31,6 +32,12 @@ absl::Status CheckRoomOfRank(int ranks, int64_t weight_bytes,
       "each of {} ranks would hold {} of weights and {} of cache, but has room "
       "for {}; take more devices, or lower the capacity",
       ranks, BytesText(weight_bytes), BytesText(state_bytes), BytesText(room));
+}
+
+absl::Status ReadShard(Graph graph, const InputFiles* files) {
+  // It would read the weights of the whole model again.
+  graph.origin = nullptr;
+  return files != nullptr ? ReadWeights(graph, *files) : absl::OkStatus();
 }
 
 }  // namespace graft

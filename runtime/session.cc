@@ -154,6 +154,8 @@ absl::StatusOr<Session> Session::Create(Graph graph,
                                    options.beside != nullptr
                                        ? options.beside->state_->first().shards
                                        : nullptr));
+  for (const Graph& own : sharding.graphs)
+    GRAFT_RETURN_IF_ERROR(ReadShard(own, options.files.get()));
   GRAFT_ASSIGN_OR_RETURN(const uint64_t seed, SeedFor(options, *device));
   const auto make = [&](size_t local, std::shared_ptr<Device> own) {
     SessionOptions wanted = options;

@@ -21,6 +21,7 @@ absl::StatusOr<SymbolValues> BindSizes(const Graph& graph,
 using StageObserver = std::function<absl::Status(
     const Graph& stage, const TensorMap& inputs, const SymbolValues& sizes)>;
 
+class InputFiles;
 class Session;
 
 struct SessionOptions {
@@ -39,6 +40,9 @@ struct SessionOptions {
   // On several ranks: a session of the same model, whose shards of the weights
   // this one uses too.
   const Session* beside = nullptr;
+  // Those that still hold the graph's weights. The session reads what its own
+  // ranks need, and fails if they have changed.
+  std::shared_ptr<const InputFiles> files;
 };
 
 // The caller's own tensors, and where the work goes.

@@ -62,16 +62,12 @@ absl::Status Run(const Arguments& arguments) {
   SessionOptions wanted{.arm = options.arm,
                         .fusions = ChosenFusions(arguments),
                         .observer = Dumper(arguments)};
+  if (place.ranks > 1) wanted.files = std::make_shared<InputFiles>(model.files);
   GRAFT_ASSIGN_OR_RETURN(wanted.seed, ParseSeed(arguments));
   GRAFT_ASSIGN_OR_RETURN(Session session,
                          Session::CreateFor(graph, inputs, device, wanted));
   GRAFT_RETURN_IF_ERROR(CheckNamedKernels(options.arm, session.remarks()));
   GRAFT_ASSIGN_OR_RETURN(TensorMap outputs, session.Run(inputs));
-  if (place.ranks > 1) {
-    // Rank 0 writes nothing that another rank has read from a changed file.
-    GRAFT_RETURN_IF_ERROR(model.files.CheckUnchanged());
-    GRAFT_RETURN_IF_ERROR(ShareFromFirstRank(*device, "").status());
-  }
   if (place.rank > 0) return absl::OkStatus();
   Json types = Json::object();
   std::vector<Row> rows;

@@ -112,7 +112,7 @@ class Model:
     "int4:N", "int8" or "fp8".
 
     The weights of a `lazy` model stay in their files, which must not change, until they
-    are used. A decoder or an engine on several devices then reads only its own shards.
+    are used. On several devices, a process then reads only its own shards.
 
     With `data`, those are the file's bytes, and no file is opened. `weights` then stand
     in for the initializers of their names. They are used where they lie, on the host or

@@ -42,7 +42,7 @@ class Session(Ranked):
         check_one_choice(device, devices)
         ranges = [(name, low, high) for name, (low, high) in (bounds or {}).items()]
         options = request(device, arm, kernel, pins, bounds=ranges, devices=devices)
-        model = loaded(model)
+        model = loaded(model, lazy=devices is not None)
         with model._lock:
             self._handle = _native.Session(model._handle, options, no_copies, seed)
         super().__init__(self._handle.place())

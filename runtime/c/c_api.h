@@ -119,8 +119,8 @@ graft_status graft_model_load_quantised(const char* path, const char* graph,
                                         const char* weights,
                                         graft_model** model);
 // Likewise, but `weights` may be null too, and the weights stay in their files,
-// which must not change until they have been used. A decoder or an engine on
-// several devices then reads only the shards of its process.
+// which must not change until they have been used, or while a session on
+// several devices lives. On several devices, a process reads only its shards.
 graft_status graft_model_open(const char* path, const char* graph,
                               const char* weights, graft_model** model);
 // The bytes of such a file, whose `name` says which. It opens no file. Each

@@ -35,7 +35,7 @@ absl::Status CreateSession(const graft_model* model, const graft_options* given,
   GRAFT_RETURN_IF_ERROR(NotNull({{"model", model}}));
   GRAFT_ASSIGN_OR_RETURN(const Options options, ReadRunOptions(given));
   GRAFT_RETURN_IF_ERROR(CheckSupported({&model->graph}));
-  GRAFT_RETURN_IF_ERROR(ReadOpenWeights(*model));
+  if (!options.devices) GRAFT_RETURN_IF_ERROR(ReadOpenWeights(*model));
   const std::set<std::string> symbols = InputSymbols(model->graph);
   for (const auto& [name, range] : options.bounds) {
     if (!symbols.contains(name))
@@ -53,7 +53,8 @@ absl::Status CreateSession(const graft_model* model, const graft_options* given,
                      {.arm = options.arm,
                       .bounds = bounds,
                       .seed = options.seed,
-                      .no_copies = options.no_copies}},
+                      .no_copies = options.no_copies,
+                      .files = options.devices ? model->files : nullptr}},
                     {device}});
   if (std::ranges::all_of(symbols, [&](const std::string& name) {
         return bounds.contains(name);

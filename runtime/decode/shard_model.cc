@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "graft/frontends/open_files.h"
 #include "graft/ir/support/status.h"
 #include "graft/runtime/rank_memory.h"
 #include "graft/runtime/ranks/group.h"
@@ -138,13 +137,8 @@ absl::StatusOr<std::vector<DecoderModel>> ModelsFor(
 }
 
 absl::Status ReadWeights(const DecoderModel& model, const InputFiles* files) {
-  if (files == nullptr) return absl::OkStatus();
-  for (const Graph* graph : GraphsOf(model)) {
-    // It would read the weights of the whole model again.
-    Graph own = *graph;
-    own.origin = nullptr;
-    GRAFT_RETURN_IF_ERROR(ReadWeights(own, *files));
-  }
+  for (const Graph* graph : GraphsOf(model))
+    GRAFT_RETURN_IF_ERROR(ReadShard(*graph, files));
   return absl::OkStatus();
 }
 

@@ -81,6 +81,44 @@ def test_a_lazy_checkpoint_is_read_when_it_is_used(make_model, changes):
         logits(unused, devices="2xcpu")
 
 
+PEAK = """
+import re, sys, graft, numpy as np
+place = {sys.argv[2]: sys.argv[3]}
+session = graft.Session(sys.argv[1], **place)
+sums = [session.run({"x": np.ones((n, 2048), "f")})["y"].sum() for n in (1, 3)]
+peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
+print(int(peak) >> 10, *sums)
+"""
+
+
+def save_block(path):
+    """Of 128 MB."""
+    import onnx
+
+    model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["" : 20]>
+        block (float[n, 2048] x) => (float[n, 2048] y) {
+            h = MatMul(x, up) a = Relu(h) y = MatMul(a, down) }""")
+    for name, shape in ("up", (2048, 8192)), ("down", (8192, 2048)):
+        weights = np.full(shape, 2.0**-12, "f")
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weights, name))
+    onnx.save(model, path, save_as_external_data=True, location="weights")
+
+
+def test_a_session_reads_only_its_shards(tmp_path):
+    save_block(path := tmp_path / "block.onnx")
+    command = [sys.executable, "-c", PEAK, path]
+    whole, split = (
+        subprocess.check_output([*command, *place]).split()
+        for place in (("device", "cpu"), ("devices", "cpu,cpu"))
+    )
+    assert list(map(float, split[1:])) == [2048, 3 * 2048]
+    assert int(split[0]) < int(whole[0]) + 48
+    session = graft.Session(path, devices="cpu,cpu")
+    os.truncate(tmp_path / "weights", 100)
+    with pytest.raises(graft.Error, match="changed while it was being read"):
+        session.run({"x": np.ones((1, 2048), "f")})
+
+
 def test_a_lazy_checkpoint_needs_no_cache_folder(make_model, monkeypatch, capfd):
     folder, _ = make_model("llama")
     monkeypatch.setenv("GRAFT_CACHE_DIR", str(folder / "config.json" / "cache"))
