@@ -56,6 +56,7 @@ struct RequestOptions {
   std::map<int64_t, double> logit_bias;  // Added last, by token.
   Tokens stop;
   bool ignore_eos = false;  // The generation config's stop tokens end nothing.
+  int64_t min_new = 0;      // No stop token is picked before it has so many.
   // With a value, each token comes with its log-probability, and with so many
   // of the likeliest. They are the model's, before penalties and masks.
   std::optional<int64_t> logprobs;

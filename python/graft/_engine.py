@@ -160,6 +160,7 @@ class Engine(Ranked):
         logit_bias: Mapping[int, float] | None = None,
         stop: Iterable[int] = (),
         ignore_eos: bool = False,
+        min_new: int = 0,
         logprobs: int | None = None,
         allowed: Iterable[int] | None = None,
         mask: Array | None = None,
@@ -167,9 +168,9 @@ class Engine(Ranked):
         """Queues a request, and returns its number.
 
         It samples as `Decoder.generate` does. With `ignore_eos`, the generation
-        config's stop tokens end nothing. With `logprobs`, each token comes with its
-        log-probability and so many of the likeliest. `allowed` and `mask` are as for
-        `allow`.
+        config's stop tokens end nothing. No stop token is picked before it has
+        `min_new` tokens. With `logprobs`, each token comes with its log-probability and
+        so many of the likeliest. `allowed` and `mask` are as for `allow`.
         """
         check_positive(max_new=max_new)
         biases = logit_bias or {}
@@ -185,6 +186,7 @@ class Engine(Ranked):
             ),
             token_ids(stop),
             bool(ignore_eos),
+            min_new,
             logprobs,
             self._mask(allowed, mask),
         )

@@ -158,6 +158,7 @@ class Engine(_Ranked):
         shifts: tuple[float, float, list[int], list[float]],
         stop: list[int],
         ignore_eos: bool,
+        min_new: int,
         logprobs: int | None,
         mask: Any,
         /,

@@ -79,7 +79,8 @@ class Engine {
 
   int64_t Add(const Tokens& prompt, int64_t max_new, const Sampling& sampling,
               const Shifts& shifts, const Tokens& stop, bool ignore_eos,
-              std::optional<int64_t> logprobs, nb::handle mask) const {
+              int64_t min_new, std::optional<int64_t> logprobs,
+              nb::handle mask) const {
     const auto [temperature, top_k, top_p, min_p, penalty, seed] = sampling;
     const auto& [frequency, presence, biased, biases] = shifts;
     const std::vector<uint32_t> allowed = WordsOf(mask);
@@ -95,6 +96,7 @@ class Engine {
         .stop = stop.data(),
         .stop_count = stop.size(),
         .ignore_eos = ignore_eos ? 1 : 0,
+        .min_new = min_new,
         .frequency_penalty = frequency,
         .presence_penalty = presence,
         .bias_tokens = biased.data(),
@@ -192,7 +194,7 @@ void BindEngine(nb::module_& module) {
                     const EngineSettings&, nb::handle>(),
            nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg().none())
       .def("add", &Engine::Add, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-           nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none())
+           nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none())
       .def("allow", &Engine::Allow, nb::arg(), nb::arg().none())
       .def("cancel", &Engine::Cancel)
       .def("step", &Engine::Step)

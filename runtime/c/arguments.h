@@ -56,7 +56,7 @@ constexpr size_t FirstBytes(const graft_options*) { return 80; }
 constexpr size_t FirstBytes(const graft_session_launch_args*) { return 64; }
 constexpr size_t FirstBytes(const graft_generate_options*) { return 72; }
 constexpr size_t FirstBytes(const graft_engine_options*) { return 88; }
-constexpr size_t FirstBytes(const graft_request_options*) { return 160; }
+constexpr size_t FirstBytes(const graft_request_options*) { return 168; }
 constexpr size_t FirstBytes(const graft_attention_args*) { return 120; }
 constexpr size_t FirstBytes(const graft_backward_args*) { return 56; }
 constexpr size_t FirstBytes(const graft_linear_args*) { return 72; }

@@ -373,6 +373,7 @@ typedef struct {
   const int64_t* stop;
   size_t stop_count;
   int64_t ignore_eos;  // The generation config's stop tokens end nothing.
+  int64_t min_new;     // No stop token is picked before it has so many.
   // Taken from a token's logit for each time that it has been generated, and
   // once if it has been at all.
   double frequency_penalty;

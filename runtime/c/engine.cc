@@ -100,7 +100,8 @@ absl::StatusOr<RequestOptions> ReadRequestOptions(
   RequestOptions options{.sampling = SamplingOf(o),
                          .frequency_penalty = o.frequency_penalty,
                          .presence_penalty = o.presence_penalty,
-                         .ignore_eos = o.ignore_eos != 0};
+                         .ignore_eos = o.ignore_eos != 0,
+                         .min_new = o.min_new};
   if (o.max_new != 0) options.max_new = o.max_new;
   if (o.logprobs != 0 || o.top_count != 0) options.logprobs = o.top_count;
   GRAFT_ASSIGN_OR_RETURN(options.logit_bias, ReadBiases(o));

@@ -37,6 +37,9 @@ absl::Status CheckTokens(std::string_view what, const Range& tokens,
 absl::Status CheckOptions(const RequestOptions& options, int64_t vocabulary) {
   if (options.max_new < 1)
     return InvalidArgument("cannot generate {} tokens", options.max_new);
+  if (const Range allowed; !allowed.Contains(options.min_new))
+    return InvalidArgument("min_new {} must be in {}", options.min_new,
+                           allowed.ToString());
   GRAFT_RETURN_IF_ERROR(options.sampling.Check());
   if (!std::isfinite(options.frequency_penalty) ||
       !std::isfinite(options.presence_penalty)) {
@@ -100,7 +103,12 @@ void Configure(Sequence& sequence, RequestOptions options,
   for (const auto& [token, bias] : std::exchange(options.logit_bias, {}))
     sequence.adjustments[token].bias =
         std::isinf(bias) ? -Floats::infinity() : Saturated(bias);
-  for (const Bar& bar : BarsAfter(config, sequence.prompt)) {
+  std::vector<Bar> bars = BarsAfter(config, sequence.prompt);
+  for (const int64_t token : options.stop) {
+    if (options.min_new > 0)
+      bars.push_back({token, sequence.prompt + options.min_new});
+  }
+  for (const Bar& bar : bars) {
     int64_t& until = sequence.adjustments[bar.token].barred_until;
     until = std::max(until, bar.until);
   }

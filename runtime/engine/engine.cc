@@ -88,7 +88,7 @@ absl::StatusOr<RequestId> Engine::Add(std::span<const int64_t> prompt,
       {"adding a request",
        ranks::Arguments(prompt, o.max_new, sampling, o.frequency_penalty,
                         o.presence_penalty, o.logit_bias, o.stop, o.ignore_eos,
-                        o.logprobs, o.allowed)},
+                        o.min_new, o.logprobs, o.allowed)},
       [&](State& state) { return state.Add(prompt, options); });
 }
 

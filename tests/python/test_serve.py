@@ -165,6 +165,17 @@ def test_biases_penalties_and_the_end_token(server, tiny):
     )
 
 
+def test_min_tokens_hold_back_the_end(server, tiny):
+    def answer(biases, **fields):
+        fields |= dict(logit_bias=biases, extra_body={"min_tokens": 3})
+        choice = complete(server, "x", **fields).choices[0]
+        return choice.text, choice.finish_reason
+
+    (a,) = tiny.tokenizer.encode("a")
+    assert answer({str(END): 100, str(a): 50}) == ("aaa", "stop")
+    assert answer({str(a): 100}, stop="a") == ("aaa", "stop")
+
+
 def test_logprobs_are_the_models(server, tiny):
     import torch
 

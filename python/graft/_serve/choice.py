@@ -1,10 +1,10 @@
 """One answer, from its tokens to its text, up to the first stop string."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._engine import Event
 from .._text import Detokeniser
+from .fields import Body
 
 
 class Piece(NamedTuple):
@@ -24,12 +24,13 @@ def held_back(text: str, stop: str) -> int:
 
 
 class Choice:
-    def __init__(self, detokeniser: Detokeniser, stops: Sequence[str]) -> None:
+    def __init__(self, detokeniser: Detokeniser, body: Body) -> None:
         self.tokens = 0
         self.cached_tokens = 0
         self.finish: str | None = None
         self._detokeniser = detokeniser
-        self._stops = stops
+        self._stops = body.stop
+        self._min_tokens = body.min_tokens
         self._length = 0
         self._ready: list[str] = []
         self._held = ""
@@ -48,7 +49,8 @@ class Choice:
         self._length += len(new)
         text = self._held + new
         end = len(text)
-        if places := [text.find(stop) for stop in self._stops if stop in text]:
+        places = [text.find(stop) for stop in self._stops if stop in text]
+        if places and self.tokens > self._min_tokens:
             end, self.finish = min(places), "stop"
         elif not self.finish:
             end -= max((held_back(text, stop) for stop in self._stops), default=0)

@@ -34,7 +34,6 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "echo": (False,),
     "function_call": ("none", "auto"),
     "functions": ([],),
-    "min_tokens": (0,),
     "modalities": (["text"],),
     "suffix": ("",),
     "tool_calls": ([],),
@@ -136,6 +135,7 @@ class Body(Fields):
     n: int = Field(1, ge=1, le=MOST_CHOICES)
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
+    min_tokens: int = Field(0, ge=0, lt=2**30)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     temperature: float | None = Field(None, ge=0)

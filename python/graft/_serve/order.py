@@ -139,7 +139,8 @@ def settings_of(served: Served, body: Body) -> dict[str, Any]:
     biases = {int(token): bias for token, bias in body.logit_bias.items()}
     check_tokens(served, list(biases), "logit_bias")
     # To a schema, such a token is the end.
-    ignores_eos = body.ignore_eos and body.response_format.type == "text"
+    is_free = body.response_format.type == "text"
+    ignores_eos = body.ignore_eos and is_free
     stop = check_tokens(served, body.stop_token_ids, "stop_token_ids")
     return sampling_of(served, body) | {
         "frequency_penalty": body.frequency_penalty,
@@ -147,6 +148,7 @@ def settings_of(served: Served, body: Body) -> dict[str, Any]:
         "logit_bias": biases,
         "stop": stop if ignores_eos else [*stop, *served.stop],
         "ignore_eos": ignores_eos,
+        "min_new": body.min_tokens if is_free else 0,
     }
 
 
@@ -186,7 +188,7 @@ def chat_order(served: Served, body: ChatBody) -> Order:
     logprobs = body.top_logprobs if body.logprobs else None
     prompts = [chat_prompt(served, body)]
     jobs = jobs_of(served, body, prompts, served.facts.max_new, logprobs)
-    choices = [Choice(Detokeniser(served.tokenizer), body.stop) for _ in jobs]
+    choices = [Choice(Detokeniser(served.tokenizer), body) for _ in jobs]
     return Order(body, jobs, choices, body.logprobs, schema_of(body.response_format))
 
 
@@ -198,8 +200,7 @@ def completion_order(served: Served, body: CompletionBody) -> Order:
     jobs = jobs_of(served, body, prompts, COMPLETION_TOKENS, body.logprobs)
     hidden = served.facts.boundaries
     choices = [
-        Choice(Detokeniser(served.tokenizer, job.prompt, hidden), body.stop)
-        for job in jobs
+        Choice(Detokeniser(served.tokenizer, job.prompt, hidden), body) for job in jobs
     ]
     schema = schema_of(body.response_format)
     return Order(body, jobs, choices, body.logprobs is not None, schema)

@@ -117,6 +117,20 @@ TEST_P(RequestTest, TheGenerationConfigIsFollowed) {
   EXPECT_EQ(all.back().finish, Finish::kLength);
 }
 
+TEST_P(RequestTest, NoStopTokenComesBeforeTheLeastTokens) {
+  for (const int64_t guesses : {0, 3}) {
+    EngineOptions options = Small();
+    options.draft_tokens = guesses;
+    Engine engine = Must(Engine::Create(
+        {.decoder = model_, .config = {.stop = {6}}}, device(), options));
+    const RequestOptions request{.logit_bias = {{5, 300}, {6, 200}, {7, 100}},
+                                 .stop = {5},
+                                 .min_new = 6};
+    EXPECT_EQ(TokensOf(Answer(engine, prompt_, request)),
+              (Tokens{7, 7, 7, 7, 7, 7, 5}));
+  }
+}
+
 TEST_P(RequestTest, ABadRequestIsRefusedByName) {
   Engine engine = Make(model_);
   EXPECT_ERROR(engine.Add({}), "the prompt is empty");
@@ -130,6 +144,7 @@ TEST_P(RequestTest, ABadRequestIsRefusedByName) {
            {{.logit_bias = {{-1, 1}}}, "biased token -1"},
            {{.logit_bias = {{1, kNan}}}, "the bias of token 1"},
            {{.stop = {16}}, "stop token 16"},
+           {{.min_new = -1}, "min_new -1"},
            {{.logprobs = 17}, "logprobs 17"},
            {{.allowed = {1U << 16}}, "allows none of the 16 tokens"}})
     EXPECT_ERROR(engine.Add(prompt_, options), text);
