@@ -145,7 +145,7 @@ def plain_shards(program: Path, tests: list[str]) -> list[Shard]:
     """A shard for each test on a GPU, and one for each suite that names no device."""
     parts = defaultdict(list)
     for test in tests:
-        if not test.endswith("/cpu"):
+        if not test.endswith(("/cpu", "xcpu")):
             parts[test if "/" in test else test.split(".")[0]].append(test)
     return [Shard("tests", name, gtest(program, part)) for name, part in parts.items()]
 

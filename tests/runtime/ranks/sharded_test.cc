@@ -41,8 +41,7 @@ class RanksTest : public testing::TestWithParam<const char*> {
 
   static std::shared_ptr<Device> Open(std::optional<bool> split_keys = {}) {
     const char* gpus = cuda::UsableGpus().size() > 1 ? "0,1" : "0,0";
-    return Must(OpenDevices(on_gpu() ? gpus : fmt::format("{}xcpu", ranks()),
-                            {60, split_keys}));
+    return Must(OpenDevices(on_gpu() ? gpus : GetParam(), {60, split_keys}));
   }
 
   // A conversation of random calls, beside the whole model on the CPU.
@@ -74,7 +73,8 @@ class RanksTest : public testing::TestWithParam<const char*> {
 };
 
 INSTANTIATE_TEST_SUITE_P(, RanksTest,
-                         testing::Values("2", "3", "4", "8", "cuda"),
+                         testing::Values("2xcpu", "3xcpu", "4xcpu", "8xcpu",
+                                         "cuda"),
                          DeviceName);
 
 TEST_P(RanksTest, ASessionGivesTheWholeOutputs) {
