@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "graft/frontends/checkpoint_files.h"
+#include "graft/frontends/genai_config.h"
 #include "graft/frontends/gguf_file.h"
 #include "graft/frontends/json_file.h"
 #include "graft/ir/support/log.h"
@@ -164,8 +165,14 @@ class ConfigReader {
   std::vector<std::string> dropped_;
 };
 
+absl::StatusOr<nlohmann::json> ReadSettings(const std::filesystem::path& path) {
+  if (path.filename() != kGenaiConfigFile) return ReadJsonObject(path);
+  GRAFT_ASSIGN_OR_RETURN(GenaiConfig config, ReadGenaiConfig(path));
+  return std::move(config.generation);
+}
+
 absl::StatusOr<GenerationConfig> ReadConfig(const std::filesystem::path& path) {
-  GRAFT_ASSIGN_OR_RETURN(const nlohmann::json settings, ReadJsonObject(path));
+  GRAFT_ASSIGN_OR_RETURN(const nlohmann::json settings, ReadSettings(path));
   ConfigReader reader(settings);
   GRAFT_ASSIGN_OR_RETURN(GenerationConfig config,
                          In(path.string(), reader.Read()));
@@ -184,7 +191,8 @@ absl::StatusOr<GenerationConfig> FindGenerationConfig(
   const std::filesystem::path folder = file.parent_path();
   std::vector places = {folder /
                         (file.stem().string() + ".generation_config.json")};
-  for (const char* name : {"generation_config.json", "config.json"}) {
+  for (const char* name :
+       {"generation_config.json", kGenaiConfigFile, "config.json"}) {
     places.push_back(folder / name);
     if (folder.filename() == "onnx")
       places.push_back(folder.parent_path() / name);

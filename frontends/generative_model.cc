@@ -3,6 +3,7 @@
 #include <absl/container/flat_hash_map.h>
 
 #include "graft/frontends/checkpoint_files.h"
+#include "graft/frontends/genai_config.h"
 #include "graft/frontends/generation_config.h"
 #include "graft/frontends/gguf_file.h"
 #include "graft/frontends/open_files.h"
@@ -31,6 +32,11 @@ absl::StatusOr<std::filesystem::path> FindDecoderFile(
     for (const std::string_view name : kDecoderFiles) {
       if (IsThere(place / name)) return place / name;
     }
+  }
+  if (IsThere(folder / kGenaiConfigFile)) {
+    GRAFT_ASSIGN_OR_RETURN(const GenaiConfig config,
+                           ReadGenaiConfig(folder / kGenaiConfigFile));
+    return config.decoder;
   }
   return InvalidArgument(
       "{}: neither the folder nor onnx/ in it has any of {}, and it is not a "

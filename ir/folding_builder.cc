@@ -52,7 +52,7 @@ std::optional<int64_t> FoldingBuilder::SameBit(Value value) const {
 }
 
 // The sum of a mask without padding is its length.
-std::optional<KnownTensor> FoldingBuilder::CountOfOnes(const Node& node) const {
+std::optional<Value> FoldingBuilder::CountOfOnes(const Node& node) {
   const Reduce& op = *node.As<Reduce>();
   const Type& result = node.types[0];
   if (op.kind != Reduction::kSum || ElementCount(result.shape) != 1 ||
@@ -61,7 +61,8 @@ std::optional<KnownTensor> FoldingBuilder::CountOfOnes(const Node& node) const {
   const std::optional<int64_t> bit = SameBit(node.operands[0]);
   if (!bit) return std::nullopt;
   const Dim count = type(node.operands[0]).shape[op.axis] * *bit;
-  return EvaluateKnown({.op = Size{count}, .types = {result}}, {}, ranges_);
+  return ReshapeTo(CastTo(Add(Size{count}, {}, node.name), result.dtype),
+                   result.shape);
 }
 
 // The first index, if the indices count up along `axis` and are the same along
@@ -112,8 +113,6 @@ void FoldingBuilder::DropFullKeyLength(Node& node) const {
 }
 
 std::optional<KnownTensor> FoldingBuilder::Evaluate(const Node& node) const {
-  if (node.Is<Reduce>() && Known(node.operands[0]) == nullptr)
-    return CountOfOnes(node);
   std::vector<const KnownTensor*> operands;
   for (const Value operand : node.operands) {
     if (operands.emplace_back(Known(operand)) == nullptr) return std::nullopt;
@@ -140,6 +139,7 @@ std::optional<Value> FoldingBuilder::Shortcut(const Node& node) {
     return node.operands[0];
   if (node.operands.size() != 1) return std::nullopt;
   const Value input = node.operands[0];
+  if (node.Is<Reduce>() && Known(input) == nullptr) return CountOfOnes(node);
   const Node& producer = region().node(input);
   const auto* slice = node.As<Slice>();
   if (node.types[0] == type(input) &&

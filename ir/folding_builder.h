@@ -30,7 +30,7 @@ class FoldingBuilder : public Builder {
   bool WritesWhatIsThere(const Node& scatter) const;
   std::optional<Dim> StartOfRun(Value indices, int64_t axis) const;
   std::optional<int64_t> SameBit(Value value) const;
-  std::optional<KnownTensor> CountOfOnes(const Node& node) const;
+  std::optional<Value> CountOfOnes(const Node& node);
   void DropFullKeyLength(Node& node) const;
   std::optional<KnownTensor> Evaluate(const Node& node) const;
 

@@ -11,6 +11,8 @@ from . import _native, _store
 from ._errors import Error, reason
 
 CONFIG = "config.json"
+# An export for onnxruntime-genai has it, often in place of the other.
+GENAI_CONFIG = "genai_config.json"
 SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
 PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -66,7 +68,7 @@ def with_tag(files: Iterable[str], tag: str) -> list[str]:
 def is_checkpoint_alone(source: str | os.PathLike[str]) -> bool:
     """A decoder takes the ONNX files of a folder that has both."""
     folder = Path(os.fsdecode(source))
-    names = ("model.onnx", "decoder*.onnx")
+    names = ("model.onnx", "decoder*.onnx", GENAI_CONFIG)
     exports = (x.glob(name) for x in (folder, folder / "onnx") for name in names)
     return is_checkpoint(source) and not any(map(any, exports))
 
@@ -95,7 +97,7 @@ def cached_snapshot(name: str) -> Path | None:
 
 class Source:
     """A checkpoint. Its `path` is a GGUF file in `folder`, or else that folder, which
-    has at least its config.json.
+    has at least its `config_file`.
 
     A name stands for the commit that was downloaded last, or with `update` for the
     newest. Only what is missing is asked of the Hub.
@@ -111,7 +113,7 @@ class Source:
         if not named and not is_hub_name(source):
             self.path = Path(self.name)
             self.folder = self.path.parent if self.is_gguf else self.path
-            if not self.is_gguf and not (self.folder / CONFIG).is_file():
+            if not self.is_gguf and not self.config_file.is_file():
                 raise Error(f"{self.name} is not a folder with a {CONFIG}", "not_found")
             return
         _store.require(f"{self.name} is no file or folder; the Hub", "huggingface_hub")
@@ -125,6 +127,11 @@ class Source:
         if part := GGUF_PART.search(first):
             for number in range(1, int(part[2]) + 1):
                 self.fetch(f"{first[: part.start()]}-{number:05}-of-{part[2]}.gguf")
+
+    @property
+    def config_file(self) -> Path:
+        usual, other = self.folder / CONFIG, self.folder / GENAI_CONFIG
+        return other if other.is_file() and not usual.is_file() else usual
 
     def _tagged(self, tag: str, snapshot: Path | None) -> str:
         if snapshot is not None:
@@ -175,7 +182,7 @@ class Source:
 
     def _weight_lists(self) -> list[str]:
         """The files that may hold or list the weights, as transformers orders them."""
-        named = read_json(self.folder / CONFIG).get("transformers_weights")
+        named = read_json(self.config_file).get("transformers_weights")
         return [str(named)] if named else [*SAFETENSORS, *PICKLES]
 
     def _files_of(self, name: str) -> list[str]:

@@ -7,7 +7,7 @@ import transformers
 
 from . import _pretrained
 from ._errors import Error
-from ._hub import Source, describe
+from ._hub import GENAI_CONFIG, Source, describe, read_json
 from ._tokenizer import Facts, Messages
 
 DTYPE_NAMES = {dtype: name for name, dtype in _pretrained.DTYPES.items()}
@@ -63,9 +63,25 @@ class OwnTokenizer:
             return None
 
 
+def genai_settings(source: Source) -> dict[str, Any]:
+    """Most have the names of a generation config."""
+    fields = read_json(source.folder / GENAI_CONFIG)
+    return dict(fields.get("model", {}) | fields.get("search", {}))
+
+
+def config_of(source: Source) -> Any:
+    if source.config_file.name == GENAI_CONFIG:
+        longest = genai_settings(source).get("context_length")
+        return transformers.PretrainedConfig(max_position_embeddings=longest)
+    load = transformers.AutoConfig.from_pretrained
+    return _pretrained.without_own_code(source.name, load, source.folder)
+
+
 def generation_config(source: Source, config: Any) -> Any:
     if source.fetch("generation_config.json"):
         return transformers.GenerationConfig.from_pretrained(source.folder)
+    if (source.folder / GENAI_CONFIG).is_file():
+        return transformers.GenerationConfig(**genai_settings(source))
     return transformers.GenerationConfig.from_model_config(config)
 
 
@@ -95,9 +111,7 @@ def template_of(tokenizer: Any) -> str | None:
 
 def of_folder(source: Source) -> tuple[Any, Any, Any]:
     """The config, the tokenizer and the generation config."""
-    name = source.name
-    load = transformers.AutoConfig.from_pretrained
-    config = _pretrained.without_own_code(name, load, source.folder)
+    name, config = source.name, config_of(source)
     if config.is_encoder_decoder:
         raise Error(f"{name} has an encoder; only causal language models chat")
     load = transformers.AutoTokenizer.from_pretrained

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from . import _store
-from ._hub import CONFIG, Source, describe, read_json
+from ._hub import Source, describe, read_json
 
 if TYPE_CHECKING:
     from ._template import Template
@@ -142,7 +142,7 @@ def entry_of(source: Source) -> Path | None:
             for file in sorted(filter(Path.is_file, files))
             for part in (os.fsencode(file.name), file.read_bytes())
         ]
-        label = str(read_json(folder / CONFIG).get("model_type"))
+        label = str(read_json(source.config_file).get("model_type", "export"))
     key = _store.digest(parts)
     return cache / "tokenizers" / _store.entry_name(label, key) / _store.maker()
 

@@ -326,6 +326,18 @@ def test_an_exported_folder(tiny, tiny_llama, tmp_path):
     assert choice.text == tiny.tokenizer.decode([77, 16, 61, 29])
 
 
+def test_a_folder_for_genai(tiny, tiny_llama, tmp_path):
+    tiny.tokenizer.save_pretrained(tmp_path)
+    shutil.copy(tiny_llama, tmp_path / "tiny.onnx")
+    own = dict(decoder={"filename": "tiny.onnx"}, context_length=48, eos_token_id=[61])
+    config = json.dumps({"model": own, "search": {"do_sample": False, "top_k": 50}})
+    (tmp_path / "genai_config.json").write_text(config)
+    with started(tmp_path) as server:
+        (choice,) = complete(server, [5, 17, 42]).choices
+        assert server.client.models.list().data[0].max_model_len == 48
+    assert choice.text == tiny.tokenizer.decode([77, 16])
+
+
 def test_it_says_why_it_cannot_start(server, tiny, tmp_path, capsys):
     assert _serve.main([str(tiny.folder), "--port", str(server.port)]) == 2
     assert "already in use" in capsys.readouterr().err
