@@ -133,6 +133,17 @@ std::optional<Value> FoldingBuilder::SliceOfConcat(const Slice& slice,
   return std::nullopt;
 }
 
+// Whether it lies within an axis along which the broadcast only repeats.
+bool FoldingBuilder::TakesCopies(const Slice& slice,
+                                 const Node& broadcast) const {
+  const Shape& own = type(broadcast.operands[0]).shape;
+  const Shape& all = broadcast.types[0].shape;
+  const int64_t axis = slice.axis - (std::ssize(all) - std::ssize(own));
+  return (axis < 0 || own[axis] == 1) && slice.step == 1 &&
+         ProveLessEqual(0, slice.start, ranges_) &&
+         ProveLessEqual(slice.start + slice.length, all[slice.axis], ranges_);
+}
+
 std::optional<Value> FoldingBuilder::Shortcut(const Node& node) {
   if (node.Is<Scatter>() && WritesWhatIsThere(node)) return node.operands[0];
   if (node.Is<Concat>() && node.types[0] == type(node.operands[0]))
@@ -149,6 +160,9 @@ std::optional<Value> FoldingBuilder::Shortcut(const Node& node) {
   }
   if (slice != nullptr && producer.Is<Concat>())
     return SliceOfConcat(*slice, producer);
+  if (slice != nullptr && producer.Is<Broadcast>() &&
+      TakesCopies(*slice, producer))
+    return Add(Broadcast{node.types[0].shape}, producer.operands, node.name);
   // Every type holds 0 and 1.
   if (node.Is<Cast>() && producer.Is<Cast>() &&
       node.types[0].dtype == DType::kBool &&

@@ -27,6 +27,7 @@ class FoldingBuilder : public Builder {
   std::optional<Value> Shortcut(const Node& node);
   std::optional<Value> SliceOfConcat(const Slice& slice,
                                      const Node& concat) const;
+  bool TakesCopies(const Slice& slice, const Node& broadcast) const;
   bool WritesWhatIsThere(const Node& scatter) const;
   std::optional<Dim> StartOfRun(Value indices, int64_t axis) const;
   std::optional<int64_t> SameBit(Value value) const;

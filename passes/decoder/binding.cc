@@ -14,9 +14,11 @@
 namespace graft {
 namespace {
 
-bool HasScatter(const Region& region) {
-  return std::ranges::any_of(
-      region.nodes, [](const Node& node) { return node.Is<Scatter>(); });
+bool ScattersOrCutsATable(const Region& region) {
+  return std::ranges::any_of(region.nodes, [&](const Node& node) {
+    return node.Is<Scatter>() ||
+           (node.Is<Gather>() && region.node(node.operands[0]).Is<Slice>());
+  });
 }
 
 // The sizes of inputs come first. What the graph does with them then tells how
@@ -40,7 +42,7 @@ class Binder {
       bindings_ = {{kNewSymbol, new_}};
       BindRows(graph_, kAttentionMask, AnyGrows() ? past_ + new_ : capacity_);
       GRAFT_RETURN_IF_ERROR(Substitute(Graph(graph_)));
-    } else if (!encoded_.empty() || HasScatter(graph_.body)) {
+    } else if (!encoded_.empty() || ScattersOrCutsATable(graph_.body)) {
       GRAFT_ASSIGN_OR_RETURN(graph_, SimplifyWrites(graph_, added()));
     }
     Limit(graph_.symbols, capacity_);

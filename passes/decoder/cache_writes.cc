@@ -70,7 +70,9 @@ class WriteSimplifier {
           if (scatter != nullptr && scatter->kind == ScatterKind::kReplace)
             simpler = OfScatter(node);
           if (node.Is<Concat>()) simpler = OfConcat(node);
-          if (node.Is<Gather>()) simpler = OfGather(node);
+          if (node.Is<Gather>() && node.operands.size() == 2)
+            simpler = NodeOf(node.operands[0]).Is<Slice>() ? OfCutTable(node)
+                                                           : OfTriangle(node);
           if (node.Is(Fn::kGe)) simpler = OfAtLeast(node);
           if (node.Is<Cast>()) simpler = OfCast(node);
           return simpler ? std::optional(std::vector{*simpler}) : std::nullopt;
@@ -115,18 +117,41 @@ class WriteSimplifier {
     return b_.Add(Broadcast{test.types[0].shape}, {b_.Scalar(DType::kBool, 1)});
   }
 
+  bool AreNewColumns(Value indices) {
+    std::optional<View> rows = affine_.Flat(indices);
+    if (rows) rows = rows->Reshaped({added_});
+    return rows &&
+           SameElements(*rows, {.offset = PastLength(), .strides = {1}});
+  }
+
+  bool AreGivenPositions(Value indices) const {
+    while (NodeOf(indices).IsLayout()) indices = NodeOf(indices).operands[0];
+    return NodeOf(indices).Is<Parameter>() &&
+           IsPositionInput(NodeOf(indices).name);
+  }
+
+  // `table[:length][positions]`. No position reaches the length, so the cut,
+  // which reads the number of later tokens, changes nothing.
+  std::optional<Value> OfCutTable(const Node& gather) {
+    const Slice cut = *NodeOf(gather.operands[0]).As<Slice>();
+    const Value table = NodeOf(gather.operands[0]).operands[0];
+    const Value indices = gather.operands[1];
+    const Dim reached =
+        Min(PastLength() + added_, b_.type(table).shape[cut.axis]);
+    if (cut.axis != gather.As<Gather>()->axis || cut.start != 0 ||
+        cut.step != 1 || !ProveLessEqual(reached, cut.length, graph_.symbols) ||
+        !(AreGivenPositions(indices) || AreNewColumns(indices)))
+      return std::nullopt;
+    return b_.Add(gather.op, {table, indices}, gather.name);
+  }
+
   // The rows of a triangle that a call's columns pick are a slice of it, of
   // which a mask can be proved.
-  std::optional<Value> OfGather(const Node& gather) {
+  std::optional<Value> OfTriangle(const Node& gather) {
     const Value table = gather.operands[0];
     const int64_t axis = gather.As<Gather>()->axis;
-    const Type type = b_.type(table);
-    if (gather.operands.size() != 2 || !NodeOf(table).Is<Constant>() ||
-        type.dtype != DType::kBool)
-      return std::nullopt;
-    std::optional<View> rows = affine_.Flat(gather.operands[1]);
-    if (rows) rows = rows->Reshaped({added_});
-    if (!rows || !SameElements(*rows, {.offset = PastLength(), .strides = {1}}))
+    if (!NodeOf(table).Is<Constant>() || b_.type(table).dtype != DType::kBool ||
+        !AreNewColumns(gather.operands[1]))
       return std::nullopt;
     b_.set_default_name(gather.name);
     return b_.ReshapeTo(b_.Add(Slice{axis, PastLength(), added_}, {table}),

@@ -12,7 +12,8 @@ namespace graft {
 // An assignment to all of a tensor becomes its updates. One to the columns from
 // `past` to `past + added` of a cache, by a scatter or a concatenation of
 // slices, becomes one scatter on the cache's input. Those rows of a constant
-// mask become a slice, and a test of positions that always holds a constant.
+// mask become a slice, and a test of positions that always holds a constant. A
+// table that positions pick from is not cut to the length first.
 absl::StatusOr<Graph> SimplifyWrites(const Graph& graph, const Dim& added);
 
 // The axis on which such a scatter makes a cache's output from its input.

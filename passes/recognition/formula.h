@@ -111,6 +111,7 @@ class Formula {
   Expr Intern(Term term);
   Expr Plain(Fn fn, std::vector<Expr> of);
   bool NonNegative(const Affine& index) const;
+  bool IsZero(Expr x) const;
   std::optional<Expr> IndexIfFits(const Affine& index, DType type);
   std::optional<Expr> Fold(const Op& op, DType type,
                            const std::vector<Expr>& of);

@@ -216,6 +216,13 @@ std::optional<Expr> Formula::SimplifyComparison(Fn fn, Expr a, Expr b) {
   return std::nullopt;
 }
 
+// A negative fill times a mask leaves a choice between 0 and -0.
+bool Formula::IsZero(Expr x) const {
+  const Term& term = terms_[x];
+  return term.Is(Fn::kSelect) ? IsZero(term.of[1]) && IsZero(term.of[2])
+                              : AsNumber(x) == 0.0;
+}
+
 std::optional<Expr> Formula::SimplifyArithmetic(Fn fn, Expr a, Expr b) {
   const DType type = terms_[a].type;
   if (fn == Fn::kAdd && terms_[b].Is(Fn::kNeg))
@@ -223,9 +230,9 @@ std::optional<Expr> Formula::SimplifyArithmetic(Fn fn, Expr a, Expr b) {
   if (fn == Fn::kAdd && terms_[a].Is(Fn::kNeg) && terms_[b].cases != 1)
     return Apply(Fn::kSub, {b, terms_[a].of[0]});
   for (const auto& [x, fills] : {std::pair(a, b), std::pair(b, a)}) {
-    if (fn == Fn::kAdd && IsFloat(type) && terms_[fills].cases > 0 &&
-        Swamps(Bounds(fills).max, type) && IsOrdinary(x))
-      return fills;
+    if (fn != Fn::kAdd || !IsFloat(type) || terms_[fills].cases == 0) continue;
+    if (Swamps(Bounds(fills).max, type) && IsOrdinary(x)) return fills;
+    if (IsZero(fills)) return x;
   }
   const std::optional<double> known = AsNumber(b);
   if (!known) return std::nullopt;

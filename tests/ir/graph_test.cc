@@ -163,6 +163,23 @@ TEST(FoldingTest, DropsIdleLayoutOpsAndMergesEqualNodes) {
   EXPECT_EQ(graph.body.results[0], graph.body.results[1]);
 }
 
+TEST(FoldingTest, ASliceOfCopiesIsFewerCopies) {
+  const auto slices = [](const char* slice) {
+    const Graph graph = Must(Simplify(ParseGraph(Replaced(R"(
+      graph(%x: f32[n,1]) {
+        %all = broadcast(%x) {shape=[3,n,4]}
+        %part = slice(%all) {SLICE}
+        return %part
+      })",
+                                                          "SLICE", slice))));
+    return graph.body.node(graph.body.results[0]).Is<Slice>();
+  };
+  EXPECT_FALSE(slices("axis=0, start=1, length=2"));
+  EXPECT_FALSE(slices("axis=2, length=3"));
+  EXPECT_TRUE(slices("axis=1, length=1"));
+  EXPECT_TRUE(slices("axis=2, length=n"));
+}
+
 TEST(FoldingTest, AWriteAfterAnUnpaddedPastIsAnAppend) {
   const std::string text = R"(
     graph(%past: f32[1,1,p,8], %x: f32[1,1,n,8]) {

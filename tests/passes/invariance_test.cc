@@ -153,6 +153,23 @@ TEST(InvarianceTest, TellsWhereAUseOfTheLengthIsSteady) {
   EXPECT_FALSE(scaled.length_uses[0].IsSteady({8, 9}));
 }
 
+TEST(InvarianceTest, SeesThroughATableThatIsCutToTheLength) {
+  const auto proved = [](const char* cut, const char* indices) {
+    const std::string text = fmt::format(
+        R"(%of = constant() {{value=f32[5] [3,1,4,1,5]}}
+        %cut = slice(%of) {{{}}} %back = neg(%position_ids)
+        %place = gather(%cut, {}) {{wrap=true}})",
+        cut, indices);
+    return Proved(toy::Recipe{.place = {"", text.c_str()}}.Build());
+  };
+  const char* whole = "length=min(p + n, 5)";
+  EXPECT_EQ(proved(whole, "%position_ids").parts, std::nullopt);
+  EXPECT_EQ(proved(whole, "%position_ids").positions, 5);
+  // These count from the end of the cut.
+  EXPECT_TRUE(proved(whole, "%back").parts);
+  EXPECT_TRUE(proved("length=min(n, 5)", "%position_ids").parts);
+}
+
 TEST(InvarianceTest, FindsTheTableOfPositions) {
   const auto positions = [](const char* text) {
     return Proved(toy::Recipe{.place = {"", text}}.Build()).positions;

@@ -99,6 +99,10 @@ TEST(MasksTest, PaddingReachesTheScoresByAnyArithmetic) {
               %m = select(%padded, %low, %c) %s = add(%m, %dots))",
           R"(%c = select(%causal, %zero, %low) %d = select(%padding, %zero, %low)
               %m = add(%c, %d) %t = add(%dots, %m) %s = max(%t, %low))",
+          R"(%above = gt(%key, %row) %upper = select(%above, %low, %zero)
+              %later = gt(%key, %position) %f = cast(%later) {to=f32}
+              %c = mul(%upper, %f) %m = select(%padding, %c, %low)
+              %s = add(%dots, %m))",
           R"(%f = cast(%keep) {to=f32} %l = log(%f) %s = add(%dots, %l))",
           R"(%square = reshape(%rows) {shape=[1,n]} %lower = le(%square, %row)
               %corner = select(%lower, %zero, %low)
