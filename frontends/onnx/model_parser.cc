@@ -7,7 +7,7 @@
 
 #include <climits>
 
-#include "onnx.pb.h"
+#include "graft/frontends/onnx/node_order.h"
 
 namespace graft::onnx {
 namespace {
@@ -99,6 +99,7 @@ absl::StatusOr<RawData> ParseModel(const FileRange& bytes,
     return InvalidArgument("not an ONNX model, or cut short");
   if (!model.has_graph())
     return InvalidArgument("not an ONNX model: it holds no graph");
+  SortNodes(model);
   return raw;
 }
 

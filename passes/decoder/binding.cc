@@ -339,8 +339,10 @@ bool IsPositionInput(const std::string& name) {
 absl::StatusOr<BoundDecoder> BindDecoder(const Graph& model, int64_t capacity,
                                          std::set<std::string> encoded) {
   GRAFT_RETURN_IF_ERROR(Verify(model));
-  StateForms forms = FindStateForms(model);
-  GRAFT_ASSIGN_OR_RETURN(const Graph whole, WithAllRows(model, forms));
+  GRAFT_ASSIGN_OR_RETURN(Graph narrow, WithNarrowState(model));
+  StateForms forms = FindStateForms(narrow);
+  GRAFT_ASSIGN_OR_RETURN(const Graph whole,
+                         WithAllRows(std::move(narrow), forms));
   return Binder(whole, std::move(forms), capacity, std::move(encoded)).Run();
 }
 

@@ -79,8 +79,12 @@ class FirstTokenProof {
     } else if (node.Is<Cast>()) {
       const Node& from = b_.region().node(node.operands[0]);
       if (from.Is<Reshape>()) {
-        node.operands = {b_.Add(node.op, from.operands, node.name)};
+        node.operands =
+            b_.AddNode(Respelled({node.op, from.operands, node.name}));
         node.op = Reshape{node.types[0].shape};
+      } else if (from.Is<Cast>() && from.types[0].dtype == DType::kF32 &&
+                 IsHalf(b_.type(from.operands[0]).dtype)) {
+        node.operands = from.operands;
       }
     } else if (node.Is<Concat>() && ElementCount(node.types[0].shape) != 0) {
       std::erase_if(node.operands, [&](Value part) {

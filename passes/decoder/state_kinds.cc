@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "graft/ir/folding_builder.h"
 #include "graft/ir/support/status.h"
 #include "graft/passes/decoder/edits.h"
 
@@ -173,6 +174,39 @@ StateForms FindStateForms(const Graph& model) {
   for (const CachePair& state : FindCachePairs(model))
     forms[state.past_name] = classifier.Of(state);
   return forms;
+}
+
+absl::StatusOr<Graph> WithNarrowState(const Graph& model) {
+  const Region& body = model.body;
+  const std::vector<std::vector<int>> users = FindUsers(body);
+  Graph narrow = model;
+  std::map<std::string, DType> types;
+  for (const CachePair& pair : FindCachePairs(model)) {
+    const Node& out = body.node(pair.present);
+    if (!out.Is<Cast>() || out.types[0].dtype != DType::kF32) continue;
+    const DType half = body.type(out.operands[0]).dtype;
+    const auto narrows = [&](int user) {
+      const auto* cast = body.nodes[user].As<Cast>();
+      return cast != nullptr && cast->to == half;
+    };
+    if (!IsHalf(half) || !std::ranges::all_of(users[pair.past.node], narrows) ||
+        std::ranges::count(body.results, pair.past) > 0)
+      continue;
+    types[pair.past_name] = half;
+    narrow.body
+        .results[std::ranges::find(model.result_names, pair.present_name) -
+                 model.result_names.begin()] = out.operands[0];
+  }
+  if (types.empty()) return narrow;
+  GRAFT_ASSIGN_OR_RETURN(
+      narrow,
+      ReplaceInputs(narrow,
+                    [&](Builder& b, const Node& input) -> std::optional<Value> {
+                      if (!types.contains(input.name)) return std::nullopt;
+                      return b.Input(input.name,
+                                     {types[input.name], input.types[0].shape});
+                    }));
+  return Simplify(narrow);
 }
 
 absl::StatusOr<Graph> WithAllRows(Graph model, const StateForms& forms) {

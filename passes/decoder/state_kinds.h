@@ -22,6 +22,10 @@ using StateForms = std::map<std::string, StateForm>;
 // Whatever has no other kind counts as fixed.
 StateForms FindStateForms(const Graph& model);
 
+// The same model, in which a state that is only widened on its way out and
+// narrowed on its way in stays narrow.
+absl::StatusOr<Graph> WithNarrowState(const Graph& model);
+
 // The same model, but that it gives its windowed tensors with all their rows.
 absl::StatusOr<Graph> WithAllRows(Graph model, const StateForms& forms);
 

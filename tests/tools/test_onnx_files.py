@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from driver import TINY_LLAMA, floats, ints, make_model, node
+from models_in_text import parse, refusal
 from onnx import TensorProto, helper
 
 INPUTS = {"x": floats(2, 3)}
@@ -142,6 +143,18 @@ def test_unsupported_ops_are_listed_at_once(graft):
     path = graft.save(make_model(nodes, INPUTS))
     error = graft.error(*graft.run_arguments(path, INPUTS))
     assert "unsupported ops: Gelu (1), Turn (2), com.example.Relu (1); node" in error
+
+
+def test_nodes_may_come_in_any_order(graft):
+    model = parse("""(float[3] x, bool c) => (float[3] y) {
+        y = If(c) <then_branch = a () => (float[3] u) { u = Neg(t) t = Add(s, x) },
+                   else_branch = b () => (float[3] v) { v = Identity(x) }>
+        s = Mul(r, r)
+        r = Relu(x) }""")
+    inputs = {"x": np.array([-1, 2, 3], np.float32), "c": np.array(True)}
+    cycle = "(float[3] x) => (float[3] y) { y = Add(x, z) z = Neg(y) }"
+    assert '"z" is read before' in refusal(graft, cycle, {"x": inputs["x"]})
+    assert graft.run(graft.save(model), inputs)["y"].tolist() == [1, -6, -12]
 
 
 @pytest.mark.parametrize(

@@ -177,6 +177,27 @@ TEST_P(SchedulingTest, AModelIsPackedOnlyIfItsTokensKeepApart) {
   EXPECT_GE(packed, on_gpu() ? 3 : 12);
 }
 
+TEST_P(SchedulingTest, ACacheThatIsWidenedAtItsEdgesStaysNarrow) {
+  constexpr Layer kWidened = {"widened", kCaches, R"(
+      %old_k$ = cast(%past_key_values.$.key) {to=f16}
+      %old_v$ = cast(%past_key_values.$.value) {to=f16}
+      %new_k$ = cast(%key$) {to=f16} %new_v$ = cast(%value$) {to=f16}
+      %all_k$ = concat(%old_k$, %new_k$) {axis=2}
+      %all_v$ = concat(%old_v$, %new_v$) {axis=2}
+      %k$ = cast(%all_k$) {to=f32} %v$ = cast(%all_v$) {to=f32})",
+                              kPresent, "p + N"};
+  const Graph model = Model{{kWidened}}.Build();
+  const Decoder decoder =
+      Must(Decoder::Create({model}, device(), {.capacity = 32}));
+  EXPECT_THAT(decoder.state(), testing::Each(testing::Field(
+                                   &StateTensor::type,
+                                   testing::Field(&Type::dtype, DType::kF16))));
+  Engine engine = Make(model);
+  const Tokens prompt = {3, 9, 4, 1, 7};
+  EXPECT_EQ(TokensOf(Answer(engine, prompt, {.max_new = 9})),
+            Oracle({Model{{kFull}}.Build()}).Answer(prompt, {.max_new = 9}));
+}
+
 // As an exporter traces it without a cache.
 Graph ForFirstCall(std::vector<Layer> layers, const char* from,
                    const char* to) {
