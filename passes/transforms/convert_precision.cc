@@ -102,6 +102,7 @@ struct Role {
   std::set<size_t> cached_parameters;
   std::set<size_t> cached_results;
   bool gives_angles = false;
+  bool is_branch = false;
 };
 
 absl::StatusOr<Region> ConvertRegion(const Region& region, const Role& role,
@@ -242,7 +243,14 @@ class Converter {
     node.operands = std::move(operands);
     if (node.Is<Cast>() && Converts(node.types[0].dtype, half_))
       node.op = Cast{DType::kF32};
-    return b_.AddNode(std::move(node));
+    std::vector<Value> results = b_.AddNode(std::move(node));
+    // The branch for a first call reads its keys as the other will find them.
+    for (const size_t result : role_.cached_results) {
+      const Value value = body_.results[result];
+      if (role_.is_branch && value.node == id)
+        results[value.index] = As(results[value.index], half_);
+    }
+    return results;
   }
 
   // Values cross the edge of a region in their own types, but for a cache that
@@ -250,7 +258,7 @@ class Converter {
   std::vector<Value> ConvertControl(int id, Node node) {
     b_.set_default_name(node.name);
     auto* choice = std::get_if<If>(&node.op);
-    Role role{.gives_angles = angle_[id]};
+    Role role{.gives_angles = angle_[id], .is_branch = choice != nullptr};
     for (size_t i = 0; OperandOf(node, i) < node.operands.size(); ++i) {
       Value& operand = node.operands[OperandOf(node, i)];
       if (choice != nullptr && caches_.contains(operand)) {

@@ -83,6 +83,25 @@ TEST(ConvertPrecisionTest, RepeatedHeadsStayShared) {
   EXPECT_TRUE(ArmsAgree(half, fused, Random(1).InputsFor(half)));
 }
 
+TEST(ConvertPrecisionTest, AFirstCallReadsItsKeysAsTheyAreKept) {
+  const Graph half = Must(ConvertPrecision(ParseGraph(R"(
+    graph(%cached: bool[], %x: f32[n,2], %past_key_values.0: f32[p,2]) {
+      %y = if(%cached, %x, %past_key_values.0) {types=[f32[t,2],f32[t,2]]}
+      then (%x: f32[n,2], %past: f32[p,2]) {
+        %new = exp(%x) %k = concat(%past, %new) %y = neg(%k) return %y, %k
+      }
+      else (%x: f32[n,2], %past: f32[p,2]) {
+        %k = exp(%x) %y = neg(%k) return %y, %k
+      }
+      return %y, %y#1 as present.0
+    })"),
+                                           DType::kBF16));
+  for (const Region& branch : half.body.nodes.back().regions) {
+    const Node& read = branch.node(branch.node(branch.results[0]).operands[0]);
+    EXPECT_EQ(read.operands[0], branch.results[1]);
+  }
+}
+
 TEST(ConvertPrecisionTest, MasksAreStillProved) {
   const Graph model = ParseGraph(R"(
     graph(%q: f32[n,2], %kt: f32[2,n], %v: f32[n,2], %padding: bool[n]) {
