@@ -227,6 +227,18 @@ TEST_P(SchedulingTest, AGraphForTheFirstCallIsLeftOutOnlyIfItIsTheSame) {
   }
 }
 
+TEST_P(SchedulingTest, AGraphThatNeedsACacheKeepsThatOfTheFirstCall) {
+  const std::string later = Replaced(
+      Model{{kFull}, true}.Text(), "%x1 = sin(%y0)",
+      R"(%before = slice(%past_key_values.0.key) {axis=2, start=p - 1, length=1}
+      %row = reshape(%before) {shape=[b,1,16]} %x1 = add(%y0, %row))");
+  const GenerativeModel model{ParseGraph(later), ForFirstCall({kFull}, "", "")};
+  Engine engine = Must(Engine::Create(model, device(), Small()));
+  EXPECT_THAT(engine.why_unpacked(), testing::HasSubstr("no empty cache"));
+  Oracle oracle(model);
+  Crowd(engine, oracle, 6).Run(4);
+}
+
 TEST_P(SchedulingTest, ANewRequestCostsOnlyItsOwnTokens) {
   Engine engine = Make(Model{{kFull}}.Build());
   Must(engine.Add(Tokens(40, 3), {.max_new = 30}));
