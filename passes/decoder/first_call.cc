@@ -129,7 +129,7 @@ class FirstTokenProof {
 }  // namespace
 
 absl::Status ProveSameFirstToken(const Graph& first, const Graph& later) {
-  const absl::Status proof = FirstTokenProof(first, later).Run();
+  absl::Status proof = FirstTokenProof(first, later).Run();
   if (absl::IsInvalidArgument(proof) ||
       !Dim::Symbol(kPastSymbol).Bounds(later.symbols).Contains(0))
     return Unimplemented("its graph for later calls takes no empty cache");
