@@ -87,30 +87,15 @@ class Nccl : public Collectives {
   std::jthread ender_;
 };
 
-// The first collective of each size connects the ranks, which must not be left
-// to a step that is being recorded.
 absl::StatusOr<std::unique_ptr<Collectives>> Connect(const NcclApi& api,
                                                      const Gpu& gpu,
                                                      NcclApi::Id id, int rank,
                                                      int ranks) {
-  constexpr int64_t kLargest = 1 << 22;
   const Gpu::Scope scope(gpu);
-  GRAFT_ASSIGN_OR_RETURN(const auto stream, gpu.NewStream());
-  GRAFT_ASSIGN_OR_RETURN(const Buffer memory,
-                         gpu.Allocate(2 * kLargest * int64_t{sizeof(float)}));
   void* comm = nullptr;
   GRAFT_RETURN_IF_ERROR(
       api.Check(api.init_rank(&comm, ranks, id, rank), "ncclCommInitRank"));
-  auto nccl = std::make_unique<Nccl>(api, gpu, comm);
-  for (int64_t count = 1 << 10; count <= kLargest; count <<= 4) {
-    const auto data = TensorRef::Dense(memory.get(), DType::kF32, {count});
-    GRAFT_RETURN_IF_ERROR(nccl->AllReduce(data, stream.get()));
-    GRAFT_RETURN_IF_ERROR(nccl->AllGather(
-        TensorRef::Dense(data.data, data.dtype, {count / ranks}),
-        data.At(kLargest), stream.get()));
-  }
-  GRAFT_RETURN_IF_ERROR(gpu.Wait(stream.get()));
-  return nccl;
+  return std::make_unique<Nccl>(api, gpu, comm);
 }
 
 }  // namespace

@@ -62,6 +62,28 @@ absl::Status Conclude(Link& link, const Call& call, const absl::Status& own,
   return named;
 }
 
+// NCCL connects the ranks at the first collective of each size, which must not
+// be left to a step that is being recorded.
+absl::Status WarmUp(Rank& rank) {
+  constexpr int64_t kLargest = 1 << 22;
+  Device& device = rank.device();
+  Collectives& all = rank.collectives();
+  GRAFT_ASSIGN_OR_RETURN(const Buffer memory,
+                         device.Allocate(2 * kLargest * SizeOf(DType::kF32)));
+  for (int64_t count = 1 << 10; count <= kLargest; count <<= 4) {
+    const auto data = TensorRef::Dense(memory.get(), DType::kF32, {count});
+    const auto part =
+        TensorRef::Dense(data.data, data.dtype, {count / rank.ranks()});
+    GRAFT_RETURN_IF_ERROR(rank.QueueTogether(
+        1, [&] { return all.AllReduce(data, device.queue()); }));
+    GRAFT_RETURN_IF_ERROR(rank.QueueTogether(1, [&] {
+      return all.AllGather(part, data.At(kLargest), device.queue());
+    }));
+  }
+  float last = 0;
+  return device.Read(&last, memory.get(), sizeof(last));
+}
+
 }  // namespace
 
 std::string KindOf(const DeviceInfo& device) {
@@ -132,7 +154,7 @@ absl::Status Rank::Connect() {
   GRAFT_ASSIGN_OR_RETURN(collectives_,
                          cuda::OpenNccl(*device_, number_, *this));
   link_.WhenBroken([this] { collectives_->Abort(); });
-  return absl::OkStatus();
+  return WarmUp(*this);
 }
 
 absl::StatusOr<std::shared_ptr<Device>> Group::Open(

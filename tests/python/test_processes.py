@@ -96,6 +96,24 @@ def test_a_lost_rank_ends_the_others(tiny_llama, victim, number, cause):
         assert all(failure(rank).endswith(cause) for rank in ranks)
 
 
+def test_processes_on_one_device_decode_until_one_is_lost(
+    tiny_llama, device, monkeypatch
+):
+    monkeypatch.setenv("NCCL_MULTI_RANK_GPU_ENABLE", "1")
+    monkeypatch.setenv("NCCL_MAX_CTAS", "2")
+    name = {"cpu": "cpu", "cuda": "0"}[device]
+    with launched([generate(tiny_llama, "--json", devices=name)] * 2) as ranks:
+        (code, printed, errors), (other, _, _) = map(ending, ranks)
+    if "which NCCL allows from" in errors:
+        pytest.skip(errors)
+    assert code == other == 0, errors
+    assert json.loads(printed)["tokens"] == [77, 16, 61, 29]
+    with launched([generate(tiny_llama, count=10**5, devices=name)] * 2) as ranks:
+        read_until(ranks[0].stdout, "77,16")
+        ranks[1].kill()
+        assert failure(ranks[0]).endswith("rank 1 has ended")
+
+
 def test_a_rank_that_never_starts_is_named(tiny_llama):
     line = generate(tiny_llama)
     with launched([line, None, line], timeout=TIMEOUT) as ranks:

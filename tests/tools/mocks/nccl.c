@@ -2,7 +2,9 @@
 // whether the driver's mock is capturing, and reports the version MOCK_NCCL.
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
+int cuMemFree_v2(void* memory);
 int cuStreamIsCapturing(void* stream, int* status);
 void QueueCollective(int rank);
 
@@ -32,6 +34,9 @@ int ncclGetUniqueId(struct Id* id) {
 int ncclCommInitRank(int** comm, int ranks, struct Id id, int rank) {
   *comm = malloc(sizeof(int));
   **comm = rank;
+  // The later ranks are slow to free what they needed to start.
+  usleep(rank * 100000);
+  cuMemFree_v2(NULL);
   return id.bytes[127] == 42 && rank < ranks ? 0 : 4;
 }
 
