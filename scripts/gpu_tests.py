@@ -50,6 +50,7 @@ SANITIZED = {
         "LinearAttentionTest.RandomOptions*/cuda",
         "LinearAttentionTest.RandomRecurrences*/cuda",
         "OpsTest.StructuralOps*/cuda",
+        "ProductTest.Deep*/cuda",
         "ProductTest.P*/cuda",
         "SampleTest.PicksWhat*/cuda",
         "StateTest.WindowsSlideWithinOneRecording/cuda",

@@ -19,7 +19,7 @@ cuda::GeneratedKernel WriteKernel(cuda::InstructionWriter& writer) {
     if (node.Is<Parameter>()) continue;
     const std::string_view type = cuda::DeviceType(node.types[0].dtype);
     std::string& code = node.Is<TopK>() ? positions : probabilities;
-    code += fmt::format("value = Widen(Narrow<{}>(value)); ", type);
+    code += fmt::format("value = Rounded<{}>(value); ", type);
     if (const auto* top = node.As<TopK>()) count = top->count;
     for (size_t i = 0; i < region.results.size(); ++i) {
       if (region.results[i].node == id)

@@ -27,7 +27,7 @@ cuda::GeneratedKernel WriteKernel(cuda::InstructionWriter& writer) {
     const bool live = first + threadIdx.x % 32 < {sums};
     const Index i = live ? first + threadIdx.x % 32 : first;
     const float sum = SumDownColumn({length}, [&](Int64 k) {{
-      return Widen(Narrow<{type}>(fn::mul_of(Widen({left}), Widen({right}))));
+      return Rounded<{type}>(fn::mul_of(Widen({left}), Widen({right})));
     }});
     if (live && threadIdx.x < 32) {out} = Narrow<{type}>(sum);
   }}

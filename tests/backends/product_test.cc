@@ -94,6 +94,66 @@ TEST_P(ProductTest, PackedProjectionsOfFewRows) {
   Check({kBF16, 1, 2056, 1500, 1});
 }
 
+// A tile has more parts than a ring has stages, and the last is not whole.
+TEST_P(ProductTest, DeepProjectionsOfOneRowOrTwo) {
+  for (int format = 0; format < kCodeFormats; format += Stride()) {
+    Check({kBF16, 1, 6152 + 8 * format, 20, format});
+    Check({format % 3 == 0 ? kF16 : kBF16, 1 + format % 2,
+           6208 + 64 * (format % 2) - 8 * (format % 4), 20,
+           kLongGroups + format});
+  }
+  Check({kBF16, 1, 9344, 20, kLongGroups});
+  Check({kF16, 1, 9352, 20});
+  Check({kBF16, 1, 6152, 20});
+}
+
+// Two rows times four bits in groups of 128. The odd elements of the first
+// eight meet weights of zero.
+Graph WithSomeZeroWeights(DType dtype, int64_t depth, Random& random) {
+  Tensor codes(kU8, {1, depth / kChunkCodes, 4, kPanelRows, kStepCodes});
+  for (int64_t i = 0; i < codes.size(); ++i)
+    codes.SetInt(i, i < 64 && i % 2 == 1 ? 0x88 : random.Int(0, 255));
+  Builder b;
+  const Value x = b.Input("x", {dtype, {2, depth}});
+  const Value weights = b.Add(Dequantize{.rows = kPanelRows,
+                                         .depth = depth,
+                                         .group = 128,
+                                         .zero = 8,
+                                         .to = dtype,
+                                         .narrows = dtype == kF32},
+                              {b.Add(Constant{codes})});
+  return Must(
+      b.Finish({{"y", b.Add(MatMul{}, {x, b.Permute(weights, {1, 0})})}}));
+}
+
+TEST_P(ProductTest, ARowKeepsItsSmallElementsBesideALargeOne) {
+  constexpr int64_t kDepth = 1024;
+  const auto first_row = [](std::vector<double> both) {
+    both.resize(kPanelRows);
+    return both;
+  };
+  Random random(1);
+  // The CPU narrows f32 to eight bits.
+  for (const DType dtype : {kBF16, on_gpu() ? kF32 : kBF16}) {
+    const Graph graph = WithSomeZeroWeights(dtype, kDepth, random);
+    Session session = Planned(graph);
+    ExpectKinds(session, "projection", 1);
+    for (const auto& [power, other_row] :
+         {std::pair(0, 0.0), {-90, kNan}, {90, kInfinity}}) {
+      Tensor x = Tensor::FromDoubles(dtype, {2, kDepth}, {other_row});
+      // Sums of so few terms fit bf16.
+      for (int64_t i = 0; i < kDepth; ++i)
+        x.SetDouble(i, i < 32 ? std::ldexp(random.Int(-1, 1), power) : 0);
+      x.SetDouble(5, std::ldexp(1, power + 19));
+      const TensorMap inputs = {{"x", x}};
+      const std::vector<double> y =
+          Must(session.Run(inputs)).at("y").ToDoubles();
+      EXPECT_EQ(first_row(y), first_row(Expected(graph, inputs)[0].values));
+      EXPECT_EQ(std::isfinite(y.back()), std::isfinite(other_row));
+    }
+  }
+}
+
 TEST_P(ProductTest, PackedProjectionsOfManyRows) {
   for (int format = 0; format < kCodeFormats; format += Stride())
     Check({std::array{kBF16, kF16, kF32}[format % 3], 9 + 14 * format,

@@ -127,7 +127,7 @@ Value PackedMatrix(Builder& b, int number, DType dtype, int64_t depth,
   op.depth = depth;
   op.to = dtype;
   op.narrows = false;
-  if (number == kLongGroups) {
+  if (number >= kLongGroups) {
     op.group = 128;
     op.outer_group = 256;
   }

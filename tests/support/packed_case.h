@@ -29,7 +29,7 @@ struct PackedCase {
 
 inline constexpr int kCodeFormats = 9;
 
-// The number of a format with four bits in groups of 128.
+// From this number on, the formats have groups of 128. It has four bits.
 inline constexpr int kLongGroups = 1000 * kCodeFormats;
 
 // A matrix [depth, columns] in a format that `number` picks, whose products

@@ -430,7 +430,8 @@ std::string TokenFunctions(const Instruction& instruction,
   InstructionWriter writer(instruction, symbols);
   std::string text;
   const auto for_row = [&](const Dim& length) {
-    return RegionWriter(writer, {kTokenTeamThreads, length.offset(), 1, true});
+    return RegionWriter(writer,
+                        {kTokenTeamThreads, length.offset(), 1, true, true});
   };
   const auto add = [&](std::string_view name, const RegionWriter& row) {
     text += fmt::format(

@@ -113,8 +113,8 @@ Term RegionWriter::Define(const std::string& expression, bool varies) {
 
 Term RegionWriter::Rounded(const Node& node, const std::string& expression,
                            bool varies) {
-  return Define(fmt::format("Widen(Narrow<{}>({}))",
-                            DeviceType(node.types[0].dtype), expression),
+  return Define(fmt::format("Rounded<{}>({})", DeviceType(node.types[0].dtype),
+                            expression),
                 varies);
 }
 
@@ -199,7 +199,7 @@ std::string RegionWriter::Hold(size_t input, const Place& at) {
   const bool together = along->text == kPosition &&
                         std::none_of(along + 1, at.end(), varies) &&
                         team_.CanMove(view.WithAxisLast(along - at.begin()));
-  if (!together && !team_.apart) return "";
+  if (!together && !team_.holds_any) return "";
   Coordinates first = Texts(at);
   if (together) first[along - at.begin()] = "0LL";
   const std::string row = writer_.Input(input, first);

@@ -13,9 +13,10 @@ struct Team {
   int threads = 0;
   int64_t length = 0;
   int64_t width = 1;
-  // Whether the block's other teams work out other values. Latency then counts
-  // most, so it also holds rows whose elements do not lie together.
+  // Whether the block has threads that do not make the same calls.
   bool apart = false;
+  // Whether it also holds rows whose elements do not lie together.
+  bool holds_any = false;
 
   // With chunks as wide as `dtype` and the alignment of `outputs` allow.
   static Team For(int threads, int64_t length, DType dtype,

@@ -50,9 +50,8 @@ WarpVector<Config::kHeadDim> Embed(const Params& p, const Request& request,
       vector.ForEach(
           [&](float& x, int channel) { x *= inverse * gain.At(channel); });
     }
-    vector.ForEach([](float& x, int) {
-      x = ToFloat(Narrow<typename Config::Element>(x));
-    });
+    vector.ForEach(
+        [](float& x, int) { x = Rounded<typename Config::Element>(x); });
   }
   return vector;
 }

@@ -54,7 +54,8 @@ class Codes {
   static constexpr int kBase = kF16 ? 1024 : 128;
   static constexpr unsigned kBaseBytes = kF16 ? 0x64646464 : 0x43434343;
   // Whether an operand is a 64th of the code, less its middle.
-  static constexpr bool kIsFraction = kBits == 8 && !kF16 && !Config::kIsE4M3;
+  static constexpr bool kIsFraction =
+      kBits == 8 && !kF16 && !Config::kIsE4M3 && !Config::kForDigits;
   static constexpr bool kIsInteger = !Config::kHasTable && !Config::kIsE4M3;
 
  public:
@@ -76,13 +77,16 @@ class Codes {
   // A code's value is its operand times kUnit, plus kShift.
   static constexpr float kUnit =
       (Config::kHalvesTable ? 0.5F : 1.0F) * (kIsFraction ? 64 : 1);
-  static constexpr float kShift = kKeepsBase   ? -kBase
+  static constexpr float kShift = Config::kForDigits
+                                      ? (kIsInteger ? 0 : -kMiddle * kUnit)
+                                  : kKeepsBase ? -kBase
                                   : kIsInteger ? kMiddle
                                                : 0;
 
   // Where a byte of a chunk lies in shared memory: the lines that half a warp
-  // reads must not share banks.
+  // reads should not share banks. TMA keeps their order.
   static unsigned Swizzled(unsigned byte) {
+    if (Config::kInBulk) return byte;
     return byte ^ (byte >> 2 & (Config::kBits == 8 ? 96 : 32));
   }
 

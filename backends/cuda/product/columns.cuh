@@ -9,58 +9,65 @@ namespace graft::cuda {
 // What four lanes hold of a column, 16 bytes each, for one product.
 inline constexpr int kStepBytes = 64;
 
+// A warp's share of the columns, or in bulk the block's.
 template <class Config>
-struct ColumnLayout {
-  static constexpr int kBytes =
-      Config::kDepth * sizeof(typename Config::Element);
-  static constexpr int kWarpBytes =
-      Config::kSlabDepth * sizeof(typename Config::Element);
+class ColumnStage {
+  static constexpr int kSize = sizeof(typename Config::Element);
+  static constexpr int kColumnBytes = Config::kDepth * kSize;
+  static constexpr int kPartBytes = Config::kStageDepth * kSize;
+  static constexpr int kWarpBytes = Config::kWarpDepth * kSize;
+
+ public:
   static constexpr int kSteps = kWarpBytes / kStepBytes;
-  static constexpr int kStageBytes = Config::kTileColumns * kWarpBytes;
-  static constexpr int kPartBytes = Config::kWarps * kWarpBytes;
-  static constexpr int kParts = (kBytes + kPartBytes - 1) / kPartBytes;
+  static constexpr int kBytes =
+      Config::kTileColumns * (Config::kInBulk ? kPartBytes : kWarpBytes);
 
   // Where a 16-byte piece of this warp's share of a part lies in the column.
   static int Byte(int part, int piece) {
-    return part * kPartBytes + threadIdx.x / 32 * kWarpBytes + piece * 16;
+    return WarpDepth<Config>(part) * kSize + piece * 16;
   }
   static bool Has(int byte) {
-    return kBytes % kPartBytes == 0 || byte < kBytes;
+    return kColumnBytes % kPartBytes == 0 || byte < kColumnBytes;
   }
-};
 
-template <class Config, class Layout = ColumnLayout<Config>>
-class ColumnRing
-    : public WarpRing<Config, Layout::kStageBytes, Layout::kParts> {
- public:
-  using ColumnRing::WarpRing::WarpRing;
-
-  void Request() {
-    constexpr int kPieces = Layout::kWarpBytes / 16;
-    this->Refill([&](int tile, int part) {
+  static void Request(const InstructionParams& p, int tile, int part,
+                      char* stage) {
+    constexpr int kPieces = kWarpBytes / 16;
 #pragma unroll
-      for (int first = 0; first < Layout::kStageBytes / 16; first += 32) {
-        const int column = (first + threadIdx.x % 32) / kPieces;
-        const int piece = (first + threadIdx.x % 32) % kPieces;
-        const int byte = Layout::Byte(part, piece);
-        StreamChunk<true>(this->ring_, Offset(column, piece),
-                          Config::Column(this->p_, tile, column) +
-                              (Layout::Has(byte) ? byte : 0),
-                          Layout::Has(byte));
-      }
-    });
+    for (int first = 0; first < kBytes / 16; first += 32) {
+      const int column = (first + threadIdx.x % 32) / kPieces;
+      const int piece = (first + threadIdx.x % 32) % kPieces;
+      const int byte = Byte(part, piece);
+      StreamChunk(stage, Offset(column, piece),
+                  Config::Column(p, tile, column) + (Has(byte) ? byte : 0),
+                  Has(byte));
+    }
   }
 
-  uint4 Oldest(int column, int piece) const {
-    return *reinterpret_cast<const uint4*>(this->ring_ + Offset(column, piece));
+  template <class Copy>
+  static void EachRun(const InstructionParams& p, int tile, int part,
+                      Copy copy) {
+    const int first = part * kPartBytes;
+#pragma unroll
+    for (int column = 0; column < Config::kTileColumns; ++column)
+      copy(column * kPartBytes, Config::Column(p, tile, column) + first,
+           min(kPartBytes, kColumnBytes - first));
+  }
+
+  static uint4 Piece(const char* stage, int part, int column, int piece) {
+    return !Config::kInBulk || Has(Byte(part, piece))
+               ? *reinterpret_cast<const uint4*>(stage + Offset(column, piece))
+               : uint4{};
   }
 
  private:
-  // Neither two steps of a column nor two columns of a step share banks.
-  int Offset(int column, int piece) const {
+  static int Offset(int column, int piece) {
+    // Two columns then share banks. That costs less than padding, with which
+    // TMA would not write whole lines.
+    if (Config::kInBulk) return column * kPartBytes + Byte(0, piece);
+    // Neither two steps of a column nor two columns of a step share banks.
     const int step = piece / 4;
-    return this->oldest_offset() +
-           (step * Config::kTileColumns + (column ^ step % 2)) * kStepBytes +
+    return (step * Config::kTileColumns + (column ^ step % 2)) * kStepBytes +
            piece % 4 * 16;
   }
 };
@@ -70,35 +77,40 @@ class ColumnRing
 template <class Config>
 class ColumnSums {
   using Element = typename Config::Element;
-  using Layout = ColumnLayout<Config>;
+  using Stage = ColumnStage<Config>;
   static constexpr int kEights = Config::kTileColumns / 8;
   static constexpr bool kTensorCores =
       __CUDA_ARCH__ >= 800 && sizeof(Element) == 2;
 
  public:
+  static constexpr int kUnrolled = 2;
+
   // A lane's pieces of the rows for one part. Tensor cores take a row from
   // each group of lanes; without them, pieces are read when they are needed.
   struct Pieces {
-    uint4 at[kTensorCores ? Layout::kSteps : 1];
+    uint4 at[kTensorCores ? Stage::kSteps : 1];
   };
+
+  template <class Rows>
+  static void Prepare(Rows) {}
 
   template <class Rows>
   static Pieces Fetch(Rows rows, int part) {
     Pieces pieces{};
 #pragma unroll
-    for (int step = 0; kTensorCores && step < Layout::kSteps; ++step)
+    for (int step = 0; kTensorCores && step < Stage::kSteps; ++step)
       pieces.at[step] = Read(rows(min(Group(), Config::kRows - 1)), part, step);
     return pieces;
   }
 
   template <class Rows>
-  void Add(const ColumnRing<Config>& ring, Rows rows, int part,
-           const Pieces& pieces) {
+  void Add(const char* stage, Rows rows, int part, const Pieces& pieces) {
 #pragma unroll
-    for (int step = 0; step < Layout::kSteps; ++step) {
-      const uint4 low = ring.Oldest(Group(), Piece(step));
+    for (int step = 0; step < Stage::kSteps; ++step) {
+      const uint4 low = Stage::Piece(stage, part, Group(), Piece(step));
       const uint4 high =
-          kEights == 1 ? uint4{} : ring.Oldest(Group() + 8, Piece(step));
+          kEights == 1 ? uint4{}
+                       : Stage::Piece(stage, part, Group() + 8, Piece(step));
       if constexpr (kTensorCores) {
 #if __CUDA_ARCH__ >= 800
         const uint4& x = pieces.at[step];
@@ -141,9 +153,9 @@ class ColumnSums {
   static int Piece(int step) { return 4 * step + threadIdx.x % 4; }
 
   static uint4 Read(const char* row, int part, int step) {
-    const int byte = Layout::Byte(part, Piece(step));
-    return Layout::Has(byte) ? *reinterpret_cast<const uint4*>(row + byte)
-                             : uint4{};
+    const int byte = Stage::Byte(part, Piece(step));
+    return Stage::Has(byte) ? *reinterpret_cast<const uint4*>(row + byte)
+                            : uint4{};
   }
 
   static float Dot(const uint4& a, const uint4& b) {
@@ -162,7 +174,7 @@ class ColumnSums {
 
 template <class Config>
 void ProjectColumns(const InstructionParams& p) {
-  Project<Config, ColumnRing<Config>, ColumnSums<Config>>(p);
+  Project<Config, ColumnStage<Config>, ColumnSums<Config>>(p);
 }
 
 }  // namespace graft::cuda

@@ -52,17 +52,28 @@ bool PackedFormat::ScalesInHalves() const {
          op_.Find(GroupInput::kOuterScales, types_) == nullptr;
 }
 
-void PackedFormat::AddTo(ConfigText& text, int64_t slab_depth,
-                         int64_t most_held, bool warpgroups) const {
+int64_t PackedFormat::Block(int64_t most) const {
+  return std::gcd(std::gcd(most, CeilDiv(op_.depth, kChunkCodes) * kChunkCodes),
+                  op_.group >= op_.depth ? 0 : op_.group);
+}
+
+// Each block costs a conversion to floats, which a single chunk does not repay.
+bool PackedFormat::SuitsDigits(int64_t block) const {
+  return bits_ < 8 && block > kChunkCodes && Terms() == 1;
+}
+
+void PackedFormat::AddTo(ConfigText& text, const Use& use) const {
   text.AddTypes({{"Half", op_.to == DType::kF16 ? DType::kF16 : DType::kBF16}});
   text.AddIntegers({{"Bits", bits_},
                     {"Group", op_.group},
                     {"Zero", op_.zero},
-                    {"Terms", op_.to == DType::kF32 && !op_.narrows ? 3 : 1},
-                    {"SlabBytes", SlabBytes(slab_depth)},
-                    {"MostHeld", most_held}});
+                    {"Terms", Terms()},
+                    {"SlabBytes", SlabBytes(use.slab_depth)},
+                    {"MostHeld", use.most_held}});
   text.AddFlags({{"IsE4M3", op_.codebook == Codebook::kE4M3},
-                 {"ForWarpgroups", warpgroups}});
+                 {"ForWarpgroups", use.warpgroups},
+                 {"ForDigits", use.digits},
+                 {"InBulk", use.bulk}});
   AddTable(text, op_.codebook);
   constexpr std::array kNames = {"Scales", "Zeros", "Minima", "OuterScales",
                                  "OuterMinima"};

@@ -84,17 +84,16 @@ std::string ProjectionText::ColumnFunction() {
   return ColumnAccessor(writer_, choice);
 }
 
-std::string ProjectionText::RowsFunction(int block_threads) {
+std::string ProjectionText::RowsFunction(int block_threads,
+                                         const StagedRow& staged) {
   const std::string head =
-      "  template <class Await> static auto Rows(const InstructionParams& p, "
-      "char* "
-      "staged, Await await) {\n";
+      "  static auto Rows(const InstructionParams& p, char* staged) {\n";
   if (!IsStaged(type_)) {
     const std::string row =
         writer_.Input(fused_.PositionOf(input_), At(input_, "0LL"));
     return fmt::format(
-        "{}{}  await();\n{}  return [=, &p](int row) {{ return "
-        "reinterpret_cast<const char*>(&{}); }}; }}\n",
+        "{}{}  AwaitPreviousKernelAlone();\n{}  return [=, &p](int row) {{ "
+        "return reinterpret_cast<const char*>(&{}); }}; }}\n",
         head, writer_.IndexType(rows_), writer_.TakeSizes(), row);
   }
   const std::vector<View> outputs = writer_.instruction().Outputs();
@@ -102,15 +101,20 @@ std::string ProjectionText::RowsFunction(int block_threads) {
   for (const Bundle& bundle : fused_.bundles) finished += bundle.results.size();
   const int threads =
       block_threads / static_cast<int>(std::bit_ceil<uint64_t>(rows_.offset()));
-  RegionWriter region(writer_, Team::For(threads, depth_, type_.dtype,
-                                         std::span(outputs).subspan(finished)));
+  Team team = Team::For(threads, depth_, type_.dtype,
+                        std::span(outputs).subspan(finished));
+  team.apart = true;
+  RegionWriter region(writer_, team);
   region.set_constant([&](const View& view) {
     return program_.buffers[view.buffer].kind == BufferPlan::Kind::kConstant;
   });
+  const int64_t size = SizeOf(type_.dtype);
   region.WriteRow(
       input_, RowOf(input_),
-      fmt::format("if (own) chunk.Store(staged + row * {} + x * {});", Pitch(),
-                  SizeOf(type_.dtype)));
+      fmt::format("if (own) chunk.Store(staged + row * {} + x * {} + "
+                  "unsigned(x) / {} * {});",
+                  staged.Pitch(), size, staged.block,
+                  staged.record_bytes - staged.block * size));
   for (size_t i = finished; i < outputs.size(); ++i) {
     const Value value = fused_.region.results[i];
     region.WriteRow(value, RowOf(value),
@@ -120,11 +124,11 @@ std::string ProjectionText::RowsFunction(int block_threads) {
   return fmt::format(
       "{0}{1}  const bool own = threadIdx.x / {2} < kRows;\n"
       "  const int row = own ? threadIdx.x / {2} : 0;\n"
-      "{3}  await();\n{4}{5}  __syncthreads();\n"
+      "{3}  AwaitPreviousKernelAlone();\n{4}{5}"
       "  return [=](int row) -> const char* {{ return staged + row * {6}; "
       "}}; }}\n",
       head, region.Definitions(), threads, region.early_code(),
-      writer_.TakeSizes(), region.row_code(), Pitch());
+      writer_.TakeSizes(), region.row_code(), staged.Pitch());
 }
 
 // What the epilogue reads is asked for before the tile is multiplied.

@@ -5,6 +5,18 @@
 
 namespace graft::cuda {
 
+// A row in shared memory. Each block of its elements starts a record.
+struct StagedRow {
+  int64_t depth = 0;
+  int64_t block = 0;
+  int64_t record_bytes = 0;
+
+  // Two rows that a quarter of a warp reads must not share banks.
+  int64_t Pitch() const {
+    return CeilDiv(CeilDiv(depth, block) * record_bytes, 128) * 128 + 64;
+  }
+};
+
 class ProjectionText {
  public:
   ProjectionText(const Instruction& instruction, const Program& program);
@@ -16,16 +28,12 @@ class ProjectionText {
   std::optional<PackedFormat> Format() const;
   // Among the inputs, if the rows are one.
   size_t RowsPosition() const { return fused_.PositionOf(input_); }
-  // Two staged rows that a quarter of a warp reads must not share banks.
-  int64_t Pitch() const {
-    return CeilDiv(depth_ * SizeOf(type_.dtype), 128) * 128 + 64;
-  }
 
   // Config::Column and Config::Finish.
   ConfigText ForTiles(int64_t tile_columns);
-  // Config::Rows, for a block of so many threads. It waits for the previous
-  // kernel, and returns a way to find each row.
-  std::string RowsFunction(int block_threads);
+  // Config::Rows, for so many of a block's threads. It waits for the previous
+  // kernel, and returns a way to find each row once they have all met.
+  std::string RowsFunction(int block_threads, const StagedRow& staged);
   // What tiled.cuh has in its place.
   std::string StreamedRows() { return RowFunctions(writer_, RowsPosition()); }
 

@@ -1,5 +1,5 @@
 // A slab is `Config::kSlabDepth` codes of each column of a panel, with their
-// scales. One warp brings it into shared memory, and multiplies it.
+// scales, in shared memory. One warp copies it, or TMA does if `kInBulk`.
 #pragma once
 
 #include "graft/backends/cuda/product/codes.cuh"
@@ -61,10 +61,11 @@ class Slab {
     return span >= Config::kDepth ? kDepth : CommonDivisor(span, kDepth);
   }
   template <class Input>
+  static constexpr unsigned kLine =
+      kPanelColumns * sizeof(typename Input::Number);
+  template <class Input>
   static constexpr int kInputBytes =
-      Input::kGiven ? kDepth / Serves(Input::kSpan) * kPanelColumns *
-                          sizeof(typename Input::Number)
-                    : 0;
+      Input::kGiven ? kDepth / Serves(Input::kSpan) * kLine<Input> : 0;
   template <class Input, class... Others>
   static constexpr int kBytesBefore =
       ((Others::kOperand < Input::kOperand ? kInputBytes<Others> : 0) + ...);
@@ -79,8 +80,10 @@ class Slab {
   // Codes that share their scale, and are held in registers together.
   static constexpr int kBlock =
       CommonDivisor(Serves(Config::kGroup), Config::kMostHeld);
-  // A lane takes this many neighbours of each four times as many.
-  static constexpr int kRun = kBlock == 16 ? 4 : 8;
+  // A lane takes this many neighbours of each four times as many. With eight,
+  // all four lanes would find bytes that are not swizzled in the same banks.
+  static constexpr int kRun =
+      kBlock == 16 || (Config::kInBulk && Config::kBits == 8) ? 4 : 8;
 
   // A weight is its operand times the scale, plus the offset.
   struct Factors {
@@ -109,20 +112,55 @@ class Slab {
     RequestInput<OuterMinima>(slab, panel, first);
   }
 
+  // The same as runs of bytes, for `copy(to, from, bytes)`. What lies past the
+  // last chunk stays as it was.
+  template <class Panel, class Copy>
+  static void EachRun(unsigned slab, Panel panel, unsigned first, Copy copy) {
+    const unsigned depth = Config::kDepth % kDepth == 0
+                               ? kDepth
+                               : min(kDepth, Config::kDepth - first);
+    const auto input = [&]<class Input>(Input) {
+      if constexpr (Input::kGiven) {
+        constexpr unsigned kServed = Serves(Input::kSpan);
+        const unsigned lines = (depth + kServed - 1) / kServed;
+        const unsigned together = kServed == Input::kSpan ? lines : 1;
+#pragma unroll 1
+        for (unsigned line = 0; line < lines; line += together)
+          copy(slab + kStart<Input> + line * kLine<Input>,
+               panel(Input::kOperand) +
+                   (first + line * kServed) / Input::kSpan * kLine<Input>,
+               together * kLine<Input>);
+      }
+    };
+    input(Scales{});
+    input(Zeros{});
+    input(Minima{});
+    input(OuterScales{});
+    input(OuterMinima{});
+    copy(slab, panel(0) + first / kChunkDepth * Format::kChunkBytes,
+         (depth + kChunkDepth - 1) / kChunkDepth * Format::kChunkBytes);
+  }
+
   // A lane has two neighbouring columns.
   static int Column(int which) { return 2 * Pair() + which; }
   // Where the lane's run starts among the 4 * kRun codes from `first` on.
   static int RunStart(int first) { return first + threadIdx.x % 4 * kRun; }
 
   // The lane's codes for the product at `depth`, a multiple of 16.
-  static uint4 Operand(const char* slab, int depth) {
+  static uint4 Operand(const char* slab, unsigned depth) {
     const unsigned half = depth / 16 % 2;
     return Format::Operand(
         slab + depth / kChunkDepth * Format::kChunkBytes, Pair(),
         kRun == 4 ? 4 * half + threadIdx.x % 4 : threadIdx.x % 4 * 2 | half);
   }
 
-  static Factors FactorsAt(const char* slab, int depth) {
+  // Those of the chunk at `depth`, for a product of bytes.
+  static uint4 Bytes(const char* slab, unsigned depth) {
+    return Format::Bytes(slab + depth / kChunkDepth * Format::kChunkBytes,
+                         Pair(), threadIdx.x % 4);
+  }
+
+  static Factors FactorsAt(const char* slab, unsigned depth) {
     Factors factors;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -161,35 +199,44 @@ class Slab {
   static void Multiply(const char* slabs, Read read,
                        float (&sums)[kPanels][kEights][4]) {
 #pragma unroll
-    for (int first = 0; first < kDepth; first += kBlock) {
-      uint4 operands[kPanels][kBlock / 16];
-      Factors factors[kPanels];
+    for (int first = 0; first < kDepth; first += kBlock)
+      AddBlock(
+          slabs, first,
+          [&](int eight, int depth) { return read(eight, first + depth); },
+          sums);
+  }
+
+  // Only the block at `first`, from which `read` counts its depth.
+  template <int kPanels, int kEights, class Read>
+  static void AddBlock(const char* slabs, unsigned first, Read read,
+                       float (&sums)[kPanels][kEights][4]) {
+    uint4 operands[kPanels][kBlock / 16];
+    Factors factors[kPanels];
 #pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        factors[panel] = FactorsAt(slabs + panel * kBytes, first);
+    for (int panel = 0; panel < kPanels; ++panel) {
+      factors[panel] = FactorsAt(slabs + panel * kBytes, first);
 #pragma unroll
-        for (int i = 0; i < kBlock / 16; ++i)
-          operands[panel][i] = Operand(slabs + panel * kBytes, first + 16 * i);
-      }
+      for (int i = 0; i < kBlock / 16; ++i)
+        operands[panel][i] = Operand(slabs + panel * kBytes, first + 16 * i);
+    }
 #pragma unroll
-      for (int eight = 0; eight < kEights; ++eight) {
-        float products[kPanels][4] = {};
-        float totals[4] = {};
-        MultiplyBlock(
-            operands, [&](int depth) { return read(eight, first + depth); },
-            products, totals);
+    for (int eight = 0; eight < kEights; ++eight) {
+      float products[kPanels][4] = {};
+      float totals[4] = {};
+      MultiplyBlock(
+          operands, [&](int depth) { return read(eight, depth); }, products,
+          totals);
 #pragma unroll
-        for (int i = 0; i < 4 * kPanels; ++i) {
-          float& sum = sums[i / 4][eight][i % 4];
-          sum += factors[i / 4].scale[i % 4 / 2] * products[i / 4][i % 4];
-          if (Format::kHasOffsets)
-            sum += factors[i / 4].offset[i % 4 / 2] * totals[i % 2];
-        }
+      for (int i = 0; i < 4 * kPanels; ++i) {
+        float& sum = sums[i / 4][eight][i % 4];
+        sum += factors[i / 4].scale[i % 4 / 2] * products[i / 4][i % 4];
+        if (Format::kHasOffsets)
+          sum += factors[i / 4].offset[i % 4 / 2] * totals[i % 2];
       }
     }
   }
 
-  // The same for rows of i8, exactly. A column has one zero and no scale.
+  // Multiplies rows of i8, exactly. A column has one zero and no scale.
   template <int kPanels, int kEights, class Read>
   static void Multiply(const char* slabs, Read read,
                        unsigned (&sums)[kPanels][kEights][4]) {
@@ -200,9 +247,7 @@ class Slab {
       uint4 codes[kPanels];
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel)
-        codes[panel] = Format::Bytes(
-            slabs + panel * kBytes + first / kChunkDepth * Format::kChunkBytes,
-            Pair(), threadIdx.x % 4);
+        codes[panel] = Bytes(slabs + panel * kBytes, first);
 #pragma unroll
       for (int eight = 0; eight < kEights; ++eight) {
         const auto x = __builtin_bit_cast(uint2, read(eight, RunStart(first)));
@@ -238,7 +283,7 @@ class Slab {
   template <class Input, class Panel>
   static void RequestInput(char* slab, Panel panel, int first) {
     if constexpr (Input::kGiven) {
-      constexpr unsigned kLine = kPanelColumns * sizeof(typename Input::Number);
+      constexpr unsigned kLine = Slab::kLine<Input>;
       constexpr unsigned kServed = Serves(Input::kSpan);
       const char* numbers = panel(Input::kOperand);
       EachPiece<kInputBytes<Input>>([&](unsigned byte) {
@@ -254,7 +299,8 @@ class Slab {
   }
 
   template <class Input>
-  static float Number(const char* slab, int depth, int which, float absent) {
+  static float Number(const char* slab, unsigned depth, int which,
+                      float absent) {
     if constexpr (Input::kGiven) {
       using T = typename Input::Number;
       constexpr int kServed = Serves(Input::kSpan);

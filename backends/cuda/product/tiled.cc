@@ -221,9 +221,9 @@ KernelSource TiledSource(const TiledProblem& problem, const Tiling& tiling,
                  {"AlignedColumns", problem.aligned_columns}});
   if (problem.packed) {
     const int64_t sums = PanelsOfWarp(tiling) * tiling.rows;
-    problem.packed->AddTo(text, tiling.slab_depth,
-                          (sums > 32 ? 64 : 128) / PanelsOfWarp(tiling),
-                          tiling.warpgroups);
+    problem.packed->AddTo(
+        text, {tiling.slab_depth, (sums > 32 ? 64 : 128) / PanelsOfWarp(tiling),
+               tiling.warpgroups});
   }
   if (tiling.warpgroups)
     text.AddFunction((problem.packed ? RowProductSource : KeyProductSource)(

@@ -228,7 +228,7 @@ class ProductPlanner {
                       {"Warps", kUnpackWarps},
                       {"SlabDepth", kSlabDepth},
                       {"StageDepth", kSlabDepth}});
-    problem_.packed->AddTo(text, kSlabDepth, kChunkCodes);
+    problem_.packed->AddTo(text, {kSlabDepth, kChunkCodes});
     text.AddFunction(ColumnFunction(kPanelRows));
     const size_t kernel = launcher_.sources.size();
     launcher_.sources.push_back(

@@ -1,4 +1,5 @@
-// Wrappers for the instructions that only Hopper has (sm_90a).
+// Wrappers for the instructions that came with Hopper. Later GPUs keep those
+// for barriers and copies, and the rest need sm_90a.
 #pragma once
 
 #include "graft/backends/cuda/tile/ptx.cuh"
@@ -6,6 +7,17 @@
 namespace graft::cuda {
 
 inline constexpr int kGroupThreads = 128;  // Of a warpgroup.
+
+// True in one lane of a whole warp. The compiler then knows that there is only
+// one, and needs no loop over the lanes around a bulk copy.
+inline bool IsElected() {
+  unsigned elected;
+  asm volatile(
+      "{ .reg .pred one; elect.sync _|one, 0xffffffff;\n"
+      "selp.u32 %0, 1, 0, one; }"
+      : "=r"(elected));
+  return elected != 0;
+}
 
 // Barriers in shared memory, named by their address there. A phase ends when
 // `count` threads have arrived and the announced bytes have too.
@@ -49,6 +61,19 @@ inline void AwaitPhase(unsigned barrier, unsigned parity) {
       : "memory");
 }
 
+// Whether AwaitPhase would return at once.
+inline bool HasEnded(unsigned barrier, unsigned parity) {
+  unsigned ended;
+  asm volatile(
+      "{ .reg .pred ended;\n"
+      "mbarrier.test_wait.parity.shared::cta.b64 ended, [%1], %2;\n"
+      "selp.u32 %0, 1, 0, ended; }"
+      : "=r"(ended)
+      : "r"(barrier), "r"(parity)
+      : "memory");
+  return ended != 0;
+}
+
 // Counts towards SyncThreadsOf without waiting.
 template <int kThreads>
 void SignalThreadsOf(int id) {
@@ -87,6 +112,24 @@ inline void CopyRun(unsigned to, const void* from, unsigned bytes,
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], "
       "[%1], %2, [%3];" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier)
+      : "memory");
+}
+
+// The same for bytes that are read once, and so should leave the L2 cache
+// first.
+inline void StreamRun(unsigned to, const void* from, unsigned bytes,
+                      unsigned barrier) {
+  asm volatile(
+      "{ .reg .b64 policy;\n"
+      "createpolicy.fractional.L2::evict_first.b64 policy;\n"
+#if __CUDA_ARCH__ >= 1000
+      "cp.async.bulk.shared::cta"
+#else
+      "cp.async.bulk.shared::cluster"
+#endif
+      ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+      "[%3], policy; }" ::"r"(to),
       "l"(from), "r"(bytes), "r"(barrier)
       : "memory");
 }

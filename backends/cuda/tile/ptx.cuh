@@ -73,12 +73,9 @@ void CopyChunk(char* tile, unsigned offset, const char* from, bool valid) {
 }
 
 // The same for 16 bytes that are read once, and so should leave the L2 cache
-// first. `more` is a constant, or differs among the lanes. With `kInRuns`, the
-// cache fetches all the 256 bytes around them: an H200 reaches its bandwidth
-// only if it is asked for that much at once.
-template <bool kInRuns = false>
-void StreamChunk(char* tile, unsigned offset, const char* from, bool valid,
-                 unsigned more = 0) {
+// first. `more` is a constant, or differs among the lanes.
+inline void StreamChunk(char* tile, unsigned offset, const char* from,
+                        bool valid, unsigned more = 0) {
 #if __CUDA_ARCH__ >= 800
   UInt64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
@@ -86,19 +83,11 @@ void StreamChunk(char* tile, unsigned offset, const char* from, bool valid,
   // takes as a register plus a uniform one. An exclusive or with the thread's
   // second index, which is zero, keeps the address whole.
   const unsigned to = ((SharedAddress(tile) + offset) ^ threadIdx.y) + more;
-  if constexpr (kInRuns) {
-    asm volatile(
-        "cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, "
-        "%3;" ::"r"(to),
-        "l"(from), "r"(valid ? 16 : 0), "l"(policy)
-        : "memory");
-  } else {
-    asm volatile(
-        "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::
-            "r"(to),
-        "l"(from), "r"(valid ? 16 : 0), "l"(policy)
-        : "memory");
-  }
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
+          to),
+      "l"(from), "r"(valid ? 16 : 0), "l"(policy)
+      : "memory");
 #else
   CopyChunk<16>(tile, offset + more, from, valid);
 #endif
@@ -110,14 +99,18 @@ inline void Prefetch(const void* line) {
 }
 
 // The same for a whole warp, which goes on only once its lines are there.
-inline void PrefetchAndWait(const void* line) {
+template <class... Lines>
+void PrefetchAndWait(Lines... lines) {
 #if __CUDA_ARCH__ >= 800
-  unsigned word;
-  asm volatile("ld.volatile.global.L2::128B.u32 %0, [%1];"
-               : "=r"(word)
-               : "l"(line)
-               : "memory");
-  __any_sync(__activemask(), word != 0);
+  const auto load = [](const void* line) {
+    unsigned word;
+    asm volatile("ld.volatile.global.L2::128B.u32 %0, [%1];"
+                 : "=r"(word)
+                 : "l"(line)
+                 : "memory");
+    return word;
+  };
+  __any_sync(__activemask(), (load(lines) | ...) != 0);
 #endif
 }
 

@@ -20,7 +20,16 @@ class Chunk {
       : words_(*reinterpret_cast<const Words*>(from)) {}
 
   T operator[](int i) const {
-    return __builtin_bit_cast(Elements, words_).at[i];
+    if constexpr (kSame<T, BFloat16> && kWidth > 1) {
+      // Taken from its word, an element is widened by one shift or mask.
+      struct Pairs {
+        unsigned at[kWidth / 2];
+      };
+      return {static_cast<UInt16>(__builtin_bit_cast(Pairs, words_).at[i / 2] >>
+                                  16 * (i % 2))};
+    } else {
+      return __builtin_bit_cast(Elements, words_).at[i];
+    }
   }
   void Store(void* to) const { *static_cast<Words*>(to) = words_; }
 

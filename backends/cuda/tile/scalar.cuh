@@ -133,6 +133,25 @@ To Narrow(From x) {
   }
 }
 
+// `x` as it would be after a round trip through T.
+template <class T, class From>
+auto Rounded(From x) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (kSame<T, BFloat16>) {
+    // A pair converts faster than a single value, and with a zero for its low
+    // half it needs no widening.
+    unsigned pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;"
+        : "=r"(pair)
+        : "f"(static_cast<float>(x)));
+    return __uint_as_float(pair);
+  } else
+#endif
+  {
+    return Widen(Narrow<T>(x));
+  }
+}
+
 inline Int64 FloorDiv(Int64 a, Int64 b) {
   return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0));
 }

@@ -228,6 +228,7 @@ TEST_P(ProductCompileTest, KernelsDoNotSpill) {
   Random random(sm);
   std::vector<Graph> graphs = {
       GatedCase{kBF16, 1, 4096, 32, 0}.Build(random),
+      GatedCase{kBF16, 2, 4096, 32, kLongGroups}.Build(random),
       GatedCase{kF32, 2, 576, 32, sm == 90 ? 4 : 3}.Build(random),
       GatedCase{kBF16, 128, 2048, 32}.Build(random),
       GatedCase{kF16, 32, 1024, 32, 2}.Build(random),
