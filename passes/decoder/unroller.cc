@@ -251,9 +251,6 @@ void Unroller::Recur(int id, const Operands& given) {
 absl::StatusOr<Graph> ForOneToken(const Graph& step) {
   GRAFT_ASSIGN_OR_RETURN(Graph graph,
                          SubstituteSymbols(step, {{kNewSymbol, 1}}));
-  GRAFT_RETURN_IF_ERROR(ReplaceSizes(graph.body, [&](const Dim& size) {
-    return size.Simplify(graph.symbols);
-  }));
   GRAFT_ASSIGN_OR_RETURN(graph, Simplify(graph));
   return WithAttentionOps(graph, [](const Node&) { return true; });
 }
