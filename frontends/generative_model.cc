@@ -117,6 +117,22 @@ absl::StatusOr<GenerativeModel> OpenGenerativeModel(
   return model;
 }
 
+absl::StatusOr<std::filesystem::path> SoleGraphOf(
+    const std::filesystem::path& path) {
+  const absl::StatusOr<std::filesystem::path> file = FindDecoderFile(path);
+  if (!file.ok() || HasSafetensors(path)) return path;
+  const std::filesystem::path folder = file->parent_path();
+  for (const std::string_view other :
+       {std::string_view(kEncoderFile),
+        file->filename() == kWithPastFile ? kWithoutPastFile : ""}) {
+    if (!other.empty() && IsThere(folder / other))
+      return InvalidArgument(
+          "{} has several graphs; name one, such as {} or {}", folder.string(),
+          file->filename().string(), other);
+  }
+  return file;
+}
+
 absl::StatusOr<GenerativeModel> LoadGenerativeModel(
     const std::filesystem::path& path, const GraphConversion& convert,
     const std::filesystem::path& graph) {

@@ -60,4 +60,9 @@ absl::StatusOr<GenerativeModel> OpenGenerativeModel(
     const std::filesystem::path& path, const GraphConversion& convert = nullptr,
     const std::filesystem::path& graph = {});
 
+// For what takes one graph: the file in an export's folder, which is refused if
+// its model has several. Any other path is given back.
+absl::StatusOr<std::filesystem::path> SoleGraphOf(
+    const std::filesystem::path& path);
+
 }  // namespace graft

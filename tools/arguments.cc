@@ -1,6 +1,7 @@
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_split.h>
 
+#include "graft/frontends/generative_model.h"
 #include "graft/frontends/open_files.h"
 #include "graft/frontends/quantise_weights.h"
 #include "graft/ir/storage.h"
@@ -140,10 +141,12 @@ absl::StatusOr<Graph> WithPrecision(Graph graph, const Arguments& arguments) {
 absl::StatusOr<ChosenModel> OpenChosenModel(const Arguments& arguments,
                                             const StandIn& stand_in) {
   ChosenModel chosen;
+  GRAFT_ASSIGN_OR_RETURN(const std::filesystem::path file,
+                         SoleGraphOf(arguments.model));
   GRAFT_ASSIGN_OR_RETURN(
       const Graph model,
       arguments.graph.empty()
-          ? OpenModel(arguments.model, chosen.files, stand_in)
+          ? OpenModel(file, chosen.files, stand_in)
           : OpenCheckpoint(arguments.model, arguments.graph, chosen.files));
   chosen.declared_results = model.body.types(model.body.results);
   GRAFT_ASSIGN_OR_RETURN(chosen.graph, WithPrecision(model, arguments));

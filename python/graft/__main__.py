@@ -35,7 +35,9 @@ def find_checkpoint(arguments: list[str]) -> int | None:
     # A prompt's ids may be several words.
     if model.isdigit() and not os.path.isdir(model):
         return None
-    takes = _hub.is_checkpoint_alone if command == "generate" else _hub.is_checkpoint
+    # Of a folder with both weights and an export, only `generate` takes the export.
+    prefers_weights = command != "generate" and _hub.has_weights(model)
+    takes = _hub.is_checkpoint if prefers_weights else _hub.is_checkpoint_alone
     return words[count] if takes(model) else None
 
 

@@ -54,6 +54,10 @@ def is_checkpoint(source: str | os.PathLike[str]) -> bool:
     )
 
 
+def has_weights(folder: str) -> bool:
+    return any(Path(folder, name).exists() for name in (*SAFETENSORS, *PICKLES))
+
+
 def describe(checkpoint: Path) -> dict[str, Any]:
     """As graft_checkpoint_describe."""
     return dict(json.loads(_native.describe_checkpoint(os.fsencode(checkpoint))))

@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -67,6 +68,12 @@ def test_explain_is_the_commands(tiny_llama):
     assert report == command("explain", tiny_llama, *flags)
     assert report["fusions"]
     assert [site["phases"]["decode"]["arm"] for site in report["sites"]] == [1, 0]
+
+
+def test_the_command_explains_an_export_that_has_a_config(tiny_llama, tmp_path):
+    folder = shutil.copytree(tiny_llama.parent, tmp_path / "export")
+    (folder / "config.json").write_text('{"model_type": "llama"}')
+    assert command("explain", folder)["sites"] == graft.explain(tiny_llama)["sites"]
 
 
 def test_verify(tiny_llama, tmp_path):

@@ -154,6 +154,16 @@ def test_each_layout_generates(graft, logits, names, within):
         assert not report["ran_apart"] and report["allocations"] == 0
 
 
+@pytest.mark.parametrize("other", ["encoder_model", "decoder_model"])
+def test_explain_takes_the_folder_of_a_model_in_one_file(graft, other):
+    lay_out(graft, ["decoder_with_past_model"], "onnx/")
+    alone = graft.json("explain", "m/onnx/decoder_with_past_model.onnx")["sites"]
+    assert len(alone) == 2 and graft.json("explain", "m")["sites"] == alone
+    lay_out(graft, [other], "onnx/")
+    refusal = graft.error("explain", "m")
+    assert "has several graphs" in refusal and f"{other}.onnx" in refusal
+
+
 def test_the_generation_config_makes_the_prompt_and_bars_tokens(graft, logits):
     text = [4, 9, 1]
     save_file({"input_ids": np.array([text], np.int32)}, graft.folder / "in")
