@@ -119,7 +119,7 @@ absl::StatusOr<GenerativeModel> OpenGenerativeModel(
 
 absl::StatusOr<std::filesystem::path> SoleGraphOf(
     const std::filesystem::path& path) {
-  const absl::StatusOr<std::filesystem::path> file = FindDecoderFile(path);
+  absl::StatusOr<std::filesystem::path> file = FindDecoderFile(path);
   if (!file.ok() || HasSafetensors(path)) return path;
   const std::filesystem::path folder = file->parent_path();
   for (const std::string_view other :
