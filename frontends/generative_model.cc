@@ -68,12 +68,20 @@ absl::StatusOr<Graph> OpenConverted(const std::filesystem::path& path,
   return convert ? convert(std::move(graph)) : graph;
 }
 
+// The graph for a sequence's first call, if that is another file.
+std::optional<std::filesystem::path> FirstCallFile(
+    const std::filesystem::path& decoder) {
+  std::filesystem::path first = decoder.parent_path() / kWithoutPastFile;
+  if (decoder.filename() != kWithPastFile || !IsThere(first))
+    return std::nullopt;
+  return first;
+}
+
 absl::Status OpenCompanions(const std::filesystem::path& file,
                             const GraphConversion& convert, InputFiles& files,
                             GenerativeModel& model) {
-  const std::filesystem::path first = file.parent_path() / kWithoutPastFile;
-  if (file.filename() == kWithPastFile && IsThere(first)) {
-    GRAFT_ASSIGN_OR_RETURN(model.first, OpenConverted(first, convert, files));
+  if (const auto first = FirstCallFile(file)) {
+    GRAFT_ASSIGN_OR_RETURN(model.first, OpenConverted(*first, convert, files));
   }
   const std::filesystem::path encoder = file.parent_path() / kEncoderFile;
   const Graph& reader = model.first ? *model.first : model.decoder;
@@ -122,13 +130,13 @@ absl::StatusOr<std::filesystem::path> SoleGraphOf(
   absl::StatusOr<std::filesystem::path> file = FindDecoderFile(path);
   if (!file.ok() || HasSafetensors(path)) return path;
   const std::filesystem::path folder = file->parent_path();
-  for (const std::string_view other :
-       {std::string_view(kEncoderFile),
-        file->filename() == kWithPastFile ? kWithoutPastFile : ""}) {
-    if (!other.empty() && IsThere(folder / other))
-      return InvalidArgument(
-          "{} has several graphs; name one, such as {} or {}", folder.string(),
-          file->filename().string(), other);
+  const std::optional<std::filesystem::path> other =
+      IsThere(folder / kEncoderFile) ? folder / kEncoderFile
+                                     : FirstCallFile(*file);
+  if (other) {
+    return InvalidArgument("{} has several graphs; name one, such as {} or {}",
+                           folder.string(), file->filename().string(),
+                           other->filename().string());
   }
   return file;
 }

@@ -244,10 +244,11 @@ class Converter {
     if (node.Is<Cast>() && Converts(node.types[0].dtype, half_))
       node.op = Cast{DType::kF32};
     std::vector<Value> results = b_.AddNode(std::move(node));
+    if (!role_.is_branch) return results;
     // The branch for a first call reads its keys as the other will find them.
     for (const size_t result : role_.cached_results) {
       const Value value = body_.results[result];
-      if (role_.is_branch && value.node == id)
+      if (value.node == id)
         results[value.index] = As(results[value.index], half_);
     }
     return results;
